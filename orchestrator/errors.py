@@ -1,0 +1,21 @@
+"""Faults that reach the user as one plain message, which names the cause and the remedy."""
+
+
+class JobError(Exception):
+    """A fault in the job or its data. The command exits with status 2."""
+
+
+class RunError(Exception):
+    """A run that could not go on, for a known reason outside the job. The command exits with status 1."""
+
+
+class Outage(RunError):
+    """Storage that stayed unreachable through every retry. It says nothing about the file that was asked for."""
+
+
+class Unusable(Exception):
+    """One sample that cannot be trained on. It is skipped, and the message is the reason."""
+
+
+def missing_extra(purpose: str, extra: str) -> str:
+    return f"{purpose} needs the '{extra}' extra: run pip install '.[{extra}]' in the project's folder"

@@ -1,0 +1,113 @@
+"""Job files and `key=value` overrides, read into plain dictionaries."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator import text
+from orchestrator.errors import JobError
+
+MAX_JOB_BYTES = 1 << 20
+_EXCLUSIVE = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to convert, so `007` and `no` can be captions and `1e-4` a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_JOB_BYTES + 1)
+    except OSError as error:
+        raise JobError(f"Cannot read the job file {path}: {error.strerror}. Give the path of a YAML file.") from None
+    if len(data) > MAX_JOB_BYTES:
+        raise JobError(f"{path} is over 1 MB, which is too large for a job file. Give the path of a YAML file.")
+    return parse(text.decode(data), str(path))
+
+
+def parse(content: str, name: str) -> dict[str, Any]:
+    try:
+        settings = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct that line."
+        raise JobError(f"{name}, line {line}, is not valid YAML: {error.problem}. {hint}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise JobError(f"{name} is not a YAML file. Give the path of a job file.") from None
+    if settings is not None and not isinstance(settings, dict):
+        raise JobError(f"{name} must hold keys and values, such as 'model: {{path: ...}}'.")
+    return settings or {}
+
+
+def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    result = copy.deepcopy(dict(settings))
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not key.strip():
+            raise JobError(f"'{override}' is not an override. Write key=value, such as train.steps=200.")
+        _assign(result, key.strip(), _value(value))
+    return result
+
+
+def changed(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = copy.deepcopy(dict(settings))
+    for key, value in changes.items():
+        _assign(result, key, value)
+    return result
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def _value(written: str) -> Any:
+    """Lists, mappings and quoted strings are YAML. Anything else is itself, colons and `#` included."""
+    stripped = written.strip()
+    if stripped in ("", "null"):
+        return None
+    if stripped[0] + stripped[-1] in ("[]", "{}", '""', "''"):
+        try:
+            return yaml.load(stripped, _Loader)
+        except yaml.YAMLError:
+            pass
+    return written
+
+
+def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    section = settings
+    for depth, parent in enumerate(parents, start=1):
+        if section.get(parent) is None:
+            section[parent] = {}
+        section = section[parent]
+        if not isinstance(section, dict):
+            raise JobError(f"Cannot set {key}: {'.'.join(parents[:depth])} is a value, so set it as a whole.")
+    if isinstance(value, dict) and isinstance(section.get(leaf), dict):
+        for inner, inner_value in value.items():
+            _assign(settings, f"{key}.{inner}", inner_value)
+        return
+    section[leaf] = value
+    if key in _EXCLUSIVE and value is not None:
+        section.pop(_EXCLUSIVE[key], None)

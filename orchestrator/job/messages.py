@@ -1,0 +1,88 @@
+"""pydantic's validation errors, said plainly."""
+
+import difflib
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+_EXPECTED = {
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "int_from_float": "a whole number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "list_type": "a list",
+    "tuple_type": "a pair such as [1, 2]",
+    "too_long": "a pair such as [1, 2]",
+    "missing": "a pair such as [1, 2]",
+    "model_type": "a section with keys under it",
+}
+
+
+def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting, by its dotted key."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def explain(error: ValidationError, schema: type[BaseModel]) -> str:
+    keys = [key for key, _ in fields(schema)]
+    problems = error.errors()
+    # A misspelt key also leaves a required one missing; the misspelling is the cause.
+    if unknown := [problem for problem in problems if problem["type"] == "extra_forbidden"]:
+        return " ".join(_unknown(problem["loc"], keys) for problem in unknown[:3])
+    names = {part for key in keys for part in key.split(".")}
+    by_key: dict[str, list[Any]] = {}
+    for problem in problems:
+        # The location also names the branches of unions, which users never wrote.
+        by_key.setdefault(".".join(str(part) for part in problem["loc"] if part in names), []).append(problem)
+    deepest = [key for key in by_key if not any(other.startswith(f"{key}.") for other in by_key)]
+    return " ".join(_invalid(key, by_key[key], keys) for key in deepest[:3])
+
+
+def _unknown(location: tuple[int | str, ...], keys: list[str]) -> str:
+    leaf = str(location[-1])
+    parents = [str(part) for part in location[:-1]]
+    if parents[:2] == ["data", "path"]:
+        parents = ["data"]
+    written = ".".join([*parents, leaf])
+    sections = sorted({key.rpartition(".")[0] for key in keys} - {""})
+    known = [key for key in keys + sections if key != written]
+    siblings = {key.rpartition(".")[2]: key for key in known if key.split(".")[:-1] == parents}
+    plain = leaf.strip("-").lower().replace("-", "_")
+    initials = [key for name, key in siblings.items() if "".join(word[0] for word in name.split("_")) == plain]
+    nearest = (
+        [siblings[name] for name in difflib.get_close_matches(plain, siblings, cutoff=0.75)]
+        or [key for key in known if key.rpartition(".")[2] == plain]
+        or initials
+        or [siblings[name] for name in difflib.get_close_matches(plain, siblings, cutoff=0.5)]
+        or difflib.get_close_matches(written, known, cutoff=0.5)
+    )
+    if written in keys:
+        return f"{written} applies to all data sets, so move it out of the list in data.path."
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"The keys here are {', '.join(siblings)}."
+    return f"Unknown key {written}. {hint}"
+
+
+def _invalid(key: str, problems: list[Any], keys: list[str]) -> str:
+    for problem in problems:
+        if problem["type"] == "value_error":
+            reason = str(problem["ctx"]["error"])
+            return f"{key}: {reason}." if key in keys else f"{reason}."
+    if problems[0]["type"] == "missing" and not isinstance(problems[0]["loc"][-1], int):
+        required = key if key in keys else f"{key}.path"
+        return f"{required} is required. Add it to the job file, or pass {required}=VALUE."
+    wanted = [
+        _EXPECTED.get(problem["type"]) or problem["msg"].removeprefix("Input should be ").replace("Input ", "")
+        for problem in problems
+    ]
+    return f"{key} is {reprlib.repr(problems[0]['input'])}, but must be {' or '.join(dict.fromkeys(wanted))}."

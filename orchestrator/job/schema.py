@@ -1,0 +1,296 @@
+"""Every setting of a job. The docstrings under the fields become docs/job.md."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from orchestrator.errors import JobError
+from orchestrator.job import files, messages
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("a range is written [low, high]")
+    return pair
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=8, le=8192)]
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+
+
+class Lora(Section):
+    rank: Count = 16
+    """Rank of the adapter matrices."""
+    alpha: Positive | None = None
+    """The adapter's output is scaled by alpha / rank. Unset, it equals the rank."""
+    dropout: Beta = 0.0
+    """Dropout on the adapter's input."""
+
+
+class Model(Section):
+    path: PathText
+    """A hub id, or a folder or URI in diffusers' layout, or a UNet2DModel's config file. The family is detected."""
+    revision: str | None = None
+    """Hub branch, tag or commit. A run pins the commit that it started with."""
+    method: Literal["auto", "full", "lora"] = "auto"
+    """`auto` is `lora` for a pretrained text-to-image model and `full` otherwise."""
+    lora: Lora = Lora()
+    from_scratch: bool = False
+    """Start the denoiser from random weights. Implied when `model.path` is a config file."""
+
+
+class DataOptions(Section):
+    format: Literal["auto", "folder", "parquet", "arrow", "webdataset", "lmdb", "hub", "table"] = "auto"
+    """Overrides the detected format."""
+    repeats: Count = 1
+    """Visits to each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
+    weight: Positive = 1.0
+    """Factor on each sample's loss."""
+    caption_prefix: str = ""
+    """Put before every caption, with a space between unless it ends in one."""
+    default_caption: str | None = None
+    """Caption of the samples that have none."""
+    caption_lines: bool = False
+    """Read each line of a caption file as a caption of its own. One is drawn at each visit."""
+    image_column: str | None = None
+    """The column, or in a tar the suffix, that holds the images. Unset, it is detected."""
+    caption_column: str | None = None
+    """The column, or in a tar the suffix or JSON key, that holds the captions. Unset, it is detected."""
+    control: PathText | None = None
+    """Paired control images: a folder with the same file names, a column, or in a tar a suffix."""
+    skip_unreachable: bool = False
+    """In a table of URLs, skip the images whose host does not answer, where otherwise the run would stop."""
+    split: str | None = None
+    """The split of a Hugging Face data set. Unset, it is `train` where there are splits."""
+    subset: str | None = None
+    """The configuration of a Hugging Face data set that has several."""
+
+
+class DataSet(DataOptions):
+    path: PathText
+    """As `data.path`."""
+
+
+def _as_data_set(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+class Data(DataOptions):
+    path: PathText | Annotated[list[Annotated[DataSet, BeforeValidator(_as_data_set)]], Field(min_length=1)]
+    """A folder, file, pattern, URI or hub data set, or a list of them. An item of the list may be a mapping with
+    `path` and any of the keys from `format` to `subset`."""
+    resolution: Auto | Side | Annotated[list[Side], Field(min_length=1)] = "auto"
+    """Buckets have about this number squared in pixels. With a list, each visit draws one. `auto` is the model's."""
+    max_aspect: Auto | Annotated[float, Field(ge=1, le=16)] = "auto"
+    """Long side over short side of the most extreme bucket; 1 gives squares. `auto` is 4, and 1 for DDPM."""
+    crop: Literal["center", "random"] = "center"
+    """Where the bucket is cut from the resized image."""
+    crop_variants: Annotated[int, Field(ge=2, le=1024)] = 5
+    """Evenly spaced positions that a random crop draws from."""
+    flip: bool = False
+    """Mirror half of the visits."""
+    max_skipped: Share = 0.2
+    """Once more than ten samples, and more than this share, were skipped, the run stops with a checkpoint."""
+    window_samples: Count = 16_384
+    """Samples that are indexed and shuffled together."""
+    window_mb: Positive = 1024
+    """Megabytes of Parquet or tar shards that are held and shuffled together."""
+    outage_seconds: NonNegative = 120
+    """How long unreachable storage is retried before the run stops with a checkpoint."""
+
+    @property
+    def sets(self) -> list[DataSet]:
+        """The data sets, each with the section's options wherever it gives none of its own."""
+        shared = {name: getattr(self, name) for name in DataOptions.model_fields}
+        if isinstance(self.path, str):
+            return [DataSet(path=self.path, **shared)]
+        return [DataSet(**(shared | item.model_dump(exclude_unset=True))) for item in self.path]
+
+    @property
+    def resolutions(self) -> tuple[int, ...]:
+        assert self.resolution != "auto", "the job is not resolved"
+        return tuple(self.resolution) if isinstance(self.resolution, list) else (self.resolution,)
+
+
+class Train(Section):
+    steps: Count | None = None
+    """Optimiser steps. 1,000 when neither this nor `epochs` is set."""
+    epochs: Count | None = None
+    """Passes over the data, in place of `steps`."""
+    batch_size: Count = 8
+    """Samples in an optimiser step, over all workers."""
+    micro_batch_size: Auto | Count = "auto"
+    """Samples in one forward pass. `auto` is the largest divisor of `batch_size` up to 8."""
+    learning_rate: Positive = 1e-4
+    """The peak learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` fall to zero at the end of the run."""
+    warmup_steps: Natural = 0
+    """Steps over which the rate rises linearly."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    epsilon: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegative = 0.01
+    """AdamW's weight decay."""
+    max_grad_norm: NonNegative = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on CPU. Trained weights stay fp32."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    cuda_graphs: bool = True
+    """On CUDA, replay each bucket's forward and backward pass as a graph."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the order, crops, flips, noise, timesteps and initial weights."""
+    checkpoint_every: Count = 500
+    """Steps between checkpoints."""
+    checkpoint_minutes: Positive = 15
+    """Minutes after which a checkpoint is taken, whatever the step."""
+    keep_checkpoints: Count = 3
+    """Older checkpoints than this many are deleted."""
+    log_samples: bool = False
+    """Add each step's sample ids to metrics.jsonl."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give train.steps or train.epochs, not both")
+        if self.batch_size % self.micro:
+            raise ValueError(
+                f"train.batch_size ({self.batch_size}) must be a multiple of train.micro_batch_size ({self.micro})"
+            )
+        return self
+
+    @property
+    def micro(self) -> int:
+        """`micro_batch_size` as a number."""
+        if self.micro_batch_size == "auto":
+            return max(size for size in range(1, 9) if self.batch_size % size == 0)
+        return self.micro_batch_size
+
+    @property
+    def micro_batches(self) -> int:
+        """Micro-batches in a step, which is also the most workers that a step can keep busy."""
+        return self.batch_size // self.micro
+
+
+class Validation(Section):
+    holdout: Natural = 0
+    """Samples kept out of training. Their loss, at fixed noise, is `validation_loss`."""
+    every: Count | None = None
+    """Steps between validations. One also runs before the first step and after the last."""
+    prompts: Annotated[list[str], BeforeValidator(_as_list)] = []
+    """Prompts for the sample grid of a text-to-image model."""
+    images: Auto | Natural = "auto"
+    """Images in the grid for each prompt, or in all for DDPM. `auto` is 1 a prompt, and for DDPM 4 if `every` is
+    set."""
+    inference_steps: Annotated[int, Field(ge=1, le=1000)] = 25
+    """Denoising steps for each image."""
+    guidance_scale: NonNegative = 7.5
+    """Classifier-free guidance for prompts."""
+
+
+class Cache(Section):
+    enabled: bool = True
+    """Keep the index of the data for later runs."""
+    path: PathText | None = None
+    """A folder or URI. Unset, it is `.orchestrator-cache` beside the run folder."""
+
+
+class Resources(Section):
+    workers: Auto | Count | Annotated[tuple[Count, Count], AfterValidator(_ordered)] = "auto"
+    """Training workers. `auto` is one for each GPU, or one on CPU. A range starts with as many as the cluster has."""
+    gpus_per_worker: Auto | Share = "auto"
+    """1, a fraction to share a GPU, or 0 for CPU. `auto` is 1 where the cluster has GPUs or can add them."""
+    cpus_per_worker: Auto | Positive | Annotated[tuple[Positive, Positive], AfterValidator(_ordered)] = "auto"
+    """Preprocessing CPUs for each worker, one actor a CPU. `auto` takes the spare ones, up to 8 a GPU; a range
+    bounds that choice."""
+    encoders: Literal["trainer"] = "trainer"
+    """Where the frozen encoders run."""
+
+
+class Job(Section):
+    """A fine-tuning job. Build one with `Job.load`, `Job.from_dict` or keyword arguments."""
+
+    model: Model
+    data: Data
+    train: Train = Train()
+    validation: Validation = Validation()
+    cache: Cache = Cache()
+    resources: Resources = Resources()
+    output: PathText = "runs/run"
+    """The run folder, local or a URI. For a job file it defaults to `runs/` and the file's name."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except pydantic.ValidationError as error:
+            raise JobError(messages.explain(error, Job)) from None
+
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        workers, train = self.resources.workers, self.train
+        least = 1 if workers == "auto" else workers if isinstance(workers, int) else workers[0]
+        if least > train.micro_batches:
+            raise ValueError(
+                f"resources.workers asks for {least}, but a step of {train.batch_size} samples in micro-batches of "
+                f"{train.micro} has work for only {train.micro_batches}. Raise train.batch_size to "
+                f"{least * train.micro}, lower train.micro_batch_size, or use fewer workers"
+            )
+        return self
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Job":
+        """Read a YAML job file, then apply `key=value` overrides."""
+        settings = files.read(Path(path))
+        if settings.get("output") is None:
+            settings["output"] = f"runs/{Path(path).stem}"
+        return cls.from_dict(settings, overrides)
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> "Job":
+        return cls(**files.overridden(settings, overrides))
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = self.model_dump(mode="json")
+        if not isinstance(self.data.path, str):
+            settings["data"]["path"] = [item.model_dump(mode="json") for item in self.data.sets]
+        return settings
+
+    def replace(self, changes: Mapping[str, Any]) -> "Job":
+        """A copy with other values, such as `job.replace({"train.steps": 200})`."""
+        settings = self.to_dict()
+        if not isinstance(self.data.path, str):
+            settings["data"]["path"] = [item.model_dump(exclude_unset=True) for item in self.data.path]
+        return Job(**files.changed(settings, changes))

@@ -1,0 +1,105 @@
+"""What a kind of storage must offer, and the local disk."""
+
+import os
+import shutil
+import stat
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import BinaryIO, NamedTuple
+
+
+class Entry(NamedTuple):
+    """A file as listed."""
+
+    path: str
+    size: int
+    version: str
+    """Changes whenever the content does: the size with the modification time or ETag."""
+
+
+class Transient(Exception):
+    """A failure that may pass, and is worth retrying."""
+
+
+class Backend(ABC):
+    """Methods raise `FileNotFoundError`, `PermissionError`, or `Transient` for what a retry may mend."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry | None:
+        """The file at `path`, or None for a folder."""
+
+    @abstractmethod
+    def walk(self, path: str) -> Iterator[Entry]:
+        """Every file below a folder, with paths relative to it."""
+
+    @abstractmethod
+    def read(self, path: str, offset: int, length: int | None) -> bytes:
+        """Up to `length` bytes from `offset`."""
+
+    def create(self, path: str) -> AbstractContextManager[BinaryIO]:
+        """A file that appears, whole, when the context ends."""
+        raise PermissionError("this storage is read-only")
+
+    def remove(self, path: str) -> None:
+        """Delete a file, or a folder with its content. A missing one is no error."""
+        raise PermissionError("this storage is read-only")
+
+
+class Disk(Backend):
+    def stat(self, path: str) -> Entry | None:
+        try:
+            status = os.stat(path)
+        except NotADirectoryError:
+            raise FileNotFoundError(path) from None
+        return None if stat.S_ISDIR(status.st_mode) else _entry(path, status)
+
+    def walk(self, path: str) -> Iterator[Entry]:
+        return self._walk(path, "", frozenset([os.path.realpath(path)]))
+
+    def _walk(self, folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[Entry]:
+        with os.scandir(folder) as items:
+            for item in items:
+                try:
+                    status = item.stat()
+                except OSError:  # a dangling link is listed, so that it is named when it cannot be read
+                    yield Entry(prefix + item.name, 0, "missing")
+                    continue
+                if stat.S_ISREG(status.st_mode):
+                    yield _entry(prefix + item.name, status)
+                elif stat.S_ISDIR(status.st_mode) and item.name not in (".git", "lost+found"):
+                    real = os.path.realpath(item.path)
+                    if not any(f"{above}/".startswith(f"{real}/") for above in ancestors):  # a link back up loops
+                        yield from self._walk(item.path, f"{prefix}{item.name}/", ancestors | {real})
+
+    def read(self, path: str, offset: int, length: int | None) -> bytes:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(-1 if length is None else min(length, max(0, os.fstat(file.fileno()).st_size - offset)))
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        folder, name = os.path.split(path)
+        os.makedirs(folder, exist_ok=True)
+        partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(partial)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            if os.path.isdir(path) and not os.path.islink(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
+
+
+def _entry(path: str, status: os.stat_result) -> Entry:
+    return Entry(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")

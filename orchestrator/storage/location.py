@@ -1,0 +1,227 @@
+"""A path or URI, with retried operations on it."""
+
+import errno
+import io
+import os
+import random
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+from urllib.parse import parse_qsl, quote
+
+from orchestrator.errors import JobError, Outage
+from orchestrator.storage.backend import Backend, Disk, Entry, Transient
+from orchestrator.text import redact
+
+T = TypeVar("T")
+_URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://(.*)", re.DOTALL)
+_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf", "http": "http", "https": "https"}
+_BLOCK_BYTES = 8 << 20
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE)  # network mounts fail like this
+
+_backends: dict[tuple[str, ...], Backend] = {}
+_backends_lock = threading.Lock()
+
+
+def is_uri(text: str) -> bool:
+    return _URI.match(text) is not None
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder. `location / name` takes the name as it is, with any `%`, `#` or `?` in it."""
+
+    scheme: str
+    path: str = field(repr=False)
+    query: str = field(default="", repr=False)
+    patience: float = field(default=120, compare=False)
+    """Seconds for which a failing request is retried before it counts as an `Outage`."""
+
+    @staticmethod
+    def parse(written: str | os.PathLike[str], patience: float = 120) -> "Location":
+        written = os.fspath(written)
+        match = _URI.match(written)
+        if not match or match[1].lower() == "file":
+            return Location("", os.path.abspath(os.path.expanduser(match[2] if match else written)), "", patience)
+        if (scheme := _SCHEMES.get(match[1].lower())) is None:
+            raise JobError(
+                f"{match[1]}:// is not a known kind of storage. Use a path, s3://, gs://, hf:// or https://."
+            )
+        path, _, query = match[2].partition("?")
+        if scheme.startswith("http"):
+            return Location(scheme, path, query, patience)
+        if "=" not in query:  # a wildcard or part of a name, not options
+            path, query = match[2], ""
+        if scheme != "hf" and re.match(r"[^/]*[:@]", path):
+            raise JobError(
+                f"An {scheme}:// path must start with the bucket. Give credentials through the environment, "
+                "and a server of your own through AWS_ENDPOINT_URL."
+            )
+        return Location(scheme, path.rstrip("/"), query, patience)
+
+    def __truediv__(self, name: str) -> "Location":
+        if not name:
+            return self
+        return replace(self, path=f"{self.path.rstrip('/')}/{quote(name) if self.is_web else name}")
+
+    def __str__(self) -> str:
+        """For people and for stored files: never with a credential."""
+        return redact(self.uri)
+
+    @property
+    def uri(self) -> str:
+        return f"{self.scheme}://{self.path}{'?' * bool(self.query)}{self.query}" if self.scheme else self.path
+
+    @property
+    def is_local(self) -> bool:
+        return not self.scheme
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme.startswith("http")
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        """The folder above; a bucket or the root is its own."""
+        return replace(self, path=self.path.rpartition("/")[0] or ("/" if self.is_local else self.path))
+
+    def stat(self) -> Entry | None:
+        """The file here, or None for a folder. Raises `FileNotFoundError` for neither."""
+        return self._retried(lambda backend, path: backend.stat(path))
+
+    def exists(self) -> bool:
+        try:
+            self.stat()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def walk(self) -> Iterator[Entry]:
+        """Every file below this folder, in no order. A missing folder has none."""
+        try:
+            yield from self._retried(lambda backend, path: backend.walk(path))
+        except FileNotFoundError:
+            return
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        if length == 0:
+            return b""
+        return self._retried(lambda backend, path: backend.read(path, offset, length))
+
+    def open(self, size: int | None = None, block_bytes: int = _BLOCK_BYTES) -> BinaryIO:
+        """A seekable file. A remote one is read in blocks, each retried alone; 0 reads only what is asked for."""
+        if self.is_local:
+            return open(self.path, "rb")
+        if size is None:
+            entry = self.stat()
+            size = entry.size if entry else 0
+        ranges: Any = _Ranges(self, size)
+        return io.BufferedReader(ranges, block_bytes) if block_bytes else ranges
+
+    def write(self, data: bytes | memoryview) -> None:
+        """Replace the file in one step: readers see the old content or the new."""
+
+        def put(backend: Backend, path: str) -> None:
+            with backend.create(path) as file:
+                file.write(data)
+
+        self._retried(put)
+
+    def upload(self, local: Path) -> None:
+        def put(backend: Backend, path: str) -> None:
+            with local.open("rb") as source, backend.create(path) as file:
+                shutil.copyfileobj(source, file, _BLOCK_BYTES)
+
+        self._retried(put)
+
+    def download(self, local: Path) -> None:
+        with self.open() as source, Disk().create(str(local)) as file:
+            shutil.copyfileobj(source, file, _BLOCK_BYTES)
+
+    def remove(self) -> None:
+        self._retried(lambda backend, path: backend.remove(path))
+
+    def _retried(self, action: Callable[[Backend, str], T]) -> T:
+        deadline, pause = time.monotonic() + self.patience, 0.1
+        while True:
+            try:
+                return action(self._backend(), self.uri if self.is_web else self.path)
+            except (Transient, OSError) as error:
+                if isinstance(error, OSError) and error.errno not in _PASSING:
+                    raise
+                if time.monotonic() >= deadline:
+                    raise Outage(
+                        f"{self} was unreachable for {self.patience:g} s ({redact(str(error))}). "
+                        "Run the same command again when it is back."
+                    ) from None
+                time.sleep(min(pause * random.uniform(0.5, 1.5), max(0.0, deadline - time.monotonic())))
+                pause = min(2 * pause, 5)
+
+    def _backend(self) -> Backend:
+        if self.is_local:
+            return Disk()
+        bucket = self.path.partition("/")[0]
+        key: tuple[str, ...] = (self.scheme,)
+        if self.scheme in ("s3", "gs"):
+            key += (bucket, self.query, os.environ.get("AWS_ENDPOINT_URL", ""))
+        with _backends_lock:
+            if key not in _backends:
+                _backends[key] = _connect(self.scheme, bucket, self.query)
+            return _backends[key]
+
+
+def _connect(scheme: str, bucket: str, query: str) -> Backend:
+    if scheme == "hf":
+        from orchestrator.storage.hub import Hub
+
+        return Hub()
+    if scheme in ("s3", "gs"):
+        from orchestrator.storage.buckets import Bucket
+
+        return Bucket(scheme, bucket, dict(parse_qsl(query)))
+    from orchestrator.storage.web import Web
+
+    return Web()
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file whose every read is one ranged request."""
+
+    def __init__(self, location: Location, size: int) -> None:
+        self._location, self._size, self._position = location, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._size - self._position)
+        data = self._location.read(self._position, left if size < 0 else min(size, left))
+        self._position += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
