@@ -1,0 +1,63 @@
+"""Aspect-ratio buckets: the few sizes that images are resized and cropped to."""
+
+import bisect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+MERGE_KEEPS = 0.7
+"""A sparse bucket joins a neighbour only if that leaves this share of its pictures uncropped."""
+
+
+class Bucket(NamedTuple):
+    width: int
+    height: int
+
+    @property
+    def slant(self) -> float:
+        """The logarithm of the aspect ratio. Cropping from one slant to another keeps exp(-difference)."""
+        return math.log(self.width / self.height)
+
+
+class Buckets:
+    """Sizes of at most `resolution` squared in area, whose sides are multiples of `multiple`."""
+
+    def __init__(self, resolution: int, multiple: int, max_aspect: float) -> None:
+        # Sides move by about an eighth of the resolution: 64 pixels at 512, which is what SD was trained on.
+        stride = max(multiple, min(64, resolution // 8) // multiple * multiple)
+        side = max(multiple, resolution // multiple * multiple)
+        sizes = {Bucket(side, side)}
+        for short in range(stride, side, stride):
+            long = min(side * side // short, int(short * max_aspect)) // stride * stride
+            if long > short and long * short >= 0.8 * side * side:
+                sizes |= {Bucket(long, short), Bucket(short, long)}
+        self.sizes = sorted(sizes, key=lambda bucket: bucket.slant)
+        slants = [bucket.slant for bucket in self.sizes]
+        self._borders = [(low + high) / 2 for low, high in itertools.pairwise(slants)]
+
+    def nearest(self, width: int, height: int) -> Bucket:
+        return self.sizes[bisect.bisect(self._borders, math.log(width / height))]
+
+
+def merge_sparse(wanted: Iterable[Bucket], enough: int) -> dict[Bucket, Bucket]:
+    """Where each bucket's samples go, once buckets with fewer than `enough` have joined a neighbour."""
+    counts: dict[Bucket, int] = defaultdict(int)
+    for bucket in wanted:
+        counts[bucket] += 1
+    members = {bucket: [bucket] for bucket in counts}
+
+    def distance(bucket: Bucket, target: Bucket) -> float:
+        return max(abs(member.slant - target.slant) for member in members[bucket])
+
+    while moves := [
+        (counts[bucket], distance(bucket, target), -counts[target], bucket, target)
+        for bucket in members
+        for target in members
+        if target != bucket and counts[bucket] < enough and distance(bucket, target) <= -math.log(MERGE_KEEPS)
+    ]:
+        *_, bucket, target = min(moves)
+        members[target] += members.pop(bucket)
+        counts[target] += counts.pop(bucket)
+    return {member: target for target, group in members.items() for member in group}

@@ -1,0 +1,275 @@
+"""Windows to micro-batches, and micro-batches to steps."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from orchestrator.errors import JobError
+from orchestrator.job import Job
+from orchestrator.schedule import windows
+from orchestrator.schedule.buckets import Bucket, Buckets, merge_sparse
+from orchestrator.schedule.chance import draws, permutation, seed_for
+from orchestrator.sources.base import Sample, Shard
+
+Index = Callable[[Sequence[Shard]], Sequence[Sequence[Sample]]]
+"""Gives each shard's samples, unusable ones included."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that shapes a schedule. The number of workers is not among it."""
+
+    seed: int = 0
+    steps: int | None = None
+    epochs: int | None = None
+    micro_batch_size: int = 1
+    micro_batches: int = 1
+    """In a step."""
+    resolutions: tuple[int, ...] = (512,)
+    multiple: int = 8
+    max_aspect: float = 4
+    crops: int = 1
+    flip: bool = False
+    holdout: int = 0
+    window_samples: int = 16_384
+    window_bytes: int = 1 << 30
+
+    @staticmethod
+    def of(job: Job, multiple: int) -> "Settings":
+        """`job` has its `auto` settings resolved; `multiple` is the model's pixel multiple."""
+        data, train = job.data, job.train
+        return Settings(
+            seed=train.seed,
+            steps=train.steps,
+            epochs=train.epochs,
+            micro_batch_size=train.micro,
+            micro_batches=train.micro_batches,
+            resolutions=data.resolutions,
+            multiple=multiple,
+            max_aspect=float(data.max_aspect),
+            crops=data.crop_variants if data.crop == "random" else 1,
+            flip=data.flip,
+            holdout=job.validation.holdout,
+            window_samples=data.window_samples,
+            window_bytes=max(1, int(data.window_mb * 2**20)),
+        )
+
+
+class Cursor(NamedTuple):
+    """A place in the schedule: the steps done, and the next micro-batch. All count from 0."""
+
+    step: int = 0
+    epoch: int = 0
+    window: int = 0
+    batch: int = 0
+
+
+class Skip(NamedTuple):
+    id: str
+    reason: str
+
+
+class Visit(NamedTuple):
+    """A sample, and the variant of it that is drawn this time."""
+
+    sample: Sample
+    shard: Shard
+    crop: float
+    """From 0, the left or top, to 1."""
+    flip: bool
+    caption: str
+
+
+class MicroBatch(NamedTuple):
+    bucket: Bucket
+    visits: Sequence[Visit]
+    """Fewer than the micro-batch size leaves slots of weight zero."""
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    """From 1."""
+    epoch: int
+    """Of its first micro-batch, from 1."""
+    progress: float
+    """The share of the run that lies before it."""
+    after: Cursor
+    last: bool
+    micro_batches: Sequence[MicroBatch]
+    indexed: int = 0
+    """Samples in the windows that this step opened."""
+    skipped: Sequence[Skip] = ()
+    """Those of them that cannot be used."""
+
+
+class _Placed(NamedTuple):
+    batch: MicroBatch
+    epoch: int
+    epochs_done: float
+    after: Cursor
+    indexed: int
+    skipped: Sequence[Skip]
+
+
+class Schedule:
+    def __init__(
+        self,
+        settings: Settings,
+        shards: Sequence[Shard],
+        index: Index,
+        foresee: Callable[[Sequence[Shard]], None] = lambda shards: None,
+    ) -> None:
+        """`foresee` hears of each window while the one before it is in use."""
+        self.settings, self._shards, self._index, self._foresee = settings, shards, index, foresee
+        self._buckets = [Buckets(side, settings.multiple, settings.max_aspect) for side in settings.resolutions]
+
+    def steps(self, cursor: Cursor = Cursor()) -> Iterator[Step]:  # noqa: B008
+        """The steps after `cursor`. They run on across windows and epochs."""
+        settings = self.settings
+        if settings.steps is not None and cursor.step >= settings.steps:
+            return
+        unreported: list[Skip] = []  # from windows that end the run and have nothing usable
+        placed = self._placed(cursor, unreported)
+        groups = iter(lambda: list(itertools.islice(placed, settings.micro_batches)), [])
+        steps = (self._step(number, group) for number, group in enumerate(groups, start=cursor.step + 1))
+        if settings.steps is not None:
+            yield from itertools.islice(steps, settings.steps - cursor.step)
+            return
+        # With epochs, only the absence of another step shows which is the last.
+        for step, following in itertools.pairwise(itertools.chain(steps, [None])):
+            assert step is not None
+            yield step if following else replace(step, last=True, skipped=[*step.skipped, *unreported])
+
+    @cached_property
+    def holdout(self) -> list[MicroBatch]:
+        """The held-out samples: centre crops at the first resolution, from the first shards of a seeded order."""
+        settings = self.settings
+        if not settings.holdout:
+            return []
+        order = [self._shards[number] for number in permutation(len(self._shards), settings.seed, "holdout")]
+        candidates: list[Visit] = []
+        while order and len(candidates) <= settings.holdout:
+            # Neighbouring files resemble each other, so several shards contribute, up to half a window.
+            taken = [order.pop()]
+            while order and len(taken) < 16 and self._fits_half_a_window([*taken, order[-1]]):
+                taken.append(order.pop())
+            for shard, samples in zip(taken, self._index(taken), strict=True):
+                usable = (sample for sample in samples if not sample.skipped)
+                candidates += [Visit(sample, shard, 0.5, False, (*sample.captions, "")[0]) for sample in usable]
+        if len(candidates) <= settings.holdout:
+            raise JobError(
+                f"validation.holdout is {settings.holdout}, but the data has {len(candidates)} usable samples, "
+                "which leaves none to train on. Lower it."
+            )
+        candidates.sort(key=lambda visit: seed_for(settings.seed, "holdout", visit.sample.id))
+        chosen = candidates[: settings.holdout]
+        return self._batched(chosen, [0] * len(chosen), self._buckets[:1])
+
+    def _fits_half_a_window(self, shards: Sequence[Shard]) -> bool:
+        held_bytes = sum(shard.bytes for shard in shards if shard.held)
+        samples = sum(shard.samples for shard in shards)
+        return 2 * samples <= self.settings.window_samples and 2 * held_bytes <= self.settings.window_bytes
+
+    def windows(self, epoch: int) -> list[list[Shard]]:
+        settings = self.settings
+        order = windows.shard_order(self._shards, settings.seed, "shards", epoch)
+        numbers = windows.cut(self._shards, order, settings.window_samples, settings.window_bytes)
+        return [[self._shards[number] for number in window] for window in numbers]
+
+    def window(self, shards: Sequence[Shard], epoch: int, number: int) -> tuple[list[MicroBatch], int, list[Skip]]:
+        """A window's micro-batches in training order, the count of its samples, and the unusable ones."""
+        settings = self.settings
+        held_out = {visit.sample.id for batch in self.holdout for visit in batch.visits}
+        found = [
+            (sample, shard) for shard, samples in zip(shards, self._index(shards), strict=True) for sample in samples
+        ]
+        skipped = [Skip(sample.id, sample.skipped) for sample, _ in found if sample.skipped]
+        usable = [(sample, shard) for sample, shard in found if not sample.skipped and sample.id not in held_out]
+
+        key = (settings.seed, epoch, number)
+        shuffled = [usable[index] for index in permutation(len(usable), *key, "samples")]
+        resolution, crop, flip, caption = (draws(len(usable), *key, what) for what in ("size", "crop", "flip", "text"))
+        visits = [
+            Visit(
+                sample,
+                shard,
+                crop[index] % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5,
+                settings.flip and flip[index] % 2 == 1,
+                sample.captions[caption[index] % len(sample.captions)] if sample.captions else "",
+            )
+            for index, (sample, shard) in enumerate(shuffled)
+        ]
+        batches = self._batched(visits, [draw % len(self._buckets) for draw in resolution], self._buckets)
+        return [batches[index] for index in permutation(len(batches), *key, "batches")], len(found), skipped
+
+    def _batched(self, visits: Sequence[Visit], drawn: Sequence[int], ladders: Sequence[Buckets]) -> list[MicroBatch]:
+        """`drawn` gives each visit's resolution, as an index into `ladders`."""
+        size = self.settings.micro_batch_size
+        shapes = [(image.width, image.height) for visit in visits for image in [visit.sample.images["image"]]]
+        by_bucket: dict[Bucket, list[Visit]] = defaultdict(list)
+        for resolution, ladder in enumerate(ladders):
+            nearest = {shape: ladder.nearest(*shape) for shape in set(shapes)}
+            # Merging looks at all visits, whatever they drew, so a sample keeps its buckets from epoch to epoch.
+            merged = merge_sparse((nearest[shape] for shape in shapes), size * len(ladders))
+            for visit, shape, own in zip(visits, shapes, drawn, strict=True):
+                if own == resolution:
+                    by_bucket[merged[nearest[shape]]].append(visit)
+        return [
+            MicroBatch(bucket, members[start : start + size])
+            for bucket, members in sorted(by_bucket.items())
+            for start in range(0, len(members), size)
+        ]
+
+    def _placed(self, cursor: Cursor, unreported: list[Skip]) -> Iterator[_Placed]:
+        _, epoch, first_window, first_batch = cursor
+        epochs = self.settings.epochs
+        indexed, skipped = 0, list[Skip]()
+        current = self.windows(epoch)
+        while epochs is None or epoch < epochs:
+            following = self.windows(epoch + 1)
+            barren = (first_window, first_batch) == (0, 0)
+            for number in range(first_window, len(current)):
+                batches, found, unusable = self.window(current[number], epoch, number)
+                upcoming = current[number + 1] if number + 1 < len(current) else following[0]
+                # Not at the window's very start, where reading ahead would delay a run's first step.
+                foresee_at = (
+                    max(first_batch, len(batches) // 8) if (epoch + 1, number + 1) != (epochs, len(current)) else -1
+                )
+                indexed, skipped = indexed + found, skipped + unusable
+                end = Cursor(0, epoch, number + 1) if number + 1 < len(current) else Cursor(0, epoch + 1)
+                for position in range(first_batch, len(batches)):
+                    if position == foresee_at:
+                        self._foresee(upcoming)
+                    after = Cursor(0, epoch, number, position + 1) if position + 1 < len(batches) else end
+                    done = epoch + (number + position / len(batches)) / len(current)
+                    yield _Placed(batches[position], epoch, done, after, indexed, skipped)
+                    indexed, skipped, barren = 0, [], False
+                first_batch = 0
+                if len(skipped) > 2 * self.settings.window_samples + 1000:  # do not search a huge broken set to its end
+                    raise _nothing_usable(skipped)
+            if barren:
+                raise _nothing_usable(skipped)
+            epoch, first_window, current = epoch + 1, 0, following
+        unreported += skipped
+
+    def _step(self, number: int, group: Sequence[_Placed]) -> Step:
+        settings = self.settings
+        return Step(
+            number,
+            group[0].epoch + 1,
+            (number - 1) / settings.steps if settings.steps else group[0].epochs_done / (settings.epochs or 1),
+            group[-1].after._replace(step=number),
+            number == settings.steps,
+            [placed.batch for placed in group],
+            sum(placed.indexed for placed in group),
+            [skip for placed in group for skip in placed.skipped],
+        )
+
+
+def _nothing_usable(skipped: Sequence[Skip]) -> JobError:
+    examples = "; ".join(f"{skip.id}: {skip.reason}" for skip in skipped[:3]) or "its shards hold no images"
+    return JobError(f"No sample in the data can be used ({examples}). 'orchestrator inspect' lists every reason.")

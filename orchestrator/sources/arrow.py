@@ -1,0 +1,57 @@
+"""The Arrow files that Hugging Face's `save_to_disk` writes. A shard is a file."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from orchestrator.errors import JobError, Unusable
+from orchestrator.sources import parquet
+from orchestrator.sources.base import Contents, Keep, Notes, Record, Shard, Source
+from orchestrator.sources.columns import Columns
+from orchestrator.storage import Entry
+
+
+class Arrow(Source):
+    format = "arrow"
+
+    def scan(self, files: Sequence[Entry], notes: Notes) -> Contents:
+        where = str(self.root / files[0].path)
+        try:
+            with self._stream(files[0].path, files[0].size, 1 << 16) as reader:
+                schema, first = reader.schema, next(iter(reader), None)
+        except Unusable as error:
+            raise JobError(f"{where}: {error}. Replace the file or move it out of the data.") from None
+        chosen = Columns.choose(schema.names, self.options, where, parquet.embedded(schema))
+        row_bytes = max(1, first.nbytes // len(first)) if first else 1
+        shards = [
+            Shard(
+                entry.path,
+                max(1, entry.size // row_bytes),
+                entry.size,
+                Shard.pack(parquet.Rows(*entry, chosen, 0, 0, 0, sys.maxsize)),
+                held=True,
+            )
+            for entry in files
+        ]
+        return Contents(shards, chosen.caption is not None, counted=False, columns=schema.names)
+
+    def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
+        rows = parquet.Rows(*shard.spec)
+        self.check_unchanged(rows.path, rows.version)
+        with self._stream(rows.path, rows.size, 8 << 20) as reader:
+            if missing := set(rows.columns) - {None, *reader.schema.names}:
+                raise Unusable(f"it lacks the column '{min(missing)}' that the first file has")
+            yield from parquet.records_of(reader, rows, keep)
+
+    @contextmanager
+    def _stream(self, path: str, size: int, block_bytes: int) -> Iterator[pa.RecordBatchStreamReader]:
+        with (self.root / path).open(size, block_bytes) as file:
+            file.seek(8 if file.read(6) == b"ARROW1" else 0)  # the file format is the stream format after a mark
+            try:
+                yield pa.ipc.open_stream(file)
+            except (FileNotFoundError, PermissionError):
+                raise
+            except (pa.ArrowException, OSError) as error:
+                raise Unusable(f"not a readable Arrow file ({error})") from None

@@ -1,0 +1,114 @@
+"""From `data.path` to the files that it means: a folder's, one file, or those that match a pattern."""
+
+import fnmatch
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from orchestrator.errors import JobError
+from orchestrator.sources.base import Notes
+from orchestrator.storage import Entry, Location
+
+MAX_PATTERN_NAMES = 1_000_000
+_JUNK = re.compile(r"(^|/)(\.(?!\./)|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/|(Thumbs\.db|desktop\.ini)$)", re.IGNORECASE)
+_BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def is_junk(path: str) -> bool:
+    """Hidden files, and what operating systems and editors leave behind."""
+    return _JUNK.search(path) is not None
+
+
+def find(location: Location, notes: Notes) -> tuple[Location, list[Entry]]:
+    """The folder that the files are relative to, and the files, sorted. Raises `FileNotFoundError` for none."""
+    parts = location.path.split("/")
+    special = [index for index, part in enumerate(parts) if _BRACES.search(part) or _WILDCARD.search(part)]
+    try:
+        entry = location.stat()
+    except (FileNotFoundError, PermissionError):
+        if not special:
+            raise
+    else:
+        if entry is None:
+            return location, _tidy(sorted(location.walk()), notes)
+        return location.parent, [entry._replace(path=location.name)]
+
+    # A folder's own name may hold brackets, so the pattern starts at the first part that does not exist as written.
+    start = next(
+        index
+        for index in special
+        if index == special[-1] or location.is_web or not replace(location, path="/".join(parts[: index + 1])).exists()
+    )
+    root = replace(location, path="/".join(parts[:start]) or "/")
+    patterns = list(dict.fromkeys(_expand("/".join(parts[start:]))))
+    if any(_WILDCARD.search(pattern) for pattern in patterns):
+        files = _tidy([entry for entry in sorted(root.walk()) if any(matches(entry.path, p) for p in patterns)], notes)
+        if not files:
+            raise FileNotFoundError(location.path)
+        return root, files
+    return root, sorted(_named(root, patterns))
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether a file, or a folder above it, fits the pattern. `*` stays within a name; `**` crosses folders."""
+
+    def fits(names: list[str], wanted: list[str]) -> bool:
+        if not wanted:
+            return True
+        if wanted[0] == "**":
+            return any(fits(names[skip:], wanted[1:]) for skip in range(len(names) + 1))
+        return bool(names) and fnmatch.fnmatchcase(names[0], wanted[0]) and fits(names[1:], wanted[1:])
+
+    return fits(path.split("/"), pattern.split("/"))
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    choices: list[list[str]] = []
+    total, end = 1, 0
+    for match in _BRACES.finditer(pattern):
+        low, high, listed = match.groups()
+        total *= len(listed.split(",")) if listed else int(high) - int(low) + 1
+        if not 0 < total <= MAX_PATTERN_NAMES:
+            raise JobError(
+                f"The pattern {pattern} must name between 1 and {MAX_PATTERN_NAMES:,} files. Correct its range."
+            )
+        names = listed.split(",") if listed else [str(n).zfill(len(low)) for n in range(int(low), int(high) + 1)]
+        choices += [[pattern[end : match.start()]], names]
+        end = match.end()
+    return ("".join(pieces) + pattern[end:] for pieces in itertools.product(*choices))
+
+
+def _named(root: Location, names: list[str]) -> Iterator[Entry]:
+    def files_of(name: str) -> list[Entry]:
+        try:
+            entry = (root / name).stat()
+        except FileNotFoundError:
+            raise JobError(f"data.path names {root / name}, which does not exist. Correct the pattern.") from None
+        if entry:
+            return [entry._replace(path=name)]
+        return [
+            inner._replace(path=f"{name}/{inner.path}") for inner in (root / name).walk() if not is_junk(inner.path)
+        ]
+
+    with ThreadPoolExecutor(32) as threads:
+        for start in range(0, len(names), 1024):  # in portions, so that a wrong range fails at once
+            yield from itertools.chain.from_iterable(threads.map(files_of, names[start : start + 1024]))
+
+
+def _tidy(files: list[Entry], notes: Notes) -> list[Entry]:
+    # A run folder inside the data holds sample grids, which must not be trained on.
+    marked = [posixpath.dirname(entry.path) for entry in files if entry.path.endswith("/.orchestrator-run")]
+    runs = tuple(f"{folder}/" for folder in marked)
+    kept = []
+    for entry in files:
+        if runs and entry.path.startswith(runs):
+            notes.add("ignored files in run folders", entry.path)
+        elif is_junk(entry.path):
+            notes.add("ignored hidden or system files", entry.path)
+        else:
+            kept.append(entry)
+    return kept

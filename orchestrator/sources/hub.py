@@ -1,0 +1,119 @@
+"""Hugging Face data sets: a name pinned to a commit, and the files of one subset and split.
+
+Their files are Parquet, tars or images, which the other sources read in place.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from orchestrator import text
+from orchestrator.errors import JobError
+from orchestrator.job import DataSet
+from orchestrator.sources.base import Notes
+from orchestrator.sources.files import matches
+from orchestrator.storage import Entry, Location
+
+_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
+_SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval"),
+}
+
+
+def is_name(path: str) -> bool:
+    """Whether a path can only mean `owner/name` on the hub."""
+    return _NAME.fullmatch(path) is not None and not os.path.lexists(path.partition("/")[0])
+
+
+def pinned(name: str) -> str:
+    """The data set's hf:// address at its present commit, so that a run is not changed by a later upload."""
+    from huggingface_hub import HfApi, errors
+
+    repository, _, revision = name.partition("@")
+    try:
+        commit = HfApi().dataset_info(repository, revision=revision or None, timeout=15).sha
+    except Exception as error:
+        absent = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        hub = "has no such data set (a private one needs HF_TOKEN)" if absent else "could not be asked for that name"
+        raise JobError(
+            f"data.path does not exist: there is no {os.path.abspath(name)}, and the Hugging Face Hub {hub}. "
+            "Correct the path."
+        ) from None
+    return f"hf://datasets/{repository}@{commit}"
+
+
+def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: Notes) -> list[Entry] | None:
+    """The files that the data set's card assigns to the job's subset and split, if the card assigns any."""
+    configs = _configs(root) if any(entry.path == "README.md" for entry in files) else []
+    if not configs:
+        if options.subset:
+            raise JobError(f"data.subset is set, but {root} has no README.md that lists subsets. Remove the setting.")
+        return None
+    by_name = {str(config.get("config_name", "default")): config for config in configs}
+    defaults = [name for name, config in by_name.items() if config.get("default") or len(configs) == 1]
+    subset = options.subset or (defaults or ["default"])[0]
+    if subset not in by_name:
+        raise JobError(f"{root} has the subsets {', '.join(by_name)}. Choose one with data.subset.")
+
+    config = by_name[subset]
+    folder = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
+    listed = config.get("data_files")
+    if listed is None:
+        return of_split([entry for entry in files if entry.path.startswith(folder)], options, root, notes)
+    if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
+        listed = {item.get("split"): item.get("path") for item in listed}
+    splits = listed if isinstance(listed, dict) else {"train": listed}
+    split = options.split or ("train" if len(splits) > 1 else next(iter(splits), "train"))
+    if split not in splits:
+        raise JobError(f"{root} has the splits {', '.join(map(str, splits))}. Choose one with data.split.")
+    patterns = splits[split] if isinstance(splits[split], list) else [splits[split]]
+    return _keep(
+        files, [any(matches(entry.path, f"{folder}{one}") for one in patterns) for entry in files], split, notes
+    )
+
+
+def of_split(files: Sequence[Entry], options: DataSet, root: Location, notes: Notes, names: bool = True) -> list[Entry]:
+    """The files of the job's split, going by folder names and, if `names`, by file names such as train-00000."""
+
+    def words(entry: Entry) -> set[str]:
+        *folders, name = entry.path.lower().split("/")
+        return {*folders, *(re.split(r"[-_. \d]+", name) if names else ())}
+
+    split = options.split or "train"
+    wanted = set(_SPLITS.get(split.lower(), [split.lower()]))
+    inside = [bool(words(entry) & wanted) for entry in files]
+    if not any(inside):
+        if options.split:
+            raise JobError(
+                f"data.split is '{split}', but no file or folder in {root} is named so. Correct or remove it."
+            )
+        return list(files)
+    if not options.split:  # by default only what is named as another split is left out
+        others = {word for name, group in _SPLITS.items() if name != "train" for word in group}
+        inside = [chosen or not words(entry) & others for entry, chosen in zip(files, inside, strict=True)]
+    return _keep(files, inside, split, notes)
+
+
+def _keep(files: Sequence[Entry], chosen: Sequence[bool], split: str, notes: Notes) -> list[Entry]:
+    kept = []
+    for entry, inside in zip(files, chosen, strict=True):
+        if inside or entry.path.startswith("metadata."):
+            kept.append(entry)
+        elif entry.path != "README.md":
+            notes.add(f"ignored files outside the split '{split}'", entry.path)
+    return kept
+
+
+def _configs(root: Location) -> list[dict[str, Any]]:
+    match = re.match(r"\s*---\n(.*?)\n---", text.decode((root / "README.md").read(0, 8 << 20)), re.DOTALL)
+    try:
+        card = yaml.safe_load(match[1]) if match else None
+    except yaml.YAMLError:
+        return []
+    configs = card.get("configs") if isinstance(card, dict) else None
+    return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []

@@ -1,0 +1,132 @@
+"""The shards of a job's data sets. A run lists them once and keeps the result."""
+
+import base64
+import gzip
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from orchestrator.errors import JobError
+from orchestrator.job import Data, DataSet
+from orchestrator.sources import files, formats, hub
+from orchestrator.sources.base import Notes, Shard, Source
+from orchestrator.storage import Location
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One listed data set."""
+
+    format: str
+    root: str
+    """The folder that its paths are relative to, without the query of a signed address."""
+    samples: int
+    counted: bool
+    captioned: bool | None
+    columns: Sequence[str]
+    notes: Sequence[str]
+    uncaptioned: int = 0
+    """Samples that the listing already shows to have no caption."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    origins: Sequence[Origin]
+    shards: Sequence[Shard]
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.blake2b(digest_size=16)
+        for shard in self.shards:
+            digest.update(shard.fingerprint.encode())
+        return digest.hexdigest()
+
+    def to_bytes(self) -> bytes:
+        shards = [asdict(shard) | {"packed": base64.b64encode(shard.packed).decode()} for shard in self.shards]
+        stored = {"format_version": FORMAT_VERSION, "origins": [asdict(one) for one in self.origins], "shards": shards}
+        return gzip.compress(json.dumps(stored).encode(), 1, mtime=0)
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Listing":
+        stored = json.loads(gzip.decompress(data))
+        if stored["format_version"] > FORMAT_VERSION:
+            raise JobError("This run was written by a newer orchestrator. Upgrade to carry it on.")
+        shards = [Shard(**shard | {"packed": base64.b64decode(shard["packed"])}) for shard in stored["shards"]]
+        return Listing([Origin(**origin) for origin in stored["origins"]], shards)
+
+
+def list_data(data: Data) -> Listing:
+    origins, shards = [], []
+    for number, options in enumerate(data.sets):
+        try:
+            origin, found = _list(options, min(data.outage_seconds, 20))  # a wrong address should fail soon
+        except FileNotFoundError:
+            raise JobError(f"data.path does not exist: {Location.parse(options.path)}. Correct the path.") from None
+        except OSError as error:
+            raise JobError(
+                f"Cannot read data.path {Location.parse(options.path)}: {error}. Check the permissions or credentials."
+            ) from None
+        origins.append(origin)
+        shards += [replace(shard, dataset=number, repeats=shard.repeats * options.repeats) for shard in found]
+    return Listing(origins, shards)
+
+
+def open_sources(data: Data, origins: Sequence[Origin]) -> list[Source]:
+    sources = []
+    for options, origin in zip(data.sets, origins, strict=True):
+        given = Location.parse(options.path)
+        root = replace(Location.parse(origin.root, data.outage_seconds), query=given.query)
+        if root.is_web:  # the stored address lacks any password
+            root = replace(root, path="/".join([given.path.partition("/")[0], *root.path.split("/")[1:]]))
+        sources.append(formats.source_for(origin.format, options, root))
+    return sources
+
+
+def uncaptioned(origin: Origin) -> JobError:
+    remedy = {
+        "folder": "Put a .txt file beside each image or add a metadata.jsonl",
+        "webdataset": "Name the members' suffix or JSON key in data.caption_column",
+    }.get(origin.format, "Add a column called text")
+    if origin.columns:
+        remedy = f"Name one of its columns ({', '.join(origin.columns)}) in data.caption_column"
+    unmatched = [note for note in origin.notes if note.startswith(("metadata rows", "caption files"))]
+    return JobError(
+        f"The model needs captions, and {origin.root} has none{''.join(f'; {note}' for note in unmatched)}. "
+        f"{remedy}, or set data.default_caption."
+    )
+
+
+def _list(options: DataSet, patience: float) -> tuple[Origin, list[Shard]]:
+    notes = Notes()
+    on_hub = hub.is_name(options.path)
+    location = Location.parse(hub.pinned(options.path) if on_hub else options.path, patience)
+    root, found = files.find(location, notes)
+    if len(found) == 1 and root == location.parent and found[0].path == location.name and root != location:
+        name, found = formats.of_one_file(root, found[0], options)
+    else:
+        whole = root == location  # a pattern has already chosen its files
+        declared = hub.declared(root, found, options, notes) if whole else None
+        name, found = formats.of_files(root, found if declared is None else declared, options, notes)
+        by_convention = name != "folder" or on_hub or options.format == "hub"
+        if declared is None and (options.split or (whole and by_convention)):
+            found = hub.of_split(found, options, root, notes, names=name != "folder")
+    contents = formats.source_for(name, options, root).scan(found, notes) if found else None
+    if contents is None or not contents.shards:
+        seen = "".join(f"; {line}" for line in notes.lines())
+        raise JobError(f"data.path holds no images: {location}{seen}. Give a folder with images or shards in it.")
+    samples = sum(shard.samples for shard in contents.shards)
+    stored_root = str(replace(root, query=""))
+    origin = Origin(
+        name,
+        stored_root,
+        samples,
+        contents.counted,
+        contents.captioned,
+        contents.columns,
+        notes.lines(),
+        contents.uncaptioned,
+    )
+    return origin, contents.shards

@@ -1,0 +1,198 @@
+"""Reading a job's data: the index of a shard, and the bytes of an image.
+
+This is where a sample that cannot be used (`Unusable`) is told from storage that is away (`Outage`).
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from orchestrator import text
+from orchestrator.errors import JobError, Outage, RunError, Unusable
+from orchestrator.job import Data
+from orchestrator.sources import columns, images
+from orchestrator.sources.base import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, Picture, Record, Sample, Shard, Source
+from orchestrator.sources.listing import Origin, open_sources
+from orchestrator.sources.spool import Spool, Spools
+from orchestrator.storage import Location, is_uri
+
+_HEADER_BYTES = (1 << 16, 1 << 20, MAX_IMAGE_BYTES)  # most headers fit the first; WebP and AVIF need the whole file
+_LONG_CAPTION = f"its caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
+_LARGE_FILE = f"the file is over the limit of {MAX_IMAGE_BYTES >> 30} GB"
+_HELD_WINDOWS = 4  # the one in use, the next, the tail of the last, and room for uneven ones
+
+
+class Reader:
+    """Safe to share between threads."""
+
+    def __init__(self, data: Data, origins: Sequence[Origin], largest: Shard | None = None) -> None:
+        self.sources = open_sources(data, origins)
+        self._spools = Spools(
+            self.sources,
+            _HELD_WINDOWS * max(int(data.window_mb * 2**20), largest.bytes if largest else 0),
+            _HELD_WINDOWS * max(data.window_samples, largest.samples if largest else 0),
+        )
+        self._threads = ThreadPoolExecutor(64, "read")
+        names = [source.root.name for source in self.sources]
+        unique = len(set(names)) == len(names)
+        self._labels = [""] if len(names) == 1 else [f"{n if unique else i + 1}/" for i, n in enumerate(names)]
+
+    def hold(self, shard: Shard) -> None:
+        """Read a held shard ahead of its use. Its faults are met again, and reported, when its images are read."""
+        with suppress(Unusable, Outage), self._classified(shard, None):
+            self._spools.get(shard)
+
+    def read(self, shard: Shard, picture: Picture, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
+        return self._read(shard, picture, length, lambda: self._spools.get(shard))
+
+    def read_all(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bytes | Exception]:
+        """Several images at once. One that cannot be read leaves its fault in its place."""
+
+        def attempt(request: tuple[Shard, Picture]) -> bytes | Exception:
+            try:
+                return self.read(*request)
+            except (Unusable, JobError, RunError) as fault:
+                return fault
+
+        # Small files on a disk, and images already held, come faster than a thread can be handed the work.
+        quick = [
+            bool(picture.part) or (0 < picture.size < 1 << 16 and self._is_local(shard, picture))
+            for shard, picture in wanted
+        ]
+        started = [None if now else self._threads.submit(attempt, one) for one, now in zip(wanted, quick, strict=True)]
+        return [future.result() if future else attempt(one) for one, future in zip(wanted, started, strict=True)]
+
+    def _is_local(self, shard: Shard, picture: Picture) -> bool:
+        return self.sources[shard.dataset].root.is_local and not is_uri(picture.path)
+
+    def index(self, shard: Shard, earlier: Sequence[Record] = ()) -> list[Record]:
+        """A shard's records with their sizes and captions. What is unchanged since `earlier` is not read again."""
+        source = self.sources[shard.dataset]
+        try:
+            with self._classified(shard, None):
+                spool = self._spools.get(shard) if shard.held else Spool(source, shard)
+        except Unusable as error:
+            return list(earlier) or [Record(shard.name, (), {}, skipped=f"the shard cannot be read: {error}")]
+        known = {record.id: record for record in earlier if not record.skipped}
+
+        def complete(record: Record) -> Record:
+            try:
+                return record if record.skipped else self._complete(shard, record, known.get(record.id), spool)
+            except Unusable as error:
+                return record._replace(skipped=str(error), captions=tuple(one[:1000] for one in record.captions))
+
+        # Threads hide the latency of a network; on a disk they would only contend for the interpreter.
+        loose = [picture for record in spool.records for picture in record.images.values() if not picture.part]
+        distant = not all(self._is_local(shard, picture) for picture in loose)
+        records = list((self._threads.map if distant else map)(complete, spool.records))
+        if spool.damage:
+            records.append(Record(f"{shard.name} (the rest)", (), {}, skipped=spool.damage))
+        return records
+
+    def samples(self, shard: Shard, records: Sequence[Record]) -> list[Sample]:
+        """Records with the data set's options applied."""
+        options, label = self.sources[shard.dataset].options, self._labels[shard.dataset]
+        prefix = options.caption_prefix
+        prefix += " " if prefix and not prefix[-1].isspace() else ""
+        fallback = () if options.default_caption is None else (options.default_caption,)
+        return [
+            Sample(
+                label + record.id,
+                tuple((prefix + caption).strip() for caption in record.captions or fallback or [""] * bool(prefix)),
+                options.weight,
+                record.images,
+                record.skipped,
+            )
+            for record in records
+        ]
+
+    def _complete(self, shard: Shard, record: Record, earlier: Record | None, spool: Spool) -> Record:
+        source, captions = self.sources[shard.dataset], record.captions
+        if file := record.caption_file:
+            if earlier and earlier.caption_file == file:
+                captions = earlier.captions
+            elif file.size > 4 * MAX_CAPTION_CHARACTERS + 4:
+                raise Unusable(_LONG_CAPTION)
+            else:
+                with self._classified(shard, Picture(file.path), "its caption file"):
+                    written = text.decode(source.locate(file.path).read(0, 4 * MAX_CAPTION_CHARACTERS + 4))
+                captions = columns.captions_of(written.split("\n") if source.options.caption_lines else written)
+        if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in captions):
+            raise Unusable(_LONG_CAPTION)
+        before: Mapping[str, Picture] = earlier.images if earlier else {}
+        pictures = {}
+        for name, picture in record.images.items():
+            try:
+                pictures[name] = self._measured(shard, picture, before.get(name), spool)
+            except Unusable as error:
+                raise Unusable(f"{name} image: {error}" if name != "image" else str(error)) from None
+        return Record(record.id, captions, pictures, record.caption_file)
+
+    def _measured(self, shard: Shard, picture: Picture, earlier: Picture | None, spool: Spool) -> Picture:
+        if not picture.version:
+            with self._classified(shard, picture):
+                entry = self.sources[shard.dataset].locate(picture.path).stat()
+            if entry is None:
+                raise Unusable(f"{text.redact(picture.path)} is a folder")
+            picture = picture._replace(version=entry.version, size=entry.size)
+        if picture.width:
+            return picture
+        if earlier and earlier._replace(width=0, height=0) == picture:
+            return earlier
+        for length in _HEADER_BYTES:
+            head = self._read(shard, picture, length, lambda: spool)
+            try:
+                width, height = images.upright_size(head)
+                break
+            except Unusable as error:
+                if len(head) < length or length == MAX_IMAGE_BYTES or not str(error).startswith("the image"):
+                    raise
+        return picture._replace(width=width, height=height)
+
+    def _read(self, shard: Shard, picture: Picture, length: int, spool: Callable[[], Spool]) -> bytes:
+        if picture.size > MAX_IMAGE_BYTES:
+            raise Unusable(_LARGE_FILE)
+        with self._classified(shard, picture):
+            if shard.held and picture.part:
+                return spool().read(picture.part, length)
+            data = self.sources[shard.dataset].read(picture, length)
+        if len(data) > MAX_IMAGE_BYTES:
+            raise Unusable(_LARGE_FILE)
+        return data
+
+    @contextmanager
+    def _classified(self, shard: Shard, picture: Picture | None, what: str = "the file") -> Iterator[None]:
+        source = self.sources[shard.dataset]
+        is_url = picture is not None and picture.version == "url"
+        try:
+            yield
+        except Outage as error:
+            if is_url and picture and source.options.skip_unreachable:
+                raise Unusable(f"{text.redact(picture.path)} does not answer") from None
+            hint = " To skip the images of dead hosts, set data.skip_unreachable=true." if is_url else ""
+            raise Outage(f"{error}{hint}") from None
+        except JobError as error:
+            if picture is None or picture.part:
+                raise
+            raise Unusable(str(error)) from None  # a cell with an address of no known kind
+        except (OSError, ValueError) as error:
+            if is_url and picture:
+                raise Unusable(f"{text.redact(picture.path)}: {error}") from None
+            raise _verdict(source, source.locate(picture.path) if picture else source.root, error, what) from None
+
+
+def _verdict(source: Source, location: Location, error: Exception, what: str) -> Exception:
+    if isinstance(error, PermissionError) and not location.is_local:
+        return Outage(
+            f"Access to {location} was refused ({error}). Renew the credentials and run the same command again."
+        )
+    if isinstance(error, FileNotFoundError):
+        root = source.root
+        # An unmounted disk leaves an empty folder, and a bucket has no empty ones.
+        if not root.is_web and (next(root.walk(), None) is None if root.is_local else not root.exists()):
+            return Outage(
+                f"{source.root} is gone or empty on this node. Put it back, or keep the data where every node "
+                "can read it, and run the same command again."
+            )
+        return Unusable(str(error) if "changed after" in str(error) else f"{what} is missing ({location})")
+    return Unusable(f"{what} cannot be read ({getattr(error, 'strerror', None) or error})")
