@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# A command to put before everything that starts Ray, such as one that gives it a network of its own.
+ISOLATE ?=
+
+.PHONY: setup demo test lint bench docs
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/python jobs/draw_shapes.py runs/demo-data
+	$(ISOLATE) $(BIN)/orchestrator train jobs/demo.yaml
+
+test: setup
+	$(ISOLATE) $(BIN)/pytest -q
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(ISOLATE) $(BIN)/python -m benchmarks $(CASES)
+
+docs: setup
+	$(BIN)/python docs/reference.py

@@ -1,0 +1,98 @@
+"""Models with random weights, built from diffusers' real classes and saved in its layout."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import (
+    AutoencoderKL,
+    DDIMScheduler,
+    DDPMPipeline,
+    DDPMScheduler,
+    StableDiffusionPipeline,
+    UNet2DConditionModel,
+    UNet2DModel,
+)
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+_ATTENDING_DOWN, _ATTENDING_UP = "CrossAttnDownBlock2D", "CrossAttnUpBlock2D"
+
+# For each size: the UNet's, the VAE's and the text encoder's settings.
+_SIZES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {
+    "tiny": (
+        {"sample_size": 8, "block_out_channels": (16, 32), "layers_per_block": 1, "norm_num_groups": 4},
+        {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 4, "scaling_factor": 2.0},
+        {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+    ),
+    "small": (
+        {"sample_size": 16, "block_out_channels": (32, 64), "layers_per_block": 1, "norm_num_groups": 8},
+        {"block_out_channels": (8, 8, 16, 16), "layers_per_block": 1, "norm_num_groups": 4},
+        {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2},
+    ),
+    "sd15": (
+        {"sample_size": 64, "block_out_channels": (320, 640, 1280, 1280), "layers_per_block": 2},
+        {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2},
+        {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12},
+    ),
+}
+
+
+def stable_diffusion(folder: Path, size: str = "tiny", prediction: str = "epsilon") -> Path:
+    """`sd15` is Stable Diffusion 1.5's architecture. The tokenizer knows single letters only."""
+    unet, vae, text = _SIZES[size]
+    torch.manual_seed(0)
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    length = 16 if size == "tiny" else 77
+    levels, vae_levels = len(unet["block_out_channels"]), len(vae["block_out_channels"])
+    StableDiffusionPipeline(
+        unet=UNet2DConditionModel(
+            down_block_types=(*[_ATTENDING_DOWN] * (levels - 1), "DownBlock2D"),
+            up_block_types=("UpBlock2D", *[_ATTENDING_UP] * (levels - 1)),
+            cross_attention_dim=text["hidden_size"],
+            attention_head_dim=8 if size == "sd15" else 2,
+            **unet,
+        ),
+        vae=AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * vae_levels,
+            up_block_types=("UpDecoderBlock2D",) * vae_levels,
+            **vae,
+        ),
+        text_encoder=CLIPTextModel(
+            CLIPTextConfig(
+                vocab_size=49408 if size == "sd15" else len(tokens),
+                max_position_embeddings=length,
+                bos_token_id=len(tokens) - 2,
+                eos_token_id=len(tokens) - 1,
+                **text,
+            )
+        ),
+        tokenizer=CLIPTokenizer({token: index for index, token in enumerate(tokens)}, [], model_max_length=length),
+        scheduler=DDIMScheduler(
+            beta_start=0.00085,
+            beta_end=0.012,
+            beta_schedule="scaled_linear",
+            clip_sample=False,
+            steps_offset=1,
+            prediction_type=prediction,
+        ),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder)
+    return folder
+
+
+def ddpm(folder: Path, **settings: Any) -> Path:
+    torch.manual_seed(0)
+    defaults = {
+        "sample_size": 16,
+        "block_out_channels": (16, 16),
+        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+        "layers_per_block": 1,
+        "norm_num_groups": 4,
+    }
+    DDPMPipeline(UNet2DModel(**defaults | settings), DDPMScheduler()).save_pretrained(folder)
+    return folder

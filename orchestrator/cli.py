@@ -1,0 +1,86 @@
+"""The `orchestrator` command. Exit status 0 is success, 2 a fault in the job or its data, and 1 the rest."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.text import printable
+
+app = typer.Typer(
+    help="Fine-tune diffusion models, with CPU actors that keep the GPUs fed.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.steps=200.", show_default=False),
+]
+
+
+@app.command()
+def train(
+    job: Annotated[Path, typer.Argument(help="A YAML job file.")],
+    overrides: Overrides = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start anew in a numbered sibling of the output.")] = False,
+) -> None:
+    """Run a job, or carry it on from its last checkpoint."""
+    from orchestrator.job import Job
+
+    settings = Job.load(job, overrides or ())
+
+    from orchestrator import run
+
+    if run.train(settings, fresh=fresh).summary["status"] != "finished":
+        raise typer.Exit(1)
+
+
+@app.command()
+def inspect(
+    data: Annotated[str, typer.Argument(help="Anything that data.path takes, or a job file.")],
+    overrides: Overrides = None,
+    listed: Annotated[bool, typer.Option("--list", help="Read every image; print a JSON object for each.")] = False,
+    preview: Annotated[Path | None, typer.Option(help="Write the pixels that training would see here.")] = None,
+) -> None:
+    """Show what is in a data set, as training would read it."""
+    from orchestrator.run.inspection import Inspection, plan_for
+
+    inspection = Inspection(plan_for(data, overrides or ()), listed, preview)
+    for row in inspection:
+        if listed:
+            print(json.dumps(row))
+    if not listed:
+        print("\n".join(map(printable, inspection.report())))
+        if not inspection.usable:
+            raise JobError("No sample can be used. Mend the faults listed above.")
+
+
+@app.command()
+def sample(
+    run: Annotated[str, typer.Argument(help="A run folder.")],
+    to: Annotated[Path, typer.Option(help="The folder for the pictures.")],
+    prompt: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: validation.prompts.")] = None,
+    count: Annotated[int, typer.Option(min=1, help="Pictures for each prompt.")] = 4,
+    steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: validation.inference_steps.")] = None,
+    guidance: Annotated[float | None, typer.Option(min=0, help="Default: validation.guidance_scale.")] = None,
+    seed: int = 0,
+) -> None:
+    """Draw pictures with a run's model."""
+    from orchestrator.run import Run
+
+    for path in Run(run).sample(to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed):
+        print(printable(str(path)))
+
+
+def main() -> None:
+    try:
+        app(prog_name="orchestrator")
+    except (JobError, RunError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, JobError) else 1)

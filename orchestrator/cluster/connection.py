@@ -1,0 +1,124 @@
+"""Joining the cluster that the user named, or starting a private one that leaves nothing behind."""
+
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+from orchestrator.errors import JobError
+
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # One machine has no preemption notices and no dashboard, and each of these would start a process or a poll.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+}
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    """Inside, Ray is ready. A connection that the caller had already made is used, and left open."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+    elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
+        with _joined(address):
+            yield
+    else:
+        with embedded():
+            yield
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    if address.startswith(("http://", "https://", "ray://")):
+        raise JobError(
+            f"RAY_ADDRESS is {address}, which is not a cluster's own address. Use 'ray job submit' with it, "
+            "or on a node of the cluster set RAY_ADDRESS=auto."
+        )
+    try:
+        host, _, port = address.rpartition(":")
+        if port.isdigit():  # Ray itself would retry a dead address for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, logging_level="warning")
+    except OSError as error:
+        raise JobError(f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). Correct or unset it.") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def embedded(**options: Any) -> Iterator[None]:
+    """Ray on this machine alone: on loopback, with no usage statistics and no cloud metadata look-up."""
+    import psutil
+
+    with _environment(_PRIVATE):
+        import ray
+        from ray._private import node, ray_constants
+
+        before = set(psutil.Process().children(recursive=True))
+        # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would exceed.
+        base = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")
+        folder = tempfile.mkdtemp(prefix="ray-", dir=base)
+        started: set[psutil.Process] = set()
+        try:
+            with (
+                # Ray reads the variable on import, which may have happened earlier.
+                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+                # Even without a dashboard, this server starts, and asks the metadata addresses which cloud it is on.
+                mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+            ):
+                with _native_errors_to_sys_stderr():
+                    ray.init("local", include_dashboard=False, logging_level="warning", _temp_dir=folder, **options)
+                started = set(psutil.Process().children()) - before
+                yield
+        finally:
+            for process in list(started):
+                with suppress(psutil.Error):
+                    started.update(process.children(recursive=True))
+            ray.shutdown()
+            for process in started:  # Ray's workers would otherwise outlive it by some seconds
+                with suppress(psutil.Error):
+                    process.kill()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _native_errors_to_sys_stderr() -> Iterator[None]:
+    """Ray's C++ side writes to the descriptor, past any redirection of `sys.stderr`."""
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            file.seek(0)
+            sys.stderr.write(file.read().decode(errors="replace"))
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    previous = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

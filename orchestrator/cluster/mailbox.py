@@ -1,0 +1,65 @@
+"""The line between the workers and the command that launched them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+
+Event = tuple[str, Any]
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._stop = False
+
+    def post(self, events: Sequence[Event]) -> bool:
+        self._events += events
+        return self._stop
+
+    def collect(self, stop: bool) -> list[Event]:
+        self._stop |= stop
+        events, self._events = self._events, []
+        return events
+
+
+def open_mailbox() -> Any:
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
+
+
+class Postman:
+    """A worker's end. A thread carries events a few times a second, so the loop never waits for the network."""
+
+    def __init__(self, mailbox: Any) -> None:
+        self.stop_requested = False
+        self.activity: Callable[[], str] | None = None
+        self._mailbox = mailbox
+        self._events: list[Event] = []
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True, name="postman")
+        self._thread.start()
+
+    def send(self, kind: str, content: Any) -> None:
+        with self._lock:
+            self._events.append((kind, content))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        closed = False
+        while not closed:
+            closed = self._closed.wait(0.25)
+            with self._lock:
+                events, self._events = self._events, []
+            if self.activity:
+                events.append(("activity", self.activity()))
+            try:
+                if events:
+                    self.stop_requested = ray.get(self._mailbox.post.remote(events))
+            except ray.exceptions.RayError:  # the command is gone
+                self.stop_requested = True
+                return

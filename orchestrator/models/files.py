@@ -1,0 +1,136 @@
+"""Where a model's files are: a folder, a URI, a hub repository at a pinned commit, or a lone config file."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator import text
+from orchestrator.errors import JobError
+from orchestrator.storage import Location, is_uri
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_WEIGHTS = (".safetensors", ".bin")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    path: str
+    revision: str | None = None
+    """The commit, for a hub repository."""
+
+    @staticmethod
+    def find(path: str, revision: str | None) -> "ModelFiles":
+        if not is_uri(path) and _HUB_NAME.fullmatch(path) and not os.path.lexists(path):
+            return ModelFiles(path, _commit(path, revision))
+        location = Location.parse(path, patience=20)
+        try:
+            entry = location.stat()
+        except FileNotFoundError:
+            raise JobError(f"model.path does not exist: {location}. Give a hub id or a diffusers folder.") from None
+        except OSError as error:
+            raise JobError(
+                f"Cannot read model.path {location}: {error}. Check the permissions or credentials."
+            ) from None
+        if entry is not None and not location.name.endswith(".json"):
+            raise JobError(
+                f"model.path is a single file, {location}. Give a folder in diffusers' layout; "
+                "a pipeline's from_single_file and save_pretrained convert one."
+            )
+        return ModelFiles(location.uri)
+
+    @property
+    def is_config(self) -> bool:
+        return self.revision is None and self.path.partition("?")[0].endswith(".json")
+
+    def config(self, name: str) -> dict[str, Any] | None:
+        """A JSON file of the model, or None where there is none. A lone config file answers to `config.json`."""
+        try:
+            if self.revision:
+                data = Path(_from_hub(self.path, name, self.revision)).read_bytes()
+            elif self.is_config and name != "config.json":
+                return None
+            else:
+                data = (Location.parse(self.path) / ("" if self.is_config else name)).read(0, 1 << 22)
+            parsed = json.loads(text.decode(data))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError as error:
+            raise JobError(f"{name} of the model {self} is not valid JSON ({error}). Correct or replace it.") from None
+        return parsed if isinstance(parsed, dict) else None
+
+    def lacks_weights(self, subfolder: str) -> bool:
+        if self.revision:
+            return False
+        names = [entry.path for entry in (Location.parse(self.path) / subfolder).walk()]
+        return not any(name.endswith(_WEIGHTS) and "/" not in name for name in names)
+
+    def load(self, cls: Any, subfolder: str, **options: Any) -> Any:
+        """`cls.from_pretrained` on one component. Only that component is downloaded, and only once a node."""
+        path = self.path if self.revision else str(self._on_disk(subfolder))
+        try:
+            return cls.from_pretrained(path, subfolder=subfolder, revision=self.revision, **options)
+        except Exception as error:
+            if isinstance(error, OSError) or type(error).__name__ == "SafetensorError":
+                reason = str(error).strip().splitlines()[0]
+                raise JobError(f"Cannot load {subfolder or 'the weights'} of the model {self}: {reason}") from None
+            raise
+
+    def folder(self) -> Path:
+        """All of the pipeline's files, on this node."""
+        if self.revision:
+            from diffusers import DiffusionPipeline
+
+            return Path(DiffusionPipeline.download(self.path, revision=self.revision))
+        return self._on_disk("")
+
+    def _on_disk(self, subfolder: str) -> Path:
+        root = Location.parse(self.path)
+        if root.is_local:
+            return Path(root.path)
+        from orchestrator.storage.copies import copies_folder, local_copy
+
+        entries = sorted(root.walk())
+        name = f"models/{hashlib.sha256(repr((str(root), entries)).encode()).hexdigest()[:32]}"
+        for entry in entries:
+            if entry.path.startswith(f"{subfolder}/" if subfolder else "") and ".." not in entry.path.split("/"):
+                local_copy(root / entry.path, f"{name}/{entry.path}")
+        return copies_folder() / name
+
+    def __str__(self) -> str:
+        return text.redact(self.path)
+
+
+def _from_hub(repository: str, name: str, revision: str | None) -> str:
+    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        return hf_hub_download(repository, name, revision=revision)
+    except errors.EntryNotFoundError:
+        raise FileNotFoundError(name) from None
+
+
+def _commit(repository: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    problem = "has no such model in diffusers' layout, or cannot be reached"
+    for name in ("model_index.json", "config.json"):
+        try:
+            return Path(_from_hub(repository, name, revision)).parent.name  # a snapshot is named after its commit
+        except FileNotFoundError:
+            continue
+        except errors.GatedRepoError:
+            raise JobError(f"The model {repository} is gated. Accept its terms on the hub and set HF_TOKEN.") from None
+        except errors.RevisionNotFoundError:
+            raise JobError(f"The model {repository} has no revision '{revision}'. Correct model.revision.") from None
+        except (OSError, ValueError):
+            problem = "has no such model (a private one needs HF_TOKEN)"
+            break
+    raise JobError(
+        f"model.path {repository} is unknown: there is no such folder, and the Hugging Face Hub {problem}. Correct it."
+    )

@@ -1,0 +1,182 @@
+"""From a job to a worker's assignment. Every fault that can be found without Ray or weights is found here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.errors import JobError
+from orchestrator.job import Job
+from orchestrator.job.files import flatten
+from orchestrator.models import catalog
+from orchestrator.models.family import Family
+from orchestrator.runfolder import Checkpoint, RunFolder
+from orchestrator.runfolder.folder import stored_settings
+from orchestrator.schedule import Settings
+from orchestrator.sources import hub
+from orchestrator.sources.listing import Listing, list_data, uncaptioned
+from orchestrator.storage import Location
+from orchestrator.stream.plan import Plan
+from orchestrator.text import count
+from orchestrator.training.assignment import Assignment
+
+Say = Callable[[str], None]
+DEFAULT_STEPS = 1000
+
+# A checkpoint's cursor and tensors mean something else under another value of these.
+_FIXED = ("model.", "data.", "train.batch_size", "train.micro_batch_size", "train.seed", "validation.holdout")
+_FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable")
+
+
+def output_of(job: Job, fresh: bool) -> RunFolder:
+    location = Location.parse(job.output, job.data.outage_seconds)
+    if location.is_web or location.scheme == "hf":
+        raise JobError(f"The output {location} is read-only. Give a folder, or an s3:// or gs:// path.")
+    folder = RunFolder(location)
+    try:
+        if fresh:
+            return folder.free_sibling()
+        if not folder.is_run() and not folder.is_free():
+            raise JobError(f"The output {folder} exists and is not a run. Choose another output, or use --fresh.")
+    except OSError as error:
+        raise JobError(f"Cannot read the output {folder}: {error}. Check the permissions or credentials.") from None
+    return folder
+
+
+def prepare(job: Job, folder: RunFolder, say: Say) -> Assignment:
+    checkpoint = folder.checkpoints.newest(say) if folder.is_run() else None
+    if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and len(job.model.revision or "") != 40:
+        job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
+    family = catalog.identify(job.model)
+    job = resolved(job, family, folder)
+    if checkpoint:
+        _check_continuation(job, checkpoint, folder, say)
+    listing = _kept_listing(folder, checkpoint) if checkpoint else list_data(job.data)
+    _check_data(job, family, listing)
+
+    cache = Location.parse(job.cache.path, patience=5) if job.cache.enabled and job.cache.path else None
+    # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
+    index_folder = (cache or folder.location) / "index"
+    plan = Plan(job.data, listing, Settings.of(job, family.multiple), index_folder, family.captioned)
+    return Assignment(job, family, plan, listing.fingerprint, folder, checkpoint)
+
+
+def begin(assignment: Assignment) -> None:
+    """The first writes to the claimed folder."""
+    folder = assignment.folder
+    folder.write_job(assignment.job)
+    (folder.location / "summary.json").remove()
+    if assignment.checkpoint is None:
+        folder.listing.write(assignment.plan.listing.to_bytes())
+
+
+def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
+    """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
+    model, data, train, validation = job.model, job.data, job.train, job.validation
+    scratch = model.from_scratch or family.files.is_config
+    if not scratch and family.files.lacks_weights(family.denoiser_folder):
+        raise JobError(
+            f"The model {family.files} has no weights. To start from random ones, set model.from_scratch=true."
+        )
+    if scratch and model.method == "lora":
+        raise JobError("LoRA adapts a trained model, and this one starts from scratch. Set model.method=full.")
+    if validation.prompts and not family.captioned:
+        raise JobError(
+            f"{family.title} takes no prompts. Remove validation.prompts, and set validation.images instead."
+        )
+    for side in () if data.resolution == "auto" else data.resolutions:
+        if side % family.multiple:
+            near = max(1, round(side / family.multiple)) * family.multiple
+            raise JobError(f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}.")
+
+    beside = folder.location.parent if folder.location.parent != folder.location else folder.location
+    changes: dict[str, Any] = {
+        "model.path": family.files.path,
+        "model.revision": family.files.revision,
+        "model.from_scratch": scratch,
+        "model.lora.alpha": model.lora.alpha or model.lora.rank,
+        "train.micro_batch_size": train.micro,
+        "cache.path": (Location.parse(job.cache.path) if job.cache.path else beside / ".orchestrator-cache").uri,
+        "output": folder.location.uri,
+    }
+    if isinstance(data.path, str):
+        changes["data.path"] = _absolute(data.path)
+    else:
+        changes["data.path"] = [one.model_dump(exclude_unset=True) | {"path": _absolute(one.path)} for one in data.path]
+    automatic = {
+        "model.method": "lora" if family.captioned and not scratch else "full",
+        "data.resolution": family.resolution,
+        "data.max_aspect": family.max_aspect,
+        "validation.images": 1 if family.captioned else 4 if validation.every else 0,
+    }
+    given = flatten(job.to_dict())
+    changes |= {key: value for key, value in automatic.items() if given[key] == "auto"}
+    if train.steps is None and train.epochs is None:
+        changes["train.steps"] = DEFAULT_STEPS
+    return job.replace(changes)
+
+
+def _absolute(path: str) -> str:
+    return path if hub.is_name(path) else Location.parse(path).uri
+
+
+def describe(assignment: Assignment, say: Say) -> None:
+    job, family = assignment.job, assignment.family
+    method = "from scratch" if job.model.from_scratch else "LoRA" if job.model.method == "lora" else "full fine-tune"
+    say(f"Model: {family.files} ({family.title}, {method})")
+    for origin in assignment.plan.listing.origins:
+        samples = ("" if origin.counted else "about ") + count(origin.samples, "sample")
+        say(f"Data: {samples} in {origin.root} ({origin.format})")
+        for note in origin.notes if assignment.checkpoint is None else ():
+            say(f"  {note}")
+        if family.captioned and origin.uncaptioned:
+            say(f"  {count(origin.uncaptioned, 'sample')} without a caption get data.default_caption, or an empty one")
+
+
+def _check_data(job: Job, family: Family, listing: Listing) -> None:
+    for options, origin in zip(job.data.sets, listing.origins, strict=True):
+        provided = options.default_caption is not None or options.caption_prefix
+        if family.captioned and origin.captioned is False and not provided:
+            raise uncaptioned(origin)
+    samples = sum(origin.samples for origin in listing.origins)
+    if all(origin.counted for origin in listing.origins) and job.validation.holdout >= samples:
+        raise JobError(
+            f"validation.holdout is {job.validation.holdout}, but the data has {count(samples, 'sample')}, "
+            "which leaves none to train on. Lower it."
+        )
+
+
+def _kept_listing(folder: RunFolder, checkpoint: Checkpoint) -> Listing:
+    try:
+        listing = Listing.from_bytes(folder.listing.read())
+        if listing.fingerprint == checkpoint.listing:
+            return listing
+    except (OSError, EOFError, ValueError):
+        pass
+    raise JobError(f"{folder.listing} is missing or not this run's. Restore it, or start anew with --fresh.")
+
+
+def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, say: Say) -> None:
+    before, now = (
+        _comparable(one) for one in (stored_settings(Job.from_dict(checkpoint.settings)), stored_settings(job))
+    )
+    changes = {
+        key: f"{key} was {before.get(key)}, and is now {now.get(key)}"
+        for key in now | before
+        if now.get(key) != before.get(key)
+    }
+    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]:
+        raise JobError(
+            f"{folder} holds a run with other settings: {'; '.join(fixed)}. "
+            "Restore them to carry it on, or use --fresh to start another."
+        )
+    for key, text in changes.items():
+        if key.startswith("train.") and key not in ("train.steps", "train.epochs"):
+            say(f"Changed since the checkpoint: {text}.")
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    flat = flatten(settings)
+    if isinstance(sets := flat["data.path"], list):
+        del flat["data.path"]
+        for number, options in enumerate(sets):
+            flat |= {f"data.path[{number}].{key}": one for key, one in options.items() if f"data.{key}" not in _FREE}
+    return flat

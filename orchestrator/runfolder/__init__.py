@@ -1,0 +1,7 @@
+"""A run's files, on a local disk or in object storage."""
+
+from orchestrator.runfolder.checkpoints import Checkpoint, Checkpoints
+from orchestrator.runfolder.folder import RunFolder
+from orchestrator.runfolder.journal import Journal
+
+__all__ = ["Checkpoint", "Checkpoints", "Journal", "RunFolder"]

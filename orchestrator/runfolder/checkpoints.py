@@ -1,0 +1,110 @@
+"""Checkpoint folders. One exists once its manifest, which is written last, does."""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import JobError
+from orchestrator.schedule import Cursor
+from orchestrator.storage import Location
+
+FORMAT_VERSION = 1
+_FOLDER = re.compile(r"step-(\d+)/(.*)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A manifest."""
+
+    cursor: Cursor
+    settings: dict[str, Any]
+    """The resolved job."""
+    listing: str
+    """The fingerprint of the listing that the run began with."""
+    counts: dict[str, int]
+    loss_scale: tuple[float, int]
+    """fp16's factor, and the steps since it last overflowed."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Each file's SHA-256."""
+
+
+class Checkpoints:
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+
+    def location(self, step: int) -> Location:
+        return self._folder / f"step-{step:08d}"
+
+    def steps(self, complete: bool = True) -> list[int]:
+        matches = [match for entry in self._folder.walk() if (match := _FOLDER.fullmatch(entry.path))]
+        return sorted({int(match[1]) for match in matches if match[2] == "manifest.json" or not complete})
+
+    def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest that is whole. If there are some and none is, the run is not silently begun again."""
+        steps = self.steps()
+        for step in reversed(steps):
+            try:
+                return self._verified(step)
+            except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+                warn(f"The checkpoint {self.location(step)} is damaged ({error}), so it is passed over.")
+        if steps:
+            raise JobError(f"Every checkpoint in {self._folder} is damaged. Restore one, or start anew with --fresh.")
+        return None
+
+    def write(self, checkpoint: Checkpoint, writers: Mapping[str, Callable[[Path], None]], keep: int) -> None:
+        step, target = checkpoint.cursor.step, self.location(checkpoint.cursor.step)
+        self._remove(step)
+        digests = {}
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(target.path if target.is_local else scratch)
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, write in writers.items():
+                write(folder / name)
+                with (folder / name).open("rb") as file:
+                    digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+                    os.fsync(file.fileno())
+                if not target.is_local:
+                    (target / name).upload(folder / name)
+        manifest = {"format_version": FORMAT_VERSION} | asdict(replace(checkpoint, files=digests))
+        (target / "manifest.json").write(
+            json.dumps(manifest | {"cursor": checkpoint.cursor._asdict()}, indent=1).encode()
+        )
+        # Later ones can only be damaged ones that were passed over.
+        kept = [one for one in self.steps() if one <= step][-keep:]
+        for other in self.steps(complete=False):
+            if other not in kept:
+                self._remove(other)
+
+    @contextmanager
+    def file(self, checkpoint: Checkpoint, name: str) -> Iterator[Path]:
+        location = self.location(checkpoint.cursor.step) / name
+        if location.is_local:
+            yield Path(location.path)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            location.download(Path(scratch, name))
+            yield Path(scratch, name)
+
+    def _remove(self, step: int) -> None:
+        (self.location(step) / "manifest.json").remove()
+        self.location(step).remove()
+
+    def _verified(self, step: int) -> Checkpoint:
+        stored = json.loads((self.location(step) / "manifest.json").read())
+        if stored.pop("format_version") > FORMAT_VERSION:
+            raise JobError(f"{self.location(step)} was written by a newer orchestrator. Upgrade to carry the run on.")
+        checkpoint = Checkpoint(
+            **stored | {"cursor": Cursor(**stored["cursor"]), "loss_scale": tuple(stored["loss_scale"])}
+        )
+        for name, digest in checkpoint.files.items():
+            with (self.location(step) / name).open() as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
+                    raise ValueError(f"{name} does not match its checksum")
+        return checkpoint

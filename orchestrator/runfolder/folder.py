@@ -1,0 +1,149 @@
+"""The run folder's layout, and the files that are written whole."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator import text
+from orchestrator.errors import JobError
+from orchestrator.job import Job, files
+from orchestrator.runfolder.checkpoints import Checkpoints
+from orchestrator.storage import Location
+
+FORMAT_VERSION = 1
+MARKER = ".orchestrator-run"
+
+
+def stored_settings(job: Job) -> dict[str, Any]:
+    """The job as a run folder holds it: with no credential in any address."""
+
+    def clean(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: clean(inner, name) for name, inner in value.items()}
+        if isinstance(value, list):
+            return [clean(inner, key) for inner in value]
+        return text.redact(value) if isinstance(value, str) and key in ("path", "control", "output") else value
+
+    settings: dict[str, Any] = clean(job.to_dict(), "")
+    return settings
+
+
+class RunFolder:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.checkpoints = Checkpoints(location / "checkpoints")
+        self.metrics = location / "metrics.jsonl"
+        self.skipped = location / "skipped.jsonl"
+        self.listing = location / "listing.json.gz"
+        self.samples = location / "samples"
+        self.model = location / "model"
+        self.log = location / "logs/ray.log"
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def is_run(self) -> bool:
+        # Copying tools often leave hidden files behind, so the listing also marks a run.
+        if not (self.location / MARKER).exists():
+            return self.listing.exists() and (self.location / "job.yaml").exists()
+        if json.loads((self.location / MARKER).read())["format_version"] > FORMAT_VERSION:
+            raise JobError(f"{self} was written by a newer orchestrator. Upgrade to open it.")
+        return True
+
+    def is_free(self) -> bool:
+        """Whether a new run can be written here without touching anything of the user's."""
+        try:
+            if self.location.stat() is not None:
+                return False
+        except FileNotFoundError:
+            return True
+        return all(entry.path == ".DS_Store" for entry in self.location.walk())
+
+    def free_sibling(self) -> "RunFolder":
+        """This folder if it is free, and otherwise the first free one of NAME-2, NAME-3 and so on."""
+        folder, number = self, 1
+        while not folder.is_free():
+            number += 1
+            folder = RunFolder(replace(self.location, path=f"{self.location.path}-{number}"))
+        return folder
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Mark the folder as a run's and, on a local disk, keep other runs out while inside."""
+        from filelock import FileLock, Timeout
+
+        try:
+            if not (self.location / MARKER).exists():
+                (self.location / MARKER).write(json.dumps({"format_version": FORMAT_VERSION}).encode())
+        except OSError as error:
+            raise JobError(f"Cannot write to the output {self}: {error.strerror or error}. Choose another.") from None
+        if not self.location.is_local:
+            yield
+            return
+        try:
+            held = FileLock(os.path.join(self.location.path, ".lock")).acquire(blocking=False)
+        except Timeout:
+            raise JobError(
+                f"Another run is writing to {self}. Stop it, choose another output, or use --fresh."
+            ) from None
+        with held:
+            yield
+
+    def write_job(self, job: Job) -> None:
+        content = yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True)
+        (self.location / "job.yaml").write(content.encode())
+
+    def read_job(self) -> Job:
+        location = self.location / "job.yaml"
+        return Job.from_dict(files.parse(text.decode(location.read()), str(location)))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        (self.location / "summary.json").write(json.dumps(summary, indent=2).encode() + b"\n")
+
+    def read_summary(self) -> dict[str, Any] | None:
+        try:
+            summary: dict[str, Any] = json.loads((self.location / "summary.json").read())
+        except (FileNotFoundError, ValueError):
+            return None
+        return summary
+
+    @contextmanager
+    def new_model(self) -> Iterator[Path]:
+        """A local folder to export into. It replaces `model/` only when the context ends well."""
+        if not self.location.is_local:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield Path(scratch)
+                for file in sorted(Path(scratch).rglob("*")):
+                    if file.is_file():
+                        (self.model / file.relative_to(scratch).as_posix()).upload(file)
+            return
+        new = Path(self.location.path, ".model.partial")
+        shutil.rmtree(new, ignore_errors=True)
+        new.mkdir()
+        yield new
+        # File by file, so that whatever the user has added to the folder stays.
+        for file in [file for file in new.rglob("*") if file.is_file()]:
+            target = Path(self.model.path, file.relative_to(new))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.chmod(new.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
+            file.replace(target)
+        shutil.rmtree(new)
+
+    @contextmanager
+    def model_on_disk(self) -> Iterator[Path]:
+        if self.location.is_local:
+            yield Path(self.model.path)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            for entry in self.model.walk():
+                if ".." not in entry.path.split("/"):
+                    (self.model / entry.path).download(Path(scratch, entry.path))
+            yield Path(scratch)

@@ -1,0 +1,41 @@
+"""Running an iterator a little ahead of its consumer."""
+
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Ahead(Iterator[T]):
+    """Starts at once in a thread of its own, and stays at most `depth` items ahead."""
+
+    def __init__(self, items: Iterable[T], depth: int) -> None:
+        self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
+        self._closed = False
+        self._end: BaseException | None = None
+        threading.Thread(target=self._fill, args=(items,), daemon=True, name="ahead").start()
+
+    def _fill(self, items: Iterable[T]) -> None:
+        try:
+            for item in items:
+                self._queue.put((item, None))
+                if self._closed:
+                    return
+            raise StopIteration
+        except BaseException as end:
+            self._queue.put((None, end))
+
+    def __next__(self) -> T:
+        if self._end is None:
+            item: T
+            item, self._end = self._queue.get()
+            if self._end is None:
+                return item
+        raise self._end
+
+    def close(self) -> None:
+        self._closed, self._end = True, StopIteration()
+        while not self._queue.empty():
+            self._queue.get_nowait()

@@ -1,0 +1,85 @@
+"""A `Reader` that works through the cluster: holder actors keep held shards, and tasks index the others."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.sources.base import Picture, Record, Shard
+from orchestrator.sources.reader import Reader
+from orchestrator.stream.plan import Plan
+
+_FEW_SAMPLES = 4096  # starting a process for so few local files takes longer than reading their headers
+
+
+class _Holder:
+    """It holds nothing that it cannot read again, so it may be killed at any time."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._reader = Reader(plan.data, plan.listing.origins, plan.largest_held)
+
+    def hold(self, shard: Shard) -> None:
+        self._reader.hold(shard)
+
+    def index(self, shard: Shard, earlier: Sequence[Record]) -> list[Record]:
+        return self._reader.index(shard, earlier)
+
+    def read_all(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bytes | Exception]:
+        return self._reader.read_all(wanted)
+
+
+def _index(plan: Plan, shard: Shard, earlier: Sequence[Record]) -> list[Record]:
+    return Reader(plan.data, plan.listing.origins).index(shard, earlier)
+
+
+def start_holders(plan: Plan, actors: int, here: dict[str, str]) -> list[Any]:
+    if plan.largest_held is None:
+        return []
+    holder = ray.remote(num_cpus=0, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
+    return [holder(_Holder).remote(plan.without_shards()) for _ in range(min(4, 1 + actors // 8))]
+
+
+class ClusterReader(Reader):
+    def __init__(self, plan: Plan, holders: Sequence[Any]) -> None:
+        super().__init__(plan.data, plan.listing.origins)
+        self._plan, self._holders = plan.without_shards(), holders
+        self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=5)(_index)
+
+    def _holder(self, shard: Shard) -> int:
+        return zlib.crc32(shard.name.encode(errors="replace")) % len(self._holders)
+
+    def hold(self, shard: Shard) -> None:
+        self._holders[self._holder(shard)].hold.remote(shard)
+
+    def index(self, shard: Shard, earlier: Sequence[Record] = ()) -> list[Record]:
+        records: list[Record]
+        if shard.held:
+            records = _result(self._holders[self._holder(shard)].index.remote(shard, earlier))
+        elif self._plan.listing.origins[shard.dataset].samples <= _FEW_SAMPLES:
+            records = super().index(shard, earlier)
+        else:
+            records = _result(self._task.remote(self._plan, shard, earlier))
+        return records
+
+    def read_all(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bytes | Exception]:
+        places: dict[int, list[int]] = defaultdict(list)
+        for place, (shard, picture) in enumerate(wanted):
+            places[self._holder(shard) if shard.held and picture.part else -1].append(place)
+        direct = places.pop(-1, [])
+        calls = {one: self._holders[one].read_all.remote([wanted[i] for i in own]) for one, own in places.items()}
+        found = dict(zip(direct, super().read_all([wanted[i] for i in direct]), strict=True))
+        for one, call in calls.items():
+            found.update(zip(places[one], _result(call), strict=True))
+        return [found[place] for place in range(len(wanted))]
+
+
+def _result(call: Any) -> Any:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, JobError | RunError):
+            raise error.cause from None
+        raise

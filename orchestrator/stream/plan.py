@@ -1,0 +1,27 @@
+"""All that a stream is made from. It is plain data, so any process can rebuild any stage from it."""
+
+from dataclasses import dataclass, replace
+
+from orchestrator.job import Data
+from orchestrator.schedule import Settings
+from orchestrator.sources.base import Shard
+from orchestrator.sources.listing import Listing
+from orchestrator.storage import Location
+
+
+@dataclass(frozen=True)
+class Plan:
+    data: Data
+    listing: Listing
+    settings: Settings
+    index_folder: Location | None
+    """Where shards' indexes are kept."""
+    needs_captions: bool = False
+
+    @property
+    def largest_held(self) -> Shard | None:
+        return max((shard for shard in self.listing.shards if shard.held), key=lambda one: one.bytes, default=None)
+
+    def without_shards(self) -> "Plan":
+        """For the stages after the schedule, which are told their shards and need only the size of the largest."""
+        return replace(self, listing=Listing(self.listing.origins, [self.largest_held] if self.largest_held else []))

@@ -1,0 +1,91 @@
+"""How steps are dealt to the ranks.
+
+In a *turn* each rank gets one micro-batch, or none when the step has run out. A *round* is several turns, which
+travel as one *parcel* for each rank, because Ray Data moves only so many blocks a second.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.schedule import Cursor, MicroBatch, Schedule, Skip, Step
+
+MAX_PARCEL_BYTES = 48 << 20
+MAX_PARCEL_IMAGES = 512
+_RAMP = 32  # a parcel holds at most this fraction of the turns so far, so a trainer never waits for a long one
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A decoded micro-batch. Every list and array has one entry for each slot, padding included."""
+
+    arrays: dict[str, Any]
+    """`weights` (0 for padding), and `image` and `control` as (slots, height, width, 3) uint8."""
+    ids: Sequence[str | None]
+    """None for padding."""
+    captions: Sequence[str]
+    size: tuple[int, int]
+    """Width and height in pixels."""
+    skipped: Sequence[Skip] = ()
+
+
+@dataclass(frozen=True)
+class Turn:
+    step: Step | None = None
+    """Without its micro-batches. None for the held-out samples, which come before the first step."""
+    position: int = 0
+    """Of the micro-batch in its step."""
+    closes: bool = False
+    """The step's, or the holdout's, last turn."""
+    order: MicroBatch | None = None
+    batch: Batch | None = None
+    """The order, once it is decoded."""
+    fault: JobError | RunError | None = None
+    """Why this step cannot be trained. The run stops with a checkpoint of the step before."""
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """The batch as tensors on the device."""
+
+
+def dealt(schedule: Schedule, cursor: Cursor, workers: int) -> Iterator[list[Turn]]:
+    """Each turn's share for every rank. A fault travels in line, so that all ranks meet it at the same step."""
+    try:
+        yield from _deal(None, schedule.holdout, workers)
+        for step in schedule.steps(cursor):
+            yield from _deal(replace(step, micro_batches=()), step.micro_batches, workers)
+    except (JobError, RunError) as fault:
+        yield [Turn(closes=True, fault=fault)] * workers
+
+
+def _deal(step: Step | None, batches: Sequence[MicroBatch], workers: int) -> Iterator[list[Turn]]:
+    brief = step and replace(step, skipped=())
+    for first in range(0, max(1, len(batches)), workers):
+        closes = first + workers >= len(batches)
+        yield [
+            Turn(step if closes and position == first else brief, position, closes, order)
+            for position in range(first, first + workers)
+            for order in [batches[position] if position < len(batches) else None]
+        ]
+
+
+def rounds(turns: Iterable[list[Turn]]) -> Iterator[list[list[Turn]]]:
+    """Each round's parcel for every rank."""
+    pending: list[list[Turn]] = []
+    size = images = 0
+    for number, shares in enumerate(turns):
+        pending.append(shares)
+        size += max(_bytes(turn.order) for turn in shares)
+        images += max(len(turn.order.visits) if turn.order else 0 for turn in shares)
+        if len(pending) > number // _RAMP or size >= MAX_PARCEL_BYTES or images >= MAX_PARCEL_IMAGES:
+            yield [list(parcel) for parcel in zip(*pending, strict=True)]
+            pending, size, images = [], 0, 0
+    if pending:
+        yield [list(parcel) for parcel in zip(*pending, strict=True)]
+
+
+def _bytes(order: MicroBatch | None) -> int:
+    """What an actor holds for a micro-batch: the encoded files and their pixels."""
+    if order is None:
+        return 0
+    pixels = 3 * order.bucket.width * order.bucket.height
+    return sum(pixels + picture.size for visit in order.visits for picture in visit.sample.images.values())

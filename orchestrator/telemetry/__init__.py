@@ -1,0 +1,1 @@
+"""Where the time goes, and how the user is told."""

@@ -1,0 +1,1 @@
+"""What a training worker does. Start reading at `loop`."""

@@ -1,0 +1,129 @@
+"""The fast step: each bucket's forward and backward pass is captured once as a CUDA graph, then replayed.
+
+A graph reads fixed input tensors and adds to the gradient buffer, both allocated outside its memory pool, and has no
+outputs. Nothing in the pool outlives a replay, so all graphs can share one pool and run in any order.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Pass = Callable[[Mapping[str, Tensor]], None]
+_COMPARED_VALUES = 1 << 22
+
+
+class Recorder(Protocol):
+    def rehearse(self, run: Callable[[], None]) -> None:
+        """Run eagerly, under the conditions of a capture."""
+
+    def capture(self, run: Callable[[], object]) -> Callable[[], None]:
+        """Record `run` without executing it, and return its replay."""
+
+    def reset(self) -> None:
+        """Free what the graphs held, and recover from a failed capture."""
+
+
+class CudaRecorder:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def rehearse(self, run: Callable[[], None]) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self._stream):
+                run()  # libraries set themselves up on first use, which a capture cannot contain
+        finally:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def capture(self, run: Callable[[], object]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # The outer context restores the stream, which torch's own does not when a capture fails.
+        # `thread_local` lets the feed's thread and NCCL's watchdog go on calling CUDA meanwhile.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
+        ):
+            run()
+        return graph.replay
+
+    def reset(self) -> None:
+        # A failed capture can leave the random generator in capture mode; a whole one takes it out again.
+        self._stream, self._pool = torch.cuda.Stream(self._stream.device), torch.cuda.graph_pool_handle()
+        scratch = torch.zeros(1, device=self._stream.device)
+        with suppress(RuntimeError):
+            self.capture(lambda: scratch.add_(1))
+            torch.cuda.empty_cache()
+
+
+class GraphedPass:
+    """Runs a pass as a graph where that is proven equal to running it eagerly, and eagerly otherwise."""
+
+    def __init__(
+        self, eager: Pass, sums: Tensor, recorder: Recorder, tolerance: float, say: Callable[[str], None]
+    ) -> None:
+        """`eager` adds its gradients to `sums`, and its loss to the last element."""
+        self._eager, self._sums, self._recorder, self._tolerance, self._say = eager, sums, recorder, tolerance, say
+        self._graphs: dict[Any, tuple[dict[str, Tensor], Callable[[], None]]] = {}
+        self.eager_reason: str | None = None
+
+    def __call__(self, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> bool:
+        """Returns whether a graph ran."""
+        shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in sorted(inputs.items()))
+        if shapes not in self._graphs and self.eager_reason is None:
+            self._capture(shapes, inputs, reseed)
+        reseed()
+        if shapes not in self._graphs:
+            self._eager(inputs)
+            return False
+        fixed, replay = self._graphs[shapes]
+        for name, tensor in inputs.items():
+            fixed[name].copy_(tensor, non_blocking=True)
+        replay()
+        return True
+
+    def _capture(self, shapes: Any, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> None:
+        # Earlier micro-batches of this step may have left gradients. They wait on the host, where there is room.
+        earlier = self._sums.to("cpu", copy=True) if self._sums.any() else None
+        try:
+            self.eager_reason = self._capture_and_compare(shapes, inputs, reseed)
+        except torch.OutOfMemoryError:
+            self.eager_reason = "capturing another bucket ran out of memory"
+        except RuntimeError as error:
+            self.eager_reason = f"capture failed ({str(error.__context__ or error).strip().splitlines()[0]})"
+        if self.eager_reason:
+            self._graphs.clear()
+            self._recorder.reset()
+            self._say(f"Going on without CUDA graphs, because {self.eager_reason}.")
+        if earlier is None:
+            self._sums.zero_()
+        else:
+            self._sums.copy_(earlier)
+
+    def _capture_and_compare(self, shapes: Any, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> str | None:
+        fixed = {name: tensor.clone() for name, tensor in inputs.items()}
+
+        def outcome(run: Callable[[], None]) -> tuple[Tensor, Tensor]:
+            self._sums.zero_()
+            reseed()
+            run()
+            stride = len(self._sums) // _COMPARED_VALUES | 1
+            return self._sums[:-1:stride].double(), self._sums[-1:].double()
+
+        expected = outcome(lambda: self._recorder.rehearse(lambda: self._eager(fixed)))
+        if not all(part.isfinite().all() for part in expected):
+            return None  # an fp16 overflow proves nothing; the bucket's next micro-batch tries again
+        # The graph is recorded on other values than it is checked on, so one that kept a value is found out.
+        for tensor in fixed.values():
+            tensor.zero_()
+        replay = self._recorder.capture(lambda: self._eager(fixed))
+        for name, tensor in inputs.items():
+            fixed[name].copy_(tensor)
+        for name, wanted, got in zip(("gradient", "loss"), expected, outcome(replay), strict=True):
+            if not (difference := (got - wanted).norm()) <= self._tolerance * wanted.norm():
+                return f"the graph's {name} differed from the eager one by {difference / wanted.norm():.1%}"
+        self._graphs[shapes] = (fixed, replay)
+        return None

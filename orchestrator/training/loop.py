@@ -1,0 +1,60 @@
+"""The training loop. It takes any iterator of turns, so it runs the same with Ray and without."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from orchestrator.job import Train
+from orchestrator.schedule import Step
+from orchestrator.schedule.chance import seed_for
+from orchestrator.stream.turns import Turn
+from orchestrator.telemetry.clock import Clock, Lap
+from orchestrator.training.agreement import Share
+from orchestrator.training.encoders import Encoders
+from orchestrator.training.stepper import Stepper, learning_rate
+
+
+class Trained(NamedTuple):
+    step: Step
+    share: Share
+    """Of all ranks together."""
+    rate: float
+    result: Tensor
+    """The loss and the gradient's norm. Valid once `lap` has been read."""
+    lap: Lap
+
+
+def train_steps(
+    turns: Iterator[Turn],
+    encode: Encoders,
+    stepper: Stepper,
+    agree: Callable[[Share], Share],
+    train: Train,
+    clock: Clock,
+) -> Iterator[Trained]:
+    """Yields after each optimiser step. A fault on any rank is raised on all, with its step left unapplied."""
+    share = Share()
+    for turn in turns:
+        share.note(turn)
+        if turn.step and turn.batch and any(turn.batch.ids):
+            clock.switch("encode")
+            inputs = encode(turn.inputs)
+            clock.switch("compute")
+            share.micro_batches += 1
+            share.graphed += stepper.accumulate(
+                inputs, seed_for(train.seed, "dropout", turn.step.number, turn.position)
+            )
+        if turn.closes:
+            clock.switch("sync")
+            everyone, share = agree(share), Share()
+            if everyone.fault:
+                raise everyone.fault
+            assert turn.step is not None
+            stepper.exchange()
+            clock.switch("compute")
+            rate = learning_rate(train, turn.step)
+            result = stepper.update(everyone.samples, rate)
+            clock.switch("other")
+            yield Trained(turn.step, everyone, rate, result, clock.lap())
+        clock.switch("data_wait")

@@ -1,0 +1,144 @@
+"""The workers as a Ray Train worker group.
+
+The process group is set up here and not by Ray's torch back end. That keeps torch out of the command's and the
+controller's processes, starts the stream before the slow imports, and binds the rendezvous to the node's own address.
+"""
+
+import datetime
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from orchestrator.cluster.mailbox import Postman
+from orchestrator.cluster.sizing import Shape
+from orchestrator.errors import JobError, RunError
+from orchestrator.stream.turns import Turn
+from orchestrator.training.assignment import Assignment
+
+if TYPE_CHECKING:
+    from orchestrator.training.team import Team
+
+_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)  # above any download, export or retried outage on one rank
+
+
+class _SharedGpus(Backend):
+    share_cuda_visible_devices = True  # NCCL's direct paths need each rank to see its neighbours' GPUs
+
+
+class _Config(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpus
+
+
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        # Without a dashboard, the placement group cleaner cannot work, and holds up the run's end for 20 seconds.
+        useless = () if ray._private.worker.get_dashboard_url() else (PlacementGroupCleanerCallback,)
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, useless)]
+
+
+def fit(assignment: Assignment, shape: Shape, mailbox: Any, scratch: str) -> None:
+    """Run the workers to their end. `scratch` is for Ray Train's own notes; the run folder holds all that matters."""
+    reference = ray.put(assignment)
+    resources = {"CPU": shape.cpus_each or 0.001} | ({"GPU": shape.gpus_each} if shape.gpus_each else {})
+    _Trainer(
+        lambda: _run_rank(ray.get(reference), shape, mailbox),
+        backend_config=_Config(),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=shape.workers, use_gpu=bool(shape.gpus_each), resources_per_worker=resources
+        ),
+        run_config=ray.train.RunConfig(name=f"orchestrator-{uuid.uuid4().hex[:8]}", storage_path=scratch),
+    ).fit()
+
+
+def _run_rank(assignment: Assignment, shape: Shape, mailbox: Any) -> None:
+    context = ray.train.get_context()
+    rank = context.get_world_rank()
+    with closing(Postman(mailbox)) as line:
+        try:
+            if rank == 0:
+                line.activity = lambda: "loading the model"
+            if not assignment.folder.is_run():
+                raise JobError(
+                    f"A worker on {socket.gethostname()} cannot see the output {assignment.folder}. "
+                    "On several nodes, put the output in object storage or on a shared file system."
+                )
+            turns, address, listener = _meet(assignment, shape, rank)
+            team = _join(context, shape, address, listener)
+
+            from orchestrator.training.worker import work
+
+            work(assignment, turns, team, line)
+        except (JobError, RunError) as fault:
+            line.send("fault", fault)
+            raise
+
+
+def _meet(assignment: Assignment, shape: Shape, rank: int) -> tuple[Iterator[Turn], tuple[str, int], Any]:
+    """Start the stream, and learn where rank 0 listens."""
+    from orchestrator.stream.graph import Pool, open_stream
+
+    shared = listener = None
+    if rank == 0:
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        pool = Pool(shape.actors, shape.cpus_each)
+        shared = open_stream(assignment.plan, assignment.cursor, shape.workers, pool), listener.getsockname()[:2]
+    outlets, address = broadcast_from_rank_zero(shared) if shape.workers > 1 else shared  # type: ignore[misc]
+    return outlets[rank].turns(), address, listener
+
+
+def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket.socket | None) -> "Team":
+    import torch
+    import torch.distributed as dist
+
+    from orchestrator.models.catalog import quiet_libraries
+    from orchestrator.training.team import Team
+
+    rank, size, neighbours = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
+    if shape.gpus_each:
+        from ray.train.torch import get_device
+
+        if not torch.cuda.is_available():
+            raise JobError(
+                f"This node has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch "
+                "that fits the driver, or set resources.gpus_per_worker=0 to train on CPU."
+            )
+        torch.cuda.set_device(get_device())
+        os.environ["ACCELERATE_TORCH_DEVICE"] = str(get_device())
+    if size > 1:
+        place = {
+            "RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": context.get_local_rank(),
+            "LOCAL_WORLD_SIZE": neighbours,
+        }
+        place |= {"MASTER_ADDR": address[0], "MASTER_PORT": address[1]}
+        os.environ.update({name: str(value) for name, value in place.items()})
+        descriptor = listener.detach() if listener else None
+        store = dist.TCPStore(*address, size, rank == 0, _COLLECTIVE_TIMEOUT, master_listen_fd=descriptor)
+        backend = "nccl" if shape.gpus_each == 1 else "gloo"  # NCCL refuses two ranks on one GPU
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
+    elif listener:
+        listener.close()
+    team = Team.join(cuda=bool(shape.gpus_each))
+    if shape.gpus_each:
+        torch.cuda.set_device(get_device())
+        team = Team(get_device(), team.rank, team.size, team.hosts)
+    else:  # Ray gives each worker one thread
+        node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+        cpus = int(min(node["Resources"].get("CPU", 1), os.cpu_count() or 1))
+        torch.set_num_threads(max(1, (cpus - cpus // 8) // neighbours))
+    quiet_libraries()
+    return team

@@ -1,0 +1,49 @@
+"""The ranks of a run, and the few things that they do together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    hosts: Any = None
+    """A process group on the CPUs, through which ranks agree without waiting for their GPUs."""
+
+    @staticmethod
+    def join(cuda: bool) -> "Team":
+        """The team of the process group that this process is in."""
+        from accelerate import Accelerator
+
+        accelerator = Accelerator(cpu=not cuda)  # on CPU, without the flag, every rank would train alone
+        size = dist.get_world_size() if dist.is_initialized() else 1
+        if accelerator.num_processes != size or (accelerator.device.type == "cuda") != cuda:
+            raise RuntimeError(f"accelerate sees {accelerator.num_processes} of {size} ranks, on {accelerator.device}.")
+        device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+        return Team(device, accelerator.process_index, size, dist.new_group(backend="gloo") if size > 1 else None)
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """Sum over the ranks, in place: accelerate's `reduce` would copy gigabytes of gradients."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def totals(self, numbers: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        tensor = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(tensor, group=self.hosts)
+        return tensor.tolist()
+
+    def gather(self, own: T) -> list[T]:
+        everyone = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, own, group=self.hosts)
+        return everyone

@@ -1,0 +1,202 @@
+"""One rank's run, from loading the model to the export: the loop, and what happens between its steps."""
+
+import io
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+import torch
+from PIL import Image
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.models import denoisers, pictures
+from orchestrator.runfolder import Checkpoint
+from orchestrator.runfolder.folder import stored_settings
+from orchestrator.schedule.chance import seed_for
+from orchestrator.stream.turns import Turn
+from orchestrator.telemetry.clock import Clock
+from orchestrator.telemetry.summary import Tally
+from orchestrator.training import agreement, state
+from orchestrator.training.agreement import Share
+from orchestrator.training.assignment import Assignment, Line
+from orchestrator.training.encoders import Encoders
+from orchestrator.training.feed import Feed
+from orchestrator.training.ledger import Ledger
+from orchestrator.training.loop import Trained, train_steps
+from orchestrator.training.precision import Precision
+from orchestrator.training.stepper import Stepper
+from orchestrator.training.team import Team
+from orchestrator.training.validation import Validator
+
+_ACTIVITIES = {
+    "startup": "waiting for the first window's index and images",
+    "data_wait": "waiting for data from the CPU actors",
+    "sync": "waiting for the other workers",
+    "checkpoint": "writing a checkpoint or the model",
+    "validation": "validating",
+}
+
+
+def work(assignment: Assignment, turns: Iterable[Turn], team: Team, line: Line) -> None:
+    """Train to the end, or until asked to stop. Rank 0 sends a `tally` however it ends."""
+    try:
+        with closing(Feed(turns, assignment.family, assignment.job.train.seed, team.device)) as feed:
+            _Worker(assignment, team, line).run(feed)
+    except torch.OutOfMemoryError:
+        train = assignment.job.train
+        remedies = ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
+        remedies += [f"lower train.micro_batch_size from {train.micro}"] * (train.micro > 1)
+        raise JobError(
+            f"The GPU ran out of memory. To fit, {', or '.join([*remedies, 'lower data.resolution'])}."
+        ) from None
+
+
+class _Worker:
+    def __init__(self, assignment: Assignment, team: Team, line: Line) -> None:
+        self.assignment, self.team, self.line = assignment, team, line
+        self.job, self.family, self.folder = job, family, folder = assignment.job, assignment.family, assignment.folder
+        precision = Precision.choose(job.train.precision, team.device)
+        denoiser = denoisers.load(family, job.model, precision.dtype, seed_for(job.train.seed, "weights"))
+        self.stepper = Stepper(family, denoiser, job.train, precision, team, lambda text: line.send("say", text))
+        if assignment.checkpoint:
+            state.restore(self.stepper, folder.checkpoints, assignment.checkpoint)
+        self.encoders = Encoders(family, precision)
+        self.encoders.all()
+        self.saver = state.Saver(self.stepper, folder.checkpoints, job.train.keep_checkpoints)
+        self.ledger = Ledger(job, folder, assignment.checkpoint, team, line.send)
+        self.cursor = assignment.cursor
+        self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
+        self.unsettled: Trained | None = None
+        self.clock = Clock(team.device.type == "cuda", "startup")
+        if team.rank == 0:
+            line.activity = lambda: _ACTIVITIES.get(self.clock.phase, "computing a step")
+            line.send("started", time.time())
+
+    def run(self, feed: Iterator[Turn]) -> None:
+        tally = Tally(precision=self.stepper.precision.name)
+        try:
+            finished = self._train(feed)
+            with self.clock.during("checkpoint"):
+                if finished and self.team.rank == 0:
+                    self._export()
+                self.saver.wait()
+            self.ledger.time(self.clock.lap())
+            seconds = self.team.totals(list(self.ledger.seconds.values()))
+            self.ledger.seconds = {
+                name: one / self.team.size for name, one in zip(self.ledger.seconds, seconds, strict=True)
+            }
+            tally.status = "finished" if finished else "interrupted"
+        finally:
+            tally.steps, tally.counts, tally.skipped = (
+                self.cursor.step,
+                dict(self.ledger.counts),
+                len(self.ledger.skipped),
+            )
+            tally.seconds, tally.samples_per_second = self.ledger.seconds, self.ledger.samples_per_second
+            tally.eager_reason = self.stepper.graphs.eager_reason if self.stepper.graphs else None
+            if self.team.rank == 0:
+                self.line.send("tally", tally)
+            try:
+                self.saver.wait()
+            finally:
+                self.ledger.close()
+
+    def _train(self, feed: Iterator[Turn]) -> bool:
+        """Returns whether the schedule was trained to its end."""
+        train, every = self.job.train, self.job.validation.every
+        self.validator = Validator(self.job, self.family, self._held_out(feed), self.encoders, self.stepper, self.team)
+        if self.cursor.step == 0 and (loss := self._validate()) is not None:
+            self.ledger.write({"step": 0, "epoch": 0, "workers": self.team.size, "validation_loss": loss})
+
+        steps = train_steps(feed, self.encoders, self.stepper, self._agree, train, self.clock)
+        while True:
+            try:
+                trained = next(steps, None)
+            except (JobError, RunError):  # all ranks are here, between two steps
+                self._settle()
+                self._checkpoint()
+                raise
+            if trained is None:
+                return True
+            self._settle()
+            step, share = trained.step, trained.share
+            self.unsettled, self.cursor = trained, step.after
+            self.ledger.count(trained, share.samples if "vae" in self.family.encoders else 0)
+            if step.last or (every and step.number % every == 0):
+                self._settle(validate=True)
+            if step.last or share.stop or share.checkpoint or step.number % train.checkpoint_every == 0:
+                self._settle()
+                self._checkpoint()
+            if step.last or share.stop:
+                return step.last
+
+    def _held_out(self, feed: Iterator[Turn]) -> list[Turn]:
+        turns, own = [], Share()
+        for turn in feed:
+            own.note(turn)
+            turns.append(turn)
+            if turn.closes:
+                break
+        everyone = agreement.combined(self.team, own, with_ids=False)
+        if everyone.fault:
+            raise everyone.fault
+        self.ledger.skip(everyone.skipped)
+        return turns
+
+    def _agree(self, own: Share) -> Share:
+        own.stop, own.waited = self.line.stop_requested, self.ledger.waited
+        if self.team.rank == 0:
+            own.checkpoint = time.monotonic() - self.saved_at > 60 * self.job.train.checkpoint_minutes
+            own.fault = own.fault or self.ledger.too_many_skips()
+            if self.saver.failed:
+                self.saver.wait()
+        return agreement.combined(self.team, own, self.job.train.log_samples)
+
+    def _settle(self, validate: bool = False) -> None:
+        trained, self.unsettled = self.unsettled, None
+        if trained:
+            line = self.ledger.settle(trained, self.stepper.scale.active)
+            if validate and (loss := self._validate()) is not None:
+                line["validation_loss"] = loss
+            self.ledger.write(line)
+
+    def _validate(self) -> float | None:
+        with self.clock.during("validation"):
+            loss, grid = self.validator.loss(), self.validator.grid()
+            if self.team.rank == 0:
+                if loss is not None:
+                    self.line.send("say", f"step {self.cursor.step}  validation loss {loss:.5f}")
+                if grid is not None:
+                    self._save_grid(grid)
+        return loss
+
+    def _save_grid(self, grid: Image.Image) -> None:
+        samples = self.folder.samples
+        (samples / f"step-{self.cursor.step:08d}.png").write(pictures.png(grid))
+        if self.cursor.step and (first := samples / f"step-{0:08d}.png").exists():
+            both = pictures.grid([Image.open(io.BytesIO(first.read())), grid], columns=1)
+            zoom = max(1, 128 // self.job.data.resolutions[0])
+            both = both.resize((both.width * zoom, both.height * zoom), Image.Resampling.NEAREST)
+            (samples / "before-after.png").write(pictures.png(both))
+
+    def _checkpoint(self) -> None:
+        if self.team.rank == 0 and self.cursor.step > self.saved_step and self.ledger.counts["samples"]:
+            with self.clock.during("checkpoint"):
+                checkpoint = Checkpoint(
+                    self.cursor,
+                    stored_settings(self.job),
+                    self.assignment.listing,
+                    dict(self.ledger.counts),
+                    self.stepper.scale.state(),
+                )
+                self.saver.save(checkpoint, first=self.ledger.save)
+        self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
+
+    def _export(self) -> None:
+        if not self.ledger.counts["samples"]:
+            sample, reason = next(iter(self.ledger.skipped.items()))
+            raise JobError(f"No sample could be used ({sample}: {reason}). {self.folder.skipped} lists every reason.")
+        model = self.job.model
+        with self.folder.new_model() as folder:
+            lora = model.lora if model.method == "lora" else None
+            self.family.export(self.stepper.denoiser, lora, self.job.data.resolutions[0], folder)

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import helpers
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.pop("RAY_ADDRESS", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ddpm(tmp_path_factory):
+    from benchmarks import models
+
+    return models.ddpm(tmp_path_factory.mktemp("ddpm"), dropout=0.1)
+
+
+@pytest.fixture(scope="session")
+def sd(tmp_path_factory):
+    from benchmarks import models
+
+    return models.stable_diffusion(tmp_path_factory.mktemp("sd"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Twenty-three captioned pictures in three shapes. Tests that change files make their own."""
+    return helpers.write_folder(tmp_path_factory.mktemp("photos"), 23)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """One Ray for all of a module's tests."""
+    from orchestrator.cluster.connection import embedded
+
+    with embedded(num_cpus=2, num_gpus=0):
+        yield
+
+
+@pytest.fixture(scope="module")
+def s3_server():
+    from benchmarks import s3
+
+    with s3.server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    yield s3_server
+    s3_server.control()
+
+
+@pytest.fixture
+def web(tmp_path):
+    with helpers.web_server(tmp_path / "www") as server:
+        yield server

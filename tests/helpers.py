@@ -1,0 +1,227 @@
+"""Pictures, jobs, and training in this process, without Ray."""
+
+import functools
+import http.server
+import io
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from orchestrator import Job, Run
+from orchestrator.run import prepare
+
+ROOT = Path(__file__).parent.parent
+SHAPES = [(48, 48), (72, 40), (40, 72)]
+
+
+def real_images(name):
+    """A folder of real pictures, from the folder that ORCHESTRATOR_TEST_IMAGES names."""
+    folder = Path(os.environ.get("ORCHESTRATOR_TEST_IMAGES", "/nonexistent"), name)
+    if not folder.is_dir():
+        pytest.skip(f"ORCHESTRATOR_TEST_IMAGES has no {name}")
+    return folder
+
+
+def picture(seed, size=(48, 48)):
+    """Smooth, and different for each seed."""
+    corners = np.random.default_rng(seed).integers(0, 256, (3, 3, 3), dtype=np.uint8)
+    return Image.fromarray(corners).resize(size, Image.Resampling.BICUBIC)
+
+
+def encoded(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, Image.Image):
+        content = encoded(content)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_folder(folder, count):
+    for number in range(count):
+        write(folder / f"{number:03d}.png", picture(number, SHAPES[number % 3]))
+        write(folder / f"{number:03d}.txt", f"picture {number}")
+    return folder
+
+
+def job_for(model, data, output, *overrides):
+    settings = {
+        "model": {"path": str(model)},
+        "data": {"path": data if isinstance(data, list) else str(data)},
+        "train": {"steps": 6, "batch_size": 4, "micro_batch_size": 2, "learning_rate": 1e-3, "log_samples": True},
+        "output": str(output),
+    }
+    return Job.from_dict(settings, overrides)
+
+
+class Listener:
+    """Stands where the launching command does. It asks for a stop once `stop_after` steps were reported."""
+
+    activity = None
+
+    def __init__(self, stop_after=None):
+        self.events, self.stop_after = [], stop_after
+
+    def send(self, kind, content):
+        self.events.append((kind, content))
+
+    def of(self, wanted):
+        return [content for kind, content in self.events if kind == wanted]
+
+    @property
+    def stop_requested(self):
+        return self.stop_after is not None and any(one.step >= self.stop_after for one in self.of("step"))
+
+
+def train_here(job, listener=None, team=None):
+    """What `orchestrator.train` does, with the stream and one rank in this process."""
+    import torch
+
+    from orchestrator.cluster.sizing import Shape
+    from orchestrator.models.catalog import quiet_libraries
+    from orchestrator.stream.local import local_stream
+    from orchestrator.telemetry.summary import summarise
+    from orchestrator.training.team import Team
+    from orchestrator.training.worker import work
+
+    quiet_libraries()
+    listener, team = listener or Listener(), team or Team(torch.device("cpu"))
+    folder = prepare.output_of(job, fresh=False)
+    assignment = prepare.prepare(job, folder, lambda text: listener.send("say", text))
+    with folder.claimed():
+        prepare.begin(assignment)
+        try:
+            work(assignment, local_stream(assignment.plan, assignment.cursor, team.rank, team.size), team, listener)
+        finally:
+            for tally in listener.of("tally"):
+                folder.write_summary(summarise(tally, assignment.job, Shape(1, 0, 1, 1), 0, 0))
+    return Run(folder.location.uri)
+
+
+def weights_of(run):
+    """The trained weights in the run's newest checkpoint, as one vector."""
+    import torch
+    from safetensors.torch import load
+
+    folder = prepare.output_of(run.job, fresh=False).checkpoints
+    tensors = load((folder.location(folder.steps()[-1]) / "weights.safetensors").read())
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
+
+
+def starting_weights(run):
+    import torch
+
+    from orchestrator.models import catalog, denoisers
+    from orchestrator.schedule.chance import seed_for
+
+    job = run.job
+    denoiser = denoisers.load(
+        catalog.identify(job.model), job.model, torch.float32, seed_for(job.train.seed, "weights")
+    )
+    parameters = denoisers.trainable(denoiser)
+    return torch.cat([parameters[name].detach().flatten() for name in sorted(parameters)]).double()
+
+
+def column(run, name):
+    return [line[name] for line in run.metrics if name in line]
+
+
+def assert_within_rounding(run, reference):
+    """The same samples, each gradient norm to 0.1%, and weights to 0.1% of the distance that they were trained."""
+    assert column(run, "step") == column(reference, "step")
+    assert column(run, "grad_norm") == pytest.approx(column(reference, "grad_norm"), rel=1e-3)
+    travelled = (weights_of(reference) - starting_weights(reference)).norm()
+    assert travelled > 0
+    assert (weights_of(run) - weights_of(reference)).norm() <= 1e-3 * travelled
+    assert column(run, "samples") == column(reference, "samples")
+    assert column(run, "learning_rate") == column(reference, "learning_rate")
+    assert column(run, "validation_loss") == pytest.approx(column(reference, "validation_loss"), rel=1e-3)
+
+
+def command(*arguments, python=sys.executable, **options):
+    """The command in a process of its own."""
+    return subprocess.run(
+        [python, "-m", "orchestrator", *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
+
+
+def command_here(*arguments):
+    """The command in this process. Returns its exit status."""
+    from orchestrator import cli
+
+    with mock.patch.object(sys, "argv", ["orchestrator", *map(str, arguments)]), pytest.raises(SystemExit) as ended:
+        cli.main()
+    return ended.value.code or 0
+
+
+@contextmanager
+def counting(owner, name):
+    """Count the calls of a method, which still runs."""
+    original = getattr(owner, name)
+    with mock.patch.object(owner, name, autospec=True, side_effect=original) as calls:
+        yield calls
+
+
+def inspected(data, *overrides, preview=None):
+    """The rows of `inspect --list`, by id."""
+    from orchestrator.run.inspection import Inspection, plan_for
+
+    plan = plan_for(str(data), ["data.resolution=32", "data.outage_seconds=0.5", *overrides])
+    rows = list(Inspection(plan, in_full=True, preview=preview))
+    assert len({row["id"] for row in rows}) == len(rows)
+    return {row["id"]: row for row in rows}
+
+
+def captions(data, *overrides):
+    return {name: row["caption"] for name, row in inspected(data, *overrides).items() if not row["skipped"]}
+
+
+def report(data, *overrides):
+    from orchestrator.run.inspection import Inspection, plan_for
+
+    inspection = Inspection(plan_for(str(data), overrides))
+    list(inspection)
+    return "\n".join(inspection.report())
+
+
+def difference(one, other):
+    """The mean difference of two pictures, in levels."""
+    return np.abs(np.asarray(one, float) - np.asarray(other, float)).mean()
+
+
+@contextmanager
+def web_server(folder):
+    """Serves a folder and ignores ranges. `failures` maps a path to the statuses to answer with first."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            server.seen.append(self.path)
+            if pending := server.failures.get(self.path.partition("?")[0]):
+                return self.send_error(pending.pop())
+            with suppress(ConnectionError):
+                return super().do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    folder.mkdir(exist_ok=True)
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder))
+    server.socket.listen(128)
+    server.url, server.folder, server.seen, server.failures = f"http://127.0.0.1:{server.server_port}", folder, [], {}
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    with server:
+        yield server
+        server.shutdown()

@@ -1,0 +1,82 @@
+"""Whole runs on one shared Ray."""
+
+import time
+
+import pytest
+import ray
+
+import orchestrator
+from orchestrator import JobError
+from orchestrator.run import prepare
+from orchestrator.schedule import Cursor
+from orchestrator.stream.graph import Pool, open_stream
+from orchestrator.stream.local import local_stream
+from tests.helpers import assert_within_rounding, column, encoded, job_for, picture, train_here, write, write_folder
+
+pytestmark = pytest.mark.usefixtures("cluster")
+VARIED = ("data.crop=random", "data.flip=true", "validation.holdout=3", "train.warmup_steps=3", "train.steps=12")
+
+
+def test_one_and_two_workers_train_the_same_lora(sd, photos, tmp_path, capsys):
+    common = (*VARIED, "train.batch_size=8", "train.lr_schedule=cosine", "data.resolution=32")
+    common += ("validation.prompts=[a, b, c]", "validation.inference_steps=2")
+    one = orchestrator.train(job_for(sd, photos, tmp_path / "one", *common))
+    two = orchestrator.train(job_for(sd, photos, tmp_path / "two", *common, "resources.workers=2"))
+    assert (set(column(one, "workers")), set(column(two, "workers"))) == ({1}, {2})
+    assert max(column(one, "epoch")) > 2
+    assert_within_rounding(two, one)
+
+    for run in (one, two):
+        seconds = run.summary["seconds"]
+        assert sum(seconds.values()) == pytest.approx(run.summary["wall_seconds"], rel=0.01)
+        assert min(seconds[phase] for phase in ("startup", "encode", "compute", "checkpoint", "validation")) > 0
+    out, err = capsys.readouterr()
+    assert "step 12/12" in out and "pid=" not in out + err
+    assert "pid=" in (tmp_path / "two/logs/ray.log").read_text()
+
+
+def test_two_workers_on_three_micro_batches_then_one_worker_carries_on(ddpm, tmp_path):
+    data = write_folder(tmp_path / "data", 23)
+    write(data / "cut.jpg", encoded(picture(0, (256, 256)), "JPEG")[:1500])
+    job = job_for(
+        ddpm, data, tmp_path / "run", *VARIED, "train.batch_size=6", "validation.every=8", "validation.images=0"
+    )
+    reference = train_here(job.replace({"output": str(tmp_path / "reference")}))
+    shorter = train_here(job.replace({"output": str(tmp_path / "shorter"), "train.steps": 8}))
+
+    run = orchestrator.train(job.replace({"train.steps": 8, "resources.workers": 2}), quiet=True)
+    assert_within_rounding(run, shorter)
+    assert [line["id"] for line in run.skipped] == ["cut.jpg"]
+    run = train_here(job)
+    assert column(run, "workers") == [2] * 9 + [1] * 4
+    assert_within_rounding(run, reference)
+
+
+def test_resources_that_can_never_come_are_refused_before_anything_is_written(ddpm, photos, tmp_path):
+    with pytest.raises(JobError, match="at most 0 GPUs and 2 CPUs"):
+        orchestrator.train(job_for(ddpm, photos, tmp_path / "run", "resources.gpus_per_worker=1"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_fault_found_in_the_stream_reaches_the_caller_plainly(ddpm, tmp_path):
+    write(tmp_path / "data/a.png", "not a picture")
+    with pytest.raises(JobError, match=r"^No sample in the data can be used \(a.png: not an image\)"):
+        orchestrator.train(job_for(ddpm, tmp_path / "data", tmp_path / "run"), quiet=True)
+    assert orchestrator.Run(tmp_path / "run").summary["status"] == "failed"
+
+
+def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_path):
+    job = job_for(ddpm, photos, tmp_path / "run", "train.steps=100000", "data.flip=true")
+    plan = prepare.prepare(job, prepare.output_of(job, False), print).plan
+    (outlet,) = open_stream(plan, Cursor(), 1, Pool(2, 0.5))
+    turns = outlet.turns()
+    for _, got, expected in zip(range(200), turns, local_stream(plan, Cursor()), strict=False):
+        assert (got.step, got.position, got.closes) == (expected.step, expected.position, expected.closes)
+        if got.batch:
+            assert got.batch.arrays["image"].dtype == "uint8" and not got.batch.arrays["image"].flags.owndata
+            assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
+    time.sleep(2)
+    admitted = ray.get(outlet.gate.admit.remote(0))
+    time.sleep(1)
+    assert admitted == ray.get(outlet.gate.admit.remote(0)) < 200 + 10
+    outlet.close()

@@ -1,0 +1,64 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import JobError
+from orchestrator.cluster.sizing import Capacity, Nodes, fit
+from orchestrator.job import Resources
+
+
+def machine(cpus, gpus=0, can_add=()):
+    return Capacity([Nodes(1, cpus, gpus)], [Nodes(1, cpus, gpus), *can_add], cpus)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "wanted", "expected"),
+    [
+        (machine(2), {}, (1, 0, 1, 1)),
+        (machine(1), {}, (1, 0, 1, 0.5)),
+        (machine(2), {"workers": 2}, (2, 0, 1, 0.5)),
+        (machine(2), {"cpus_per_worker": 2}, (1, 0, 2, 0.5)),
+        (machine(16, 1), {}, (1, 1, 8, 1)),
+        (machine(16, 4), {}, (4, 1, 12, 1)),
+        (machine(16, 4), {"cpus_per_worker": 1.5}, (4, 1, 6, 1)),
+        (machine(16, 1), {"cpus_per_worker": (2, 4)}, (1, 1, 4, 1)),
+        (machine(16, 1), {"workers": 2, "gpus_per_worker": 0.5}, (2, 0.5, 8, 1)),
+        (machine(16, 1), {"gpus_per_worker": 0}, (1, 0, 1, 1)),
+        (machine(16, 4), {"workers": (2, 8)}, (4, 1, 12, 1)),
+        (machine(2, 0, [Nodes(4, 8, 1)]), {"workers": 2}, (2, 1, 16, 1)),  # scaled to zero GPUs: it waits for them
+    ],
+)
+def test_shapes(capacity, wanted, expected):
+    shape = fit(Resources(**wanted), 8, capacity)
+    assert (shape.workers, shape.gpus_each, shape.actors, shape.cpus_each) == expected
+
+
+@pytest.mark.parametrize(
+    ("capacity", "wanted", "key"),
+    [
+        (machine(2), {"gpus_per_worker": 1}, "gpus_per_worker"),
+        (machine(2), {"workers": 8}, "workers"),
+        (machine(16, 2), {"workers": (3, 4)}, "workers"),
+        (machine(2), {"cpus_per_worker": 3}, "cpus_per_worker"),
+        (machine(2, 0, [Nodes(4, 8, 1)]), {"workers": 5}, "workers"),
+    ],
+)
+def test_what_can_never_be_supplied_is_refused(capacity, wanted, key):
+    with pytest.raises(JobError, match=f"resources.{key} .*the cluster can supply at most"):
+        fit(Resources(**wanted), 8, capacity)
+
+
+def test_a_range_is_capped_at_the_micro_batches_with_a_message():
+    shape = fit(Resources(workers=(1, 8)), 3, machine(32, 8))
+    assert shape.workers == 3 and "3 micro-batches" in shape.remarks[0]
+
+
+@given(st.integers(1, 16), st.integers(1, 8), st.integers(1, 4))
+def test_whatever_is_accepted_can_all_start(cpus, workers, cpus_per_worker):
+    try:
+        shape = fit(Resources(workers=workers, cpus_per_worker=cpus_per_worker), 8, machine(cpus))
+    except JobError:
+        assert workers * cpus_per_worker > cpus
+    else:
+        assert shape.actors == workers * cpus_per_worker
+        assert 0 < (shape.workers + shape.actors) * shape.cpus_each <= cpus
