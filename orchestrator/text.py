@@ -11,7 +11,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_USER_INFO = re.compile(r"(\b[a-z][a-z0-9+]*://)[^/\s]*:[^\s@]*@", re.IGNORECASE)
+_USER_INFO = re.compile(r"(\b[a-z][a-z0-9+]*://)[^/\s]+@", re.IGNORECASE)
 _QUERY_VALUE = re.compile(r"([?&](?!endpoint_override=|region=|scheme=|anonymous=)[\w.%-]+=)[^&\s'\")]+")
 
 

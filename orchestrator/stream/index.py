@@ -24,7 +24,8 @@ class Indexes:
         self._kept = KeptIndex(plan.index_folder, reader.sources) if plan.index_folder else None
         self._threads = ThreadPoolExecutor(at_once, "index")
         self._known: dict[tuple[int, str], Future[list[Sample]]] = {}
-        self._unsure = {number for number, origin in enumerate(plan.listing.origins) if origin.captioned is None}
+        # A caption file or column may turn out blank, so only a listing that also found gaps is taken at its word.
+        self._unsure = {number for number, origin in enumerate(plan.listing.origins) if not origin.uncaptioned}
 
     def foresee(self, shards: Sequence[Shard]) -> None:
         for shard in shards:
@@ -46,7 +47,7 @@ class Indexes:
         return self._reader.samples(shard, records)
 
     def _check_captions(self, shards: Sequence[Shard], indexes: Sequence[Sequence[Sample]]) -> None:
-        """For the data sets whose listing could not tell whether they have captions."""
+        """A data set must show a caption in the first window that it appears in."""
         captioned: dict[int, bool] = {}
         for shard, samples in zip(shards, indexes, strict=True):
             for sample in samples:

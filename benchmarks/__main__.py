@@ -1,0 +1,36 @@
+"""python -m benchmarks [CASE ...] prints a table of figures, and exits with 1 if one misses its target."""
+
+import argparse
+import os
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+CASES = ("training", "formats", "storage", "scale")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: all")
+    cases = parser.parse_args().cases or CASES
+    if unknown := set(cases) - set(CASES):
+        parser.error(f"no case is called {min(unknown)}")
+    os.environ |= {"DIFFUSERS_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": "1"}
+    import torch
+
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(f"{os.cpu_count()} CPUs, {gpu}, torch {torch.__version__}")
+    missed = False
+    for name in cases:
+        case = import_module(f"benchmarks.{name}")
+        print(f"\n{case.__doc__}\n\n| Figure | Measured | Target |\n|---|---|---|", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            for figure in case.run(Path(scratch)):
+                print(figure, flush=True)
+                missed |= figure.missed
+    sys.exit(int(missed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""What the cases share."""
+
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    unit: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def missed(self) -> bool:
+        low, high = self.at_least, self.at_most
+        return (low is not None and self.value < low) or (high is not None and self.value > high)
+
+    def __str__(self) -> str:
+        target = "".join(
+            f"{sign} {bound:g}" for sign, bound in (("≥", self.at_least), ("≤", self.at_most)) if bound is not None
+        )
+        value = f"{self.value:,.0f}" if abs(self.value) >= 100 else f"{self.value:.3g}"
+        return f"| {self.name} | {value} {self.unit} | {target}{' MISSED' * self.missed} |"
+
+
+def _call(function: Callable[..., T], *arguments: Any) -> T:
+    multiprocessing.set_start_method(None, force=True)  # a DataLoader gets its platform's default, as in a script
+    return function(*arguments)
+
+
+def apart(function: Callable[..., T], *arguments: Any) -> T:
+    """Call it in a new process, so that no case inherits another's memory, threads or GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_call, function, *arguments).result()

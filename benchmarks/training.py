@@ -1,0 +1,53 @@
+"""LoRA training from 3-megapixel JPEGs: the usual practice, the product, and the product with no input pipeline."""
+
+import os
+import statistics
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+import orchestrator
+from benchmarks import datasets_on_disk, models, replay, usual
+from benchmarks.harness import Figure, apart
+
+EPOCHS = 20
+
+
+def run(scratch: Path) -> Iterator[Figure]:
+    cuda, cpus = torch.cuda.is_available(), os.cpu_count() or 1
+    model = apart(models.stable_diffusion, scratch / "model", "sd15" if cuda else "small")
+    side, loaders = (512, sorted({max(1, cpus * n // 4) for n in (1, 2, 3)})) if cuda else (128, [0, 1, 2])
+    for batch, over_usual in ((8, 1.2), (1, 3.0)) if cuda else ((8, None),):
+        data = datasets_on_disk.folder(scratch / f"data-{batch}", datasets_on_disk.photographs(8 * batch))
+        job = orchestrator.Job(
+            model={"path": model, "method": "lora"},
+            data={"path": data, "resolution": side, "max_aspect": 1},
+            train={"epochs": EPOCHS, "batch_size": batch},
+            resources={"workers": 1},
+            cache={"enabled": False},
+            output=scratch / f"run-{batch}",
+        )
+        by_loaders = apart(usual.images_per_second, model, data, side, batch, 40 if cuda else 24, loaders)
+        best = max(by_loaders, key=by_loaders.__getitem__)
+        product = orchestrator.train(job, quiet=True)
+        replayed = apart(replay.images_per_second, job, 40)
+
+        rate, lines, case = product.summary["samples_per_second"], product.metrics[3:], f"Batch {batch}"
+        yield Figure(
+            f"{case}, (a) usual practice, {best} loader workers (best of {loaders})", by_loaders[best], "images/s"
+        )
+        yield Figure(f"{case}, (b) orchestrator", rate, "images/s")
+        yield Figure(f"{case}, (c) replaying pixels on the device", replayed["pixels"], "images/s")
+        yield Figure(f"{case}, (c) replaying encoded batches on the device", replayed["encoded"], "images/s")
+        yield Figure(f"{case}, (b) over (a)", rate / by_loaders[best], "x", at_least=over_usual)
+        waited = sum(line["data_wait_seconds"] for line in lines) / sum(line["seconds"] for line in lines)
+        yield Figure(f"{case}, (b) time waiting for data", 100 * waited, "%", at_most=2 if cuda else None)
+        if cuda:
+            yield Figure(f"{case}, (b) micro-batches replayed as graphs", 100 * product.summary["graphed_share"], "%")
+        openers = [line["seconds"] for before, line in pairwise(lines) if line["epoch"] != before["epoch"]]
+        ratio = statistics.median(openers) / statistics.median(line["seconds"] for line in lines)
+        yield Figure(f"{case}, median step after an epoch's end over the median step", ratio, "x", at_most=1.1)
+        unexplained = product.summary["seconds"]["other"] / product.summary["wall_seconds"]
+        yield Figure(f"{case}, (b) wall time unexplained", 100 * unexplained, "%", at_most=5)
