@@ -9,6 +9,8 @@ from orchestrator import Job
 from orchestrator.models import denoisers
 from orchestrator.run import prepare
 from orchestrator.schedule import Cursor
+from orchestrator.stream.cache import policy
+from orchestrator.stream.encode import Encoder
 from orchestrator.stream.local import local_stream
 from orchestrator.telemetry.clock import Clock
 from orchestrator.training.encoders import Encoders
@@ -25,14 +27,15 @@ def images_per_second(job: Job, steps: int) -> dict[str, float]:
     job, family, cuda = assignment.job, assignment.family, torch.cuda.is_available()
     team = Team(torch.device("cuda", 0) if cuda else torch.device("cpu"))
     precision = Precision.choose(job.train.precision, team.device)
+    encoder = Encoder(family, policy.precisions(job, cuda), team.device, None)
     denoiser = denoisers.load(family, job.model, precision.dtype, 0)
-    stepper, encoders = Stepper(family, denoiser, job.train, precision, team, print), Encoders(family, precision)
+    stepper, encoders = Stepper(family, denoiser, job.train, precision, team, print), Encoders(encoder, precision.dtype)
     stream = list(itertools.islice(local_stream(assignment.plan, Cursor()), 1, 1 + 4 * job.train.micro_batches))
     turns = list(Feed(stream, family, 0, team.device))
-    encoded = {id(turn.inputs): encoders(turn.inputs) for turn in turns}
+    encoded = {id(turn): encoders(turn) for turn in turns}
 
     rates = {}
-    for name, encode in {"pixels": encoders, "encoded": lambda inputs: encoded[id(inputs)]}.items():
+    for name, encode in {"pixels": encoders, "encoded": lambda turn: encoded[id(turn)]}.items():
         loop = train_steps(itertools.cycle(turns), encode, stepper, lambda share: share, job.train, Clock(cuda))
         for count in (4, steps):  # the first few warm up
             began, trained = time.perf_counter(), list(itertools.islice(loop, count))

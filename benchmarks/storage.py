@@ -8,20 +8,21 @@ from pathlib import Path
 from benchmarks import datasets_on_disk, s3
 from benchmarks.harness import Figure
 from orchestrator.cluster.connection import embedded
+from orchestrator.cluster.sizing import Shape
 from orchestrator.run.inspection import plan_for
 from orchestrator.schedule import Cursor, Schedule
-from orchestrator.stream.graph import Pool, open_stream
+from orchestrator.stream.graph import open_stream
 from orchestrator.stream.plan import Plan
 from orchestrator.telemetry.chatter import Chatter
 
-IMAGES, EPOCHS = 384, 2
+IMAGES = 768
 
 
 def _rate(plan: Plan) -> float:
     """Images a second, from the fourth micro-batch to the last."""
-    (outlet,) = open_stream(plan, Cursor(), 1, Pool(1))
+    (outlet,) = open_stream(plan, Cursor(), Shape(1, 0, 1, 1))
     arrivals = [(time.perf_counter(), sum(map(bool, turn.batch.ids))) for turn in outlet.turns() if turn.batch]
-    assert sum(images for _, images in arrivals) == IMAGES * EPOCHS
+    assert sum(images for _, images in arrivals) == IMAGES
     return sum(images for _, images in arrivals[4:]) / (arrivals[-1][0] - arrivals[3][0])
 
 
@@ -31,7 +32,7 @@ def run(scratch: Path) -> Iterator[Figure]:
 
     def plan_of(path: str) -> Plan:
         plan = plan_for(path, [f"data.window_mb={size / 2**20 / 11}"])
-        return replace(plan, settings=replace(plan.settings, epochs=EPOCHS), index_folder=None)
+        return replace(plan, settings=replace(plan.settings, epochs=1), index_folder=None)
 
     with s3.server() as server, Chatter().capturing(), embedded():
         for name in ("folder", "parquet", "tars"):
@@ -45,6 +46,8 @@ def run(scratch: Path) -> Iterator[Figure]:
             if name != "folder":
                 windows = len(Schedule(plan.settings, plan.listing.shards, lambda shards: []).windows(0))
                 stored = sum(file.stat().st_size for file in path.iterdir())
-                title = f"{name}, bytes read an epoch over bytes stored ({windows} windows, indexing included)"
-                figures.append(Figure(title, sent / EPOCHS / stored, "x", at_most=1.2))
+                title = (
+                    f"{name}, bytes read in the first epoch over bytes stored ({windows} windows, indexing included)"
+                )
+                figures.append(Figure(title, sent / stored, "x", at_most=1.2))
     yield from figures

@@ -1,4 +1,4 @@
-"""LoRA training from 3-megapixel JPEGs: the usual practice, the product, and the product with no input pipeline."""
+"""LoRA training from 3-megapixel JPEGs, cache off: the usual practice, the product, and its loop with no input."""
 
 import os
 import statistics
@@ -13,6 +13,7 @@ from benchmarks import datasets_on_disk, models, replay, usual
 from benchmarks.harness import Figure, apart
 
 EPOCHS = 20
+STEPS_AN_EPOCH = 11  # a prime, so that epochs do not keep time with the arrival of parcels
 
 
 def run(scratch: Path) -> Iterator[Figure]:
@@ -20,7 +21,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     model = apart(models.stable_diffusion, scratch / "model", "sd15" if cuda else "small")
     side, loaders = (512, sorted({max(1, cpus * n // 4) for n in (1, 2, 3)})) if cuda else (128, [0, 1, 2])
     for batch, over_usual in ((8, 1.2), (1, 3.0)) if cuda else ((8, None),):
-        data = datasets_on_disk.folder(scratch / f"data-{batch}", datasets_on_disk.photographs(8 * batch))
+        data = datasets_on_disk.folder(scratch / f"data-{batch}", datasets_on_disk.photographs(STEPS_AN_EPOCH * batch))
         job = orchestrator.Job(
             model={"path": model, "method": "lora"},
             data={"path": data, "resolution": side, "max_aspect": 1},
@@ -40,7 +41,6 @@ def run(scratch: Path) -> Iterator[Figure]:
         )
         yield Figure(f"{case}, (b) orchestrator", rate, "images/s")
         yield Figure(f"{case}, (c) replaying pixels on the device", replayed["pixels"], "images/s")
-        yield Figure(f"{case}, (c) replaying encoded batches on the device", replayed["encoded"], "images/s")
         yield Figure(f"{case}, (b) over (a)", rate / by_loaders[best], "x", at_least=over_usual)
         waited = sum(line["data_wait_seconds"] for line in lines) / sum(line["seconds"] for line in lines)
         yield Figure(f"{case}, (b) time waiting for data", 100 * waited, "%", at_most=2 if cuda else None)

@@ -8,9 +8,10 @@ import torch
 from diffusers import DDPMScheduler, StableDiffusionPipeline
 from peft import LoraConfig
 from PIL import Image, ImageOps
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 
-class Photos(torch.utils.data.Dataset):
+class Photos(Dataset):
     def __init__(self, folder: Path, side: int, tokenizer) -> None:
         self.files, self.side, self.tokenizer = sorted(folder.glob("*.jpg")), side, tokenizer
 
@@ -26,48 +27,67 @@ class Photos(torch.utils.data.Dataset):
         return pixels.contiguous(), torch.tensor(tokens.input_ids)
 
 
+class Trainer:
+    """Rank-16 LoRA training."""
+
+    def __init__(self, model: Path, data: Path, side: int) -> None:
+        self.device = device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.frozen = torch.float32 if device.type == "cpu" else torch.bfloat16
+        self.pipeline = pipeline = StableDiffusionPipeline.from_pretrained(model, dtype=self.frozen).to(device)
+        for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
+            part.requires_grad_(False)
+        pipeline.unet.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+        self.parameters = [parameter for parameter in pipeline.unet.train().parameters() if parameter.requires_grad]
+        for parameter in self.parameters:
+            parameter.data = parameter.data.float()
+        self.optimizer = torch.optim.AdamW(self.parameters, 1e-4)
+        self.scheduler = DDPMScheduler.from_config(pipeline.scheduler.config)
+        self.photos = Photos(data, side, pipeline.tokenizer)
+
+    def loader(self, batch: int, workers: int, **options) -> DataLoader:
+        return DataLoader(self.photos, batch, num_workers=workers, pin_memory=self.device.type == "cuda", **options)
+
+    @torch.no_grad()
+    def encode(self, pixels: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        posterior = self.pipeline.vae.encode(pixels.to(self.device, self.frozen, non_blocking=True)).latent_dist
+        return posterior.mean, posterior.std, self.pipeline.text_encoder(tokens.to(self.device, non_blocking=True))[0]
+
+    def step(self, mean: torch.Tensor, deviation: torch.Tensor, text: torch.Tensor) -> float:
+        latents = (mean + deviation * torch.randn_like(mean)) * self.pipeline.vae.config.scaling_factor
+        noise, timesteps = torch.randn_like(latents), torch.randint(0, 1000, (len(latents),), device=self.device)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
+            prediction = self.pipeline.unet(self.scheduler.add_noise(latents, noise, timesteps), timesteps, text).sample
+        loss = torch.nn.functional.mse_loss(prediction.float(), noise.float())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+
 def images_per_second(
     model: Path, data: Path, side: int, batch: int, steps: int, loaders: list[int]
 ) -> dict[int, float]:
-    """The steady rate of rank-16 LoRA training, for each number of loader workers."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    frozen = torch.float32 if device.type == "cpu" else torch.bfloat16
-    pipeline = StableDiffusionPipeline.from_pretrained(model, torch_dtype=frozen).to(device)
-    unet, vae, text_encoder = (
-        part.requires_grad_(False) for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder)
-    )
-    unet.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
-    parameters = [parameter for parameter in unet.parameters() if parameter.requires_grad]
-    for parameter in parameters:
-        parameter.data = parameter.data.float()
-    optimizer, scheduler = torch.optim.AdamW(parameters, 1e-4), DDPMScheduler.from_config(pipeline.scheduler.config)
-    unet.train()
-
-    def step(pixels: torch.Tensor, tokens: torch.Tensor) -> float:
-        with torch.no_grad():
-            posterior = vae.encode(pixels.to(device, frozen, non_blocking=True)).latent_dist
-            latents = posterior.sample() * vae.config.scaling_factor
-            text = text_encoder(tokens.to(device, non_blocking=True))[0]
-        noise, timesteps = torch.randn_like(latents), torch.randint(0, 1000, (len(latents),), device=device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            prediction = unet(scheduler.add_noise(latents, noise, timesteps), timesteps, text).sample
-        loss = torch.nn.functional.mse_loss(prediction.float(), noise.float())
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    photos, rates, warming = Photos(data, side, pipeline.tokenizer), {}, 4
+    """The steady rate with the encoders in the step, for each number of loader workers."""
+    trainer, rates, warming = Trainer(model, data, side), {}, 4
     for workers in loaders:
         # One endless epoch spares the baseline the restart of its workers.
-        sampler = torch.utils.data.RandomSampler(photos, num_samples=(warming + steps + 2 * workers) * batch)
-        loader = torch.utils.data.DataLoader(
-            photos, batch, sampler=sampler, num_workers=workers, pin_memory=device.type == "cuda"
-        )
+        sampler = RandomSampler(trainer.photos, num_samples=(warming + steps + 2 * workers) * batch)
         ends = []
-        for (pixels, tokens), _ in zip(loader, range(warming + steps), strict=False):
-            step(pixels, tokens)
+        for inputs, _ in zip(trainer.loader(batch, workers, sampler=sampler), range(warming + steps), strict=False):
+            trainer.step(*trainer.encode(*inputs))
             ends.append(time.perf_counter())
         rates[workers] = steps * batch / (ends[-1] - ends[warming - 1])
     return rates
+
+
+def encode_first(model: Path, data: Path, side: int, batch: int, epochs: int, workers: int) -> list[float]:
+    """Encode everything into the device's memory, then train eagerly. Returns the time of day after each step."""
+    trainer, ends = Trainer(model, data, side), []
+    parts = zip(*(trainer.encode(*inputs) for inputs in trainer.loader(batch, workers)), strict=True)
+    encoded = [torch.cat(part) for part in parts]
+    for _ in range(epochs):
+        for chosen in torch.randperm(len(trainer.photos), device=trainer.device).split(batch):
+            trainer.step(*(part[chosen] for part in encoded))
+            ends.append(time.time())
+    return ends

@@ -62,6 +62,28 @@ def inspect(
 
 
 @app.command()
+def cache(
+    job: Annotated[Path, typer.Argument(help="A YAML job file.")],
+    overrides: Overrides = None,
+    show: Annotated[bool, typer.Option("--show", help="Only say what the cache holds.")] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete other encoders' entries, then the oldest beyond cache.max_gb.")
+    ] = False,
+) -> None:
+    """Fill a job's cache without training. Training fills it too, so this is never required."""
+    from orchestrator.job import Job
+
+    settings = Job.load(job, overrides or ())
+
+    from orchestrator.run import caching
+
+    if show or prune:
+        print("\n".join(map(printable, (caching.prune if prune else caching.show)(settings))))
+    else:
+        caching.fill(settings)
+
+
+@app.command()
 def sample(
     run: Annotated[str, typer.Argument(help="A run folder.")],
     to: Annotated[Path, typer.Option(help="The folder for the pictures.")],

@@ -73,7 +73,7 @@ class Listener:
     activity = None
 
     def __init__(self, stop_after=None):
-        self.events, self.stop_after = [], stop_after
+        self.events, self.notes, self.stop_after = [], [], stop_after
 
     def send(self, kind, content):
         self.events.append((kind, content))
@@ -92,6 +92,8 @@ def train_here(job, listener=None, team=None):
 
     from orchestrator.cluster.sizing import Shape
     from orchestrator.models.catalog import quiet_libraries
+    from orchestrator.stream.cache.client import Cache
+    from orchestrator.stream.cache.keeper import Keeper
     from orchestrator.stream.local import local_stream
     from orchestrator.telemetry.summary import summarise
     from orchestrator.training.team import Team
@@ -101,10 +103,13 @@ def train_here(job, listener=None, team=None):
     listener, team = listener or Listener(), team or Team(torch.device("cpu"))
     folder = prepare.output_of(job, fresh=False)
     assignment = prepare.prepare(job, folder, lambda text: listener.send("say", text))
+    assignment = prepare.with_encoding(assignment, team.device.type == "cuda", listener.notes.append)
+    plan = assignment.plan
+    cache = plan.cache and Cache(plan.cache, Keeper(plan.cache, lambda text: listener.send("say", text)))
     with folder.claimed():
         prepare.begin(assignment)
         try:
-            work(assignment, local_stream(assignment.plan, assignment.cursor, team.rank, team.size), team, listener)
+            work(assignment, local_stream(plan, assignment.cursor, team.rank, team.size, cache), cache, team, listener)
         finally:
             for tally in listener.of("tally"):
                 folder.write_summary(summarise(tally, assignment.job, Shape(1, 0, 1, 1), 0, 0))

@@ -269,7 +269,7 @@ def test_previews_are_exactly_what_training_sees(tmp_path, ddpm, photos, monkeyp
 
     seen, original = [], Encoders.__call__
     monkeypatch.setattr(
-        Encoders, "__call__", lambda self, inputs: seen.extend(inputs["image"]) or original(self, inputs)
+        Encoders, "__call__", lambda self, turn: seen.extend(turn.inputs["image"]) or original(self, turn)
     )
     job = job_for(ddpm, photos, tmp_path / "run", "data.crop=random", "data.flip=true", "train.steps=5")
     trained = [one for step in column(train_here(job), "samples") for one in step]
@@ -340,4 +340,4 @@ def test_a_file_that_vanishes_mid_run_is_skipped_but_a_vanished_folder_stops_the
 def test_real_photographs_of_many_shapes():
     rows = inspected(real_images("fsa-color"), "data.resolution=128")
     assert len(rows) > 700 and all(row["caption"] and not row["skipped"] for row in rows.values())
-    assert len({tuple(row["bucket"]) for row in rows.values()}) > 2
+    assert {tuple(row["bucket"]) for row in rows.values()} == {(112, 144), (144, 112)}

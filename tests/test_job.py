@@ -71,6 +71,8 @@ def test_an_empty_section_has_its_defaults(tmp_path):
         ("train.resolution=3", "Did you mean data.resolution?"),
         ("model.lora.rnak=3", "Did you mean model.lora.rank?"),
         ("data.path=[{path: a, repaets: 2}]", "Did you mean data.repeats?"),
+        ("resources.encoders={actor: 2}", "Did you mean resources.encoders.actors?"),
+        ("resources.encoders.gpus=2", "resources.encoders.gpus is '2', but must be"),
         ("train.steps=many", "train.steps is 'many', but must be a whole number."),
         ("train.steps=0", "train.steps is '0', but must be greater than or equal to 1."),
         ("train.learning_rate=nan", "train.learning_rate is 'nan', but must be a finite number."),

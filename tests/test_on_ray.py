@@ -7,9 +7,10 @@ import ray
 
 import orchestrator
 from orchestrator import JobError
+from orchestrator.cluster.sizing import Shape
 from orchestrator.run import prepare
 from orchestrator.schedule import Cursor
-from orchestrator.stream.graph import Pool, open_stream
+from orchestrator.stream.graph import open_stream
 from orchestrator.stream.local import local_stream
 from tests.helpers import assert_within_rounding, column, encoded, job_for, picture, train_here, write, write_folder
 
@@ -68,7 +69,7 @@ def test_a_fault_found_in_the_stream_reaches_the_caller_plainly(ddpm, tmp_path):
 def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_path):
     job = job_for(ddpm, photos, tmp_path / "run", "train.steps=100000", "data.flip=true")
     plan = prepare.prepare(job, prepare.output_of(job, False), print).plan
-    (outlet,) = open_stream(plan, Cursor(), 1, Pool(2, 0.5))
+    (outlet,) = open_stream(plan, Cursor(), Shape(1, 0, 2, 0.5))
     turns = outlet.turns()
     for _, got, expected in zip(range(200), turns, local_stream(plan, Cursor()), strict=False):
         assert (got.step, got.position, got.closes) == (expected.step, expected.position, expected.closes)
@@ -76,7 +77,7 @@ def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_pat
             assert got.batch.arrays["image"].dtype == "uint8" and not got.batch.arrays["image"].flags.owndata
             assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
     time.sleep(2)
-    admitted = ray.get(outlet.gate.admit.remote(0))
+    admitted = ray.get(outlet.helpers.gate.admit.remote(0))
     time.sleep(1)
-    assert admitted == ray.get(outlet.gate.admit.remote(0)) < 200 + 10
+    assert admitted == ray.get(outlet.helpers.gate.admit.remote(0)) < 200 + 10
     outlet.close()

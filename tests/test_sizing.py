@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import JobError
-from orchestrator.cluster.sizing import Capacity, Nodes, fit
+from orchestrator.cluster.sizing import Capacity, Nodes, fit, fit_fill
 from orchestrator.job import Resources
 
 
@@ -62,3 +62,41 @@ def test_whatever_is_accepted_can_all_start(cpus, workers, cpus_per_worker):
     else:
         assert shape.actors == workers * cpus_per_worker
         assert 0 < (shape.workers + shape.actors) * shape.cpus_each <= cpus
+
+
+MIXED = Capacity(*[[Nodes(1, 32, 2, "H100"), Nodes(2, 8, 1, "A10G")]] * 2, 48)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "wanted", "workers", "pool_gpus"),
+    [
+        (machine(2), {"encoders": {"actors": 1}}, 1, 0),
+        (machine(16, 4), {"encoders": {"actors": 2, "gpus": 0.5}}, 3, 0.5),
+        (machine(16, 4), {"encoders": {"actors": 4, "gpus": 0}}, 4, 0),
+        (machine(16, 1), {"encoders": {"gpus": 0.25}, "gpus_per_worker": 0.75}, 1, 0.25),
+        (MIXED, {"encoders": {"actors": 2, "accelerator_type": "A10G"}}, 2, 1),
+        (MIXED, {"encoders": {"accelerator_type": "A10G"}, "accelerator_type": "H100"}, 2, 1),
+    ],
+)
+def test_workers_leave_the_encoder_pool_its_gpus(capacity, wanted, workers, pool_gpus):
+    shape = fit(Resources(**wanted), 8, capacity)
+    assert (shape.workers, shape.encoders.gpus) == (workers, pool_gpus)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "wanted", "message"),
+    [
+        (machine(2), {"encoders": {"gpus": 1}}, "resources.encoders asks for 1 encoder actor"),
+        (machine(16, 1), {"encoders": {"gpus": 0.25}}, "lowering resources.gpus_per_worker"),
+        (MIXED, {"encoders": {"accelerator_type": "T4"}}, r"at most 4 GPUs \(A10G, H100\)"),
+        (MIXED, {"accelerator_type": "T4"}, "resources.accelerator_type is T4"),
+    ],
+)
+def test_a_pool_that_can_never_run_is_refused(capacity, wanted, message):
+    with pytest.raises(JobError, match=message):
+        fit(Resources(**wanted), 8, capacity)
+
+
+def test_filling_the_cache_takes_whatever_there_is():
+    pools = [fit_fill(Resources(), capacity).encoders for capacity in (machine(2), machine(20), machine(16, 2))]
+    assert [(pool.actors, pool.gpus) for pool in pools] == [(1, 0), (16, 0), (2, 1)]

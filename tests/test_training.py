@@ -18,8 +18,9 @@ from orchestrator import JobError, RunError
 from orchestrator.models import catalog, denoisers
 from orchestrator.models.objectives import Diffusion
 from orchestrator.runfolder import Checkpoints
+from orchestrator.stream.encode import Encoder
+from orchestrator.stream.turns import Batch, Entry, Turn
 from orchestrator.training.encoders import Encoders
-from orchestrator.training.precision import Precision
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
 from tests.helpers import (
@@ -119,7 +120,10 @@ def test_the_denoiser_gets_the_text_and_latents_that_the_pipeline_uses(sd, photo
     inputs = dict.fromkeys(("weights", "noise", "quantiles")) | family.tokenize(["a red fox, " * 9])
     inputs["latent_noise"] = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
     inputs["image"] = torch.tensor(np.array(image))[None]
-    ours = Encoders(family, Precision("fp32", torch.device("cpu")))(inputs)
+    batch = Batch({}, ["a"], [""], (16, 16), {kind: [Entry(b"key", None)] for kind in ("latents", "text")})
+    ours = Encoders(Encoder(family, ["fp32"], torch.device("cpu"), None), torch.float32)(
+        Turn(batch=batch, inputs=inputs)
+    )
     posterior = pipeline.vae.encode(pipeline.image_processor.preprocess(image)).latent_dist
     latents = posterior.sample(torch.Generator().manual_seed(0)) * pipeline.vae.config.scaling_factor
     torch.testing.assert_close(ours["clean"], latents)

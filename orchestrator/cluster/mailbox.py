@@ -1,7 +1,8 @@
 """The line between the workers and the command that launched them."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -27,6 +28,32 @@ class _Mailbox:
 def open_mailbox() -> Any:
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     return ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
+
+
+def messenger(mailbox: Any) -> Callable[[str], None]:
+    """Says something to the user from any process."""
+    return lambda message: ray.get(mailbox.post.remote([("say", message)]))
+
+
+@contextmanager
+def relayed(mailbox: Any, say: Callable[[str], None]) -> Iterator[None]:
+    """Inside, what messengers send is said."""
+    ended = threading.Event()
+
+    def relay() -> None:
+        last = False
+        while not last:
+            last = ended.wait(0.5)
+            for _, message in ray.get(mailbox.collect.remote(False)):
+                say(message)
+
+    thread = threading.Thread(target=relay, daemon=True, name="relay")
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 class Postman:

@@ -99,7 +99,7 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
     *parents, leaf = key.split(".")
     section = settings
     for depth, parent in enumerate(parents, start=1):
-        if section.get(parent) is None:
+        if section.get(parent) is None or (parent, section[parent]) == ("encoders", "trainer"):
             section[parent] = {}
         section = section[parent]
         if not isinstance(section, dict):

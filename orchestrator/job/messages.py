@@ -36,6 +36,7 @@ def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fi
 
 def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     keys = [key for key, _ in fields(schema)]
+    keys += [f"resources.encoders.{name}" for name in ("actors", "gpus", "accelerator_type")]
     problems = error.errors()
     # A misspelt key also leaves a required one missing; the misspelling is the cause.
     if unknown := [problem for problem in problems if problem["type"] == "extra_forbidden"]:
@@ -54,6 +55,7 @@ def _unknown(location: tuple[int | str, ...], keys: list[str]) -> str:
     parents = [str(part) for part in location[:-1]]
     if parents[:2] == ["data", "path"]:
         parents = ["data"]
+    parents = [part for part in parents if part.islower() and "[" not in part]  # without the branches of unions
     written = ".".join([*parents, leaf])
     sections = sorted({key.rpartition(".")[0] for key in keys} - {""})
     known = [key for key in keys + sections if key != written]

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 
 from orchestrator.errors import JobError
 from orchestrator.job import files, messages
+from orchestrator.text import count
 
 
 def _path_as_text(value: Any) -> Any:
@@ -67,6 +68,8 @@ class Model(Section):
     lora: Lora = Lora()
     from_scratch: bool = False
     """Start the denoiser from random weights. Implied when `model.path` is a config file."""
+    encoder_precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """Of the VAE and the text encoder, and so of their cache entries. `auto` is bf16 where training is, else fp32."""
 
 
 class DataOptions(Section):
@@ -82,6 +85,14 @@ class DataOptions(Section):
     """Caption of the samples that have none."""
     caption_lines: bool = False
     """Read each line of a caption file as a caption of its own. One is drawn at each visit."""
+    trigger_word: str | None = None
+    """Replaces `[trigger]` in a caption, and leads every caption that does not have it."""
+    shuffle_tags: bool = False
+    """Draw each visit's caption from a few orders of its comma-separated tags."""
+    keep_tags: Natural = 0
+    """Leading tags that a shuffle leaves in place."""
+    shuffle_variants: Annotated[int, Field(ge=2, le=64)] = 4
+    """Orders of each caption, the written one included."""
     image_column: str | None = None
     """The column, or in a tar the suffix, that holds the images. Unset, it is detected."""
     caption_column: str | None = None
@@ -119,6 +130,8 @@ class Data(DataOptions):
     """Evenly spaced positions that a random crop draws from."""
     flip: bool = False
     """Mirror half of the visits."""
+    caption_dropout: Share = 0
+    """Share of visits that get the model's unconditional input in place of their caption."""
     max_skipped: Share = 0.2
     """Once more than ten samples, and more than this share, were skipped, the run stops with a checkpoint."""
     window_samples: Count = 16_384
@@ -223,9 +236,23 @@ class Validation(Section):
 
 class Cache(Section):
     enabled: bool = True
-    """Keep the index of the data for later runs."""
+    """Keep the encoders' outputs and the data's index for later epochs and runs."""
     path: PathText | None = None
     """A folder or URI. Unset, it is `.orchestrator-cache` beside the run folder."""
+    max_gb: NonNegative = 50
+    """The most that encoder outputs may take there, over all runs."""
+    write: Literal["auto", "always", "never"] = "auto"
+    """`auto` adds entries unless the run sees each sample only once."""
+
+
+class EncoderPool(Section):
+    actors: Count = 1
+    gpus: Auto | Share = "auto"
+    accelerator_type: str | None = None
+
+    def __str__(self) -> str:
+        kind = self.accelerator_type or "GPU"
+        return f"{count(self.actors, 'encoder actor')} on " + (f"{self.gpus} {kind} each" if self.gpus else "CPU")
 
 
 class Resources(Section):
@@ -236,8 +263,11 @@ class Resources(Section):
     cpus_per_worker: Auto | Positive | Annotated[tuple[Positive, Positive], AfterValidator(_ordered)] = "auto"
     """Preprocessing CPUs for each worker, one actor a CPU. `auto` takes the spare ones, up to 8 a GPU; a range
     bounds that choice."""
-    encoders: Literal["trainer"] = "trainer"
-    """Where the frozen encoders run."""
+    accelerator_type: str | None = None
+    """The kind of GPU that workers must have, by Ray's name for it, such as A100."""
+    encoders: Literal["trainer"] | EncoderPool = "trainer"
+    """Where the frozen encoders run: in the workers, or in a pool such as `{actors: 4, gpus: 0.5, accelerator_type:
+    A10G}`. `gpus` is for each actor: 0 for CPU, and unset 1 where the cluster has GPUs."""
 
 
 class Job(Section):

@@ -20,7 +20,7 @@ def load(family: Family, model: Model, frozen: torch.dtype, seed: int) -> nn.Mod
             denoiser = cls.from_config(family.denoiser_config)
         else:
             precision = frozen if model.method == "lora" else torch.float32
-            denoiser = family.files.load(cls, family.denoiser_folder, torch_dtype=precision)
+            denoiser = family.files.load(cls, family.denoiser_folder, dtype=precision)
         if model.method == "lora":
             torch.default_generator.manual_seed(seed)
             _add_adapters(family, denoiser, model.lora)
@@ -33,7 +33,7 @@ def trainable(denoiser: nn.Module) -> dict[str, nn.Parameter]:
 
 def merged(family: Family, adapted: nn.Module) -> Any:
     """The base, freshly loaded in fp32, with the adapters of `adapted` added into its weights."""
-    base = family.files.load(family.denoiser_class(), family.denoiser_folder, torch_dtype=torch.float32)
+    base = family.files.load(family.denoiser_class(), family.denoiser_folder, dtype=torch.float32)
     for name, layer in adapted.named_modules():
         if hasattr(layer, "get_delta_weight"):
             base.get_submodule(name).weight.data += layer.get_delta_weight("default").detach().cpu()

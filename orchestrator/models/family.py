@@ -32,6 +32,8 @@ class Family(ABC):
     """The side, in pixels, that the model was made for."""
     multiple: int
     """An image's sides must be multiples of this."""
+    text_values: int = 0
+    """Numbers in one encoded caption."""
     denoiser_folder: str
     denoiser_config: dict[str, Any]
     scheduler_config: dict[str, Any]
@@ -59,6 +61,10 @@ class Family(ABC):
 
     @abstractmethod
     def denoiser_class(self) -> Any: ...
+
+    def encoder_identity(self, name: str) -> str:
+        """Changes whenever an encoder's weights or settings do."""
+        return self.files.identity([name, "tokenizer"] if name == "text_encoder" else [name])
 
     def load_encoder(self, name: str, precision: dtype) -> nn.Module:
         raise NotImplementedError(f"{self.title} has no {name}")

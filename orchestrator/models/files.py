@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,24 @@ class ModelFiles:
             return False
         names = [entry.path for entry in (Location.parse(self.path) / subfolder).walk()]
         return not any(name.endswith(_WEIGHTS) and "/" not in name for name in names)
+
+    def identity(self, subfolders: Sequence[str]) -> str:
+        """A digest of some components. Local files count by their content, so a copy of a model shares its cache."""
+        if self.revision:
+            return f"{self.path}@{self.revision}/{'+'.join(subfolders)}"
+        digest = hashlib.sha256()
+        for folder in (Location.parse(self.path) / name for name in subfolders):
+            for entry in sorted(one for one in folder.walk() if not one.path.startswith(".")):
+                if not folder.is_local:
+                    digest.update(ascii((str(folder), entry)).encode())
+                elif entry.path == "config.json":  # saving a model again notes its path and the library's version
+                    settings = self.config(f"{folder.name}/config.json") or {}
+                    kept = {key: one for key, one in settings.items() if not re.match("_|transformers_version", key)}
+                    digest.update(json.dumps(kept, sort_keys=True).encode())
+                else:
+                    with open((folder / entry.path).path, "rb") as file:
+                        digest.update(entry.path.encode() + hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def load(self, cls: Any, subfolder: str, **options: Any) -> Any:
         """`cls.from_pretrained` on one component. Only that component is downloaded, and only once a node."""

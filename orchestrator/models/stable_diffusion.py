@@ -30,7 +30,9 @@ class StableDiffusion(Family):
         super().__init__(files)
         self.denoiser_config = self._config("unet/config.json")
         self.scheduler_config = self._config("scheduler/scheduler_config.json")
-        self._masked = bool(self._config("text_encoder/config.json").get("use_attention_mask"))
+        text = self._config("text_encoder/config.json")
+        self._masked = bool(text.get("use_attention_mask"))
+        self.text_values = text.get("max_position_embeddings", 77) * text.get("hidden_size", 512)
         vae = self._config("vae/config.json")
         self._channels, self._scaling = vae.get("latent_channels", 4), vae.get("scaling_factor", 0.18215)
         if self.denoiser_config.get("in_channels", 4) != self._channels:
@@ -51,11 +53,7 @@ class StableDiffusion(Family):
         from diffusers import AutoencoderKL
         from transformers import CLIPTextModel
 
-        encoder: nn.Module
-        if name == "vae":
-            encoder = self.files.load(AutoencoderKL, name, torch_dtype=precision)
-        else:
-            encoder = self.files.load(CLIPTextModel, name, dtype=precision)
+        encoder: nn.Module = self.files.load(AutoencoderKL if name == "vae" else CLIPTextModel, name, dtype=precision)
         return encoder
 
     def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:

@@ -79,12 +79,12 @@ class Inspection:
 
     def __iter__(self) -> Iterator[Row]:
         plan, totals = self._plan, self._totals
-        indexes = Indexes(plan, self._reader, at_once=4)
+        indexes = Indexes(plan, self._reader, cache=None)
         schedule = Schedule(plan.settings, plan.listing.shards, indexes.get)
         held_out, seen, number = _drawn(schedule.holdout), set(), 0
         with ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1))) as threads:
             for place, shards in enumerate(schedule.windows(epoch=0)):
-                batches, _, _ = schedule.window(shards, 0, place)
+                batches = schedule.batches(shards, 0, place, indexes.get(shards))
                 totals.slots += len(batches) * plan.settings.micro_batch_size
                 totals.visits += sum(len(batch.visits) for batch in batches)
                 drawn = _drawn(batches) | held_out

@@ -47,6 +47,8 @@ def train(job: Job, *, fresh: bool = False, quiet: bool = False) -> Run:
         shape = fit(job.resources, job.train.micro_batches, Capacity.of_cluster())
         with folder.claimed():
             chatter.keep_in(folder.log)
+            prepare.describe(assignment, console.say)
+            assignment = prepare.with_encoding(assignment, shape.gpus_each > 0, console.say)
             _announce(assignment, shape, console)
             prepare.begin(assignment)
             watch = _Watch(assignment, shape, console, began)
@@ -77,7 +79,6 @@ def _data_change(assignment: Assignment) -> str:
 
 
 def _announce(assignment: Assignment, shape: Shape, console: Console) -> None:
-    prepare.describe(assignment, console.say)
     for remark in shape.remarks:
         console.say(remark)
     if "/runtime_resources/working_dir_files/" in assignment.folder.location.path:

@@ -1,6 +1,7 @@
 """From a job to a worker's assignment. Every fault that can be found without Ray or weights is found here."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.errors import JobError
@@ -14,6 +15,7 @@ from orchestrator.schedule import Settings
 from orchestrator.sources import hub
 from orchestrator.sources.listing import Listing, list_data, uncaptioned
 from orchestrator.storage import Location
+from orchestrator.stream.cache import policy
 from orchestrator.stream.plan import Plan
 from orchestrator.text import count
 from orchestrator.training.assignment import Assignment
@@ -23,7 +25,7 @@ DEFAULT_STEPS = 1000
 
 # A checkpoint's cursor and tensors mean something else under another value of these.
 _FIXED = ("model.", "data.", "train.batch_size", "train.micro_batch_size", "train.seed", "validation.holdout")
-_FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable")
+_FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "model.encoder_precision")
 
 
 def output_of(job: Job, fresh: bool) -> RunFolder:
@@ -41,8 +43,8 @@ def output_of(job: Job, fresh: bool) -> RunFolder:
     return folder
 
 
-def prepare(job: Job, folder: RunFolder, say: Say) -> Assignment:
-    checkpoint = folder.checkpoints.newest(say) if folder.is_run() else None
+def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assignment:
+    checkpoint = folder.checkpoints.newest(say) if resume and folder.is_run() else None
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and len(job.model.revision or "") != 40:
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
     family = catalog.identify(job.model)
@@ -55,8 +57,18 @@ def prepare(job: Job, folder: RunFolder, say: Say) -> Assignment:
     cache = Location.parse(job.cache.path, patience=5) if job.cache.enabled and job.cache.path else None
     # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
     index_folder = (cache or folder.location) / "index"
-    plan = Plan(job.data, listing, Settings.of(job, family.multiple), index_folder, family.captioned)
+    plan = Plan(
+        job.data, listing, Settings.of(job, family.multiple), index_folder, family.captioned and not checkpoint, family
+    )
     return Assignment(job, family, plan, listing.fingerprint, folder, checkpoint)
+
+
+def with_encoding(assignment: Assignment, on_gpu: bool, say: Say) -> Assignment:
+    """The encoders' precision and the use of the cache, which depend on whether the cluster has GPUs."""
+    job, plan = assignment.job, assignment.plan
+    precisions = policy.precisions(job, on_gpu)
+    cache = policy.choose(job, assignment.family, plan.listing, precisions, say)
+    return replace(assignment, plan=replace(plan, precisions=precisions, cache=cache))
 
 
 def begin(assignment: Assignment) -> None:
@@ -82,6 +94,8 @@ def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
         raise JobError(
             f"{family.title} takes no prompts. Remove validation.prompts, and set validation.images instead."
         )
+    if job.resources.encoders != "trainer" and not family.encoders:
+        raise JobError(f"{family.title} has no frozen encoders for a pool to run. Remove resources.encoders.")
     for side in () if data.resolution == "auto" else data.resolutions:
         if side % family.multiple:
             near = max(1, round(side / family.multiple)) * family.multiple
@@ -133,7 +147,7 @@ def describe(assignment: Assignment, say: Say) -> None:
 
 def _check_data(job: Job, family: Family, listing: Listing) -> None:
     for options, origin in zip(job.data.sets, listing.origins, strict=True):
-        provided = options.default_caption is not None or options.caption_prefix
+        provided = options.default_caption is not None or options.caption_prefix or options.trigger_word
         if family.captioned and origin.captioned is False and not provided:
             raise uncaptioned(origin)
     samples = sum(origin.samples for origin in listing.origins)

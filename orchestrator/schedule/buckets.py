@@ -42,7 +42,7 @@ class Buckets:
 
 
 def merge_sparse(wanted: Iterable[Bucket], enough: int) -> dict[Bucket, Bucket]:
-    """Where each bucket's samples go, once buckets with fewer than `enough` have joined a neighbour."""
+    """Where each bucket's samples go. One with fewer than `enough` joins a neighbour that has room in its padding."""
     counts: dict[Bucket, int] = defaultdict(int)
     for bucket in wanted:
         counts[bucket] += 1
@@ -55,7 +55,9 @@ def merge_sparse(wanted: Iterable[Bucket], enough: int) -> dict[Bucket, Bucket]:
         (counts[bucket], distance(bucket, target), -counts[target], bucket, target)
         for bucket in members
         for target in members
-        if target != bucket and counts[bucket] < enough and distance(bucket, target) <= -math.log(MERGE_KEEPS)
+        if target != bucket
+        and counts[bucket] <= -counts[target] % enough
+        and distance(bucket, target) <= -math.log(MERGE_KEEPS)
     ]:
         *_, bucket, target = min(moves)
         members[target] += members.pop(bucket)

@@ -1,10 +1,10 @@
 """Windows to micro-batches, and micro-batches to steps."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from orchestrator.errors import JobError
@@ -14,8 +14,12 @@ from orchestrator.schedule.buckets import Bucket, Buckets, merge_sparse
 from orchestrator.schedule.chance import draws, permutation, seed_for
 from orchestrator.sources.base import Sample, Shard
 
+_DRAWN = ("size", "crop", "flip", "text", "dropout")
+
 Index = Callable[[Sequence[Shard]], Sequence[Sequence[Sample]]]
 """Gives each shard's samples, unusable ones included."""
+Foresee = Callable[[Sequence[Shard], Callable[[Sequence[Sequence[Sample]]], Sequence["MicroBatch"]]], None]
+"""Hears of a window while the one before it is in use: its shards, and how their samples become micro-batches."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Settings:
     max_aspect: float = 4
     crops: int = 1
     flip: bool = False
+    caption_dropout: float = 0
     holdout: int = 0
     window_samples: int = 16_384
     window_bytes: int = 1 << 30
@@ -52,6 +57,7 @@ class Settings:
             max_aspect=float(data.max_aspect),
             crops=data.crop_variants if data.crop == "random" else 1,
             flip=data.flip,
+            caption_dropout=data.caption_dropout,
             holdout=job.validation.holdout,
             window_samples=data.window_samples,
             window_bytes=max(1, int(data.window_mb * 2**20)),
@@ -81,6 +87,9 @@ class Visit(NamedTuple):
     """From 0, the left or top, to 1."""
     flip: bool
     caption: str
+    """Empty for the model's unconditional input."""
+    common: bool = False
+    """Other visits in the window have this caption too."""
 
 
 class MicroBatch(NamedTuple):
@@ -121,9 +130,8 @@ class Schedule:
         settings: Settings,
         shards: Sequence[Shard],
         index: Index,
-        foresee: Callable[[Sequence[Shard]], None] = lambda shards: None,
+        foresee: Foresee = lambda shards, batches_of: None,
     ) -> None:
-        """`foresee` hears of each window while the one before it is in use."""
         self.settings, self._shards, self._index, self._foresee = settings, shards, index, foresee
         self._buckets = [Buckets(side, settings.multiple, settings.max_aspect) for side in settings.resolutions]
 
@@ -180,31 +188,30 @@ class Schedule:
         numbers = windows.cut(self._shards, order, settings.window_samples, settings.window_bytes)
         return [[self._shards[number] for number in window] for window in numbers]
 
-    def window(self, shards: Sequence[Shard], epoch: int, number: int) -> tuple[list[MicroBatch], int, list[Skip]]:
-        """A window's micro-batches in training order, the count of its samples, and the unusable ones."""
-        settings = self.settings
+    def batches(
+        self, shards: Sequence[Shard], epoch: int, number: int, indexes: Sequence[Sequence[Sample]]
+    ) -> list[MicroBatch]:
+        """The micro-batches of an epoch's window, in training order."""
+        settings, key = self.settings, (self.settings.seed, epoch, number)
         held_out = {visit.sample.id for batch in self.holdout for visit in batch.visits}
-        found = [
-            (sample, shard) for shard, samples in zip(shards, self._index(shards), strict=True) for sample in samples
-        ]
-        skipped = [Skip(sample.id, sample.skipped) for sample, _ in found if sample.skipped]
+        found = ((sample, shard) for shard, samples in zip(shards, indexes, strict=True) for sample in samples)
         usable = [(sample, shard) for sample, shard in found if not sample.skipped and sample.id not in held_out]
-
-        key = (settings.seed, epoch, number)
         shuffled = [usable[index] for index in permutation(len(usable), *key, "samples")]
-        resolution, crop, flip, caption = (draws(len(usable), *key, what) for what in ("size", "crop", "flip", "text"))
-        visits = [
-            Visit(
-                sample,
-                shard,
-                crop[index] % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5,
-                settings.flip and flip[index] % 2 == 1,
-                sample.captions[caption[index] % len(sample.captions)] if sample.captions else "",
-            )
-            for index, (sample, shard) in enumerate(shuffled)
+
+        sizes, crops, flips, texts, drops = (draws(len(usable), *key, what) for what in _DRAWN)
+        captions = [
+            sample.captions[text % len(sample.captions)] if sample.captions and kept else ""
+            for (sample, _), text, drop in zip(shuffled, texts, drops, strict=True)
+            for kept in [drop >= settings.caption_dropout * 2**64]
         ]
-        batches = self._batched(visits, [draw % len(self._buckets) for draw in resolution], self._buckets)
-        return [batches[index] for index in permutation(len(batches), *key, "batches")], len(found), skipped
+        times = Counter(captions)
+        positions = [crop % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5 for crop in crops]
+        visits = [
+            Visit(sample, shard, position, settings.flip and flip % 2 == 1, caption, times[caption] > 1)
+            for (sample, shard), position, flip, caption in zip(shuffled, positions, flips, captions, strict=True)
+        ]
+        batches = self._batched(visits, [size % len(self._buckets) for size in sizes], self._buckets)
+        return [batches[index] for index in permutation(len(batches), *key, "batches")]
 
     def _batched(self, visits: Sequence[Visit], drawn: Sequence[int], ladders: Sequence[Buckets]) -> list[MicroBatch]:
         """`drawn` gives each visit's resolution, as an index into `ladders`."""
@@ -233,17 +240,16 @@ class Schedule:
             following = self.windows(epoch + 1)
             barren = (first_window, first_batch) == (0, 0)
             for number in range(first_window, len(current)):
-                batches, found, unusable = self.window(current[number], epoch, number)
-                upcoming = current[number + 1] if number + 1 < len(current) else following[0]
-                # Not at the window's very start, where reading ahead would delay a run's first step.
-                foresee_at = (
-                    max(first_batch, len(batches) // 8) if (epoch + 1, number + 1) != (epochs, len(current)) else -1
-                )
-                indexed, skipped = indexed + found, skipped + unusable
+                indexes = self._index(current[number])
+                batches = self.batches(current[number], epoch, number, indexes)
+                indexed += sum(map(len, indexes))
+                skipped = skipped + [Skip(one.id, one.skipped) for samples in indexes for one in samples if one.skipped]
                 end = Cursor(0, epoch, number + 1) if number + 1 < len(current) else Cursor(0, epoch + 1)
                 for position in range(first_batch, len(batches)):
-                    if position == foresee_at:
-                        self._foresee(upcoming)
+                    # Not at the window's very start, where reading ahead would delay a run's first step.
+                    if position == max(first_batch, len(batches) // 8) and end.epoch != epochs:
+                        upcoming = (current if end.window else following)[end.window]
+                        self._foresee(upcoming, partial(self.batches, upcoming, end.epoch, end.window))
                     after = Cursor(0, epoch, number, position + 1) if position + 1 < len(batches) else end
                     done = epoch + (number + position / len(batches)) / len(current)
                     yield _Placed(batches[position], epoch, done, after, indexed, skipped)

@@ -13,14 +13,14 @@ from orchestrator.sources.base import Notes
 from orchestrator.storage import Entry, Location
 
 MAX_PATTERN_NAMES = 1_000_000
-_JUNK = re.compile(r"(^|/)(\.(?!\./)|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/|(Thumbs\.db|desktop\.ini)$)", re.IGNORECASE)
+_JUNK = re.compile(r"/(\.(?!\./)|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/|(Thumbs\.db|desktop\.ini)$)", re.IGNORECASE)
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
 def is_junk(path: str) -> bool:
     """Hidden files, and what operating systems and editors leave behind."""
-    return _JUNK.search(path) is not None
+    return _JUNK.search(f"/{path}") is not None
 
 
 def find(location: Location, notes: Notes) -> tuple[Location, list[Entry]]:

@@ -1,7 +1,7 @@
 """Loose image files, with captions from files beside them, from metadata files, or from kohya's folder names."""
 
+import functools
 import itertools
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,19 +21,28 @@ _NEVER_IMAGES = {".json", ".npz", ".npy", ".md", ".dng", ".cr2", ".nef", ".arw",
 
 
 def suffix_of(path: str) -> str:
-    return posixpath.splitext(path)[1].lower()
+    return path[len(_stem(path)) :].lower()
 
 
 def _stem(path: str) -> str:
-    return posixpath.splitext(path)[0]
+    stem, dot, suffix = path.rpartition(".")  # splitext costs seconds for each million files
+    return stem if dot and "/" not in suffix else path
+
+
+@functools.lru_cache(maxsize=1024)
+def _kohya(root: str, folder: str) -> tuple[int, list[str]]:
+    for name in (*reversed(folder.split("/")), root):
+        if match := _KOHYA.fullmatch(name):
+            return int(match[1]), [match[2].strip()]
+    return 1, []
 
 
 class Folder(Source):
     format = "folder"
 
     def scan(self, files: Sequence[Entry], notes: Notes) -> Contents:
-        by_path = {entry.path: entry for entry in files}
         tables = [entry for entry in files if metadata.is_metadata(entry.path)]
+        by_path = {entry.path: entry for entry in files} if tables else {}
         known = metadata.read(self.root, tables, by_path, self.options, notes)
         controls, inside = self._controls(known, by_path)
         pictures, caption_files = self._sort(files, known, inside, notes)
@@ -109,10 +118,7 @@ class Folder(Source):
 
     def _kohya(self, path: str) -> tuple[int, list[str]]:
         """The repeats and the caption that the nearest folder named like `10_name` gives."""
-        for folder in (*path.split("/")[-2::-1], self.root.name):
-            if match := _KOHYA.fullmatch(folder):
-                return int(match[1]), [match[2].strip()]
-        return 1, []
+        return _kohya(self.root.name, path.rpartition("/")[0])
 
     def _controls(self, known: metadata.Metadata, by_path: dict[str, Entry]) -> tuple[Any, str | None]:
         """A function from an image's path to its control image, and the control folder if it lies in the data."""
@@ -143,7 +149,8 @@ class _Beside:
         preferred_last = sorted(caption_files, key=lambda entry: suffix_of(entry.path) == ".txt")
         self._exact = {_stem(entry.path): entry for entry in preferred_last}
         # `IMG.JPG` finds `img.txt`, unless that file has an image of exactly its name.
-        strays = self._exact.keys() - (_stem(entry.path) for entry in pictures)
+        strays = set(self._exact)
+        strays.difference_update(_stem(entry.path) for entry in pictures)
         self._loose = {metadata.loosely(stem): self._exact[stem] for stem in sorted(strays)}
 
     def find(self, path: str) -> Entry | None:

@@ -53,8 +53,10 @@ def of_one_file(root: Location, entry: Entry, options: DataSet) -> tuple[str, li
 
 def of_files(root: Location, files: Sequence[Entry], options: DataSet, notes: Notes) -> tuple[str, list[Entry]]:
     """The format of a folder's files, and those of them that belong to it."""
+    any_ending = tuple(ending for _, endings in _FORMATS.values() for ending in endings)
+    containers = [entry for entry in files if entry.path.lower().endswith(any_ending)]
     by_format = {
-        name: [entry for entry in files if entry.path.lower().endswith(endings)]
+        name: [entry for entry in containers if entry.path.lower().endswith(endings)]
         for name, (_, endings) in _FORMATS.items()
         if endings
     }

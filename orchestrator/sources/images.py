@@ -13,6 +13,8 @@ from PIL import Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from orchestrator.errors import Unusable, missing_extra
 
+RENDERING = 1
+"""Part of every cached latent's key. Raise it with any change to the pixels that `render` gives."""
 MAX_PIXELS = 300_000_000
 BACKGROUND = (255, 255, 255)
 SUFFIXES = frozenset(
@@ -85,16 +87,21 @@ def render(
     return np.asarray(picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else picture)
 
 
+def crop_corner(frame: tuple[int, int], size: tuple[int, int], position: float) -> tuple[int, int]:
+    """Where the crop starts in the scaled frame. It is in whole pixels, so an image at scale 1 is not blurred."""
+    scale = max(size[0] / frame[0], size[1] / frame[1])
+    left, top = (int(max(0, frame[axis] * scale - size[axis]) * position + 1e-6) for axis in (0, 1))
+    return left, top
+
+
 def _cut(
     frame: tuple[int, int], size: tuple[int, int], position: float, reversed_axes: tuple[int, int]
 ) -> tuple[float, float, float, float]:
     """The crop's left, top, right and bottom, as shares of the frame's sides."""
-    scale = max(size[0] / frame[0], size[1] / frame[1])
+    scale, corner = max(size[0] / frame[0], size[1] / frame[1]), crop_corner(frame, size, position)
     edges = []
-    for side, wanted, backwards in zip(frame, size, reversed_axes, strict=True):
-        slack = max(0.0, side * scale - wanted)
-        before = min(slack, math.floor(slack * position + 1e-6))  # whole pixels: an image at scale 1 is not blurred
-        start = slack - before if backwards else before
+    for side, wanted, before, backwards in zip(frame, size, corner, reversed_axes, strict=True):
+        start = max(0, side * scale - wanted - before) if backwards else before
         edges.append((start / (side * scale), (start + wanted) / (side * scale)))
     (left, right), (top, bottom) = edges
     return left, top, right, bottom

@@ -37,12 +37,16 @@ class KeptIndex:
         return records
 
     def _settled(self, shard: Shard, records: Sequence[Record]) -> bool:
-        """A skipped sample gets another try, and files that only a table names may have changed unseen."""
-        if any(record.skipped for record in records):
-            return False
-        return self._sources[shard.dataset].format in ("folder", "webdataset") or all(
-            picture.part or picture.version == "url" for record in records for picture in record.images.values()
-        )
+        """A skipped file gets another try, and files that only a table names may have changed unseen."""
+        is_folder = self._sources[shard.dataset].format == "folder"
+        for record in records:
+            inside = all(picture.part or picture.offset is not None for picture in record.images.values())
+            # What is wrong inside an unchanged shard stays wrong, unless a missing decoder is installed.
+            if record.skipped and (not inside or "pip install" in record.skipped):
+                return False
+            if not (inside or is_folder or all(picture.version == "url" for picture in record.images.values())):
+                return False
+        return True
 
     def _file(self, shard: Shard) -> Location:
         source = self._sources[shard.dataset]

@@ -15,7 +15,7 @@ _NAMES = {f"metadata{suffix}" for suffix in (*rows.SUFFIXES, ".parquet")}
 
 
 def is_metadata(path: str) -> bool:
-    return posixpath.basename(path).lower() in _NAMES
+    return path.rpartition("/")[2].lower() in _NAMES
 
 
 def loosely(path: str) -> str:

@@ -6,12 +6,14 @@ This is where a sample that cannot be used (`Unusable`) is told from storage tha
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from orchestrator import text
 from orchestrator.errors import JobError, Outage, RunError, Unusable
 from orchestrator.job import Data
 from orchestrator.sources import columns, images
 from orchestrator.sources.base import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, Picture, Record, Sample, Shard, Source
+from orchestrator.sources.captions import variants
 from orchestrator.sources.listing import Origin, open_sources
 from orchestrator.sources.spool import Spool, Spools
 from orchestrator.storage import Location, is_uri
@@ -25,12 +27,15 @@ _HELD_WINDOWS = 4  # the one in use, the next, the tail of the last, and room fo
 class Reader:
     """Safe to share between threads."""
 
-    def __init__(self, data: Data, origins: Sequence[Origin], largest: Shard | None = None) -> None:
+    def __init__(
+        self, data: Data, origins: Sequence[Origin], largest: Shard | None = None, lead: tuple[int, int] = (0, 0)
+    ) -> None:
+        """`largest` is the largest held shard. `lead` is the bytes and samples that may be ordered and not yet read."""
         self.sources = open_sources(data, origins)
         self._spools = Spools(
             self.sources,
-            _HELD_WINDOWS * max(int(data.window_mb * 2**20), largest.bytes if largest else 0),
-            _HELD_WINDOWS * max(data.window_samples, largest.samples if largest else 0),
+            _HELD_WINDOWS * max(int(data.window_mb * 2**20), largest.bytes if largest else 0) + lead[0],
+            _HELD_WINDOWS * max(data.window_samples, largest.samples if largest else 0) + lead[1],
         )
         self._threads = ThreadPoolExecutor(64, "read")
         names = [source.root.name for source in self.sources]
@@ -47,20 +52,43 @@ class Reader:
 
     def read_all(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bytes | Exception]:
         """Several images at once. One that cannot be read leaves its fault in its place."""
+        held = {shard for shard, picture in wanted if shard.held and picture.part}
+        spools = {shard: self._threads.submit(self._spools.get, shard) for shard in held}
+        outages: list[Exception] = []
 
         def attempt(request: tuple[Shard, Picture]) -> bytes | Exception:
+            if outages:  # one has waited long enough for all
+                return outages[0]
             try:
-                return self.read(*request)
-            except (Unusable, JobError, RunError) as fault:
+                return self._read(*request, MAX_IMAGE_BYTES + 1, lambda: spools[request[0]].result())
+            except Unusable as fault:
+                return fault
+            except (JobError, RunError) as fault:
+                outages.append(fault)
                 return fault
 
-        # Small files on a disk, and images already held, come faster than a thread can be handed the work.
+        # Small files on a disk, and held images, come faster than a thread can be handed the work.
         quick = [
             bool(picture.part) or (0 < picture.size < 1 << 16 and self._is_local(shard, picture))
             for shard, picture in wanted
         ]
         started = [None if now else self._threads.submit(attempt, one) for one, now in zip(wanted, quick, strict=True)]
         return [future.result() if future else attempt(one) for one, future in zip(wanted, started, strict=True)]
+
+    def unchanged(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bool]:
+        """Whether each image is still the one that was listed. Shards are checked whenever they are read."""
+
+        def check(request: tuple[Shard, Picture]) -> bool:
+            shard, picture = request
+            if picture.part or picture.offset is not None or picture.version == "url":
+                return True
+            try:
+                entry = replace(self.sources[shard.dataset].locate(picture.path), patience=0).stat()
+            except (OSError, JobError, Outage):
+                return False
+            return entry is not None and entry.version == picture.version
+
+        return list((map if all(self._is_local(*one) for one in wanted) else self._threads.map)(check, wanted))
 
     def _is_local(self, shard: Shard, picture: Picture) -> bool:
         return self.sources[shard.dataset].root.is_local and not is_uri(picture.path)
@@ -92,18 +120,9 @@ class Reader:
     def samples(self, shard: Shard, records: Sequence[Record]) -> list[Sample]:
         """Records with the data set's options applied."""
         options, label = self.sources[shard.dataset].options, self._labels[shard.dataset]
-        prefix = options.caption_prefix
-        prefix += " " if prefix and not prefix[-1].isspace() else ""
-        fallback = () if options.default_caption is None else (options.default_caption,)
         return [
-            Sample(
-                label + record.id,
-                tuple((prefix + caption).strip() for caption in record.captions or fallback or [""] * bool(prefix)),
-                options.weight,
-                record.images,
-                record.skipped,
-            )
-            for record in records
+            Sample(label + one.id, variants(one.captions, options), options.weight, one.images, one.skipped)
+            for one in records
         ]
 
     def _complete(self, shard: Shard, record: Record, earlier: Record | None, spool: Spool) -> Record:

@@ -1,4 +1,4 @@
-"""The work of a CPU actor: fetch a parcel's images, and cut each to its bucket."""
+"""The work of a CPU actor: look a parcel's samples up in the cache, and fetch and cut the images that it lacks."""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,56 +10,99 @@ from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.schedule import Bucket, MicroBatch, Skip, Visit
 from orchestrator.sources import images
 from orchestrator.sources.reader import Reader
-from orchestrator.stream.turns import Batch, Turn
+from orchestrator.stream.cache import keys
+from orchestrator.stream.cache.client import Cache
+from orchestrator.stream.plan import Plan
+from orchestrator.stream.turns import Batch, Entry, Turn
+
+Files = dict[str, bytes | Exception]
 
 
 def pixels_of(visit: Visit, bucket: Bucket, files: Mapping[str, bytes | Exception]) -> dict[str, np.ndarray]:
     """Exactly what training sees of a visit. Paired images get the same crop and flip."""
-    result, shape = {}, None
+    result, main = {}, visit.sample.images["image"]
+    shape = (main.width, main.height)
     for name, data in files.items():
         try:
             if isinstance(data, Exception):
                 raise data
-            result[name] = images.render(data, bucket, visit.crop, visit.flip, shape)
-            shape = shape or (images.upright_size(data) if len(files) > 1 else None)
+            result[name] = images.render(data, bucket, visit.crop, visit.flip, None if name == "image" else shape)
+            if name == "image" and len(files) > 1:
+                shape = images.upright_size(data)  # a table's size columns may be wrong
         except Unusable as error:
             raise Unusable(str(error) if name == "image" else f"{name} image: {error}") from None
     return result
 
 
+def keys_of(reader: Reader, kinds: Sequence[str], visit: Visit, bucket: Bucket) -> dict[str, bytes]:
+    source = reader.sources[visit.shard.dataset]
+    return {
+        kind: keys.latent_key(source, visit, bucket) if kind == "latents" else keys.text_key(visit.caption)
+        for kind in kinds
+    }
+
+
 class Decoder:
     """Several threads may call it: their fetches overlap, and they take turns on the actor's one CPU."""
 
-    def __init__(self, reader: Reader, slots: int) -> None:
-        self._reader, self._slots = reader, slots
+    def __init__(self, plan: Plan, reader: Reader, cache: Cache | None) -> None:
+        self._reader, self._cache, self._kinds = reader, cache, plan.kinds
+        self._slots = plan.settings.micro_batch_size
         self._cpu = threading.Lock()
 
     def __call__(self, parcel: Sequence[Turn]) -> list[Turn]:
-        visits = [visit for turn in parcel if turn.order for visit in turn.order.visits]
-        fetched = self._reader.read_all(
-            [(visit.shard, one) for visit in visits for one in visit.sample.images.values()]
-        )
-        stream = iter(fetched)
+        visits = [(visit, turn.order.bucket) for turn in parcel if turn.order for visit in turn.order.visits]
+        entries = self._looked_up(visits)
+        files = self._fetched([visit for visit, _ in visits], entries)
+        slots = zip(entries, files, strict=True)
         with self._cpu:
-            return [self._decoded(turn, turn.order, stream) if turn.order else turn for turn in parcel]
+            return [self._decoded(turn, turn.order, slots) if turn.order else turn for turn in parcel]
 
-    def _decoded(self, turn: Turn, order: MicroBatch, fetched: Iterator[bytes | Exception]) -> Turn:
-        files = [{name: next(fetched) for name in visit.sample.images} for visit in order.visits]
+    def _looked_up(self, visits: Sequence[tuple[Visit, Bucket]]) -> list[dict[str, Entry]]:
+        wanted = [
+            (kind, key, visit.shard.repeats > 1 or (kind == "text" and visit.common))
+            for visit, bucket in visits
+            for kind, key in keys_of(self._reader, self._kinds, visit, bucket).items()
+        ]
+        found = self._cache.get(wanted) if self._cache else [None] * len(wanted)
+        entries = (Entry(key, data) for (_, key, _), data in zip(wanted, found, strict=True))
+        return [{kind: next(entries) for kind in self._kinds} for _ in visits]
+
+    def _fetched(self, visits: Sequence[Visit], entries: Sequence[dict[str, Entry]]) -> list[Files]:
+        wanted = [
+            (at, name, (visit.shard, picture))
+            for at, visit in enumerate(visits)
+            for name, picture in visit.sample.images.items()
+            if name != "image" or "latents" not in entries[at] or entries[at]["latents"].data is None
+        ]
+        files: list[Files] = [{} for _ in visits]
+        for (at, name, _), data in zip(wanted, self._reader.read_all([one for *_, one in wanted]), strict=True):
+            files[at][name] = data
+        if self._cache and "latents" in self._cache.settings.writes:
+            # Checked after the read, so that a file which changed since the listing never enters under its old key.
+            read = [(at, request) for at, name, request in wanted if name == "image"]
+            for (at, _), same in zip(read, self._reader.unchanged([one for _, one in read]), strict=True):
+                entries[at]["latents"] = entries[at]["latents"]._replace(cacheable=same)
+        return files
+
+    def _decoded(self, turn: Turn, order: MicroBatch, slots: Iterator[tuple[dict[str, Entry], Files]]) -> Turn:
+        own = [next(slots) for _ in order.visits]
         shape = (self._slots, order.bucket.height, order.bucket.width, 3)
-        arrays = {name: np.zeros(shape, np.uint8) for name in {name for one in files for name in one}}
-        weights = np.zeros(self._slots, np.float32)
+        arrays = {name: np.zeros(shape, np.uint8) for name in {name for _, files in own for name in files}}
+        arrays["weights"] = weights = np.zeros(self._slots, np.float32)  # type: ignore[assignment]
         ids: list[str | None] = [None] * self._slots
+        entries: dict[str, list[Entry | None]] = {kind: [None] * self._slots for kind in self._kinds}
         captions, skipped = [""] * self._slots, []
-        for slot, (visit, own) in enumerate(zip(order.visits, files, strict=True)):
+        for slot, (visit, (found, files)) in enumerate(zip(order.visits, own, strict=True)):
             try:
-                for name, pixels in pixels_of(visit, order.bucket, own).items():
+                for name, pixels in pixels_of(visit, order.bucket, files).items():
                     arrays[name][slot] = pixels
             except Unusable as error:
                 skipped.append(Skip(visit.sample.id, str(error)))
+                continue
             except (JobError, RunError) as fault:
                 return replace(turn, order=None, fault=fault)
-            else:
-                ids[slot], captions[slot], weights[slot] = visit.sample.id, visit.caption, visit.sample.weight
-        return replace(
-            turn, order=None, batch=Batch(arrays | {"weights": weights}, ids, captions, order.bucket, skipped)
-        )
+            ids[slot], captions[slot], weights[slot] = visit.sample.id, visit.caption, visit.sample.weight
+            for kind, entry in found.items():
+                entries[kind][slot] = entry
+        return replace(turn, order=None, batch=Batch(arrays, ids, captions, order.bucket, entries, skipped))

@@ -1,8 +1,11 @@
-"""The Ray Data graph: one task walks the schedule, an actor pool decodes, and a split deals parcels to the ranks."""
+"""The Ray Data graph: a task walks the schedule, actor pools decode and encode, and a split deals to the ranks."""
 
 import asyncio
+import os
 import pickle
-from collections.abc import Iterator, Sequence
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +13,32 @@ import pyarrow as pa
 import ray
 from ray.data.block import BlockMetadata
 
+from orchestrator.cluster.sizing import Shape
 from orchestrator.schedule import Cursor
 from orchestrator.stream.ahead import Ahead
+from orchestrator.stream.cache.client import Cache
+from orchestrator.stream.cache.keeper import CacheSettings, Keeper
 from orchestrator.stream.decode import Decoder
 from orchestrator.stream.holders import ClusterReader, start_holders
-from orchestrator.stream.index import schedule_of
+from orchestrator.stream.orders import orders
 from orchestrator.stream.plan import Plan
-from orchestrator.stream.turns import Turn, dealt, rounds
+from orchestrator.stream.turns import Turn
 
 _PARCELS_PER_ACTOR = 3  # one is decoded while the others are fetched
+_PARCELS_PER_ENCODER = 2
 
 
 @dataclass(frozen=True)
-class Pool:
-    actors: int
-    cpus_each: float = 1
+class Helpers:
+    """The actors beside the graph. They live on the node that opened it, so the loss of another cannot take them."""
+
+    gate: Any
+    holders: Sequence[Any]
+    keeper: Any
+    cache_settings: CacheSettings | None
+
+    def cache(self) -> Cache | None:
+        return Cache(self.cache_settings, self.keeper) if self.cache_settings else None
 
 
 @dataclass(frozen=True)
@@ -33,18 +47,16 @@ class Outlet:
 
     rank: int
     iterator: Any
-    gate: Any
-    holders: Sequence[Any]
+    helpers: Helpers
 
     def turns(self) -> Iterator[Turn]:
         """The stream starts as soon as every rank has called this."""
-        return self._unpacked(
-            Ahead(self.iterator.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0), 1)
-        )
+        tables = self.iterator.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        return self._unpacked(Ahead(tables, 1))
 
     def close(self) -> None:
-        """End the schedule, so that the pool's CPUs come free without this process ending."""
-        self.gate.close.remote()
+        """End the schedule, so that the pools' resources come free without this process ending."""
+        self.helpers.gate.close.remote()
 
     def _unpacked(self, tables: Iterator[pa.Table]) -> Iterator[Turn]:
         for number, table in enumerate(tables):
@@ -53,39 +65,48 @@ class Outlet:
             if address != (number, self.rank):
                 raise RuntimeError(f"Rank {self.rank} expected round {number} and got (round, rank) {address}.")
             if self.rank == 0:
-                self.gate.reached.remote(number)
+                self.helpers.gate.reached.remote(number)
             yield from parcel
 
 
-def open_stream(plan: Plan, cursor: Cursor, workers: int, pool: Pool) -> list[Outlet]:
+def open_stream(plan: Plan, cursor: Cursor, shape: Shape, say: Callable[[str], None] = print) -> list[Outlet]:
     """Every rank's end of the stream that follows `cursor`. It lives as long as the calling process keeps them."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # helpers must not die with some other node
-    rounds_ahead = 2 + -(-_PARCELS_PER_ACTOR * pool.actors // workers)
-    gate = ray.remote(num_cpus=0, label_selector=here)(_Gate).remote(rounds_ahead)
-    holders = start_holders(plan, pool.actors, here)
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    workers, pool = max(1, shape.workers), shape.encoders
+    in_work = _PARCELS_PER_ACTOR * shape.actors + (_PARCELS_PER_ENCODER * pool.actors if pool else 0)
+    rounds_ahead = 2 + -(-in_work // workers)
+    keeper = ray.remote(num_cpus=0, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
+    helpers = Helpers(
+        ray.remote(num_cpus=0, label_selector=here)(_Gate).remote(rounds_ahead),
+        start_holders(plan, shape.actors, rounds_ahead * workers, here),
+        keeper(Keeper).remote(plan.cache, say) if plan.cache else None,
+        plan.cache,
+    )
 
-    source = _Orders(ray.put(plan), cursor, workers, gate, holders, min(16, max(4, pool.actors)))
+    source = _Orders(ray.put(plan), cursor, workers, helpers, min(16, max(2, shape.actors)))
     dataset = ray.data.read_datasource(source, override_num_blocks=1, num_cpus=0, label_selector=here)
     context = dataset.context
     context.target_max_block_size = 1  # or rows would be merged into blocks of 128 MB
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
     context.execution_no_progress_timeout_s = -1  # a long validation is no stall
-    dataset = dataset.map_batches(
-        Decode,
-        fn_constructor_args=(plan.without_shards(), holders),
-        batch_size=None,
-        batch_format="pyarrow",
-        zero_copy_batch=True,
-        num_cpus=pool.cpus_each,
-        compute=ray.data.ActorPoolStrategy(
-            size=pool.actors,
-            max_tasks_in_flight_per_actor=_PARCELS_PER_ACTOR,
-            max_concurrent_calls_per_actor=_PARCELS_PER_ACTOR,
-            enable_true_multi_threading=True,
-        ),
+    stage = {"batch_size": 1, "batch_format": "pyarrow", "zero_copy_batch": True, "num_cpus": shape.cpus_each}
+    threaded = ray.data.ActorPoolStrategy(
+        size=shape.actors,
+        max_tasks_in_flight_per_actor=_PARCELS_PER_ACTOR,
+        max_concurrent_calls_per_actor=_PARCELS_PER_ACTOR,
+        enable_true_multi_threading=True,
     )
-    return [Outlet(rank, one, gate, holders) for rank, one in enumerate(dataset.streaming_split(workers, equal=True))]
+    dataset = dataset.map_batches(
+        Decode, fn_constructor_args=(plan.without_shards(), helpers), compute=threaded, **stage
+    )
+    if pool:
+        stage |= {"num_gpus": pool.gpus} if pool.gpus else {}
+        stage |= {"accelerator_type": pool.accelerator_type} if pool.gpus and pool.accelerator_type else {}
+        plain = ray.data.ActorPoolStrategy(size=pool.actors, max_tasks_in_flight_per_actor=_PARCELS_PER_ENCODER)
+        arguments = (plan.without_shards(), helpers, bool(pool.gpus))
+        dataset = dataset.map_batches(Encode, fn_constructor_args=arguments, compute=plain, **stage)
+    return [Outlet(rank, one, helpers) for rank, one in enumerate(dataset.streaming_split(workers, equal=True))]
 
 
 def pack(address: tuple[int, int], parcel: Sequence[Turn]) -> pa.Table:
@@ -127,11 +148,9 @@ class _Gate:
 
 
 class _Orders(ray.data.Datasource):
-    def __init__(
-        self, plan: Any, cursor: Cursor, workers: int, gate: Any, holders: Sequence[Any], at_once: int
-    ) -> None:
+    def __init__(self, plan: Any, cursor: Cursor, workers: int, helpers: Helpers, index_tasks: int) -> None:
         super().__init__()
-        self._arguments = (plan, cursor, workers, gate, holders, at_once)
+        self._arguments = (plan, cursor, workers, helpers, index_tasks)
 
     def get_name(self) -> str:
         return "Schedule"
@@ -140,24 +159,43 @@ class _Orders(ray.data.Datasource):
         return None
 
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[Any]:
-        plan_reference, cursor, workers, gate, holders, at_once = self._arguments
+        plan_reference, cursor, workers, helpers, index_tasks = self._arguments
 
-        def orders() -> Iterator[pa.Table]:
+        def tables() -> Iterator[pa.Table]:
             plan, limit = ray.get(plan_reference), 0
-            schedule = schedule_of(plan, ClusterReader(plan, holders), at_once)
-            for number, parcels in enumerate(rounds(dealt(schedule, cursor, workers))):
-                if number >= limit and not (limit := ray.get(gate.admit.remote(number))):
+            reader = ClusterReader(plan, helpers.holders, index_tasks)
+            for number, parcels in enumerate(orders(plan, reader, helpers.cache(), cursor, workers)):
+                if number >= limit and not (limit := ray.get(helpers.gate.admit.remote(number))):
                     return
                 for rank, parcel in enumerate(parcels):
                     yield pack((number, rank), parcel)
 
-        return [ray.data.ReadTask(orders, BlockMetadata(None, None, None, None))]
+        return [ray.data.ReadTask(tables, BlockMetadata(None, None, None, None))]
 
 
 class Decode:
-    def __init__(self, plan: Plan, holders: Sequence[Any]) -> None:
-        self._decode = Decoder(ClusterReader(plan, holders), plan.settings.micro_batch_size)
+    def __init__(self, plan: Plan, helpers: Helpers) -> None:
+        self._decode = Decoder(plan, ClusterReader(plan, helpers.holders), helpers.cache())
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        if sys.platform == "linux":  # decoding runs ahead, so where cores are shared it gives way to a trainer
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        address, parcel = unpack(table)
+        return pack(address, self._decode(parcel))
+
+
+class Encode:
+    def __init__(self, plan: Plan, helpers: Helpers, on_gpu: bool) -> None:
+        import torch
+
+        from orchestrator.models.catalog import quiet_libraries
+        from orchestrator.stream.encode import Encoder
+
+        assert plan.family is not None
+        quiet_libraries()
+        device = torch.device("cuda", 0) if on_gpu and torch.cuda.is_available() else torch.device("cpu")
+        self._encoder = Encoder(plan.family, plan.precisions, device, helpers.cache())
 
     def __call__(self, table: pa.Table) -> pa.Table:
         address, parcel = unpack(table)
-        return pack(address, self._decode(parcel))
+        return pack(address, [self._encoder.completed(turn) for turn in parcel])

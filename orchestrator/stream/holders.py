@@ -1,5 +1,6 @@
 """A `Reader` that works through the cluster: holder actors keep held shards, and tasks index the others."""
 
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from orchestrator.errors import JobError, RunError
 from orchestrator.sources.base import Picture, Record, Shard
 from orchestrator.sources.reader import Reader
 from orchestrator.stream.plan import Plan
+from orchestrator.stream.turns import MAX_PARCEL_BYTES, MAX_PARCEL_IMAGES
 
 _FEW_SAMPLES = 4096  # starting a process for so few local files takes longer than reading their headers
 
@@ -18,8 +20,9 @@ _FEW_SAMPLES = 4096  # starting a process for so few local files takes longer th
 class _Holder:
     """It holds nothing that it cannot read again, so it may be killed at any time."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._reader = Reader(plan.data, plan.listing.origins, plan.largest_held)
+    def __init__(self, plan: Plan, parcels: int) -> None:
+        lead = (parcels * MAX_PARCEL_BYTES, parcels * MAX_PARCEL_IMAGES)
+        self._reader = Reader(plan.data, plan.listing.origins, plan.largest_held, lead)
 
     def hold(self, shard: Shard) -> None:
         self._reader.hold(shard)
@@ -35,18 +38,20 @@ def _index(plan: Plan, shard: Shard, earlier: Sequence[Record]) -> list[Record]:
     return Reader(plan.data, plan.listing.origins).index(shard, earlier)
 
 
-def start_holders(plan: Plan, actors: int, here: dict[str, str]) -> list[Any]:
+def start_holders(plan: Plan, actors: int, parcels_ahead: int, here: dict[str, str]) -> list[Any]:
     if plan.largest_held is None:
         return []
     holder = ray.remote(num_cpus=0, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
-    return [holder(_Holder).remote(plan.without_shards()) for _ in range(min(4, 1 + actors // 8))]
+    count = min(4, 1 + actors // 8)
+    return [holder(_Holder).remote(plan.without_shards(), -(-parcels_ahead // count)) for _ in range(count)]
 
 
 class ClusterReader(Reader):
-    def __init__(self, plan: Plan, holders: Sequence[Any]) -> None:
+    def __init__(self, plan: Plan, holders: Sequence[Any], tasks: int = 1) -> None:
         super().__init__(plan.data, plan.listing.origins)
         self._plan, self._holders = plan.without_shards(), holders
         self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=5)(_index)
+        self._task_slots = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
 
     def _holder(self, shard: Shard) -> int:
         return zlib.crc32(shard.name.encode(errors="replace")) % len(self._holders)
@@ -61,7 +66,8 @@ class ClusterReader(Reader):
         elif self._plan.listing.origins[shard.dataset].samples <= _FEW_SAMPLES:
             records = super().index(shard, earlier)
         else:
-            records = _result(self._task.remote(self._plan, shard, earlier))
+            with self._task_slots:
+                records = _result(self._task.remote(self._plan, shard, earlier))
         return records
 
     def read_all(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bytes | Exception]:

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, replace
 
 from orchestrator.job import Data
+from orchestrator.models.family import Family
 from orchestrator.schedule import Settings
 from orchestrator.sources.base import Shard
 from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
+from orchestrator.stream.cache.keeper import CacheSettings
+from orchestrator.stream.cache.policy import ENCODER_OF
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,17 @@ class Plan:
     index_folder: Location | None
     """Where shards' indexes are kept."""
     needs_captions: bool = False
+    family: Family | None = None
+    precisions: tuple[str, ...] = ("fp32",)
+    """Those that the encoders may run at."""
+    cache: CacheSettings | None = None
+    filling: bool = False
+    """Order only what the cache lacks, for no trainer."""
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of encoder output that each sample needs."""
+        return [kind for kind, encoder in ENCODER_OF.items() if self.family and encoder in self.family.encoders]
 
     @property
     def largest_held(self) -> Shard | None:

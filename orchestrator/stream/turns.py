@@ -4,9 +4,10 @@ In a *turn* each rank gets one micro-batch, or none when the step has run out. A
 travel as one *parcel* for each rank, because Ray Data moves only so many blocks a second.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.schedule import Cursor, MicroBatch, Schedule, Skip, Step
@@ -16,18 +17,32 @@ MAX_PARCEL_IMAGES = 512
 _RAMP = 32  # a parcel holds at most this fraction of the turns so far, so a trainer never waits for a long one
 
 
+class Entry(NamedTuple):
+    """One slot's latent moments or text embedding."""
+
+    key: bytes
+    data: bytes | None
+    """As safetensors. None until it is encoded."""
+    cacheable: bool = True
+
+
 @dataclass(frozen=True)
 class Batch:
     """A decoded micro-batch. Every list and array has one entry for each slot, padding included."""
 
     arrays: dict[str, Any]
-    """`weights` (0 for padding), and `image` and `control` as (slots, height, width, 3) uint8."""
+    """`weights` (0 for padding), and `image` and `control` as (slots, height, width, 3) uint8. There is no
+    `image` when every slot has its latents."""
     ids: Sequence[str | None]
     """None for padding."""
     captions: Sequence[str]
     size: tuple[int, int]
     """Width and height in pixels."""
+    entries: Mapping[str, Sequence[Entry | None]]
+    """`latents` and `text`, where the model has those encoders. None for padding."""
     skipped: Sequence[Skip] = ()
+    encoded: Counter[str] = field(default_factory=Counter)
+    """What the encoder pool encoded for it, by kind."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +83,13 @@ def _deal(step: Step | None, batches: Sequence[MicroBatch], workers: int) -> Ite
         ]
 
 
-def rounds(turns: Iterable[list[Turn]]) -> Iterator[list[list[Turn]]]:
-    """Each round's parcel for every rank."""
+def rounds(turns: Iterable[list[Turn]], text_bytes: int = 0) -> Iterator[list[list[Turn]]]:
+    """Each round's parcel for every rank. `text_bytes` is the size of an encoded caption."""
     pending: list[list[Turn]] = []
     size = images = 0
     for number, shares in enumerate(turns):
         pending.append(shares)
-        size += max(_bytes(turn.order) for turn in shares)
+        size += max(_bytes(turn.order, text_bytes) for turn in shares)
         images += max(len(turn.order.visits) if turn.order else 0 for turn in shares)
         if len(pending) > number // _RAMP or size >= MAX_PARCEL_BYTES or images >= MAX_PARCEL_IMAGES:
             yield [list(parcel) for parcel in zip(*pending, strict=True)]
@@ -83,9 +98,10 @@ def rounds(turns: Iterable[list[Turn]]) -> Iterator[list[list[Turn]]]:
         yield [list(parcel) for parcel in zip(*pending, strict=True)]
 
 
-def _bytes(order: MicroBatch | None) -> int:
-    """What an actor holds for a micro-batch: the encoded files and their pixels."""
+def _bytes(order: MicroBatch | None, text_bytes: int) -> int:
+    """What an actor holds for a micro-batch: the files, their pixels and the captions' embeddings."""
     if order is None:
         return 0
     pixels = 3 * order.bucket.width * order.bucket.height
-    return sum(pixels + picture.size for visit in order.visits for picture in visit.sample.images.values())
+    pictures = [picture for visit in order.visits for picture in visit.sample.images.values()]
+    return sum(pixels + picture.size for picture in pictures) + text_bytes * len(order.visits)

@@ -23,6 +23,7 @@ class Tally:
     samples_per_second: float = 0.0
     precision: str | None = None
     eager_reason: str | None = None
+    encoders_in_workers: bool = False
 
 
 def summarise(tally: Tally, job: Job, shape: Shape, startup: float, wall: float) -> dict[str, Any]:
@@ -42,6 +43,7 @@ def summarise(tally: Tally, job: Job, shape: Shape, startup: float, wall: float)
         "skipped": tally.skipped,
         "restarts": counts.get("restarts", 0),
         "images_encoded": counts.get("images_encoded", 0),
+        "captions_encoded": counts.get("captions_encoded", 0),
         "graphed_share": graphed_share,
         "samples_per_second": round(tally.samples_per_second, 3),
         "seconds": {phase: round(value, 3) for phase, value in seconds.items()},
@@ -50,6 +52,7 @@ def summarise(tally: Tally, job: Job, shape: Shape, startup: float, wall: float)
         "advice": advice,
         "workers": shape.workers,
         "actors": shape.actors,
+        "encoders_in_workers": tally.encoders_in_workers,
         "precision": tally.precision,
         "eager_reason": tally.eager_reason,
     }
@@ -74,8 +77,14 @@ def diagnose(
         return "compute", "The GPU is busy. To go faster, raise resources.workers."
     more_cpus = -(-shape.actors // max(0.1, 1 - share) // shape.workers)
     return name, {
-        "input": f"Workers waited for data {share:.0%} of the time. Raise resources.cpus_per_worker to {more_cpus:g}.",
-        "encode": f"The frozen encoders took {share:.0%} of the time. Lower data.resolution to shorten that.",
+        "input": f"Workers waited for data {share:.0%} of the time. Raise resources.cpus_per_worker to {more_cpus:g}"
+        + (", or resources.encoders.actors." if shape.encoders else "."),
+        "encode": f"The frozen encoders took {share:.0%} of the time. "
+        + (
+            "What they encoded is free once cached; to move the rest off the workers, set resources.encoders."
+            if job.cache.enabled
+            else "Set cache.enabled=true, or move them off the workers with resources.encoders."
+        ),
         "sync": f"Exchanging gradients and waiting for other workers took {share:.0%} of the time. "
         "Raise train.batch_size, to a multiple of resources.workers times train.micro_batch_size.",
         "checkpoint": f"Checkpoints and the export took {share:.0%} of the time. Raise train.checkpoint_every.",

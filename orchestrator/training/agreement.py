@@ -1,5 +1,6 @@
 """What the ranks tell each other once a step, in one small collective on the CPU."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from orchestrator.errors import JobError, RunError
@@ -7,7 +8,16 @@ from orchestrator.schedule import Skip
 from orchestrator.stream.turns import Turn
 from orchestrator.training.team import Team
 
-_NUMBERS = ("samples", "unreadable", "micro_batches", "graphed", "stop", "checkpoint")
+_NUMBERS = (
+    "samples",
+    "unreadable",
+    "micro_batches",
+    "graphed",
+    "images_encoded",
+    "captions_encoded",
+    "stop",
+    "checkpoint",
+)
 
 
 @dataclass
@@ -18,6 +28,8 @@ class Share:
     unreadable: int = 0
     micro_batches: int = 0
     graphed: int = 0
+    images_encoded: int = 0
+    captions_encoded: int = 0
     stop: int = 0
     """Ranks that were asked to stop."""
     checkpoint: int = 0
@@ -37,6 +49,11 @@ class Share:
             self.samples += len(ids)
             self.unreadable += len(turn.batch.skipped)
             self.skipped += turn.batch.skipped
+            self.note_encoded(turn.batch.encoded)
+
+    def note_encoded(self, encoded: Counter[str]) -> None:
+        self.images_encoded += encoded["latents"]
+        self.captions_encoded += encoded["text"]
 
 
 def combined(team: Team, own: Share, with_ids: bool) -> Share:

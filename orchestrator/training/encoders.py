@@ -1,39 +1,50 @@
-"""The frozen encoders: a micro-batch's pixels and tokens to what the denoiser takes."""
+"""A micro-batch to the denoiser's inputs: what came from the cache or the pool, and the rest encoded here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from orchestrator.models.family import Family
-from orchestrator.training.precision import Precision
+from orchestrator.stream.encode import Encoder, Row, missing, to_floats
+from orchestrator.stream.turns import Turn
 
-_TOKENS = ("input_ids", "attention_mask")
+
+def stacked(rows: Mapping[int, Row], slots: int, device: torch.device | None = None) -> Row:
+    """Rows as one tensor for each name, with zeros in the other slots."""
+    result = {}
+    for name, example in next(iter(rows.values())).items():
+        zeros = torch.zeros_like(example, device=device) if len(rows) < slots else example
+        column = [rows[slot][name] if slot in rows else zeros for slot in range(slots)]
+        result[name] = torch.stack([one.to(device, non_blocking=True) for one in column])
+    return result
 
 
 class Encoders:
-    def __init__(self, family: Family, precision: Precision) -> None:
-        self._family, self._precision = family, precision
-        self._loaded: dict[str, nn.Module] = {}
-
-    def get(self, name: str) -> nn.Module:
-        if name not in self._loaded:
-            encoder = self._family.load_encoder(name, self._precision.dtype)
-            self._loaded[name] = encoder.requires_grad_(False).eval().to(self._precision.device)
-        return self._loaded[name]
-
-    def all(self) -> dict[str, nn.Module]:
-        return {name: self.get(name) for name in self._family.encoders}
+    def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
+        """`dtype` is the denoiser's. Text gets it whatever encoded it, so that a bucket has one graph."""
+        self.encoder, self._family, self._dtype = encoder, encoder.family, dtype
 
     @torch.no_grad()
-    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        family = self._family
-        encoded = (inputs["image"].permute(0, 3, 1, 2).float() / 127.5 - 1).contiguous()
-        if "vae" in family.encoders:
-            encoded = family.encode_images(self.get("vae"), encoded)
-        result = {name: inputs[name] for name in ("weights", "noise", "quantiles")}
-        result["clean"] = family.latents(encoded, inputs.get("latent_noise"))
-        if family.captioned:
-            tokens = {name: inputs[name] for name in _TOKENS if name in inputs}
-            result |= family.encode_captions(self.get("text_encoder"), tokens)
-        return result
+    def __call__(self, turn: Turn) -> dict[str, Tensor]:
+        batch, inputs, outputs = turn.batch, turn.inputs, dict[str, Tensor]()
+        assert batch is not None
+        self.encoder.tick()
+        for kind, entries in batch.entries.items():
+            known = {name.partition(".")[2]: one for name, one in inputs.items() if name.startswith(f"{kind}.")}
+            if missing(entries):
+                rows = {slot: {name: one[slot] for name, one in known.items()} for slot in range(len(entries)) if known}
+                known = stacked(rows | self.encoder.rows(kind, batch, inputs), len(entries), self.encoder.device)
+            outputs |= known
+        encoded = outputs.pop("moments") if "moments" in outputs else to_floats(inputs["image"])
+        result = {name: one.to(self._dtype) if one.is_floating_point() else one for name, one in outputs.items()}
+        result["clean"] = self._family.latents(encoded, inputs.get("latent_noise"))
+        return result | {name: inputs[name] for name in ("weights", "noise", "quantiles")}
+
+    @contextmanager
+    def borrowed(self) -> Iterator[dict[str, nn.Module]]:
+        """All encoders on the device, for sampling. Those that were not there leave again."""
+        visitors = [name for name in self._family.encoders if name not in self.encoder.on_device]
+        yield {name: self.encoder.module(name) for name in self._family.encoders}
+        for name in visitors:
+            self.encoder.park(name)

@@ -4,13 +4,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from orchestrator.models.family import Family
 from orchestrator.schedule.chance import seed_for
 from orchestrator.stream.ahead import Ahead
+from orchestrator.stream.encode import missing
 from orchestrator.stream.turns import Batch, Turn
+from orchestrator.training.encoders import stacked
 
 _TURNS_AHEAD = 3
 
@@ -39,7 +42,12 @@ class Feed(Iterator[Turn]):
             return turn, None
         pinned = self._copies is not None and turn.step is not None  # the held-out samples wait on the host
         inputs = {name: self._tensor(array, pinned) for name, array in turn.batch.arrays.items()}
-        inputs |= self._drawn(turn, turn.batch) | self._family.tokenize(turn.batch.captions)
+        inputs |= self._drawn(turn, turn.batch)
+        for kind, entries in turn.batch.entries.items():
+            if rows := {slot: safetensors.torch.load(one.data) for slot, one in enumerate(entries) if one and one.data}:
+                inputs |= {f"{kind}.{name}": tensor for name, tensor in stacked(rows, len(entries)).items()}
+        if missing(turn.batch.entries.get("text", ())):
+            inputs |= self._family.tokenize(turn.batch.captions)
         turn = replace(turn, batch=replace(turn.batch, arrays={}))  # lets go of the object store's memory
         if self._copies is None or not pinned:
             return replace(turn, inputs=inputs), None

@@ -12,9 +12,10 @@ from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
 from orchestrator.runfolder import Checkpoint, Journal, RunFolder
 from orchestrator.runfolder.journal import Line, read_lines
-from orchestrator.schedule import Skip
+from orchestrator.schedule import Skip, Step
 from orchestrator.telemetry.clock import PHASES, Lap
 from orchestrator.telemetry.progress import Progress
+from orchestrator.training.agreement import Share
 from orchestrator.training.loop import Trained
 from orchestrator.training.team import Team
 
@@ -53,20 +54,15 @@ class Ledger:
         """Over the steps after the first few, without validation and checkpoints."""
         return self._steady_samples / self._steady_seconds if self._steady_seconds else self._rate
 
-    def count(self, trained: Trained, images_encoded: int) -> None:
-        """What is known as soon as a step is queued."""
-        share = trained.share
-        self.counts.update(
-            samples=share.samples,
-            micro_batches=share.micro_batches,
-            graphed=share.graphed,
-            images_encoded=images_encoded,
-        )
-        self.counts.update(unreadable=share.unreadable, indexed=trained.step.indexed)
-        self.counts.update(unindexed=len(trained.step.skipped))
-        self.skip([*trained.step.skipped, *share.skipped])
+    def count(self, share: Share, step: Step | None = None) -> None:
+        """What is known as soon as a step is queued. Without a step, the share is the holdout's."""
+        self.counts.update(images_encoded=share.images_encoded, captions_encoded=share.captions_encoded)
+        if step:
+            self.counts.update(samples=share.samples, micro_batches=share.micro_batches, graphed=share.graphed)
+            self.counts.update(unreadable=share.unreadable, indexed=step.indexed, unindexed=len(step.skipped))
+        self._skip([*(step.skipped if step else ()), *share.skipped])
 
-    def skip(self, skips: Iterable[Skip]) -> None:
+    def _skip(self, skips: Iterable[Skip]) -> None:
         for skip in skips if self._journals else ():
             if skip.id not in self.skipped:
                 self.skipped[skip.id] = skip.reason

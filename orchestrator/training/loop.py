@@ -11,7 +11,6 @@ from orchestrator.schedule.chance import seed_for
 from orchestrator.stream.turns import Turn
 from orchestrator.telemetry.clock import Clock, Lap
 from orchestrator.training.agreement import Share
-from orchestrator.training.encoders import Encoders
 from orchestrator.training.stepper import Stepper, learning_rate
 
 
@@ -27,7 +26,7 @@ class Trained(NamedTuple):
 
 def train_steps(
     turns: Iterator[Turn],
-    encode: Encoders,
+    encode: Callable[[Turn], dict[str, Tensor]],
     stepper: Stepper,
     agree: Callable[[Share], Share],
     train: Train,
@@ -39,7 +38,7 @@ def train_steps(
         share.note(turn)
         if turn.step and turn.batch and any(turn.batch.ids):
             clock.switch("encode")
-            inputs = encode(turn.inputs)
+            inputs = encode(turn)
             clock.switch("compute")
             share.micro_batches += 1
             share.graphed += stepper.accumulate(

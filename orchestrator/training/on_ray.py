@@ -8,7 +8,6 @@ import datetime
 import os
 import socket
 import uuid
-from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +18,13 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from orchestrator.cluster.mailbox import Postman
+from orchestrator.cluster.mailbox import Postman, messenger
 from orchestrator.cluster.sizing import Shape
 from orchestrator.errors import JobError, RunError
-from orchestrator.stream.turns import Turn
 from orchestrator.training.assignment import Assignment
 
 if TYPE_CHECKING:
+    from orchestrator.stream.graph import Outlet
     from orchestrator.training.team import Team
 
 _COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)  # above any download, export or retried outage on one rank
@@ -56,7 +55,10 @@ def fit(assignment: Assignment, shape: Shape, mailbox: Any, scratch: str) -> Non
         lambda: _run_rank(ray.get(reference), shape, mailbox),
         backend_config=_Config(),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=shape.workers, use_gpu=bool(shape.gpus_each), resources_per_worker=resources
+            num_workers=shape.workers,
+            use_gpu=bool(shape.gpus_each),
+            resources_per_worker=resources,
+            accelerator_type=assignment.job.resources.accelerator_type if shape.gpus_each else None,
         ),
         run_config=ray.train.RunConfig(name=f"orchestrator-{uuid.uuid4().hex[:8]}", storage_path=scratch),
     ).fit()
@@ -74,29 +76,29 @@ def _run_rank(assignment: Assignment, shape: Shape, mailbox: Any) -> None:
                     f"A worker on {socket.gethostname()} cannot see the output {assignment.folder}. "
                     "On several nodes, put the output in object storage or on a shared file system."
                 )
-            turns, address, listener = _meet(assignment, shape, rank)
+            outlet, address, listener = _meet(assignment, shape, rank, mailbox)
+            turns = outlet.turns()
             team = _join(context, shape, address, listener)
 
             from orchestrator.training.worker import work
 
-            work(assignment, turns, team, line)
+            work(assignment, turns, outlet.helpers.cache(), team, line)
         except (JobError, RunError) as fault:
             line.send("fault", fault)
             raise
 
 
-def _meet(assignment: Assignment, shape: Shape, rank: int) -> tuple[Iterator[Turn], tuple[str, int], Any]:
-    """Start the stream, and learn where rank 0 listens."""
-    from orchestrator.stream.graph import Pool, open_stream
+def _meet(assignment: Assignment, shape: Shape, rank: int, mailbox: Any) -> tuple["Outlet", tuple[str, int], Any]:
+    """Open the stream, and learn where rank 0 listens."""
+    from orchestrator.stream.graph import open_stream
 
     shared = listener = None
     if rank == 0:
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        pool = Pool(shape.actors, shape.cpus_each)
-        shared = open_stream(assignment.plan, assignment.cursor, shape.workers, pool), listener.getsockname()[:2]
+        shared = open_stream(assignment.plan, assignment.cursor, shape, messenger(mailbox)), listener.getsockname()[:2]
     outlets, address = broadcast_from_rank_zero(shared) if shape.workers > 1 else shared  # type: ignore[misc]
-    return outlets[rank].turns(), address, listener
+    return outlets[rank], address, listener
 
 
 def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket.socket | None) -> "Team":

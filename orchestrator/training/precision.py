@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from orchestrator.errors import JobError
+from orchestrator.stream.encode import DTYPES
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _GROWTH_INTERVAL = 2000
 
 
@@ -29,7 +29,7 @@ class Precision:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.name]
+        return DTYPES[self.name]
 
     def autocast(self) -> AbstractContextManager[Any]:
         # A cached cast would be recorded once in a CUDA graph, and then never follow its weight.

@@ -10,20 +10,22 @@ from orchestrator.job import Job
 from orchestrator.models import pictures
 from orchestrator.models.family import Family
 from orchestrator.schedule.chance import seed_for
-from orchestrator.stream.turns import Turn
 from orchestrator.training.encoders import Encoders
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
 
 _GOLDEN = (5**0.5 - 1) / 2
 
+HeldOut = Sequence[tuple[int, dict[str, torch.Tensor]]]
+"""This rank's held-out micro-batches: each one's position, and the denoiser's inputs."""
+
 
 class Validator:
     def __init__(
-        self, job: Job, family: Family, held_out: Sequence[Turn], encoders: Encoders, stepper: Stepper, team: Team
+        self, job: Job, family: Family, held_out: HeldOut, encoders: Encoders, stepper: Stepper, team: Team
     ) -> None:
         self._job, self._family, self._encoders, self._stepper, self._team = job, family, encoders, stepper, team
-        self._held_out = [turn for turn in held_out if turn.batch and any(turn.batch.ids)]
+        self._held_out = held_out
         settings = job.validation
         prompts = settings.prompts if family.captioned else [""]
         prompts = [prompt for prompt in prompts for _ in range(int(settings.images))]
@@ -35,14 +37,12 @@ class Validator:
             return None
         total = weight = 0.0
         with self._evaluating():
-            for turn in self._held_out:
-                inputs = {name: tensor.to(self._team.device) for name, tensor in turn.inputs.items()}
+            for position, on_host in self._held_out:
+                inputs = {name: tensor.to(self._team.device) for name, tensor in on_host.items()}
                 # Steps of the golden ratio cover the timesteps evenly, however few samples there are.
-                slots = torch.arange(len(inputs["weights"]), dtype=torch.float64) + turn.position * len(
-                    inputs["weights"]
-                )
+                slots = torch.arange(len(inputs["weights"]), dtype=torch.float64) + position * len(inputs["weights"])
                 inputs["quantiles"] = ((slots + 1) * _GOLDEN % 1).float().to(self._team.device)
-                total += self._stepper.loss_sum(self._encoders(inputs)).item()
+                total += self._stepper.loss_sum(inputs).item()
                 weight += inputs["weights"].sum().item()
         total, weight = self._team.totals([total, weight])
         return total / weight if weight else None
@@ -52,8 +52,8 @@ class Validator:
             return None
         team, settings, own = self._team, self._job.validation, []
         if wanted := self._wanted[team.rank :: team.size]:
-            with self._evaluating(), self._stepper.precision.autocast():
-                pipeline = self._family.pipeline(self._stepper.denoiser, self._encoders.all())
+            with self._evaluating(), self._encoders.borrowed() as encoders, self._stepper.precision.autocast():
+                pipeline = self._family.pipeline(self._stepper.denoiser, encoders)
                 side = self._job.data.resolutions[0]
                 own = pictures.generate(
                     self._family, pipeline, wanted, side, settings.inference_steps, settings.guidance_scale

@@ -3,7 +3,8 @@
 import io
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 
 import torch
 from PIL import Image
@@ -13,6 +14,8 @@ from orchestrator.models import denoisers, pictures
 from orchestrator.runfolder import Checkpoint
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule.chance import seed_for
+from orchestrator.stream.cache.client import Cache
+from orchestrator.stream.encode import Encoder
 from orchestrator.stream.turns import Turn
 from orchestrator.telemetry.clock import Clock
 from orchestrator.telemetry.summary import Tally
@@ -26,7 +29,7 @@ from orchestrator.training.loop import Trained, train_steps
 from orchestrator.training.precision import Precision
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
-from orchestrator.training.validation import Validator
+from orchestrator.training.validation import HeldOut, Validator
 
 _ACTIVITIES = {
     "startup": "waiting for the first window's index and images",
@@ -37,11 +40,11 @@ _ACTIVITIES = {
 }
 
 
-def work(assignment: Assignment, turns: Iterable[Turn], team: Team, line: Line) -> None:
+def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, team: Team, line: Line) -> None:
     """Train to the end, or until asked to stop. Rank 0 sends a `tally` however it ends."""
     try:
         with closing(Feed(turns, assignment.family, assignment.job.train.seed, team.device)) as feed:
-            _Worker(assignment, team, line).run(feed)
+            _Worker(assignment, cache, team, line).run(feed)
     except torch.OutOfMemoryError:
         train = assignment.job.train
         remedies = ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
@@ -52,7 +55,7 @@ def work(assignment: Assignment, turns: Iterable[Turn], team: Team, line: Line) 
 
 
 class _Worker:
-    def __init__(self, assignment: Assignment, team: Team, line: Line) -> None:
+    def __init__(self, assignment: Assignment, cache: Cache | None, team: Team, line: Line) -> None:
         self.assignment, self.team, self.line = assignment, team, line
         self.job, self.family, self.folder = job, family, folder = assignment.job, assignment.family, assignment.folder
         precision = Precision.choose(job.train.precision, team.device)
@@ -60,8 +63,11 @@ class _Worker:
         self.stepper = Stepper(family, denoiser, job.train, precision, team, lambda text: line.send("say", text))
         if assignment.checkpoint:
             state.restore(self.stepper, folder.checkpoints, assignment.checkpoint)
-        self.encoders = Encoders(family, precision)
-        self.encoders.all()
+        self.encoder = Encoder(family, assignment.plan.precisions, team.device, cache)
+        self.encoders = Encoders(self.encoder, precision.dtype)
+        if cache and team.rank == 0 and folder.location.is_local:
+            # A checkpoint has the weights and two moments; one more is written before the oldest goes, then the export.
+            cache.keeper.leave_room(self.stepper.sums.nbytes * (3 * (job.train.keep_checkpoints + 1) + 2))
         self.saver = state.Saver(self.stepper, folder.checkpoints, job.train.keep_checkpoints)
         self.ledger = Ledger(job, folder, assignment.checkpoint, team, line.send)
         self.cursor = assignment.cursor
@@ -80,8 +86,10 @@ class _Worker:
                 if finished and self.team.rank == 0:
                     self._export()
                 self.saver.wait()
+                self.encoder.flush()
             self.ledger.time(self.clock.lap())
-            seconds = self.team.totals(list(self.ledger.seconds.values()))
+            *seconds, holding = self.team.totals([*self.ledger.seconds.values(), self.encoder.has_encoded])
+            tally.encoders_in_workers = holding > 0
             self.ledger.seconds = {
                 name: one / self.team.size for name, one in zip(self.ledger.seconds, seconds, strict=True)
             }
@@ -97,6 +105,8 @@ class _Worker:
             if self.team.rank == 0:
                 self.line.send("tally", tally)
             try:
+                if self.encoder.cache and self.team.rank == 0:
+                    self.encoder.cache.keeper.close()
                 self.saver.wait()
             finally:
                 self.ledger.close()
@@ -121,7 +131,7 @@ class _Worker:
             self._settle()
             step, share = trained.step, trained.share
             self.unsettled, self.cursor = trained, step.after
-            self.ledger.count(trained, share.samples if "vae" in self.family.encoders else 0)
+            self.ledger.count(share, step)
             if step.last or (every and step.number % every == 0):
                 self._settle(validate=True)
             if step.last or share.stop or share.checkpoint or step.number % train.checkpoint_every == 0:
@@ -130,21 +140,26 @@ class _Worker:
             if step.last or share.stop:
                 return step.last
 
-    def _held_out(self, feed: Iterator[Turn]) -> list[Turn]:
-        turns, own = [], Share()
+    def _held_out(self, feed: Iterator[Turn]) -> HeldOut:
+        """Encoded once, and kept on the host."""
+        batches, own = [], Share()
         for turn in feed:
             own.note(turn)
-            turns.append(turn)
+            if turn.batch and any(turn.batch.ids):
+                on_device = replace(turn, inputs={name: one.to(self.team.device) for name, one in turn.inputs.items()})
+                batches.append((turn.position, {name: one.cpu() for name, one in self.encoders(on_device).items()}))
             if turn.closes:
                 break
-        everyone = agreement.combined(self.team, own, with_ids=False)
+        everyone = self._agree(own)
         if everyone.fault:
             raise everyone.fault
-        self.ledger.skip(everyone.skipped)
-        return turns
+        self.ledger.count(everyone)
+        return batches
 
     def _agree(self, own: Share) -> Share:
         own.stop, own.waited = self.line.stop_requested, self.ledger.waited
+        own.note_encoded(self.encoder.encoded)
+        self.encoder.encoded.clear()
         if self.team.rank == 0:
             own.checkpoint = time.monotonic() - self.saved_at > 60 * self.job.train.checkpoint_minutes
             own.fault = own.fault or self.ledger.too_many_skips()
@@ -155,7 +170,14 @@ class _Worker:
     def _settle(self, validate: bool = False) -> None:
         trained, self.unsettled = self.unsettled, None
         if trained:
-            line = self.ledger.settle(trained, self.stepper.scale.active)
+            try:
+                line = self.ledger.settle(trained, self.stepper.scale.active)
+            except RunError:  # all ranks found the step not finite, and an encoder on one of them may know why
+                with suppress(RunError):
+                    self.encoder.flush()
+                if faults := [fault for fault in self.team.gather(self.encoder.fault) if fault]:
+                    raise faults[0] from None
+                raise
             if validate and (loss := self._validate()) is not None:
                 line["validation_loss"] = loss
             self.ledger.write(line)

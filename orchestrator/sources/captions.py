@@ -1,0 +1,46 @@
+"""A sample's captions as the job wants them: with a prefix, a trigger word, and a few orders of their tags."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from orchestrator.job import DataSet
+
+_PLACEHOLDER = "[trigger]"
+
+
+def variants(written: Sequence[str], options: DataSet) -> tuple[str, ...]:
+    """Every caption that a visit may draw. They do not depend on the seed, so all runs share their cache entries."""
+    if not written and options.default_caption is not None:
+        written = [options.default_caption]
+    if not written and (options.caption_prefix or options.trigger_word):
+        written = [""]
+    prefix = options.caption_prefix
+    prefix += " " if prefix and not prefix[-1].isspace() else ""
+    orders = range(options.shuffle_variants if options.shuffle_tags else 1)
+    return tuple(
+        _triggered((prefix + _shuffled(caption, options.keep_tags, order)).strip(), options.trigger_word)
+        for caption in written
+        for order in orders
+    )
+
+
+def _shuffled(caption: str, keep: int, order: int) -> str:
+    """Order 0 is the caption as written."""
+    tags = [tag.strip() for tag in caption.split(",") if tag.strip()] if order else []
+    if len(tags) - keep < 2:
+        return caption
+
+    def rank(tag: str) -> bytes:
+        return hashlib.blake2b(ascii((caption, order, tag)).encode(), digest_size=8).digest()
+
+    return ", ".join(tags[:keep] + sorted(tags[keep:], key=rank))
+
+
+def _triggered(caption: str, word: str | None) -> str:
+    if not word:
+        return caption
+    caption = caption.replace(_PLACEHOLDER, word)
+    if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", caption):
+        return caption
+    return f"{word}, {caption}" if caption else word

@@ -1,0 +1,1 @@
+"""The cache of encoder outputs. Losing any part of it costs only time."""

@@ -1,0 +1,100 @@
+"""What a run reads from the cache and adds to it, decided before it starts."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from orchestrator.errors import Outage
+from orchestrator.job import Job
+from orchestrator.models.family import Family
+from orchestrator.sources.listing import Listing
+from orchestrator.storage import Location
+from orchestrator.stream.cache import keys, segments
+from orchestrator.stream.cache.keeper import DISK_RESERVE, CacheSettings, free_bytes
+from orchestrator.text import size
+
+ENCODER_OF = {"latents": "vae", "text": "text_encoder"}
+
+
+def precisions(job: Job, on_gpu: bool) -> tuple[str, ...]:
+    """The encoder precisions that a run accepts. An encoder takes the first that its device has.
+
+    fp16 is never chosen unasked, because VAEs overflow in it.
+    """
+    if job.model.encoder_precision != "auto":
+        return (job.model.encoder_precision,)
+    if job.train.precision == "auto" and on_gpu:
+        return ("bf16", "fp32")
+    return ("bf16",) if job.train.precision == "bf16" else ("fp32",)
+
+
+def shelves(family: Family, accepted: Sequence[str]) -> dict[str, dict[str, str]]:
+    found = {}
+    for kind, encoder in ENCODER_OF.items():
+        if encoder in family.encoders:
+            mark = keys.digest(segments.FORMAT_VERSION, family.title, family.encoder_identity(encoder)).hex()[:16]
+            found[kind] = {precision: f"{kind}/{precision}-{mark}" for precision in accepted}
+    return found
+
+
+def folder_of(job: Job) -> Location:
+    assert job.cache.path is not None, "the job is not resolved"
+    return Location.parse(job.cache.path, patience=min(5, job.data.outage_seconds))  # encoding again is quicker
+
+
+def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict[str, int]:
+    """The bytes that the run's entries would take, at most, if each sample has one caption."""
+    data, width = job.data, 4 if precision == "fp32" else 2
+    samples = sum(origin.samples for origin in listing.origins)
+    visits = max(samples, _visits(job, listing))
+    values = sum(2 * math.prod(family.latent_shape(side, side)) for side in data.resolutions) / len(data.resolutions)
+    variants = len(data.resolutions) * (data.crop_variants if data.crop == "random" else 1) * (1 + data.flip)
+    captions = 1 + sum(
+        1 + (origin.samples - origin.uncaptioned) * (options.shuffle_variants if options.shuffle_tags else 1)
+        if origin.captioned is not False
+        else 1
+        for options, origin in zip(data.sets, listing.origins, strict=True)
+    )
+    return {
+        "latents": int(min(visits, samples * variants) * values * width),
+        "text": min(visits, captions) * family.text_values * width,
+    }
+
+
+def choose(
+    job: Job, family: Family, listing: Listing, accepted: Sequence[str], say: Callable[[str], None]
+) -> CacheSettings | None:
+    if not (job.cache.enabled and family.encoders):
+        return None
+    folder, own, limit = folder_of(job), shelves(family, accepted), int(job.cache.max_gb * 10**9)
+    if job.cache.write == "never" or (job.cache.write == "auto" and _is_one_pass(job, listing)):
+        why = "as cache.write is never" if job.cache.write == "never" else "as this run sees each sample once"
+        say(f"Cache: reading {folder}, and adding nothing, {why}")
+        return CacheSettings(folder, own, frozenset(), limit)
+
+    try:
+        stored, free = segments.listed(folder), free_bytes(folder)
+    except (OSError, Outage):  # the keeper meets the same fault, and says so
+        stored, free = [], limit + DISK_RESERVE
+    mine = {shelf for by_precision in own.values() for shelf in by_precision.values()}
+    held = sum(segment.size for segment in stored if segment.shelf in mine)  # these may well be this run's entries
+    room = max(0, held + min(limit - sum(segment.size for segment in stored), free - DISK_RESERVE))
+    needs = forecast(job, family, listing, accepted[0])
+    expected = f"Cache: up to {size(needs['latents'])} of latents and {size(needs['text'])} of text in {folder}"
+    if sum(needs.values()) <= room:
+        say(expected)
+        return CacheSettings(folder, own, frozenset(own), limit)
+    extent = "the latents alone" if needs["latents"] <= room else "the latents alone, as far as they fit"
+    say(f"{expected}. With room for {size(room)}, it caches {extent}. Raise cache.max_gb or move cache.path for more.")
+    return CacheSettings(folder, own, frozenset(["latents"]), limit)
+
+
+def _visits(job: Job, listing: Listing) -> int:
+    if job.train.steps:
+        return job.train.steps * job.train.batch_size
+    return (job.train.epochs or 1) * sum(shard.samples * shard.repeats for shard in listing.shards)
+
+
+def _is_one_pass(job: Job, listing: Listing) -> bool:
+    if any(shard.repeats > 1 for shard in listing.shards):
+        return False
+    return job.train.epochs == 1 or _visits(job, listing) <= sum(one.samples for one in listing.origins)

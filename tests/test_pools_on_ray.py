@@ -1,0 +1,69 @@
+"""Holders, index tasks, the cache's keeper and the encoder pool, on one shared Ray with an S3 server."""
+
+import pytest
+import ray
+
+import orchestrator
+from benchmarks import datasets_on_disk
+from orchestrator.cluster.connection import embedded
+from orchestrator.cluster.sizing import Shape
+from orchestrator.run.inspection import plan_for
+from orchestrator.schedule import Cursor
+from orchestrator.storage import Location
+from orchestrator.stream.cache import segments
+from orchestrator.stream.graph import open_stream
+from orchestrator.stream.local import local_stream
+from tests.helpers import assert_within_rounding, command_here, job_for, train_here, write
+
+VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", "train.epochs=3")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(s3_server):
+    with embedded(num_cpus=2, num_gpus=0):
+        yield
+
+
+def test_an_encoder_pool_feeds_two_workers_with_everything_on_s3(s3, sd, photos, tmp_path):
+    reference = train_here(job_for(sd, photos, tmp_path / "off", *VARIED, "cache.enabled=false"))
+    pool = ("resources.encoders={actors: 1, gpus: 0}", "resources.workers=2")
+    job = job_for(sd, s3.upload(photos, "photos"), "s3://bucket/runs/pool", *VARIED, *pool)
+    run = orchestrator.train(job, quiet=True)
+    assert_within_rounding(run, reference)
+    assert run.summary["encoders_in_workers"] is False and reference.summary["encoders_in_workers"] is True
+    stored = segments.listed(Location.parse("s3://bucket/runs/.orchestrator-cache"))
+    assert run.summary["images_encoded"] == sum(one.entries for one in stored if one.shelf.startswith("latents")) <= 46
+
+    warm = train_here(job.replace({"output": "s3://bucket/runs/warm", "resources.workers": 1}))
+    assert_within_rounding(warm, reference)
+    assert (warm.summary["images_encoded"], warm.summary["encoders_in_workers"]) == (0, False)
+
+
+def test_the_cache_command_leaves_nothing_for_training_to_encode(sd, tmp_path, capsys):
+    items = [*datasets_on_disk.photographs(10, [(48, 32)]), (b"broken", "")]
+    data = datasets_on_disk.parquet(tmp_path / "data", items, 3)
+    job = job_for(sd, data, tmp_path / "runs/a", *VARIED)
+    assert command_here("cache", write(tmp_path / "job.yaml", job.model_dump_json())) == 0
+    said = capsys.readouterr().out
+    assert "Skipped 000006.parquet:4: not an image" in said and "The cache is ready" in said
+    assert not (tmp_path / "runs/a").exists()
+    summary = train_here(job).summary
+    assert (summary["images_encoded"], summary["captions_encoded"]) == (0, 0)
+
+
+def test_mixed_formats_stream_alike_through_tasks_and_a_holder_that_is_killed(s3, tmp_path):
+    items = datasets_on_disk.photographs(50, [(48, 32), (32, 32)])
+    tars = s3.upload(datasets_on_disk.tars(tmp_path / "tars", items * 20, 100), "tars")
+    loose = datasets_on_disk.folder(tmp_path / "loose", items * 84)  # enough to be indexed by tasks
+    options = [f"data.path=[{tars}, {loose}]", "data.resolution=16", "data.window_samples=1000", "train.steps=300"]
+    plan = plan_for("unused", options)
+    (outlet,) = open_stream(plan, Cursor(), Shape(1, 0, 1, 1))
+    seen = set()
+    for number, (got, expected) in enumerate(zip(outlet.turns(), local_stream(plan, Cursor()), strict=True)):
+        if number == 20:
+            ray.kill(outlet.helpers.holders[0], no_restart=False)
+        if expected.batch:
+            assert (got.batch.ids, got.batch.captions) == (expected.batch.ids, expected.batch.captions)
+            assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
+            seen.update(name.partition("/")[0] for name in got.batch.ids if name)
+    assert seen == {"tars", "loose"}
