@@ -27,7 +27,7 @@ def _rate(lines: list[dict], *epochs: int) -> float:
 def run(scratch: Path) -> Iterator[Figure]:
     cuda = torch.cuda.is_available()
     model = apart(models.stable_diffusion, scratch / "model", "sd15" if cuda else "small")
-    side, images = (512, 4096) if cuda else (128, 1024)
+    side, images = (512, 2048) if cuda else (128, 1024)
     data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(64) * (images // 64))
     job = orchestrator.Job(
         model={"path": model, "method": "lora"},

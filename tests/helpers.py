@@ -113,6 +113,8 @@ def train_here(job, listener=None, team=None):
         finally:
             for tally in listener.of("tally"):
                 folder.write_summary(summarise(tally, assignment.job, Shape(1, 0, 1, 1), 0, 0))
+    for fault in listener.of("fault"):
+        raise fault
     return Run(folder.location.uri)
 
 

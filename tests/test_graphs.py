@@ -9,6 +9,7 @@ from orchestrator.training.graphs import GraphedPass
 from orchestrator.training.precision import Precision
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
+from orchestrator.training.validation import Validator
 from tests.helpers import Listener, assert_within_rounding, column, job_for, train_here
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -130,4 +131,44 @@ def test_two_workers_replay_graphs_on_one_gpu(sd, photos, tmp_path):
     shared = ("resources.workers=2", "resources.gpus_per_worker=0.5")
     run = orchestrator.train(job_for(sd, photos, tmp_path / "two", *common, *shared))
     assert (run.summary["graphed_share"], column(run, "samples")) == (1, column(alone, "samples"))
+    assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=0.01)
+
+
+def test_buckets_that_fit_the_pool_but_not_beside_it_still_run_as_graphs(sd, photos, tmp_path, eager, monkeypatch):
+    class Tight(StandIn):
+        holding = False
+
+        def rehearse(self, run):
+            if self.holding:
+                raise torch.OutOfMemoryError
+            run()
+
+        def capture(self, run):
+            self.holding = True
+            return run
+
+        def reset(self):
+            self.holding = False
+
+    recorder, original = Tight(), Validator._draw
+    monkeypatch.setattr(
+        Validator, "_draw", lambda *arguments: (recorder.rehearse(lambda: None), original(*arguments))[1]
+    )
+    grids = ("validation.prompts=a", "validation.inference_steps=1", "validation.every=4")
+    run, said = train_with(recorder, job_for(sd, photos, tmp_path / "run", *BUCKETS, *grids), monkeypatch)
+    assert (run.summary["graphed_share"], said) == (1, [])
+    assert_within_rounding(run, eager)
+
+
+@needs_gpu
+def test_an_encoder_pool_shares_the_workers_gpu(sd, photos, tmp_path):
+    import orchestrator
+
+    common = (*BUCKETS, "train.precision=fp32")
+    alone = train_here(
+        job_for(sd, photos, tmp_path / "one", *common, "cache.enabled=false"), team=Team(torch.device("cuda", 0))
+    )
+    shared = ("resources.workers=1", "resources.gpus_per_worker=0.75", "resources.encoders.gpus=0.25")
+    run = orchestrator.train(job_for(sd, photos, tmp_path / "two", *common, *shared))
+    assert run.summary["encoders_in_workers"] is False
     assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=0.01)

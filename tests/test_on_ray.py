@@ -9,6 +9,7 @@ import orchestrator
 from orchestrator import JobError
 from orchestrator.cluster.sizing import Shape
 from orchestrator.run import prepare
+from orchestrator.runfolder import Checkpoints
 from orchestrator.schedule import Cursor
 from orchestrator.stream.graph import open_stream
 from orchestrator.stream.local import local_stream
@@ -81,3 +82,20 @@ def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_pat
     time.sleep(1)
     assert admitted == ray.get(outlet.helpers.gate.admit.remote(0)) < 200 + 10
     outlet.close()
+
+
+def test_a_fault_on_two_workers_lets_a_slow_checkpoint_finish(ddpm, tmp_path):
+    data = write_folder(tmp_path / "data", 12)
+    for number in range(12):
+        write(data / f"bad{number}.png", "no")
+
+    class SlowDisk(Checkpoints):
+        def write(self, *arguments):
+            time.sleep(3)  # longer than Ray Train takes to notice a failed worker
+            super().write(*arguments)
+
+    job = job_for(ddpm, data, tmp_path / "run", "resources.workers=2")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(JobError, match=r"data.max_skipped"):
+        patch.setattr("orchestrator.runfolder.folder.Checkpoints", SlowDisk)
+        orchestrator.train(job, quiet=True)
+    assert (tmp_path / "run/checkpoints/step-00000001/manifest.json").exists()

@@ -81,6 +81,7 @@ MIXED = Capacity(*[[Nodes(1, 32, 2, "H100"), Nodes(2, 8, 1, "A10G")]] * 2, 48)
 def test_workers_leave_the_encoder_pool_its_gpus(capacity, wanted, workers, pool_gpus):
     shape = fit(Resources(**wanted), 8, capacity)
     assert (shape.workers, shape.encoders.gpus) == (workers, pool_gpus)
+    assert shape.accelerator_type == ("H100" if capacity is MIXED else None)
 
 
 @pytest.mark.parametrize(

@@ -404,3 +404,16 @@ def test_sample_draws_from_a_finished_or_a_stopped_run_and_overwrites_nothing(sd
     assert (finished == again).all() and (finished != stopped).any()
     assert command_here("sample", tmp_path / "run", "--to", tmp_path / "out") == 2
     assert "needs a prompt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("ddpm", ("train.precision=bf16", "validation.images=1")),
+        ("sd", ("model.encoder_precision=bf16", "validation.prompts=a")),
+    ],
+)
+def test_grids_are_drawn_under_mixed_precisions(request, photos, tmp_path, family, overrides):
+    common = ("model.method=lora", "train.steps=1", "validation.inference_steps=2")
+    train_here(job_for(request.getfixturevalue(family), photos, tmp_path / "run", *common, *overrides))
+    assert np.array(Image.open(tmp_path / "run/samples/step-00000001.png")).std() > 1

@@ -62,6 +62,8 @@ class Shape:
     """Reserved by each worker and each actor. Under 1 where they outnumber the CPUs, or they would never all start."""
     remarks: Sequence[str] = ()
     encoders: EncoderPool | None = None
+    accelerator_type: str | None = None
+    """The workers'."""
 
     def __str__(self) -> str:
         workers = count(self.workers, "GPU worker" if self.gpus_each else "CPU worker")
@@ -79,6 +81,14 @@ def fit(wanted: Resources, micro_batches: int, capacity: Capacity) -> Shape:
         raise JobError(f"resources.gpus_per_worker is {gpus_each:g}, but {capacity}. Set it to 0, or add a GPU.")
 
     pool = None if wanted.encoders == "trainer" else _checked(wanted.encoders, capacity)
+    if pool and pool.gpus and pool.accelerator_type and gpus_each and not kind:
+        # Workers are placed first, and one that took the pool's kind of GPU would leave the pool waiting for ever.
+        others = {nodes.accelerator for nodes in capacity.possible if nodes.gpus} - {pool.accelerator_type}
+        if len(others) > 1 or None in others:
+            raise JobError(
+                f"With a pool on {pool.accelerator_type}, set the workers' resources.accelerator_type: {capacity}."
+            )
+        kind = next(iter(others), None)
     room_now, room = (_room(groups, gpus_each, kind, pool) for groups in (capacity.present, capacity.possible))
     if wanted.workers == "auto":
         low, high = 1, max(1, room_now) if gpus_each else 1
@@ -103,7 +113,8 @@ def fit(wanted: Resources, micro_batches: int, capacity: Capacity) -> Shape:
     encoders = pool.actors if pool else 0
     spare = (capacity.free_cpus if room_now >= workers else _cpus(capacity.possible)) - workers - encoders
     actors = _actors(wanted, workers, min(spare, workers * (_AUTO_CPUS_PER_GPU * gpus_each or 1)), capacity)
-    return Shape(workers, gpus_each, actors, _share(workers, gpus_each, actors + encoders, capacity), remarks, pool)
+    share = _share(workers, gpus_each, actors + encoders, capacity)
+    return Shape(workers, gpus_each, actors, share, remarks, pool, kind if gpus_each else None)
 
 
 def fit_fill(wanted: Resources, capacity: Capacity) -> Shape:

@@ -20,6 +20,7 @@ class Ddpm(Family):
     title = "DDPM"
     pipelines = ("DDPMPipeline", "DDIMPipeline", "UNet2DModel")
     max_aspect = 1  # its pipeline draws one size only
+    halves_frozen_weights = False  # its pipeline draws in the weights' precision, and NumPy has no bf16
 
     def __init__(self, files: ModelFiles) -> None:
         super().__init__(files)

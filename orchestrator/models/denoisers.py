@@ -19,7 +19,7 @@ def load(family: Family, model: Model, frozen: torch.dtype, seed: int) -> nn.Mod
             torch.default_generator.manual_seed(seed)
             denoiser = cls.from_config(family.denoiser_config)
         else:
-            precision = frozen if model.method == "lora" else torch.float32
+            precision = frozen if model.method == "lora" and family.halves_frozen_weights else torch.float32
             denoiser = family.files.load(cls, family.denoiser_folder, dtype=precision)
         if model.method == "lora":
             torch.default_generator.manual_seed(seed)

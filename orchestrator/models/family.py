@@ -27,6 +27,8 @@ class Family(ABC):
     """`vae` for a latent model, and `text_encoder` for one that reads captions."""
     lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
     max_aspect: ClassVar[float] = 4
+    halves_frozen_weights: ClassVar[bool] = True
+    """Whether LoRA's frozen base is held at the training precision."""
 
     resolution: int
     """The side, in pixels, that the model was made for."""

@@ -139,7 +139,8 @@ class Encoder:
             kind, keys, outputs, copied = self._outbox.get()
             try:
                 if copied:
-                    copied.synchronize()
+                    with torch.cuda.device(self.device):  # a new thread starts on the first GPU
+                        copied.synchronize()
                 if not all(one.isfinite().all() for one in outputs.values()):
                     self.fault = self._not_finite(kind)
                 elif self.cache and any(keys):

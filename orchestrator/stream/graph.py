@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +14,7 @@ import ray
 from ray.data.block import BlockMetadata
 
 from orchestrator.cluster.sizing import Shape
+from orchestrator.errors import JobError
 from orchestrator.schedule import Cursor
 from orchestrator.stream.ahead import Ahead
 from orchestrator.stream.cache.client import Cache
@@ -101,7 +102,7 @@ def open_stream(plan: Plan, cursor: Cursor, shape: Shape, say: Callable[[str], N
         Decode, fn_constructor_args=(plan.without_shards(), helpers), compute=threaded, **stage
     )
     if pool:
-        stage |= {"num_gpus": pool.gpus} if pool.gpus else {}
+        stage |= {"num_gpus": pool.gpus, "num_cpus": 0} if pool.gpus else {}  # decoders may hold that node's CPUs
         stage |= {"accelerator_type": pool.accelerator_type} if pool.gpus and pool.accelerator_type else {}
         plain = ray.data.ActorPoolStrategy(size=pool.actors, max_tasks_in_flight_per_actor=_PARCELS_PER_ENCODER)
         arguments = (plan.without_shards(), helpers, bool(pool.gpus))
@@ -193,9 +194,15 @@ class Encode:
 
         assert plan.family is not None
         quiet_libraries()
-        device = torch.device("cuda", 0) if on_gpu and torch.cuda.is_available() else torch.device("cpu")
+        self._unusable_gpu = on_gpu and not torch.cuda.is_available()
+        device = torch.device("cuda", 0) if on_gpu and not self._unusable_gpu else torch.device("cpu")
         self._encoder = Encoder(plan.family, plan.precisions, device, helpers.cache())
 
     def __call__(self, table: pa.Table) -> pa.Table:
         address, parcel = unpack(table)
+        if self._unusable_gpu:
+            fault = JobError(
+                "An encoder actor has a GPU that its torch cannot use. Install a CUDA build, or set its gpus to 0."
+            )
+            return pack(address, [replace(turn, batch=None, fault=fault) for turn in parcel])
         return pack(address, [self._encoder.completed(turn) for turn in parcel])

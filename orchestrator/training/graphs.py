@@ -30,6 +30,7 @@ class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
+        self._capturing = False
 
     def rehearse(self, run: Callable[[], None]) -> None:
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -40,7 +41,7 @@ class CudaRecorder:
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def capture(self, run: Callable[[], object]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        graph, self._capturing = torch.cuda.CUDAGraph(), True
         # The outer context restores the stream, which torch's own does not when a capture fails.
         # `thread_local` lets the feed's thread and NCCL's watchdog go on calling CUDA meanwhile.
         with (
@@ -48,14 +49,20 @@ class CudaRecorder:
             torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
         ):
             run()
+        self._capturing = False
         return graph.replay
 
     def reset(self) -> None:
-        # A failed capture can leave the random generator in capture mode; a whole one takes it out again.
-        self._stream, self._pool = torch.cuda.Stream(self._stream.device), torch.cuda.graph_pool_handle()
-        scratch = torch.zeros(1, device=self._stream.device)
+        if self._capturing:
+            # A failed capture leaves the allocator and the random generator in capture mode, and its stream spoilt.
+            with suppress(RuntimeError, AttributeError):
+                torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
+            self._stream, self._pool = torch.cuda.Stream(self._stream.device), torch.cuda.graph_pool_handle()
+            with suppress(RuntimeError):
+                scratch = torch.zeros(1, device=self._stream.device)
+                self.capture(lambda: scratch.add_(1))
+        self._pool = torch.cuda.graph_pool_handle()
         with suppress(RuntimeError):
-            self.capture(lambda: scratch.add_(1))
             torch.cuda.empty_cache()
 
 
@@ -68,7 +75,20 @@ class GraphedPass:
         """`eager` adds its gradients to `sums`, and its loss to the last element."""
         self._eager, self._sums, self._recorder, self._tolerance, self._say = eager, sums, recorder, tolerance, say
         self._graphs: dict[Any, tuple[dict[str, Tensor], Callable[[], None]]] = {}
+        self._proven: set[Any] = set()
         self.eager_reason: str | None = None
+
+    @property
+    def holds_memory(self) -> bool:
+        return bool(self._graphs)
+
+    def release(self, eager_reason: str | None = None) -> None:
+        """Free the graphs' memory. They are captured again when needed, unless a reason ends their use."""
+        self._graphs.clear()
+        self._recorder.reset()
+        if eager_reason:
+            self.eager_reason = eager_reason
+            self._say(f"Going on without CUDA graphs, because {eager_reason}.")
 
     def __call__(self, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> bool:
         """Returns whether a graph ran."""
@@ -88,16 +108,19 @@ class GraphedPass:
     def _capture(self, shapes: Any, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> None:
         # Earlier micro-batches of this step may have left gradients. They wait on the host, where there is room.
         earlier = self._sums.to("cpu", copy=True) if self._sums.any() else None
-        try:
-            self.eager_reason = self._capture_and_compare(shapes, inputs, reseed)
-        except torch.OutOfMemoryError:
-            self.eager_reason = "capturing another bucket ran out of memory"
-        except RuntimeError as error:
-            self.eager_reason = f"capture failed ({str(error.__context__ or error).strip().splitlines()[0]})"
-        if self.eager_reason:
-            self._graphs.clear()
-            self._recorder.reset()
-            self._say(f"Going on without CUDA graphs, because {self.eager_reason}.")
+        again = True
+        while again:
+            again, reason = False, None
+            try:
+                reason = self._capture_and_compare(shapes, inputs, reseed)
+            except torch.OutOfMemoryError:
+                # The eager rehearsal cannot use the pool. With the other graphs gone, it may fit.
+                again = self.holds_memory
+                reason = None if again else "capturing ran out of memory"
+            except RuntimeError as error:
+                reason = f"capture failed ({str(error.__context__ or error).strip().partition(chr(10))[0]})"
+            if again or reason:
+                self.release(reason)
         if earlier is None:
             self._sums.zero_()
         else:
@@ -105,6 +128,9 @@ class GraphedPass:
 
     def _capture_and_compare(self, shapes: Any, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> str | None:
         fixed = {name: tensor.clone() for name, tensor in inputs.items()}
+        if shapes in self._proven:
+            self._graphs[shapes] = (fixed, self._recorder.capture(lambda: self._eager(fixed)))
+            return None
 
         def outcome(run: Callable[[], None]) -> tuple[Tensor, Tensor]:
             self._sums.zero_()
@@ -126,4 +152,5 @@ class GraphedPass:
             if not (difference := (got - wanted).norm()) <= self._tolerance * wanted.norm():
                 return f"the graph's {name} differed from the eager one by {difference / wanted.norm():.1%}"
         self._graphs[shapes] = (fixed, replay)
+        self._proven.add(shapes)
         return None

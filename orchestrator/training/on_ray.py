@@ -4,7 +4,6 @@ The process group is set up here and not by Ray's torch back end. That keeps tor
 controller's processes, starts the stream before the slow imports, and binds the rendezvous to the node's own address.
 """
 
-import datetime
 import os
 import socket
 import uuid
@@ -26,8 +25,6 @@ from orchestrator.training.assignment import Assignment
 if TYPE_CHECKING:
     from orchestrator.stream.graph import Outlet
     from orchestrator.training.team import Team
-
-_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)  # above any download, export or retried outage on one rank
 
 
 class _SharedGpus(Backend):
@@ -58,7 +55,7 @@ def fit(assignment: Assignment, shape: Shape, mailbox: Any, scratch: str) -> Non
             num_workers=shape.workers,
             use_gpu=bool(shape.gpus_each),
             resources_per_worker=resources,
-            accelerator_type=assignment.job.resources.accelerator_type if shape.gpus_each else None,
+            accelerator_type=shape.accelerator_type,
         ),
         run_config=ray.train.RunConfig(name=f"orchestrator-{uuid.uuid4().hex[:8]}", storage_path=scratch),
     ).fit()
@@ -106,10 +103,11 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
     import torch.distributed as dist
 
     from orchestrator.models.catalog import quiet_libraries
-    from orchestrator.training.team import Team
+    from orchestrator.training.team import TIMEOUT, Team
 
     rank, size, neighbours = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
     if shape.gpus_each:
+        from accelerate.utils import check_cuda_p2p_ib_support
         from ray.train.torch import get_device
 
         if not torch.cuda.is_available():
@@ -119,6 +117,8 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
             )
         torch.cuda.set_device(get_device())
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(get_device())
+        if not check_cuda_p2p_ib_support():  # RTX 40 cards under an old driver, which accelerate otherwise refuses
+            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
     if size > 1:
         place = {
             "RANK": rank,
@@ -129,9 +129,9 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
         place |= {"MASTER_ADDR": address[0], "MASTER_PORT": address[1]}
         os.environ.update({name: str(value) for name, value in place.items()})
         descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(*address, size, rank == 0, _COLLECTIVE_TIMEOUT, master_listen_fd=descriptor)
+        store = dist.TCPStore(*address, size, rank == 0, TIMEOUT, master_listen_fd=descriptor)
         backend = "nccl" if shape.gpus_each == 1 else "gloo"  # NCCL refuses two ranks on one GPU
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     elif listener:
         listener.close()
     team = Team.join(cuda=bool(shape.gpus_each))

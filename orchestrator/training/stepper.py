@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -15,6 +16,7 @@ from orchestrator.training.graphs import CudaRecorder, GraphedPass
 from orchestrator.training.precision import LossScale, Precision
 from orchestrator.training.team import Team
 
+T = TypeVar("T")
 _ALIGNMENT = 64  # floats; vectorised kernels want each gradient to start on a boundary
 
 
@@ -68,8 +70,7 @@ class Stepper:
             tolerance = 5e-3 if precision.name == "fp32" else 5e-2  # attention's backward pass sums in no fixed order
             self.graphs = GraphedPass(self.add_gradients, self.sums, CudaRecorder(team.device), tolerance, say)
             if replays_dropout:
-                self.graphs.eager_reason = "gradient checkpointing cannot be captured together with dropout"
-                say(f"Going on without CUDA graphs, because {self.graphs.eager_reason}.")
+                self.graphs.release("gradient checkpointing cannot be captured together with dropout")
 
     def loss_sum(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """The weighted sum of a micro-batch's losses."""
@@ -99,6 +100,16 @@ class Stepper:
         reseed()
         self.add_gradients(inputs)
         return False
+
+    def with_room(self, work: Callable[[], T], recurring: bool = False) -> T:
+        """Do other work on the device. If it runs out of memory, the graphs give theirs up, and it is tried again."""
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            if not (self.graphs and self.graphs.holds_memory):
+                raise
+        self.graphs.release("the encoders need their memory" if recurring else None)
+        return work()
 
     def exchange(self) -> None:
         self._team.add_up(self.sums)

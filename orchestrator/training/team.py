@@ -1,5 +1,6 @@
 """The ranks of a run, and the few things that they do together."""
 
+import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+TIMEOUT = datetime.timedelta(hours=2)  # above any download, export or retried outage on one rank
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,12 @@ class Team:
         if accelerator.num_processes != size or (accelerator.device.type == "cuda") != cuda:
             raise RuntimeError(f"accelerate sees {accelerator.num_processes} of {size} ranks, on {accelerator.device}.")
         device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-        return Team(device, accelerator.process_index, size, dist.new_group(backend="gloo") if size > 1 else None)
+        return Team(
+            device,
+            accelerator.process_index,
+            size,
+            dist.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None,
+        )
 
     def add_up(self, tensor: torch.Tensor) -> None:
         """Sum over the ranks, in place: accelerate's `reduce` would copy gigabytes of gradients."""

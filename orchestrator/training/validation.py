@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import torch
 from PIL import Image
@@ -42,7 +44,7 @@ class Validator:
                 # Steps of the golden ratio cover the timesteps evenly, however few samples there are.
                 slots = torch.arange(len(inputs["weights"]), dtype=torch.float64) + position * len(inputs["weights"])
                 inputs["quantiles"] = ((slots + 1) * _GOLDEN % 1).float().to(self._team.device)
-                total += self._stepper.loss_sum(inputs).item()
+                total += self._stepper.with_room(partial(self._stepper.loss_sum, inputs)).item()
                 weight += inputs["weights"].sum().item()
         total, weight = self._team.totals([total, weight])
         return total / weight if weight else None
@@ -50,17 +52,21 @@ class Validator:
     def grid(self) -> Image.Image | None:
         if not self._wanted:
             return None
-        team, settings, own = self._team, self._job.validation, []
-        if wanted := self._wanted[team.rank :: team.size]:
-            with self._evaluating(), self._encoders.borrowed() as encoders, self._stepper.precision.autocast():
-                pipeline = self._family.pipeline(self._stepper.denoiser, encoders)
-                side = self._job.data.resolutions[0]
-                own = pictures.generate(
-                    self._family, pipeline, wanted, side, settings.inference_steps, settings.guidance_scale
-                )
-        everyone = team.gather(own)
+        team, settings = self._team, self._job.validation
+        wanted = self._wanted[team.rank :: team.size]
+        everyone = team.gather(self._stepper.with_room(partial(self._draw, wanted)) if wanted else [])
         ordered = [everyone[number % team.size][number // team.size] for number in range(len(self._wanted))]
         return pictures.grid(ordered, int(settings.images) if self._family.captioned and settings.images != 1 else 8)
+
+    def _draw(self, wanted: Sequence[tuple[str, int]]) -> list[Image.Image]:
+        settings, side, precision = self._job.validation, self._job.data.resolutions[0], self._stepper.precision
+        if precision.name == "fp32":  # the pipeline's latents take the encoders' precision, which may be lower
+            precision = replace(precision, name=self._encoders.encoder.precision if self._family.encoders else "fp32")
+        with self._evaluating(), self._encoders.borrowed() as encoders, precision.autocast():
+            pipeline = self._family.pipeline(self._stepper.denoiser, encoders)
+            return pictures.generate(
+                self._family, pipeline, wanted, side, settings.inference_steps, settings.guidance_scale
+            )
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

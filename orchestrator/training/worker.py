@@ -41,10 +41,20 @@ _ACTIVITIES = {
 
 
 def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, team: Team, line: Line) -> None:
-    """Train to the end, or until asked to stop. Rank 0 sends a `tally` however it ends."""
+    """Train to the end, or until asked to stop. Rank 0 sends a `tally` however it ends.
+
+    A fault that all ranks know of is sent as a `fault`. One that only this rank knows of is raised.
+    """
     try:
         with closing(Feed(turns, assignment.family, assignment.job.train.seed, team.device)) as feed:
-            _Worker(assignment, cache, team, line).run(feed)
+            worker = _Worker(assignment, cache, team, line)
+            try:
+                worker.run(feed)
+            except (JobError, RunError) as fault:
+                if fault is not worker.shared_fault:
+                    raise
+                # If any rank raised, Ray Train would kill rank 0 in the middle of its checkpoint.
+                line.send("fault", fault)
     except torch.OutOfMemoryError:
         train = assignment.job.train
         remedies = ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
@@ -73,6 +83,7 @@ class _Worker:
         self.cursor = assignment.cursor
         self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
         self.unsettled: Trained | None = None
+        self.shared_fault: JobError | RunError | None = None
         self.clock = Clock(team.device.type == "cuda", "startup")
         if team.rank == 0:
             line.activity = lambda: _ACTIVITIES.get(self.clock.phase, "computing a step")
@@ -118,13 +129,14 @@ class _Worker:
         if self.cursor.step == 0 and (loss := self._validate()) is not None:
             self.ledger.write({"step": 0, "epoch": 0, "workers": self.team.size, "validation_loss": loss})
 
-        steps = train_steps(feed, self.encoders, self.stepper, self._agree, train, self.clock)
+        steps = train_steps(feed, self._encode, self.stepper, self._agree, train, self.clock)
         while True:
             try:
                 trained = next(steps, None)
-            except (JobError, RunError):  # all ranks are here, between two steps
-                self._settle()
-                self._checkpoint()
+            except (JobError, RunError) as fault:
+                if fault is self.shared_fault or self.team.size == 1:  # all ranks are here, between two steps
+                    self._settle()
+                    self._checkpoint()
                 raise
             if trained is None:
                 return True
@@ -139,6 +151,9 @@ class _Worker:
                 self._checkpoint()
             if step.last or share.stop:
                 return step.last
+
+    def _encode(self, turn: Turn) -> dict[str, torch.Tensor]:
+        return self.stepper.with_room(lambda: self.encoders(turn), recurring=True)
 
     def _held_out(self, feed: Iterator[Turn]) -> HeldOut:
         """Encoded once, and kept on the host."""
@@ -160,24 +175,26 @@ class _Worker:
         own.stop, own.waited = self.line.stop_requested, self.ledger.waited
         own.note_encoded(self.encoder.encoded)
         self.encoder.encoded.clear()
+        own.fault = own.fault or self.encoder.fault  # under fp16 it would pass for an overflow, step after step
         if self.team.rank == 0:
             own.checkpoint = time.monotonic() - self.saved_at > 60 * self.job.train.checkpoint_minutes
             own.fault = own.fault or self.ledger.too_many_skips()
             if self.saver.failed:
                 self.saver.wait()
-        return agreement.combined(self.team, own, self.job.train.log_samples)
+        everyone = agreement.combined(self.team, own, self.job.train.log_samples)
+        self.shared_fault = everyone.fault
+        return everyone
 
     def _settle(self, validate: bool = False) -> None:
         trained, self.unsettled = self.unsettled, None
         if trained:
             try:
                 line = self.ledger.settle(trained, self.stepper.scale.active)
-            except RunError:  # all ranks found the step not finite, and an encoder on one of them may know why
+            except RunError as fault:  # all ranks found the step not finite, and an encoder on one may know why
                 with suppress(RunError):
                     self.encoder.flush()
-                if faults := [fault for fault in self.team.gather(self.encoder.fault) if fault]:
-                    raise faults[0] from None
-                raise
+                self.shared_fault = next(filter(None, self.team.gather(self.encoder.fault)), fault)
+                raise self.shared_fault from None
             if validate and (loss := self._validate()) is not None:
                 line["validation_loss"] = loss
             self.ledger.write(line)
