@@ -11,8 +11,12 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_USER_INFO = re.compile(r"(\b[a-z][a-z0-9+]*://)[^/\s]+@", re.IGNORECASE)
-_QUERY_VALUE = re.compile(r"([?&](?!endpoint_override=|region=|scheme=|anonymous=)[\w.%-]+=)[^&\s'\")]+")
+_USER_INFO = re.compile(r"(\b[a-z][a-z0-9+]*://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)[^\s@]+)@", re.IGNORECASE)
+_QUERY = re.compile(r"(://[^\s?]*\?)([^\s'\"]*[^\s'\".,:;)])")
+_HARMLESS = ("endpoint_override", "region", "scheme", "anonymous")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+# Bytes beside a stray one, or the É” of “CAFÉ”, can pass for UTF-8 by chance, so runs are judged whole.
+_NOT_UTF8 = re.compile("(?<![^\0-\x7f])[^\0-\x7f]*[\udc80-\udcff][^\0-\x7f]*|(?<=[A-Z])[\u0180-\u07ff](?![^\0-\x7f])")
 
 
 def encoding_of(head: bytes) -> str | None:
@@ -27,22 +31,46 @@ def encoding_of(head: bytes) -> str | None:
     return None
 
 
-def decode(data: bytes) -> str:
+def mended(escaped: str, strict: bool) -> str:
+    """UTF-8 that was read with `surrogateescape`, its stray bytes taken as Windows-1252.
+
+    With `strict`, raises `UnicodeError` for what Western text never has, as in Shift-JIS, GBK or Windows-1251.
+    """
+
+    def western(match: re.Match[str]) -> str:
+        letters = match[0].encode(errors="surrogateescape").decode("cp1252", "replace")
+        if strict and (len(letters) > 3 or "\ufffd" in letters):
+            raise UnicodeError("not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+        return letters
+
+    return _NOT_UTF8.sub(western, escaped) if _STRAY_BYTE.search(escaped) else escaped
+
+
+def decode(data: bytes, strict: bool = False) -> str:
     """Text as an editor shows it: UTF-8, -16 or -32, else Windows-1252, with plain newlines."""
-    if encoding := encoding_of(data):
-        text = data.decode(encoding, errors="replace")
+    encoding = encoding_of(data) or "utf-8"
+    if encoding.startswith("utf-8"):
+        text = mended(data.decode(encoding, "surrogateescape"), strict)
     else:
-        try:
-            text = data.decode("utf-8")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+        text = data.decode(encoding, "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def redact(text: str) -> str:
     """Hide the passwords and query values (signatures, tokens) of the URLs in `text`."""
+
+    def hidden(match: re.Match[str]) -> str:
+        if "=" not in match[2] and not re.search(r"https?$", text[: match.start()]):
+            return match[0]  # a wildcard, or part of an object's name
+        parts = [part.partition("=") for part in match[2].split("&")]
+        shown = [
+            "".join(part) if part[0] in _HARMLESS else f"{part[0]}=***" if part[2].strip("=") else "***"
+            for part in parts
+        ]
+        return match[1] + "&".join(shown)
+
     text = _USER_INFO.sub(r"\1***@", text)
-    return _QUERY_VALUE.sub(r"\1***", text) if "://" in text or "url:" in text else text
+    return _QUERY.sub(hidden, text)
 
 
 def printable(text: str) -> str:

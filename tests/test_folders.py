@@ -92,9 +92,9 @@ def test_the_same_stem_is_two_samples_and_no_split_is_guessed(tmp_path):
 @pytest.mark.parametrize("suffix", [".txt", ".caption", ".TXT"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_caption_files_read_alike(tmp_path, suffix, encoding):
-    write(images_in(tmp_path, "a.png") / f"a{suffix}", "a café – “open”\r\nat night\r\n".encode(encoding))
-    assert captions(tmp_path) == {"a.png": "a café – “open”\nat night"}
-    assert inspected(tmp_path, "data.caption_lines=true")["a.png"]["captions"] == ["a café – “open”", "at night"]
+    write(images_in(tmp_path, "a.png") / f"a{suffix}", "a café – “CAFÉ”\r\nat night\r\n".encode(encoding))
+    assert captions(tmp_path) == {"a.png": "a café – “CAFÉ”\nat night"}
+    assert inspected(tmp_path, "data.caption_lines=true")["a.png"]["captions"] == ["a café – “CAFÉ”", "at night"]
 
 
 def test_partial_coverage_is_reported_and_defaults_and_prefixes_apply(tmp_path, sd):
@@ -212,7 +212,11 @@ def test_a_list_of_captions_or_several_rows_give_several_captions(tmp_path):
         ),
         ("csv", "id,text\na.png,x\n", "columns id, text, and none is named like file_name"),
         ("csv", 'file_name,text\na.png,"open\nb.png,x\n', "line 2, opens a quotation"),
-        ("csv", "file_name,text,n\na.png,one, two,3\n", "line 2, has 4 cells under 3"),
+        ("csv", "file_name,text,n\na.png,one, two,3\n", "line 2, has more cells than the 3 named"),
+        ("csv", "file_name,text,\na.png,a cat, sitting\n", "line 2, has more cells than the 2 named"),
+        ("csv", 'file_name,text\na.png,"a dog",0.5\n', "line 2, has more cells than the 2 named"),
+        ("csv", "a.png,a cat\n", "starts with data, not with column names"),
+        ("csv", "file_name,text,text\na.png,a,b\n", "two columns called text"),
         ("jsonl", '{"file_name": "a.png"}\n{"file_name": \n', "line 2, is not a JSON object"),
         ("parquet", "nonsense", "not a readable Parquet file"),
     ],
@@ -341,3 +345,59 @@ def test_real_photographs_of_many_shapes():
     rows = inspected(real_images("fsa-color"), "data.resolution=128")
     assert len(rows) > 700 and all(row["caption"] and not row["skipped"] for row in rows.values())
     assert {tuple(row["bucket"]) for row in rows.values()} == {(112, 144), (144, 112)}
+
+
+def test_a_pattern_keeps_its_images_captions(tmp_path):
+    images_in(tmp_path, "a.png", "b.jpg", "sub/c.png")
+    write(tmp_path / "a.txt", "beside")
+    write(tmp_path / "metadata.csv", "file_name,text\nsub/c.png,from the table\nb.jpg,left out\n")
+    assert captions(f"{tmp_path}/**/*.png") == {"a.png": "beside", "sub/c.png": "from the table"}
+    assert captions(f"{tmp_path}/{{a.png,b.jpg}}") == {"a.png": "beside", "b.jpg": "left out"}
+
+
+def test_camera_and_date_folders_are_not_kohyas_and_kohyas_are_reported(tmp_path):
+    images_in(tmp_path, "100_PANA/a.png", "12_25_2023/b.png", "100_ohwx/c.png")
+    assert [row["repeats"] for row in inspected(tmp_path).values()] == [1, 100, 1]
+    assert "images with 100 repeats from a folder's name (data.kohya_folders): 1" in report(tmp_path)
+    assert {(row["repeats"], row["caption"]) for row in inspected(tmp_path, "data.kohya_folders=false").values()} == {
+        (1, None)
+    }
+
+
+@pytest.mark.parametrize(
+    "table", [{"url": ["http://localhost/a"], "caption": ["x"]}, {"file_name": ["a.png"], "score": [1]}]
+)
+def test_a_side_table_does_not_take_over_a_folder(tmp_path, table):
+    write(images_in(tmp_path, "a.png", "b.png") / "a.txt", "own")
+    pq.write_table(pa.table(table), tmp_path / "00000.parquet")
+    assert captions(tmp_path) == {"a.png": "own", "b.png": None}
+    assert "ignored tables" in report(tmp_path)
+
+
+def test_one_control_image_is_never_shared_by_accident(tmp_path):
+    with pytest.raises(JobError, match=r"Both cats/1.png and dogs/1.png match"):
+        inspected(images_in(tmp_path, "cats/1.png", "dogs/1.png", "control/1.png"), "data.control=control")
+
+
+@pytest.mark.parametrize(("caption", "encoding"), [("猫の写真", "shift_jis"), ("一只猫", "gbk"), ("кошка", "cp1251")])
+def test_other_encodings_are_named_and_never_trained_as_mojibake(tmp_path, caption, encoding):
+    write(images_in(tmp_path, "a.png", "b.png") / "a.txt", caption.encode(encoding))
+    write(tmp_path / "b.txt", "café 猫 ".encode() + "“x”".encode("cp1252"))
+    first, second = inspected(tmp_path).values()
+    assert "save it as UTF-8" in first["skipped"] and second["caption"] == "café 猫 “x”"
+    write(tmp_path / "metadata.csv", f"file_name,text\na.png,{caption}\n".encode(encoding))
+    with pytest.raises(JobError, match=r"line 2, is not in UTF-8"):
+        inspected(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        (r'"a sign \"Open\", red"', ['a sign "Open", red']),
+        ("\"['a cat', 'a pet']\"", ["a cat", "a pet"]),
+        ("[a]", ["[a]"]),
+    ],
+)
+def test_cells_as_scripts_write_them(tmp_path, cell, expected):
+    write(images_in(tmp_path, "a.png") / "metadata.csv", f"file_name,text\na.png,{cell}\n")
+    assert inspected(tmp_path)["a.png"]["captions"] == expected

@@ -145,3 +145,8 @@ def test_the_reference_page_is_current():
 
     assert (ROOT / "docs/job.md").read_text() == page(), "run: make docs"
     assert all(f"`{key}`" in page() for key, _ in messages.fields(Job))
+
+
+def test_dotted_keys_and_pasted_spaces_in_a_file(tmp_path):
+    job = load(tmp_path, "model:\n\xa0\xa0path:\xa0m\ndata.path: d\ntrain.steps: 5\ntrain: {seed: 1}\n")
+    assert (job.model.path, job.data.path, job.train.steps, job.train.seed) == ("m", "d", 5, 1)

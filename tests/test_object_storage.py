@@ -136,6 +136,8 @@ def test_redaction_keeps_what_is_no_secret():
         redact("see https://me:pw@host/a?X-Amz-Signature=abc&b=c now")
         == "see https://***@host/a?X-Amz-Signature=***&b=*** now"
     )
+    for secret in ("http://h/a?SECRET", "http://h/a?f[k]=SECRET", "http://u:SE/CRET@h/a", "https://SECRET@h/a"):
+        assert "CRET" not in redact(secret) and redact(f"at {secret}. Next").endswith(". Next")
     for harmless in (
         "hf://datasets/a/b@main/x",
         "s3://b/k?region=eu-west-1",

@@ -230,7 +230,7 @@ def database(path, values, **options):
     "values",
     [
         {"a.jpg": A, "a.txt": b"one", "b.png": B, "b.txt": b"two", "__len__": b"2"},
-        {"0_image": A, "0_caption": b"one", "0_label": b"7", "1_image": B, "1_caption": b"two"},
+        {"0_image": A, "0_caption": b"one", "0_label": b"7", "1_image": B, "1_text": b"two", "1_label": b"3"},
         {
             "0": msgpack.packb({"image": A, "text": "one"}),
             "1": msgpack.packb({"image": B, "text": "two"}),
@@ -356,3 +356,51 @@ def test_shards_on_a_web_server_with_a_signed_address(tmp_path, web, ddpm):
     for file in (tmp_path / "out").rglob("*.*"):
         if file.is_file():
             assert b"SECRET" not in (gzip.decompress if file.suffix == ".gz" else bytes)(file.read_bytes()), file
+
+
+def test_tars_as_other_tools_leave_them(tmp_path):
+    first = tar_of(
+        ("0.png", A), ("0.mask.png", B), ("0.caption", b"second best"), ("0.txt", b"old"), ("0.txt", b"corrected")
+    )
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as tar:
+        for name, target, kind in (
+            ("2.txt", "0.txt", tarfile.LNKTYPE),
+            ("d/3.png", "../1.png", tarfile.SYMTYPE),
+            ("4.png", "/x", tarfile.SYMTYPE),
+        ):
+            info = tarfile.TarInfo(name)
+            info.type, info.linkname = kind, target
+            tar.addfile(info)
+    joined = first + tar_of(("1.png", B), ("1.caption.txt", b"one"), ("2.png", C)) + file.getvalue()
+    expected = [(32, "corrected"), (33, "one"), (34, "corrected"), (33, None), "it is a link to a file outside the tar"]
+    for pack in (bytes, gzip.compress):
+        assert widths_and_captions(write(tmp_path / "0.tar", pack(joined))) == expected
+    assert "ignored members at the start of the first tar: 1 (0.mask.png)" in report(tmp_path)
+
+
+def test_save_to_disk_with_leftovers_other_splits_and_class_labels(tmp_path):
+    import datasets
+
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["cat", "dog"]))
+    one = datasets.Dataset.from_dict({"image": [A, B, C], "label": [0, 1, 1]}, features)
+    datasets.DatasetDict(train=one, holdout=one).save_to_disk(tmp_path / "set", num_shards={"train": 3})
+    datasets.load_from_disk(tmp_path / "set")["train"].filter(lambda row: row["label"])
+    one.select([0, 1]).save_to_disk(tmp_path / "set/train")
+    one.select([0, 1]).to_parquet(tmp_path / "a.parquet")
+    assert len(list(tmp_path.glob("set/train/*.arrow"))) == 5
+    for path in ("set", "a.parquet"):
+        assert widths_and_captions(tmp_path / path, "data.caption_column=label") == [(32, "cat"), (33, "dog")]
+
+
+def test_the_image_column_is_chosen_by_name_before_type_and_is_reported(tmp_path):
+    write(tmp_path / "a.png", A)
+    pq.write_table(pa.table({"path": ["a.png"], "embedding": [b"123"], "text": ["x"]}), tmp_path / "a.parquet")
+    assert "images from 'path' (data.image_column), captions from 'text'" in report(tmp_path / "a.parquet")
+    pq.write_table(pa.table({"image": pa.array([B]).dictionary_encode()}), tmp_path / "a.parquet")
+    assert widths_and_captions(tmp_path / "a.parquet") == [(33, None)]
+
+
+def test_a_local_files_header_outranks_the_tables_size(tmp_path):
+    write(tmp_path / "a.png", B)
+    assert widths_and_captions(write(tmp_path / "t.csv", "path,width,height\na.png,32,33\n")) == [(33, None)]

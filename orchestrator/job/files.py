@@ -1,6 +1,7 @@
 """Job files and `key=value` overrides, read into plain dictionaries."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from orchestrator import text
 from orchestrator.errors import JobError
 
 MAX_JOB_BYTES = 1 << 20
+_QUOTING = "Text with a backslash, a colon or a leading bracket goes in 'single quotes'."
+_PASTED_SPACES = re.compile(r"^[ \xa0]*(?:[\w.]+:\xa0+)?", re.MULTILINE)  # no-break ones, from a web page
 _EXCLUSIVE = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
@@ -46,16 +49,17 @@ def read(path: Path) -> dict[str, Any]:
 
 def parse(content: str, name: str) -> dict[str, Any]:
     try:
-        settings = yaml.load(content, _Loader)
+        settings = yaml.load(_PASTED_SPACES.sub(lambda match: match[0].replace("\xa0", " "), content), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct that line."
+        hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else _QUOTING
         raise JobError(f"{name}, line {line}, is not valid YAML: {error.problem}. {hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise JobError(f"{name} is not a YAML file. Give the path of a job file.") from None
     if settings is not None and not isinstance(settings, dict):
         raise JobError(f"{name} must hold keys and values, such as 'model: {{path: ...}}'.")
-    return settings or {}
+    plain = {key: value for key, value in (settings or {}).items() if "." not in key}
+    return changed(plain, {key: value for key, value in (settings or {}).items() if "." in key})  # train.steps: 5
 
 
 def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:

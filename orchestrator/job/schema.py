@@ -77,6 +77,8 @@ class DataOptions(Section):
     """Overrides the detected format."""
     repeats: Count = 1
     """Visits to each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
+    kohya_folders: bool = True
+    """Take repeats and a caption from folders named like `10_name`."""
     weight: Positive = 1.0
     """Factor on each sample's loss."""
     caption_prefix: str = ""
@@ -102,7 +104,7 @@ class DataOptions(Section):
     skip_unreachable: bool = False
     """In a table of URLs, skip the images whose host does not answer, where otherwise the run would stop."""
     split: str | None = None
-    """The split of a Hugging Face data set. Unset, it is `train` where there are splits."""
+    """The split of a Hugging Face data set. Unset, it is `train`, except in a plain local folder of images."""
     subset: str | None = None
     """The configuration of a Hugging Face data set that has several."""
 

@@ -121,7 +121,7 @@ class Inspection:
     def _count(self, row: Row) -> None:
         totals = self._totals
         if row["skipped"]:
-            totals.skipped.add(re.sub(r" \(.*|^\S+://\S+ ", "", row["skipped"]), row["id"])
+            totals.skipped.add(re.sub(r" \(\S*/.*|^\S+://\S+ ", "", row["skipped"]), row["id"])
             return
         bucket = Bucket(*row["bucket"])
         totals.usable += 1

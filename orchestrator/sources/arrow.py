@@ -1,5 +1,7 @@
 """The Arrow files that Hugging Face's `save_to_disk` writes. A shard is a file."""
 
+import json
+import posixpath
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +19,8 @@ class Arrow(Source):
     format = "arrow"
 
     def scan(self, files: Sequence[Entry], notes: Notes) -> Contents:
+        if not (files := self._current(files, notes)):
+            return Contents([], None)
         where = str(self.root / files[0].path)
         try:
             with self._stream(files[0].path, files[0].size, 1 << 16) as reader:
@@ -35,7 +39,7 @@ class Arrow(Source):
             )
             for entry in files
         ]
-        return Contents(shards, chosen.caption is not None, counted=False, columns=schema.names)
+        return Contents(shards, chosen.caption is not None, counted=False, columns=schema.names, remarks=[str(chosen)])
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         rows = parquet.Rows(*shard.spec)
@@ -43,7 +47,25 @@ class Arrow(Source):
         with self._stream(rows.path, rows.size, 8 << 20) as reader:
             if missing := set(rows.columns) - {None, *reader.schema.names}:
                 raise Unusable(f"it lacks the column '{min(missing)}' that the first file has")
-            yield from parquet.records_of(reader, rows, keep)
+            yield from parquet.records_of(reader.schema, reader, rows, keep)
+
+    def _current(self, files: Sequence[Entry], notes: Notes) -> list[Entry]:
+        """Without what `map`, `filter` and earlier saves leave behind. A folder's state.json names its data."""
+        named: dict[str, set[str] | None] = {}
+        for folder in {posixpath.dirname(entry.path) for entry in files}:
+            try:
+                state = json.loads((self.root / folder / "state.json").read())
+                named[folder] = {file["filename"] for file in state["_data_files"]}
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
+                named[folder] = None
+        current = []
+        for entry in files:
+            folder, name = posixpath.split(entry.path)
+            if not name.startswith("cache-") if (names := named[folder]) is None else name in names:
+                current.append(entry)
+            else:
+                notes.add("ignored Arrow files that are not the saved data", entry.path)
+        return current
 
     @contextmanager
     def _stream(self, path: str, size: int, block_bytes: int) -> Iterator[pa.RecordBatchStreamReader]:

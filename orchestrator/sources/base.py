@@ -6,7 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from orchestrator.job import DataSet
@@ -111,6 +111,8 @@ class Contents:
     """Whether the shards' sample counts are exact."""
     columns: Sequence[str] = ()
     uncaptioned: int = 0
+    remarks: Sequence[str] = ()
+    """How the data was understood, where a user might expect otherwise."""
 
 
 Keep = Callable[[str, bytes], None]
@@ -132,6 +134,8 @@ class Source(ABC):
         """A shard's samples, in a fixed order. The indexer reads the sizes and caption files that they lack."""
 
     def locate(self, path: str) -> Location:
+        if path.startswith("/") and self.root.is_web:
+            return replace(self.root, path=self.root.path.partition("/")[0]) / path[1:]
         if is_uri(path) or path.startswith("/"):
             brief = self.options.skip_unreachable and path.lower().startswith("http")
             return Location.parse(path, min(self.root.patience, 1) if brief else self.root.patience)

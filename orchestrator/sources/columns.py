@@ -43,6 +43,8 @@ def _pick(
         return found
     for group in groups:
         matches = [name for name in names if plain(name) in group]
+        if len(matches) > len(set(matches)):
+            raise JobError(f"{where} has two columns called {matches[0]}. Rename one.")
         if len(matches) > 1:
             raise JobError(
                 f"{where} has the columns {', '.join(names)}, and any of {', '.join(matches)} could be meant. "
@@ -59,14 +61,16 @@ def caption_column(names: Sequence[str], chosen: str | None, where: str) -> str 
 
 def image_column(names: Sequence[str], chosen: str | None, where: str, embedded: Sequence[str] = ()) -> str:
     """`embedded` are the columns whose type can hold an image's bytes; they come before names and addresses."""
-    found = None
-    if embedded and chosen is None:
-        found = _pick(embedded, None, [*_FILES, [plain(name) for name in embedded]], "data.image_column", where)
-    found = found or _pick(names, chosen, _FILES, "data.image_column", where)
+    setting = "data.image_column"
+    found = _pick(embedded, None, _FILES, setting, where) if chosen is None else None
+    found = found or _pick(names, chosen, _FILES, setting, where)
+    found = found or _pick(embedded, None, [[plain(name) for name in embedded]], setting, where)
+    if found is None and any(re.search(r"://|\.(jpe?g|png|webp)$", name, re.IGNORECASE) for name in names):
+        raise JobError(f"{where} starts with data, not with column names. Add a first line such as file_name,text.")
     if found is None:
         raise JobError(
             f"{where} has the columns {', '.join(names)}, and none is named like file_name, image or url. "
-            "Name the one with the images in data.image_column."
+            f"Name the one with the images in {setting}."
         )
     return found
 
@@ -94,6 +98,10 @@ class Columns(NamedTuple):
     @property
     def images(self) -> dict[str, str]:
         return {"image": self.image} | ({"control": self.control} if self.control else {})
+
+    def __str__(self) -> str:
+        captions = f"captions from '{self.caption}'" if self.caption else "no caption column"
+        return f"images from '{self.image}' (data.image_column), {captions} (data.caption_column)"
 
     def size(self, row: Mapping[str, Any]) -> tuple[int, int]:
         """The row's stated width and height, or zeros."""

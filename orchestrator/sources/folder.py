@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from orchestrator.errors import JobError
-from orchestrator.sources import images, metadata
+from orchestrator.sources import images, metadata, rows
 from orchestrator.sources.base import Contents, Keep, Notes, Picture, Record, Shard, Source, runs_of
 from orchestrator.storage import Entry, Location
 
 CAPTION_SUFFIXES = (".txt", ".caption")
-# Up to three digits, so that `2024_trip` and `001_cats` stay ordinary folders.
-_KOHYA = re.compile(r"([1-9]\d{0,2})_(.+)")
+# `2024_trip`, `001_cats`, the date `12_25_2023` and a camera's `100_PANA` stay ordinary folders.
+_KOHYA = re.compile(r"(?!\d{3}_[A-Z0-9]{4}$)([1-9]\d{0,2})_(?=.*[^\W\d_])(.+)")
 # Camera raw files start like a TIFF, but Pillow would read only their thumbnail.
 _NEVER_IMAGES = {".json", ".npz", ".npy", ".md", ".dng", ".cr2", ".nef", ".arw", ".orf", ".pef", ".bak", ".thm"}
 
@@ -62,6 +62,10 @@ class Folder(Source):
                         caption_file = None
                     elif tables and captions is None and not caption_file:
                         notes.add("images with no metadata row", entry.path)
+                    if repeats > 1:
+                        notes.add(
+                            f"images with {repeats} repeats from a folder's name (data.kohya_folders)", entry.path
+                        )
                     if not captions and not caption_file:
                         captions = self._kohya(entry.path)[1]
                     uncaptioned += not (captions or (caption_file and caption_file.size))
@@ -106,6 +110,10 @@ class Folder(Source):
                 for entry, is_image in zip(entries, verdicts, strict=False):
                     if is_image:
                         pictures.append(entry)
+                    elif suffix in rows.SUFFIXES or entry.path.lower().endswith(("metadata.json", ".parquet")):
+                        notes.add(
+                            "ignored tables, which are read if named metadata.csv, .jsonl or .parquet", entry.path
+                        )
                     else:
                         notes.add("ignored files that are not images", entry.path)
         return sorted(pictures), caption_files
@@ -118,7 +126,7 @@ class Folder(Source):
 
     def _kohya(self, path: str) -> tuple[int, list[str]]:
         """The repeats and the caption that the nearest folder named like `10_name` gives."""
-        return _kohya(self.root.name, path.rpartition("/")[0])
+        return _kohya(self.root.name, path.rpartition("/")[0]) if self.options.kohya_folders else (1, [])
 
     def _controls(self, known: metadata.Metadata, by_path: dict[str, Entry]) -> tuple[Any, str | None]:
         """A function from an image's path to its control image, and the control folder if it lies in the data."""
@@ -134,9 +142,16 @@ class Folder(Source):
         inside = f"{folder.path.removeprefix(prefix)}/" if folder.path.startswith(prefix) else None
         by_name = {key: entry for entry in sorted(found) for key in (_stem(entry.path), entry.path)}
 
+        users: dict[str, str] = {}
+
         def control_of(path: str) -> Entry | None:
             below = path.partition("/")[2] if inside else ""  # images/a.jpg pairs with control/a.png
             entry = next((by_name[key] for key in (path, _stem(path), below, _stem(below)) if key in by_name), None)
+            if entry and _stem(other := users.setdefault(entry.path, path)) != _stem(path):
+                raise JobError(
+                    f"Both {other} and {path} match the control image {entry.path}. "
+                    f"Give {folder} the same folders inside as the images have."
+                )
             return entry and entry._replace(path=inside + entry.path if inside else str(folder / entry.path))
 
         return control_of, inside

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import PurePosixPath
 
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import DataSet
@@ -78,10 +79,11 @@ def _detect(root: Location, files: Sequence[Entry], by_format: dict[str, list[En
     loose = sum(suffix_of(entry.path) in images.SUFFIXES for entry in files)
     # A folder of images may hold an archive of itself, and a folder of shards a preview.
     for name in ("lmdb", "webdataset", "arrow"):
-        if by_format[name] and len(by_format[name]) >= loose:
+        if by_format[name] and (len(by_format[name]) > loose or _outweigh(by_format[name], files, loose)):
             return name
     tables = [entry for entry in by_format["parquet"] if not (loose and metadata.is_metadata(entry.path))]
-    if tables and (not loose or _names_images(root, tables[0])):
+    captioned = any(suffix_of(entry.path) in CAPTION_SUFFIXES for entry in files) if tables else False
+    if tables and (not loose or _describes_images(root, tables[0], captioned)):
         return "parquet"
     return "table" if by_format["table"] and not loose and not _has_other_files(files, by_format) else "folder"
 
@@ -91,12 +93,31 @@ def _has_other_files(files: Sequence[Entry], by_format: dict[str, list[Entry]]) 
     return len(files) > len(by_format["table"]) + 1 and any(metadata.is_metadata(entry.path) for entry in files)
 
 
-def _names_images(root: Location, entry: Entry) -> bool:
+def _outweigh(shards: Sequence[Entry], files: Sequence[Entry], loose: int) -> bool:
+    """A few previews, far smaller than the shards."""
+    pictures = sum(entry.size for entry in files if suffix_of(entry.path) in images.SUFFIXES)
+    return loose <= 3 and sum(entry.size for entry in shards) > 20 * pictures + 20_000
+
+
+def _describes_images(root: Location, entry: Entry, captioned: bool) -> bool:
+    """Whether a Parquet file among loose images is the data, and not scores or the addresses that they came from."""
     from orchestrator.sources import parquet
 
     try:
         schema = parquet.footer(root / entry.path, entry.size, entry.version).schema.to_arrow_schema()
-        columns.image_column(schema.names, None, "", parquet.embedded(schema)[:1])
+        image = columns.image_column(schema.names, None, "", parquet.embedded(schema)[:1])
     except (Unusable, JobError):
         return False
-    return True
+    has_captions = any(columns.plain(name) in ("text", "caption", "prompt") for name in schema.names)
+    return image in parquet.embedded(schema) or (has_captions and not captioned and "url" not in columns.plain(image))
+
+
+def with_captions(root: Location, chosen: Sequence[Entry]) -> list[Entry]:
+    """A pattern names only images, so this adds the caption and metadata files that go with them."""
+    stems, found = {posixpath.splitext(entry.path)[0] for entry in chosen}, set(chosen)
+    folders = {str(above) for stem in stems for above in PurePosixPath(stem).parents}
+    for entry in root.walk():
+        beside = suffix_of(entry.path) in CAPTION_SUFFIXES and posixpath.splitext(entry.path)[0] in stems
+        if beside or (metadata.is_metadata(entry.path) and (posixpath.dirname(entry.path) or ".") in folders):
+            found.add(entry)
+    return sorted(found)

@@ -64,7 +64,7 @@ def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: No
     folder = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
     listed = config.get("data_files")
     if listed is None:
-        return of_split([entry for entry in files if entry.path.startswith(folder)], options, root, notes)
+        return of_split([entry for entry in files if entry.path.startswith(folder)], options, root, notes, names=True)
     if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
         listed = {item.get("split"): item.get("path") for item in listed}
     splits = listed if isinstance(listed, dict) else {"train": listed}
@@ -77,7 +77,9 @@ def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: No
     )
 
 
-def of_split(files: Sequence[Entry], options: DataSet, root: Location, notes: Notes, names: bool = True) -> list[Entry]:
+def of_split(
+    files: Sequence[Entry], options: DataSet, root: Location, notes: Notes, names: bool, strict: bool = False
+) -> list[Entry]:
     """The files of the job's split, going by folder names and, if `names`, by file names such as train-00000."""
 
     def words(entry: Entry) -> set[str]:
@@ -93,7 +95,7 @@ def of_split(files: Sequence[Entry], options: DataSet, root: Location, notes: No
                 f"data.split is '{split}', but no file or folder in {root} is named so. Correct or remove it."
             )
         return list(files)
-    if not options.split:  # by default only what is named as another split is left out
+    if not (options.split or strict):  # otherwise only what is named as another split is left out
         others = {word for name, group in _SPLITS.items() if name != "train" for word in group}
         inside = [chosen or not words(entry) & others for entry, chosen in zip(files, inside, strict=True)]
     return _keep(files, inside, split, notes)

@@ -4,6 +4,7 @@ import base64
 import gzip
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
@@ -92,7 +93,7 @@ def uncaptioned(origin: Origin) -> JobError:
     }.get(origin.format, "Add a column called text")
     if origin.columns:
         remedy = f"Name one of its columns ({', '.join(origin.columns)}) in data.caption_column"
-    unmatched = [note for note in origin.notes if note.startswith(("metadata rows", "caption files"))]
+    unmatched = [note for note in origin.notes if note.startswith(("metadata rows", "caption files", "ignored tables"))]
     return JobError(
         f"The model needs captions, and {origin.root} has none{''.join(f'; {note}' for note in unmatched)}. "
         f"{remedy}, or set data.default_caption."
@@ -108,15 +109,22 @@ def _list(options: DataSet, patience: float) -> tuple[Origin, list[Shard]]:
         name, found = formats.of_one_file(root, found[0], options)
     else:
         whole = root == location  # a pattern has already chosen its files
+        # `save_to_disk` and the hub name every file after its split, so there a stranger's name is a split too.
+        strict = any(re.search(r"-\d{5}-of-\d{5}", entry.path) for entry in found[:1000])
         declared = hub.declared(root, found, options, notes) if whole else None
         name, found = formats.of_files(root, found if declared is None else declared, options, notes)
         by_convention = name != "folder" or on_hub or options.format == "hub"
         if declared is None and (options.split or (whole and by_convention)):
-            found = hub.of_split(found, options, root, notes, names=name != "folder")
+            found = hub.of_split(found, options, root, notes, names=name != "folder", strict=strict)
+        elif name == "folder" and {"train", "test"} <= {entry.path.partition("/")[0] for entry in found}:
+            notes.add("folders that are trained on too, unless data.split=train is set", "test")
+        if name == "folder" and not whole and not root.is_web:
+            found = formats.with_captions(root, found)
     contents = formats.source_for(name, options, root).scan(found, notes) if found else None
     if contents is None or not contents.shards:
         seen = "".join(f"; {line}" for line in notes.lines())
-        raise JobError(f"data.path holds no images: {location}{seen}. Give a folder with images or shards in it.")
+        remedy = "Give a folder with images or shards in it" if name == "folder" else f"Add samples to its {name} files"
+        raise JobError(f"data.path holds no images: {location}{seen}. {remedy}.")
     samples = sum(shard.samples for shard in contents.shards)
     stored_root = str(replace(root, query=""))
     origin = Origin(
@@ -126,7 +134,7 @@ def _list(options: DataSet, patience: float) -> tuple[Origin, list[Shard]]:
         contents.counted,
         contents.captioned,
         contents.columns,
-        notes.lines(),
+        [*contents.remarks, *notes.lines()],
         contents.uncaptioned,
     )
     return origin, contents.shards

@@ -95,8 +95,8 @@ class Lmdb(Source):
                 notes.add("ignored keys", key)
             elif role == "image":
                 pictures.append((key, shared))
-            else:
-                partners.setdefault((role, shared), key)  # keys come sorted, so `caption` comes before `label`
+            elif (role, shared) not in partners or (match and match["role"].lower() != "label"):
+                partners[role, shared] = key  # beside a caption, a label is a class's number
         return [
             (
                 key,

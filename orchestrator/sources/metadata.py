@@ -63,6 +63,7 @@ def read(
     root: Location, tables: Sequence[Entry], files: Mapping[str, Entry], options: DataSet, notes: Notes
 ) -> Metadata:
     metadata, find = Metadata(), _Finder(root, files)
+    described_in: dict[str, str] = {}
     for table in tables:
         location = root / table.path
         names, table_rows = _table(location, table.size, options)
@@ -79,6 +80,8 @@ def read(
             if (path := find(_cell(row, image), table.path)) is None:
                 notes.add("metadata rows that match no file", f"{table.path}: {str(_cell(row, image))[:200]}")
                 continue
+            if len(tables) > 1 and described_in.setdefault(path, table.path) != table.path:
+                notes.add("images that two metadata files describe, which get the captions of both", path)
             known = metadata.captions.setdefault(path, [])
             known += [one for one in columns.captions_of(_cell(row, caption)) if one not in known]
             for name in [*others, control] if control else others:

@@ -1,6 +1,7 @@
 """Parquet files whose images are bytes, Hugging Face's {bytes, path}, paths or URLs. A shard is a row group."""
 
 import functools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ def embedded(schema: pa.Schema) -> list[str]:
     """The columns whose type can hold an image's bytes."""
 
     def holds_bytes(kind: pa.DataType) -> bool:
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         if pa.types.is_struct(kind):
             return kind.get_field_index("bytes") >= 0
         return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
@@ -57,8 +59,17 @@ def footer(location: Location, size: int, version: str) -> pq.FileMetaData:
         raise Unusable(f"not a readable Parquet file ({error})") from None
 
 
-def records_of(batches: Iterable[pa.RecordBatch], rows: Rows, keep: Keep) -> Iterator[Record]:
+def _class_names(schema: pa.Schema, column: str | None) -> dict[int, str]:
+    """Hugging Face stores a ClassLabel as a number, and its names beside the schema."""
+    try:
+        return dict(enumerate(json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]))
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def records_of(schema: pa.Schema, batches: Iterable[pa.RecordBatch], rows: Rows, keep: Keep) -> Iterator[Record]:
     chosen, number = Columns(*rows.columns), rows.first
+    classes = _class_names(schema, chosen.caption)
     for batch in batches:
         start, stop = max(0, rows.start - number), min(len(batch), rows.stop - number)
         for index, row in enumerate(batch.slice(start, max(0, stop - start)).to_pylist(), start=number + start):
@@ -74,7 +85,8 @@ def records_of(batches: Iterable[pa.RecordBatch], rows: Rows, keep: Keep) -> Ite
                     pictures[name] = columns.linked(cell, rows.path, chosen.size(row) if name == "image" else (0, 0))
                 else:
                     skipped = f"the row's '{column}' holds no image"
-            captions = columns.captions_of(row.get(chosen.caption))
+            caption = row.get(chosen.caption)
+            captions = columns.captions_of(classes.get(caption) if classes else caption)
             yield Record(f"{rows.path}:{index}", captions, pictures, skipped=skipped)
         number += len(batch)
         if number >= rows.stop:
@@ -88,7 +100,9 @@ class Parquet(Source):
         with ThreadPoolExecutor(32) as threads:
             parts = list(threads.map(self._scan_file, files))
         shards = [shard for part in parts for shard in part.shards]
-        return Contents(shards, any(part.captioned for part in parts), columns=parts[0].columns)
+        return Contents(
+            shards, any(part.captioned for part in parts), columns=parts[0].columns, remarks=parts[0].remarks
+        )
 
     def _scan_file(self, entry: Entry) -> Contents:
         location = self.root / entry.path
@@ -109,7 +123,7 @@ class Parquet(Source):
                 size = group.total_byte_size * (stop - start) // group.num_rows
                 shards.append(Shard(f"{entry.path}:{start}", stop - start, size, Shard.pack(rows), held=held))
             first += group.num_rows
-        return Contents(shards, chosen.caption is not None, columns=schema.names)
+        return Contents(shards, chosen.caption is not None, columns=schema.names, remarks=[str(chosen)])
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         rows = Rows(*shard.spec)
@@ -122,7 +136,8 @@ class Parquet(Source):
             batch_size = max(1, min(1024, _READ_BYTES * shard.samples // max(1, shard.bytes)))
             wanted = [name for name in dict.fromkeys(rows.columns) if name]
             try:
-                yield from records_of(reader.iter_batches(batch_size, [rows.group], wanted, False), rows, keep)
+                batches = reader.iter_batches(batch_size, [rows.group], wanted, False)
+                yield from records_of(reader.schema_arrow, batches, rows, keep)
             except (FileNotFoundError, PermissionError):
                 raise
             except (pa.ArrowException, OSError) as error:

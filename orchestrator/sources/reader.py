@@ -134,7 +134,7 @@ class Reader:
                 raise Unusable(_LONG_CAPTION)
             else:
                 with self._classified(shard, Picture(file.path), "its caption file"):
-                    written = text.decode(source.locate(file.path).read(0, 4 * MAX_CAPTION_CHARACTERS + 4))
+                    written = text.decode(source.locate(file.path).read(0, 4 * MAX_CAPTION_CHARACTERS + 4), strict=True)
                 captions = columns.captions_of(written.split("\n") if source.options.caption_lines else written)
         if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in captions):
             raise Unusable(_LONG_CAPTION)
@@ -154,8 +154,9 @@ class Reader:
             if entry is None:
                 raise Unusable(f"{text.redact(picture.path)} is a folder")
             picture = picture._replace(version=entry.version, size=entry.size)
-        if picture.width:
+        if picture.width and not self._is_local(shard, picture):
             return picture
+        picture = picture._replace(width=0, height=0)  # a header on a disk is cheap, and knows of rotation
         if earlier and earlier._replace(width=0, height=0) == picture:
             return earlier
         for length in _HEADER_BYTES:

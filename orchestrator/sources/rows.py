@@ -1,10 +1,13 @@
 """Rows of CSV and JSON Lines files, however a spreadsheet or a script saved them. Cells stay text."""
 
+import ast
 import csv
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +20,8 @@ MAX_LINE_CHARACTERS = 1 << 20
 SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 _HEAD_BYTES = 1 << 18
 _DELIMITERS = ",;\t|"
+_BARE_URL = re.compile(r"(?!.*\.[a-z]{3,4}[,;|])https?://\S+", re.IGNORECASE)  # with no second cell after its suffix
+_LIST = re.compile(r"""\[(['"]).*['"]\]""", re.DOTALL)
 
 Row = dict[str, Any]
 
@@ -62,12 +67,10 @@ class _Lines:
                 )
             raw = line.encode(self._encoding, self._errors)
             self.offset += len(raw)
-            if self._encoding == "utf-8" and not line.isascii():
-                try:
-                    raw.decode()
-                except UnicodeDecodeError:
-                    line = raw.decode("cp1252", "replace")
-            self.last = line.lstrip("\ufeff")
+            try:
+                self.last = text.mended(line, strict=True).lstrip("\ufeff")
+            except UnicodeError as error:
+                raise JobError(f"{self._location}, line {self.number}, is {error}.") from None
             yield self.last
 
 
@@ -85,7 +88,7 @@ def layout_of(location: Location, wanted: Sequence[str | None] = ()) -> Layout:
 
     with _Lines(location, encoding, 0, 0, _HEAD_BYTES) as lines:
         top = [(line, lines.offset, lines.number) for line in itertools.islice(lines, 50) if line.strip()]
-    if top and top[0][0].strip().lower().startswith(("http://", "https://")) and len(top[0][0].split()) == 1:
+    if top and _BARE_URL.fullmatch(top[0][0].strip()):
         return Layout(encoding, "\t", ["url"], 0, 0)  # a bare list of addresses
     known = columns.KNOWN | {columns.plain(name) for name in wanted if name}
     best, layout = (-1, 0), Layout(encoding, ",", [], 0, 0)
@@ -138,19 +141,37 @@ def _delimited(lines: _Lines, layout: Layout, location: Location) -> Iterator[Ro
                     f"{location}, line {first}, opens a quotation that does not close where its cell ends. "
                     'Put the whole cell in quotes and double the ones inside ("").'
                 ) from None
-        if any(cell.strip() for cell in cells[len(names) :]):
+        if any(cell.strip() for cell in cells[width:]):
             # A hand-written file leaves the commas of its last column unquoted. Anywhere else they are ambiguous.
-            if width != 2 or len(names) != 2 or columns.plain(names[1]) in ("filename", "image", "url", "path"):
+            rest = lines.last.partition(delimiter)[2]
+            is_caption = width == len(names) == 2 and columns.plain(names[1]) not in (
+                "filename",
+                "image",
+                "url",
+                "path",
+            )
+            if not is_caption or lines.number != first or rest.lstrip().startswith('"') or lines.last.startswith('"'):
                 raise JobError(
-                    f"{location}, line {first}, has {len(cells)} cells under {len(names)} column names. "
-                    f"Put cells that contain {delimiter!r} in quotes."
+                    f"{location}, line {first}, has more cells than the {width} named columns. "
+                    f"Put cells that contain {delimiter!r} in quotes, and name every column."
                 )
-            cells = [cells[0], lines.last.split(delimiter, 1)[1]]
+            cells = [cells[0], rest]
         if any(cell.strip("\x1a \t\xa0") for cell in cells) and [cell.strip() for cell in cells] != names:
-            yield {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            yield {name: _listed(cell) for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _listed(cell: str) -> str | list[str]:
+    """pandas writes a list of captions as ['a cat', 'a pet']."""
+    if _LIST.fullmatch(cell):
+        with suppress(ValueError, SyntaxError, RecursionError):
+            items = ast.literal_eval(cell)
+            return items if isinstance(items, list) and all(isinstance(one, str) for one in items) else cell
+    return cell
 
 
 def _unquoted(line: str, delimiter: str) -> list[str]:
     """A line whose quotation marks are part of its text, as in: a.png,"Open" sign."""
+    if '\\"' in line:
+        return next(csv.reader([line], delimiter=delimiter, escapechar="\\", skipinitialspace=delimiter != "\t"))
     cells = [cell.strip() for cell in line.split(delimiter)]
     return [cell[1:-1] if cell.count('"') == 2 and cell[0] == cell[-1] == '"' else cell for cell in cells]

@@ -16,13 +16,14 @@ class Table(Source):
     format = "table"
 
     def scan(self, files: Sequence[Entry], notes: Notes) -> Contents:
-        shards, captioned, names = [], False, []
+        shards, captioned, names, remarks = [], False, [], []
         for entry in files:
             location = self.root / entry.path
             layout = rows.layout_of(location, [self.options.image_column, self.options.caption_column])
             if not (names := [name for name in layout.names if name]):
                 continue
             chosen = Columns.choose(names, self.options, str(location))
+            remarks.append(str(chosen))
             captioned |= chosen.caption is not None
             # Shards hold byte offsets and not the rows, so a listing is small and holds no signed address.
             remaining, first = rows.rows(location, layout, 8 << 20), 0
@@ -31,7 +32,7 @@ class Table(Source):
                 spec = Shard.pack([entry, chosen, dataclasses.asdict(layout), first])
                 shards.append(Shard(f"{entry.path}:{first}", len(run), end - layout.start, spec))
                 layout, first = dataclasses.replace(layout, start=end, line=line), first + len(run)
-        return Contents(shards, captioned, columns=names)
+        return Contents(shards, captioned, columns=names, remarks=remarks[:1])
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         (path, _, version), names, layout, first = shard.spec

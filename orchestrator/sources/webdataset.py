@@ -9,7 +9,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 from orchestrator import text
 from orchestrator.sources import columns, images
@@ -29,10 +29,14 @@ from orchestrator.storage import Entry
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
-_TEXT_SUFFIXES = ("txt", "caption", "text", "prompt")
+_TEXT_SUFFIXES = ("caption.txt", "txt", "caption", "text", "prompt")
+# Beside 01.jpg, a member such as 01.mask.png describes that image, and is no sample.
+_COMPANIONS = {"mask", "depth", "seg", "segmentation", "normal", "edge", "edges", "canny", "pose", "control", "alpha"}
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 _PEEK_BYTES = 1 << 17
 _MAX_SIDE_FILE_BYTES = 4 * MAX_CAPTION_CHARACTERS + 4
+
+Captions = tuple[str, ...] | UnicodeError
 
 
 class WebDataset(Source):
@@ -41,7 +45,7 @@ class WebDataset(Source):
     def scan(self, files: Sequence[Entry], notes: Notes) -> Contents:
         # A tar does not say how many samples it has, so the start of the first one gives an estimate.
         head = (self.root / files[0].path).read(0, _PEEK_BYTES)
-        members = _Members(self, files[0], lambda part, data: None)
+        members = _Members(self, files[0], lambda part, data: None, notes)
         with suppress(*_DAMAGE):
             members.read(io.BytesIO(head), held=True)
         sample_bytes = len(head) / len(members.pictures) if members.pictures else 2 * _PEEK_BYTES
@@ -50,7 +54,8 @@ class WebDataset(Source):
             for entry in files
             for held in [not self.root.is_local or (self.root / entry.path).read(0, 6).startswith(_COMPRESSED)]
         ]
-        return Contents(shards, any(record.captions for record in members.records()) or None, counted=False)
+        captioned = [bool(record.captions) for record in members.records()]
+        return Contents(shards, any(captioned) or None, counted=False)
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         entry = Entry(*shard.spec)
@@ -70,11 +75,13 @@ class _Strict(tarfile.TarInfo):
     """tarfile takes a damaged or missing header for the end of the archive, which would lose samples in silence."""
 
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> "_Strict":
+    def fromtarfile(cls, archive: Any) -> "_Strict":
+        after_end_mark, archive.at_end_mark = getattr(archive, "at_end_mark", False), False
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            if "end of file" in str(error):
+            archive.at_end_mark = "end of file" in str(error)  # another tar may follow it, as after `cat`
+            if archive.at_end_mark or (after_end_mark and "empty" in str(error)):
                 raise
             raise tarfile.ReadError(str(error)) from None
 
@@ -82,51 +89,65 @@ class _Strict(tarfile.TarInfo):
 class _Members:
     """One tar's members, grouped by key once all are seen, since a tar need not be sorted."""
 
-    def __init__(self, source: Source, entry: Entry, keep: Keep) -> None:
-        self._options, self._entry, self._keep = source.options, entry, keep
+    def __init__(self, source: Source, entry: Entry, keep: Keep, notes: Notes | None = None) -> None:
+        self._options, self._entry, self._keep, self._notes = source.options, entry, keep, notes or Notes()
         self.pictures: list[tuple[str, str, Picture]] = []
         self._controls: dict[str, list[Picture]] = defaultdict(list)
-        self._texts: dict[str, list[tuple[str, ...]]] = defaultdict(list)
-        self._json: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+        self._texts: dict[tuple[str, str], list[Captions]] = defaultdict(list)  # by key and suffix
+        chosen = source.options.caption_column
+        self._suffixes = [*([chosen.lstrip(".")] if chosen else _TEXT_SUFFIXES), "json"]  # the best first
 
     def read(self, file: IO[bytes], held: bool) -> None:
-        with tarfile.open(fileobj=file, mode="r|*" if held else "r:", tarinfo=_Strict, errors="replace") as tar:
-            seen: dict[str, Picture] = {}
+        seen: dict[str, Picture | Captions] = {}
+        links = []
+        mode: Any = "r|*" if held else "r:"
+        with tarfile.open(fileobj=file, mode=mode, tarinfo=_Strict, ignore_zeros=True, errors="replace") as tar:
             for member in tar:
                 name = posixpath.normpath(member.name).lstrip("/")
-                if is_junk(name):
+                if is_junk(name) or member.isdir():
                     continue
-                if member.islnk() and (target := seen.get(posixpath.normpath(member.linkname).lstrip("/"))):
-                    self._add_picture(name, target)  # tar stores a second link to one file as a reference
-                elif not member.isreg():
-                    continue
-                elif self._image_key(name) is not None or _key(name, self._options.control) is not None:
-                    seen[name] = self._picture(tar, member, held)
-                    self._add_picture(name, seen[name])
+                if member.islnk() or member.issym():
+                    folder = posixpath.dirname(name) if member.issym() else ""
+                    links.append((name, posixpath.normpath(posixpath.join(folder, member.linkname)).lstrip("/")))
+                elif member.isreg() and (content := self._content_of(name, tar, member, held)) is not None:
+                    seen[name] = content
+                    self._add(name, content)
                 else:
-                    self._add_caption(name, tar, member)
+                    self._notes.add("ignored members at the start of the first tar", name)
+        for name, target in links:
+            if target in seen:
+                self._add(name, seen[target])
+            elif self._image_key(name) is not None:
+                self._add(name, Picture(self._entry.path, self._entry.version))
 
     def records(self) -> Iterator[Record]:
-        keys = {key for key, _, _ in self.pictures}
+        keys, total = {key for key, _, _ in self.pictures}, Counter(name for _, name, _ in self.pictures)
         times: Counter[str] = Counter()
         for key, name, picture in self.pictures:
-            nth = times[name]  # a name may come twice; the nth image then takes the nth caption
-            times[name] += 1
             # WebDataset's own key ends at the first dot, as in 01.image.jpg beside 01.txt.
             folder, base = posixpath.split(key)
-            short = posixpath.join(folder, base.partition(".")[0])
+            short, field = posixpath.join(folder, base.partition(".")[0]), base.partition(".")[2]
             found = self._captions(key) or (self._captions(short) if short not in keys else [])
+            if not found and short in keys and field.lower() in _COMPANIONS:
+                self._notes.add("ignored members at the start of the first tar", name)
+                continue
+            # Where a name comes twice, the nth image takes the nth caption. A lone one takes the last, as a correction.
+            nth, times[name] = times[name], times[name] + 1
+            captions = () if nth >= len(found) else found[-1 if total[name] == 1 else nth]
             pictures, skipped = {"image": picture}, None
             if controls := self._controls.get(key):
                 pictures["control"] = controls[min(nth, len(controls) - 1)]
             elif self._options.control:
                 skipped = f"it has no member that ends in .{self._options.control.lstrip('.')}"
+            if picture.offset is None and not picture.part:
+                pictures, skipped = {}, "it is a link to a file outside the tar"
+            if isinstance(captions, UnicodeError):
+                captions, skipped = (), f"its caption is {captions}"
             sample_id = f"{self._entry.path}/{name}" + (f"#{nth + 1}" if nth else "")
-            yield Record(sample_id, found[nth] if nth < len(found) else (), pictures, skipped=skipped)
+            yield Record(sample_id, captions, pictures, skipped=skipped)
 
-    def _captions(self, key: str) -> list[tuple[str, ...]]:
-        texts = self._texts.get(key, [])
-        return texts if any(texts) else self._json.get(key, [])
+    def _captions(self, key: str) -> list[Captions]:
+        return next((found for suffix in self._suffixes if any(found := self._texts.get((key, suffix), []))), [])
 
     def _image_key(self, name: str) -> str | None:
         if self._options.image_column:
@@ -142,27 +163,37 @@ class _Members:
             self._keep(str(member.offset_data), _content(tar, member, member.size))
         return Picture(path, version, member.size, part=str(member.offset_data))
 
-    def _add_picture(self, name: str, picture: Picture) -> None:
-        if (key := _key(name, self._options.control)) is not None:
-            self._controls[key].append(picture)
-        elif (key := self._image_key(name)) is not None:
-            self.pictures.append((key, name, picture))
+    def _caption_key(self, name: str) -> tuple[str, str] | None:
+        return next(((key, suffix) for suffix in self._suffixes if (key := _key(name, suffix)) is not None), None)
 
-    def _add_caption(self, name: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-        chosen = self._options.caption_column
-        if (key := _key(name, "json")) is not None:
-            with suppress(ValueError, RecursionError):
-                fields = json.loads(text.decode(_content(tar, member, 1 << 20)), parse_int=str, parse_float=str)
-                if isinstance(fields, dict) and not (self._texts.get(key) and any(self._texts[key])):
-                    self._json[key].append(_from_json(fields, chosen))
-            return
-        for suffix in [chosen] if chosen else _TEXT_SUFFIXES:
-            if (key := _key(name, suffix)) is not None:
-                caption = text.decode(_content(tar, member, _MAX_SIDE_FILE_BYTES))
-                self._texts[key].append(
-                    columns.captions_of(caption.split("\n") if self._options.caption_lines else caption)
-                )
-                return
+    def _content_of(
+        self, name: str, tar: tarfile.TarFile, member: tarfile.TarInfo, held: bool
+    ) -> Picture | Captions | None:
+        if self._image_key(name) is not None or _key(name, self._options.control) is not None:
+            return self._picture(tar, member, held)
+        if (key := self._caption_key(name)) is None:
+            return None
+        try:
+            written = text.decode(
+                _content(tar, member, 1 << 20 if key[1] == "json" else _MAX_SIDE_FILE_BYTES), strict=True
+            )
+            if key[1] != "json":
+                return columns.captions_of(written.split("\n") if self._options.caption_lines else written)
+            fields = json.loads(written, parse_int=str, parse_float=str)
+        except UnicodeError as error:
+            return error
+        except (ValueError, RecursionError):
+            return None
+        return _from_json(fields, self._options.caption_column) if isinstance(fields, dict) else None
+
+    def _add(self, name: str, content: Picture | Captions) -> None:
+        if not isinstance(content, Picture):
+            if caption_key := self._caption_key(name):
+                self._texts[caption_key].append(content)
+        elif (key := _key(name, self._options.control)) is not None:
+            self._controls[key].append(content)
+        elif (key := self._image_key(name)) is not None:
+            self.pictures.append((key, name, content))
 
 
 def _from_json(fields: dict[str, object], chosen: str | None) -> tuple[str, ...]:
