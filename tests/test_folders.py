@@ -379,7 +379,7 @@ def test_one_control_image_is_never_shared_by_accident(tmp_path):
         inspected(images_in(tmp_path, "cats/1.png", "dogs/1.png", "control/1.png"), "data.control=control")
 
 
-@pytest.mark.parametrize(("caption", "encoding"), [("猫の写真", "shift_jis"), ("一只猫", "gbk"), ("кошка", "cp1251")])
+@pytest.mark.parametrize(("caption", "encoding"), [("猫の写真", "shift_jis"), ("猫的照片", "gbk"), ("кошка", "cp1251")])
 def test_other_encodings_are_named_and_never_trained_as_mojibake(tmp_path, caption, encoding):
     write(images_in(tmp_path, "a.png", "b.png") / "a.txt", caption.encode(encoding))
     write(tmp_path / "b.txt", "café 猫 ".encode() + "“x”".encode("cp1252"))

@@ -29,6 +29,14 @@ def to_floats(pixels: Tensor) -> Tensor:
     return (pixels.permute(0, 3, 1, 2).float() / 127.5 - 1).contiguous()
 
 
+def keep_to_one_core() -> None:
+    """Call in a helper thread before it uses torch.
+
+    A second team of OpenMP threads makes all teams sleep between operations, which halves the speed of training on CPU.
+    """
+    torch.set_num_threads(1)  # threads that have used torch already keep their own number
+
+
 def missing(entries: Sequence[Entry | None]) -> list[int]:
     return [slot for slot, entry in enumerate(entries) if entry and entry.data is None]
 
@@ -47,6 +55,7 @@ class Encoder:
         self._idle: dict[str, int] = {}  # for those on the device
         self._unsent: dict[tuple[str, bytes], Row] = {}
         self._outbox: queue.Queue[Any] = queue.Queue(16)
+        torch.get_num_threads()  # settles this thread's number, before the helper sets its own
         threading.Thread(target=self._send, daemon=True, name="encoded").start()
 
     @property
@@ -135,6 +144,7 @@ class Encoder:
 
     def _send(self) -> None:
         """Off the step's path: wait for the outputs to reach the host, check them, and hand them to the keeper."""
+        keep_to_one_core()
         while True:
             kind, keys, outputs, copied = self._outbox.get()
             try:

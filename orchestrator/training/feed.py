@@ -11,7 +11,7 @@ from torch import Tensor
 from orchestrator.models.family import Family
 from orchestrator.schedule.chance import seed_for
 from orchestrator.stream.ahead import Ahead
-from orchestrator.stream.encode import missing
+from orchestrator.stream.encode import keep_to_one_core, missing
 from orchestrator.stream.turns import Batch, Turn
 from orchestrator.training.encoders import stacked
 
@@ -23,7 +23,8 @@ class Feed(Iterator[Turn]):
         self._family, self._seed, self._device = family, seed, device
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         family.tokenize([""])  # loads here, since two threads must not import the lazy libraries at once
-        self._ready = Ahead(map(self._prepared, turns), _TURNS_AHEAD)
+        torch.get_num_threads()  # settles this thread's number, before the helper sets its own
+        self._ready = Ahead(self._all_prepared(turns), _TURNS_AHEAD)
 
     def __next__(self) -> Turn:
         turn, copied = next(self._ready)
@@ -36,6 +37,10 @@ class Feed(Iterator[Turn]):
 
     def close(self) -> None:
         self._ready.close()
+
+    def _all_prepared(self, turns: Iterable[Turn]) -> Iterator[tuple[Turn, "torch.cuda.Event | None"]]:
+        keep_to_one_core()
+        yield from map(self._prepared, turns)
 
     def _prepared(self, turn: Turn) -> tuple[Turn, "torch.cuda.Event | None"]:
         if turn.batch is None:
