@@ -37,14 +37,23 @@ class Server:
                 self.client.put_object(Bucket="bucket", Key=key, Body=file.read_bytes())
         return f"s3://bucket/{prefix}"
 
+    def download(self, prefix: str, folder: Path) -> Path:
+        for page in self.client.get_paginator("list_objects_v2").paginate(Bucket="bucket", Prefix=f"{prefix}/"):
+            for key in (one["Key"] for one in page.get("Contents", ()) if not one["Key"].endswith("/")):
+                (file := folder / key.removeprefix(f"{prefix}/")).parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(self.client.get_object(Bucket="bucket", Key=key)["Body"].read())
+        return folder
+
 
 @contextmanager
-def server() -> Iterator[Server]:
+def server(host: str = "127.0.0.1") -> Iterator[Server]:
     """Inside, s3:// paths lead to a new server, also for processes started there."""
-    process = subprocess.Popen([sys.executable, __file__], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    process = subprocess.Popen(
+        [sys.executable, __file__, host], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    )
     try:
         assert process.stdout is not None
-        url = f"http://127.0.0.1:{int(process.stdout.readline())}"
+        url = f"http://{host}:{int(process.stdout.readline())}"
         environment = {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": SECRET}
         environment |= {"AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
         with mock.patch.dict(os.environ, environment):
@@ -83,7 +92,7 @@ def _serve() -> None:
             )
         return [body]
 
-    listening = make_server("127.0.0.1", 0, application, threaded=True)
+    listening = make_server(sys.argv[1], 0, application, threaded=True)
     listening.socket.listen(1024)
     print(listening.server_port, flush=True)
     listening.serve_forever()

@@ -22,6 +22,7 @@ def _rate(plan: Plan) -> float:
     """Images a second, from the fourth micro-batch to the last."""
     (outlet,) = open_stream(plan, Cursor(), Shape(1, 0, 1, 1))
     arrivals = [(time.perf_counter(), sum(map(bool, turn.batch.ids))) for turn in outlet.turns() if turn.batch]
+    outlet.close()
     assert sum(images for _, images in arrivals) == IMAGES
     return sum(images for _, images in arrivals[4:]) / (arrivals[-1][0] - arrivals[3][0])
 

@@ -92,11 +92,12 @@ def sample(
     steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: validation.inference_steps.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, help="Default: validation.guidance_scale.")] = None,
     seed: int = 0,
+    step: Annotated[int | None, typer.Option(help="Use this step's snapshot or checkpoint.")] = None,
 ) -> None:
     """Draw pictures with a run's model."""
     from orchestrator.run import Run
 
-    for path in Run(run).sample(to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed):
+    for path in Run(run).sample(to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step):
         print(printable(str(path)))
 
 

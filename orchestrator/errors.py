@@ -13,6 +13,10 @@ class Outage(RunError):
     """Storage that stayed unreachable through every retry. It says nothing about the file that was asked for."""
 
 
+class Stopped(RunError):
+    """No fault: a stop that was asked for, and that came before the step's data did."""
+
+
 class Unusable(Exception):
     """One sample that cannot be trained on. It is skipped, and the message is the reason."""
 

@@ -1,6 +1,7 @@
 """Users' text on its way in (any usual encoding) and out (never a terminal command, never a credential)."""
 
 import codecs
+import os
 import re
 
 _MARKS = (
@@ -14,6 +15,8 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udf
 _USER_INFO = re.compile(r"(\b[a-z][a-z0-9+]*://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)[^\s@]+)@", re.IGNORECASE)
 _QUERY = re.compile(r"(://[^\s?]*\?)([^\s'\"]*[^\s'\".,:;)])")
 _HARMLESS = ("endpoint_override", "region", "scheme", "anonymous")
+_SECRETS = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 # Bytes beside a stray one, or the É” of “CAFÉ”, can pass for UTF-8 by chance, so runs are judged whole.
 _NOT_UTF8 = re.compile("(?<![^\0-\x7f])[^\0-\x7f]*[\udc80-\udcff][^\0-\x7f]*|(?<=[A-Z])[\u0180-\u07ff](?![^\0-\x7f])")
@@ -57,7 +60,7 @@ def decode(data: bytes, strict: bool = False) -> str:
 
 
 def redact(text: str) -> str:
-    """Hide the passwords and query values (signatures, tokens) of the URLs in `text`."""
+    """Hide this process's credentials, and the passwords and query values (signatures, tokens) of URLs."""
 
     def hidden(match: re.Match[str]) -> str:
         if "=" not in match[2] and not re.search(r"https?$", text[: match.start()]):
@@ -69,7 +72,9 @@ def redact(text: str) -> str:
         ]
         return match[1] + "&".join(shown)
 
-    text = _USER_INFO.sub(r"\1***@", text)
+    for secret in (os.environ.get(name, "") for name in _SECRETS):
+        text = text.replace(secret, "***") if len(secret) >= 16 else text  # a short one may be a word in a path
+    text = _USER_INFO.sub(r"\1***@", _HUB_TOKEN.sub("***", text))
     return _QUERY.sub(hidden, text)
 
 

@@ -17,6 +17,8 @@ from PIL import Image
 
 from orchestrator import Job, Run
 from orchestrator.run import prepare
+from orchestrator.runfolder import RunFolder
+from orchestrator.storage import Location
 
 ROOT = Path(__file__).parent.parent
 SHAPES = [(48, 48), (72, 40), (40, 72)]
@@ -123,7 +125,7 @@ def weights_of(run):
     import torch
     from safetensors.torch import load
 
-    folder = prepare.output_of(run.job, fresh=False).checkpoints
+    folder = RunFolder(Location.parse(run.path)).checkpoints
     tensors = load((folder.location(folder.steps()[-1]) / "weights.safetensors").read())
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
 

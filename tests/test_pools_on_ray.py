@@ -1,15 +1,19 @@
 """Holders, index tasks, the cache's keeper and the encoder pool, on one shared Ray with an S3 server."""
 
+import pickle
+
 import pytest
 import ray
 
 import orchestrator
 from benchmarks import datasets_on_disk
 from orchestrator.cluster.connection import embedded
+from orchestrator.cluster.mailbox import messenger, open_mailbox
 from orchestrator.cluster.sizing import Shape
 from orchestrator.run.inspection import plan_for
 from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
+from orchestrator.stream import executor, graph
 from orchestrator.stream.cache import segments
 from orchestrator.stream.graph import open_stream
 from orchestrator.stream.local import local_stream
@@ -66,4 +70,27 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_holder_that_is_killed(s3
             assert (got.batch.ids, got.batch.captions) == (expected.batch.ids, expected.batch.captions)
             assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
             seen.update(name.partition("/")[0] for name in got.batch.ids if name)
+    outlet.close()
     assert seen == {"tars", "loose"}
+
+
+def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a_dead_executor(photos, monkeypatch):
+    monkeypatch.setattr(graph, "BLOCKS_AN_EDITION", 140)
+    options = ["data.resolution=16", "validation.holdout=3", "train.batch_size=6", "train.micro_batch_size=2"]
+    plan, cursor = plan_for(str(photos), [*options, "train.steps=115"]), Cursor(2, 0, 0, 6)
+    mailbox = open_mailbox()
+    outlets = open_stream(plan, cursor, Shape(2, 0, 1, 0.5), messenger(mailbox))
+    desk = outlets[0].helpers.desk
+    streams = [*(one.turns() for one in outlets), *(local_stream(plan, cursor, rank, 2) for rank in (0, 1))]
+    for number, turns in enumerate(zip(*streams, strict=True)):
+        if number == 9:
+            desk.reopen.remote(Shape(2, 0, 2, 0.5), False)
+        elif number == 41:
+            desk.reopen.remote(Shape(2, 0, 1, 0.5), True)
+        elif number == 81:
+            ray.kill(executor.actor_of(pickle.loads(ray.get(desk.edition.remote(-1, 0))[2])))
+        contents = [(one.place, one.closes, one.batch and one.batch.ids) for one in turns]
+        assert contents[:2] == contents[2:]
+    outlets[0].close()
+    opened = [content[1].actors for kind, content in ray.get(mailbox.collect.remote(False)) if kind == "opened"]
+    assert opened[:4] == [1, 2, 1, 1] and len(opened) > 4

@@ -3,12 +3,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import JobError
-from orchestrator.cluster.sizing import Capacity, Nodes, fit, fit_fill
+from orchestrator.cluster import sizing
+from orchestrator.cluster.capacity import Capacity, Nodes
+from orchestrator.cluster.sizing import fit_fill, judge, shortfall
 from orchestrator.job import Resources
 
 
 def machine(cpus, gpus=0, can_add=()):
-    return Capacity([Nodes(1, cpus, gpus)], [Nodes(1, cpus, gpus), *can_add], cpus)
+    return Capacity([Nodes(1, cpus, gpus)], [Nodes(1, cpus, gpus), *can_add], bool(can_add))
+
+
+def fit(wanted, micro_batches, capacity):
+    return sizing.fit(judge(wanted, micro_batches, capacity), capacity)
 
 
 @pytest.mark.parametrize(
@@ -25,7 +31,8 @@ def machine(cpus, gpus=0, can_add=()):
         (machine(16, 1), {"workers": 2, "gpus_per_worker": 0.5}, (2, 0.5, 8, 1)),
         (machine(16, 1), {"gpus_per_worker": 0}, (1, 0, 1, 1)),
         (machine(16, 4), {"workers": (2, 8)}, (4, 1, 12, 1)),
-        (machine(2, 0, [Nodes(4, 8, 1)]), {"workers": 2}, (2, 1, 16, 1)),  # scaled to zero GPUs: it waits for them
+        (machine(8, 1, [Nodes(4, 8, 1)]), {"workers": (1, 4)}, (1, 1, 7, 1)),
+        (machine(4, 1, [Nodes(4, 8, 0)]), {"cpus_per_worker": 12}, (1, 1, 3, 1)),  # the rest is asked for
     ],
 )
 def test_shapes(capacity, wanted, expected):
@@ -49,8 +56,24 @@ def test_what_can_never_be_supplied_is_refused(capacity, wanted, key):
 
 
 def test_a_range_is_capped_at_the_micro_batches_with_a_message():
-    shape = fit(Resources(workers=(1, 8)), 3, machine(32, 8))
-    assert shape.workers == 3 and "3 micro-batches" in shape.remarks[0]
+    request = judge(Resources(workers=(1, 8)), 3, machine(32, 8))
+    assert sizing.fit(request, machine(32, 8)).workers == 3 and "3 micro-batches" in request.remarks[0]
+
+
+def test_on_a_cluster_scaled_to_zero_a_gpu_job_asks_for_gpus_and_waits():
+    capacity = machine(16, 0, [Nodes(3, 8, 1, "L4"), Nodes(2, 8, 1, "A10G"), Nodes(9, 16, 0)])
+    request = judge(Resources(workers=(2, 8), encoders={"accelerator_type": "A10G"}), 8, capacity)
+    assert sizing.fit(request, capacity) is None
+    assert str(request) == "2 L4 workers and 1 encoder actor on 1.0 A10G each"
+    kinds = [sorted(bundle)[-1] for bundle in shortfall(request, None, capacity)]
+    assert kinds == ["accelerator_type:L4"] * 3 + ["accelerator_type:A10G"]
+
+
+def test_no_gpu_node_is_asked_for_to_decode_images():
+    for cpu_nodes, asked in ((0, 0), (1, 4), (9, 9)):
+        capacity = machine(4, 1, [Nodes(3, 64, 1), Nodes(cpu_nodes, 4, 0)])
+        request = judge(Resources(workers=1, cpus_per_worker=12), 8, capacity)
+        assert shortfall(request, sizing.fit(request, capacity), capacity) == [{"CPU": 1}] * asked
 
 
 @given(st.integers(1, 16), st.integers(1, 8), st.integers(1, 4))
@@ -64,7 +87,7 @@ def test_whatever_is_accepted_can_all_start(cpus, workers, cpus_per_worker):
         assert 0 < (shape.workers + shape.actors) * shape.cpus_each <= cpus
 
 
-MIXED = Capacity(*[[Nodes(1, 32, 2, "H100"), Nodes(2, 8, 1, "A10G")]] * 2, 48)
+MIXED = Capacity(*[[Nodes(1, 32, 2, "H100"), Nodes(2, 8, 1, "A10G")]] * 2)
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,10 @@ _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    # One machine has no preemption notices and no dashboard, and each of these would start a process or a poll.
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",  # there is no dashboard to show them
+}
+_TRAIN = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the command watches for notices itself
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
 
@@ -27,14 +28,15 @@ _PRIVATE = {
 @contextmanager
 def connected() -> Iterator[None]:
     """Inside, Ray is ready. A connection that the caller had already made is used, and left open."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
-    elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
-        with _joined(address):
+    with _environment(_TRAIN):
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             yield
-    else:
-        with embedded():
-            yield
+        elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
+            with _joined(address):
+                yield
+        else:
+            with embedded():
+                yield
 
 
 @contextmanager

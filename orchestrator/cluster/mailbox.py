@@ -7,7 +7,12 @@ from typing import Any
 
 import ray
 
+from orchestrator.cluster.capacity import Survey, described
+
 Event = tuple[str, Any]
+Post = Callable[[str, Any], None]
+"""Sends an event, by its kind and content, from any process."""
+_SECONDS_BETWEEN_REMARKS = 60
 
 
 class _Mailbox:
@@ -30,22 +35,30 @@ def open_mailbox() -> Any:
     return ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
 
 
-def messenger(mailbox: Any) -> Callable[[str], None]:
-    """Says something to the user from any process."""
-    return lambda message: ray.get(mailbox.post.remote([("say", message)]))
+def messenger(mailbox: Any) -> Post:
+    def post(kind: str, content: Any) -> None:
+        ray.get(mailbox.post.remote([(kind, content)]))
+
+    return post
 
 
 @contextmanager
 def relayed(mailbox: Any, say: Callable[[str], None]) -> Iterator[None]:
-    """Inside, what messengers send is said."""
+    """Inside, what messengers say is said, and so is a long wait for data."""
     ended = threading.Event()
 
     def relay() -> None:
-        last = False
+        last, remarked = False, 0.0
         while not last:
             last = ended.wait(0.5)
-            for _, message in ray.get(mailbox.collect.remote(False)):
-                say(message)
+            for kind, content in ray.get(mailbox.collect.remote(False)):
+                if kind == "say":
+                    say(content)
+                elif kind == "hungry" and content[1] > remarked + _SECONDS_BETWEEN_REMARKS:
+                    remarked, free = content[1], described(Survey.take().capacity().present)
+                    say(f"No data for {remarked:.0f} s: waiting for the actors. The cluster has {free} free.")
+                elif kind == "hungry":
+                    remarked = min(remarked, content[1])
 
     thread = threading.Thread(target=relay, daemon=True, name="relay")
     thread.start()

@@ -1,56 +1,42 @@
 """How many workers and actors a job gets, or why the cluster can never supply what it asks for."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from orchestrator.cluster.capacity import Capacity, Nodes, cpus_of, gpus_of
 from orchestrator.errors import JobError
 from orchestrator.job import EncoderPool, Resources
 from orchestrator.text import count
 
 _AUTO_CPUS_PER_GPU = 8
+_MOST_AUTO_CPUS_PER_WORKER = 32
 _WORKERS_PER_CPU = 2  # CPU workers may share a core, so that two workers can be tried on a laptop
-_UNBOUNDED = 10**6
-
-
-class Nodes(NamedTuple):
-    number: int
-    cpus: float
-    gpus: float
-    accelerator: str | None = None
-
-    @staticmethod
-    def of(number: int, resources: Mapping[str, float]) -> "Nodes":
-        kinds = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
-        return Nodes(number, resources.get("CPU", 0), resources.get("GPU", 0), kinds[0] if kinds else None)
+_SHARES = (1, 0.5, 0.25, 0.125)
 
 
 @dataclass(frozen=True)
-class Capacity:
-    present: Sequence[Nodes]
-    possible: Sequence[Nodes]
-    """With all that an autoscaler may add."""
-    free_cpus: float
+class Request:
+    """What a job asks for. It is judged once, so a job that wants GPUs wants them whatever nodes come and go."""
 
-    @staticmethod
-    def of_cluster() -> "Capacity":
-        import ray
-        from ray._private.state import state
+    low: int
+    high: int
+    gpus_each: float
+    cpus_per_worker: tuple[float, float] = (0, _MOST_AUTO_CPUS_PER_WORKER)
+    accelerator_type: str | None = None
+    encoders: EncoderPool | None = None
+    remarks: Sequence[str] = ()
 
-        present = [Nodes.of(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
-        config = state.get_cluster_config()
-        scaled = [
-            Nodes.of(group.max_count if group.max_count >= 0 else _UNBOUNDED, group.resources)
-            for group in (config.node_group_configs if config else ())
-        ]
-        grows = _cpus(scaled) > _cpus(present) or _gpus(scaled) > _gpus(present)
-        return Capacity(present, scaled if grows else present, ray.available_resources().get("CPU", 0))
+    def actors(self, workers: int, wish: float) -> int:
+        """The number nearest to `wish` that the job allows."""
+        least, most = (max(1, math.ceil(workers * one - 1e-9)) for one in self.cpus_per_worker)
+        return min(max(int(wish), least), most)
 
     def __str__(self) -> str:
-        kinds = sorted({nodes.accelerator for nodes in self.possible if nodes.accelerator and nodes.gpus})
-        gpus = count(int(_gpus(self.possible)), "GPU") + (f" ({', '.join(kinds)})" if kinds else "")
-        return f"the cluster can supply at most {gpus} and {count(int(_cpus(self.possible)), 'CPU')}"
+        """The least that it can start with."""
+        kind = f"{self.accelerator_type or 'GPU'} worker" if self.gpus_each else "CPU worker"
+        pool = self.encoders and self.encoders.model_copy(update={"actors": 1})
+        return count(self.low, kind) + (f" and {pool}" if pool else "")
 
 
 @dataclass(frozen=True)
@@ -59,21 +45,39 @@ class Shape:
     gpus_each: float
     actors: int
     cpus_each: float
-    """Reserved by each worker and each actor. Under 1 where they outnumber the CPUs, or they would never all start."""
-    remarks: Sequence[str] = ()
+    """Reserved by each worker. Under 1 where processes outnumber the CPUs, or they would never all start."""
     encoders: EncoderPool | None = None
     accelerator_type: str | None = None
     """The workers'."""
+    actor_cpus: float | None = None
+    """Reserved by each actor, where that is not `cpus_each`."""
+    avoid: frozenset[str] = frozenset()
+    """Nodes that are gone, though Ray does not know it yet."""
+
+    @property
+    def cpus_each_actor(self) -> float:
+        return self.cpus_each if self.actor_cpus is None else self.actor_cpus
+
+    @property
+    def pooled(self) -> int:
+        """The actors of both pools."""
+        return self.actors + (self.encoders.actors if self.encoders else 0)
+
+    @property
+    def selector(self) -> dict[str, str]:
+        return {"ray.io/node-id": f"!in({','.join(sorted(self.avoid))})"} if self.avoid else {}
+
+    @property
+    def pools(self) -> str:
+        return count(self.actors, "CPU actor") + (f" and {self.encoders}" if self.encoders else "")
 
     def __str__(self) -> str:
-        workers = count(self.workers, "GPU worker" if self.gpus_each else "CPU worker")
-        return f"{workers} fed by {count(self.actors, 'CPU actor')}" + (
-            f" and {self.encoders}" if self.encoders else ""
-        )
+        return f"{count(self.workers, 'GPU worker' if self.gpus_each else 'CPU worker')} fed by {self.pools}"
 
 
-def fit(wanted: Resources, micro_batches: int, capacity: Capacity) -> Shape:
-    gpus, kind = _gpus(capacity.possible), wanted.accelerator_type
+def judge(wanted: Resources, micro_batches: int, capacity: Capacity) -> Request:
+    """Raises `JobError` for what neither the cluster nor its autoscaler can ever supply."""
+    gpus, kind = gpus_of(capacity.possible), wanted.accelerator_type
     gpus_each = float(gpus > 0 or bool(kind)) if wanted.gpus_per_worker == "auto" else wanted.gpus_per_worker
     if kind and not _room(capacity.possible, gpus_each or 1, kind):
         raise JobError(f"resources.accelerator_type is {kind}, but {capacity}. Correct or remove it.")
@@ -103,59 +107,122 @@ def fit(wanted: Resources, micro_batches: int, capacity: Capacity) -> Shape:
         raise JobError(
             f"resources.workers asks for {low}, but {capacity}, which is room for {room}. Lower it, or add nodes."
         )
-    workers = max(low, min(high, room_now if gpus_each else int(_cpus(capacity.present)), micro_batches))
     remarks = []
     if high > micro_batches:
         remarks.append(
             f"A step has {count(micro_batches, 'micro-batch')}, so at most that many of {high} workers are used. "
             "To use more, raise train.batch_size or lower train.micro_batch_size."
         )
-    encoders = pool.actors if pool else 0
-    spare = (capacity.free_cpus if room_now >= workers else _cpus(capacity.possible)) - workers - encoders
-    actors = _actors(wanted, workers, min(spare, workers * (_AUTO_CPUS_PER_GPU * gpus_each or 1)), capacity)
-    share = _share(workers, gpus_each, actors + encoders, capacity)
-    return Shape(workers, gpus_each, actors, share, remarks, pool, kind if gpus_each else None)
+    request = Request(low, min(high, micro_batches), gpus_each, encoders=pool, remarks=remarks)
+    return _with_cpus(replace(request, accelerator_type=kind if gpus_each else None), wanted, capacity)
+
+
+def fit(request: Request, capacity: Capacity, hunger: int = 0) -> Shape | None:
+    """The largest shape that can start now, if any can. `hunger` is the actors that the measured wait calls for."""
+    present, gpus_each, kind = capacity.present, request.gpus_each, request.accelerator_type
+    pool = _encoders(request, request.low, present)
+    room = _room(present, gpus_each, kind, pool)
+    if room < request.low or (request.encoders and not pool):
+        return None
+    workers = max(request.low, min(request.high, room if gpus_each else int(cpus_of(present))))
+    shape = Shape(workers, gpus_each, _actors(request, workers, pool, capacity, hunger), 1, pool, kind)
+    return replace(shape, cpus_each=_share(workers, gpus_each, shape.pooled, present))
+
+
+def refit(request: Request, shape: Shape, capacity: Capacity, left: Sequence[Nodes], hunger: int = 0) -> Shape:
+    """The pools for workers that stay as they are. `left` is what those leave. One decoding actor always fits."""
+    pool = _encoders(request, shape.workers, capacity.present)
+    pool = pool or (request.encoders and request.encoders.model_copy(update={"actors": 1}))  # it waits for a GPU
+    shape = replace(shape, actors=_actors(request, shape.workers, pool, capacity, hunger), encoders=pool)
+    return replace(shape, actor_cpus=_share(0, 0, shape.pooled, left))
+
+
+def shortfall(request: Request, shape: Shape | None, capacity: Capacity, hunger: int = 0) -> list[dict[str, float]]:
+    """What to ask the autoscaler for: a bundle of resources for each worker and actor that the job lacks."""
+    if not capacity.scales:
+        return []
+    pool, gpus_each, kind = request.encoders, request.gpus_each, request.accelerator_type
+    room = _room(capacity.possible, gpus_each, kind, pool) if gpus_each else int(cpus_of(capacity.possible))
+    workers = max(request.low, min(request.high, room)) - (shape.workers if shape else 0)
+    bundles = [_bundle(gpus_each, kind)] * workers
+    if pool:
+        running = shape.encoders.actors if shape and shape.encoders else 0
+        bundles += [_bundle(float(pool.gpus), pool.accelerator_type)] * (pool.actors - running)
+    if shape:  # not before, since the workers' nodes bring CPUs of their own
+        reach = _cpus_in_reach(capacity) - shape.workers - (pool.actors if pool else 0)
+        bundles += [_bundle(0, None)] * (min(request.actors(shape.workers, hunger), int(reach)) - shape.actors)
+    return bundles
 
 
 def fit_fill(wanted: Resources, capacity: Capacity) -> Shape:
     """For filling the cache: the job's encoder pool, or else an encoder on each GPU, or else on the CPUs."""
-    gpus = 0 if wanted.gpus_per_worker == 0 else int(_gpus(capacity.present) or min(1, _gpus(capacity.possible)))
-    whatever = EncoderPool(actors=gpus or max(1, int(capacity.free_cpus * 0.8)), gpus=min(1, gpus))
+    gpus = 0 if wanted.gpus_per_worker == 0 else int(gpus_of(capacity.present) or min(1, gpus_of(capacity.possible)))
+    free = cpus_of(capacity.present)
+    whatever = EncoderPool(actors=gpus or max(1, int(free * 0.8)), gpus=min(1, gpus))
     pool = _checked(whatever if wanted.encoders == "trainer" else wanted.encoders, capacity)
     enough = pool.actors * (_AUTO_CPUS_PER_GPU * float(pool.gpus) or 0.25)
-    actors = _actors(wanted, 1, min(capacity.free_cpus - pool.actors, enough), capacity)
-    return Shape(0, float(pool.gpus), actors, _share(0, 0, actors + pool.actors, capacity), encoders=pool)
+    request = _with_cpus(Request(1, 1, 0), wanted, capacity)
+    actors = request.actors(1, min(free - pool.actors, enough) if free else enough)
+    groups = capacity.possible if capacity.scales else capacity.present  # Ray asks for nodes for actors that wait
+    return Shape(0, float(pool.gpus), actors, _share(0, 0, actors + pool.actors, groups), pool)
+
+
+def _with_cpus(request: Request, wanted: Resources, capacity: Capacity) -> Request:
+    if (given := wanted.cpus_per_worker) != "auto":
+        request = replace(request, cpus_per_worker=given if isinstance(given, tuple) else (given, given))
+    if (least := request.actors(request.low, 0)) > cpus_of(capacity.possible):
+        raise JobError(
+            f"resources.cpus_per_worker asks for {count(least, 'CPU')} in all, but {capacity}. Lower it, or add nodes."
+        )
+    return request
 
 
 def _checked(pool: EncoderPool, capacity: Capacity) -> EncoderPool:
     if pool.gpus == "auto":
-        pool = pool.model_copy(update={"gpus": float(_gpus(capacity.possible) > 0 or bool(pool.accelerator_type))})
+        pool = pool.model_copy(update={"gpus": float(gpus_of(capacity.possible) > 0 or bool(pool.accelerator_type))})
     if pool.actors > _room(capacity.possible, float(pool.gpus), pool.accelerator_type):
         raise JobError(f"resources.encoders asks for {pool}, but {capacity}. Shrink the pool, or set its gpus to 0.")
     return pool
 
 
-def _actors(wanted: Resources, workers: int, automatic: float, capacity: Capacity) -> int:
-    actors, given = max(1, int(automatic)), wanted.cpus_per_worker
-    if given == "auto":
-        return actors
-    least, most = (
-        max(1, math.ceil(workers * one - 1e-9)) for one in (given if isinstance(given, tuple) else (given,) * 2)
-    )
-    if least > _cpus(capacity.possible):
-        raise JobError(
-            f"resources.cpus_per_worker asks for {least} CPUs in all, but {capacity}. Lower it, or set it to auto."
-        )
-    return min(max(actors, least), most, int(_cpus(capacity.possible)))
+def _encoders(request: Request, workers: int, groups: Sequence[Nodes]) -> EncoderPool | None:
+    """As much of the pool as fits beside the workers."""
+    if (pool := request.encoders) is None:
+        return None
+    for actors in range(min(pool.actors, _room(groups, float(pool.gpus), pool.accelerator_type)), 0, -1):
+        smaller = pool.model_copy(update={"actors": actors})
+        if _room(groups, request.gpus_each, request.accelerator_type, smaller) >= workers:
+            return smaller
+    return None
 
 
-def _share(workers: int, gpus_each: float, actors: int, capacity: Capacity) -> float:
+def _actors(request: Request, workers: int, pool: EncoderPool | None, capacity: Capacity, hunger: int) -> int:
+    cpus = cpus_of(capacity.present)
+    spare = cpus - workers - (pool.actors if pool else 0)
+    actors = request.actors(workers, min(spare, max(hunger, workers * (_AUTO_CPUS_PER_GPU * request.gpus_each or 1))))
+    # Where no more CPUs can come, the actors that the job insists on share the workers'.
+    return max(1, min(actors, int(spare if _cpus_in_reach(capacity) > cpus else cpus)))
+
+
+def _cpus_in_reach(capacity: Capacity) -> float:
+    """Without the GPU nodes that are not up, which nobody wants to pay for to decode images."""
+    if not capacity.scales:
+        return cpus_of(capacity.present)
+    plain = [nodes for nodes in capacity.possible if not nodes.gpus]
+    return cpus_of([*plain, *(nodes for nodes in capacity.present if nodes.gpus)])
+
+
+def _bundle(gpus: float, kind: str | None) -> dict[str, float]:
+    return {"GPU": gpus} | ({f"accelerator_type:{kind}": 0.001} if kind else {}) if gpus else {"CPU": 1}
+
+
+def _share(workers: int, gpus_each: float, actors: int, groups: Sequence[Nodes]) -> float:
     def all_fit(share: float) -> bool:
-        slots = [(nodes, int(nodes.cpus / share)) for nodes in capacity.possible]
+        slots = [(nodes, int(nodes.cpus / share)) for nodes in groups]
         for_workers = sum(nodes.number * min(own, _room([nodes._replace(number=1)], gpus_each)) for nodes, own in slots)
         return for_workers >= workers and sum(nodes.number * own for nodes, own in slots) >= workers + actors
 
-    return next((share for share in (1, 0.5, 0.25, 0.125) if all_fit(share)), 0)
+    return next((share for share in _SHARES if all_fit(share)), 0)
 
 
 def _room(groups: Sequence[Nodes], gpus_each: float, kind: str | None = None, pool: EncoderPool | None = None) -> int:
@@ -166,7 +233,7 @@ def _room(groups: Sequence[Nodes], gpus_each: float, kind: str | None = None, po
     room, unplaced = 0, pool.actors if pool and pool_gpus else 0
     whole = int(1 / gpus_each + 1e-9)
     for nodes in sorted(groups, key=lambda nodes: kind in (None, nodes.accelerator)):  # the pool takes others first
-        untouched, shared = nodes.number * int(nodes.gpus), 0
+        untouched, shared = nodes.number * int(nodes.gpus), int(nodes.gpus % 1 / gpus_each + 1e-9)
         while unplaced and untouched and pool and pool.accelerator_type in (None, nodes.accelerator):
             placed = min(unplaced, int(1 / pool_gpus + 1e-9))
             unplaced, untouched = unplaced - placed, untouched - 1
@@ -174,11 +241,3 @@ def _room(groups: Sequence[Nodes], gpus_each: float, kind: str | None = None, po
         if kind in (None, nodes.accelerator):
             room += untouched * whole + shared
     return room
-
-
-def _cpus(groups: Sequence[Nodes]) -> float:
-    return sum(nodes.number * nodes.cpus for nodes in groups)
-
-
-def _gpus(groups: Sequence[Nodes]) -> float:
-    return sum(nodes.number * nodes.gpus for nodes in groups)

@@ -62,7 +62,8 @@ class Model(Section):
     path: PathText
     """A hub id, or a folder or URI in diffusers' layout, or a UNet2DModel's config file. The family is detected."""
     revision: str | None = None
-    """Hub branch, tag or commit. A run pins the commit that it started with."""
+    """Hub branch, tag or commit. A run pins the commit that it started with, or in object storage a digest of
+    the model's listing."""
     method: Literal["auto", "full", "lora"] = "auto"
     """`auto` is `lora` for a pretrained text-to-image model and `full` otherwise."""
     lora: Lora = Lora()
@@ -194,6 +195,8 @@ class Train(Section):
     """Minutes after which a checkpoint is taken, whatever the step."""
     keep_checkpoints: Count = 3
     """Older checkpoints than this many are deleted."""
+    snapshot_every: Count | None = None
+    """Steps between snapshots: copies of the trained weights, in `snapshots/`, that are never deleted."""
     log_samples: bool = False
     """Add each step's sample ids to metrics.jsonl."""
 
@@ -259,17 +262,20 @@ class EncoderPool(Section):
 
 class Resources(Section):
     workers: Auto | Count | Annotated[tuple[Count, Count], AfterValidator(_ordered)] = "auto"
-    """Training workers. `auto` is one for each GPU, or one on CPU. A range starts with as many as the cluster has."""
+    """Training workers. `auto` is one for each GPU, or one on CPU. A range starts with what there is,
+    and grows and shrinks with the cluster."""
     gpus_per_worker: Auto | Share = "auto"
     """1, a fraction to share a GPU, or 0 for CPU. `auto` is 1 where the cluster has GPUs or can add them."""
     cpus_per_worker: Auto | Positive | Annotated[tuple[Positive, Positive], AfterValidator(_ordered)] = "auto"
-    """Preprocessing CPUs for each worker, one actor a CPU. `auto` takes the spare ones, up to 8 a GPU; a range
-    bounds that choice."""
+    """Preprocessing CPUs for each worker, one actor a CPU. `auto` takes the spare ones, up to 8 a GPU, and up to 32
+    while the workers wait for data. A range bounds that choice."""
     accelerator_type: str | None = None
     """The kind of GPU that workers must have, by Ray's name for it, such as A100."""
     encoders: Literal["trainer"] | EncoderPool = "trainer"
     """Where the frozen encoders run: in the workers, or in a pool such as `{actors: 4, gpus: 0.5, accelerator_type:
     A10G}`. `gpus` is for each actor: 0 for CPU, and unset 1 where the cluster has GPUs."""
+    max_failures: Natural = 3
+    """Restarts after a worker's death that may come without a new checkpoint between them. A lost node is none."""
 
 
 class Job(Section):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from orchestrator import text
 from orchestrator.errors import JobError
-from orchestrator.storage import Location, is_uri
+from orchestrator.storage import Entry, Location, is_uri
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WEIGHTS = (".safetensors", ".bin")
@@ -22,6 +23,8 @@ class ModelFiles:
     path: str
     revision: str | None = None
     """The commit, for a hub repository."""
+    stamp: str | None = None
+    """In object storage, a digest of the listing. It stands for a commit, so that no node loads other weights."""
 
     @staticmethod
     def find(path: str, revision: str | None) -> "ModelFiles":
@@ -41,7 +44,20 @@ class ModelFiles:
                 f"model.path is a single file, {location}. Give a folder in diffusers' layout; "
                 "a pipeline's from_single_file and save_pretrained convert one."
             )
-        return ModelFiles(location.uri)
+        if location.is_local or entry is not None:
+            return ModelFiles(location.uri)
+        files = ModelFiles(location.uri, stamp=revision if is_stamp(revision) else _stamp(_listed(location)))
+        files._entries()
+        return files
+
+    def _entries(self) -> list[Entry]:
+        entries = _listed(Location.parse(self.path))
+        if self.stamp not in (None, now := _stamp(entries)):
+            raise JobError(
+                f"The model {self} has changed since this run began. If it was only uploaded again, set "
+                f"model.revision={now}. Otherwise restore it, or start anew with --fresh."
+            )
+        return entries
 
     @property
     def is_config(self) -> bool:
@@ -109,10 +125,15 @@ class ModelFiles:
     def _on_disk(self, subfolder: str) -> Path:
         root = Location.parse(self.path)
         if root.is_local:
+            if not root.exists():
+                raise JobError(
+                    f"The node {socket.gethostname()} cannot see the model {self}. On several nodes, keep the model "
+                    "on the hub, in object storage or on a shared file system."
+                )
             return Path(root.path)
         from orchestrator.storage.copies import copies_folder, local_copy
 
-        entries = sorted(root.walk())
+        entries = self._entries()
         name = f"models/{hashlib.sha256(repr((str(root), entries)).encode()).hexdigest()[:32]}"
         for entry in entries:
             if entry.path.startswith(f"{subfolder}/" if subfolder else "") and ".." not in entry.path.split("/"):
@@ -121,6 +142,23 @@ class ModelFiles:
 
     def __str__(self) -> str:
         return text.redact(self.path)
+
+
+def is_stamp(revision: str | None) -> bool:
+    return (revision or "").startswith("listing-")
+
+
+def is_pinned(revision: str | None) -> bool:
+    return is_stamp(revision) or re.fullmatch("[0-9a-f]{40}", revision or "") is not None
+
+
+def _listed(root: Location) -> list[Entry]:
+    """Without the model card and the like, which may change at will."""
+    return sorted(entry for entry in root.walk() if "/" in entry.path or entry.path.endswith((".json", *_WEIGHTS)))
+
+
+def _stamp(entries: Sequence[Entry]) -> str:
+    return f"listing-{hashlib.sha256(ascii([tuple(entry) for entry in entries]).encode()).hexdigest()[:16]}"
 
 
 def _from_hub(repository: str, name: str, revision: str | None) -> str:

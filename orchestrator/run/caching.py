@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from orchestrator.cluster.capacity import Survey
 from orchestrator.cluster.connection import connected
-from orchestrator.cluster.sizing import Capacity, fit_fill
+from orchestrator.cluster.sizing import fit_fill
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
 from orchestrator.models import catalog
@@ -33,7 +34,7 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
     console = Console(quiet=quiet)
     if not job.cache.enabled:
         raise JobError("cache.enabled is false, so there is no cache to fill. Set it to true.")
-    folder = RunFolder(Location.parse(job.output))
+    folder = RunFolder(Location.parse(job.output).lasting)
     assignment = prepare.prepare(job.replace({"cache.write": "always"}), folder, console.say, resume=False)
     prepare.describe(assignment, console.say)
     if not assignment.family.encoders:
@@ -44,7 +45,7 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
         from orchestrator.cluster.mailbox import messenger, open_mailbox, relayed
         from orchestrator.stream.graph import open_stream
 
-        shape, mailbox = fit_fill(job.resources, Capacity.of_cluster()), open_mailbox()
+        shape, mailbox = fit_fill(job.resources, Survey.first().capacity()), open_mailbox()
         assert shape.encoders is not None
         plan = prepare.with_encoding(assignment, shape.gpus_each > 0, console.say).plan
         console.say(f"Starting {shape.encoders} fed by {count(shape.actors, 'CPU actor')}")
@@ -124,7 +125,7 @@ def prune(job: Job) -> list[str]:
 
 def _resolved(job: Job) -> tuple[Job, Family]:
     family = catalog.identify(job.model)
-    return prepare.resolved(job, family, RunFolder(Location.parse(job.output))), family
+    return prepare.resolved(job, family, RunFolder(Location.parse(job.output).lasting)), family
 
 
 def _own_shelves(job: Job, family: Family) -> set[str]:

@@ -9,12 +9,14 @@ from orchestrator.job import Job
 from orchestrator.job.files import flatten
 from orchestrator.models import catalog
 from orchestrator.models.family import Family
+from orchestrator.models.files import is_pinned, is_stamp
 from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule import Settings
 from orchestrator.sources import hub
 from orchestrator.sources.listing import Listing, list_data, uncaptioned
 from orchestrator.storage import Location
+from orchestrator.storage.credentials import Credentials
 from orchestrator.stream.cache import policy
 from orchestrator.stream.plan import Plan
 from orchestrator.text import count
@@ -29,7 +31,7 @@ _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "mo
 
 
 def output_of(job: Job, fresh: bool) -> RunFolder:
-    location = Location.parse(job.output, job.data.outage_seconds)
+    location = Location.parse(job.output, job.data.outage_seconds).lasting
     if location.is_web or location.scheme == "hf":
         raise JobError(f"The output {location} is read-only. Give a folder, or an s3:// or gs:// path.")
     folder = RunFolder(location)
@@ -45,7 +47,7 @@ def output_of(job: Job, fresh: bool) -> RunFolder:
 
 def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assignment:
     checkpoint = folder.checkpoints.newest(say) if resume and folder.is_run() else None
-    if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and len(job.model.revision or "") != 40:
+    if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
     family = catalog.identify(job.model)
     job = resolved(job, family, folder)
@@ -57,10 +59,11 @@ def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assig
     cache = Location.parse(job.cache.path, patience=5) if job.cache.enabled and job.cache.path else None
     # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
     index_folder = (cache or folder.location) / "index"
-    plan = Plan(
-        job.data, listing, Settings.of(job, family.multiple), index_folder, family.captioned and not checkpoint, family
-    )
-    return Assignment(job, family, plan, listing.fingerprint, folder, checkpoint)
+    needs_captions = family.captioned and not checkpoint
+    plan = Plan(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
+    plan = replace(plan, credentials=Credentials.of_this_process())
+    restarts = checkpoint.counts.get("restarts", 0) + 1 if checkpoint else 0
+    return Assignment(job, family, plan, listing.fingerprint, folder, checkpoint, restarts)
 
 
 def with_encoding(assignment: Assignment, on_gpu: bool, say: Say) -> Assignment:
@@ -75,6 +78,7 @@ def begin(assignment: Assignment) -> None:
     """The first writes to the claimed folder."""
     folder = assignment.folder
     folder.write_job(assignment.job)
+    folder.launch.write(assignment.launch.encode())
     (folder.location / "summary.json").remove()
     if assignment.checkpoint is None:
         folder.listing.write(assignment.plan.listing.to_bytes())
@@ -104,11 +108,13 @@ def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
     beside = folder.location.parent if folder.location.parent != folder.location else folder.location
     changes: dict[str, Any] = {
         "model.path": family.files.path,
-        "model.revision": family.files.revision,
+        "model.revision": family.files.revision or family.files.stamp,
         "model.from_scratch": scratch,
         "model.lora.alpha": model.lora.alpha or model.lora.rank,
         "train.micro_batch_size": train.micro,
-        "cache.path": (Location.parse(job.cache.path) if job.cache.path else beside / ".orchestrator-cache").uri,
+        "cache.path": (
+            Location.parse(job.cache.path).lasting if job.cache.path else beside / ".orchestrator-cache"
+        ).uri,
         "output": folder.location.uri,
     }
     if isinstance(data.path, str):
@@ -177,6 +183,8 @@ def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, say
         for key in now | before
         if now.get(key) != before.get(key)
     }
+    if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
+        changes.pop("model.revision", None)
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]:
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. "

@@ -17,6 +17,7 @@ from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
 _FOLDER = re.compile(r"step-(\d+)/(.*)")
+_OWN = re.compile(r"manifest\.json|(weights|optimizer|average)\.safetensors|\.[^/]*\.partial|\.tmp\w+")
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,15 @@ class Checkpoints:
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return self._verified(step)
+                return self.verified(step)
             except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
                 warn(f"The checkpoint {self.location(step)} is damaged ({error}), so it is passed over.")
         if steps:
             raise JobError(f"Every checkpoint in {self._folder} is damaged. Restore one, or start anew with --fresh.")
         return None
 
-    def write(self, checkpoint: Checkpoint, writers: Mapping[str, Callable[[Path], None]], keep: int) -> None:
+    def write(self, checkpoint: Checkpoint, writers: Mapping[str, Callable[[Path], None]], keep: int | None) -> None:
+        """With `keep`, only that many stay."""
         step, target = checkpoint.cursor.step, self.location(checkpoint.cursor.step)
         self._remove(step)
         digests = {}
@@ -76,6 +78,8 @@ class Checkpoints:
         (target / "manifest.json").write(
             json.dumps(manifest | {"cursor": checkpoint.cursor._asdict()}, indent=1).encode()
         )
+        if keep is None:
+            return
         # Later ones can only be damaged ones that were passed over.
         kept = [one for one in self.steps() if one <= step][-keep:]
         for other in self.steps(complete=False):
@@ -93,16 +97,20 @@ class Checkpoints:
             yield Path(scratch, name)
 
     def _remove(self, step: int) -> None:
-        (self.location(step) / "manifest.json").remove()
-        self.location(step).remove()
+        """Whatever the user has put in the folder stays."""
+        folder = self.location(step)
+        names = sorted((entry.path for entry in folder.walk()), key=lambda name: name != "manifest.json")
+        for name in filter(_OWN.fullmatch, names):
+            (folder / name).remove()
+        if names and all(map(_OWN.fullmatch, names)):
+            folder.remove()
 
-    def _verified(self, step: int) -> Checkpoint:
-        stored = json.loads((self.location(step) / "manifest.json").read())
+    def verified(self, step: int) -> Checkpoint:
+        stored: dict[str, Any] = dict(json.loads((self.location(step) / "manifest.json").read()))
         if stored.pop("format_version") > FORMAT_VERSION:
             raise JobError(f"{self.location(step)} was written by a newer orchestrator. Upgrade to carry the run on.")
-        checkpoint = Checkpoint(
-            **stored | {"cursor": Cursor(**stored["cursor"]), "loss_scale": tuple(stored["loss_scale"])}
-        )
+        stored |= {"cursor": Cursor(**stored["cursor"]), "loss_scale": tuple(stored["loss_scale"])}
+        checkpoint = Checkpoint(**stored)
         for name, digest in checkpoint.files.items():
             with (self.location(step) / name).open() as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != digest:  # type: ignore[call-overload]

@@ -4,8 +4,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.job import Job, files
 from orchestrator.runfolder.checkpoints import Checkpoints
+from orchestrator.runfolder.lease import Lease
 from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
@@ -40,6 +41,9 @@ class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.checkpoints = Checkpoints(location / "checkpoints")
+        self.snapshots = Checkpoints(location / "snapshots")
+        self.launch = location / ".launch"
+        """Names the latest launch, so that a worker can tell this folder from an old copy on its own disk."""
         self.metrics = location / "metrics.jsonl"
         self.skipped = location / "skipped.jsonl"
         self.listing = location / "listing.json.gz"
@@ -76,26 +80,30 @@ class RunFolder:
         return folder
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Mark the folder as a run's and, on a local disk, keep other runs out while inside."""
+    def claimed(self, say: Callable[[str], None] = print) -> Iterator[Callable[[], bool]]:
+        """Mark the folder as a run's, and keep other runs out while inside. Yields whether the claim still holds."""
         from filelock import FileLock, Timeout
 
-        try:
-            if not (self.location / MARKER).exists():
-                (self.location / MARKER).write(json.dumps({"format_version": FORMAT_VERSION}).encode())
-        except OSError as error:
-            raise JobError(f"Cannot write to the output {self}: {error.strerror or error}. Choose another.") from None
-        if not self.location.is_local:
-            yield
-            return
-        try:
-            held = FileLock(os.path.join(self.location.path, ".lock")).acquire(blocking=False)
-        except Timeout:
-            raise JobError(
-                f"Another run is writing to {self}. Stop it, choose another output, or use --fresh."
-            ) from None
-        with held:
-            yield
+        def taken(where: str = "") -> JobError:
+            return JobError(f"Another run{where} is writing to {self}. Stop it, choose another output, or use --fresh.")
+
+        with ExitStack() as stack:
+            lease = Lease(self.location / ".leases")
+            try:
+                if not (self.location / MARKER).exists():
+                    (self.location / MARKER).write(json.dumps({"format_version": FORMAT_VERSION}).encode())
+                if self.location.is_local:
+                    stack.enter_context(FileLock(os.path.join(self.location.path, ".lock")).acquire(blocking=False))
+                else:
+                    stack.callback(lease.release)
+                    if host := lease.acquire(say):
+                        raise taken(f", on {host},")
+            except Timeout:
+                raise taken() from None
+            except OSError as error:
+                reason = error.strerror or error
+                raise JobError(f"Cannot write to the output {self}: {reason}. Choose another.") from None
+            yield lambda: not lease.lost
 
     def write_job(self, job: Job) -> None:
         content = yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from orchestrator import text
 from orchestrator.errors import JobError, Outage, RunError, Unusable
@@ -14,10 +15,12 @@ from orchestrator.job import Data
 from orchestrator.sources import columns, images
 from orchestrator.sources.base import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, Picture, Record, Sample, Shard, Source
 from orchestrator.sources.captions import variants
+from orchestrator.sources.isolation import Isolated
 from orchestrator.sources.listing import Origin, open_sources
 from orchestrator.sources.spool import Spool, Spools
 from orchestrator.storage import Location, is_uri
 
+Measure = Callable[[bytes], tuple[int, int]]
 _HEADER_BYTES = (1 << 16, 1 << 20, MAX_IMAGE_BYTES)  # most headers fit the first; WebP and AVIF need the whole file
 _LONG_CAPTION = f"its caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
 _LARGE_FILE = f"the file is over the limit of {MAX_IMAGE_BYTES >> 30} GB"
@@ -93,26 +96,32 @@ class Reader:
     def _is_local(self, shard: Shard, picture: Picture) -> bool:
         return self.sources[shard.dataset].root.is_local and not is_uri(picture.path)
 
-    def index(self, shard: Shard, earlier: Sequence[Record] = ()) -> list[Record]:
-        """A shard's records with their sizes and captions. What is unchanged since `earlier` is not read again."""
+    def index(self, shard: Shard, earlier: Sequence[Record] = (), careful: bool = False) -> list[Record]:
+        """A shard's records with their sizes and captions. What is unchanged since `earlier` is not read again.
+
+        With `careful`, headers are read in another process, and a file that crashes it is skipped.
+        """
         source = self.sources[shard.dataset]
         try:
             with self._classified(shard, None):
                 spool = self._spools.get(shard) if shard.held else Spool(source, shard)
         except Unusable as error:
             return list(earlier) or [Record(shard.name, (), {}, skipped=f"the shard cannot be read: {error}")]
+        isolated = Isolated()
+        measure = partial(isolated, images.upright_size) if careful else images.upright_size
         known = {record.id: record for record in earlier if not record.skipped}
 
         def complete(record: Record) -> Record:
             try:
-                return record if record.skipped else self._complete(shard, record, known.get(record.id), spool)
+                return record if record.skipped else self._complete(shard, record, known.get(record.id), spool, measure)
             except Unusable as error:
                 return record._replace(skipped=str(error), captions=tuple(one[:1000] for one in record.captions))
 
         # Threads hide the latency of a network; on a disk they would only contend for the interpreter.
         loose = [picture for record in spool.records for picture in record.images.values() if not picture.part]
         distant = not all(self._is_local(shard, picture) for picture in loose)
-        records = list((self._threads.map if distant else map)(complete, spool.records))
+        with isolated:
+            records = list((self._threads.map if distant else map)(complete, spool.records))
         if spool.damage:
             records.append(Record(f"{shard.name} (the rest)", (), {}, skipped=spool.damage))
         return records
@@ -125,7 +134,7 @@ class Reader:
             for one in records
         ]
 
-    def _complete(self, shard: Shard, record: Record, earlier: Record | None, spool: Spool) -> Record:
+    def _complete(self, shard: Shard, record: Record, earlier: Record | None, spool: Spool, measure: Measure) -> Record:
         source, captions = self.sources[shard.dataset], record.captions
         if file := record.caption_file:
             if earlier and earlier.caption_file == file:
@@ -142,12 +151,14 @@ class Reader:
         pictures = {}
         for name, picture in record.images.items():
             try:
-                pictures[name] = self._measured(shard, picture, before.get(name), spool)
+                pictures[name] = self._measured(shard, picture, before.get(name), spool, measure)
             except Unusable as error:
                 raise Unusable(f"{name} image: {error}" if name != "image" else str(error)) from None
         return Record(record.id, captions, pictures, record.caption_file)
 
-    def _measured(self, shard: Shard, picture: Picture, earlier: Picture | None, spool: Spool) -> Picture:
+    def _measured(
+        self, shard: Shard, picture: Picture, earlier: Picture | None, spool: Spool, measure: Measure
+    ) -> Picture:
         if not picture.version:
             with self._classified(shard, picture):
                 entry = self.sources[shard.dataset].locate(picture.path).stat()
@@ -162,7 +173,7 @@ class Reader:
         for length in _HEADER_BYTES:
             head = self._read(shard, picture, length, lambda: spool)
             try:
-                width, height = images.upright_size(head)
+                width, height = measure(head)
                 break
             except Unusable as error:
                 if len(head) < length or length == MAX_IMAGE_BYTES or not str(error).startswith("the image"):

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
+from orchestrator.storage import uploads
+
 
 class Entry(NamedTuple):
     """A file as listed."""
@@ -53,7 +55,7 @@ class Disk(Backend):
             status = os.stat(path)
         except NotADirectoryError:
             raise FileNotFoundError(path) from None
-        return None if stat.S_ISDIR(status.st_mode) else _entry(path, status)
+        return None if stat.S_ISDIR(status.st_mode) else Entry(path, status.st_size, _version(path, status))
 
     def walk(self, path: str) -> Iterator[Entry]:
         return self._walk(path, "", frozenset([os.path.realpath(path)]))
@@ -67,7 +69,7 @@ class Disk(Backend):
                     yield Entry(prefix + item.name, 0, "missing")
                     continue
                 if stat.S_ISREG(status.st_mode):
-                    yield _entry(prefix + item.name, status)
+                    yield Entry(prefix + item.name, status.st_size, _version(item.path, status))
                 elif stat.S_ISDIR(status.st_mode) and item.name not in (".git", "lost+found"):
                     real = os.path.realpath(item.path)
                     if not any(f"{above}/".startswith(f"{real}/") for above in ancestors):  # a link back up loops
@@ -101,5 +103,7 @@ class Disk(Backend):
                 os.unlink(path)
 
 
-def _entry(path: str, status: os.stat_result) -> Entry:
-    return Entry(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+def _version(path: str, status: os.stat_result) -> str:
+    if path.startswith(uploads.HERE):
+        return uploads.content_version(path, status.st_size, status.st_mtime_ns)
+    return f"{status.st_size}-{status.st_mtime_ns}"

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 from urllib.parse import parse_qsl, quote
 
 from orchestrator.errors import JobError, Outage
+from orchestrator.storage import uploads
 from orchestrator.storage.backend import Backend, Disk, Entry, Transient
 from orchestrator.text import redact
 
@@ -47,7 +48,8 @@ class Location:
         written = os.fspath(written)
         match = _URI.match(written)
         if not match or match[1].lower() == "file":
-            return Location("", os.path.abspath(os.path.expanduser(match[2] if match else written)), "", patience)
+            absolute = os.path.abspath(os.path.expanduser(match[2] if match else written))
+            return Location("", uploads.portable(absolute), "", patience)
         if (scheme := _SCHEMES.get(match[1].lower())) is None:
             raise JobError(
                 f"{match[1]}:// is not a known kind of storage. Use a path, s3://, gs://, hf:// or https://."
@@ -93,6 +95,11 @@ class Location:
     def parent(self) -> "Location":
         """The folder above; a bucket or the root is its own."""
         return replace(self, path=self.path.rpartition("/")[0] or ("/" if self.is_local else self.path))
+
+    @property
+    def lasting(self) -> "Location":
+        """Where to write: here, unless Ray deletes this place when the job's uploaded folder expires."""
+        return replace(self, path=uploads.lasting(self.path)) if self.is_local else self
 
     def stat(self) -> Entry | None:
         """The file here, or None for a folder. Raises `FileNotFoundError` for neither."""

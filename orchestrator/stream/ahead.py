@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Ahead(Iterator[T]):
-    """Starts at once in a thread of its own, and stays at most `depth` items ahead."""
+    """Starts at once in a thread of its own, and stays at most `depth` items ahead; 0 is no limit."""
 
     def __init__(self, items: Iterable[T], depth: int) -> None:
         self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
@@ -28,9 +28,13 @@ class Ahead(Iterator[T]):
             self._queue.put((None, end))
 
     def __next__(self) -> T:
+        return self.take(None)
+
+    def take(self, timeout: float | None) -> T:
+        """Raises `queue.Empty` if nothing comes in time."""
         if self._end is None:
             item: T
-            item, self._end = self._queue.get()
+            item, self._end = self._queue.get(timeout=timeout)
             if self._end is None:
                 return item
         raise self._end

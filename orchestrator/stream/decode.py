@@ -1,14 +1,16 @@
 """The work of a CPU actor: look a parcel's samples up in the cache, and fetch and cut the images that it lacks."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.schedule import Bucket, MicroBatch, Skip, Visit
 from orchestrator.sources import images
+from orchestrator.sources.isolation import directly
 from orchestrator.sources.reader import Reader
 from orchestrator.stream.cache import keys
 from orchestrator.stream.cache.client import Cache
@@ -50,13 +52,22 @@ class Decoder:
         self._slots = plan.settings.micro_batch_size
         self._cpu = threading.Lock()
 
-    def __call__(self, parcel: Sequence[Turn]) -> list[Turn]:
+    def __call__(
+        self, parcel: Sequence[Turn], call: Callable[..., Any] = directly, condemned: Mapping[str, str] | None = None
+    ) -> list[Turn]:
+        """`call` runs the image decoder. `condemned` has the samples that must not be opened, with the reasons."""
+
+        def pixels(visit: Visit, bucket: Bucket, files: Files) -> dict[str, np.ndarray]:
+            if condemned and visit.sample.id in condemned:
+                raise Unusable(condemned[visit.sample.id])
+            return call(pixels_of, visit, bucket, files) if files else {}
+
         visits = [(visit, turn.order.bucket) for turn in parcel if turn.order for visit in turn.order.visits]
         entries = self._looked_up(visits)
         files = self._fetched([visit for visit, _ in visits], entries)
         slots = zip(entries, files, strict=True)
         with self._cpu:
-            return [self._decoded(turn, turn.order, slots) if turn.order else turn for turn in parcel]
+            return [self._decoded(turn, turn.order, slots, pixels) if turn.order else turn for turn in parcel]
 
     def _looked_up(self, visits: Sequence[tuple[Visit, Bucket]]) -> list[dict[str, Entry]]:
         wanted = [
@@ -85,7 +96,13 @@ class Decoder:
                 entries[at]["latents"] = entries[at]["latents"]._replace(cacheable=same)
         return files
 
-    def _decoded(self, turn: Turn, order: MicroBatch, slots: Iterator[tuple[dict[str, Entry], Files]]) -> Turn:
+    def _decoded(
+        self,
+        turn: Turn,
+        order: MicroBatch,
+        slots: Iterator[tuple[dict[str, Entry], Files]],
+        pixels: Callable[[Visit, Bucket, Files], dict[str, np.ndarray]],
+    ) -> Turn:
         own = [next(slots) for _ in order.visits]
         shape = (self._slots, order.bucket.height, order.bucket.width, 3)
         arrays = {name: np.zeros(shape, np.uint8) for name in {name for _, files in own for name in files}}
@@ -95,8 +112,8 @@ class Decoder:
         captions, skipped = [""] * self._slots, []
         for slot, (visit, (found, files)) in enumerate(zip(order.visits, own, strict=True)):
             try:
-                for name, pixels in pixels_of(visit, order.bucket, files).items():
-                    arrays[name][slot] = pixels
+                for name, array in pixels(visit, order.bucket, files).items():
+                    arrays[name][slot] = array
             except Unusable as error:
                 skipped.append(Skip(visit.sample.id, str(error)))
                 continue

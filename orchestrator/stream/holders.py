@@ -1,6 +1,7 @@
 """A `Reader` that works through the cluster: holder actors keep held shards, and tasks index the others."""
 
 import threading
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from orchestrator.sources.reader import Reader
 from orchestrator.stream.plan import Plan
 from orchestrator.stream.turns import MAX_PARCEL_BYTES, MAX_PARCEL_IMAGES
 
+_INDEX_TRIES = 12
 _FEW_SAMPLES = 4096  # starting a process for so few local files takes longer than reading their headers
 
 
@@ -21,21 +23,23 @@ class _Holder:
     """It holds nothing that it cannot read again, so it may be killed at any time."""
 
     def __init__(self, plan: Plan, parcels: int) -> None:
+        plan.credentials.adopt()
         lead = (parcels * MAX_PARCEL_BYTES, parcels * MAX_PARCEL_IMAGES)
         self._reader = Reader(plan.data, plan.listing.origins, plan.largest_held, lead)
 
     def hold(self, shard: Shard) -> None:
         self._reader.hold(shard)
 
-    def index(self, shard: Shard, earlier: Sequence[Record]) -> list[Record]:
-        return self._reader.index(shard, earlier)
+    def index(self, shard: Shard, earlier: Sequence[Record], careful: bool) -> list[Record]:
+        return self._reader.index(shard, earlier, careful)
 
     def read_all(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bytes | Exception]:
         return self._reader.read_all(wanted)
 
 
-def _index(plan: Plan, shard: Shard, earlier: Sequence[Record]) -> list[Record]:
-    return Reader(plan.data, plan.listing.origins).index(shard, earlier)
+def _index(plan: Plan, shard: Shard, earlier: Sequence[Record], careful: bool) -> list[Record]:
+    plan.credentials.adopt()
+    return Reader(plan.data, plan.listing.origins).index(shard, earlier, careful)
 
 
 def start_holders(plan: Plan, actors: int, parcels_ahead: int, here: dict[str, str]) -> list[Any]:
@@ -47,10 +51,11 @@ def start_holders(plan: Plan, actors: int, parcels_ahead: int, here: dict[str, s
 
 
 class ClusterReader(Reader):
-    def __init__(self, plan: Plan, holders: Sequence[Any], tasks: int = 1) -> None:
+    def __init__(self, plan: Plan, holders: Sequence[Any], tasks: int = 1, desk: Any = None) -> None:
+        plan.credentials.adopt()
         super().__init__(plan.data, plan.listing.origins)
-        self._plan, self._holders = plan.without_shards(), holders
-        self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=5)(_index)
+        self._plan, self._holders, self._desk = plan.without_shards(), holders, desk
+        self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=0)(_index)
         self._task_slots = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
 
     def _holder(self, shard: Shard) -> int:
@@ -59,15 +64,31 @@ class ClusterReader(Reader):
     def hold(self, shard: Shard) -> None:
         self._holders[self._holder(shard)].hold.remote(shard)
 
-    def index(self, shard: Shard, earlier: Sequence[Record] = ()) -> list[Record]:
+    def index(self, shard: Shard, earlier: Sequence[Record] = (), careful: bool = False) -> list[Record]:
+        """If a process died over this shard, this one included, the next try takes care."""
+        keys, tries = [("index", shard.dataset, shard.name)], 1
+        careful = ray.get(self._desk.begin.remote(keys))[0] or careful
+        while True:
+            try:
+                records = self._index_once(shard, earlier, careful)
+                self._desk.finish.remote(keys, {})
+                return records
+            except ray.exceptions.RayError as error:
+                if isinstance(error, ray.exceptions.RayTaskError) or tries == _INDEX_TRIES:
+                    raise
+                time.sleep(min(5, tries))  # a holder takes a moment to come back
+                careful, tries = True, tries + 1
+
+    def _index_once(self, shard: Shard, earlier: Sequence[Record], careful: bool) -> list[Record]:
         records: list[Record]
         if shard.held:
-            records = _result(self._holders[self._holder(shard)].index.remote(shard, earlier))
+            index = self._holders[self._holder(shard)].index.options(max_task_retries=0)
+            records = _result(index.remote(shard, earlier, careful))
         elif self._plan.listing.origins[shard.dataset].samples <= _FEW_SAMPLES:
-            records = super().index(shard, earlier)
+            records = super().index(shard, earlier, careful)
         else:
             with self._task_slots:
-                records = _result(self._task.remote(self._plan, shard, earlier))
+                records = _result(self._task.remote(self._plan, shard, earlier, careful))
         return records
 
     def read_all(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bytes | Exception]:

@@ -16,10 +16,12 @@ from orchestrator.stream.turns import Turn, dealt, rounds
 _REMEMBERED_ORDERS = 200_000  # far more than are ever on their way to the cache
 
 
-def orders(plan: Plan, reader: Reader, cache: Cache | None, cursor: Cursor, workers: int) -> Iterator[list[list[Turn]]]:
+def orders(
+    plan: Plan, reader: Reader, cache: Cache | None, cursor: Cursor, workers: int, with_holdout: bool = True
+) -> Iterator[list[list[Turn]]]:
     text_bytes = 2 * plan.family.text_values if plan.family else 0
     if not plan.filling:
-        return rounds(dealt(schedule_of(plan, reader, cache), cursor, workers), text_bytes)
+        return rounds(dealt(schedule_of(plan, reader, cache), cursor, workers, with_holdout), text_bytes)
     assert cache is not None
     endless = replace(plan, settings=replace(plan.settings, steps=1 << 62, epochs=None))
     gaps = _Gaps(plan, reader, cache).turns(schedule_of(endless, reader, cache))
@@ -47,10 +49,10 @@ class _Gaps:
 
     def _turns(self, step: Step | None, batches: Sequence[MicroBatch]) -> Iterator[Turn]:
         if step and step.skipped:
-            yield Turn(step)
-        for batch in batches:
+            yield Turn(step, -1)
+        for position, batch in enumerate(batches):
             if visits := self._lacking(batch):
-                yield Turn(step and replace(step, skipped=()), order=MicroBatch(batch.bucket, visits))
+                yield Turn(step and replace(step, skipped=()), position, order=MicroBatch(batch.bucket, visits))
 
     def _lacking(self, batch: MicroBatch) -> list[Visit]:
         keys = [list(keys_of(self._reader, self._kinds, visit, batch.bucket).items()) for visit in batch.visits]

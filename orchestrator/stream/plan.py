@@ -1,6 +1,6 @@
 """All that a stream is made from. It is plain data, so any process can rebuild any stage from it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from orchestrator.job import Data
 from orchestrator.models.family import Family
@@ -8,6 +8,7 @@ from orchestrator.schedule import Settings
 from orchestrator.sources.base import Shard
 from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
+from orchestrator.storage.credentials import Credentials
 from orchestrator.stream.cache.keeper import CacheSettings
 from orchestrator.stream.cache.policy import ENCODER_OF
 
@@ -26,6 +27,7 @@ class Plan:
     cache: CacheSettings | None = None
     filling: bool = False
     """Order only what the cache lacks, for no trainer."""
+    credentials: Credentials = field(default_factory=Credentials)
 
     @property
     def kinds(self) -> list[str]:

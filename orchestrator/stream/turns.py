@@ -61,11 +61,22 @@ class Turn:
     inputs: dict[str, Any] = field(default_factory=dict)
     """The batch as tensors on the device."""
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """Rises from each of a rank's turns to the next."""
+        return self.step.number if self.step else 0, self.position
 
-def dealt(schedule: Schedule, cursor: Cursor, workers: int) -> Iterator[list[Turn]]:
+
+def cursor_after(parcel: Sequence[Turn]) -> Cursor | None:
+    """Where the last step that the parcel completes ends."""
+    return next((turn.step.after for turn in reversed(parcel) if turn.closes and turn.step), None)
+
+
+def dealt(schedule: Schedule, cursor: Cursor, workers: int, with_holdout: bool = True) -> Iterator[list[Turn]]:
     """Each turn's share for every rank. A fault travels in line, so that all ranks meet it at the same step."""
     try:
-        yield from _deal(None, schedule.holdout, workers)
+        if with_holdout:
+            yield from _deal(None, schedule.holdout, workers)
         for step in schedule.steps(cursor):
             yield from _deal(replace(step, micro_batches=()), step.micro_batches, workers)
     except (JobError, RunError) as fault:

@@ -4,6 +4,7 @@ import shutil
 import sys
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple, TextIO
 
 from orchestrator.text import printable
@@ -24,6 +25,8 @@ class Progress(NamedTuple):
     seconds: float
     waited: float
     last: bool
+    phases: Mapping[str, float] | None = None
+    """Rank 0's seconds since the step before, pauses included."""
 
 
 def duration(seconds: float) -> str:

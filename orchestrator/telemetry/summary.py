@@ -19,7 +19,7 @@ class Tally:
     steps: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     skipped: int = 0
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: Mapping[str, float] = field(default_factory=dict)
     samples_per_second: float = 0.0
     precision: str | None = None
     eager_reason: str | None = None

@@ -1,7 +1,8 @@
 """What a worker is given."""
 
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from orchestrator.job import Job
@@ -21,6 +22,8 @@ class Assignment:
     """The listing's fingerprint."""
     folder: RunFolder
     checkpoint: Checkpoint | None
+    restarts: int = 0
+    launch: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def cursor(self) -> Cursor:

@@ -32,7 +32,6 @@ class Ledger:
     ) -> None:
         self._job, self._folder, self._team, self._send = job, folder, team, send
         self.counts = Counter(checkpoint.counts if checkpoint else {})
-        self.counts["restarts"] += checkpoint is not None
         self.seconds = dict.fromkeys((*PHASES, "launch"), 0.0)
         self.waited = 0.0
         self.skipped: dict[str, str] = {}
@@ -112,7 +111,8 @@ class Ledger:
             waited = self.waited if self._team.size == 1 else min(took, trained.share.waited)
             shown = loss if math.isfinite(loss) else None
             steps = self._job.train.steps
-            self._send("step", Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last))
+            progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last, seconds)
+            self._send("step", progress)
         line: Line = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
         line |= {
             "learning_rate": trained.rate,

@@ -6,8 +6,12 @@ controller's processes, starts the stream before the slow imports, and binds the
 
 import os
 import socket
+import tempfile
+import threading
+import time
 import uuid
-from contextlib import closing
+from concurrent.futures import Future
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -15,9 +19,13 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.callbacks.working_dir_setup import WorkingDirectorySetupCallback
+from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
-from orchestrator.cluster.mailbox import Postman, messenger
+from orchestrator.cluster.capacity import Seat
+from orchestrator.cluster.mailbox import Post, Postman, messenger
 from orchestrator.cluster.sizing import Shape
 from orchestrator.errors import JobError, RunError
 from orchestrator.training.assignment import Assignment
@@ -25,6 +33,9 @@ from orchestrator.training.assignment import Assignment
 if TYPE_CHECKING:
     from orchestrator.stream.graph import Outlet
     from orchestrator.training.team import Team
+
+_ABORT_SECONDS = 3
+_SIGHT_SECONDS = 10
 
 
 class _SharedGpus(Backend):
@@ -41,40 +52,92 @@ class _Trainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         # Without a dashboard, the placement group cleaner cannot work, and holds up the run's end for 20 seconds.
         useless = () if ray._private.worker.get_dashboard_url() else (PlacementGroupCleanerCallback,)
-        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, useless)]
+        unwanted = (*useless, WorkingDirectorySetupCallback)  # workers stay in the job's uploaded folder
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unwanted)]
 
 
-def fit(assignment: Assignment, shape: Shape, mailbox: Any, scratch: str) -> None:
-    """Run the workers to their end. `scratch` is for Ray Train's own notes; the run folder holds all that matters."""
-    reference = ray.put(assignment)
-    resources = {"CPU": shape.cpus_each or 0.001} | ({"GPU": shape.gpus_each} if shape.gpus_each else {})
-    _Trainer(
-        lambda: _run_rank(ray.get(reference), shape, mailbox),
-        backend_config=_Config(),
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=shape.workers,
-            use_gpu=bool(shape.gpus_each),
-            resources_per_worker=resources,
-            accelerator_type=shape.accelerator_type,
-        ),
-        run_config=ray.train.RunConfig(name=f"orchestrator-{uuid.uuid4().hex[:8]}", storage_path=scratch),
-    ).fit()
+class _Introduction(ControllerCallback):
+    def __init__(self, post: Post) -> None:
+        self._post = post
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self._post("controller", ray.get_runtime_context().current_actor)
+
+
+class Group:
+    """One group of workers, of a fixed size, from its start to its end. It starts at once, in the background."""
+
+    def __init__(self, assignment: Assignment, shape: Shape, mailbox: Any) -> None:
+        self.ended: Future[None] = Future()
+        self.controller: Any = None
+        """Comes as the mailbox's `controller` event."""
+        cpus = shape.cpus_each or (0 if shape.gpus_each else 0.001)
+        self._resources = {"CPU": cpus} | ({"GPU": shape.gpus_each} if shape.gpus_each else {})
+        self._workers, self._earlier = shape.workers, set(placement_group_table())
+        threading.Thread(target=self._fit, args=(assignment, shape, mailbox), daemon=True, name="trainer").start()
+
+    @property
+    def unplaced(self) -> bool:
+        return any(table["state"] == "PENDING" for table in self._placements().values())
+
+    def abandon(self) -> None:
+        """End the workers at once, and free what they reserved."""
+        if self.controller and not self.ended.done():
+            ray.wait([self.controller.abort.remote()], timeout=_ABORT_SECONDS)
+            ray.kill(self.controller)  # one that waits for resources or for a dead node hears nothing
+            for name in self._placements():
+                remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
+
+    def _placements(self) -> dict[str, Any]:
+        job = ray.get_runtime_context().get_job_id()
+        return {
+            name: table
+            for name, table in placement_group_table().items()
+            if name not in self._earlier and name.endswith(job) and table["state"] != "REMOVED"
+            if [one.get("CPU", 0) for one in table["bundles"].values()] == [self._resources["CPU"]] * self._workers
+        }
+
+    def _fit(self, assignment: Assignment, shape: Shape, mailbox: Any) -> None:
+        try:
+            reference = ray.put(assignment)
+            # The folder is for Ray Train's own notes; the run folder holds all that matters.
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                _Trainer(
+                    lambda: _run_rank(ray.get(reference), shape, mailbox),
+                    backend_config=_Config(),
+                    scaling_config=ray.train.ScalingConfig(
+                        num_workers=shape.workers,
+                        use_gpu=bool(shape.gpus_each),
+                        resources_per_worker=self._resources,
+                        accelerator_type=shape.accelerator_type,
+                        placement_strategy="PACK" if shape.gpus_each else "SPREAD",  # a CPU worker uses every core
+                        label_selector=shape.selector or None,
+                    ),
+                    run_config=ray.train.RunConfig(
+                        name=f"orchestrator-{uuid.uuid4().hex[:8]}",
+                        storage_path=scratch,
+                        callbacks=[_Introduction(messenger(mailbox))],
+                    ),
+                ).fit()
+            self.ended.set_result(None)
+        except BaseException as error:
+            self.ended.set_exception(error)
 
 
 def _run_rank(assignment: Assignment, shape: Shape, mailbox: Any) -> None:
+    assignment.plan.credentials.adopt()
     context = ray.train.get_context()
     rank = context.get_world_rank()
     with closing(Postman(mailbox)) as line:
         try:
+            line.send("worker", (rank, Seat(ray.get_runtime_context().get_node_id(), shape.cpus_each, shape.gpus_each)))
             if rank == 0:
                 line.activity = lambda: "loading the model"
-            if not assignment.folder.is_run():
-                raise JobError(
-                    f"A worker on {socket.gethostname()} cannot see the output {assignment.folder}. "
-                    "On several nodes, put the output in object storage or on a shared file system."
-                )
+            _check_output(assignment)
             outlet, address, listener = _meet(assignment, shape, rank, mailbox)
-            turns = outlet.turns()
+            if rank == 0:
+                line.send("desk", outlet.helpers.desk)
+            turns = outlet.turns(lambda: line.stop_requested)
             team = _join(context, shape, address, listener)
 
             from orchestrator.training.worker import work
@@ -83,6 +146,18 @@ def _run_rank(assignment: Assignment, shape: Shape, mailbox: Any) -> None:
         except (JobError, RunError) as fault:
             line.send("fault", fault)
             raise
+
+
+def _check_output(assignment: Assignment) -> None:
+    for _ in range(_SIGHT_SECONDS):  # a network file system may show a new file late
+        with suppress(OSError):
+            if assignment.folder.launch.read().decode() == assignment.launch:
+                return
+        time.sleep(1)
+    raise JobError(
+        f"A worker on {socket.gethostname()} cannot see the output {assignment.folder}. "
+        "On several nodes, put the output in object storage or on a shared file system."
+    )
 
 
 def _meet(assignment: Assignment, shape: Shape, rank: int, mailbox: Any) -> tuple["Outlet", tuple[str, int], Any]:

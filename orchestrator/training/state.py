@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from orchestrator.errors import JobError, RunError
-from orchestrator.runfolder import Checkpoint, Checkpoints
+from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
 from orchestrator.training.stepper import Stepper
 
 WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
@@ -40,12 +40,12 @@ def restore(stepper: Stepper, checkpoints: Checkpoints, checkpoint: Checkpoint) 
 class Saver:
     """Training pauses only for a copy to the host's memory. One checkpoint at a time is written behind it."""
 
-    def __init__(self, stepper: Stepper, checkpoints: Checkpoints, keep: int) -> None:
-        self._stepper, self._checkpoints, self._keep = stepper, checkpoints, keep
+    def __init__(self, stepper: Stepper, folder: RunFolder, keep: int) -> None:
+        self._stepper, self._folder, self._keep = stepper, folder, keep
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
-    def save(self, checkpoint: Checkpoint, first: Callable[[], None]) -> None:
+    def save(self, checkpoint: Checkpoint, first: Callable[[], None], snapshot: bool = False) -> None:
         """`first` runs before the checkpoint is written, to make the metrics that lead up to it durable."""
         self.wait()
         parameters, state = self._stepper.parameters, self._stepper.optimizer.state
@@ -61,7 +61,9 @@ class Saver:
         def write() -> None:
             first()
             writers = {name: functools.partial(save_file, own) for name, own in tensors.items()}
-            self._checkpoints.write(checkpoint, writers, self._keep)
+            if snapshot:  # before the checkpoint, or a kill between the two would leave a gap among the snapshots
+                self._folder.snapshots.write(checkpoint, {WEIGHTS: writers[WEIGHTS]}, keep=None)
+            self._folder.checkpoints.write(checkpoint, writers, self._keep)
 
         self._writing = self._thread.submit(write)
 

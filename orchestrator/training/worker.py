@@ -1,6 +1,7 @@
 """One rank's run, from loading the model to the export: the loop, and what happens between its steps."""
 
 import io
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -31,6 +32,7 @@ from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
 from orchestrator.training.validation import HeldOut, Validator
 
+_NO_MEMORY = re.compile("CUDA error: out of memory|Cuda failure.*out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
 _ACTIVITIES = {
     "startup": "waiting for the first window's index and images",
     "data_wait": "waiting for data from the CPU actors",
@@ -55,7 +57,10 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
                     raise
                 # If any rank raised, Ray Train would kill rank 0 in the middle of its checkpoint.
                 line.send("fault", fault)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        # CUDA's libraries allocate for themselves, and say so in their own words.
+        if not isinstance(error, torch.OutOfMemoryError) and not _NO_MEMORY.search(str(error)):
+            raise
         train = assignment.job.train
         remedies = ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
         remedies += [f"lower train.micro_batch_size from {train.micro}"] * (train.micro > 1)
@@ -78,8 +83,9 @@ class _Worker:
         if cache and team.rank == 0 and folder.location.is_local:
             # A checkpoint has the weights and two moments; one more is written before the oldest goes, then the export.
             cache.keeper.leave_room(self.stepper.sums.nbytes * (3 * (job.train.keep_checkpoints + 1) + 2))
-        self.saver = state.Saver(self.stepper, folder.checkpoints, job.train.keep_checkpoints)
+        self.saver = state.Saver(self.stepper, folder, job.train.keep_checkpoints)
         self.ledger = Ledger(job, folder, assignment.checkpoint, team, line.send)
+        self.ledger.counts["restarts"] = assignment.restarts
         self.cursor = assignment.cursor
         self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
         self.unsettled: Trained | None = None
@@ -146,11 +152,17 @@ class _Worker:
             self.ledger.count(share, step)
             if step.last or (every and step.number % every == 0):
                 self._settle(validate=True)
-            if step.last or share.stop or share.checkpoint or step.number % train.checkpoint_every == 0:
+            due = share.checkpoint or step.number % train.checkpoint_every == 0 or self._snapshot_due
+            if step.last or share.stop or due:
                 self._settle()
                 self._checkpoint()
             if step.last or share.stop:
                 return step.last
+
+    @property
+    def _snapshot_due(self) -> bool:
+        every = self.job.train.snapshot_every
+        return every is not None and self.cursor.step % every == 0
 
     def _encode(self, turn: Turn) -> dict[str, torch.Tensor]:
         return self.stepper.with_room(lambda: self.encoders(turn), recurring=True)
@@ -228,7 +240,7 @@ class _Worker:
                     dict(self.ledger.counts),
                     self.stepper.scale.state(),
                 )
-                self.saver.save(checkpoint, first=self.ledger.save)
+                self.saver.save(checkpoint, self.ledger.save, self._snapshot_due)
         self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
 
     def _export(self) -> None:

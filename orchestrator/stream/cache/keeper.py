@@ -12,6 +12,7 @@ from pathlib import Path
 
 from orchestrator.errors import Outage
 from orchestrator.storage import Location
+from orchestrator.storage.credentials import Credentials
 from orchestrator.stream.cache import segments
 from orchestrator.stream.cache.segments import Place, Segment
 
@@ -36,7 +37,11 @@ class CacheSettings:
 class Keeper:
     """Safe to share between threads. No fault of the storage leaves it: each costs one warning, and misses."""
 
-    def __init__(self, settings: CacheSettings, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: CacheSettings, say: Callable[[str], None], credentials: Credentials | None = None
+    ) -> None:
+        if credentials:
+            credentials.adopt()
         self._settings, self._say = settings, say
         shelves = [shelf for by_precision in settings.shelves.values() for shelf in by_precision.values()]
         self._places: dict[str, dict[bytes, Place]] = {shelf: {} for shelf in shelves}

@@ -1,0 +1,124 @@
+"""What the cluster has for a job now, and what its autoscaler can add."""
+
+import socket
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from orchestrator.cluster import autoscaler
+from orchestrator.text import count
+
+_PROBE_SECONDS = 3
+
+
+class Nodes(NamedTuple):
+    number: int
+    cpus: float
+    gpus: float
+    accelerator: str | None = None
+
+    @staticmethod
+    def of(number: int, resources: Mapping[str, float]) -> "Nodes":
+        kinds = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
+        return Nodes(number, resources.get("CPU", 0), resources.get("GPU", 0), kinds[0] if kinds else None)
+
+
+class Seat(NamedTuple):
+    """What one of the job's processes has reserved, and on which node."""
+
+    node: str
+    cpus: float
+    gpus: float = 0
+
+
+def cpus_of(groups: Sequence[Nodes]) -> float:
+    return sum(nodes.number * nodes.cpus for nodes in groups)
+
+
+def gpus_of(groups: Sequence[Nodes]) -> float:
+    return sum(nodes.number * nodes.gpus for nodes in groups)
+
+
+def described(groups: Sequence[Nodes]) -> str:
+    kinds = sorted({nodes.accelerator for nodes in groups if nodes.accelerator and nodes.gpus})
+    gpus = count(int(gpus_of(groups)), "GPU") + (f" ({', '.join(kinds)})" if kinds else "")
+    return f"{gpus} and {count(int(cpus_of(groups)), 'CPU')}"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    present: Sequence[Nodes]
+    """What is free, or the job's own."""
+    possible: Sequence[Nodes]
+    """All that there is, or that an autoscaler may add."""
+    scales: bool = False
+    """Whether an autoscaler can add anything."""
+
+    def __str__(self) -> str:
+        return f"the cluster can supply at most {described(self.possible)}"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The cluster at one moment."""
+
+    totals: Mapping[str, Nodes]
+    """Each live node, by id."""
+    free: Mapping[str, Mapping[str, float]]
+    leaving: Collection[str] = ()
+    """The nodes under a preemption notice."""
+    scaled: Sequence[Nodes] = ()
+    """The autoscaler's groups, at their largest."""
+
+    @staticmethod
+    def take(scaled: Sequence[Nodes] = (), without: Collection[str] = ()) -> "Survey":
+        from ray._private.state import state
+
+        totals = {node["NodeID"]: Nodes.of(1, node["Resources"]) for node in _live() if node["NodeID"] not in without}
+        return Survey(totals, state.available_resources_per_node(), set(state.get_draining_nodes()), scaled)
+
+    @staticmethod
+    def first() -> "Survey":
+        """With the autoscaler's groups, which later surveys are given."""
+        return Survey.take([Nodes.of(*group) for group in autoscaler.groups()])
+
+    def keeps(self, node: str) -> bool:
+        return node in self.totals and node not in self.leaving
+
+    def capacity(self, own: Iterable[Seat] = ()) -> Capacity:
+        cpus = {node: self.free.get(node, {}).get("CPU", 0) for node in self.totals if self.keeps(node)}
+        gpus = {node: self.free.get(node, {}).get("GPU", 0) for node in cpus}
+        for seat in own:
+            if seat.node in cpus:
+                cpus[seat.node] += seat.cpus
+                gpus[seat.node] += seat.gpus
+        present = [
+            total._replace(cpus=min(total.cpus, round(cpus[node], 2)), gpus=min(total.gpus, round(gpus[node], 2)))
+            for node, total in self.totals.items()
+            if node in cpus
+        ]
+        staying = [self.totals[node] for node in cpus]
+        scales = cpus_of(self.scaled) > cpus_of(staying) or gpus_of(self.scaled) > gpus_of(staying)
+        return Capacity(present, self.scaled if scales else list(self.totals.values()), scales)
+
+
+def unreachable_nodes() -> set[str]:
+    """Those that Ray still counts as alive, but that do not answer. Ray itself takes up to a minute to notice."""
+
+    def answers(node: dict[str, Any]) -> bool:
+        try:
+            socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), _PROBE_SECONDS).close()
+        except OSError:
+            return False
+        return True
+
+    nodes = _live()
+    with ThreadPoolExecutor(64) as threads:
+        return {node["NodeID"] for node, there in zip(nodes, threads.map(answers, nodes), strict=True) if not there}
+
+
+def _live() -> list[dict[str, Any]]:
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"]]

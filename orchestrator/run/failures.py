@@ -1,0 +1,37 @@
+"""Which deaths of a worker are worth a restart."""
+
+from typing import NamedTuple
+
+
+class Cause(NamedTuple):
+    text: str
+    killed: bool
+    """The process died, as opposed to raising an exception."""
+
+
+def cause_of(error: BaseException) -> Cause:
+    """Of a failed group of workers. When one dies the others raise too, so a death is the cause if there is one."""
+    causes = [*getattr(error, "worker_failures", {}).values()] or [error]
+    deaths = [one for one in causes if hasattr(one, "health_check_failure")]
+    if deaths and "memory" not in str(deaths[0].health_check_failure).lower().partition("some common causes")[0]:
+        return Cause("its process died.", True)
+    if deaths:
+        return Cause("its process died, perhaps for lack of memory on its node.", True)
+    lines = [line.strip() for line in str(causes[0]).splitlines() if line.strip()] or [type(causes[0]).__name__]
+    return Cause(lines[-1 if "Traceback" in lines[0] else 0].rstrip(".") + ".", False)
+
+
+class Failures:
+    """A new checkpoint renews the budget, since the run is getting somewhere."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.count = limit, 0
+        self._step, self._causes = -1, set[Cause]()
+
+    def allow(self, cause: Cause, checkpointed_step: int) -> bool:
+        if checkpointed_step > self._step:
+            self.count, self._step, self._causes = 0, checkpointed_step, set()
+        self.count += 1
+        repeated = cause in self._causes and not cause.killed  # the same steps would raise it a third time
+        self._causes.add(cause)
+        return self.count <= self.limit and not repeated

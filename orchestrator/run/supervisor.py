@@ -1,0 +1,143 @@
+"""Keeping a run alive: one group of workers after another, each from the newest checkpoint, at the size that fits.
+
+Ray Train's own elasticity takes no checkpoint before a resize, and spends the failure budget on lost nodes.
+"""
+
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.cluster.capacity import Nodes, Survey, described, unreachable_nodes
+from orchestrator.cluster.demand import Demand
+from orchestrator.cluster.sizing import Request, Shape, fit, shortfall
+from orchestrator.cluster.steering import Appetite, Steering
+from orchestrator.errors import RunError
+from orchestrator.run.failures import Failures, cause_of
+from orchestrator.run.watch import Ending, Watch
+from orchestrator.telemetry.clock import PHASES
+from orchestrator.telemetry.progress import Console, duration
+from orchestrator.telemetry.summary import Tally, summarise
+from orchestrator.training.assignment import Assignment
+
+_RELEASE_SECONDS = 10
+_SECONDS_BETWEEN_REMARKS = 60
+
+
+class Supervisor:
+    def __init__(
+        self,
+        assignment: Assignment,
+        request: Request,
+        scaled: Sequence[Nodes],
+        console: Console,
+        urgency: Callable[[], int],
+    ) -> None:
+        """At an `urgency` of 1 the run stops with a checkpoint, and above it at once."""
+        self._assignment, self._request, self._console, self._urgency = assignment, request, console, urgency
+        self._demand, self._appetite, self._scaled = Demand(), Appetite(), scaled
+        self._failures = Failures(assignment.job.resources.max_failures)
+        self._shape = Shape(request.low, request.gpus_each, 1, 1, request.encoders)
+        self._tally = Tally(steps=assignment.cursor.step)
+        self._tally.counts = dict(assignment.checkpoint.counts if assignment.checkpoint else {})
+        self._seconds: Counter[str] = Counter()
+        self._gone: frozenset[str] = frozenset()
+        self.status, self._error = "failed", ""
+
+    def run(self) -> None:
+        """Returns when the run has finished or was interrupted."""
+        try:
+            self.status = self._run()
+        except Exception as error:
+            self._error = str(error)
+            raise
+        finally:
+            self._demand.set(())
+
+    def summary(self, wall: float) -> dict[str, Any]:
+        tally = replace(self._tally, status=self.status, seconds=self._seconds)
+        outside = wall - sum(self._seconds[phase] for phase in PHASES)  # waiting for, starting and stopping workers
+        summary = summarise(tally, self._assignment.job, self._shape, max(0, outside), wall)
+        return summary | ({"error": self._error} if self._error else {})
+
+    def _survey(self) -> Survey:
+        return Survey.take(self._scaled, self._gone)
+
+    def _run(self) -> str:
+        while shape := self._awaited_shape():
+            assignment, before = self._assignment, self._survey()
+            resumed = f", carrying on from step {assignment.cursor.step}" if assignment.checkpoint else ""
+            self._console.say(f"Starting {shape}{resumed}. Output: {assignment.folder}")
+            steering = Steering(self._request, shape, self._appetite, assignment.job.data.outage_seconds)
+            watch = Watch(assignment, steering, self._demand, self._survey, self._console)
+            try:
+                ending = watch.run(self._urgency)
+            finally:
+                self._tally, self._shape = watch.tally, steering.shape
+                self._seconds.update(watch.tally.seconds)
+            if ending.kind == "finished":
+                return "finished"
+            if ending.kind == "fault" and ending.error:
+                raise ending.error
+            if self._urgency() > 1:
+                break
+            self._gone = frozenset(unreachable_nodes())
+            checkpoint = assignment.folder.checkpoints.newest(self._console.say)
+            self._assignment = replace(assignment, checkpoint=checkpoint, restarts=assignment.restarts + 1)
+            if self._urgency():
+                break
+            if ending.kind == "crash":
+                self._judge(ending, steering, before)
+            self._await_release(steering)
+        return "interrupted"
+
+    def _judge(self, ending: Ending, steering: Steering, before: Survey) -> None:
+        assert ending.error is not None
+        traceback.print_exception(ending.error)  # to the log
+        now, placed = self._survey(), len(steering.workers) == steering.shape.workers
+        nodes = (
+            [seat.node for seat in steering.workers.values()] if placed else list(filter(before.keeps, before.totals))
+        )
+        if not all(map(now.keeps, nodes)):
+            self._console.say("A worker's node is gone.")
+            return
+        cause = cause_of(ending.error)
+        if not self._failures.allow(cause, self._assignment.cursor.step):
+            raise RunError(
+                f"A worker failed: {cause.text} The details are in {self._assignment.folder.log}. The run has been "
+                f"restarted {self._failures.count - 1} of resources.max_failures={self._failures.limit} times since "
+                "its last checkpoint. Run the same command to carry on from there."
+            )
+        self._console.say(f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}.")
+
+    def _await_release(self, steering: Steering) -> None:
+        """Ray frees the last group's resources within moments, and the next must not be fitted to less."""
+        seats, deadline = [*steering.workers.values(), *steering.actors.values()], time.monotonic() + _RELEASE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.3)
+            survey = self._survey()
+            short = Counter[tuple[str, str]]()
+            for seat in filter(lambda seat: survey.keeps(seat.node), seats):
+                short.update({(seat.node, "CPU"): seat.cpus, (seat.node, "GPU"): seat.gpus})
+            if all(survey.free.get(node, {}).get(name, 0) >= amount - 1e-3 for (node, name), amount in short.items()):
+                return
+
+    def _awaited_shape(self) -> Shape | None:
+        """None if the run is interrupted first."""
+        began, remarked = time.monotonic(), None
+        while not self._urgency():
+            capacity = self._survey().capacity(self._demand.arrived())
+            if shape := fit(self._request, capacity, self._appetite.actors):
+                self._demand.set(())
+                return replace(shape, avoid=self._gone)
+            self._demand.set(shortfall(self._request, None, capacity))
+            if remarked is None or time.monotonic() - remarked > _SECONDS_BETWEEN_REMARKS:
+                since = f" since {duration(time.monotonic() - began)}" * (remarked is not None)
+                source = "the autoscaler was asked for more" if capacity.scales else "add a node, or end another job"
+                free, remarked = described(capacity.present), time.monotonic()
+                self._console.say(f"Waiting{since} for room for {self._request}. {free} are free; {source}.")
+            time.sleep(1)
+            self._gone = self._gone and frozenset(unreachable_nodes())
+        return None

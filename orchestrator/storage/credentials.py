@@ -1,0 +1,34 @@
+"""The launching command's credentials, for nodes that have none of their own.
+
+They travel through the object store, because Ray logs a runtime environment and shows it on the dashboard.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# A node that has a group's first variable keeps the whole group as it is.
+_GROUPS = (
+    ("HF_TOKEN",),
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    ("AWS_DEFAULT_REGION", "AWS_REGION"),
+)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    values: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @staticmethod
+    def of_this_process() -> "Credentials":
+        from huggingface_hub import get_token
+
+        values = {name: os.environ[name] for group in _GROUPS for name in group if os.environ.get(name)}
+        token = get_token()  # also one that `hf auth login` saved
+        return Credentials(values | ({"HF_TOKEN": token} if token else {}))
+
+    def adopt(self) -> None:
+        for group in _GROUPS:
+            if not os.environ.get(group[0]):
+                os.environ.update({name: self.values[name] for name in group if name in self.values})

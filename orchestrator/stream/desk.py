@@ -1,0 +1,172 @@
+"""The one actor that outlives a stream's Datasets.
+
+A stream is a series of *editions*: each is one Dataset with pools of one size, from one cursor. A new edition resizes
+the pools, replaces a stalled graph, or lets go of the memory that Ray Data's executor gathers. Editions overlap a
+little, and each rank drops the turns that it has had already, so ranks need not agree on when to change over.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from orchestrator.cluster.sizing import Shape
+from orchestrator.schedule import Cursor
+
+PARCELS_PER_ACTOR = 3  # one is decoded while the others are fetched
+PARCELS_PER_ENCODER = 2
+_BREAKS_IN_A_ROW = 3
+
+
+def rounds_ahead(shape: Shape) -> int:
+    in_work = PARCELS_PER_ACTOR * shape.actors + PARCELS_PER_ENCODER * (shape.pooled - shape.actors)
+    return 2 + -(-in_work // max(1, shape.workers))
+
+
+@dataclass
+class _Edition:
+    cursor: Cursor
+    shape: Shape
+    limit: int
+    """The first round that may not start yet. Orders are too small for Ray's own backpressure."""
+    closing: bool = False
+    """The limit moves no more, and the edition ends there."""
+    last: bool = False
+    """It reached the end of the schedule."""
+    executor: Any = None
+    iterators: Sequence[bytes] = ()
+
+
+class Desk:
+    def __init__(self, cursor: Cursor, shape: Shape, most_blocks: float) -> None:
+        self._shape, self._most_blocks = shape, most_blocks
+        self._editions = {0: _Edition(cursor, shape, rounds_ahead(shape))}
+        self._newest = self._floor = self._breaks = 0
+        self._received = [(0, cursor)] * max(1, shape.workers)  # each rank's edition, and its last whole step
+        self._closed = False
+        self._changed = asyncio.Event()
+        self._begun: set[Hashable] = set()
+        self._condemned: dict[str, str] = {}
+
+    # For whoever steers the run.
+
+    async def reopen(self, shape: Shape, at_once: bool) -> None:
+        """With `at_once`, what is under way is thrown away. Otherwise ranks train on it while the pools start."""
+        if self._closed:
+            return
+        self._shape = shape
+        if at_once:
+            self._retire(self._newest + 1)
+            self._floor = self._newest + 1
+            self._add(min(cursor for _, cursor in self._received))
+        else:
+            self._editions[self._newest].closing = True
+        self._notify()
+
+    async def close(self) -> None:
+        self._closed = True
+        self._retire(self._newest + 1)
+        self._notify()
+
+    # For the thread that builds the Datasets.
+
+    async def order(self, after: int) -> tuple[int, Cursor, Shape] | None:
+        if not await self._until(lambda: self._newest > after):
+            return None
+        return self._newest, self._editions[self._newest].cursor, self._editions[self._newest].shape
+
+    async def publish(self, number: int, executor: Any, iterators: Sequence[bytes]) -> None:
+        if edition := self._editions.get(number):
+            edition.executor, edition.iterators = executor, iterators
+            self._notify()
+        else:
+            ray.kill(executor)
+
+    # For the schedule's task.
+
+    async def admit(self, number: int, round_: int) -> int:
+        """Wait until a round may start, and return the first that may not. 0 ends the edition."""
+        edition = self._editions.get(number)
+        if edition is None or not await self._until(lambda: round_ < edition.limit or edition.closing):
+            return 0
+        return edition.limit if round_ < edition.limit else 0
+
+    async def ended(self, number: int, cursor: Cursor | None) -> None:
+        """`cursor` follows the last whole step that was ordered, and is None at the end of the schedule."""
+        if number == self._newest and not self._closed:
+            if cursor is None:
+                self._editions[number].last = True
+            else:
+                self._add(cursor)
+            self._notify()
+
+    # For the ranks.
+
+    async def edition(self, after: int, rank: int) -> tuple[int, int, bytes] | None:
+        """The next edition's number, the oldest number that still counts, and the rank's iterator."""
+
+        def ready() -> list[int]:
+            return [number for number, one in self._editions.items() if number > after and one.iterators]
+
+        if not await self._until(ready):
+            return None
+        return min(ready()), self._floor, self._editions[min(ready())].iterators[rank]
+
+    async def reached(self, number: int, rank: int, round_: int, cursor: Cursor | None) -> None:
+        before = min(cursor for _, cursor in self._received)
+        own = self._received[rank]
+        self._received[rank] = max(number, own[0]), max(cursor or own[1], own[1])
+        if min(cursor for _, cursor in self._received) > before:
+            self._breaks = 0
+        self._retire(min(number for number, _ in self._received))
+        if rank == 0 and (edition := self._editions.get(number)) and not edition.closing:
+            edition.limit = max(edition.limit, round_ + 1 + rounds_ahead(edition.shape))
+            edition.closing = edition.limit * len(self._received) >= self._most_blocks
+            self._notify()
+
+    async def is_last(self, number: int) -> bool:
+        return self._closed or (number in self._editions and self._editions[number].last)
+
+    async def broke(self, number: int) -> int | None:
+        """A rank's iterator failed. Returns the edition to go on with, or None if rebuilding does not help."""
+        if number >= self._floor:
+            self._breaks += 1
+            if self._breaks > _BREAKS_IN_A_ROW:
+                return None
+            await self.reopen(self._shape, at_once=True)
+        return self._floor
+
+    # For decoders. Work that was begun and never finished may have killed whoever began it.
+
+    async def begin(self, keys: Collection[Hashable]) -> tuple[bool, Mapping[str, str]]:
+        """Whether to take care with this work, and the samples that are known to crash a decoder."""
+        suspect = not self._begun.isdisjoint(keys)
+        self._begun.update(keys)
+        return suspect, self._condemned
+
+    async def finish(self, keys: Collection[Hashable], condemned: Mapping[str, str]) -> None:
+        self._begun.difference_update(keys)
+        self._condemned |= condemned
+
+    def _add(self, cursor: Cursor) -> None:
+        self._newest += 1
+        self._editions[self._newest] = _Edition(cursor, self._shape, rounds_ahead(self._shape))
+
+    def _retire(self, below: int) -> None:
+        for number in [number for number in self._editions if number < below]:
+            edition = self._editions.pop(number)
+            edition.closing, edition.limit = True, 0
+            if edition.executor:
+                ray.kill(edition.executor)
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], object]) -> bool:
+        """False once the stream is closed."""
+        while not self._closed and not condition():
+            await self._changed.wait()
+        return not self._closed

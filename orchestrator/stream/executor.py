@@ -1,0 +1,40 @@
+"""The two things that the stream needs of Ray Data's executor, and that have no public call."""
+
+from typing import Any
+
+import ray
+from ray.data import ExecutionResources
+from ray.data._internal.cluster_autoscaler import ClusterAutoscaler
+from ray.data._internal.execution import streaming_executor
+
+_PLENTY = 10**6
+
+
+class _NoScaling(ClusterAutoscaler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        memory = ray.cluster_resources().get("object_store_memory", 0)
+        self._total = ExecutionResources(cpu=_PLENTY, gpu=_PLENTY, object_store_memory=memory, memory=float(1 << 60))
+
+    def try_trigger_scaling(self) -> None:
+        pass
+
+    def on_executor_shutdown(self) -> None:
+        pass
+
+    def get_total_resources(self) -> ExecutionResources:
+        return self._total
+
+
+def leave_scaling_to_us() -> None:
+    """Call in the process of an executor that has not started.
+
+    Ray Data asks the autoscaler for more nodes whenever its actors reserve half of the cluster, though a pool of a
+    fixed size cannot use them. It holds them, and its share of the cluster, for three minutes after it was ended.
+    """
+    assert hasattr(streaming_executor, "create_cluster_autoscaler")
+    streaming_executor.create_cluster_autoscaler = _NoScaling
+
+
+def actor_of(iterator: Any) -> Any:
+    """The actor that runs a split's executor. It owns the pools, which end with it."""
+    return iterator._coord_actor

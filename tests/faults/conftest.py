@@ -1,0 +1,67 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from benchmarks import clusters
+from orchestrator import Run
+from tests.helpers import assert_within_rounding, job_for, train_here, write
+
+ENDLESS = ("train.steps=1000000", "train.batch_size=6", "train.learning_rate=1e-4", "train.checkpoint_every=20")
+VARIED = ("data.crop=random", "data.flip=true", "train.warmup_steps=5")
+
+
+class Trial:
+    """A run that goes on until it is stopped, and the undisturbed one that it must equal."""
+
+    def __init__(self, folder, model, data):
+        self.folder, self.job = folder, job_for(model, data, folder / "reference", *ENDLESS, *VARIED)
+        self.file = write(folder / "job.yaml", self.job.model_dump_json())
+        site = Path(__file__).with_name("site")
+        self.environment = {"SABOTAGE": str(folder), "PYTHONPATH": f"{site}{os.pathsep}{site.parents[2]}"}
+        write(folder / "steps", "")
+
+    @property
+    def steps(self):
+        """The number of workers of each step that was computed, those that a kill then undid included."""
+        return [int(line) for line in (self.folder / "steps").read_text().split()]
+
+    def goes_on(self, command, steps=10, workers=None):
+        done = len(self.steps)
+        command.until(lambda: len([one for one in self.steps[done:] if workers in (None, one)]) >= steps)
+
+    def stop(self, command):
+        command.process.send_signal(signal.SIGTERM)
+        assert command.process.wait(120) == 1, command.output
+        assert "Run the same command to carry on" in command.output and "Traceback" not in command.output
+
+    def check(self, output, status="interrupted"):
+        run = Run(output)
+        summary = run.summary
+        assert summary["status"] == status
+        assert sum(summary["seconds"].values()) == pytest.approx(summary["wall_seconds"], rel=0.01)
+        reference = train_here(self.job.replace({"train.steps": summary["steps"]}))
+        assert_within_rounding(run, reference)
+        assert summary["samples"] == reference.summary["samples"]
+        return run
+
+
+@pytest.fixture
+def trial(tmp_path, ddpm, photos):
+    return Trial(tmp_path, ddpm, photos)
+
+
+@pytest.fixture
+def cluster(trial):
+    """Its nodes have no credentials: those reach them from the command."""
+    with clusters.cluster(**trial.environment) as made:
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
+            made.environment.pop(name, None)
+        made.environment["AWS_EC2_METADATA_DISABLED"] = "true"
+        yield made
+
+
+@pytest.fixture
+def keys(s3):
+    return {name: value for name, value in os.environ.items() if name.startswith("AWS_")}

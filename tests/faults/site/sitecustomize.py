@@ -1,0 +1,73 @@
+"""Loaded by every process of a fault test. It paces the steps, so that a fault lands mid-run, and injects faults.
+
+Files in the folder SABOTAGE switch the faults on, and `steps` there gets a line for each step of rank 0.
+"""
+
+import importlib.util
+import os
+import sys
+import time
+from pathlib import Path
+
+FOLDER = Path(os.environ["SABOTAGE"])
+
+
+def before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments):
+        action(*arguments)
+        return original(*arguments)
+
+    wrapped.__module__, wrapped.__qualname__ = original.__module__, original.__qualname__
+    setattr(owner, name, wrapped)
+
+
+def stepper(module):
+    def pace(self, *_):
+        if self._team.rank == 0:
+            with (FOLDER / "steps").open("a") as file:
+                print(self._team.size, file=file)
+        time.sleep(0.02 if (FOLDER / "slow-decoder").exists() else 0.2)
+
+    before(module.Stepper, "update", pace)
+
+
+def storage(module):
+    def stall(self, _):
+        if self.name == "optimizer.safetensors" and (FOLDER / "stall-checkpoint").exists():
+            (FOLDER / "stalled").write_text(self.parent.name)
+            time.sleep(3600)
+
+    before(module.Location, "upload", stall)
+
+
+def images(module):
+    def decode(data, *_):
+        if b"CRASH THE DECODER" in data:
+            os.abort()
+        if (FOLDER / "slow-decoder").exists():
+            time.sleep(0.1)
+
+    before(module, "render", decode)
+    before(module, "upright_size", lambda data: b"CRASH THE INDEX" in data and os.abort())
+
+
+PATCHES = {
+    "orchestrator.training.stepper": stepper,
+    "orchestrator.storage.location": storage,
+    "orchestrator.sources.images": images,
+}
+
+
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if patch := PATCHES.pop(name, None):
+            spec = importlib.util.find_spec(name)
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), patch(module))
+            return spec
+        return None
+
+
+sys.meta_path.insert(0, Finder())

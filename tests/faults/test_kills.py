@@ -1,0 +1,91 @@
+"""Processes, nodes and storage die under a run, and it ends as an undisturbed one does."""
+
+import time
+
+from benchmarks import clusters
+from tests.faults.conftest import Trial
+from tests.helpers import column, encoded, picture, write, write_folder
+
+DECODER, WORKER, RANK_0 = "MapBatches(Decode)", "RayTrainWorker", "ray::Desk"
+LEAD = 40  # more steps than the stream has ready
+
+
+def test_a_decode_actor_then_s3_for_20_seconds_then_the_only_cpu_node(trial, cluster, s3, keys, photos):
+    cluster.head(), cluster.add(1), cluster.add(1)
+    places = (f"data.path={s3.upload(photos, 'photos')}", "output=s3://bucket/runs/actors")
+    command = cluster.command("train", trial.file, *places, **keys)
+    trial.goes_on(command)
+
+    _, node = cluster.hosting(DECODER)
+    assert not node.titled(WORKER)
+    node.titled(DECODER)[0].kill()
+    trial.goes_on(command, LEAD)
+
+    s3.control(status=503)
+    time.sleep(17)
+    stalled = len(trial.steps)
+    time.sleep(3)
+    assert len(trial.steps) == stalled
+    s3.control()
+    trial.goes_on(command)
+
+    node.kill()
+    command.says("An actor's node is gone. Going on with 1 CPU actor")
+    trial.goes_on(command, LEAD)
+    trial.stop(command)
+    run = trial.check("s3://bucket/runs/actors")
+    assert (run.summary["restarts"], run.skipped, len(trial.steps)) == (0, [], run.summary["steps"])
+
+
+def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, cluster, s3, keys):
+    cluster.head(), cluster.add(1), cluster.add(1)
+    arguments = ("train", trial.file, "resources.workers=[1,2]", "output=s3://bucket/runs/workers")
+    command = cluster.command(*arguments, **keys)
+    trial.goes_on(command, 25, workers=2)
+    second = cluster.command(*arguments, **keys)
+    assert second.process.wait(60) == 2 and "is writing to s3://bucket/runs/workers" in second.output
+
+    (other,) = [node for node in cluster.nodes.values() if node.titled(WORKER) and not node.titled(RANK_0)]
+    other.titled(WORKER)[0].kill()
+    command.says("A worker failed: its process died. Restart 1 of 3.")
+    command.says("carrying on from step")
+    trial.goes_on(command, workers=2)
+
+    write(trial.folder / "stall-checkpoint", "")
+    command.until((trial.folder / "stalled").exists)
+    command.process.kill()
+    command.process.wait()
+    cluster.programs[0].until(lambda: not cluster.hosting(WORKER))
+    (trial.folder / "stall-checkpoint").unlink()
+    torn = (trial.folder / "stalled").read_text()
+    stored = s3.client.list_objects_v2(Bucket="bucket", Prefix=f"runs/workers/checkpoints/{torn}/")["Contents"]
+    assert [one["Key"].rpartition("/")[2] for one in stored if one["Size"]] == ["weights.safetensors"]
+
+    command = cluster.command(*arguments, "resources.max_failures=0", **keys)
+    command.says(f"carrying on from step {int(torn.removeprefix('step-')) - 20}.")
+    trial.goes_on(command, 25, workers=2)
+    cluster.hosting(RANK_0)[1].kill()
+    command.says("A worker's node is gone")
+    trial.goes_on(command, workers=1)
+    trial.stop(command)
+    run = trial.check("s3://bucket/runs/workers")
+    assert run.summary["restarts"] == 3 and column(run, "workers")[-1] == 1
+
+
+def test_files_that_crash_the_decoder_are_found_and_skipped(ddpm, tmp_path):
+    whole = encoded(picture(0, (256, 256)), "JPEG")
+    data = write_folder(tmp_path / "data", 12)
+    write(data / "header.jpg", whole + b"CRASH THE INDEX")
+    write(data / "pixels.jpg", whole + b"CRASH THE DECODER")
+    trial = Trial(tmp_path, ddpm, data)
+    with clusters.cluster(**trial.environment) as cluster:
+        cluster.head(), cluster.add(2)
+        command = cluster.command("train", trial.file, f"output={tmp_path / 'run'}")
+        trial.goes_on(command, 30)
+        trial.stop(command)
+
+    write(data / "header.jpg", "not an image")  # the reference skips them for ordinary reasons
+    write(data / "pixels.jpg", whole[:1500])
+    run = trial.check(tmp_path / "run")
+    reasons = {line["id"]: line["reason"] for line in run.skipped}
+    assert reasons == dict.fromkeys(("header.jpg", "pixels.jpg"), "it crashes the image decoder")
