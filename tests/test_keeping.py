@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from ray.data._internal.metadata_exporter import sanitize_for_struct
 
 from orchestrator import JobError, Run
 from orchestrator.errors import Stopped, Unusable
@@ -130,6 +131,7 @@ def test_credentials_fill_in_for_a_node_without_its_own_and_are_never_shown(monk
     token, secret = "hf_" + "a" * 34, "s" * 40
     monkeypatch.setattr(os, "environ", {"HF_TOKEN": token, "AWS_ACCESS_KEY_ID": "head", "AWS_SESSION_TOKEN": secret})
     credentials = Credentials.of_this_process()
+    assert token not in str(sanitize_for_struct(credentials))
     assert redact(f"{credentials} {token} {secret}") == "Credentials() *** ***"
     monkeypatch.setattr(os, "environ", {"AWS_ACCESS_KEY_ID": "own"})
     credentials.adopt()
@@ -146,3 +148,11 @@ def test_an_isolated_call_returns_raises_and_outlives_a_crash_and_a_hang(monkeyp
         with pytest.raises(ValueError, match="invalid literal"):
             isolated(int, "x")
         assert isolated(os.getpid) != os.getpid() and isolated(print, "noise") is None
+
+
+def test_a_finished_run_without_its_checkpoints_is_never_overwritten(ddpm, photos, tmp_path):
+    job = job_for(ddpm, photos, tmp_path / "run", "train.steps=1")
+    train_here(job)
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(JobError, match="has a model, but no checkpoint"):
+        train_here(job)

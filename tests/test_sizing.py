@@ -124,3 +124,8 @@ def test_a_pool_that_can_never_run_is_refused(capacity, wanted, message):
 def test_filling_the_cache_takes_whatever_there_is():
     pools = [fit_fill(Resources(), capacity).encoders for capacity in (machine(2), machine(20), machine(16, 2))]
     assert [(pool.actors, pool.gpus) for pool in pools] == [(1, 0), (16, 0), (2, 1)]
+
+
+def test_a_worker_reserves_no_cpu_where_its_kind_of_node_has_none_free():
+    nodes = [Nodes(1, 0, 1, "L40S"), Nodes(1, 4, 1, "L4")]
+    assert fit(Resources(accelerator_type="L40S"), 8, Capacity(nodes, nodes)).cpus_each == 0

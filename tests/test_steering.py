@@ -131,3 +131,11 @@ def test_the_failure_budget():
     assert [failures.allow(died, step) for step in (0, 0, 500, 500, 500)] == [True, True, True, True, False]
     assert [failures.allow(raised, 1000) for _ in range(2)] == [True, False]
     assert not Failures(0).allow(died, 0)
+
+
+def test_workers_give_up_a_gpu_when_the_encoders_node_is_lost():
+    run = Running(dict.fromkeys("abcd", GPU), workers=(1, 3), encoders={"actors": 1})
+    run.steering.actors["encoder"] = run.place(0, 1)
+    del run.nodes["d"]
+    assert run.move(1).kind == "restart"
+    assert fit(run.request, run.survey().capacity(run.seats)).workers == 2

@@ -48,7 +48,9 @@ def _read_on_head(session: str) -> list[Group]:
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
         if any(word.endswith("/monitor.py") for word in words) and any(session in word for word in words):
-            paths = [word.partition("=")[2] for word in words if word.startswith("--autoscaling-config=")]
+            paths = [
+                os.path.expanduser(one.partition("=")[2]) for one in words if one.startswith("--autoscaling-config=")
+            ]
             return groups_in(yaml.safe_load(Path(process.cwd(), paths[0]).read_text())) if paths else []
     return _read_from_kubernetes()
 

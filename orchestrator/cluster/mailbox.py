@@ -54,11 +54,11 @@ def relayed(mailbox: Any, say: Callable[[str], None]) -> Iterator[None]:
             for kind, content in ray.get(mailbox.collect.remote(False)):
                 if kind == "say":
                     say(content)
-                elif kind == "hungry" and content[1] > remarked + _SECONDS_BETWEEN_REMARKS:
-                    remarked, free = content[1], described(Survey.take().capacity().present)
+                elif kind == "hungry" and content > remarked + _SECONDS_BETWEEN_REMARKS:
+                    remarked, free = content, described(Survey.take().capacity().present)
                     say(f"No data for {remarked:.0f} s: waiting for the actors. The cluster has {free} free.")
                 elif kind == "hungry":
-                    remarked = min(remarked, content[1])
+                    remarked = min(remarked, content)
 
     thread = threading.Thread(target=relay, daemon=True, name="relay")
     thread.start()
@@ -98,8 +98,7 @@ class Postman:
             if self.activity:
                 events.append(("activity", self.activity()))
             try:
-                if events:
-                    self.stop_requested = ray.get(self._mailbox.post.remote(events))
+                self.stop_requested = ray.get(self._mailbox.post.remote(events))
             except ray.exceptions.RayError:  # the command is gone
                 self.stop_requested = True
                 return

@@ -126,13 +126,17 @@ def fit(request: Request, capacity: Capacity, hunger: int = 0) -> Shape | None:
         return None
     workers = max(request.low, min(request.high, room if gpus_each else int(cpus_of(present))))
     shape = Shape(workers, gpus_each, _actors(request, workers, pool, capacity, hunger), 1, pool, kind)
-    return replace(shape, cpus_each=_share(workers, gpus_each, shape.pooled, present))
+    return replace(shape, cpus_each=_share(workers, gpus_each, shape.pooled, present, kind))
 
 
-def refit(request: Request, shape: Shape, capacity: Capacity, left: Sequence[Nodes], hunger: int = 0) -> Shape:
-    """The pools for workers that stay as they are. `left` is what those leave. One decoding actor always fits."""
+def refit(request: Request, shape: Shape, capacity: Capacity, left: Sequence[Nodes], hunger: int = 0) -> Shape | None:
+    """The pools for workers that stay as they are. `left` is what those leave.
+
+    One decoding actor always fits, so None means that no encoder does.
+    """
     pool = _encoders(request, shape.workers, capacity.present)
-    pool = pool or (request.encoders and request.encoders.model_copy(update={"actors": 1}))  # it waits for a GPU
+    if request.encoders and not pool:
+        return None
     shape = replace(shape, actors=_actors(request, shape.workers, pool, capacity, hunger), encoders=pool)
     return replace(shape, actor_cpus=_share(0, 0, shape.pooled, left))
 
@@ -216,10 +220,11 @@ def _bundle(gpus: float, kind: str | None) -> dict[str, float]:
     return {"GPU": gpus} | ({f"accelerator_type:{kind}": 0.001} if kind else {}) if gpus else {"CPU": 1}
 
 
-def _share(workers: int, gpus_each: float, actors: int, groups: Sequence[Nodes]) -> float:
+def _share(workers: int, gpus_each: float, actors: int, groups: Sequence[Nodes], kind: str | None = None) -> float:
     def all_fit(share: float) -> bool:
         slots = [(nodes, int(nodes.cpus / share)) for nodes in groups]
-        for_workers = sum(nodes.number * min(own, _room([nodes._replace(number=1)], gpus_each)) for nodes, own in slots)
+        rooms = [(nodes.number, min(own, _room([nodes._replace(number=1)], gpus_each, kind))) for nodes, own in slots]
+        for_workers = sum(number * room for number, room in rooms)
         return for_workers >= workers and sum(nodes.number * own for nodes, own in slots) >= workers + actors
 
     return next((share for share in _SHARES if all_fit(share)), 0)

@@ -85,6 +85,8 @@ class Steering:
     def move(self, survey: Survey, arrived: Sequence[Seat], now: float) -> Move | None:
         """`arrived` is what the autoscaler has supplied of `wanted`."""
         move = self._move(survey, arrived, now)
+        if move and move.kind in ("reopen", "rebuild") and move.shape is None:
+            move = Move("restart", f"{move.reason}, and no encoder fits beside the workers")
         if move:
             self.wanted, self._better, self._asked, self.hungry_seconds = (), None, True, 0
         return move
@@ -116,7 +118,7 @@ class Steering:
 
         self.wanted = shortfall(self.request, self.shape, capacity, hunger)
         whole = fit(self.request, capacity, hunger)
-        size = (max(self.shape.workers, whole.workers if whole else 0), pools.pooled)
+        size = (max(self.shape.workers, whole.workers if whole else 0), pools.pooled if pools else 0)
         if size <= (self.shape.workers, self.shape.pooled):
             self._better = None
             return None

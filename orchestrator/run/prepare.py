@@ -49,6 +49,8 @@ def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assig
     checkpoint = folder.checkpoints.newest(say) if resume and folder.is_run() else None
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
+    if resume and not checkpoint and folder.model.exists():
+        raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
     job = resolved(job, family, folder)
     if checkpoint:

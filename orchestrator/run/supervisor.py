@@ -81,13 +81,11 @@ class Supervisor:
                 return "finished"
             if ending.kind == "fault" and ending.error:
                 raise ending.error
-            if self._urgency() > 1:
+            if self._urgency():
                 break
             self._gone = frozenset(unreachable_nodes())
             checkpoint = assignment.folder.checkpoints.newest(self._console.say)
             self._assignment = replace(assignment, checkpoint=checkpoint, restarts=assignment.restarts + 1)
-            if self._urgency():
-                break
             if ending.kind == "crash":
                 self._judge(ending, steering, before)
             self._await_release(steering)

@@ -45,6 +45,7 @@ class Watch:
         self._edition = 0
         self._stopping = self._training = False
         self._first: tuple[Progress, float] | None = None
+        self._opened_at = time.monotonic()
         self._began = self._heard_at = self._remarked_at = self._surveyed_at = time.monotonic()
 
     def run(self, urgency: Callable[[], int]) -> Ending:
@@ -127,12 +128,12 @@ class Watch:
         elif kind == "worker":
             steering.workers[content[0]] = content[1]
         elif kind == "opened":
-            self._edition = content[0]
+            self._edition, self._opened_at = content[0], time.monotonic()
             steering.opened(content[1])
         elif kind == "actor" and content[0] == self._edition:
             steering.actors[content[1]] = content[2]
-        elif kind == "hungry" and content[0] == self._edition and self._training:
-            steering.hungry_seconds = max(steering.hungry_seconds, content[1])
+        elif kind == "hungry" and self._training:  # for any edition, since an older one may still be draining
+            steering.hungry_seconds = max(steering.hungry_seconds, min(content, time.monotonic() - self._opened_at))
 
     def _step(self, progress: Progress) -> None:
         self._heard_at = self._remarked_at = now = time.monotonic()

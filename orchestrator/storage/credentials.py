@@ -5,7 +5,6 @@ They travel through the object store, because Ray logs a runtime environment and
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 # A node that has a group's first variable keeps the whole group as it is.
 _GROUPS = (
@@ -16,9 +15,14 @@ _GROUPS = (
 )
 
 
-@dataclass(frozen=True)
 class Credentials:
-    values: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Not a dataclass, whose fields Ray Data would copy into its metadata."""
+
+    def __init__(self, values: Mapping[str, str] | None = None) -> None:
+        self.values = values or {}
+
+    def __repr__(self) -> str:
+        return "Credentials()"
 
     @staticmethod
     def of_this_process() -> "Credentials":

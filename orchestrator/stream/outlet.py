@@ -127,5 +127,5 @@ class _Receiver:
             if (waited := time.monotonic() - began) > _HUNGRY_SECONDS:
                 if self._stopping():
                     raise Stopped("The run was asked to stop while it waited for data.")
-                self._post("hungry", (self._edition, waited))
+                self._post("hungry", waited)
         return None

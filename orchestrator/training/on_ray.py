@@ -85,8 +85,8 @@ class Group:
         if self.controller and not self.ended.done():
             ray.wait([self.controller.abort.remote()], timeout=_ABORT_SECONDS)
             ray.kill(self.controller)  # one that waits for resources or for a dead node hears nothing
-            for name in self._placements():
-                remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
+        for name in self._placements():  # also those of a controller that something else killed
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
 
     def _placements(self) -> dict[str, Any]:
         job = ray.get_runtime_context().get_job_id()

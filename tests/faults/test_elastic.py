@@ -58,6 +58,7 @@ def autoscaled(cluster):
         "idle_timeout_minutes": 0.2,
         "upscaling_speed": 10,
         "provider": {"type": "external", "module": provider, "head_node_id": FAKE_HEAD_NODE_ID}
+        | {"gcs_address": cluster.address}
         | dict.fromkeys(switches, True),
         "head_node_type": "ray.head.default",
         "available_node_types": {
@@ -72,8 +73,9 @@ def autoscaled(cluster):
     }
     for commands in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"):
         config[f"{commands}_commands"] = []
+    write(cluster.folder / "scaling.yaml", yaml.safe_dump(config))
     return cluster.head(
-        f"--autoscaling-config={write(cluster.folder / 'scaling.yaml', yaml.safe_dump(config))}",
+        "--autoscaling-config=~/scaling.yaml",  # as cluster.yaml gives it
         RAY_FAKE_CLUSTER="1",
         RAY_enable_autoscaler_v2="1",
         RAY_CLOUD_INSTANCE_ID=FAKE_HEAD_NODE_ID,

@@ -49,7 +49,7 @@ def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, clust
     other.titled(WORKER)[0].kill()
     command.says("A worker failed: its process died. Restart 1 of 3.")
     command.says("carrying on from step")
-    trial.goes_on(command, workers=2)
+    trial.goes_on(command, 25, workers=2)
 
     write(trial.folder / "stall-checkpoint", "")
     command.until((trial.folder / "stalled").exists)
@@ -72,7 +72,7 @@ def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, clust
     assert run.summary["restarts"] == 3 and column(run, "workers")[-1] == 1
 
 
-def test_files_that_crash_the_decoder_are_found_and_skipped(ddpm, tmp_path):
+def test_files_that_crash_the_decoder_are_skipped_and_a_starved_run_stops_with_every_step(ddpm, tmp_path):
     whole = encoded(picture(0, (256, 256)), "JPEG")
     data = write_folder(tmp_path / "data", 12)
     write(data / "header.jpg", whole + b"CRASH THE INDEX")
@@ -80,8 +80,10 @@ def test_files_that_crash_the_decoder_are_found_and_skipped(ddpm, tmp_path):
     trial = Trial(tmp_path, ddpm, data)
     with clusters.cluster(**trial.environment) as cluster:
         cluster.head(), cluster.add(2)
-        command = cluster.command("train", trial.file, f"output={tmp_path / 'run'}")
+        command = cluster.command("train", trial.file, f"output={tmp_path / 'run'}", "resources.workers=2")
         trial.goes_on(command, 30)
+        write(tmp_path / "hung-decoder", "")
+        command.until(lambda: time.time() - (tmp_path / "steps").stat().st_mtime > 4)
         trial.stop(command)
 
     write(data / "header.jpg", "not an image")  # the reference skips them for ordinary reasons
@@ -89,3 +91,4 @@ def test_files_that_crash_the_decoder_are_found_and_skipped(ddpm, tmp_path):
     run = trial.check(tmp_path / "run")
     reasons = {line["id"]: line["reason"] for line in run.skipped}
     assert reasons == dict.fromkeys(("header.jpg", "pixels.jpg"), "it crashes the image decoder")
+    assert run.summary["steps"] == len(trial.steps)

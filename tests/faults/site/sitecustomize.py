@@ -48,6 +48,8 @@ def images(module):
             os.abort()
         if (FOLDER / "slow-decoder").exists():
             time.sleep(0.1)
+        if (FOLDER / "hung-decoder").exists():
+            time.sleep(3600)
 
     before(module, "render", decode)
     before(module, "upright_size", lambda data: b"CRASH THE INDEX" in data and os.abort())
