@@ -6,8 +6,9 @@ little, and each rank drops the turns that it has had already, so ranks need not
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -35,6 +36,9 @@ class _Edition:
     """The limit moves no more, and the edition ends there."""
     last: bool = False
     """It reached the end of the schedule."""
+    following: Cursor | None = None
+    """Where the next begins, once all of this one is ordered."""
+    delivered: set[tuple[int, int]] = field(default_factory=set)
     executor: Any = None
     iterators: Sequence[bytes] = ()
 
@@ -96,11 +100,15 @@ class Desk:
     async def ended(self, number: int, cursor: Cursor | None) -> None:
         """`cursor` follows the last whole step that was ordered, and is None at the end of the schedule."""
         if number == self._newest and not self._closed:
-            if cursor is None:
-                self._editions[number].last = True
-            else:
-                self._add(cursor)
-            self._notify()
+            self._editions[number].last, self._editions[number].following = cursor is None, cursor
+            self._hand_over()
+
+    # For the last pool.
+
+    async def delivered(self, number: int, address: tuple[int, int]) -> None:
+        if number == self._newest and not self._closed and math.isfinite(self._most_blocks):
+            self._editions[number].delivered.add(address)
+            self._hand_over()
 
     # For the ranks.
 
@@ -149,6 +157,13 @@ class Desk:
     async def finish(self, keys: Collection[Hashable], condemned: Mapping[str, str]) -> None:
         self._begun.difference_update(keys)
         self._condemned |= condemned
+
+    def _hand_over(self) -> None:
+        """Not before the old pools are done, or new actors would wait for their CPUs, and the autoscaler add nodes."""
+        edition = self._editions[self._newest]
+        if edition.following is not None and len(edition.delivered) >= edition.limit * len(self._received):
+            self._add(edition.following)
+            self._notify()
 
     def _add(self, cursor: Cursor) -> None:
         self._newest += 1

@@ -81,7 +81,8 @@ def _dataset(walk: Walk, plan: Plan, shape: Shape) -> Any:
         enable_true_multi_threading=True,
     )
     arguments = (plan, walk.helpers, walk.edition)
-    dataset = dataset.map_batches(Decode, fn_constructor_args=arguments, compute=threaded, **stage, **on_cpu)
+    last = shape.encoders is None
+    dataset = dataset.map_batches(Decode, fn_constructor_args=(*arguments, last), compute=threaded, **stage, **on_cpu)
     if pool := shape.encoders:
         # Decoders may hold that node's CPUs.
         on_gpu: dict[str, Any] = {"num_gpus": pool.gpus, "num_cpus": 0, "label_selector": shape.selector}

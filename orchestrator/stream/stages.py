@@ -78,7 +78,8 @@ def _take_seat(helpers: Helpers, edition: int) -> None:
 
 
 class Decode:
-    def __init__(self, plan: Plan, helpers: Helpers, edition: int) -> None:
+    def __init__(self, plan: Plan, helpers: Helpers, edition: int, last: bool) -> None:
+        self._edition, self._last = edition, last
         self._decode, self._desk = Decoder(plan, ClusterReader(plan, helpers.holders), helpers.cache()), helpers.desk
         _take_seat(helpers, edition)
 
@@ -94,12 +95,15 @@ class Decode:
         self._desk.finish.remote(
             places, dict(one for one in skips if one.reason in (isolation.CRASHES, isolation.HANGS))
         )
+        if self._last:
+            self._desk.delivered.remote(self._edition, address)
         return pack(address, turns)
 
 
 class Encode:
     def __init__(self, plan: Plan, helpers: Helpers, edition: int, on_gpu: bool) -> None:
         plan.credentials.adopt()
+        self._desk, self._edition = helpers.desk, edition
         import torch
 
         from orchestrator.models.catalog import quiet_libraries
@@ -119,4 +123,6 @@ class Encode:
                 "An encoder actor has a GPU that its torch cannot use. Install a CUDA build, or set its gpus to 0."
             )
             return pack(address, [replace(turn, batch=None, fault=fault) for turn in parcel])
-        return pack(address, [self._encoder.completed(turn) for turn in parcel])
+        turns = [self._encoder.completed(turn) for turn in parcel]
+        self._desk.delivered.remote(self._edition, address)
+        return pack(address, turns)
