@@ -75,7 +75,7 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_holder_that_is_killed(s3
 
 
 def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a_dead_executor(photos, monkeypatch):
-    monkeypatch.setattr(graph, "BLOCKS_AN_EDITION", 140)
+    monkeypatch.setattr(graph, "BLOCKS_AN_EDITION", 110)
     options = ["data.resolution=16", "validation.holdout=3", "train.batch_size=6", "train.micro_batch_size=2"]
     plan, cursor = plan_for(str(photos), [*options, "train.steps=115"]), Cursor(2, 0, 0, 6)
     mailbox = open_mailbox()

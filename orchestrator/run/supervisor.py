@@ -17,6 +17,7 @@ from orchestrator.cluster.steering import Appetite, Steering
 from orchestrator.errors import RunError
 from orchestrator.run.failures import Failures, cause_of
 from orchestrator.run.watch import Ending, Watch
+from orchestrator.stream import executor
 from orchestrator.telemetry.clock import PHASES
 from orchestrator.telemetry.progress import Console, duration
 from orchestrator.telemetry.summary import Tally, summarise
@@ -66,6 +67,7 @@ class Supervisor:
         return Survey.take(self._scaled, self._gone)
 
     def _run(self) -> str:
+        executor.house_shared_actors()
         while shape := self._awaited_shape():
             assignment, before = self._assignment, self._survey()
             resumed = f", carrying on from step {assignment.cursor.step}" if assignment.checkpoint else ""

@@ -1,11 +1,15 @@
-"""The two things that the stream needs of Ray Data's executor, and that have no public call."""
+"""What the stream needs of Ray Data's executor, and that has no public call."""
 
 from typing import Any
 
 import ray
+from ray._common.usage.usage_lib import usage_stats_enabled
 from ray.data import ExecutionResources
 from ray.data._internal.cluster_autoscaler import ClusterAutoscaler
 from ray.data._internal.execution import streaming_executor
+from ray.data._internal.execution.node_trackers.actor_location import get_or_create_actor_location_tracker
+from ray.data._internal.stats import get_or_create_stats_actor
+from ray.data._internal.usage.actor import get_or_create_usage_collection_actor
 
 _PLENTY = 10**6
 
@@ -33,6 +37,17 @@ def leave_scaling_to_us() -> None:
     """
     assert hasattr(streaming_executor, "create_cluster_autoscaler")
     streaming_executor.create_cluster_autoscaler = _NoScaling
+
+
+def house_shared_actors() -> None:
+    """Call in the command. Ray Data starts actors that never end on the first node that runs a Dataset.
+
+    That would be rank 0's, which the autoscaler could then never remove.
+    """
+    get_or_create_stats_actor()
+    get_or_create_actor_location_tracker()
+    if usage_stats_enabled():
+        get_or_create_usage_collection_actor()
 
 
 def actor_of(iterator: Any) -> Any:
