@@ -7,7 +7,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-CASES = ("training", "caching", "formats", "storage", "scale", "recovery", "endurance")
+CASES = ("training", "caching", "formats", "storage", "scale", "recovery", "endurance", "large")
 
 
 def main() -> None:

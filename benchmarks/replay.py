@@ -6,7 +6,7 @@ import time
 import torch
 
 from orchestrator import Job
-from orchestrator.models import denoisers
+from orchestrator.models import trainee
 from orchestrator.run import prepare
 from orchestrator.schedule import Cursor
 from orchestrator.stream.cache import policy
@@ -28,8 +28,8 @@ def images_per_second(job: Job, steps: int) -> dict[str, float]:
     team = Team(torch.device("cuda", 0) if cuda else torch.device("cpu"))
     precision = Precision.choose(job.train.precision, team.device)
     encoder = Encoder(family, policy.precisions(job, cuda), team.device, None)
-    denoiser = denoisers.load(family, job.model, precision.dtype, 0)
-    stepper, encoders = Stepper(family, denoiser, job.train, precision, team, print), Encoders(encoder, precision.dtype)
+    model = trainee.load(family, job.model, precision.dtype, 0)
+    stepper, encoders = Stepper(model, job.train, precision, team, print), Encoders(encoder, precision.dtype)
     stream = list(itertools.islice(local_stream(assignment.plan, Cursor()), 1, 1 + 4 * job.train.micro_batches))
     turns = list(Feed(stream, family, 0, team.device))
     encoded = {id(turn): encoders(turn) for turn in turns}

@@ -88,6 +88,7 @@ def sample(
     run: Annotated[str, typer.Argument(help="A run folder.")],
     to: Annotated[Path, typer.Option(help="The folder for the pictures.")],
     prompt: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: validation.prompts.")] = None,
+    control: Annotated[list[str] | None, typer.Option(help="For a ControlNet, a picture for each prompt.")] = None,
     count: Annotated[int, typer.Option(min=1, help="Pictures for each prompt.")] = 4,
     steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: validation.inference_steps.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, help="Default: validation.guidance_scale.")] = None,
@@ -97,8 +98,24 @@ def sample(
     """Draw pictures with a run's model."""
     from orchestrator.run import Run
 
-    for path in Run(run).sample(to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step):
+    for path in Run(run).sample(
+        to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step, controls=control or ()
+    ):
         print(printable(str(path)))
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(help="A run folder.")],
+    to: Annotated[str, typer.Option(help="A new folder, or for kohya a new .safetensors file.")],
+    format: Annotated[str, typer.Option(help="diffusers, kohya (ComfyUI and A1111) or merged.")] = "diffusers",
+    step: Annotated[int | None, typer.Option(help="A snapshot's or checkpoint's. Default: the newest.")] = None,
+    ema: Annotated[bool, typer.Option(help="Take the moving average, where the run kept one.")] = True,
+) -> None:
+    """Write a run's weights for other programs."""
+    from orchestrator.run import Run
+
+    print(printable(str(Run(run).export(to, format, step=step, ema=ema))))
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -60,3 +61,11 @@ def s3(s3_server, tmp_path, monkeypatch):
 def web(tmp_path):
     with helpers.web_server(tmp_path / "www") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, sd):
+    """A function from a family's name to a tiny model of it."""
+    from benchmarks import families
+
+    return functools.cache(lambda name: sd if name == "sd" else families.tiny(name, tmp_path_factory.mktemp(name)))

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -108,13 +108,16 @@ def train_here(job, listener=None, team=None):
     assignment = prepare.with_encoding(assignment, team.device.type == "cuda", listener.notes.append)
     plan = assignment.plan
     cache = plan.cache and Cache(plan.cache, Keeper(plan.cache, lambda text: listener.send("say", text)))
-    with folder.claimed():
-        prepare.begin(assignment)
+    team.gather("read")  # with several ranks, each in a process of its own, none writes before all have read
+    with folder.claimed() if team.rank == 0 else nullcontext():
+        if team.rank == 0:
+            prepare.begin(assignment)
         try:
             work(assignment, local_stream(plan, assignment.cursor, team.rank, team.size, cache), cache, team, listener)
         finally:
             for tally in listener.of("tally"):
                 folder.write_summary(summarise(tally, assignment.job, Shape(1, 0, 1, 1), 0, 0))
+    team.gather("written")
     for fault in listener.of("fault"):
         raise fault
     return Run(folder.location.uri)
@@ -133,14 +136,12 @@ def weights_of(run):
 def starting_weights(run):
     import torch
 
-    from orchestrator.models import catalog, denoisers
+    from orchestrator.models import catalog, trainee
     from orchestrator.schedule.chance import seed_for
 
     job = run.job
-    denoiser = denoisers.load(
-        catalog.identify(job.model), job.model, torch.float32, seed_for(job.train.seed, "weights")
-    )
-    parameters = denoisers.trainable(denoiser)
+    denoiser = trainee.load(catalog.identify(job.model), job.model, torch.float32, seed_for(job.train.seed, "weights"))
+    parameters = trainee.trainable(denoiser)
     return torch.cat([parameters[name].detach().flatten() for name in sorted(parameters)]).double()
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from benchmarks import datasets_on_disk
 from orchestrator import RunError
 from orchestrator.job import DataSet
-from orchestrator.models.stable_diffusion import StableDiffusion
+from orchestrator.models.families.stable_diffusion import StableDiffusion
 from orchestrator.run import caching, prepare
 from orchestrator.schedule import Cursor
 from orchestrator.sources import images
@@ -254,7 +254,7 @@ def test_two_runs_write_one_cache_at_once(tmp_path, monkeypatch):
 def test_a_warm_epoch_from_s3_reads_the_caches_bytes_about_once(train, tmp_path, s3):
     write_folder(tmp_path / "data", 40)
     for number in range(20):
-        write(tmp_path / f"data/{number:03d}.txt", "a caption that many share")
+        write(tmp_path / f"data/{number:03d}.txt", "a shared one")
     options = ("cache.path=s3://bucket/cache", "data.resolution=32", "data.caption_dropout=0.1")
     cold = train(*options, "train.epochs=3")
     stored = sum(segment.size for segment in segments.listed(Location.parse("s3://bucket/cache")))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orchestrator.models import catalog, denoisers
+from orchestrator.models import catalog, trainee
 from orchestrator.training import stepper as stepper_module
 from orchestrator.training.graphs import GraphedPass
 from orchestrator.training.precision import Precision
@@ -89,8 +89,8 @@ def test_the_captured_pass_reads_no_value_on_the_host(sd, photos, tmp_path, over
     """Meta tensors have no values, so any `.item()` or branch on one, which would break a capture, raises."""
     job = job_for(sd, photos, tmp_path, "model.method=lora", *overrides)
     family, meta = catalog.identify(job.model), torch.device("meta")
-    denoiser = denoisers.load(family, job.model, torch.float32, 0)
-    stepper = Stepper(family, denoiser, job.train, Precision("fp32", torch.device("cpu")), Team(meta), print)
+    model = trainee.load(family, job.model, torch.float32, 0)
+    stepper = Stepper(model, job.train, Precision("fp32", torch.device("cpu")), Team(meta), print)
     shapes = {"clean": (2, 4, 8, 8), "noise": (2, 4, 8, 8), "quantiles": (2,), "weights": (2,), "text": (2, 16, 32)}
     before = stepper.sums._version
     stepper.add_gradients({name: torch.empty(shape, device=meta) for name, shape in shapes.items()})

@@ -134,7 +134,12 @@ print([name for name in ("torch", "ray") if name in sys.modules])
     assert output.endswith("[]\n")
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
+FOR_RAY = ("kuberay-rayjob.yaml", "runtime-env.yaml")  # test_manifests.py checks these
+
+
+@pytest.mark.parametrize(
+    "path", sorted(one for one in ROOT.glob("jobs/*.yaml") if one.name not in FOR_RAY), ids=lambda path: path.name
+)
 def test_the_ready_jobs_are_valid(path):
     job = Job.load(path)
     assert job.model.path == files.read(path)["model"]["path"]

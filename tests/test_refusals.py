@@ -16,7 +16,7 @@ def job_file(sd, photos, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     write(tmp_path / "bare/a.png", picture(0))
     write(tmp_path / "mine/notes.txt", "keep me")
-    write(tmp_path / "flux/model_index.json", json.dumps({"_class_name": "FluxPipeline"}))
+    write(tmp_path / "flux/model_index.json", json.dumps({"_class_name": "KandinskyPipeline"}))
     write(tmp_path / "one.safetensors", b"")
     shutil.copytree(sd, tmp_path / "hollow", ignore=shutil.ignore_patterns("*.safetensors"))
     return write(tmp_path / "job.yaml", f"model: {{path: {sd}}}\ndata: {{path: {photos}}}\n")
@@ -37,8 +37,8 @@ def job_file(sd, photos, tmp_path, monkeypatch):
         ("model.path=./nowhere", "model.path does not exist"),
         ("model.path=nobody/nothing", "is unknown"),
         ("model.path=empty", "has no model_index.json"),
-        ("model.path=flux", "is a FluxPipeline, which cannot be trained"),
-        ("model.path=one.safetensors", "single file"),
+        ("model.path=flux", "is a KandinskyPipeline, which cannot be trained"),
+        ("model.path=one.safetensors", "is cut off, or is not a safetensors file"),
         ("model.path=hollow", "model.from_scratch=true"),
         ("output=mine", "exists and is not a run"),
         ("output=job.yaml", "exists and is not a run"),

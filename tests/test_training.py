@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from benchmarks import models
 from orchestrator import JobError, RunError
-from orchestrator.models import catalog, denoisers
+from orchestrator.models import catalog, trainee
 from orchestrator.models.objectives import Diffusion
 from orchestrator.runfolder import Checkpoints
 from orchestrator.stream.encode import Encoder
@@ -292,10 +292,10 @@ def test_a_loss_that_is_not_finite_stops_the_run_without_an_export(ddpm, photos,
 
 def trained_denoiser(run):
     job = run.job
-    denoiser = denoisers.load(catalog.identify(job.model), job.model, torch.float32, 0).eval()
+    denoiser = trainee.load(catalog.identify(job.model), job.model, torch.float32, 0).eval()
     newest = sorted(Path(run.path, "checkpoints").iterdir())[-1]
     assert not denoiser.load_state_dict(load_file(newest / "weights.safetensors"), strict=False).unexpected_keys
-    return denoiser
+    return denoiser.denoiser
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

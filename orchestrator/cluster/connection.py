@@ -82,7 +82,7 @@ def embedded(**options: Any) -> Iterator[None]:
                 # Even without a dashboard, this server starts, and asks the metadata addresses which cloud it is on.
                 mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
             ):
-                with _native_errors_to_sys_stderr():
+                with native_errors_to_sys_stderr():
                     ray.init("local", include_dashboard=False, logging_level="warning", _temp_dir=folder, **options)
                 started = set(psutil.Process().children()) - before
                 yield
@@ -98,7 +98,7 @@ def embedded(**options: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _native_errors_to_sys_stderr() -> Iterator[None]:
+def native_errors_to_sys_stderr() -> Iterator[None]:
     """Ray's C++ side writes to the descriptor, past any redirection of `sys.stderr`."""
     original = os.dup(2)
     with tempfile.TemporaryFile() as file:

@@ -56,17 +56,39 @@ class Lora(Section):
     """The adapter's output is scaled by alpha / rank. Unset, it equals the rank."""
     dropout: Beta = 0.0
     """Dropout on the adapter's input."""
+    targets: Auto | Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)] = "auto"
+    """The denoiser's layers to adapt: endings of their names, which may be regular expressions, or `all-linear`."""
+    text_encoder: bool = False
+    """Adapt the attention of the CLIP text encoders too. Their outputs are then not cached."""
+    init: PathText | None = None
+    """A LoRA to start from: a .safetensors file in diffusers' or kohya's layout, or an earlier run."""
 
 
 class Model(Section):
     path: PathText
-    """A hub id, or a folder or URI in diffusers' layout, or a UNet2DModel's config file. The family is detected."""
+    """A hub id, a folder or URI in diffusers' layout, a .safetensors checkpoint, an earlier run, or a UNet2DModel's
+    config file. The family is detected."""
+    config: PathText | None = None
+    """For a single-file checkpoint, the diffusers model that has its configs and the parts that it lacks. Unset, it is
+    the family's original."""
+    vae: PathText | None = None
+    """A replacement VAE: a hub id with any `@revision`, a folder or a .safetensors file."""
+    merge: Annotated[list[PathText], BeforeValidator(_as_list)] = []
+    """LoRAs to add into the base's weights before training."""
     revision: str | None = None
     """Hub branch, tag or commit. A run pins the commit that it started with, or in object storage a digest of
     the model's listing."""
-    method: Literal["auto", "full", "lora"] = "auto"
+    method: Literal["auto", "full", "lora", "controlnet"] = "auto"
     """`auto` is `lora` for a pretrained text-to-image model and `full` otherwise."""
     lora: Lora = Lora()
+    controlnet_init: PathText | None = None
+    """A ControlNet, or a run that trained one, to start from. Unset, it starts as a copy of the base."""
+    quantize: Literal["none", "int8", "nf4"] = "none"
+    """Hold the frozen denoiser's blocks in 8 or 4 bits, through bitsandbytes."""
+    prediction: Literal["auto", "epsilon", "v_prediction", "sample"] = "auto"
+    """Overrides what a diffusion model's scheduler says that it predicts."""
+    guidance: NonNegative = 1.0
+    """The guidance that a guidance-distilled model, such as FLUX.1 dev, is told in training."""
     from_scratch: bool = False
     """Start the denoiser from random weights. Implied when `model.path` is a config file."""
     encoder_precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
@@ -102,6 +124,8 @@ class DataOptions(Section):
     """The column, or in a tar the suffix or JSON key, that holds the captions. Unset, it is detected."""
     control: PathText | None = None
     """Paired control images: a folder with the same file names, a column, or in a tar a suffix."""
+    conditioning: Literal["canny", "gray", "blur"] | None = None
+    """In place of `control`, compute each control image from its training image, on the CPU actors."""
     skip_unreachable: bool = False
     """In a table of URLs, skip the images whose host does not answer, where otherwise the run would stop."""
     split: str | None = None
@@ -173,18 +197,36 @@ class Train(Section):
     """`linear` and `cosine` fall to zero at the end of the run."""
     warmup_steps: Natural = 0
     """Steps over which the rate rises linearly."""
+    optimizer: Literal["adamw", "adamw8bit", "adafactor", "prodigy"] = "adamw"
+    """Prodigy finds its own rate, and wants a `learning_rate` of 1."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates."""
+    """The decay rates of AdamW and Prodigy."""
     epsilon: Positive = 1e-8
-    """AdamW's epsilon."""
+    """Their epsilon."""
     weight_decay: NonNegative = 0.01
-    """AdamW's weight decay."""
+    """Decoupled weight decay."""
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a moving average of the trained weights, such as 0.999. Validation and `model/` then use it."""
+    timesteps: Literal["auto", "uniform", "logit_normal"] = "auto"
+    """The distribution of noise levels. `auto` is `logit_normal` for a flow model, and otherwise `uniform`."""
+    logit_mean: float = 0.0
+    """Of the logit-normal distribution. Higher is noisier."""
+    logit_std: Positive = 1.0
+    """Of the logit-normal distribution."""
+    timestep_shift: Auto | Positive = "auto"
+    """Moves a flow's levels towards noise; 1 is none. `auto` is what the pipeline samples each bucket's size with."""
+    min_snr_gamma: Positive | None = None
+    """Weight a diffusion model's loss by its signal-to-noise ratio, capped at this. 5 is usual."""
+    noise_offset: NonNegative = 0
+    """The deviation of a random constant that is added to each channel's noise. 0.05 is usual."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """`auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on CPU. Trained weights stay fp32."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
+    shard: bool = False
+    """Split the denoiser, its gradients and the optimiser over the workers, with FSDP2."""
     cuda_graphs: bool = True
     """On CUDA, replay each bucket's forward and backward pass as a graph."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -235,8 +277,10 @@ class Validation(Section):
     set."""
     inference_steps: Annotated[int, Field(ge=1, le=1000)] = 25
     """Denoising steps for each image."""
-    guidance_scale: NonNegative = 7.5
-    """Classifier-free guidance for prompts."""
+    guidance_scale: Auto | NonNegative = "auto"
+    """Guidance for prompts. `auto` is the family's usual one."""
+    controls: Annotated[list[PathText], BeforeValidator(_as_list)] = []
+    """For a ControlNet, a picture for each prompt: a control image or, with `data.conditioning`, an ordinary one."""
 
 
 class Cache(Section):

@@ -1,32 +1,59 @@
 """The families, and which of them a model belongs to."""
 
+from collections.abc import Iterator
+from importlib.metadata import entry_points
+
 from orchestrator.errors import JobError
 from orchestrator.job import Model
-from orchestrator.models.ddpm import Ddpm
+from orchestrator.models.families.ddpm import Ddpm
+from orchestrator.models.families.flux import Flux
+from orchestrator.models.families.flux2_klein import Flux2Klein
+from orchestrator.models.families.pixart import PixArt
+from orchestrator.models.families.qwen_image import QwenImage
+from orchestrator.models.families.sana import Sana
+from orchestrator.models.families.sd3 import StableDiffusion3
+from orchestrator.models.families.sdxl import Sdxl
+from orchestrator.models.families.stable_diffusion import StableDiffusion
+from orchestrator.models.families.z_image import ZImage
 from orchestrator.models.family import Family
-from orchestrator.models.files import ModelFiles
-from orchestrator.models.stable_diffusion import StableDiffusion
+from orchestrator.models.parts import Parts
 
-FAMILIES: tuple[type[Family], ...] = (Ddpm, StableDiffusion)
+FAMILIES = (Ddpm, StableDiffusion, Sdxl, PixArt, StableDiffusion3, Flux, Flux2Klein, QwenImage, ZImage, Sana)
+ENTRY_POINTS = "orchestrator.families"
 _PREDICTIONS = ("epsilon", "v_prediction", "sample")
 
 
 def identify(model: Model) -> Family:
     """The model's family, from its configs alone."""
-    files = ModelFiles.find(model.path, model.revision)
-    config = files.config("model_index.json") or files.config("config.json")
-    if config is None:
-        raise JobError(f"model.path {files} has no model_index.json. Give a model in diffusers' layout.")
-    lone_unet = files.is_config and "cross_attention_dim" not in config and "block_out_channels" in config
-    name = config.get("_class_name", "UNet2DModel" if lone_unet else "model of no stated class")
-    kind = next((family for family in FAMILIES if name in family.pipelines), None)
+    parts = Parts.find(model)
+    lone_unet = (
+        parts.files.is_config and "cross_attention_dim" not in parts.index and "block_out_channels" in parts.index
+    )
+    name = parts.index.get("_class_name", "UNet2DModel" if lone_unet else "model of no stated class")
+    kind = next((family for family in _families() if name in family.pipelines), None)
     if kind is None:
-        known = " and ".join(f"{family.title} ({family.pipelines[0]})" for family in FAMILIES)
-        raise JobError(f"model.path {files} is a {name}, which cannot be trained. The families are {known}.")
-    family = kind(files)
-    if (prediction := family.scheduler_config.get("prediction_type", "epsilon")) not in _PREDICTIONS:
-        raise JobError(f"The model {files} predicts '{prediction}'. Choose one of {', '.join(_PREDICTIONS)}.")
+        known = ", ".join(family.title for family in _families())
+        raise JobError(f"model.path {parts} is a {name}, which cannot be trained. The families are {known}.")
+    family = kind(parts, model)
+    if (
+        not family.flow
+        and (prediction := family.scheduler_config.get("prediction_type", "epsilon")) not in _PREDICTIONS
+    ):
+        raise JobError(f"The model {parts} predicts '{prediction}'. Choose one of {', '.join(_PREDICTIONS)}.")
     return family
+
+
+def _families() -> Iterator[type[Family]]:
+    """Other packages' are imported only when none of ours fits."""
+    yield from FAMILIES
+    for point in entry_points(group=ENTRY_POINTS):
+        try:
+            family = point.load()
+        except Exception as error:
+            raise JobError(f"The family {point.value} does not load ({error!r}). Mend or remove its package.") from None
+        if not (isinstance(family, type) and issubclass(family, Family)):
+            raise JobError(f"The entry point {point.value} is not a subclass of Family. Mend or remove its package.")
+        yield family
 
 
 def quiet_libraries() -> None:

@@ -1,109 +1,268 @@
-"""What the loop needs from a kind of model. The loop never asks which kind it has."""
+"""What the loop needs from a kind of model. The loop never asks which kind it has.
+
+The defaults are those of a latent text-to-image pipeline in diffusers' layout, so a family states only what differs.
+"""
 
 from __future__ import annotations
 
+import inspect
+import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from orchestrator.errors import JobError
-from orchestrator.models.files import ModelFiles
+from orchestrator.job import Model
+from orchestrator.models.parts import Parts
 
 if TYPE_CHECKING:
-    from torch import Generator, Tensor, dtype, nn
+    from torch import Tensor, dtype, nn
 
-    from orchestrator.job import Lora
-    from orchestrator.models.objectives import Diffusion
+ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 
 
 class Family(ABC):
     """Construction reads only configs. Each part's weights load apart, when they are first needed."""
 
     title: ClassVar[str]
-    pipelines: ClassVar[tuple[str, ...]]
+    pipelines: tuple[str, ...]
     """The `_class_name`s, of pipelines or of a lone denoiser, that this family trains."""
-    encoders: ClassVar[tuple[str, ...]] = ()
-    """`vae` for a latent model, and `text_encoder` for one that reads captions."""
-    lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
+    denoiser_folder: str = "transformer"
+    text_parts: tuple[str, ...] = ("text_encoder",)
+    clip_parts: tuple[str, ...] = ()
+    """The text parts that `with_clips` runs, and that LoRA can train."""
+    caption_tokens: int = 512
+    """Of the last text part. What a caption has beyond them is cut off."""
+    patch: int = 2
+    """Latent pixels, along each side, in one of the denoiser's tokens."""
+    flow: ClassVar[bool] = True
+    draws_latents: ClassVar[bool] = True
+    """Whether training draws from the VAE's distribution, or takes its mean."""
+    reads_frames: ClassVar[bool] = False
+    """Whether `predict` gets `frames`: each image's height and width, and its crop's top and left."""
+    lora_targets: ClassVar[tuple[str, ...]] = ATTENTION
+    kohya_prefix: ClassVar[str] = "transformer."
+    """Of the denoiser's keys in ComfyUI. After one that ends in an underscore, dots become underscores."""
+    guidance: ClassVar[float] = 4.5
+    """For sample grids."""
     max_aspect: ClassVar[float] = 4
+    max_side: float = math.inf
     halves_frozen_weights: ClassVar[bool] = True
-    """Whether LoRA's frozen base is held at the training precision."""
+    """Whether a frozen denoiser is held at the training precision."""
+    survives_fp16: ClassVar[bool] = True
+    eager_reason: ClassVar[str | None] = None
+    """Why its step cannot be captured as a CUDA graph, where that is known."""
+    control_kind: ClassVar[str | None] = None
+    """What its ControlNet reads, if it has one: `pixels` or `latents`."""
 
-    resolution: int
+    resolution: int = 1024
     """The side, in pixels, that the model was made for."""
-    multiple: int
-    """An image's sides must be multiples of this."""
     text_values: int = 0
-    """Numbers in one encoded caption."""
-    denoiser_folder: str
-    denoiser_config: dict[str, Any]
-    scheduler_config: dict[str, Any]
+    """Numbers in one encoded caption, at most."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        self.files = files
+    def __init__(self, parts: Parts, model: Model) -> None:
+        self.parts, self.files = parts, parts.files
+        self.trains_clips = model.lora.text_encoder and model.method in ("auto", "lora")
+        self.control = self.control_kind if model.method == "controlnet" else None
+        self.embedded_guidance = model.guidance
+        self._tokenizers: dict[tuple[str, int], Any] = {}
+        self.read_configs()
+        self.scheduler_config |= parts.single.scheduler_settings() if parts.single else {}
+        self.scheduler_config |= {} if model.prediction == "auto" else {"prediction_type": model.prediction}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_tokenizers": {}}
+
+    def read_configs(self) -> None:
+        self.denoiser_config = self.parts.config(self.denoiser_folder)
+        self.scheduler_config = self.parts.config("scheduler", "scheduler_config.json")
+        self.vae_config = self.parts.config("vae")
+        self.text_parts = tuple(filter(self.parts.has, self.text_parts))
+        self.channels, self.reduction = self.vae_shape(self.vae_config)
+        if self.denoiser_config.get("in_channels", self.channels) not in (self.channels, self.channels * 4):
+            raise JobError(
+                f"The denoiser of {self.parts} does not take its VAE's {self.channels} channels. It is for inpainting "
+                "or editing, or model.vae is another family's. Choose a text-to-image model."
+            )
+
+    def vae_shape(self, config: Mapping[str, Any]) -> tuple[int, int]:
+        """The latents' channels, and the pixels along a side of one."""
+        return config.get("latent_channels", 4), 2 ** (len(config["block_out_channels"]) - 1)
+
+    @property
+    def multiple(self) -> int:
+        """An image's sides must be multiples of this."""
+        return self.reduction * self.patch
 
     @property
     def captioned(self) -> bool:
-        return "text_encoder" in self.encoders
+        return bool(self.text_parts)
 
-    def _config(self, name: str) -> dict[str, Any]:
-        if (config := self.files.config(name)) is None:
-            raise JobError(f"The model {self.files} has no {name}. Download the whole model again.")
-        return config
+    @property
+    def encoders(self) -> tuple[str, ...]:
+        """The frozen ones: `vae`, and `text_encoder` for all text parts together."""
+        frozen_text = set(self.text_parts) - set(self.clip_parts if self.trains_clips else ())
+        return ("vae", "text_encoder") if frozen_text else ("vae",)
 
-    def objective(self) -> Diffusion:
-        from orchestrator.models.objectives import Diffusion
-
-        return Diffusion.of(self.scheduler_config)
-
-    @abstractmethod
     def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
-        """(channels, height, width) of what the denoiser sees for an image of this size."""
+        """(channels, height, width) of what gets noised for an image of this size."""
+        return self.channels, height // self.reduction, width // self.reduction
 
-    @abstractmethod
-    def denoiser_class(self) -> Any: ...
+    # Loading.
 
-    def encoder_identity(self, name: str) -> str:
-        """Changes whenever an encoder's weights or settings do."""
-        return self.files.identity([name, "tokenizer"] if name == "text_encoder" else [name])
+    def pipeline_class(self) -> Any:
+        import diffusers
+
+        return getattr(diffusers, self.parts.index["_class_name"])
+
+    def denoiser_class(self) -> Any:
+        return self.parts.class_of(self.denoiser_folder)
+
+    def has_weights(self) -> bool:
+        return self.denoiser_folder in self.parts.replaced or not self.files.lacks_weights(self.denoiser_folder)
+
+    def load_weights(self, part: str, precision: dtype) -> Any:
+        return self.parts.load(part, dtype=precision)
+
+    def load(self, part: str, precision: dtype) -> Any:
+        from orchestrator.models import adapters
+
+        module = self.load_weights(part, precision)
+        for file in self.parts.merged if part != "vae" else ():
+            adapters.merge(module, adapters.read(self, file, part, module))
+        return module
 
     def load_encoder(self, name: str, precision: dtype) -> nn.Module:
-        raise NotImplementedError(f"{self.title} has no {name}")
+        from torch import nn
+
+        if name == "vae":
+            vae: nn.Module = self.load(name, precision)
+            return vae
+        return nn.ModuleDict({part: self.load(part, precision) for part in self.text_parts})
+
+    def encoder_identity(self, name: str) -> str:
+        if name == "vae":
+            return self.parts.identity([name]) + "+control" * (self.control == "latents")
+        return self.parts.identity([*self.text_parts, *map(_tokenizer_of, self.text_parts)])
+
+    def tokenizer(self, part: str) -> Any:
+        """Each thread has its own, because padding and truncation are a tokenizer's state."""
+        if (key := (part, threading.get_ident())) not in self._tokenizers:
+            self._tokenizers[key] = self.parts.load(_tokenizer_of(part))
+        return self._tokenizers[key]
+
+    # Encoding.
 
     def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
-        """Pixels (n, 3, height, width) in [-1, 1] to moments: the mean and the deviation, stacked as channels."""
-        raise NotImplementedError(f"{self.title} has no VAE")
+        """Pixels (n, 3, height, width) in [-1, 1] to normalised moments: the mean, and any deviation after it."""
+        import torch
 
-    @abstractmethod
+        posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
+        scale = vae.config.scaling_factor
+        mean = (posterior.mean.float() - (vae.config.get("shift_factor") or 0)) * scale
+        return (torch.cat([mean, posterior.std.float() * scale], 1) if self.draws_latents else mean).to(vae.dtype)
+
     def latents(self, encoded: Tensor, noise: Tensor | None) -> Tensor:
-        """What gets noised: a normalised draw from the moments, or the pixels where there is no VAE."""
+        """What gets noised."""
+        if not self.draws_latents:
+            return encoded.float()
+        assert noise is not None
+        mean, deviation = encoded.float().chunk(2, dim=1)
+        return mean + deviation * noise
 
     def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
-        """At a fixed padded length, so that a bucket's inputs always have the same shapes."""
-        return {}
+        """What `encode_captions` and `with_clips` read, named `tokens.*`. It is made off the step's path."""
+        return {f"tokens.{part}": self.padded_tokens(part, captions)["input_ids"] for part in self.clip_parts}
 
-    def encode_captions(self, encoder: Any, tokens: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        raise NotImplementedError(f"{self.title} reads no captions")
+    def padded_tokens(self, part: str, captions: Sequence[str], length: int | None = None) -> Mapping[str, Tensor]:
+        options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
+        tokens: Mapping[str, Tensor] = self.tokenizer(part)(list(captions), **options)
+        return tokens
+
+    def count_truncated(self, captions: Sequence[str]) -> int:
+        if not (self.text_parts and captions):
+            return 0
+        tokenizer = self.tokenizer(self.text_parts[-1])
+        tokens = tokenizer([self.templated(caption) for caption in captions], verbose=False)["input_ids"]
+        return sum(len(one) > self.caption_tokens for one in tokens)
+
+    def templated(self, caption: str) -> str:
+        """A caption with whatever else counts towards `caption_tokens`."""
+        return caption
+
+    def encode_captions(
+        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """At a fixed length: `text`, and any `pooled` and `mask`. An empty caption is the unconditional input."""
+        return self.with_clips(encoders, tokens)
+
+    def with_clips(self, clips: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The encoded caption's parts that come from the CLIPs, which may be frozen or in training."""
+        raise NotImplementedError(f"{self.title} has no CLIP")
+
+    # Training.
+
+    def shift(self, height: int, width: int) -> float:
+        """How far sampling moves a flow's noise levels towards pure noise, for latents of this size."""
+        config = self.scheduler_config
+        if not config.get("use_dynamic_shifting"):
+            return float(config.get("flow_shift" if config.get("use_flow_sigmas") else "shift", 1))
+        mu = self.dynamic_shift(height, width)
+        return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
+
+    def dynamic_shift(self, height: int, width: int) -> float:
+        config, tokens = self.scheduler_config, height * width // self.patch**2
+        few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+        low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+        return float(low + (high - low) * (tokens - few) / (many - few))
 
     @abstractmethod
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The denoiser's output. `inputs` has what `encode_captions` gave."""
+        """The objective's target, as the denoiser sees it. For a flow, `timesteps` are noise levels in (0, 1)."""
 
-    @abstractmethod
-    def pipeline(self, denoiser: nn.Module, encoders: Mapping[str, nn.Module]) -> Any:
-        """diffusers' own pipeline around parts that are already loaded."""
+    def controlnet_class(self) -> Any:
+        raise NotImplementedError(f"{self.title} has no ControlNet")
 
-    @abstractmethod
-    def generate(
-        self, pipeline: Any, prompts: Sequence[str], generators: list[Generator], side: int, steps: int, guidance: float
-    ) -> list[Any]:
-        """One PIL image for each prompt."""
+    def new_controlnet(self, denoiser: Any) -> nn.Module:
+        raise NotImplementedError(f"{self.title} has no ControlNet")
 
-    @abstractmethod
-    def export(self, denoiser: Any, lora: Lora | None, side: int, folder: Path) -> None:
-        """Write what stock diffusers loads."""
+    def controlled(self, denoiser: Any, controlnet: Any, control: Tensor) -> Callable[..., Any]:
+        """The denoiser under a ControlNet, to be called as it is."""
+        raise NotImplementedError(f"{self.title} has no ControlNet")
 
-    @abstractmethod
-    def load_export(self, folder: Path) -> Any:
-        """The pipeline of an export, by diffusers' public calls alone."""
+    # Sampling.
+
+    def pipeline(self, modules: Mapping[str, Any], cls: Any = None) -> Any:
+        """diffusers' own pipeline around parts that are already loaded. Those not given are None."""
+        cls, index = cls or self.pipeline_class(), self.parts.index
+        given = {_tokenizer_of(part): self.tokenizer(part) for part in self.text_parts} | dict(modules)
+        given["scheduler"] = self.parts.class_of("scheduler").from_config(self.scheduler_config)
+        flags = {name: value for name, value in index.items() if isinstance(value, bool)}
+        flags |= {"requires_safety_checker": False}
+        arguments = {}
+        for name, parameter in inspect.signature(cls).parameters.items():
+            required = parameter.default is parameter.empty
+            if required or name in given or name in flags:
+                arguments[name] = (flags | given).get(name)
+        pipeline = cls(**arguments)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def generate(self, pipeline: Any, prompts: Sequence[str], side: int, guidance: float, **options: Any) -> list[Any]:
+        """One PIL image for each prompt. `options` are the generators, the steps, and a ControlNet's `image`."""
+        multiple = max(8, self.multiple)
+        side = max(multiple, side // multiple * multiple)
+        options |= self.sampling_options(len(prompts), guidance)
+        return list(pipeline(prompt=list(prompts), height=side, width=side, **options).images)
+
+    def sampling_options(self, prompts: int, guidance: float) -> dict[str, Any]:
+        return {"guidance_scale": guidance}
+
+    def call_default(self, name: str) -> Any:
+        """What the pipeline uses unless told otherwise, which is often not what its `encode_prompt` does."""
+        return inspect.signature(self.pipeline_class().__call__).parameters[name].default
+
+
+def _tokenizer_of(part: str) -> str:
+    return part.replace("text_encoder", "tokenizer")

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,23 +27,19 @@ class ModelFiles:
     """In object storage, a digest of the listing. It stands for a commit, so that no node loads other weights."""
 
     @staticmethod
-    def find(path: str, revision: str | None) -> "ModelFiles":
+    def find(path: str, revision: str | None, key: str = "model.path") -> "ModelFiles":
+        """`key` is the setting that names it."""
         if not is_uri(path) and _HUB_NAME.fullmatch(path) and not os.path.lexists(path):
-            return ModelFiles(path, _commit(path, revision))
+            return ModelFiles(path, _commit(path, revision, key))
         location = Location.parse(path, patience=20)
         try:
             entry = location.stat()
         except FileNotFoundError:
-            raise JobError(f"model.path does not exist: {location}. Give a hub id or a diffusers folder.") from None
+            raise JobError(f"{key} does not exist: {location}. Give a hub id or a diffusers folder.") from None
         except OSError as error:
-            raise JobError(
-                f"Cannot read model.path {location}: {error}. Check the permissions or credentials."
-            ) from None
+            raise JobError(f"Cannot read {key} {location}: {error}. Check the permissions or credentials.") from None
         if entry is not None and not location.name.endswith(".json"):
-            raise JobError(
-                f"model.path is a single file, {location}. Give a folder in diffusers' layout; "
-                "a pipeline's from_single_file and save_pretrained convert one."
-            )
+            raise JobError(f"{key} {location} is no model. Give a hub id, a diffusers folder or a .safetensors file.")
         if location.is_local or entry is not None:
             return ModelFiles(location.uri)
         files = ModelFiles(location.uri, stamp=revision if is_stamp(revision) else _stamp(_listed(location)))
@@ -90,12 +86,13 @@ class ModelFiles:
         if self.revision:
             return f"{self.path}@{self.revision}/{'+'.join(subfolders)}"
         digest = hashlib.sha256()
-        for folder in (Location.parse(self.path) / name for name in subfolders):
+        for name in subfolders:
+            folder = Location.parse(self.path) / name
             for entry in sorted(one for one in folder.walk() if not one.path.startswith(".")):
                 if not folder.is_local:
                     digest.update(ascii((str(folder), entry)).encode())
                 elif entry.path == "config.json":  # saving a model again notes its path and the library's version
-                    settings = self.config(f"{folder.name}/config.json") or {}
+                    settings = self.config(f"{name}/config.json".lstrip("/")) or {}
                     kept = {key: one for key, one in settings.items() if not re.match("_|transformers_version", key)}
                     digest.update(json.dumps(kept, sort_keys=True).encode())
                 else:
@@ -106,20 +103,25 @@ class ModelFiles:
     def load(self, cls: Any, subfolder: str, **options: Any) -> Any:
         """`cls.from_pretrained` on one component. Only that component is downloaded, and only once a node."""
         path = self.path if self.revision else str(self._on_disk(subfolder))
-        try:
-            return cls.from_pretrained(path, subfolder=subfolder, revision=self.revision, **options)
-        except Exception as error:
-            if isinstance(error, OSError) or type(error).__name__ == "SafetensorError":
-                reason = str(error).strip().splitlines()[0]
-                raise JobError(f"Cannot load {subfolder or 'the weights'} of the model {self}: {reason}") from None
-            raise
+        errors = []
+        for variant in ({}, {"variant": "fp16"}, {"variant": "bf16"}) if "dtype" in options else ({},):
+            try:
+                return cls.from_pretrained(path, subfolder=subfolder, revision=self.revision, **variant, **options)
+            except Exception as error:
+                if not isinstance(error, OSError) and type(error).__name__ != "SafetensorError":
+                    raise
+                errors.append(str(error).strip().splitlines()[0])
+                # Only absent weights are looked for as a variant: after a failed download, ranks could differ.
+                if not re.search("no file named|does not appear to have a file", errors[0]):
+                    break
+        raise JobError(f"Cannot load {subfolder or 'the weights'} of the model {self}: {errors[0]}")
 
-    def folder(self) -> Path:
-        """All of the pipeline's files, on this node."""
+    def folder(self, without: Collection[str] = ()) -> Path:
+        """The pipeline's files on this node. The weights of the parts `without` may be missing."""
         if self.revision:
             from diffusers import DiffusionPipeline
 
-            return Path(DiffusionPipeline.download(self.path, revision=self.revision))
+            return Path(DiffusionPipeline.download(self.path, revision=self.revision, **dict.fromkeys(without)))
         return self._on_disk("")
 
     def _on_disk(self, subfolder: str) -> Path:
@@ -172,7 +174,7 @@ def _from_hub(repository: str, name: str, revision: str | None) -> str:
         raise FileNotFoundError(name) from None
 
 
-def _commit(repository: str, revision: str | None) -> str:
+def _commit(repository: str, revision: str | None, key: str) -> str:
     from huggingface_hub import errors
 
     problem = "has no such model in diffusers' layout, or cannot be reached"
@@ -189,5 +191,5 @@ def _commit(repository: str, revision: str | None) -> str:
             problem = "has no such model (a private one needs HF_TOKEN)"
             break
     raise JobError(
-        f"model.path {repository} is unknown: there is no such folder, and the Hugging Face Hub {problem}. Correct it."
+        f"{key} {repository} is unknown: there is no such folder, and the Hugging Face Hub {problem}. Correct it."
     )

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -12,18 +12,25 @@ _GAP = 2
 _PIXELS_AT_ONCE = 512 * 512
 
 
+class Wanted(NamedTuple):
+    prompt: str
+    seed: int
+    control: Image.Image | None = None
+
+
 def generate(
-    family: Family, pipeline: Any, wanted: Sequence[tuple[str, int]], side: int, steps: int, guidance: float
+    family: Family, pipeline: Any, wanted: Sequence[Wanted], side: int, steps: int, guidance: float
 ) -> list[Image.Image]:
-    """A picture for each (prompt, seed). Small ones are drawn several at a time."""
+    """Small pictures are drawn several at a time."""
     import torch
 
     at_once = max(1, min(16, _PIXELS_AT_ONCE // side**2))
     pictures = []
     for start in range(0, len(wanted), at_once):
-        prompts, seeds = zip(*wanted[start : start + at_once], strict=True)
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        pictures += family.generate(pipeline, prompts, generators, side, steps, guidance)
+        prompts, seeds, controls = zip(*wanted[start : start + at_once], strict=True)
+        options = {"generator": [torch.Generator().manual_seed(seed) for seed in seeds], "num_inference_steps": steps}
+        options |= {"image": list(controls)} if controls[0] else {}
+        pictures += family.generate(pipeline, prompts, side, guidance, **options)
     return pictures
 
 

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from orchestrator.cluster.capacity import Survey
-from orchestrator.cluster.connection import connected
+from orchestrator.cluster.connection import connected, native_errors_to_sys_stderr
 from orchestrator.cluster.sizing import fit_fill
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
-from orchestrator.models import catalog
 from orchestrator.models.family import Family
 from orchestrator.run import prepare
 from orchestrator.runfolder import RunFolder
@@ -49,7 +48,8 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
         assert shape.encoders is not None
         plan = prepare.with_encoding(assignment, shape.gpus_each > 0, console.say).plan
         console.say(f"Starting {shape.encoders} fed by {count(shape.actors, 'CPU actor')}")
-        (outlet,) = open_stream(replace(plan, filling=True), Cursor(), shape, messenger(mailbox))
+        with native_errors_to_sys_stderr():
+            (outlet,) = open_stream(replace(plan, filling=True), Cursor(), shape, messenger(mailbox))
         cache = outlet.helpers.cache()
         assert cache is not None
         with relayed(mailbox, console.say):
@@ -91,7 +91,7 @@ def drain(turns: Iterator[Turn], cache: Cache, console: Console) -> dict[str, in
 
 
 def show(job: Job) -> list[str]:
-    job, family = _resolved(job)
+    job, family = prepare.identified(job)
     folder, own = policy.folder_of(job), _own_shelves(job, family)
     stored = segments.listed(folder)
     index = sum(entry.size for entry in (folder / "index").walk())
@@ -108,7 +108,7 @@ def show(job: Job) -> list[str]:
 
 def prune(job: Job) -> list[str]:
     """Delete the segments that the job cannot use, then the oldest others until `cache.max_gb` is met."""
-    job, family = _resolved(job)
+    job, family = prepare.identified(job)
     folder, own = policy.folder_of(job), _own_shelves(job, family)
     room, removed = job.cache.max_gb * 10**9, []
     for segment in reversed(segments.listed(folder)):
@@ -121,11 +121,6 @@ def prune(job: Job) -> list[str]:
             if ".segment." in entry.path and entry.path.endswith(".partial") and age > _STALE_SECONDS:
                 (folder / kind / entry.path).remove()
     return [f"Removed {count(len(removed), 'segment')} ({size(sum(removed))})", *show(job)]
-
-
-def _resolved(job: Job) -> tuple[Job, Family]:
-    family = catalog.identify(job.model)
-    return prepare.resolved(job, family, RunFolder(Location.parse(job.output).lasting)), family
 
 
 def _own_shelves(job: Job, family: Family) -> set[str]:

@@ -14,9 +14,7 @@ from PIL import Image
 
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Job
-from orchestrator.models import catalog
 from orchestrator.run import prepare
-from orchestrator.runfolder import RunFolder
 from orchestrator.schedule import Bucket, MicroBatch, Schedule, Settings, Visit
 from orchestrator.schedule.buckets import MERGE_KEEPS
 from orchestrator.sources.base import Notes, Sample, Shard
@@ -45,8 +43,8 @@ def plan_for(data: str, overrides: Sequence[str]) -> Plan:
         automatic, multiple = {"resolution": 512, "max_aspect": 4}, 8
         job = job.replace({f"data.{key}": one for key, one in automatic.items() if getattr(job.data, key) == "auto"})
     else:
-        family = catalog.identify(job.model)
-        job, multiple = prepare.resolved(job, family, RunFolder(Location.parse(job.output))), family.multiple
+        job, family = prepare.identified(job)
+        multiple = family.multiple
     index_folder = Location.parse(job.cache.path, patience=5) / "index" if keep_index and job.cache.path else None
     return Plan(job.data, list_data(job.data), Settings.of(job, multiple), index_folder)
 
@@ -108,7 +106,7 @@ class Inspection:
             return row
         try:
             files = {name: self._reader.read(shard, picture) for name, picture in sample.images.items()}
-            pixels = pixels_of(drawn[1], drawn[0], files)
+            pixels = pixels_of(drawn[1], drawn[0], files, self._reader.sources[shard.dataset].options.conditioning)
         except Unusable as error:
             return row | {"skipped": str(error)}
         for name, array in pixels.items() if self._preview else ():

@@ -93,6 +93,9 @@ def _data_change(assignment: Assignment) -> str:
 def _conclude(summary: dict[str, Any], assignment: Assignment, console: Console) -> None:
     if summary["skipped"]:
         console.say(f"Skipped {count(summary['skipped'], 'sample')}: see {assignment.folder.skipped}")
+    if summary["captions_truncated"]:
+        limit = assignment.family.caption_tokens
+        console.say(f"Cut {count(summary['captions_truncated'], 'caption')} of the first epoch at {limit} tokens.")
     if summary["status"] != "finished":
         console.say(f"Stopped at step {summary['steps']}. Run the same command to carry on.")
         return

@@ -10,10 +10,10 @@ from orchestrator.job.files import flatten
 from orchestrator.models import catalog
 from orchestrator.models.family import Family
 from orchestrator.models.files import is_pinned, is_stamp
+from orchestrator.run.resolve import on_earlier_run, resolved
 from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule import Settings
-from orchestrator.sources import hub
 from orchestrator.sources.listing import Listing, list_data, uncaptioned
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
@@ -23,10 +23,18 @@ from orchestrator.text import count
 from orchestrator.training.assignment import Assignment
 
 Say = Callable[[str], None]
-DEFAULT_STEPS = 1000
+_METHODS = {"full": "full fine-tune", "lora": "LoRA", "controlnet": "ControlNet"}
 
 # A checkpoint's cursor and tensors mean something else under another value of these.
-_FIXED = ("model.", "data.", "train.batch_size", "train.micro_batch_size", "train.seed", "validation.holdout")
+_FIXED = (
+    "model.",
+    "data.",
+    "train.batch_size",
+    "train.micro_batch_size",
+    "train.seed",
+    "validation.holdout",
+    "train.optimizer",
+)
 _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "model.encoder_precision")
 
 
@@ -47,6 +55,7 @@ def output_of(job: Job, fresh: bool) -> RunFolder:
 
 def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assignment:
     checkpoint = folder.checkpoints.newest(say) if resume and folder.is_run() else None
+    job = on_earlier_run(job)
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
     if resume and not checkpoint and folder.model.exists():
@@ -68,6 +77,12 @@ def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assig
     return Assignment(job, family, plan, listing.fingerprint, folder, checkpoint, restarts)
 
 
+def identified(job: Job) -> tuple[Job, Family]:
+    """The resolved job and its family, for commands that do not train."""
+    family = catalog.identify((job := on_earlier_run(job)).model)
+    return resolved(job, family, RunFolder(Location.parse(job.output).lasting)), family
+
+
 def with_encoding(assignment: Assignment, on_gpu: bool, say: Say) -> Assignment:
     """The encoders' precision and the use of the cache, which depend on whether the cluster has GPUs."""
     job, plan = assignment.job, assignment.plan
@@ -86,64 +101,10 @@ def begin(assignment: Assignment) -> None:
         folder.listing.write(assignment.plan.listing.to_bytes())
 
 
-def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
-    """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
-    model, data, train, validation = job.model, job.data, job.train, job.validation
-    scratch = model.from_scratch or family.files.is_config
-    if not scratch and family.files.lacks_weights(family.denoiser_folder):
-        raise JobError(
-            f"The model {family.files} has no weights. To start from random ones, set model.from_scratch=true."
-        )
-    if scratch and model.method == "lora":
-        raise JobError("LoRA adapts a trained model, and this one starts from scratch. Set model.method=full.")
-    if validation.prompts and not family.captioned:
-        raise JobError(
-            f"{family.title} takes no prompts. Remove validation.prompts, and set validation.images instead."
-        )
-    if job.resources.encoders != "trainer" and not family.encoders:
-        raise JobError(f"{family.title} has no frozen encoders for a pool to run. Remove resources.encoders.")
-    for side in () if data.resolution == "auto" else data.resolutions:
-        if side % family.multiple:
-            near = max(1, round(side / family.multiple)) * family.multiple
-            raise JobError(f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}.")
-
-    beside = folder.location.parent if folder.location.parent != folder.location else folder.location
-    changes: dict[str, Any] = {
-        "model.path": family.files.path,
-        "model.revision": family.files.revision or family.files.stamp,
-        "model.from_scratch": scratch,
-        "model.lora.alpha": model.lora.alpha or model.lora.rank,
-        "train.micro_batch_size": train.micro,
-        "cache.path": (
-            Location.parse(job.cache.path).lasting if job.cache.path else beside / ".orchestrator-cache"
-        ).uri,
-        "output": folder.location.uri,
-    }
-    if isinstance(data.path, str):
-        changes["data.path"] = _absolute(data.path)
-    else:
-        changes["data.path"] = [one.model_dump(exclude_unset=True) | {"path": _absolute(one.path)} for one in data.path]
-    automatic = {
-        "model.method": "lora" if family.captioned and not scratch else "full",
-        "data.resolution": family.resolution,
-        "data.max_aspect": family.max_aspect,
-        "validation.images": 1 if family.captioned else 4 if validation.every else 0,
-    }
-    given = flatten(job.to_dict())
-    changes |= {key: value for key, value in automatic.items() if given[key] == "auto"}
-    if train.steps is None and train.epochs is None:
-        changes["train.steps"] = DEFAULT_STEPS
-    return job.replace(changes)
-
-
-def _absolute(path: str) -> str:
-    return path if hub.is_name(path) else Location.parse(path).uri
-
-
 def describe(assignment: Assignment, say: Say) -> None:
     job, family = assignment.job, assignment.family
-    method = "from scratch" if job.model.from_scratch else "LoRA" if job.model.method == "lora" else "full fine-tune"
-    say(f"Model: {family.files} ({family.title}, {method})")
+    method = "from scratch" if job.model.from_scratch else _METHODS[job.model.method]
+    say(f"Model: {family.parts} ({family.title}, {method})")
     for origin in assignment.plan.listing.origins:
         samples = ("" if origin.counted else "about ") + count(origin.samples, "sample")
         say(f"Data: {samples} in {origin.root} ({origin.format})")

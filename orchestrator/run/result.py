@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,10 @@ from orchestrator.models.family import Family
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.schedule.chance import seed_for
-from orchestrator.storage import Location, uploads
+from orchestrator.sources import conditioning
+from orchestrator.storage import Location, is_uri, uploads
+
+_FORMATS = {"lora": ("diffusers", "kohya", "merged"), "full": ("diffusers", "merged"), "controlnet": ("diffusers",)}
 
 
 class Run:
@@ -53,22 +57,83 @@ class Run:
         """The steps that have a snapshot or a checkpoint."""
         return sorted({*self._folder.snapshots.steps(), *self._folder.checkpoints.steps()})
 
-    def pipeline(self, step: int | None = None) -> Any:
-        """The diffusers pipeline of one of `saved_steps`, of the exported model, or else of the newest checkpoint."""
+    def pipeline(self, step: int | None = None, *, ema: bool = True) -> Any:
+        """The diffusers pipeline of one of `saved_steps`, of the exported model, or else of the newest checkpoint.
+
+        `ema` chooses the moving average, where the run kept one. On a machine with a GPU it is in bf16, and quantised
+        if the run was, so that it fits the card that trained it.
+        """
         import torch
 
-        from orchestrator.models import denoisers
-        from orchestrator.training.state import restore_weights
+        from orchestrator.models import export, trainee
 
         job, folder = self.job, self._folder
-        if self._exported and step is None:
+        model, exported = job.model, self._exported and step is None and ema
+        cuda = torch.cuda.is_available()
+        model = model if cuda else model.model_copy(update={"quantize": "none"})
+
+        def precision_of(family: Family) -> torch.dtype:
+            halves = family.captioned and cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+            return torch.bfloat16 if halves else torch.float32
+
+        if exported and (folder.model / "model_index.json").exists():  # it opens even when its base is gone
             with folder.model_on_disk() as path:
-                return self._family(job).load_export(path)
-        family, saved = catalog.identify(job.model), self._saved(step)
-        denoiser = denoisers.load(family, job.model, torch.float32, seed=0)
-        restore_weights(denoisers.trainable(denoiser), *saved)
-        return family.pipeline(
-            denoiser.eval(), {name: family.load_encoder(name, torch.float32) for name in family.encoders}
+                family = self._family(job)
+                return family.pipeline_class().from_pretrained(path, dtype=precision_of(family))
+        if exported:
+            start = {
+                "controlnet_init": folder.model.uri,
+                "lora": model.lora.model_copy(update={"init": folder.model.uri}),
+            }
+            model = model.model_copy(update=start)
+        family = catalog.identify(job.model)
+        precision = precision_of(family)
+        trained = trainee.load(family, model, precision, seed=0)
+        if not exported:
+            export.assign(trainee.trainable(trained), self._weights(step, ema))
+        encoders = {name: family.load_encoder(name, precision) for name in family.encoders}
+        return trained.eval().to(precision).pipeline(encoders)
+
+    def export(
+        self, to: str | os.PathLike[str], format: str = "diffusers", *, step: int | None = None, ema: bool = True
+    ) -> Path:
+        """Write one of `saved_steps`, by default the newest, to a path that is free.
+
+        `diffusers` is a folder like `model/`, `merged` a whole pipeline, and `kohya` one .safetensors file.
+        """
+        job, target = self.job, Path(uploads.lasting(os.path.abspath(os.path.expanduser(to))))
+        formats = _FORMATS[job.model.method]
+        if format not in formats:
+            raise JobError(f"A run of model.method={job.model.method} exports as {' or '.join(formats)}, not {format}.")
+        if is_uri(os.fspath(to)):
+            raise JobError("An export is written to a disk. Give a path, and upload it from there.")
+        if format == "kohya" and target.suffix != ".safetensors":
+            target /= f"{self._folder.location.name}.safetensors"
+        if target.exists() and not (target.is_dir() and not any(target.iterdir()) and format != "kohya"):
+            raise JobError(f"{target} exists. Choose another path, since nothing is overwritten.")
+
+        from orchestrator.models import export
+
+        catalog.quiet_libraries()
+        family, weights = catalog.identify(job.model), self._weights(step, ema)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+                (new := Path(scratch, "new")).mkdir()
+                export.write(family, job.model, weights, format, job.data.resolutions[0], new)  # type: ignore[arg-type]
+                for file in filter(Path.is_file, new.rglob("*")):
+                    file.chmod(new.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
+                (new / export.KOHYA_FILE if format == "kohya" else new).replace(target)
+        except OSError as error:
+            raise JobError(f"Cannot write {target}: {error.strerror or error}. Choose another path.") from None
+        return target
+
+    def _weights(self, step: int | None, ema: bool) -> Any:
+        from orchestrator.training import state
+
+        kept, checkpoint = self._saved(step)
+        return state.read(
+            kept, checkpoint, state.AVERAGE if ema and state.AVERAGE in checkpoint.files else state.WEIGHTS
         )
 
     def _saved(self, step: int | None) -> tuple[Checkpoints, Checkpoint]:
@@ -103,6 +168,7 @@ class Run:
         guidance: float | None = None,
         seed: int = 0,
         step: int | None = None,
+        controls: Sequence[str] = (),
     ) -> list[Path]:
         """Write `count` pictures for each prompt and a grid of them into the folder `to`, overwriting nothing."""
         job = self.job
@@ -110,8 +176,13 @@ class Run:
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if prompts and not family.captioned:
             raise JobError(f"{family.title} takes no prompt. Leave it out.")
+        controls = controls or (() if prompts else job.validation.controls)
         if not (prompts := prompts or (job.validation.prompts if family.captioned else [""])):
             raise JobError(f"{family.title} needs a prompt. Give one with --prompt.")
+        if len(controls) != len(prompts) * bool(family.control):
+            raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
+        side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
+        hints = [conditioning.for_sampling(path, side, kind) for path in controls]
         folder = Path(uploads.lasting(os.path.abspath(os.path.expanduser(to))))
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -122,10 +193,14 @@ class Run:
 
         catalog.quiet_libraries()
         pipeline = self.pipeline(step).to("cuda" if torch.cuda.is_available() else "cpu")
-        wanted = [(prompt, seed_for(seed, "sample", number)) for prompt in prompts for number in range(count)]
+        wanted = [
+            pictures.Wanted(prompt, seed_for(seed, "sample", number), hint)
+            for prompt, hint in itertools.zip_longest(prompts, hints)
+            for number in range(count)
+        ]
         steps = steps or job.validation.inference_steps
-        guidance = job.validation.guidance_scale if guidance is None else guidance
-        drawn = pictures.generate(family, pipeline, wanted, job.data.resolutions[0], steps, guidance)
+        guidance = float(job.validation.guidance_scale) if guidance is None else guidance
+        drawn = pictures.generate(family, pipeline, wanted, side, steps, guidance)
         paths = [_unused(folder, "sample", picture) for picture in drawn]
         return [*paths, _unused(folder, "grid", pictures.grid(drawn, min(count, 8)))]
 

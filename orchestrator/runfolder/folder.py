@@ -20,6 +20,7 @@ from orchestrator.runfolder.lease import Lease
 from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
+_ADDRESSES = ("path", "control", "controls", "output", "config", "vae", "merge", "init", "controlnet_init")
 MARKER = ".orchestrator-run"
 
 
@@ -31,7 +32,7 @@ def stored_settings(job: Job) -> dict[str, Any]:
             return {name: clean(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
             return [clean(inner, key) for inner in value]
-        return text.redact(value) if isinstance(value, str) and key in ("path", "control", "output") else value
+        return text.redact(value) if isinstance(value, str) and key in _ADDRESSES else value
 
     settings: dict[str, Any] = clean(job.to_dict(), "")
     return settings

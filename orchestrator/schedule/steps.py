@@ -113,6 +113,8 @@ class Step:
     """Samples in the windows that this step opened."""
     skipped: Sequence[Skip] = ()
     """Those of them that cannot be used."""
+    in_first_epoch: int = 0
+    """How many of its micro-batches are."""
 
 
 class _Placed(NamedTuple):
@@ -273,6 +275,7 @@ class Schedule:
             [placed.batch for placed in group],
             sum(placed.indexed for placed in group),
             [skip for placed in group for skip in placed.skipped],
+            sum(placed.epoch == 0 for placed in group),
         )
 
 

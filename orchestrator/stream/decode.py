@@ -9,7 +9,7 @@ import numpy as np
 
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.schedule import Bucket, MicroBatch, Skip, Visit
-from orchestrator.sources import images
+from orchestrator.sources import conditioning, images
 from orchestrator.sources.isolation import directly
 from orchestrator.sources.reader import Reader
 from orchestrator.stream.cache import keys
@@ -20,8 +20,10 @@ from orchestrator.stream.turns import Batch, Entry, Turn
 Files = dict[str, bytes | Exception]
 
 
-def pixels_of(visit: Visit, bucket: Bucket, files: Mapping[str, bytes | Exception]) -> dict[str, np.ndarray]:
-    """Exactly what training sees of a visit. Paired images get the same crop and flip."""
+def pixels_of(
+    visit: Visit, bucket: Bucket, files: Mapping[str, bytes | Exception], computed: str | None = None
+) -> dict[str, np.ndarray]:
+    """Exactly what training sees of a visit. Paired images get the same crop and flip. `computed` is a conditioning."""
     result, main = {}, visit.sample.images["image"]
     shape = (main.width, main.height)
     for name, data in files.items():
@@ -33,7 +35,15 @@ def pixels_of(visit: Visit, bucket: Bucket, files: Mapping[str, bytes | Exceptio
                 shape = images.upright_size(data)  # a table's size columns may be wrong
         except Unusable as error:
             raise Unusable(str(error) if name == "image" else f"{name} image: {error}") from None
-    return result
+    return result | ({"control": conditioning.computed(computed, result["image"])} if computed else {})
+
+
+def frame_of(visit: Visit, bucket: Bucket) -> tuple[int, int, int, int]:
+    """The image's height and width, and the crop's top and left once it is scaled and flipped."""
+    picture = visit.sample.images["image"]
+    size = (picture.width, picture.height)
+    left, top = images.crop_corner(size, bucket, visit.crop)
+    return picture.height, picture.width, top, images.crop_corner(size, bucket, 1)[0] - left if visit.flip else left
 
 
 def keys_of(reader: Reader, kinds: Sequence[str], visit: Visit, bucket: Bucket) -> dict[str, bytes]:
@@ -51,6 +61,8 @@ class Decoder:
         self._reader, self._cache, self._kinds = reader, cache, plan.kinds
         self._slots = plan.settings.micro_batch_size
         self._cpu = threading.Lock()
+        self._frames = bool(plan.family and plan.family.reads_frames)
+        self._caches_control = bool(plan.family and plan.family.control == "latents")
 
     def __call__(
         self, parcel: Sequence[Turn], call: Callable[..., Any] = directly, condemned: Mapping[str, str] | None = None
@@ -60,7 +72,7 @@ class Decoder:
         def pixels(visit: Visit, bucket: Bucket, files: Files) -> dict[str, np.ndarray]:
             if condemned and visit.sample.id in condemned:
                 raise Unusable(condemned[visit.sample.id])
-            return call(pixels_of, visit, bucket, files) if files else {}
+            return call(pixels_of, visit, bucket, files, self._conditioning(visit)) if files else {}
 
         visits = [(visit, turn.order.bucket) for turn in parcel if turn.order for visit in turn.order.visits]
         entries = self._looked_up(visits)
@@ -68,6 +80,14 @@ class Decoder:
         slots = zip(entries, files, strict=True)
         with self._cpu:
             return [self._decoded(turn, turn.order, slots, pixels) if turn.order else turn for turn in parcel]
+
+    def _conditioning(self, visit: Visit) -> str | None:
+        return self._reader.sources[visit.shard.dataset].options.conditioning
+
+    def _needs(self, visit: Visit, name: str, entries: Mapping[str, Entry]) -> bool:
+        if "latents" not in entries or entries["latents"].data is None:
+            return True
+        return not self._caches_control and (name != "image" or self._conditioning(visit) is not None)
 
     def _looked_up(self, visits: Sequence[tuple[Visit, Bucket]]) -> list[dict[str, Entry]]:
         wanted = [
@@ -84,16 +104,17 @@ class Decoder:
             (at, name, (visit.shard, picture))
             for at, visit in enumerate(visits)
             for name, picture in visit.sample.images.items()
-            if name != "image" or "latents" not in entries[at] or entries[at]["latents"].data is None
+            if self._needs(visit, name, entries[at])
         ]
         files: list[Files] = [{} for _ in visits]
         for (at, name, _), data in zip(wanted, self._reader.read_all([one for *_, one in wanted]), strict=True):
             files[at][name] = data
         if self._cache and "latents" in self._cache.settings.writes:
             # Checked after the read, so that a file which changed since the listing never enters under its old key.
-            read = [(at, request) for at, name, request in wanted if name == "image"]
+            read = [(at, request) for at, name, request in wanted if entries[at]["latents"].data is None]
             for (at, _), same in zip(read, self._reader.unchanged([one for _, one in read]), strict=True):
-                entries[at]["latents"] = entries[at]["latents"]._replace(cacheable=same)
+                if not same:
+                    entries[at]["latents"] = entries[at]["latents"]._replace(cacheable=False)
         return files
 
     def _decoded(
@@ -105,14 +126,16 @@ class Decoder:
     ) -> Turn:
         own = [next(slots) for _ in order.visits]
         shape = (self._slots, order.bucket.height, order.bucket.width, 3)
-        arrays = {name: np.zeros(shape, np.uint8) for name in {name for _, files in own for name in files}}
-        arrays["weights"] = weights = np.zeros(self._slots, np.float32)  # type: ignore[assignment]
+        weights, frames = np.zeros(self._slots, np.float32), np.zeros((self._slots, 4), np.int32)
+        arrays: dict[str, np.ndarray] = {"weights": weights, **({"frames": frames} if self._frames else {})}
         ids: list[str | None] = [None] * self._slots
         entries: dict[str, list[Entry | None]] = {kind: [None] * self._slots for kind in self._kinds}
         captions, skipped = [""] * self._slots, []
         for slot, (visit, (found, files)) in enumerate(zip(order.visits, own, strict=True)):
             try:
                 for name, array in pixels(visit, order.bucket, files).items():
+                    if name not in arrays:
+                        arrays[name] = np.zeros(shape, np.uint8)
                     arrays[name][slot] = array
             except Unusable as error:
                 skipped.append(Skip(visit.sample.id, str(error)))
@@ -120,6 +143,7 @@ class Decoder:
             except (JobError, RunError) as fault:
                 return replace(turn, order=None, fault=fault)
             ids[slot], captions[slot], weights[slot] = visit.sample.id, visit.caption, visit.sample.weight
+            frames[slot] = frame_of(visit, order.bucket)
             for kind, entry in found.items():
                 entries[kind][slot] = entry
         return replace(turn, order=None, batch=Batch(arrays, ids, captions, order.bucket, entries, skipped))

@@ -37,6 +37,20 @@ def keep_to_one_core() -> None:
     torch.set_num_threads(1)  # threads that have used torch already keep their own number
 
 
+def packed(row: Row) -> bytes:
+    """Text that has a mask is stored without its padding."""
+    row = row | ({"text": row["text"][row["mask"]]} if "mask" in row else {})
+    return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in row.items()})
+
+
+def unpacked(data: bytes) -> Row:
+    row = safetensors.torch.load(data)
+    if "mask" in row:
+        valid, mask = row["text"], row["mask"]
+        row["text"] = valid.new_zeros(len(mask), *valid.shape[1:]).index_put_((mask,), valid)
+    return row
+
+
 def missing(entries: Sequence[Entry | None]) -> list[int]:
     return [slot for slot, entry in enumerate(entries) if entry and entry.data is None]
 
@@ -50,6 +64,7 @@ class Encoder:
         self.family, self.device, self.cache = family, device, cache
         self.encoded: Counter[str] = Counter()
         self.has_encoded = False
+        self._pictures = ("image", "control") if family.control == "latents" else ("image",)
         self.fault: RunError | None = None
         self._modules: dict[str, nn.Module] = {}
         self._idle: dict[str, int] = {}  # for those on the device
@@ -71,8 +86,9 @@ class Encoder:
         return self._modules[name]
 
     def park(self, name: str) -> None:
-        self._modules[name].to("cpu")
-        del self._idle[name]
+        if name in self._modules:  # perhaps half way to the device, when that ran out of memory
+            self._modules[name].to("cpu")
+        self._idle.pop(name, None)
 
     def tick(self) -> None:
         """Call once a micro-batch."""
@@ -91,9 +107,9 @@ class Encoder:
         if keeping and self.cache and (asked := [key for key in first if key not in found]):
             # The batch was looked up some steps ago, and any rank may have encoded its samples since.
             late = zip(asked, self.cache.get([(kind, key, False) for key in asked]), strict=True)
-            found |= {key: safetensors.torch.load(data) for key, data in late if data}
+            found |= {key: unpacked(data) for key, data in late if data}
         if slots := sorted(slot for key, slot in first.items() if key not in found):
-            outputs = self._encode(kind, slots, inputs)
+            outputs = self._encode(kind, slots, inputs, batch.captions)
             new = {keys[slot]: {name: one[at] for name, one in outputs.items()} for at, slot in enumerate(slots)}
             kept = {keys[slot] for slot in slots if keeping and (entry := entries[slot]) and entry.cacheable}
             self._unsent |= {(kind, key): new[key] for key in kept}
@@ -110,17 +126,17 @@ class Encoder:
         before, entries = self.encoded.copy(), {kind: list(own) for kind, own in batch.entries.items()}
         try:
             for kind in [kind for kind, own in entries.items() if missing(own)]:
-                pixels = {"image": torch.tensor(batch.arrays["image"])} if kind == "latents" else None
+                pixels = {name: torch.tensor(batch.arrays[name]) for name in self._pictures if kind == "latents"}
                 inputs = pixels or self.family.tokenize(batch.captions)
                 for slot, row in self.rows(kind, batch, {k: one.to(self.device) for k, one in inputs.items()}).items():
-                    entries[kind][slot] = Entry(b"", _packed(row))
+                    entries[kind][slot] = Entry(b"", packed(row))
             self.flush()
         except (JobError, RunError) as fault:
             return replace(turn, batch=None, fault=fault)
         except torch.OutOfMemoryError:
             remedy = "Raise resources.encoders.gpus, or lower train.micro_batch_size"
             return replace(turn, batch=None, fault=JobError(f"An encoder actor ran out of GPU memory. {remedy}."))
-        arrays = {name: array for name, array in batch.arrays.items() if name != "image"}
+        arrays = {name: array for name, array in batch.arrays.items() if name not in self._pictures}
         return replace(turn, batch=replace(batch, arrays=arrays, entries=entries, encoded=self.encoded - before))
 
     def flush(self) -> None:
@@ -130,7 +146,7 @@ class Encoder:
             raise self.fault
 
     @torch.no_grad()
-    def _encode(self, kind: str, slots: Sequence[int], inputs: Mapping[str, Tensor]) -> Row:
+    def _encode(self, kind: str, slots: Sequence[int], inputs: Mapping[str, Tensor], captions: Sequence[str]) -> Row:
         def chosen(tensor: Tensor) -> Tensor:  # indexing with a list would copy it to the device, and wait
             return tensor if len(slots) == len(tensor) else torch.stack([tensor[slot] for slot in slots])
 
@@ -138,9 +154,14 @@ class Encoder:
         self.has_encoded = True
         encoder = self.module(ENCODER_OF[kind])
         if kind == "latents":
-            return {"moments": self.family.encode_images(encoder, to_floats(chosen(inputs["image"])))}
-        tokens = {name: chosen(inputs[name]) for name in ("input_ids", "attention_mask") if name in inputs}
-        return self.family.encode_captions(encoder, tokens)
+            image, *control = (
+                self.family.encode_images(encoder, to_floats(chosen(inputs[name]))) for name in self._pictures
+            )
+            return {"moments": image} | (
+                {"control": control[0][:, : self.family.channels]} if control else {}
+            )  # its mean
+        tokens = {name: chosen(one) for name, one in inputs.items() if name.startswith("tokens.")}
+        return self.family.encode_captions(encoder, [captions[slot] for slot in slots], tokens)
 
     def _send(self) -> None:
         """Off the step's path: wait for the outputs to reach the host, check them, and hand them to the keeper."""
@@ -155,7 +176,7 @@ class Encoder:
                     self.fault = self._not_finite(kind)
                 elif self.cache and any(keys):
                     rows = {key: {name: one[at] for name, one in outputs.items()} for at, key in enumerate(keys) if key}
-                    self.cache.keeper.put([(kind, self.precision, key, _packed(row)) for key, row in rows.items()])
+                    self.cache.keeper.put([(kind, self.precision, key, packed(row)) for key, row in rows.items()])
             except Exception as error:  # these entries are lost to the cache, which costs only time
                 print(f"Entries did not reach the cache: {error!r}")
             finally:
@@ -167,7 +188,3 @@ class Encoder:
         remedy = "Check its weights" if self.precision == "fp32" else "Set model.encoder_precision=fp32"
         encoder = "VAE" if kind == "latents" else "text encoder"
         return RunError(f"The {encoder} gave values that are not finite at {self.precision} precision. {remedy}.")
-
-
-def _packed(row: Row) -> bytes:
-    return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in row.items()})

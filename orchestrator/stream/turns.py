@@ -43,6 +43,8 @@ class Batch:
     skipped: Sequence[Skip] = ()
     encoded: Counter[str] = field(default_factory=Counter)
     """What the encoder pool encoded for it, by kind."""
+    truncated: int = 0
+    """Its captions that are too long for the model. They are counted in the first epoch."""
 
 
 @dataclass(frozen=True)

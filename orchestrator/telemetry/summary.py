@@ -44,6 +44,7 @@ def summarise(tally: Tally, job: Job, shape: Shape, startup: float, wall: float)
         "restarts": counts.get("restarts", 0),
         "images_encoded": counts.get("images_encoded", 0),
         "captions_encoded": counts.get("captions_encoded", 0),
+        "captions_truncated": counts.get("truncated", 0),
         "graphed_share": graphed_share,
         "samples_per_second": round(tally.samples_per_second, 3),
         "seconds": {phase: round(value, 3) for phase, value in seconds.items()},

@@ -15,6 +15,7 @@ _NUMBERS = (
     "graphed",
     "images_encoded",
     "captions_encoded",
+    "truncated",
     "stop",
     "checkpoint",
 )
@@ -30,6 +31,7 @@ class Share:
     graphed: int = 0
     images_encoded: int = 0
     captions_encoded: int = 0
+    truncated: int = 0
     stop: int = 0
     """Ranks that were asked to stop."""
     checkpoint: int = 0
@@ -49,6 +51,7 @@ class Share:
             self.samples += len(ids)
             self.unreadable += len(turn.batch.skipped)
             self.skipped += turn.batch.skipped
+            self.truncated += turn.batch.truncated
             self.note_encoded(turn.batch.encoded)
 
     def note_encoded(self, encoded: Counter[str]) -> None:

@@ -39,12 +39,17 @@ class Encoders:
         encoded = outputs.pop("moments") if "moments" in outputs else to_floats(inputs["image"])
         result = {name: one.to(self._dtype) if one.is_floating_point() else one for name, one in outputs.items()}
         result["clean"] = self._family.latents(encoded, inputs.get("latent_noise"))
-        return result | {name: inputs[name] for name in ("weights", "noise", "quantiles")}
+        if self._family.control == "pixels":
+            result["control"] = inputs["control"].permute(0, 3, 1, 2).contiguous() / 255
+        passed = ("weights", "noise", "quantiles", "frames", *["tokens."] * self._family.trains_clips)
+        return result | {name: one for name, one in inputs.items() if name.startswith(passed)}
 
     @contextmanager
     def borrowed(self) -> Iterator[dict[str, nn.Module]]:
         """All encoders on the device, for sampling. Those that were not there leave again."""
         visitors = [name for name in self._family.encoders if name not in self.encoder.on_device]
-        yield {name: self.encoder.module(name) for name in self._family.encoders}
-        for name in visitors:
-            self.encoder.park(name)
+        try:
+            yield {name: self.encoder.module(name) for name in self._family.encoders}
+        finally:
+            for name in visitors:
+                self.encoder.park(name)

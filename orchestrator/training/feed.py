@@ -4,14 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from orchestrator.models.family import Family
 from orchestrator.schedule.chance import seed_for
 from orchestrator.stream.ahead import Ahead
-from orchestrator.stream.encode import keep_to_one_core, missing
+from orchestrator.stream.encode import keep_to_one_core, missing, unpacked
 from orchestrator.stream.turns import Batch, Turn
 from orchestrator.training.encoders import stacked
 
@@ -19,10 +18,14 @@ _TURNS_AHEAD = 3
 
 
 class Feed(Iterator[Turn]):
-    def __init__(self, turns: Iterable[Turn], family: Family, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, turns: Iterable[Turn], family: Family, seed: int, device: torch.device, noise_offset: float = 0
+    ) -> None:
+        self._noise_offset = noise_offset
         self._family, self._seed, self._device = family, seed, device
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         family.tokenize([""])  # loads here, since two threads must not import the lazy libraries at once
+        family.count_truncated([""])
         torch.get_num_threads()  # settles this thread's number, before the helper sets its own
         self._ready = Ahead(self._all_prepared(turns), _TURNS_AHEAD)
 
@@ -49,11 +52,13 @@ class Feed(Iterator[Turn]):
         inputs = {name: self._tensor(array, pinned) for name, array in turn.batch.arrays.items()}
         inputs |= self._drawn(turn, turn.batch)
         for kind, entries in turn.batch.entries.items():
-            if rows := {slot: safetensors.torch.load(one.data) for slot, one in enumerate(entries) if one and one.data}:
+            if rows := {slot: unpacked(one.data) for slot, one in enumerate(entries) if one and one.data}:
                 inputs |= {f"{kind}.{name}": tensor for name, tensor in stacked(rows, len(entries)).items()}
-        if missing(turn.batch.entries.get("text", ())):
+        if self._family.trains_clips or missing(turn.batch.entries.get("text", ())):
             inputs |= self._family.tokenize(turn.batch.captions)
-        turn = replace(turn, batch=replace(turn.batch, arrays={}))  # lets go of the object store's memory
+        first_epoch = turn.step is not None and turn.position < turn.step.in_first_epoch
+        truncated = self._family.count_truncated([one for one in turn.batch.captions if one and first_epoch])
+        turn = replace(turn, batch=replace(turn.batch, arrays={}, truncated=truncated))  # frees the object store
         if self._copies is None or not pinned:
             return replace(turn, inputs=inputs), None
         with torch.cuda.device(self._device), torch.cuda.stream(self._copies):
@@ -78,6 +83,8 @@ class Feed(Iterator[Turn]):
             "quantiles": torch.rand(shape[0], generator=generator),
             "noise": torch.randn(shape, generator=generator),
         }
-        if "vae" in self._family.encoders:
+        if self._family.draws_latents:
             drawn["latent_noise"] = torch.randn(shape, generator=generator)
+        if self._noise_offset:
+            drawn["noise"] += self._noise_offset * torch.randn((*shape[:2], 1, 1), generator=generator)
         return drawn

@@ -59,6 +59,9 @@ class Ledger:
         if step:
             self.counts.update(samples=share.samples, micro_batches=share.micro_batches, graphed=share.graphed)
             self.counts.update(unreadable=share.unreadable, indexed=step.indexed, unindexed=len(step.skipped))
+            if share.truncated and not self.counts["truncated"] and self._journals:
+                self._send("say", "Some captions are too long for the model, and are cut. The summary counts them.")
+            self.counts.update(truncated=share.truncated)
         self._skip([*(step.skipped if step else ()), *share.skipped])
 
     def _skip(self, skips: Iterable[Skip]) -> None:

@@ -36,15 +36,17 @@ def train_steps(
     share = Share()
     for turn in turns:
         share.note(turn)
+        inputs = None
         if turn.step and turn.batch and any(turn.batch.ids):
             clock.switch("encode")
             inputs = encode(turn)
+        passed, faulted = stepper.together(inputs, turn.fault is not None)
+        if turn.step and passed:
             clock.switch("compute")
-            share.micro_batches += 1
-            share.graphed += stepper.accumulate(
-                inputs, seed_for(train.seed, "dropout", turn.step.number, turn.position)
-            )
-        if turn.closes:
+            graphed = stepper.accumulate(passed, seed_for(train.seed, "dropout", turn.step.number, turn.position))
+            share.micro_batches += inputs is not None
+            share.graphed += graphed
+        if turn.closes or faulted:
             clock.switch("sync")
             everyone, share = agree(share), Share()
             if everyone.fault:
@@ -54,6 +56,8 @@ def train_steps(
             clock.switch("compute")
             rate = learning_rate(train, turn.step)
             result = stepper.update(everyone.samples, rate)
+            if stepper.average:
+                stepper.average.update(turn.step.number)
             clock.switch("other")
             yield Trained(turn.step, everyone, rate, result, clock.lap())
         clock.switch("data_wait")

@@ -1,71 +1,92 @@
-"""The trainable state, to and from a checkpoint. Tensors are keyed by parameter name."""
+"""The trainable state, to and from a checkpoint. Tensors are whole, and keyed by parameter name."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
-import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from orchestrator.errors import JobError, RunError
+from orchestrator.errors import RunError
+from orchestrator.models.export import assign
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
 from orchestrator.training.stepper import Stepper
 
-WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
+WEIGHTS, AVERAGE, OPTIMIZER = "weights.safetensors", "average.safetensors", "optimizer.safetensors"
+_SETTINGS = ("params", "lr", "betas", "eps", "weight_decay")  # of an optimiser's group; they come from the job
 
 
-def restore_weights(parameters: Mapping[str, nn.Parameter], checkpoints: Checkpoints, checkpoint: Checkpoint) -> None:
-    with checkpoints.file(checkpoint, WEIGHTS) as path, torch.no_grad():
-        weights = load_file(path)
-        if {name: one.shape for name, one in weights.items()} != {name: one.shape for name, one in parameters.items()}:
-            raise JobError(
-                "The model is not the one that this run's checkpoint was trained from. Restore it, or use --fresh."
-            )
-        for name, parameter in parameters.items():
-            parameter.copy_(weights[name])
+def read(checkpoints: Checkpoints, checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
+    with checkpoints.file(checkpoint, name) as path:
+        return load_file(path)
 
 
 def restore(stepper: Stepper, checkpoints: Checkpoints, checkpoint: Checkpoint) -> None:
-    restore_weights(stepper.parameters, checkpoints, checkpoint)
-    with checkpoints.file(checkpoint, OPTIMIZER) as path:
-        for key, tensor in load_file(path).items():
+    def own(file: str) -> dict[str, Tensor]:
+        return {name: stepper.share_of(one) for name, one in read(checkpoints, checkpoint, file).items()}
+
+    assign(stepper.parameters, own(WEIGHTS))
+    if stepper.average:
+        assign(stepper.average.weights, own(AVERAGE if AVERAGE in checkpoint.files else WEIGHTS))
+    with checkpoints.file(checkpoint, OPTIMIZER) as path, safe_open(path, "pt") as file:
+        numbers = json.loads(file.metadata()["numbers"])
+        stepper.optimizer.param_groups[0].update(numbers.pop(""))
+        for key in [*file.keys(), *numbers]:
             name, _, part = key.rpartition("/")
             parameter = stepper.parameters[name]
-            stepper.optimizer.state[parameter][part] = tensor.to(parameter.device, copy=True)
+            value = numbers[key] if key in numbers else stepper.share_of(file.get_tensor(key))
+            stepper.optimizer.state[parameter][part] = (
+                value if key in numbers else value.to(parameter.device, copy=True)
+            )
     stepper.scale.restore(checkpoint.loss_scale)
+
+
+def on_host(stepper: Stepper, tensors: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
+    """Copies, whole. Where the model is sharded every rank must ask, though only one may `keep` them."""
+    whole = ((key, stepper.whole(key.partition("/")[0], one)) for key, one in tensors.items())
+    return {key: one.detach().to("cpu", copy=True).contiguous() for key, one in whole if keep}
 
 
 class Saver:
     """Training pauses only for a copy to the host's memory. One checkpoint at a time is written behind it."""
 
-    def __init__(self, stepper: Stepper, folder: RunFolder, keep: int) -> None:
-        self._stepper, self._folder, self._keep = stepper, folder, keep
+    def __init__(self, stepper: Stepper, folder: RunFolder, keep: int, writes: bool) -> None:
+        self._stepper, self._folder, self._keep, self._writes = stepper, folder, keep, writes
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
     def save(self, checkpoint: Checkpoint, first: Callable[[], None], snapshot: bool = False) -> None:
         """`first` runs before the checkpoint is written, to make the metrics that lead up to it durable."""
         self.wait()
-        parameters, state = self._stepper.parameters, self._stepper.optimizer.state
-        tensors = {
-            WEIGHTS: {name: _on_host(parameter) for name, parameter in parameters.items()},
-            OPTIMIZER: {
-                f"{name}/{part}": _on_host(tensor)
-                for name, parameter in parameters.items()
-                for part, tensor in state[parameter].items()
-            },
+        stepper, optimizer = self._stepper, self._stepper.optimizer
+        state = {
+            f"{name}/{part}": value
+            for name, parameter in stepper.parameters.items()
+            for part, value in optimizer.state[parameter].items()
+        }
+        group = optimizer.param_groups[0].items()
+        numbers: dict[str, Any] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+        numbers[""] = {key: value for key, value in group if key not in _SETTINGS and type(value) in (int, float)}
+        tensors = {WEIGHTS: stepper.parameters, OPTIMIZER: {key: state[key] for key in state if key not in numbers}}
+        tensors |= {AVERAGE: stepper.average.weights} if stepper.average else {}
+        notes = {OPTIMIZER: {"numbers": json.dumps(numbers)}}
+        writers = {
+            file: functools.partial(save_file, on_host(stepper, own, self._writes), metadata=notes.get(file))
+            for file, own in tensors.items()
         }
 
         def write() -> None:
             first()
-            writers = {name: functools.partial(save_file, own) for name, own in tensors.items()}
             if snapshot:  # before the checkpoint, or a kill between the two would leave a gap among the snapshots
-                self._folder.snapshots.write(checkpoint, {WEIGHTS: writers[WEIGHTS]}, keep=None)
+                weights = {file: writer for file, writer in writers.items() if file != OPTIMIZER}
+                self._folder.snapshots.write(checkpoint, weights, keep=None)
             self._folder.checkpoints.write(checkpoint, writers, self._keep)
 
-        self._writing = self._thread.submit(write)
+        if self._writes:
+            self._writing = self._thread.submit(write)
 
     @property
     def failed(self) -> bool:
@@ -81,7 +102,3 @@ class Saver:
                 f"A checkpoint could not be written ({error}). Make room, and run the same command again to carry on "
                 "from the one before."
             ) from None
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True).contiguous()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -9,14 +10,16 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from orchestrator.job import Train
-from orchestrator.models.denoisers import trainable
-from orchestrator.models.family import Family
+from orchestrator.models.objectives import objective_of
+from orchestrator.models.trainee import Trainee, trainable
 from orchestrator.schedule import Step
 from orchestrator.training.graphs import CudaRecorder, GraphedPass
+from orchestrator.training.optimizers import Average, optimizer_of
 from orchestrator.training.precision import LossScale, Precision
 from orchestrator.training.team import Team
 
 T = TypeVar("T")
+Inputs = Mapping[str, Tensor]
 _ALIGNMENT = 64  # floats; vectorised kernels want each gradient to start on a boundary
 
 
@@ -27,67 +30,80 @@ def learning_rate(train: Train, step: Step) -> float:
 
 
 class Stepper:
-    """Nothing here makes the host wait for the GPU, except the capture of a new bucket."""
+    """Nothing here makes the host wait for the GPU, except a new bucket's capture and optimisers other than AdamW."""
 
     def __init__(
-        self,
-        family: Family,
-        denoiser: nn.Module,
-        train: Train,
-        precision: Precision,
-        team: Team,
-        say: Callable[[str], None],
+        self, trainee: Trainee, train: Train, precision: Precision, team: Team, say: Callable[[str], None]
     ) -> None:
-        self.denoiser, self.precision = denoiser.to(team.device), precision
-        self._family, self._train, self._team = family, train, team
-        self._objective = family.objective().to(team.device)
-        self.parameters = trainable(denoiser)
+        self.trainee, self.precision, self._train, self._team = trainee, precision, train, team
+        self._objective = objective_of(trainee.family, train, team.device)
+        self._eager_reason, self._loss_factor = trainee.family.eager_reason, 1
+        self.parameters = self._place()
         self.scale = LossScale(precision)
-        self.optimizer = torch.optim.AdamW(
-            self.parameters.values(), train.learning_rate, train.betas, train.epsilon, train.weight_decay, fused=True
-        )
+        self.optimizer = optimizer_of(train, list(self.parameters.values()))
+        self.average = Average(self.parameters, train.ema_decay) if train.ema_decay else None
 
         # Every gradient is a view of one buffer, whose last element is the loss, so one collective exchanges all.
         sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in self.parameters.values()]
         self.sums = torch.zeros(sum(sizes) + 1, device=team.device)
-        self._gradients = []
-        for parameter, piece in zip(self.parameters.values(), self.sums[:-1].split(sizes), strict=True):
-            parameter.grad = piece[: parameter.numel()].as_strided(parameter.shape, parameter.stride())
-            self._gradients.append(parameter.grad)
+        self._gradients: list[Tensor] = []
+        for (name, parameter), piece in zip(self.parameters.items(), self.sums[:-1].split(sizes), strict=True):
+            self._attach(name, piece[: parameter.numel()].as_strided(parameter.shape, parameter.stride()))
 
         # A recomputed block must repeat its dropout, which needs the generator's state, which a graph cannot read.
         replays_dropout = train.gradient_checkpointing and any(
-            isinstance(module, nn.Dropout) and module.p > 0 for module in denoiser.modules()
+            isinstance(module, nn.Dropout) and module.p > 0 for module in trainee.modules()
         )
-        if train.gradient_checkpointing:
-            denoiser.enable_gradient_checkpointing(  # type: ignore[operator]
-                lambda block, *inputs: torch.utils.checkpoint.checkpoint(
-                    block, *inputs, use_reentrant=False, preserve_rng_state=replays_dropout
+        if replays_dropout:
+            self._eager_reason = "gradient checkpointing cannot be captured together with dropout"
+        for module in trainee.values() if train.gradient_checkpointing else ():
+            if enable := getattr(module, "enable_gradient_checkpointing", None):  # the CLIPs are too small to matter
+                enable(
+                    partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=replays_dropout)
                 )
-            )
         self.graphs: GraphedPass | None = None
         if team.device.type == "cuda" and train.cuda_graphs:
             tolerance = 5e-3 if precision.name == "fp32" else 5e-2  # attention's backward pass sums in no fixed order
             self.graphs = GraphedPass(self.add_gradients, self.sums, CudaRecorder(team.device), tolerance, say)
-            if replays_dropout:
-                self.graphs.release("gradient checkpointing cannot be captured together with dropout")
+            if self._eager_reason:
+                self.graphs.release(self._eager_reason)
 
-    def loss_sum(self, inputs: Mapping[str, Tensor]) -> Tensor:
+    def _place(self) -> dict[str, nn.Parameter]:
+        """Move the model to the device, and return what this rank optimises."""
+        return trainable(self.trainee.to(self._team.device))
+
+    def _attach(self, name: str, gradient: Tensor) -> None:
+        self.parameters[name].grad = gradient
+        self._gradients.append(gradient)
+
+    def whole(self, name: str, own: Tensor) -> Tensor:
+        """All ranks' parts of a parameter, or of a tensor that is split as it is."""
+        return own
+
+    def share_of(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def together(self, inputs: Inputs | None, faulted: bool) -> tuple[Inputs | None, bool]:
+        """What to pass through the model in this turn, and whether to close the step now for another rank's fault."""
+        return inputs, False
+
+    def loss_sum(self, inputs: Inputs) -> Tensor:
         """The weighted sum of a micro-batch's losses."""
 
         def predict(noisy: Tensor, timesteps: Tensor) -> Tensor:
             with self.precision.autocast():
-                return self._family.predict(self.denoiser, noisy, timesteps, inputs)
+                prediction: Tensor = self.trainee(noisy, timesteps, inputs)
+            return prediction
 
-        timesteps = self._objective.timesteps(inputs["quantiles"])
+        timesteps = self._objective.timesteps(inputs["quantiles"], inputs["clean"])
         return (self._objective.losses(predict, inputs["clean"], inputs["noise"], timesteps) * inputs["weights"]).sum()
 
-    def add_gradients(self, inputs: Mapping[str, Tensor]) -> None:
+    def add_gradients(self, inputs: Inputs) -> None:
         loss = self.loss_sum(inputs)
-        (loss * self.scale.factor).backward()
+        (loss * (self.scale.factor * self._loss_factor)).backward()
         self.sums[-1:].add_(loss.detach())
 
-    def accumulate(self, inputs: Mapping[str, Tensor], seed: int) -> bool:
+    def accumulate(self, inputs: Inputs, seed: int) -> bool:
         """Add a micro-batch to the step; `seed` decides its dropout. Returns whether it ran as a graph."""
         device = self._team.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
@@ -114,6 +130,9 @@ class Stepper:
     def exchange(self) -> None:
         self._team.add_up(self.sums)
 
+    def _norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(self._gradients)
+
     @torch.no_grad()
     def update(self, samples: int, rate: float) -> Tensor:
         """Apply the mean gradient of `samples` real samples.
@@ -123,14 +142,15 @@ class Stepper:
         if not samples:
             return torch.full((2,), math.nan)
         divisor = samples * self.scale.factor
-        norm = torch.nn.utils.get_total_norm(self._gradients) / divisor
+        norm = self._norm() / divisor
         result = torch.stack([self.sums[-1] / samples, norm])
         clip = (self._train.max_grad_norm / (norm + 1e-6)).clamp(max=1) if self._train.max_grad_norm else 1
         self.sums.mul_(clip / divisor)
         overflowed = ~norm.isfinite()
-        self.optimizer.found_inf = overflowed.float()  # type: ignore[attr-defined]  # the fused kernel then does nothing
+        self.optimizer.found_inf = overflowed.float()  # AdamW's fused kernel then does nothing, with no wait
         self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.step()
+        if self._train.optimizer == "adamw" or not overflowed:
+            self.optimizer.step()
         self.scale.update(overflowed)
         self.sums.zero_()
         return result.to("cpu", non_blocking=True)

@@ -1,9 +1,11 @@
 """The held-out loss and the sample grids. The ranks share the work, and none of it touches the training's state."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from PIL import Image
@@ -11,7 +13,9 @@ from PIL import Image
 from orchestrator.job import Job
 from orchestrator.models import pictures
 from orchestrator.models.family import Family
+from orchestrator.models.pictures import Wanted
 from orchestrator.schedule.chance import seed_for
+from orchestrator.sources import conditioning
 from orchestrator.training.encoders import Encoders
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
@@ -30,8 +34,13 @@ class Validator:
         self._held_out = held_out
         settings = job.validation
         prompts = settings.prompts if family.captioned else [""]
-        prompts = [prompt for prompt in prompts for _ in range(int(settings.images))]
-        self._wanted = [(prompt, seed_for(job.train.seed, "grid", number)) for number, prompt in enumerate(prompts)]
+        side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
+        controls = [conditioning.for_sampling(path, side, kind) for path in settings.controls]
+        pairs = [pair for pair in itertools.zip_longest(prompts, controls) for _ in range(int(settings.images))]
+        self._wanted = [
+            Wanted(prompt, seed_for(job.train.seed, "grid", number), control)
+            for number, (prompt, control) in enumerate(pairs)
+        ]
 
     def loss(self) -> float | None:
         """The mean loss of the held-out samples, each at its own fixed noise and timestep."""
@@ -39,38 +48,80 @@ class Validator:
             return None
         total = weight = 0.0
         with self._evaluating():
-            for position, on_host in self._held_out:
-                inputs = {name: tensor.to(self._team.device) for name, tensor in on_host.items()}
-                # Steps of the golden ratio cover the timesteps evenly, however few samples there are.
-                slots = torch.arange(len(inputs["weights"]), dtype=torch.float64) + position * len(inputs["weights"])
-                inputs["quantiles"] = ((slots + 1) * _GOLDEN % 1).float().to(self._team.device)
+            for own in itertools.chain(itertools.starmap(self._on_device, self._held_out), itertools.repeat(None)):
+                inputs, _ = self._stepper.together(own, False)
+                if inputs is None:
+                    break
                 total += self._stepper.with_room(partial(self._stepper.loss_sum, inputs)).item()
                 weight += inputs["weights"].sum().item()
         total, weight = self._team.totals([total, weight])
         return total / weight if weight else None
 
-    def grid(self) -> Image.Image | None:
+    def _on_device(self, position: int, on_host: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        # Steps of the golden ratio cover the timesteps evenly, however few samples there are.
+        slots = torch.arange(len(on_host["weights"]), dtype=torch.float64) + position * len(on_host["weights"])
+        inputs = on_host | {"quantiles": ((slots + 1) * _GOLDEN % 1).float()}
+        return {name: tensor.to(self._team.device) for name, tensor in inputs.items()}
+
+    def grid(self, say: Callable[[str], None]) -> Image.Image | None:
         if not self._wanted:
             return None
         team, settings = self._team, self._job.validation
         wanted = self._wanted[team.rank :: team.size]
-        everyone = team.gather(self._stepper.with_room(partial(self._draw, wanted)) if wanted else [])
+        if self._job.train.shard:  # each pass is a collective, so a rank with fewer pictures draws a spare one
+            wanted += self._wanted[: len(self._wanted[:: team.size]) - len(wanted)]
+        try:
+            drawn = self._stepper.with_room(partial(self._draw, wanted)) if wanted else []
+        except torch.OutOfMemoryError:
+            if self._job.train.shard:  # the other ranks are inside a collective
+                raise
+            drawn = []
+        everyone = team.gather(drawn)
+        if not all(everyone[: len(self._wanted)]):
+            if team.rank == 0:
+                say("The sample grid does not fit in the GPU's memory. Draw it later with 'orchestrator sample'.")
+            return None
         ordered = [everyone[number % team.size][number // team.size] for number in range(len(self._wanted))]
         return pictures.grid(ordered, int(settings.images) if self._family.captioned and settings.images != 1 else 8)
 
-    def _draw(self, wanted: Sequence[tuple[str, int]]) -> list[Image.Image]:
+    def _draw(self, wanted: Sequence[Wanted]) -> list[Image.Image]:
         settings, side, precision = self._job.validation, self._job.data.resolutions[0], self._stepper.precision
         if precision.name == "fp32":  # the pipeline's latents take the encoders' precision, which may be lower
             precision = replace(precision, name=self._encoders.encoder.precision if self._family.encoders else "fp32")
-        with self._evaluating(), self._encoders.borrowed() as encoders, precision.autocast():
-            pipeline = self._family.pipeline(self._stepper.denoiser, encoders)
+        with self._evaluating(), self._encoders.borrowed() as encoders, precision.autocast(), ExitStack() as stack:
+            if precision.name == "fp16":
+                _keep_precision(encoders, stack)
+            pipeline = self._stepper.trainee.pipeline(encoders)
             return pictures.generate(
-                self._family, pipeline, wanted, side, settings.inference_steps, settings.guidance_scale
+                self._family, pipeline, wanted, side, settings.inference_steps, float(settings.guidance_scale)
             )
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        self._stepper.denoiser.eval()
-        with torch.no_grad():
-            yield
-        self._stepper.denoiser.train()
+        average = self._stepper.average
+        self._stepper.trainee.eval()
+        try:
+            with torch.no_grad(), average.in_place_of_the_weights() if average else nullcontext():
+                yield
+        finally:
+            self._stepper.trainee.train()
+
+
+def _keep_precision(encoders: Mapping[str, Any], stack: ExitStack) -> None:
+    """Until the stack closes, the encoders run outside autocast, since VAEs and T5 overflow in fp16."""
+
+    def guard(module: Any, name: str) -> None:
+        method = getattr(module, name)
+
+        def call(*given: Any, **options: Any) -> Any:
+            cast = [one.to(module.dtype) if torch.is_tensor(one) and one.is_floating_point() else one for one in given]
+            with torch.autocast(module.device.type, enabled=False):
+                return method(*cast, **options)
+
+        setattr(module, name, call)
+        stack.callback(delattr, module, name)
+
+    for name in ("encode", "decode") if "vae" in encoders else ():
+        guard(encoders["vae"], name)
+    for module in encoders.get("text_encoder", {}).values():
+        guard(module, "forward")

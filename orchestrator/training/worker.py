@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from PIL import Image
 
-from orchestrator.errors import JobError, RunError
-from orchestrator.models import denoisers, pictures
+from orchestrator.errors import JobError, Outage, RunError
+from orchestrator.models import export, pictures, trainee
 from orchestrator.runfolder import Checkpoint
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule.chance import seed_for
@@ -48,7 +49,8 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
     A fault that all ranks know of is sent as a `fault`. One that only this rank knows of is raised.
     """
     try:
-        with closing(Feed(turns, assignment.family, assignment.job.train.seed, team.device)) as feed:
+        train = assignment.job.train
+        with closing(Feed(turns, assignment.family, train.seed, team.device, train.noise_offset)) as feed:
             worker = _Worker(assignment, cache, team, line)
             try:
                 worker.run(feed)
@@ -61,9 +63,13 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
         # CUDA's libraries allocate for themselves, and say so in their own words.
         if not isinstance(error, torch.OutOfMemoryError) and not _NO_MEMORY.search(str(error)):
             raise
-        train = assignment.job.train
+        model = assignment.job.model
         remedies = ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
         remedies += [f"lower train.micro_batch_size from {train.micro}"] * (train.micro > 1)
+        remedies += ["set model.quantize=nf4"] * (
+            model.method == "lora" and model.quantize != "nf4" and not train.shard
+        )
+        remedies += ["set train.shard=true"] * (model.method == "full" and team.size > 1 and not train.shard)
         raise JobError(
             f"The GPU ran out of memory. To fit, {', or '.join([*remedies, 'lower data.resolution'])}."
         ) from None
@@ -73,9 +79,12 @@ class _Worker:
     def __init__(self, assignment: Assignment, cache: Cache | None, team: Team, line: Line) -> None:
         self.assignment, self.team, self.line = assignment, team, line
         self.job, self.family, self.folder = job, family, folder = assignment.job, assignment.family, assignment.folder
-        precision = Precision.choose(job.train.precision, team.device)
-        denoiser = denoisers.load(family, job.model, precision.dtype, seed_for(job.train.seed, "weights"))
-        self.stepper = Stepper(family, denoiser, job.train, precision, team, lambda text: line.send("say", text))
+        precision = Precision.choose(job.train.precision, team.device, family.survives_fp16)
+        model = trainee.load(family, job.model, precision.dtype, seed_for(job.train.seed, "weights"))
+        self.sharded, kind = job.train.shard and team.size > 1, Stepper
+        if self.sharded:
+            from orchestrator.training.sharding import ShardedStepper as kind
+        self.stepper = kind(model, job.train, precision, team, lambda text: line.send("say", text))
         if assignment.checkpoint:
             state.restore(self.stepper, folder.checkpoints, assignment.checkpoint)
         self.encoder = Encoder(family, assignment.plan.precisions, team.device, cache)
@@ -83,7 +92,7 @@ class _Worker:
         if cache and team.rank == 0 and folder.location.is_local:
             # A checkpoint has the weights and two moments; one more is written before the oldest goes, then the export.
             cache.keeper.leave_room(self.stepper.sums.nbytes * (3 * (job.train.keep_checkpoints + 1) + 2))
-        self.saver = state.Saver(self.stepper, folder, job.train.keep_checkpoints)
+        self.saver = state.Saver(self.stepper, folder, job.train.keep_checkpoints, writes=team.rank == 0)
         self.ledger = Ledger(job, folder, assignment.checkpoint, team, line.send)
         self.ledger.counts["restarts"] = assignment.restarts
         self.cursor = assignment.cursor
@@ -100,7 +109,8 @@ class _Worker:
         try:
             finished = self._train(feed)
             with self.clock.during("checkpoint"):
-                if finished and self.team.rank == 0:
+                if finished and (self.team.rank == 0 or self.sharded):
+                    self.saver.wait()  # its copy and the export's would be in the host's memory together
                     self._export()
                 self.saver.wait()
                 self.encoder.flush()
@@ -213,12 +223,15 @@ class _Worker:
 
     def _validate(self) -> float | None:
         with self.clock.during("validation"):
-            loss, grid = self.validator.loss(), self.validator.grid()
+            loss, grid = self.validator.loss(), self.validator.grid(partial(self.line.send, "say"))
             if self.team.rank == 0:
                 if loss is not None:
                     self.line.send("say", f"step {self.cursor.step}  validation loss {loss:.5f}")
-                if grid is not None:
-                    self._save_grid(grid)
+                try:
+                    if grid is not None:
+                        self._save_grid(grid)
+                except (OSError, Outage) as error:  # no picture is worth the steps since the last checkpoint
+                    self.line.send("say", f"The sample grid could not be saved ({error}).")
         return loss
 
     def _save_grid(self, grid: Image.Image) -> None:
@@ -231,7 +244,11 @@ class _Worker:
             (samples / "before-after.png").write(pictures.png(both))
 
     def _checkpoint(self) -> None:
-        if self.team.rank == 0 and self.cursor.step > self.saved_step and self.ledger.counts["samples"]:
+        if (
+            (self.team.rank == 0 or self.sharded)
+            and self.cursor.step > self.saved_step
+            and self.ledger.counts["samples"]
+        ):
             with self.clock.during("checkpoint"):
                 checkpoint = Checkpoint(
                     self.cursor,
@@ -244,10 +261,12 @@ class _Worker:
         self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
 
     def _export(self) -> None:
+        stepper, first = self.stepper, self.team.rank == 0
+        weights = state.on_host(stepper, stepper.average.weights if stepper.average else stepper.parameters, first)
+        if not first:
+            return
         if not self.ledger.counts["samples"]:
             sample, reason = next(iter(self.ledger.skipped.items()))
             raise JobError(f"No sample could be used ({sample}: {reason}). {self.folder.skipped} lists every reason.")
-        model = self.job.model
         with self.folder.new_model() as folder:
-            lora = model.lora if model.method == "lora" else None
-            self.family.export(self.stepper.denoiser, lora, self.job.data.resolutions[0], folder)
+            export.write(self.family, self.job.model, weights, "diffusers", self.job.data.resolutions[0], folder)

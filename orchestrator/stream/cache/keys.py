@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from orchestrator.schedule import Bucket, Visit
 from orchestrator.sources import images
-from orchestrator.sources.base import Source
+from orchestrator.sources.base import Picture, Source
 
 
 def digest(*parts: object) -> bytes:
@@ -13,15 +13,20 @@ def digest(*parts: object) -> bytes:
 
 
 def latent_key(source: Source, visit: Visit, bucket: Bucket) -> bytes:
+    """A control image is part of the key, because some families keep its latents in the same entry."""
     picture = visit.sample.images["image"]
-    # A shard's signed address changes from day to day; the query of an image's own URL may be what names it.
-    location = picture.path if picture.version == "url" else str(replace(source.locate(picture.path), query=""))
     crop: object = visit.crop
     if picture.part or source.format in ("folder", "webdataset"):
         # Its size was measured, not stated by a table, so crops that cut the same pixels can share an entry.
         crop = images.crop_corner((picture.width, picture.height), bucket, visit.crop)
-    identity = (location, picture.version, picture.offset, picture.part)
-    return digest(images.RENDERING, identity, tuple(bucket), crop, visit.flip)
+    identities = [_identity(source, one) for _, one in sorted(visit.sample.images.items())]
+    return digest(images.RENDERING, identities, source.options.conditioning, tuple(bucket), crop, visit.flip)
+
+
+def _identity(source: Source, picture: Picture) -> tuple[object, ...]:
+    # A shard's signed address changes from day to day; the query of an image's own URL may be what names it.
+    location = picture.path if picture.version == "url" else str(replace(source.locate(picture.path), query=""))
+    return location, picture.version, picture.offset, picture.part
 
 
 def text_key(caption: str) -> bytes:

@@ -46,7 +46,10 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
     data, width = job.data, 4 if precision == "fp32" else 2
     samples = sum(origin.samples for origin in listing.origins)
     visits = max(samples, _visits(job, listing))
-    values = sum(2 * math.prod(family.latent_shape(side, side)) for side in data.resolutions) / len(data.resolutions)
+    copies = 1 + family.draws_latents + (family.control == "latents")
+    values = sum(copies * math.prod(family.latent_shape(side, side)) for side in data.resolutions) / len(
+        data.resolutions
+    )
     variants = len(data.resolutions) * (data.crop_variants if data.crop == "random" else 1) * (1 + data.flip)
     captions = 1 + sum(
         1 + (origin.samples - origin.uncaptioned) * (options.shuffle_variants if options.shuffle_tags else 1)
@@ -56,7 +59,7 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
     )
     return {
         "latents": int(min(visits, samples * variants) * values * width),
-        "text": min(visits, captions) * family.text_values * width,
+        "text": min(visits, captions) * family.text_values * width * ("text_encoder" in family.encoders),
     }
 
 

@@ -1,0 +1,37 @@
+"""The ready jobs for SDXL and quantised FLUX.1, at their real sizes with random weights, under a cap of 24 GB."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks import datasets_on_disk, families
+from benchmarks.harness import Figure, apart
+from orchestrator import Job
+
+CAP_BYTES = 23 * 10**9  # a 24 GB card keeps about one for CUDA itself
+JOBS = Path(__file__).parent.parent / "jobs"
+
+
+def _train(job: Job) -> tuple[dict, float]:
+    """In this process, where the cap holds and the peak can be read."""
+    from orchestrator.training.team import Team
+    from tests.helpers import train_here
+
+    torch.cuda.set_per_process_memory_fraction(min(1, CAP_BYTES / torch.cuda.mem_get_info()[1]))
+    return train_here(job, team=Team(torch.device("cuda", 0))).summary, torch.cuda.max_memory_reserved()
+
+
+def run(scratch: Path) -> Iterator[Figure]:
+    if not torch.cuda.is_available():
+        print("| Not run: this case needs a GPU | | |")
+        return
+    data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(16))
+    for name in ("sdxl", "flux"):
+        places = [f"model.path={apart(families.full_size, name, scratch / name)}", f"data.path={data}"]
+        short = ["train.steps=24", "validation.prompts=[a fox]", "validation.inference_steps=4"]
+        job = Job.load(JOBS / f"{name}-lora.yaml", [*places, *short, f"output={scratch / f'run-{name}'}"])
+        summary, peak = apart(_train, job)
+        yield Figure(f"{name} LoRA, decoding in the same process", summary["samples_per_second"], "images/s")
+        yield Figure(f"{name} LoRA, peak memory reserved, sampling included", peak / 1e9, "GB", at_most=CAP_BYTES / 1e9)
+        yield Figure(f"{name} LoRA, micro-batches replayed as graphs", 100 * summary["graphed_share"], "%")

@@ -1,0 +1,21 @@
+# A LoRA for FLUX.1 dev in 4 bits, meant for a 24 GB card. It needs HF_TOKEN and the bitsandbytes extra:
+#   orchestrator train jobs/flux-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+model:
+  path: black-forest-labs/FLUX.1-dev
+  method: lora
+  lora: {rank: 16, alpha: 16}
+  quantize: nf4
+data:
+  path: ./photos
+  resolution: 1024
+train:
+  steps: 1000
+  batch_size: 4
+  micro_batch_size: 1
+  learning_rate: 1.0e-4
+  lr_schedule: cosine
+  warmup_steps: 50
+  gradient_checkpointing: true
+  snapshot_every: 250
+validation:
+  every: 250

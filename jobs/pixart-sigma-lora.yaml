@@ -1,0 +1,21 @@
+# A LoRA for PixArt-Σ. Its pipeline loads no LoRA, so model/ is a whole pipeline:
+#   orchestrator train jobs/pixart-sigma-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+model:
+  path: PixArt-alpha/PixArt-Sigma-XL-2-1024-MS
+  method: lora
+  lora: {rank: 16, alpha: 16}
+data:
+  path: ./photos
+  resolution: 1024
+  caption_dropout: 0.05
+train:
+  steps: 1500
+  batch_size: 4
+  micro_batch_size: 2
+  learning_rate: 1.0e-4
+  lr_schedule: cosine
+  warmup_steps: 50
+  gradient_checkpointing: true
+  snapshot_every: 250
+validation:
+  every: 250

@@ -1,0 +1,22 @@
+# A LoRA for Qwen-Image in 4 bits, meant for a 48 GB card. It needs the bitsandbytes extra:
+#   orchestrator train jobs/qwen-image-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+model:
+  path: Qwen/Qwen-Image
+  method: lora
+  lora: {rank: 16, alpha: 16}
+  quantize: nf4
+data:
+  path: ./photos
+  resolution: 1024
+  caption_dropout: 0.05
+train:
+  steps: 1500
+  batch_size: 4
+  micro_batch_size: 1
+  learning_rate: 1.0e-4
+  lr_schedule: cosine
+  warmup_steps: 50
+  gradient_checkpointing: true
+  snapshot_every: 250
+validation:
+  every: 250

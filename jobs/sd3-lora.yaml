@@ -1,0 +1,21 @@
+# A LoRA for Stable Diffusion 3.5 Medium. The model is gated, so set HF_TOKEN:
+#   orchestrator train jobs/sd3-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+model:
+  path: stabilityai/stable-diffusion-3.5-medium
+  method: lora
+  lora: {rank: 16, alpha: 16}
+data:
+  path: ./photos
+  resolution: 1024
+  caption_dropout: 0.05
+train:
+  steps: 1500
+  batch_size: 4
+  micro_batch_size: 1
+  learning_rate: 1.0e-4
+  lr_schedule: cosine
+  warmup_steps: 50
+  gradient_checkpointing: true
+  snapshot_every: 250
+validation:
+  every: 250

@@ -1,0 +1,82 @@
+"""Unconditional DDPM: a UNet2DModel that denoises pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.errors import JobError
+from orchestrator.models.family import Family
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
+
+class Ddpm(Family):
+    title = "DDPM"
+    pipelines = ("DDPMPipeline", "DDIMPipeline", "UNet2DModel")
+    denoiser_folder = "unet"
+    text_parts = ()
+    flow = draws_latents = False
+    kohya_prefix = "lora_unet_"
+    max_aspect = 1  # its pipeline draws one size only
+    halves_frozen_weights = False  # its pipeline draws in the weights' precision, and NumPy has no bf16
+
+    def read_configs(self) -> None:
+        # The first checkpoints keep every file at the top; later ones have a folder for each part.
+        files, nested = self.files, self.files.config("unet/config.json")
+        self.weights_folder = "unet" if nested else ""
+        self.denoiser_config = config = nested or self.parts.config("")
+        self.scheduler_config = files.config("scheduler/" * bool(nested) + "scheduler_config.json") or {}
+        self.channels, self.reduction = config.get("in_channels", 3), 1
+        if self.channels not in (1, 3) or config.get("out_channels", 3) != self.channels:
+            raise JobError(f"The model {files} must have 1 or 3 channels in, and as many out. Choose another model.")
+        if config.get("num_class_embeds") or config.get("class_embed_type"):
+            raise JobError(f"The model {files} is class-conditional. Choose an unconditional DDPM.")
+        size = config.get("sample_size") or 64
+        self.resolution = size if isinstance(size, int) else min(size)
+        self.patch = 2 ** (len(config.get("block_out_channels", range(4))) - 1)
+
+    @property
+    def encoders(self) -> tuple[str, ...]:
+        return ()
+
+    def pipeline_class(self) -> Any:
+        from diffusers import DDPMPipeline
+
+        return DDPMPipeline
+
+    def denoiser_class(self) -> Any:
+        from diffusers import UNet2DModel
+
+        return UNet2DModel
+
+    def has_weights(self) -> bool:
+        return not self.files.lacks_weights(self.weights_folder)
+
+    def load_weights(self, part: str, precision: dtype) -> Any:
+        return self.files.load(self.denoiser_class(), self.weights_folder, dtype=precision)
+
+    def latents(self, encoded: Tensor, noise: Tensor | None) -> Tensor:
+        if self.channels == 3:
+            return encoded
+        red, green, blue = encoded.split(1, dim=1)
+        return 0.299 * red + 0.587 * green + 0.114 * blue
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        prediction: Tensor = denoiser(noisy, timesteps, return_dict=False)[0]
+        return prediction
+
+    def pipeline(self, modules: Mapping[str, Any], cls: Any = None) -> Any:
+        from diffusers import DDPMScheduler
+
+        return self.pipeline_class()(unet=modules["unet"], scheduler=DDPMScheduler.from_config(self.scheduler_config))
+
+    def generate(self, pipeline: Any, prompts: Sequence[str], side: int, guidance: float, **options: Any) -> list[Any]:
+        from diffusers import DDIMPipeline
+
+        # DDIM gets a fair picture from a few dozen steps, where DDPM's own sampler wants hundreds.
+        fast = DDIMPipeline(unet=pipeline.unet, scheduler=pipeline.scheduler)
+        fast.set_progress_bar_config(disable=True)
+        pipeline.unet.register_to_config(sample_size=side)
+        return list(fast(len(prompts), use_clipped_model_output=True, output_type="pil", **options).images)

@@ -1,0 +1,53 @@
+"""FLUX.1: a flow transformer on packed latents, with T5 and CLIP's pooled output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.models import tensors
+from orchestrator.models.families.sd3 import JOINT_ATTENTION
+from orchestrator.models.family import Family
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Flux(Family):
+    title = "FLUX.1"
+    pipelines = ("FluxPipeline",)
+    clip_parts = ("text_encoder",)
+    text_parts = ("text_encoder", "text_encoder_2")
+    lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
+    kohya_prefix = "lora_transformer_"
+    guidance = 3.5
+
+    def read_configs(self) -> None:
+        super().read_configs()
+        self.text_values = self.caption_tokens * self.denoiser_config.get("joint_attention_dim", 4096)
+
+    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
+        t5 = self.padded_tokens("text_encoder_2", captions, self.caption_tokens)["input_ids"]
+        return super().tokenize(captions) | {"tokens.t5": t5}
+
+    def encode_captions(
+        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        return {"text": encoders["text_encoder_2"](tokens["tokens.t5"])[0]} | self.with_clips(encoders, tokens)
+
+    def with_clips(self, clips: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"pooled": clips["text_encoder"](inputs["tokens.text_encoder"]).pooler_output}
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        distilled = self.denoiser_config.get("guidance_embeds")
+        tokens = denoiser(
+            hidden_states=tensors.packed(noisy),
+            timestep=timesteps,
+            guidance=tensors.constants([self.embedded_guidance], noisy)[:, 0] if distilled else None,
+            pooled_projections=inputs["pooled"],
+            encoder_hidden_states=inputs["text"],
+            txt_ids=noisy.new_zeros(inputs["text"].shape[1], 3),
+            img_ids=tensors.positions((1, noisy.shape[2] // 2, noisy.shape[3] // 2), noisy),
+            return_dict=False,
+        )[0]
+        return tensors.unpacked(tokens, noisy)

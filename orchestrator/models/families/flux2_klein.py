@@ -1,0 +1,69 @@
+"""FLUX.2 klein: a flow transformer on patched, batch-normalised latents, with three layers of Qwen3."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.models import tensors
+from orchestrator.models.family import ATTENTION, Family
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SAMPLING_STEPS = 50  # its shift depends on them; this is the pipeline's default
+
+
+class Flux2Klein(Family):
+    title = "FLUX.2 klein"
+    pipelines = ("Flux2KleinPipeline",)
+    patch, draws_latents = 1, False
+    lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
+    kohya_prefix = "lora_transformer_"
+    guidance = 4.0
+
+    def read_configs(self) -> None:
+        super().read_configs()
+        self.text_values = self.caption_tokens * self.denoiser_config.get("joint_attention_dim", 7680)
+
+    def vae_shape(self, config: Mapping[str, Any]) -> tuple[int, int]:
+        channels, reduction = super().vae_shape(config)
+        return 4 * channels, 2 * reduction
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
+        import torch
+
+        patches = torch.nn.functional.pixel_unshuffle(vae.encode(pixels.to(vae.dtype)).latent_dist.mean.float(), 2)
+        spread = (vae.bn.running_var.float() + vae.config.batch_norm_eps).sqrt()
+        latents: Tensor = (patches - vae.bn.running_mean[:, None, None]) / spread[:, None, None]
+        return latents.to(vae.dtype)
+
+    def templated(self, caption: str) -> str:
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        return str(
+            self.tokenizer("text_encoder").apply_chat_template([{"role": "user", "content": caption}], **options)
+        )
+
+    def encode_captions(
+        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        layers = self.call_default("text_encoder_out_layers")
+        return {"text": self.pipeline(encoders).encode_prompt(list(captions), text_encoder_out_layers=layers)[0]}
+
+    def dynamic_shift(self, height: int, width: int) -> float:
+        from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
+
+        return float(compute_empirical_mu(height * width, _SAMPLING_STEPS))
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        (count, _, height, width), text = noisy.shape, inputs["text"]
+        tokens: Tensor = denoiser(
+            hidden_states=noisy.flatten(2).transpose(1, 2),
+            timestep=timesteps,
+            guidance=None,
+            encoder_hidden_states=text,
+            txt_ids=tensors.positions((1, 1, 1, text.shape[1]), noisy).expand(count, -1, -1),
+            img_ids=tensors.positions((1, height, width, 1), noisy).expand(count, -1, -1),
+            return_dict=False,
+        )[0]
+        return tokens.transpose(1, 2).reshape(noisy.shape)

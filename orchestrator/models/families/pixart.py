@@ -1,0 +1,79 @@
+"""PixArt-α and PixArt-Σ: a transformer that predicts noise, with T5."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.models import tensors
+from orchestrator.models.family import Family
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+class PixArt(Family):
+    title = "PixArt"
+    pipelines = ("PixArtAlphaPipeline", "PixArtSigmaPipeline")
+    flow = False
+    control_kind = "latents"
+
+    def read_configs(self) -> None:
+        super().read_configs()
+        config, alpha = self.denoiser_config, self.parts.index["_class_name"] == self.pipelines[0]
+        self.patch, self.caption_tokens = config.get("patch_size", 2), 120 if alpha else 300
+        self.resolution = config.get("sample_size", 128) * self.reduction
+        self.text_values = self.caption_tokens * (config.get("caption_channels") or 4096)
+        self._reads_size = alpha and config.get("sample_size", 128) == 128
+        # The pipeline cleans captions where these are installed, and otherwise only lowers their case.
+        self._cleans = all(map(find_spec, ("bs4", "ftfy")))
+
+    def encoder_identity(self, name: str) -> str:
+        return super().encoder_identity(name) + f"+{self.caption_tokens}+{self._cleans}" * (name == "text_encoder")
+
+    def encode_captions(
+        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        text, mask, *_ = self.pipeline(encoders).encode_prompt(
+            list(captions), False, clean_caption=self._cleans, max_sequence_length=self.caption_tokens
+        )
+        return {"text": text * mask[..., None], "mask": mask.bool()}
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        height, width = (side * self.reduction for side in noisy.shape[2:])
+        sizes = {"resolution": (height, width), "aspect_ratio": (height / width,)}
+        added = {name: tensors.constants(one, noisy) if self._reads_size else None for name, one in sizes.items()}
+        prediction: Tensor = denoiser(
+            noisy,
+            encoder_hidden_states=inputs["text"],
+            encoder_attention_mask=inputs["mask"],
+            timestep=timesteps,
+            added_cond_kwargs=added,
+            return_dict=False,
+        )[0]
+        return prediction[:, : self.channels]  # the rest is a learned variance
+
+    def controlnet_class(self) -> Any:
+        from orchestrator.models.families.pixart_control import PixArtControlNet
+
+        return PixArtControlNet
+
+    def new_controlnet(self, denoiser: Any) -> nn.Module:
+        controlnet: nn.Module = self.controlnet_class().from_transformer(denoiser)
+        return controlnet
+
+    def controlled(self, denoiser: Any, controlnet: Any, control: Tensor) -> Callable[..., Any]:
+        return partial(controlnet, denoiser, control)
+
+    def pipeline(self, modules: Mapping[str, Any], cls: Any = None) -> Any:
+        pipeline = super().pipeline(modules, cls)
+        if "controlnet" not in modules:
+            return pipeline
+        from orchestrator.models.families.pixart_control import PixArtControlNetPipeline
+
+        return PixArtControlNetPipeline(pipeline, modules["controlnet"])
+
+    def sampling_options(self, prompts: int, guidance: float) -> dict[str, Any]:
+        return {"guidance_scale": guidance, "use_resolution_binning": False, "clean_caption": self._cleans}

@@ -1,0 +1,68 @@
+"""Qwen-Image: a flow transformer on a video VAE's packed latents, with Qwen2.5-VL."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.models import tensors
+from orchestrator.models.family import Family
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NEGATIVE = " "  # the pipeline guides only when it is given a negative prompt, and this is the customary one
+
+
+class QwenImage(Family):
+    title = "Qwen-Image"
+    pipelines = ("QwenImagePipeline",)
+    kohya_prefix = "lora_unet_"
+    guidance = 4.0
+    eager_reason = "Qwen-Image cuts each batch to its longest caption"
+
+    def read_configs(self) -> None:
+        super().read_configs()
+        self.text_values = self.caption_tokens * self.denoiser_config.get("joint_attention_dim", 3584)
+
+    def vae_shape(self, config: Mapping[str, Any]) -> tuple[int, int]:
+        return config.get("z_dim", 16), 2 ** len(config.get("temperal_downsample", range(3)))
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
+        import torch
+
+        posterior = vae.encode(pixels.to(vae.dtype)[:, :, None]).latent_dist
+        statistics = (vae.config.latents_mean, vae.config.latents_std)
+        centre, spread = (tensors.constants(one, pixels)[..., None, None] for one in statistics)
+        return torch.cat([(posterior.mean[:, :, 0] - centre) / spread, posterior.std[:, :, 0] / spread], 1).to(
+            vae.dtype
+        )
+
+    def templated(self, caption: str) -> str:
+        return f"{caption}<|im_end|>\n<|im_start|>assistant\n"  # the template's beginning is dropped
+
+    def encode_captions(
+        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        prompts = [caption or _NEGATIVE for caption in captions]
+        text, mask = self.pipeline(encoders).encode_prompt(prompts, max_sequence_length=self.caption_tokens)
+        rows = list(text) if mask is None else [one[kept.bool()] for one, kept in zip(text, mask, strict=True)]
+        return tensors.masked(rows, self.caption_tokens)
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        distilled, length = self.denoiser_config.get("guidance_embeds"), int(inputs["mask"].sum(1).max().clamp(min=1))
+        tokens = denoiser(
+            hidden_states=tensors.packed(noisy),
+            timestep=timesteps,
+            guidance=tensors.constants([self.embedded_guidance], noisy)[:, 0] if distilled else None,
+            encoder_hidden_states=inputs["text"][:, :length],
+            encoder_hidden_states_mask=inputs["mask"][:, :length],
+            img_shapes=[[(1, noisy.shape[2] // 2, noisy.shape[3] // 2)]] * len(noisy),
+            return_dict=False,
+        )[0]
+        return tensors.unpacked(tokens, noisy)
+
+    def sampling_options(self, prompts: int, guidance: float) -> dict[str, Any]:
+        if self.denoiser_config.get("guidance_embeds"):
+            return {"guidance_scale": guidance, "true_cfg_scale": 1}
+        return {"true_cfg_scale": guidance, "negative_prompt": [_NEGATIVE] * prompts}

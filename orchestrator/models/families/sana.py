@@ -1,0 +1,65 @@
+"""Sana: a linear-attention flow transformer on a deep-compression autoencoder's latents, with Gemma 2."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.models.family import Family
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Sana(Family):
+    title = "Sana"
+    pipelines = ("SanaPipeline",)
+    caption_tokens, draws_latents = 300, False
+    survives_fp16 = False  # autocast lowers the sums of its linear attention, which then overflow
+    lora_targets = ("to_q", "to_k", "to_v")
+
+    def read_configs(self) -> None:
+        super().read_configs()
+        config = self.denoiser_config
+        self.patch, self.resolution = config.get("patch_size", 1), config.get("sample_size", 32) * self.reduction
+        self.text_values = self.caption_tokens * config.get("caption_channels", 2304)
+
+    def vae_shape(self, config: Mapping[str, Any]) -> tuple[int, int]:
+        return config.get("latent_channels", 32), 2 ** (len(config["encoder_block_out_channels"]) - 1)
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
+        latents: Tensor = vae.encode(pixels.to(vae.dtype)).latent.float() * vae.config.scaling_factor
+        return latents.to(vae.dtype)
+
+    def encode_captions(
+        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """The pipeline puts an instruction before a prompt, and none before the unconditional input."""
+        import torch
+
+        pipeline, rows = self.pipeline(encoders), dict[int, Any]()
+        for instructed in {bool(caption) for caption in captions}:
+            slots = [slot for slot, caption in enumerate(captions) if bool(caption) == instructed]
+            instruction = self.call_default("complex_human_instruction") if instructed else None
+            texts, masks, *_ = pipeline.encode_prompt(
+                [captions[slot] for slot in slots], False, complex_human_instruction=instruction
+            )
+            rows |= dict(zip(slots, zip(texts, masks, strict=True), strict=True))
+        text, mask = (torch.stack([rows[slot][part] for slot in range(len(captions))]) for part in (0, 1))
+        return {"text": text * mask[..., None], "mask": mask.bool()}
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        prediction: Tensor = denoiser(
+            noisy,
+            encoder_hidden_states=inputs["text"],
+            encoder_attention_mask=inputs["mask"],
+            timestep=1000 * timesteps * self.denoiser_config.get("timestep_scale", 1),
+            return_dict=False,
+        )[0]
+        return prediction[:, : self.channels]
+
+    def generate(self, pipeline: Any, prompts: Sequence[str], side: int, guidance: float, **options: Any) -> list[Any]:
+        return super().generate(pipeline, prompts, max(32, side // 32 * 32), guidance, **options)
+
+    def sampling_options(self, prompts: int, guidance: float) -> dict[str, Any]:
+        return {"guidance_scale": guidance, "use_resolution_binning": False}

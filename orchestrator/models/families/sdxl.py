@@ -1,0 +1,68 @@
+"""SDXL: Stable Diffusion with two CLIPs, told each image's true size and crop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.errors import JobError
+from orchestrator.models import tensors
+from orchestrator.models.families.stable_diffusion import StableDiffusion
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Sdxl(StableDiffusion):
+    title = "SDXL"
+    pipelines = ("StableDiffusionXLPipeline",)
+    text_parts = clip_parts = ("text_encoder", "text_encoder_2")
+    reads_frames = True
+    guidance = 5.0
+
+    def read_configs(self) -> None:
+        super().read_configs()
+        if self.text_parts != self.clip_parts:
+            raise JobError(f"The model {self.parts} lacks a text encoder, as the refiner does. Choose a base model.")
+        if "EDM" in self.scheduler_config.get("_class_name", ""):
+            raise JobError(f"The model {self.parts} was trained with EDM's objective, which is not supported.")
+
+    def encoder_identity(self, name: str) -> str:
+        zeros = name == "text_encoder" and self.parts.index.get("force_zeros_for_empty_prompt", True)
+        return super().encoder_identity(name) + "+zeros" * zeros
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
+        import torch
+
+        if not (vae.config.get("latents_mean") and vae.config.get("latents_std")):
+            return super().encode_images(vae, pixels)
+        posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
+        centre, spread = (tensors.constants(vae.config[name], pixels)[..., None, None] for name in _STATISTICS)
+        scale = vae.config.scaling_factor / spread
+        return torch.cat([(posterior.mean - centre) * scale, posterior.std * scale], 1).to(vae.dtype)
+
+    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
+        import torch
+
+        zeros = self.parts.index.get("force_zeros_for_empty_prompt", True)
+        return super().tokenize(captions) | {"tokens.kept": torch.tensor([bool(one) or not zeros for one in captions])}
+
+    def with_clips(self, clips: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        import torch
+
+        outputs = [clips[part](inputs[f"tokens.{part}"], output_hidden_states=True) for part in self.clip_parts]
+        text, kept = torch.cat([one.hidden_states[-2] for one in outputs], dim=-1), inputs["tokens.kept"]
+        return {"text": text * kept[:, None, None], "pooled": outputs[-1].text_embeds * kept[:, None]}
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        import torch
+
+        target = tensors.constants([side * self.reduction for side in noisy.shape[2:]], noisy)
+        added = {"text_embeds": inputs["pooled"], "time_ids": torch.cat([inputs["frames"].float(), target], dim=1)}
+        prediction: Tensor = denoiser(
+            noisy, timesteps, encoder_hidden_states=inputs["text"], added_cond_kwargs=added, return_dict=False
+        )[0]
+        return prediction
+
+
+_STATISTICS = ("latents_mean", "latents_std")

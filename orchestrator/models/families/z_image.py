@@ -1,0 +1,44 @@
+"""Z-Image: a flow transformer that counts time and velocity the other way round, with Qwen3."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.models import tensors
+from orchestrator.models.family import Family
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class ZImage(Family):
+    title = "Z-Image"
+    pipelines = ("ZImagePipeline",)
+    draws_latents = False
+    guidance = 4.0
+    eager_reason = "Z-Image takes each caption at its own length"
+
+    def read_configs(self) -> None:
+        super().read_configs()
+        self.text_values = self.caption_tokens * self.denoiser_config.get("cap_feat_dim", 2560)
+
+    def templated(self, caption: str) -> str:
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": True}
+        return str(
+            self.tokenizer("text_encoder").apply_chat_template([{"role": "user", "content": caption}], **options)
+        )
+
+    def encode_captions(
+        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        texts, _ = self.pipeline(encoders).encode_prompt(list(captions), do_classifier_free_guidance=False)
+        return tensors.masked(texts, self.caption_tokens)
+
+    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        import torch
+
+        lengths = inputs["mask"].sum(1).clamp(min=1).tolist()  # a padding slot has no caption at all
+        captions = [text[:length] for text, length in zip(inputs["text"], lengths, strict=True)]
+        outputs = denoiser(list(noisy[:, :, None]), 1 - timesteps, captions, return_dict=False)[0]
+        return -torch.stack(outputs)[:, :, 0]

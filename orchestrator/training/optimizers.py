@@ -1,0 +1,55 @@
+"""The optimisers, each from its own library, and the running average of the weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.job import Train
+
+
+def optimizer_of(train: Train, parameters: Sequence[Tensor]) -> Any:
+    rate, decay = train.learning_rate, train.weight_decay
+    if train.optimizer == "adamw":
+        return torch.optim.AdamW(parameters, rate, train.betas, train.epsilon, decay, fused=True)
+    if train.optimizer == "adamw8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(parameters, rate, train.betas, train.epsilon, decay)
+    if train.optimizer == "adafactor":
+        from transformers.optimization import Adafactor
+
+        return Adafactor(parameters, rate, weight_decay=decay, scale_parameter=False, relative_step=False)
+    from prodigyopt import Prodigy
+
+    careful = {"use_bias_correction": True, "safeguard_warmup": True}  # as its authors advise for diffusion models
+    return Prodigy(parameters, rate, train.betas, eps=train.epsilon, weight_decay=decay, **careful)
+
+
+class Average:
+    """An exponential moving average. Its decay rises from 0.18 at the first step, so it soon forgets the start."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
+        self._live, self._decay = [one.detach() for one in parameters.values()], decay
+        self.weights = {name: one.detach().clone() for name, one in parameters.items()}
+
+    def update(self, step: int) -> None:
+        decay = min(self._decay, (1 + step) / (10 + step))
+        torch._foreach_lerp_(list(self.weights.values()), self._live, 1 - decay)
+
+    @contextmanager
+    def in_place_of_the_weights(self) -> Iterator[None]:
+        """Values are swapped, and not tensors, because CUDA graphs hold the weights' addresses."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for live, average in zip(self._live, self.weights.values(), strict=True):
+            held = live.clone()
+            live.copy_(average)
+            average.copy_(held)
