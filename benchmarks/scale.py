@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import orchestrator
-from benchmarks import datasets_on_disk, models
+from benchmarks import datasets_on_disk
 from benchmarks.harness import Figure, apart
 
 PER_SHARD = 10_000
@@ -48,6 +48,8 @@ def _seconds_to_first_step(model: Path, data: Path, output: Path) -> float:
 
 
 def run(scratch: Path) -> Iterator[Figure]:
+    from benchmarks import models  # here, so that the measured processes hold no torch, as the real ones do not
+
     model = apart(models.ddpm, scratch / "model")
     items = datasets_on_disk.photographs(100, [(32, 32)]) * (PER_SHARD // 100)
     for name in ("parquet", "tars"):

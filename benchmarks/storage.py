@@ -1,5 +1,6 @@
 """The feed alone, with one actor cutting 3-megapixel JPEGs to 512 px: local files against S3 with 50 ms a request."""
 
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +17,7 @@ from orchestrator.stream.plan import Plan
 from orchestrator.telemetry.chatter import Chatter
 
 IMAGES = 768
+PAIRS = 3  # taken in turn, because a shared host's speed drifts by more than the margin
 
 
 def _rate(plan: Plan) -> float:
@@ -38,12 +40,13 @@ def run(scratch: Path) -> Iterator[Figure]:
     with s3.server() as server, Chatter().capturing(), embedded():
         for name in ("folder", "parquet", "tars"):
             path = datasets_on_disk.WRITERS[name](scratch / name, items, 8)
-            remote, local = server.upload(path, name), _rate(plan_of(str(path)))
-            server.control(delay=0.05)
-            plan = plan_of(remote)
-            distant, sent = _rate(plan), server.control()["bytes"]
-            figures.append(Figure(f"{name}, local", local, "images/s"))
-            figures.append(Figure(f"{name}, S3 over local", distant / local, "x", at_least=0.9))
+            plan, pairs = plan_of(server.upload(path, name)), []
+            for _ in range(PAIRS):
+                server.control(delay=0.05)
+                pairs.append((_rate(plan_of(str(path))), _rate(plan)))
+            sent, ratio = server.control()["bytes"], statistics.median(distant / local for local, distant in pairs)
+            figures.append(Figure(f"{name}, local", statistics.median(local for local, _ in pairs), "images/s"))
+            figures.append(Figure(f"{name}, S3 over local, median of {PAIRS} pairs", ratio, "x", at_least=0.9))
             if name != "folder":
                 windows = len(Schedule(plan.settings, plan.listing.shards, lambda shards: []).windows(0))
                 stored = sum(file.stat().st_size for file in path.iterdir())

@@ -16,6 +16,11 @@ EPOCHS = 20
 STEPS_AN_EPOCH = 11  # a prime, so that epochs do not keep time with the arrival of parcels
 
 
+def _opening(lines: list[dict]) -> float:
+    openers = [line["seconds"] for before, line in pairwise(lines) if line["epoch"] != before["epoch"]]
+    return statistics.median(openers) / statistics.median(line["seconds"] for line in lines)
+
+
 def run(scratch: Path) -> Iterator[Figure]:
     cuda, cpus = torch.cuda.is_available(), os.cpu_count() or 1
     model = apart(models.stable_diffusion, scratch / "model", "sd15" if cuda else "small")
@@ -46,8 +51,16 @@ def run(scratch: Path) -> Iterator[Figure]:
         yield Figure(f"{case}, (b) time waiting for data", 100 * waited, "%", at_most=2 if cuda else None)
         if cuda:
             yield Figure(f"{case}, (b) micro-batches replayed as graphs", 100 * product.summary["graphed_share"], "%")
-        openers = [line["seconds"] for before, line in pairwise(lines) if line["epoch"] != before["epoch"]]
-        ratio = statistics.median(openers) / statistics.median(line["seconds"] for line in lines)
-        yield Figure(f"{case}, median step after an epoch's end over the median step", ratio, "x", at_most=1.1)
+        yield Figure(
+            f"{case}, median step after an epoch's end over the median step", _opening(lines), "x", at_most=1.1
+        )
+        if not cuda:  # there the decoder takes the trainer's cores, and the median of 19 steps swings by 15%
+            small = datasets_on_disk.photographs(STEPS_AN_EPOCH * batch, [(400, 300)])
+            places = {
+                "data.path": str(datasets_on_disk.folder(scratch / "small", small)),
+                "output": str(scratch / "light"),
+            }
+            ratio = _opening(orchestrator.train(job.replace(places), quiet=True).metrics[3:])
+            yield Figure(f"{case}, the same from 400 × 300 JPEGs", ratio, "x", at_most=1.1)
         unexplained = product.summary["seconds"]["other"] / product.summary["wall_seconds"]
         yield Figure(f"{case}, (b) wall time unexplained", 100 * unexplained, "%", at_most=5)
