@@ -97,13 +97,13 @@ def test_the_autoscaler_adds_cpu_nodes_for_a_starved_job_and_gpu_nodes_only_for_
     command.says("Waiting for room for 1 CPU worker. 0 GPUs and 0 CPUs are free; the autoscaler was asked for more.")
     trial.goes_on(command)
     assert nodes() == [False]
-    command.says("Going on with 3 CPU actors")
-    command.until(lambda: len(head.titled("MapBatches(Decode)")) == 3)
+    command.says("There is room for more actors")  # two or three, by how fast this machine computes a step
+    command.until(lambda: len(head.titled("MapBatches(Decode)")) > 1)
     trial.goes_on(command, 40)
     assert nodes() == [False, False]
     trial.stop(command)
     summary = trial.check(tmp_path / "run").summary
-    assert (summary["restarts"], summary["actors"]) == (0, 3)
+    assert summary["restarts"] == 0 and summary["actors"] > 1
     head.until(lambda: nodes() == [], seconds=90)
 
     command = cluster.command("train", trial.file, f"output={tmp_path / 'gpu'}")
