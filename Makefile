@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A command to put before everything that starts Ray, such as one that gives it a network of its own.
 ISOLATE ?=
 
-.PHONY: setup demo test test-faults lint bench docs
+.PHONY: setup demo test test-workflows test-faults lint bench docs
 
 setup: $(VENV)/.installed
 
@@ -21,6 +21,9 @@ demo: setup
 
 test: setup
 	$(ISOLATE) $(BIN)/pytest -q
+
+test-workflows: setup
+	$(ISOLATE) $(BIN)/pytest -q tests/workflows
 
 test-faults: setup
 	$(ISOLATE) $(BIN)/pytest -q tests/faults

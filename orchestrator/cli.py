@@ -84,6 +84,40 @@ def cache(
 
 
 @app.command()
+def tune(
+    job: Annotated[Path, typer.Argument(help="A YAML job file.")],
+    overrides: Overrides = None,
+    seconds: Annotated[float, typer.Option(help="How long to time the stages for.")] = 15,
+    gpu_price: Annotated[float | None, typer.Option(help="Of a GPU for an hour, to forecast the cost.")] = None,
+    cpu_price: Annotated[float | None, typer.Option(help="Of a CPU for an hour.")] = None,
+    link_gbps: Annotated[float | None, typer.Option(help="Gbit/s between GPUs. Default: measured, or 100.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
+) -> None:
+    """Measure a job's stages, recommend the CPU:GPU ratio, and forecast its time on 1 to 64 GPUs."""
+    from orchestrator.job import Job
+
+    settings = Job.load(job, overrides or ())
+
+    from orchestrator.run import probe
+
+    tuning = probe.tune(
+        settings, seconds=seconds, gpu_price=gpu_price, cpu_price=cpu_price, link_gbps=link_gbps, quiet=as_json
+    )
+    print(json.dumps(tuning.to_dict()) if as_json else f"\n{tuning}")
+
+
+@app.command()
+def report(
+    run: Annotated[str, typer.Argument(help="A run folder.")],
+    to: Annotated[Path | None, typer.Option(help="Another file. Default: report.html in the run folder.")] = None,
+) -> None:
+    """Write a run's report, also while it trains."""
+    from orchestrator.run import Run
+
+    print(printable(Run(run).report(to)))
+
+
+@app.command()
 def sample(
     run: Annotated[str, typer.Argument(help="A run folder.")],
     to: Annotated[Path, typer.Option(help="The folder for the pictures.")],

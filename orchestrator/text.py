@@ -15,7 +15,7 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udf
 _USER_INFO = re.compile(r"(\b[a-z][a-z0-9+]*://)(?:[^/\s]+|[^/\s:]+:(?!\d+/)[^\s@]+)@", re.IGNORECASE)
 _QUERY = re.compile(r"(://[^\s?]*\?)([^\s'\"]*[^\s'\".,:;)])")
 _HARMLESS = ("endpoint_override", "region", "scheme", "anonymous")
-_SECRETS = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRETS = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "WANDB_API_KEY", "MLFLOW_TRACKING_TOKEN")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 # Bytes beside a stray one, or the É” of “CAFÉ”, can pass for UTF-8 by chance, so runs are judged whole.

@@ -8,6 +8,7 @@ from tests import helpers
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.pop("RAY_ADDRESS", None)
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -31,6 +32,12 @@ def sd(tmp_path_factory):
 def photos(tmp_path_factory):
     """Twenty-three captioned pictures in three shapes. Tests that change files make their own."""
     return helpers.write_folder(tmp_path_factory.mktemp("photos"), 23)
+
+
+@pytest.fixture
+def job_file(ddpm, photos, tmp_path):
+    content = f"model: {{path: {ddpm}}}\ndata: {{path: {photos}}}\ntrain: {{steps: 3, micro_batch_size: 4}}\n"
+    return helpers.write(tmp_path / "elsewhere/fox.yaml", content)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
@@ -97,7 +98,8 @@ def train_here(job, listener=None, team=None):
     from orchestrator.stream.cache.client import Cache
     from orchestrator.stream.cache.keeper import Keeper
     from orchestrator.stream.local import local_stream
-    from orchestrator.telemetry.summary import summarise
+    from orchestrator.telemetry.diagnosis import Setting
+    from orchestrator.telemetry.summary import Account, summarise
     from orchestrator.training.team import Team
     from orchestrator.training.worker import work
 
@@ -115,8 +117,11 @@ def train_here(job, listener=None, team=None):
         try:
             work(assignment, local_stream(plan, assignment.cursor, team.rank, team.size, cache), cache, team, listener)
         finally:
-            for tally in listener.of("tally"):
-                folder.write_summary(summarise(tally, assignment.job, Shape(1, 0, 1, 1), 0, 0))
+            account, setting = Account(), Setting(assignment.job, Shape(team.size, team.device.type == "cuda", 1, 1))
+            for timings in listener.of("usage"):
+                account.add(*timings)
+            for tally in listener.of("tally")[-1:]:
+                folder.write_summary(summarise(tally, account, setting, account.whole.wall))
     team.gather("written")
     for fault in listener.of("fault"):
         raise fault
@@ -136,8 +141,8 @@ def weights_of(run):
 def starting_weights(run):
     import torch
 
+    from orchestrator.chance import seed_for
     from orchestrator.models import catalog, trainee
-    from orchestrator.schedule.chance import seed_for
 
     job = run.job
     denoiser = trainee.load(catalog.identify(job.model), job.model, torch.float32, seed_for(job.train.seed, "weights"))
@@ -166,6 +171,14 @@ def command(*arguments, python=sys.executable, **options):
     return subprocess.run(
         [python, "-m", "orchestrator", *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
     )
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
 
 
 def command_here(*arguments):

@@ -78,9 +78,9 @@ def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_pat
             assert got.batch.arrays["image"].dtype == "uint8" and not got.batch.arrays["image"].flags.owndata
             assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
     time.sleep(2)
-    admitted = ray.get(outlet.helpers.desk.admit.remote(0, 0))
+    admitted = ray.get(outlet.helpers.desk.admit.remote(0, 0))[0]
     time.sleep(1)
-    assert admitted == ray.get(outlet.helpers.desk.admit.remote(0, 0)) < 200 + 10
+    assert admitted == ray.get(outlet.helpers.desk.admit.remote(0, 0))[0] < 200 + 10
     outlet.close()
 
 

@@ -13,7 +13,7 @@ from orchestrator import JobError
 from orchestrator.schedule import Bucket, Buckets, Cursor, Schedule, Settings, windows
 from orchestrator.schedule.buckets import MERGE_KEEPS, merge_sparse
 from orchestrator.sources.base import Picture, Sample, Shard
-from orchestrator.stream.turns import MAX_PARCEL_IMAGES, dealt, rounds
+from orchestrator.stream.turns import MAX_PARCEL_IMAGES, Pace, dealt, rounds, weight_of
 
 SIZES = [(100, 100), (160, 90), (90, 160), (120, 90), (4000, 10), (3, 3), (101, 99)]
 
@@ -116,7 +116,7 @@ def test_any_number_of_workers_trains_the_same_micro_batches(world):
     expected = {(0, place): batch for place, batch in enumerate(schedule.holdout)}
     expected |= {(s.number, place): batch for s in schedule.steps() for place, batch in enumerate(s.micro_batches)}
     for workers in range(1, world.settings.micro_batches + 1):
-        sent = list(rounds(dealt(world.schedule(), Cursor(), workers)))
+        sent = list(rounds(dealt(world.schedule(), Cursor(), workers), lambda: Pace(3), weight_of))
         assert all(len(parcels) == workers for parcels in sent)
         by_rank = [[turn for parcels in sent for turn in parcels[rank]] for rank in range(workers)]
         got = [
@@ -181,11 +181,15 @@ def test_data_sets_are_spread_over_the_epoch():
     assert {later - earlier for earlier, later in zip(places, places[1:])} <= {9, 10, 11}  # noqa: B905, RUF007
 
 
-def test_parcels_grow_slowly_and_stay_bounded():
-    world = world_of([(0, 1, [SIZES[0]] * 64)], steps=4000, micro_batch_size=8, resolutions=(8,))
-    lengths = [len(parcels[0]) for parcels in rounds(dealt(world.schedule(), Cursor(), 1))]
-    assert lengths[:30] == [1] * 30
-    assert max(lengths) == MAX_PARCEL_IMAGES // 8
+def test_parcels_follow_the_pace_and_stay_bounded():
+    def longest(pace, side):
+        world = world_of([(0, 1, [(side, side)] * 64)], steps=200, micro_batch_size=8, resolutions=(side,))
+        return max(
+            len(parcels[0]) for parcels in rounds(dealt(world.schedule(), Cursor(), 1, False), lambda: pace, weight_of)
+        )
+
+    assert [longest(Pace(turns), 8) for turns in (1, 5, 10**6)] == [1, 5, MAX_PARCEL_IMAGES // 8]
+    assert [longest(Pace(10**6, warm), 1024) for warm in (False, True)] == [2, 16]  # 24 MB of pixels a turn
 
 
 def test_data_with_nothing_usable_is_refused_with_a_reason():

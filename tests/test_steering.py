@@ -1,14 +1,18 @@
 """When a run grows, shrinks and restarts, decided without Ray."""
 
+import itertools
+import math
+import random
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.cluster.appetite import Appetite, Load
 from orchestrator.cluster.capacity import Nodes, Seat, Survey
 from orchestrator.cluster.sizing import fit, judge
-from orchestrator.cluster.steering import Appetite, Steering
+from orchestrator.cluster.steering import Steering
 from orchestrator.job import Resources
 from orchestrator.run.failures import Cause, Failures
 
@@ -22,7 +26,8 @@ class Running:
         self.nodes, self.scaled, self.leaving, self.now, self.seats = nodes, scaled, set(), 0, []
         self.request = judge(Resources(**wanted), 8, self.survey().capacity())
         shape = fit(self.request, self.survey().capacity())
-        self.steering = Steering(self.request, shape, Appetite(), outage_seconds=120)
+        self.appetite = Appetite()
+        self.steering = Steering(self.request, shape, self.appetite, outage_seconds=120)
         self.steering.worth_growing = True
         self.steering.workers = {rank: self.place(shape.cpus_each, shape.gpus_each) for rank in range(shape.workers)}
         self.open(shape)
@@ -43,6 +48,24 @@ class Running:
         self.seats = list(self.steering.workers.values())
         self.steering.opened(shape)
         self.steering.actors = {str(number): self.place(shape.cpus_each_actor) for number in range(shape.actors)}
+        for number in range(shape.sizes[1]):
+            self.steering.actors[f"encoder {number}"] = self.place(0, shape.encoders.gpus)
+
+    def train(self, seconds, noise=0.0, most=math.inf, **needs):
+        """`needs` are the actors that workers who never wait would keep busy. Returns the pools' size each second."""
+        sizes, chance = [], random.Random(0)
+        for _ in range(seconds):
+            decoders, encoders = self.steering.shape.sizes
+            now = {stage: need * chance.uniform(1 - noise, 1 + noise) for stage, need in needs.items()}
+            rooms = {"decode": decoders, "pool": encoders, "fetch": 3 * decoders}
+            rate = min(1, most, *(rooms[stage] / need for stage, need in now.items()))
+            spent = {stage: need * rate for stage, need in now.items()}
+            spent |= {"fetch": 3 * decoders} if rate == most else {}  # reads queue up behind one link
+            self.steering.stepped(Load(5, 100 * rate, 1, 1 - rate, spent))
+            if move := self.move(1):
+                self.open(move.shape)
+            sizes.append(self.steering.shape.sizes)
+        return sizes
 
     def move(self, within):
         for _ in range(within):
@@ -96,20 +119,63 @@ def test_actors_whose_cpus_another_job_took_are_rebuilt_smaller_within_about_a_m
     assert run.move(1).shape.actors == 3
 
 
-def test_a_starved_job_asks_for_cpus_until_more_stop_helping():
+def changes(sizes, pool=0):
+    return [size for size, _ in itertools.groupby(one[pool] for one in sizes)]
+
+
+def test_a_starved_job_asks_for_cpus_and_gives_them_back_if_they_do_not_help():
     run = Running({"a": GPU}, scaled=[GPU, Nodes(50, 4, 0)])
-
-    def train(rate, waiting):
-        for _ in range(25):
-            run.steering.stepped(rate, 1, waiting)
-        return run.move(1) or len(run.steering.wanted)
-
-    assert train(100, 0.01) == 0
-    assert train(50, 0.5) == 3
+    run.train(25, decode=2.6)
+    assert run.steering.wanted == []
+    run.train(25, most=0.5, decode=1)
+    assert len(run.steering.wanted) == 4
     run.nodes["b"] = CPU
-    run.open(run.move(15).shape)
-    assert run.steering.shape.actors == 7
-    assert train(51, 0.49) == 0  # so the disk is at fault
+    assert changes(run.train(300, most=0.5, decode=1)) == [3, 7, 3]  # so the link to storage is at fault
+    assert not run.steering.wanted
+
+
+@settings(max_examples=25)
+@given(st.floats(0.05, 28), st.sampled_from([0, 0.15]), st.booleans())
+def test_auto_settles_within_a_minute_on_hardly_more_than_is_needed_and_stays(need, noise, on_gpu):
+    run = Running({"a": Nodes(1, 40, int(on_gpu))})
+    sizes = run.train(600, noise, decode=need)
+    settled, fewest = sizes[-1][0], math.ceil(need * (1 + noise / 2))
+    assert need * 0.98 <= settled <= max(fewest + 1, 1.25 * fewest)
+    assert len(changes(sizes)) <= 4 and (noise or changes(sizes[60:]) == [settled])
+
+
+def test_a_warm_cache_gives_the_cpus_and_the_encoders_gpus_back():
+    run = Running({"a": Nodes(1, 32, 8)}, workers=2, encoders={"actors": [1, 6]})
+    assert run.train(60, decode=19, pool=3.5)[-1] == (21, 4)
+    assert run.train(40, decode=0.2, pool=0.01)[-1] == (1, 1)
+    assert run.train(60, decode=5, pool=20)[-1][1] == 6
+
+
+def test_ranges_and_numbers_bound_the_pools():
+    ranged, fixed = (Running({"a": Nodes(1, 32, 2)}, cpus_per_worker=one) for one in ((2, 10), 3))
+    assert changes(ranged.train(60, decode=40) + ranged.train(60, decode=0.1)) == [16, 20, 4]
+    assert changes(fixed.train(60, decode=40) + fixed.train(60, decode=0.1)) == [6]
+
+
+def test_the_pools_follow_a_change_in_the_workers():
+    run = Running({"a": Nodes(1, 64, 2)}, workers=(1, 8))
+    assert run.train(60, decode=5.4)[-1] == (6, 0)
+    run.nodes["b"] = Nodes(1, 64, 4)
+    assert run.move(15).kind == "restart"
+    assert str(fit(run.request, run.survey().capacity(run.seats), run.appetite.hunger)).endswith("by 18 CPU actors")
+
+
+def test_a_need_that_comes_and_goes_is_followed_down_more_slowly_each_time():
+    run = Running({"a": Nodes(1, 32, 1)})
+    sizes = [size for _ in range(20) for need in (10, 1) for size in run.train(30, decode=need)]
+    assert changes(sizes[400:]) == [11]
+
+
+def test_a_wait_that_idle_actors_do_not_cause_adds_none():
+    run = Running({"a": Nodes(1, 32, 1)})
+    for _ in range(60):
+        run.steering.stepped(Load(5, 50, 1, 0.5, {"decode": 2}))
+        assert run.move(1) is None
 
 
 @given(
@@ -135,7 +201,6 @@ def test_the_failure_budget():
 
 def test_workers_give_up_a_gpu_when_the_encoders_node_is_lost():
     run = Running(dict.fromkeys("abcd", GPU), workers=(1, 3), encoders={"actors": 1})
-    run.steering.actors["encoder"] = run.place(0, 1)
     del run.nodes["d"]
     assert run.move(1).kind == "restart"
     assert fit(run.request, run.survey().capacity(run.seats)).workers == 2

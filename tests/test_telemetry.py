@@ -1,15 +1,8 @@
 import io
 import itertools
 
-import pytest
-
-from orchestrator import Job
-from orchestrator.cluster.sizing import Shape
 from orchestrator.telemetry import clock
 from orchestrator.telemetry.progress import Console, Progress
-from orchestrator.telemetry.summary import Tally, summarise
-
-JOB = Job(model={"path": "m"}, data={"path": "d"})
 
 
 class Terminal(io.StringIO):
@@ -20,11 +13,12 @@ class Terminal(io.StringIO):
 def test_phases_leave_no_gaps(monkeypatch):
     monkeypatch.setattr(clock.time, "perf_counter", itertools.count().__next__)
     timer = clock.Clock(cuda=False, phase="data_wait")
+    timer.note({"awaited": 0.75})
     timer.switch("compute")
     with timer.during("sync"):
         pass
     first = timer.lap().seconds()
-    assert (first["data_wait"], first["compute"], first["sync"]) == (1, 2, 1)
+    assert (first["data_wait"], first["copy"], first["compute"], first["sync"]) == (0.75, 0.25, 2, 1)
     assert timer.lap().seconds()["compute"] == 1
 
 
@@ -54,19 +48,3 @@ def test_a_terminal_gets_one_line_that_messages_do_not_break():
     shown = [line.rpartition("\r\x1b[K")[2] for line in stream.getvalue().split("\n")]
     assert shown[0] == "Skipped \\x1b[2J\\nbad.png"
     assert shown[1].startswith("step 2/100") and shown[2:] == [""]
-
-
-@pytest.mark.parametrize(
-    ("seconds", "gpus", "bottleneck", "setting"),
-    [
-        ({"compute": 10, "data_wait": 10}, 1, "input", "resources.cpus_per_worker to 4"),
-        ({"compute": 10, "sync": 5}, 1, "sync", "train.batch_size"),
-        ({"compute": 10, "checkpoint": 5}, 1, "checkpoint", "train.checkpoint_every"),
-        ({"compute": 10, "launch": 10}, 1, "launch", "train.cuda_graphs"),
-        ({"compute": 10, "launch": 10, "data_wait": 0.1}, 0, "compute", "data.resolution"),
-    ],
-)
-def test_the_summary_names_the_bottleneck_and_its_setting(seconds, gpus, bottleneck, setting):
-    summary = summarise(Tally(seconds=seconds), JOB, Shape(2, gpus, 4, 1), startup=5, wall=30)
-    assert summary["bottleneck"] == bottleneck and setting in summary["advice"]
-    assert sum(summary["seconds"].values()) == pytest.approx(30)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from orchestrator.cluster import autoscaler
 from orchestrator.text import count
 
+HELPER: Mapping[str, Any] = {"num_cpus": 0, "enable_task_events": False}
+"""For actors that are called many times a second, since Ray would keep a record of every call."""
 _PROBE_SECONDS = 3
 
 

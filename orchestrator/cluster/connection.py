@@ -32,7 +32,7 @@ def connected() -> Iterator[None]:
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             yield
         elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
-            with _joined(address):
+            with joined(address):
                 yield
         else:
             with embedded():
@@ -40,7 +40,7 @@ def connected() -> Iterator[None]:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def joined(address: str) -> Iterator[None]:
     import ray
 
     if address.startswith(("http://", "https://", "ray://")):

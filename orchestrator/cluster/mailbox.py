@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from orchestrator.cluster.capacity import Survey, described
+from orchestrator.cluster.capacity import HELPER, Survey, described
 
 Event = tuple[str, Any]
 Post = Callable[[str, Any], None]
@@ -32,7 +32,7 @@ class _Mailbox:
 
 def open_mailbox() -> Any:
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
+    return ray.remote(**HELPER, label_selector=here)(_Mailbox).remote()
 
 
 def messenger(mailbox: Any) -> Post:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from orchestrator.cluster.capacity import Capacity, Nodes, cpus_of, gpus_of
 from orchestrator.errors import JobError
@@ -11,8 +12,32 @@ from orchestrator.text import count
 
 _AUTO_CPUS_PER_GPU = 8
 _MOST_AUTO_CPUS_PER_WORKER = 32
+_MOST_AUTO_ENCODERS_PER_WORKER = 4
 _WORKERS_PER_CPU = 2  # CPU workers may share a core, so that two workers can be tried on a laptop
 _SHARES = (1, 0.5, 0.25, 0.125)
+
+
+class Hunger(NamedTuple):
+    """The actors for each worker that measurements call for; 0 before there are any."""
+
+    actors: float = 0
+    encoders: float = 0
+
+
+_UNKNOWN = Hunger()
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Of encoders."""
+
+    actors: int
+    gpus: float
+    accelerator_type: str | None = None
+
+    def __str__(self) -> str:
+        kind = self.accelerator_type or "GPU"
+        return f"{count(self.actors, 'encoder actor')} on " + (f"{self.gpus} {kind} each" if self.gpus else "CPU")
 
 
 @dataclass(frozen=True)
@@ -24,7 +49,11 @@ class Request:
     gpus_each: float
     cpus_per_worker: tuple[float, float] = (0, _MOST_AUTO_CPUS_PER_WORKER)
     accelerator_type: str | None = None
-    encoders: EncoderPool | None = None
+    encoders: Pool | None = None
+    """At its smallest."""
+    most_encoders: int | None = None
+    """None for a few to each worker."""
+    prefetch: int = 3
     remarks: Sequence[str] = ()
 
     def actors(self, workers: int, wish: float) -> int:
@@ -32,10 +61,20 @@ class Request:
         least, most = (max(1, math.ceil(workers * one - 1e-9)) for one in self.cpus_per_worker)
         return min(max(int(wish), least), most)
 
+    def pool(self, workers: int, hunger: Hunger) -> Pool | None:
+        if self.encoders is None:
+            return None
+        most = self.most_encoders or _MOST_AUTO_ENCODERS_PER_WORKER * workers
+        return replace(self.encoders, actors=min(most, max(self.encoders.actors, _whole(hunger.encoders * workers))))
+
+    def decoders(self, workers: int, hunger: Hunger) -> int:
+        """Those that it would like. Before any measurement that is the least, since a guess is not worth a new node."""
+        return self.actors(workers, _whole(hunger.actors * workers))
+
     def __str__(self) -> str:
         """The least that it can start with."""
         kind = f"{self.accelerator_type or 'GPU'} worker" if self.gpus_each else "CPU worker"
-        pool = self.encoders and self.encoders.model_copy(update={"actors": 1})
+        pool = self.encoders and replace(self.encoders, actors=1)
         return count(self.low, kind) + (f" and {pool}" if pool else "")
 
 
@@ -46,22 +85,27 @@ class Shape:
     actors: int
     cpus_each: float
     """Reserved by each worker. Under 1 where processes outnumber the CPUs, or they would never all start."""
-    encoders: EncoderPool | None = None
+    encoders: Pool | None = None
     accelerator_type: str | None = None
     """The workers'."""
     actor_cpus: float | None = None
     """Reserved by each actor, where that is not `cpus_each`."""
     avoid: frozenset[str] = frozenset()
     """Nodes that are gone, though Ray does not know it yet."""
+    prefetch: int = 3
 
     @property
     def cpus_each_actor(self) -> float:
         return self.cpus_each if self.actor_cpus is None else self.actor_cpus
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """The decoding and the encoding actors."""
+        return self.actors, self.encoders.actors if self.encoders else 0
+
+    @property
     def pooled(self) -> int:
-        """The actors of both pools."""
-        return self.actors + (self.encoders.actors if self.encoders else 0)
+        return sum(self.sizes)
 
     @property
     def selector(self) -> dict[str, str]:
@@ -114,34 +158,42 @@ def judge(wanted: Resources, micro_batches: int, capacity: Capacity) -> Request:
             "To use more, raise train.batch_size or lower train.micro_batch_size."
         )
     request = Request(low, min(high, micro_batches), gpus_each, encoders=pool, remarks=remarks)
-    return _with_cpus(replace(request, accelerator_type=kind if gpus_each else None), wanted, capacity)
+    if wanted.encoders != "trainer" and (actors := wanted.encoders.actors) != "auto":
+        request = replace(request, most_encoders=actors if isinstance(actors, int) else actors[1])
+    return with_cpus(replace(request, accelerator_type=kind if gpus_each else None), wanted, capacity)
 
 
-def fit(request: Request, capacity: Capacity, hunger: int = 0) -> Shape | None:
-    """The largest shape that can start now, if any can. `hunger` is the actors that the measured wait calls for."""
+def fit(request: Request, capacity: Capacity, hunger: Hunger = _UNKNOWN) -> Shape | None:
+    """The largest shape that can start now, if any can."""
     present, gpus_each, kind = capacity.present, request.gpus_each, request.accelerator_type
-    pool = _encoders(request, request.low, present)
+    pool = _encoders(request, request.low, present, _UNKNOWN)
     room = _room(present, gpus_each, kind, pool)
     if room < request.low or (request.encoders and not pool):
         return None
     workers = max(request.low, min(request.high, room if gpus_each else int(cpus_of(present))))
-    shape = Shape(workers, gpus_each, _actors(request, workers, pool, capacity, hunger), 1, pool, kind)
+    pool = _encoders(request, workers, present, hunger)
+    actors = _actors(request, workers, pool, capacity, hunger)
+    shape = Shape(workers, gpus_each, actors, 1, pool, kind, prefetch=request.prefetch)
     return replace(shape, cpus_each=_share(workers, gpus_each, shape.pooled, present, kind))
 
 
-def refit(request: Request, shape: Shape, capacity: Capacity, left: Sequence[Nodes], hunger: int = 0) -> Shape | None:
+def refit(
+    request: Request, shape: Shape, capacity: Capacity, left: Sequence[Nodes], hunger: Hunger = _UNKNOWN
+) -> Shape | None:
     """The pools for workers that stay as they are. `left` is what those leave.
 
     One decoding actor always fits, so None means that no encoder does.
     """
-    pool = _encoders(request, shape.workers, capacity.present)
+    pool = _encoders(request, shape.workers, capacity.present, hunger)
     if request.encoders and not pool:
         return None
     shape = replace(shape, actors=_actors(request, shape.workers, pool, capacity, hunger), encoders=pool)
     return replace(shape, actor_cpus=_share(0, 0, shape.pooled, left))
 
 
-def shortfall(request: Request, shape: Shape | None, capacity: Capacity, hunger: int = 0) -> list[dict[str, float]]:
+def shortfall(
+    request: Request, shape: Shape | None, capacity: Capacity, hunger: Hunger = _UNKNOWN
+) -> list[dict[str, float]]:
     """What to ask the autoscaler for: a bundle of resources for each worker and actor that the job lacks."""
     if not capacity.scales:
         return []
@@ -149,12 +201,14 @@ def shortfall(request: Request, shape: Shape | None, capacity: Capacity, hunger:
     room = _room(capacity.possible, gpus_each, kind, pool) if gpus_each else int(cpus_of(capacity.possible))
     workers = max(request.low, min(request.high, room)) - (shape.workers if shape else 0)
     bundles = [_bundle(gpus_each, kind)] * workers
-    if pool:
+    if pool := request.pool(shape.workers if shape else request.low, hunger):
+        most = _room(capacity.possible, pool.gpus, pool.accelerator_type)
+        pool = replace(pool, actors=min(pool.actors, most))
         running = shape.encoders.actors if shape and shape.encoders else 0
-        bundles += [_bundle(float(pool.gpus), pool.accelerator_type)] * (pool.actors - running)
+        bundles += [_bundle(pool.gpus, pool.accelerator_type)] * (pool.actors - running)
     if shape:  # not before, since the workers' nodes bring CPUs of their own
         reach = _cpus_in_reach(capacity) - shape.workers - (pool.actors if pool else 0)
-        bundles += [_bundle(0, None)] * (min(request.actors(shape.workers, hunger), int(reach)) - shape.actors)
+        bundles += [_bundle(0, None)] * (min(request.decoders(shape.workers, hunger), int(reach)) - shape.actors)
     return bundles
 
 
@@ -164,14 +218,20 @@ def fit_fill(wanted: Resources, capacity: Capacity) -> Shape:
     free = cpus_of(capacity.present)
     whatever = EncoderPool(actors=gpus or max(1, int(free * 0.8)), gpus=min(1, gpus))
     pool = _checked(whatever if wanted.encoders == "trainer" else wanted.encoders, capacity)
-    enough = pool.actors * (_AUTO_CPUS_PER_GPU * float(pool.gpus) or 0.25)
-    request = _with_cpus(Request(1, 1, 0), wanted, capacity)
-    actors = request.actors(1, min(free - pool.actors, enough) if free else enough)
+    if wanted.encoders != "trainer" and not isinstance(
+        actors := wanted.encoders.actors, int
+    ):  # nothing else needs room
+        room = _room(capacity.present, pool.gpus, pool.accelerator_type) if pool.gpus else int(free * 0.8)
+        pool = replace(pool, actors=max(pool.actors, room if actors == "auto" else min(room, actors[1])))
+    enough = pool.actors * (_AUTO_CPUS_PER_GPU * pool.gpus or 0.25)
+    request = with_cpus(Request(1, 1, 0), wanted, capacity)
+    decoders = request.actors(1, min(free - pool.actors, enough) if free else enough)
     groups = capacity.possible if capacity.scales else capacity.present  # Ray asks for nodes for actors that wait
-    return Shape(0, float(pool.gpus), actors, _share(0, 0, actors + pool.actors, groups), pool)
+    return Shape(0, pool.gpus, decoders, _share(0, 0, decoders + pool.actors, groups), pool, prefetch=wanted.prefetch)
 
 
-def _with_cpus(request: Request, wanted: Resources, capacity: Capacity) -> Request:
+def with_cpus(request: Request, wanted: Resources, capacity: Capacity) -> Request:
+    request = replace(request, prefetch=wanted.prefetch)
     if (given := wanted.cpus_per_worker) != "auto":
         request = replace(request, cpus_per_worker=given if isinstance(given, tuple) else (given, given))
     if (least := request.actors(request.low, 0)) > cpus_of(capacity.possible):
@@ -181,29 +241,34 @@ def _with_cpus(request: Request, wanted: Resources, capacity: Capacity) -> Reque
     return request
 
 
-def _checked(pool: EncoderPool, capacity: Capacity) -> EncoderPool:
-    if pool.gpus == "auto":
-        pool = pool.model_copy(update={"gpus": float(gpus_of(capacity.possible) > 0 or bool(pool.accelerator_type))})
-    if pool.actors > _room(capacity.possible, float(pool.gpus), pool.accelerator_type):
+def _checked(wanted: EncoderPool, capacity: Capacity) -> Pool:
+    """At its smallest."""
+    least = 1 if wanted.actors == "auto" else wanted.actors if isinstance(wanted.actors, int) else wanted.actors[0]
+    has_gpus = gpus_of(capacity.possible) > 0 or bool(wanted.accelerator_type)
+    pool = Pool(least, float(has_gpus) if wanted.gpus == "auto" else wanted.gpus, wanted.accelerator_type)
+    if pool.actors > _room(capacity.possible, pool.gpus, pool.accelerator_type):
         raise JobError(f"resources.encoders asks for {pool}, but {capacity}. Shrink the pool, or set its gpus to 0.")
     return pool
 
 
-def _encoders(request: Request, workers: int, groups: Sequence[Nodes]) -> EncoderPool | None:
+def _encoders(request: Request, workers: int, groups: Sequence[Nodes], hunger: Hunger) -> Pool | None:
     """As much of the pool as fits beside the workers."""
-    if (pool := request.encoders) is None:
+    if request.encoders is None or (pool := request.pool(workers, hunger)) is None:
         return None
-    for actors in range(min(pool.actors, _room(groups, float(pool.gpus), pool.accelerator_type)), 0, -1):
-        smaller = pool.model_copy(update={"actors": actors})
+    spare = max(request.encoders.actors, int(cpus_of(groups)) - workers - 1)  # beyond it, they would only share CPUs
+    room = min(_room(groups, pool.gpus, pool.accelerator_type), pool.actors if pool.gpus else spare)
+    for actors in range(min(pool.actors, room), 0, -1):
+        smaller = replace(pool, actors=actors)
         if _room(groups, request.gpus_each, request.accelerator_type, smaller) >= workers:
             return smaller
     return None
 
 
-def _actors(request: Request, workers: int, pool: EncoderPool | None, capacity: Capacity, hunger: int) -> int:
+def _actors(request: Request, workers: int, pool: Pool | None, capacity: Capacity, hunger: Hunger) -> int:
     cpus = cpus_of(capacity.present)
     spare = cpus - workers - (pool.actors if pool else 0)
-    actors = request.actors(workers, min(spare, max(hunger, workers * (_AUTO_CPUS_PER_GPU * request.gpus_each or 1))))
+    wish = _whole(workers * (hunger.actors or _AUTO_CPUS_PER_GPU * request.gpus_each or 1))
+    actors = request.actors(workers, min(spare, wish))
     # Where no more CPUs can come, the actors that the job insists on share the workers'.
     return max(1, min(actors, int(spare if _cpus_in_reach(capacity) > cpus else cpus)))
 
@@ -214,6 +279,10 @@ def _cpus_in_reach(capacity: Capacity) -> float:
         return cpus_of(capacity.present)
     plain = [nodes for nodes in capacity.possible if not nodes.gpus]
     return cpus_of([*plain, *(nodes for nodes in capacity.present if nodes.gpus)])
+
+
+def _whole(actors: float) -> int:
+    return math.ceil(actors - 1e-9)
 
 
 def _bundle(gpus: float, kind: str | None) -> dict[str, float]:
@@ -230,11 +299,11 @@ def _share(workers: int, gpus_each: float, actors: int, groups: Sequence[Nodes],
     return next((share for share in _SHARES if all_fit(share)), 0)
 
 
-def _room(groups: Sequence[Nodes], gpus_each: float, kind: str | None = None, pool: EncoderPool | None = None) -> int:
+def _room(groups: Sequence[Nodes], gpus_each: float, kind: str | None = None, pool: Pool | None = None) -> int:
     """How many workers fit, once the pool has its GPUs."""
     if not gpus_each:
         return sum(nodes.number * int(nodes.cpus * _WORKERS_PER_CPU) for nodes in groups)
-    pool_gpus = float(pool.gpus) if pool else 0
+    pool_gpus = pool.gpus if pool else 0
     room, unplaced = 0, pool.actors if pool and pool_gpus else 0
     whole = int(1 / gpus_each + 1e-9)
     for nodes in sorted(groups, key=lambda nodes: kind in (None, nodes.accelerator)):  # the pool takes others first

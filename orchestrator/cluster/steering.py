@@ -1,19 +1,16 @@
 """When a running job changes its size. This only decides, from what it is told, so it is tested without Ray."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from orchestrator.cluster.appetite import Appetite, Load
 from orchestrator.cluster.capacity import Seat, Survey
-from orchestrator.cluster.sizing import Request, Shape, fit, refit, shortfall
+from orchestrator.cluster.sizing import Hunger, Request, Shape, fit, refit, shortfall
 from orchestrator.text import count
 
 _SETTLING_SECONDS = 10  # nodes that were asked for together arrive a little apart
 _CONFIRMING_SECONDS = 2
 _STALL_SECONDS = 60
-_MEASURED_SECONDS = 15
-_STARVED = 0.1
 
 
 class Move(NamedTuple):
@@ -21,25 +18,6 @@ class Move(NamedTuple):
     """Give the workers up; stop them with a checkpoint; replace the pools as they drain; replace them at once."""
     reason: str
     shape: Shape | None = None
-
-
-@dataclass
-class Appetite:
-    """The decoding actors that the workers' measured wait calls for. It outlives a group of workers."""
-
-    actors: int = 0
-    _before: tuple[int, float] | None = None  # the actors and the rate when it last asked for more
-    _sated: bool = False
-
-    def judge(self, actors: int, rate: float, waiting: float) -> None:
-        if self._before and actors > self._before[0]:
-            # If more actors brought nothing, storage or the encoders set the pace, and further nodes would be wasted.
-            self._sated, self._before = rate < 1.1 * self._before[1], None
-        if waiting > _STARVED and not self._sated:
-            self._before = self._before or (actors, rate)
-            self.actors = max(self.actors, math.ceil(actors / max(0.25, 1 - waiting)))
-        elif self.actors > actors:
-            self.actors, self._before = actors, None
 
 
 class Steering:
@@ -57,30 +35,16 @@ class Steering:
         """What to ask the autoscaler for."""
         self._asked = True  # for pools that are not open yet
         self._rebuilds = 0
-        self._better: tuple[tuple[int, int], float] | None = None
-        self._seconds = self._waited = self._samples = 0.0
-        self._warming = _MEASURED_SECONDS / 3
+        self._better: tuple[tuple[int, ...], float] | None = None
 
     def opened(self, shape: Shape) -> None:
         self.shape, self.actors, self.hungry_seconds, self._asked = shape, {}, 0, False
-        self._seconds = self._waited = self._samples = 0
-        self._warming = _MEASURED_SECONDS / 3
+        self._appetite.reset()
 
-    def stepped(self, samples: int, seconds: float, waited: float) -> None:
+    def stepped(self, load: Load) -> None:
         self._rebuilds, self.hungry_seconds = 0, 0
-        if len(self.actors) < self.shape.pooled:
-            return
-        if self._warming > 0:
-            self._warming -= min(seconds, 1)  # the step that waited for the pool to start is no guide
-            return
-        self._seconds, self._waited, self._samples = (
-            self._seconds + seconds,
-            self._waited + waited,
-            self._samples + samples,
-        )
-        if self._seconds >= _MEASURED_SECONDS:
-            self._appetite.judge(self.shape.actors, self._samples / self._seconds, self._waited / self._seconds)
-            self._seconds = self._waited = self._samples = 0
+        if len(self.actors) >= self.shape.pooled and not self._asked:
+            self._appetite.note(load, self.shape)
 
     def move(self, survey: Survey, arrived: Sequence[Seat], now: float) -> Move | None:
         """`arrived` is what the autoscaler has supplied of `wanted`."""
@@ -97,7 +61,7 @@ class Steering:
         if any(seat.node in survey.leaving for seat in self.workers.values()):
             return Move("restart", "A worker's node is being taken away")
 
-        pooled, hunger = [*self.actors.values(), *arrived], self._appetite.actors
+        pooled, hunger = [*self.actors.values(), *arrived], self._appetite.hunger
         capacity = survey.capacity([*self.workers.values(), *pooled])
         pools = refit(self.request, self.shape, capacity, survey.capacity(pooled).present, hunger)
         seated = len(self.actors) >= self.shape.pooled
@@ -118,16 +82,23 @@ class Steering:
 
         self.wanted = shortfall(self.request, self.shape, capacity, hunger)
         whole = fit(self.request, capacity, hunger)
-        size = (max(self.shape.workers, whole.workers if whole else 0), pools.pooled if pools else 0)
-        if size <= (self.shape.workers, self.shape.pooled):
+        workers, sizes = max(self.shape.workers, whole.workers if whole else 0), (pools or self.shape).sizes
+        grows = any(new > old for new, old in zip(sizes, self.shape.sizes, strict=True))
+        if workers == self.shape.workers and not grows and not self._has_spare(hunger):
             self._better = None
             return None
-        if self._better is None or self._better[0] != size:
-            self._better = size, now
-        more_workers = size[0] > self.shape.workers
-        complete = size[0] == self.request.high if more_workers else len(arrived) >= len(self.wanted)
+        if self._better is None or self._better[0] != (workers, *sizes):
+            self._better = (workers, *sizes), now
+        more_workers = workers > self.shape.workers
+        complete = workers == self.request.high if more_workers else len(arrived) >= len(self.wanted)
         if now - self._better[1] < (_CONFIRMING_SECONDS if complete else _SETTLING_SECONDS):
             return None
         if more_workers:
-            return Move("restart", f"There is room for {count(size[0], 'worker')}")
-        return Move("reopen", "There is room for more actors", pools)
+            return Move("restart", f"There is room for {count(workers, 'worker')}")
+        return Move("reopen", "There is room for more actors" if grows else "Fewer actors are enough", pools)
+
+    def _has_spare(self, hunger: Hunger) -> bool:
+        request, shape = self.request, self.shape
+        pool = request.pool(shape.workers, hunger)
+        decoders = bool(hunger.actors) and request.decoders(shape.workers, hunger) < shape.actors
+        return decoders or bool(pool and hunger.encoders and pool.actors < shape.sizes[1])

@@ -1,6 +1,6 @@
 """Job files and `key=value` overrides, read into plain dictionaries."""
 
-import copy
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,11 +14,20 @@ from orchestrator.errors import JobError
 MAX_JOB_BYTES = 1 << 20
 _QUOTING = "Text with a backslash, a colon or a leading bracket goes in 'single quotes'."
 _PASTED_SPACES = re.compile(r"^[ \xa0]*(?:[\w.]+:\xa0+)?", re.MULTILINE)  # no-break ones, from a web page
+_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _EXCLUSIVE = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+class _Bare(str):
+    """A scalar that was written without quotes."""
 
 
 class _Loader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to convert, so `007` and `no` can be captions and `1e-4` a number."""
+
+    def construct_scalar(self, node: Any) -> str:
+        written = super().construct_scalar(node)
+        return _Bare(written) if node.style is None and _LITERAL.fullmatch(written) else written
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -63,7 +72,7 @@ def parse(content: str, name: str) -> dict[str, Any]:
 
 
 def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    result = copy.deepcopy(dict(settings))
+    result = _sections_copied(settings)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, value = override.partition("=")
         if not equals or not key.strip():
@@ -73,10 +82,19 @@ def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[st
 
 
 def changed(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = copy.deepcopy(dict(settings))
+    result = _sections_copied(settings)
     for key, value in changes.items():
         _assign(result, key, value)
     return result
+
+
+def typed(value: Any) -> Any:
+    """For values that no schema converts: bare numbers, `true` and `false` become what they spell."""
+    if isinstance(value, Mapping):
+        return {key: typed(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(one) for one in value]
+    return json.loads(value) if isinstance(value, _Bare) else value
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -84,6 +102,10 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat
+
+
+def _sections_copied(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _sections_copied(one) if isinstance(one, Mapping) else one for key, one in settings.items()}
 
 
 def _value(written: str) -> Any:

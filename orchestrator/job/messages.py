@@ -22,6 +22,8 @@ _EXPECTED = {
     "too_long": "a pair such as [1, 2]",
     "missing": "a pair such as [1, 2]",
     "model_type": "a section with keys under it",
+    "dict_type": "a section with keys under it",
+    "string_pattern_mismatch": "up to 128 letters, digits, spaces, dots and dashes",
 }
 
 
@@ -37,6 +39,7 @@ def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fi
 def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     keys = [key for key, _ in fields(schema)]
     keys += [f"resources.encoders.{name}" for name in ("actors", "gpus", "accelerator_type")]
+    keys += [f"data.stages.{name}" for name in ("filter", "caption", "image", "args", "variants", "version")]
     problems = error.errors()
     # A misspelt key also leaves a required one missing; the misspelling is the cause.
     if unknown := [problem for problem in problems if problem["type"] == "extra_forbidden"]:

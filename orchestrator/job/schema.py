@@ -6,11 +6,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 
 from orchestrator.errors import JobError
 from orchestrator.job import files, messages
-from orchestrator.text import count
+from orchestrator.job.code import Code
 
 
 def _path_as_text(value: Any) -> Any:
@@ -27,8 +35,18 @@ def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _function(value: Any) -> str:
+    if callable(value):
+        return Code.of(value)
+    if not isinstance(value, str) or not all(value.rpartition(":")):
+        raise ValueError("name a function as file.py:function or module:function")
+    return value
+
+
 Auto = Literal["auto"]
+Function = Annotated[str, PlainValidator(_function), PlainSerializer(str)]
 Count = Annotated[int, Field(ge=1)]
+CountRange = Annotated[tuple[Count, Count], AfterValidator(_ordered)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -143,6 +161,38 @@ def _as_data_set(value: Any) -> Any:
     return {"path": value} if isinstance(value, str | os.PathLike) else value
 
 
+class Stage(Section):
+    """One of the user's functions, under the key that says what it does."""
+
+    filter: Function | None = None
+    caption: Function | None = None
+    image: Function | None = None
+    args: dict[str, Annotated[pydantic.JsonValue, BeforeValidator(files.typed)]] = {}
+    variants: Annotated[int, Field(ge=1, le=1024)] | None = None
+    version: str = "auto"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in ("filter", "caption", "image")) != 1:
+            raise ValueError("each stage has one of the keys filter, caption and image")
+        if self.filter and self.variants:
+            raise ValueError("a filter has no variants")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return "filter" if self.filter else "caption" if self.caption else "image"
+
+    @property
+    def function(self) -> str:
+        return self.filter or self.caption or self.image or ""
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the user's `version` stands for the code, in place of a digest of it."""
+        return self.version.partition(":")[0] != "auto"
+
+
 class Data(DataOptions):
     path: PathText | Annotated[list[Annotated[DataSet, BeforeValidator(_as_data_set)]], Field(min_length=1)]
     """A folder, file, pattern, URI or hub data set, or a list of them. An item of the list may be a mapping with
@@ -159,6 +209,8 @@ class Data(DataOptions):
     """Mirror half of the visits."""
     caption_dropout: Share = 0
     """Share of visits that get the model's unconditional input in place of their caption."""
+    stages: list[Stage] = []
+    """[Your functions](own-code.md), such as `[{filter: mine.py:is_sharp}, {image: mine.py:jitter, variants: 4}]`."""
     max_skipped: Share = 0.2
     """Once more than ten samples, and more than this share, were skipped, the run stops with a checkpoint."""
     window_samples: Count = 16_384
@@ -229,6 +281,14 @@ class Train(Section):
     """Split the denoiser, its gradients and the optimiser over the workers, with FSDP2."""
     cuda_graphs: bool = True
     """On CUDA, replay each bucket's forward and backward pass as a graph."""
+    compile: Auto | bool = "auto"
+    """Compile the model's blocks, in channels-last layout. `auto` does so on CUDA, for each bucket in which the rest of
+    the run repays it."""
+    overlap: Auto | bool = "auto"
+    """Exchange gradients during the step's last backward pass. `auto` tries it where the exchange is slow, and keeps
+    the faster way."""
+    compress_gradients: Literal["none", "bf16"] = "none"
+    """`bf16` halves the exchange. The weights then depend a little on the number of workers."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the order, crops, flips, noise, timesteps and initial weights."""
     checkpoint_every: Count = 500
@@ -295,29 +355,35 @@ class Cache(Section):
 
 
 class EncoderPool(Section):
-    actors: Count = 1
+    actors: Auto | Count | CountRange = 1
     gpus: Auto | Share = "auto"
     accelerator_type: str | None = None
 
-    def __str__(self) -> str:
-        kind = self.accelerator_type or "GPU"
-        return f"{count(self.actors, 'encoder actor')} on " + (f"{self.gpus} {kind} each" if self.gpus else "CPU")
+
+class Tracking(Section):
+    to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_as_list)] = ["tensorboard"]
+    """Any of `tensorboard`, `wandb` and `mlflow`; `[]` for none."""
+    project: Annotated[str, Field(pattern=r"^[\w .-]{1,128}$")] = "orchestrator"
+    """The project in Weights & Biases, and the experiment in MLflow."""
 
 
 class Resources(Section):
-    workers: Auto | Count | Annotated[tuple[Count, Count], AfterValidator(_ordered)] = "auto"
+    workers: Auto | Count | CountRange = "auto"
     """Training workers. `auto` is one for each GPU, or one on CPU. A range starts with what there is,
     and grows and shrinks with the cluster."""
     gpus_per_worker: Auto | Share = "auto"
     """1, a fraction to share a GPU, or 0 for CPU. `auto` is 1 where the cluster has GPUs or can add them."""
     cpus_per_worker: Auto | Positive | Annotated[tuple[Positive, Positive], AfterValidator(_ordered)] = "auto"
-    """Preprocessing CPUs for each worker, one actor a CPU. `auto` takes the spare ones, up to 8 a GPU, and up to 32
-    while the workers wait for data. A range bounds that choice."""
+    """Preprocessing CPUs for each worker, one actor a CPU. `auto` starts with the spare ones, up to 8 a GPU, and then
+    follows the measured need, up to 32. A range bounds that choice."""
+    prefetch: Annotated[int, Field(ge=1, le=64)] = 3
+    """Parcels, of up to 48 MB, that each actor fetches at once. Raise it for storage that is slow to answer."""
     accelerator_type: str | None = None
     """The kind of GPU that workers must have, by Ray's name for it, such as A100."""
     encoders: Literal["trainer"] | EncoderPool = "trainer"
     """Where the frozen encoders run: in the workers, or in a pool such as `{actors: 4, gpus: 0.5, accelerator_type:
-    A10G}`. `gpus` is for each actor: 0 for CPU, and unset 1 where the cluster has GPUs."""
+    A10G}`. `gpus` is for each actor: 0 for CPU, and unset 1 where the cluster has GPUs. `actors` follows the measured
+    need if it is a range, or `auto` for up to 4 a worker."""
     max_failures: Natural = 3
     """Restarts after a worker's death that may come without a new checkpoint between them. A lost node is none."""
 
@@ -331,6 +397,7 @@ class Job(Section):
     validation: Validation = Validation()
     cache: Cache = Cache()
     resources: Resources = Resources()
+    tracking: Tracking = Tracking()
     output: PathText = "runs/run"
     """The run folder, local or a URI. For a job file it defaults to `runs/` and the file's name."""
 
@@ -375,4 +442,5 @@ class Job(Section):
         settings = self.to_dict()
         if not isinstance(self.data.path, str):
             settings["data"]["path"] = [item.model_dump(exclude_unset=True) for item in self.data.path]
+        settings["data"]["stages"] = [dict(stage) for stage in self.data.stages]  # with the functions themselves
         return Job(**files.changed(settings, changes))

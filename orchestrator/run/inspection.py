@@ -15,18 +15,20 @@ from PIL import Image
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Job
 from orchestrator.run import prepare
+from orchestrator.run.resolve import loaded
 from orchestrator.schedule import Bucket, MicroBatch, Schedule, Settings, Visit
 from orchestrator.schedule.buckets import MERGE_KEEPS
 from orchestrator.sources.base import Notes, Sample, Shard
 from orchestrator.sources.listing import list_data
+from orchestrator.sources.own_code import Stages
 from orchestrator.sources.reader import Reader
 from orchestrator.storage import Location
-from orchestrator.stream.decode import pixels_of
+from orchestrator.stream.decode import captioned, pixels_of
 from orchestrator.stream.index import Indexes
 from orchestrator.stream.plan import Plan
 from orchestrator.text import count
 
-_NO_MODEL = "(none)"
+NO_MODEL = "(none)"
 _SMALL_SAMPLES, _SMALL_BYTES = 5000, 1 << 30  # up to here, reading every image takes only seconds
 _BAR = 40
 
@@ -36,17 +38,23 @@ Row = dict[str, Any]
 def plan_for(data: str, overrides: Sequence[str]) -> Plan:
     """`data` is a value for `data.path`, or a job file. Without a model, the buckets are Stable Diffusion's."""
     is_job = data.lower().endswith((".yaml", ".yml"))
-    settings = {"model": {"path": _NO_MODEL}, "data": {"path": data}}
+    settings = {"model": {"path": NO_MODEL}, "data": {"path": data}}
     job = Job.load(data, overrides) if is_job else Job.from_dict(settings, overrides)
-    keep_index = job.cache.enabled and bool(is_job or job.cache.path)
-    if job.model.path == _NO_MODEL:
+    return plan_of(job, keep_index=job.cache.enabled and bool(is_job or job.cache.path))
+
+
+def plan_of(job: Job, keep_index: bool) -> Plan:
+    """For the job's pixels and captions alone, with no encoder."""
+    if job.model.path == NO_MODEL:
         automatic, multiple = {"resolution": 512, "max_aspect": 4}, 8
         job = job.replace({f"data.{key}": one for key, one in automatic.items() if getattr(job.data, key) == "auto"})
+        job = job.replace({"data.stages": [loaded(stage) for stage in job.data.stages]})
     else:
         job, family = prepare.identified(job)
         multiple = family.multiple
     index_folder = Location.parse(job.cache.path, patience=5) / "index" if keep_index and job.cache.path else None
-    return Plan(job.data, list_data(job.data), Settings.of(job, multiple), index_folder)
+    stages = Stages.of(job.data.stages)
+    return Plan(job.data, list_data(job.data), Settings.of(job, multiple), index_folder, stages=stages)
 
 
 @dataclass
@@ -92,7 +100,9 @@ class Inspection:
                     seen.add((shard.dataset, shard.name))
                     work = [(number + at, shard, one, drawn.get(one.id)) for at, one in enumerate(samples)]
                     number += len(samples)
-                    for row in (threads.map if self._in_full else map)(lambda one: self._row(*one), work):
+                    for row in (threads.map if self._in_full and not plan.stages.calls else map)(
+                        lambda one: self._row(*one), work
+                    ):
                         self._count(row)
                         yield row | {"held_out": row["id"] in held_out}
 
@@ -102,11 +112,17 @@ class Inspection:
         row |= {"width": (image.width or None) if image else None, "height": (image.height or None) if image else None}
         row |= {"repeats": shard.repeats, "skipped": sample.skipped, "captions": list(sample.captions)}
         row |= {"bucket": list(drawn[0]) if drawn else None} | ({"preview": None} if self._preview else {})
-        if not (drawn and self._in_full):
+        if not drawn:
             return row
         try:
+            if self._plan.stages.rewrites_captions:
+                row["caption"] = self._plan.stages.caption(sample, row["caption"] or "", drawn[1].draw)
+                drawn = drawn[0], captioned(drawn[1], self._plan.stages)
+            if not self._in_full:
+                return row
             files = {name: self._reader.read(shard, picture) for name, picture in sample.images.items()}
-            pixels = pixels_of(drawn[1], drawn[0], files, self._reader.sources[shard.dataset].options.conditioning)
+            conditioning, (bucket, visit) = self._reader.sources[shard.dataset].options.conditioning, drawn
+            pixels, _ = pixels_of(visit, bucket, files, conditioning, self._plan.stages)
         except Unusable as error:
             return row | {"skipped": str(error)}
         for name, array in pixels.items() if self._preview else ():

@@ -14,6 +14,7 @@ from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job
 from orchestrator.run import prepare
 from orchestrator.run.result import Run
+from orchestrator.runfolder import RunFolder
 from orchestrator.sources.listing import list_data
 from orchestrator.storage import Location
 from orchestrator.telemetry.chatter import Chatter
@@ -28,8 +29,12 @@ def train(job: Job, *, fresh: bool = False, quiet: bool = False) -> Run:
     Ctrl-C and SIGTERM stop it with a checkpoint, and the run's status is then `interrupted`.
     Raises `JobError` for a fault in the job or its data, and `RunError` for any other.
     """
-    began, console = time.monotonic(), Console(quiet=quiet)
-    folder = prepare.output_of(job, fresh)
+    return launch(job, prepare.output_of(job, fresh), Console(quiet=quiet))
+
+
+def launch(job: Job, folder: RunFolder, console: Console, asked_to_stop: Callable[[], int] = lambda: 0) -> Run:
+    """`asked_to_stop` counts as Ctrl-Cs do."""
+    began = time.monotonic()
     with ExitStack() as stack:
         # A run is claimed before it is read, and a new folder only once the job is known to be sound.
         holds = stack.enter_context(folder.claimed(console.say)) if folder.is_run() else None
@@ -59,19 +64,31 @@ def train(job: Job, *, fresh: bool = False, quiet: bool = False) -> Run:
             if (asked := Location.parse(job.output)) != asked.lasting:
                 console.say("Ray deletes the job's uploaded folder, so the output is kept outside it, on this node.")
             prepare.begin(assignment)
-            supervisor = Supervisor(assignment, request, survey.scaled, console, lambda: signals() if holds() else 2)
+
+            def urgency() -> int:
+                return signals() + asked_to_stop() if holds() else 2
+
+            supervisor = Supervisor(assignment, request, survey.scaled, console, urgency, began)
             try:
                 supervisor.run()
             finally:
                 console.finish()
-                summary = supervisor.summary(time.monotonic() - began)
+                summary = supervisor.summary()
                 with suppress(*(Outage, OSError) * (supervisor.status == "failed")):  # the first fault is the cause
                     if holds():
                         folder.write_summary(summary)
+                        _write_report(folder, console)
             if not holds():
                 raise RunError(f"Another run has taken {folder} over, after this one was silent for too long.")
     _conclude(summary, assignment, console)
     return Run(folder.location.uri)
+
+
+def _write_report(folder: RunFolder, console: Console) -> None:
+    try:
+        Run(folder.location.uri).report()
+    except Exception as error:  # the model is saved, and a picture is not worth a failed exit status
+        console.say(f"The report could not be written ({error}). Try 'orchestrator report {folder}'.")
 
 
 def _is_complete(assignment: Assignment) -> bool:
@@ -93,6 +110,8 @@ def _data_change(assignment: Assignment) -> str:
 def _conclude(summary: dict[str, Any], assignment: Assignment, console: Console) -> None:
     if summary["skipped"]:
         console.say(f"Skipped {count(summary['skipped'], 'sample')}: see {assignment.folder.skipped}")
+    if summary["filtered"]:
+        console.say(f"Filters left out {count(summary['filtered'], 'visit')}.")
     if summary["captions_truncated"]:
         limit = assignment.family.caption_tokens
         console.say(f"Cut {count(summary['captions_truncated'], 'caption')} of the first epoch at {limit} tokens.")
@@ -103,7 +122,7 @@ def _conclude(summary: dict[str, Any], assignment: Assignment, console: Console)
         f"Finished at step {summary['steps']} in {duration(summary['wall_seconds'])}, "
         f"at {summary['samples_per_second']:.1f} images/s. {summary['advice']}"
     )
-    console.say(f"The model is in {assignment.folder.model}")
+    console.say(f"The model is in {assignment.folder.model}, and the report in {assignment.folder.report}")
     if (grid := assignment.folder.samples / "before-after.png").exists():
         console.say(f"Samples before and after: {grid}")
 

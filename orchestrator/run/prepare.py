@@ -1,6 +1,6 @@
 """From a job to a worker's assignment. Every fault that can be found without Ray or weights is found here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule import Settings
 from orchestrator.sources.listing import Listing, list_data, uncaptioned
+from orchestrator.sources.own_code import Stages
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
 from orchestrator.stream.cache import policy
@@ -38,14 +39,15 @@ _FIXED = (
 _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "model.encoder_precision")
 
 
-def output_of(job: Job, fresh: bool) -> RunFolder:
+def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
+    """`taken` has folders that runs are about to begin in."""
     location = Location.parse(job.output, job.data.outage_seconds).lasting
     if location.is_web or location.scheme == "hf":
         raise JobError(f"The output {location} is read-only. Give a folder, or an s3:// or gs:// path.")
     folder = RunFolder(location)
     try:
         if fresh:
-            return folder.free_sibling()
+            return folder.free_sibling(taken)
         if not folder.is_run() and not folder.is_free():
             raise JobError(f"The output {folder} exists and is not a run. Choose another output, or use --fresh.")
     except OSError as error:
@@ -64,15 +66,16 @@ def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assig
     job = resolved(job, family, folder)
     if checkpoint:
         _check_continuation(job, checkpoint, folder, say)
+    stages = Stages.of(job.data.stages)
     listing = _kept_listing(folder, checkpoint) if checkpoint else list_data(job.data)
     _check_data(job, family, listing)
 
     cache = Location.parse(job.cache.path, patience=5) if job.cache.enabled and job.cache.path else None
     # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
     index_folder = (cache or folder.location) / "index"
-    needs_captions = family.captioned and not checkpoint
+    needs_captions = family.captioned and not checkpoint and not stages.rewrites_captions
     plan = Plan(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
-    plan = replace(plan, credentials=Credentials.of_this_process())
+    plan = replace(plan, credentials=Credentials.of_this_process(), stages=stages)
     restarts = checkpoint.counts.get("restarts", 0) + 1 if checkpoint else 0
     return Assignment(job, family, plan, listing.fingerprint, folder, checkpoint, restarts)
 
@@ -96,7 +99,8 @@ def begin(assignment: Assignment) -> None:
     folder = assignment.folder
     folder.write_job(assignment.job)
     folder.launch.write(assignment.launch.encode())
-    (folder.location / "summary.json").remove()
+    for stale in (folder.location / "summary.json", folder.location / folder.live.name, folder.report):
+        stale.remove()
     if assignment.checkpoint is None:
         folder.listing.write(assignment.plan.listing.to_bytes())
 
@@ -117,7 +121,11 @@ def describe(assignment: Assignment, say: Say) -> None:
 def _check_data(job: Job, family: Family, listing: Listing) -> None:
     for options, origin in zip(job.data.sets, listing.origins, strict=True):
         provided = options.default_caption is not None or options.caption_prefix or options.trigger_word
-        if family.captioned and origin.captioned is False and not provided:
+        if (
+            family.captioned
+            and origin.captioned is False
+            and not (provided or any(one.caption for one in job.data.stages))
+        ):
             raise uncaptioned(origin)
     samples = sum(origin.samples for origin in listing.origins)
     if all(origin.counted for origin in listing.origins) and job.validation.holdout >= samples:
@@ -148,6 +156,16 @@ def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, say
     }
     if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
         changes.pop("model.revision", None)
+    # A function may be mended. A filter also shapes the schedule, so there the user must vouch for the change.
+    for number, stage in enumerate(job.data.stages):
+        if (key := f"data.stages[{number}].version") in changes and key in before:
+            if stage.filter and not stage.is_pinned:
+                changes[key] = (
+                    f"the code of {stage.function} has changed (if it keeps the same samples, set its version)"
+                )
+            else:
+                del changes[key]
+                say(f"Changed since the checkpoint: the code of {stage.function}.")
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]:
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. "
@@ -164,4 +182,6 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
         del flat["data.path"]
         for number, options in enumerate(sets):
             flat |= {f"data.path[{number}].{key}": one for key, one in options.items() if f"data.{key}" not in _FREE}
+    for number, stage in enumerate(flat.pop("data.stages")):
+        flat |= {f"data.stages[{number}].{key}": one for key, one in stage.items()}
     return flat

@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from orchestrator.errors import JobError, missing_extra
-from orchestrator.job import Job
+from orchestrator.job import Job, Stage
+from orchestrator.job.code import Code
 from orchestrator.job.files import flatten
 from orchestrator.models.family import Family
 from orchestrator.models.files import ModelFiles
@@ -75,6 +76,7 @@ def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
         changes["data.path"] = _absolute(data.path)
     else:
         changes["data.path"] = [one.model_dump(exclude_unset=True) | {"path": _absolute(one.path)} for one in data.path]
+    changes["data.stages"] = [loaded(stage) for stage in data.stages]
     largest = family.resolution if data.resolution == "auto" else max(data.resolutions)
     automatic = {
         "model.method": "lora" if family.captioned and not scratch else "full",
@@ -93,6 +95,17 @@ def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
     for path in job.validation.controls:
         conditioning.for_sampling(path, family.multiple, None)
     return job
+
+
+def loaded(stage: Stage) -> dict[str, Any]:
+    """With its function, and the version of its code."""
+    found = stage.function
+    if not isinstance(found, Code):
+        home, _, name = found.rpartition(":")
+        if home.endswith(".py") and not (file := Location.parse(home)).is_local:
+            raise JobError(f"The stage's file {file} must be on this machine. Download it.")
+        found = Code.named(f"{file.path}:{name}" if home.endswith(".py") else found)
+    return dict(stage) | {stage.kind: found, "version": stage.version if stage.is_pinned else f"auto:{found.digest}"}
 
 
 def _absolute(path: str) -> str:
@@ -114,6 +127,8 @@ def _faults(job: Job, family: Family) -> list[str]:
         ("model.quantize", "bitsandbytes", "bitsandbytes"): model.quantize != "none",
         ("train.optimizer=adamw8bit", "bitsandbytes", "bitsandbytes"): train.optimizer == "adamw8bit",
         ("train.optimizer=prodigy", "prodigy", "prodigyopt"): train.optimizer == "prodigy",
+        ("tracking.to=wandb", "wandb", "wandb"): "wandb" in job.tracking.to,
+        ("tracking.to=mlflow", "mlflow", "mlflow"): "mlflow" in job.tracking.to,
         ("data.conditioning=canny", "edges", "cv2"): any(one.conditioning == "canny" for one in data.sets),
     }
     checks = [

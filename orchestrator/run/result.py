@@ -1,5 +1,6 @@
 """A run as its user sees it, finished or not."""
 
+import io
 import itertools
 import os
 import tempfile
@@ -8,13 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
+from orchestrator.chance import seed_for
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
 from orchestrator.models import catalog, pictures
 from orchestrator.models.family import Family
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
 from orchestrator.runfolder.journal import read_lines
-from orchestrator.schedule.chance import seed_for
 from orchestrator.sources import conditioning
 from orchestrator.storage import Location, is_uri, uploads
 
@@ -45,6 +48,11 @@ class Run:
         return self._folder.read_summary() or {}
 
     @property
+    def live(self) -> dict[str, Any]:
+        """While the run trains, the summary so far, with a diagnosis of the last half minute."""
+        return self._folder.read_live() or {}
+
+    @property
     def metrics(self) -> list[dict[str, Any]]:
         return read_lines(self._folder.metrics)
 
@@ -56,6 +64,42 @@ class Run:
     def saved_steps(self) -> list[int]:
         """The steps that have a snapshot or a checkpoint."""
         return sorted({*self._folder.snapshots.steps(), *self._folder.checkpoints.steps()})
+
+    def grid(self, step: int | None = None) -> Image.Image:
+        """The samples of a validation, by default the latest. A notebook shows it."""
+        steps = self._folder.grid_steps()
+        if not steps:
+            raise JobError(f"{self.path} has no samples yet. Set validation.prompts or images, or call sample().")
+        if step is not None and step not in steps:
+            raise JobError(f"{self.path} has no samples of step {step}. Choose one of {', '.join(map(str, steps))}.")
+        return Image.open(io.BytesIO(self._folder.grid(steps[-1] if step is None else step).read()))
+
+    def report(self, to: str | os.PathLike[str] | None = None) -> str:
+        """Write report.html, in the run folder or at `to`, and return its path. Only a report is overwritten."""
+        from orchestrator.report.page import page
+
+        target = self._folder.report if to is None else Location.parse(to).lasting
+        if not (self._folder.location / "job.yaml").exists():
+            raise JobError(f"{self.path} has not begun yet. Try again when it has.")
+        try:
+            if to is not None and target.exists():
+                target = target if target.stat() else target / "report.html"
+                if target.exists() and b": run report</title>" not in target.read(0, 4096):
+                    raise JobError(f"{target} exists, and is no report. Choose another file.")
+            target.write(page(self._folder).encode())
+        except OSError as error:
+            raise JobError(
+                f"Cannot write {target}: {error.strerror or error}. Choose another file with --to."
+            ) from None
+        return str(target)
+
+    def _repr_html_(self) -> str:
+        from orchestrator.report.templates import render
+
+        summary = self.summary or self.live
+        lines = [f"Step {summary['steps']}, at {summary['samples_per_second']:.1f} images/s"] if summary else []
+        lines += [summary[key] for key in ("advice", "error") if key in summary]
+        return render("card", path=self.path, status=summary.get("status", "starting"), done=None, lines=lines)
 
     def pipeline(self, step: int | None = None, *, ema: bool = True) -> Any:
         """The diffusers pipeline of one of `saved_steps`, of the exported model, or else of the newest checkpoint.

@@ -10,17 +10,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.cluster.appetite import Appetite
 from orchestrator.cluster.capacity import Nodes, Survey, described, unreachable_nodes
 from orchestrator.cluster.demand import Demand
 from orchestrator.cluster.sizing import Request, Shape, fit, shortfall
-from orchestrator.cluster.steering import Appetite, Steering
+from orchestrator.cluster.steering import Steering
 from orchestrator.errors import RunError
 from orchestrator.run.failures import Failures, cause_of
+from orchestrator.run.pools import Pools
 from orchestrator.run.watch import Ending, Watch
 from orchestrator.stream import executor
-from orchestrator.telemetry.clock import PHASES
+from orchestrator.telemetry.diagnosis import Setting
+from orchestrator.telemetry.live import Live
 from orchestrator.telemetry.progress import Console, duration
-from orchestrator.telemetry.summary import Tally, summarise
+from orchestrator.telemetry.summary import Account, Tally, summarise
+from orchestrator.telemetry.usage import Usage
 from orchestrator.training.assignment import Assignment
 
 _RELEASE_SECONDS = 10
@@ -35,15 +39,15 @@ class Supervisor:
         scaled: Sequence[Nodes],
         console: Console,
         urgency: Callable[[], int],
+        began: float,
     ) -> None:
         """At an `urgency` of 1 the run stops with a checkpoint, and above it at once."""
         self._assignment, self._request, self._console, self._urgency = assignment, request, console, urgency
         self._demand, self._appetite, self._scaled = Demand(), Appetite(), scaled
         self._failures = Failures(assignment.job.resources.max_failures)
-        self._shape = Shape(request.low, request.gpus_each, 1, 1, request.encoders)
-        self._tally = Tally(steps=assignment.cursor.step)
-        self._tally.counts = dict(assignment.checkpoint.counts if assignment.checkpoint else {})
-        self._seconds: Counter[str] = Counter()
+        self._first_shape = Shape(request.low, request.gpus_each, 1, 1, request.encoders)
+        self._watch: Watch | None = None
+        self.account, self._live, self._began = Account(), Live(assignment.folder, console.say), began
         self._gone: frozenset[str] = frozenset()
         self.status, self._error = "failed", ""
 
@@ -56,12 +60,25 @@ class Supervisor:
             raise
         finally:
             self._demand.set(())
+            self._live.close()
 
-    def summary(self, wall: float) -> dict[str, Any]:
-        tally = replace(self._tally, status=self.status, seconds=self._seconds)
-        outside = wall - sum(self._seconds[phase] for phase in PHASES)  # waiting for, starting and stopping workers
-        summary = summarise(tally, self._assignment.job, self._shape, max(0, outside), wall)
+    @property
+    def shape(self) -> Shape:
+        return self._watch.steering.shape if self._watch else self._first_shape
+
+    def summary(self, usage: Usage | None = None) -> dict[str, Any]:
+        assignment, cache = self._assignment, self._assignment.plan.cache
+        counts = dict(assignment.checkpoint.counts if assignment.checkpoint else {})
+        tally = self._watch.tally if self._watch else Tally(steps=assignment.cursor.step, counts=counts)
+        setting = Setting(assignment.job, self.shape, caches_latents=bool(cache and "latents" in cache.writes))
+        wall = time.monotonic() - self._began
+        summary = summarise(replace(tally, status=self.status), self.account, setting, wall, usage)
         return summary | ({"error": self._error} if self._error else {})
+
+    def _lately(self) -> dict[str, Any]:
+        summary = self.summary(recent := self.account.recent)
+        self._console.bottleneck = summary["bottleneck"] if recent.steps else None
+        return summary
 
     def _survey(self) -> Survey:
         return Survey.take(self._scaled, self._gone)
@@ -73,12 +90,9 @@ class Supervisor:
             resumed = f", carrying on from step {assignment.cursor.step}" if assignment.checkpoint else ""
             self._console.say(f"Starting {shape}{resumed}. Output: {assignment.folder}")
             steering = Steering(self._request, shape, self._appetite, assignment.job.data.outage_seconds)
-            watch = Watch(assignment, steering, self._demand, self._survey, self._console)
-            try:
-                ending = watch.run(self._urgency)
-            finally:
-                self._tally, self._shape = watch.tally, steering.shape
-                self._seconds.update(watch.tally.seconds)
+            pools = Pools(steering, self._demand, self._survey, self._console.say)
+            self._watch = Watch(assignment, pools, self.account, self._console, lambda: self._live.update(self._lately))
+            ending = self._watch.run(self._urgency)
             if ending.kind == "finished":
                 return "finished"
             if ending.kind == "fault" and ending.error:
@@ -129,7 +143,7 @@ class Supervisor:
         began, remarked = time.monotonic(), None
         while not self._urgency():
             capacity = self._survey().capacity(self._demand.arrived())
-            if shape := fit(self._request, capacity, self._appetite.actors):
+            if shape := fit(self._request, capacity, self._appetite.hunger):
                 self._demand.set(())
                 return replace(shape, avoid=self._gone)
             self._demand.set(shortfall(self._request, None, capacity))

@@ -1,20 +1,18 @@
 """Following one group of workers from the command: showing what they report, and steering their size."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import ray
 
-from orchestrator.cluster.capacity import Survey, described
-from orchestrator.cluster.demand import Demand
+from orchestrator.cluster.capacity import described
 from orchestrator.cluster.mailbox import open_mailbox
-from orchestrator.cluster.steering import Move, Steering
 from orchestrator.errors import Stopped
+from orchestrator.run.pools import Pools
 from orchestrator.telemetry.progress import Console, Progress, duration
-from orchestrator.telemetry.summary import Tally
+from orchestrator.telemetry.summary import Account, Tally
 from orchestrator.training.assignment import Assignment
 from orchestrator.training.on_ray import Group
 
@@ -31,21 +29,17 @@ class Ending:
 
 class Watch:
     def __init__(
-        self, assignment: Assignment, steering: Steering, demand: Demand, survey: Callable[[], Survey], console: Console
+        self, assignment: Assignment, pools: Pools, account: Account, console: Console, stepped: Callable[[], None]
     ) -> None:
-        self._survey = survey
-        self._assignment, self.steering, self._demand, self._console = assignment, steering, demand, console
+        self._assignment, self._pools, self._account, self._console = assignment, pools, account, console
+        self.steering, self._stepped = pools.steering, stepped
         counts = (assignment.checkpoint.counts if assignment.checkpoint else {}) | {"restarts": assignment.restarts}
         self.tally = Tally(steps=assignment.cursor.step, counts=counts)
-        """Rank 0's, or as much of it as its steps have told."""
-        self._seconds: Counter[str] = Counter()
+        """Rank 0's latest."""
         self._fault: BaseException | None = None
         self._activity: str | None = None
-        self._desk: Any = None
-        self._edition = 0
         self._stopping = self._training = False
         self._first: tuple[Progress, float] | None = None
-        self._opened_at = time.monotonic()
         self._began = self._heard_at = self._remarked_at = self._surveyed_at = time.monotonic()
 
     def run(self, urgency: Callable[[], int]) -> Ending:
@@ -59,13 +53,13 @@ class Watch:
                 done = group.ended.done()
                 for kind, content in ray.get(mailbox.collect.remote(self._stopping)):
                     self._hear(kind, content)
-                if urgency() and not self._stopping:
+                if urgency() == 1 and not self._stopping:
                     self._stop("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
                 if not done and not abandoned:
                     abandoned = not self._steer() or urgency() > 1 or (self._stopping and not self._training)
                     self._remark_on_silence()
         finally:
-            self._demand.set(())
+            self._pools.release()
             group.abandon()
             ray.kill(mailbox)
         if self._fault and not isinstance(self._fault, Stopped):
@@ -78,7 +72,7 @@ class Watch:
 
     def _stop(self, message: str) -> None:
         self._stopping = True
-        self._demand.set(())
+        self._pools.release()
         if self._training:
             self._console.say(message)
 
@@ -91,21 +85,13 @@ class Watch:
         if not self.steering.workers and now - self._began > _SECONDS_UNPLACED and self._group.unplaced:
             self._console.say("The workers' resources went before they could start.")
             return False
-        move = self.steering.move(self._survey(), self._demand.arrived(), now)
-        self._demand.set(() if self._stopping else self.steering.wanted)
+        move = self._pools.steer(self._stopping)
         if move and move.kind == "abandon":
             self._console.say(f"{move.reason}.")
             return False
         if move and not self._stopping:
-            self._make(move)
-        return True
-
-    def _make(self, move: Move) -> None:
-        if move.kind == "restart":
             self._stop(f"{move.reason}. Taking a checkpoint.")
-        elif self._desk and move.shape:
-            self._console.say(f"{move.reason}. Going on with {move.shape.pools}.")
-            self._desk.reopen.remote(move.shape, move.kind == "rebuild")
+        return True
 
     def _hear(self, kind: str, content: Any) -> None:
         steering = self.steering
@@ -124,23 +110,23 @@ class Watch:
         elif kind == "controller":
             self._group.controller = content
         elif kind == "desk":
-            self._desk = content
+            self._pools.desk = content
         elif kind == "worker":
             steering.workers[content[0]] = content[1]
-        elif kind == "opened":
-            self._edition, self._opened_at = content[0], time.monotonic()
-            steering.opened(content[1])
-        elif kind == "actor" and content[0] == self._edition:
-            steering.actors[content[1]] = content[2]
-        elif kind == "hungry" and self._training:  # for any edition, since an older one may still be draining
-            steering.hungry_seconds = max(steering.hungry_seconds, min(content, time.monotonic() - self._opened_at))
+        elif kind == "usage":
+            steering.stepped(self._account.add(*content).load)
+        elif kind == "memory":
+            self._account.memory[content[0]] = content[1]
+        elif kind != "hungry" or self._training:
+            if kind == "opened" and (content[1].sizes != steering.shape.sizes or not content[0]):
+                self._account.restart()
+            self._pools.hear(kind, content)
 
     def _step(self, progress: Progress) -> None:
         self._heard_at = self._remarked_at = now = time.monotonic()
-        self._seconds.update(progress.phases)
-        self.tally.steps, self.tally.seconds = progress.step, self._seconds
+        self.tally.steps = max(self.tally.steps, progress.step)
+        self._stepped()
         self._console.step(progress)
-        self.steering.stepped(progress.samples, progress.seconds, progress.waited)
         first, at = self._first = self._first or (progress, now)
         if progress.done > first.done and now - at > 1:
             left = (1 - progress.done) * (now - at) / (progress.done - first.done)
@@ -154,5 +140,7 @@ class Watch:
         doing = self._activity or "waiting for the workers to start"
         if len(steering.workers) + len(steering.actors) < shape.workers + shape.pooled:
             started = f"{len(steering.workers)} of {shape.workers} workers and {len(steering.actors)} of {shape.pooled}"
-            doing += f" ({started} actors have started, and {described(self._survey().capacity().present)} are free)"
+            doing += (
+                f" ({started} actors have started, and {described(self._pools.survey().capacity().present)} are free)"
+            )
         self._console.say(f"No step for {duration(now - self._heard_at)}: {doing}.")

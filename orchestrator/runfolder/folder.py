@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,14 @@ def stored_settings(job: Job) -> dict[str, Any]:
     return settings
 
 
+def _read(location: Location) -> dict[str, Any] | None:
+    try:
+        content: dict[str, Any] = json.loads(location.read())
+    except (FileNotFoundError, ValueError):
+        return None
+    return content
+
+
 class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -50,10 +59,20 @@ class RunFolder:
         self.listing = location / "listing.json.gz"
         self.samples = location / "samples"
         self.model = location / "model"
+        self.tensorboard = location / "tensorboard"
+        self.live = replace(location / "live.json", patience=0)
+        self.report = location / "report.html"
         self.log = location / "logs/ray.log"
 
     def __str__(self) -> str:
         return str(self.location)
+
+    def grid(self, step: int) -> Location:
+        return self.samples / f"step-{step:08d}.png"
+
+    def grid_steps(self) -> list[int]:
+        found = (re.fullmatch(r"step-(\d{8})\.png", entry.path) for entry in self.samples.walk())
+        return sorted(int(match[1]) for match in found if match)
 
     def is_run(self) -> bool:
         # Copying tools often leave hidden files behind, so the listing also marks a run.
@@ -72,10 +91,10 @@ class RunFolder:
             return True
         return all(entry.path == ".DS_Store" for entry in self.location.walk())
 
-    def free_sibling(self) -> "RunFolder":
+    def free_sibling(self, taken: Collection[str] = ()) -> "RunFolder":
         """This folder if it is free, and otherwise the first free one of NAME-2, NAME-3 and so on."""
         folder, number = self, 1
-        while not folder.is_free():
+        while str(folder) in taken or not folder.is_free():
             number += 1
             folder = RunFolder(replace(self.location, path=f"{self.location.path}-{number}"))
         return folder
@@ -118,11 +137,13 @@ class RunFolder:
         (self.location / "summary.json").write(json.dumps(summary, indent=2).encode() + b"\n")
 
     def read_summary(self) -> dict[str, Any] | None:
-        try:
-            summary: dict[str, Any] = json.loads((self.location / "summary.json").read())
-        except (FileNotFoundError, ValueError):
-            return None
-        return summary
+        return _read(self.location / "summary.json")
+
+    def write_live(self, summary: dict[str, Any]) -> None:
+        self.live.write(json.dumps(summary, indent=2).encode() + b"\n")
+
+    def read_live(self) -> dict[str, Any] | None:
+        return _read(self.location / self.live.name)
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:

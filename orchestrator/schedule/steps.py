@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from orchestrator.chance import draws, permutation, seed_for
 from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.schedule import windows
 from orchestrator.schedule.buckets import Bucket, Buckets, merge_sparse
-from orchestrator.schedule.chance import draws, permutation, seed_for
-from orchestrator.sources.base import Sample, Shard
+from orchestrator.sources.base import FILTERED, Sample, Shard
 
 _DRAWN = ("size", "crop", "flip", "text", "dropout")
 
@@ -38,6 +38,8 @@ class Settings:
     crops: int = 1
     flip: bool = False
     caption_dropout: float = 0
+    staged: bool = False
+    """Whether visits need a `draw`."""
     holdout: int = 0
     window_samples: int = 16_384
     window_bytes: int = 1 << 30
@@ -58,6 +60,7 @@ class Settings:
             crops=data.crop_variants if data.crop == "random" else 1,
             flip=data.flip,
             caption_dropout=data.caption_dropout,
+            staged=bool(data.stages),
             holdout=job.validation.holdout,
             window_samples=data.window_samples,
             window_bytes=max(1, int(data.window_mb * 2**20)),
@@ -90,6 +93,10 @@ class Visit(NamedTuple):
     """Empty for the model's unconditional input."""
     common: bool = False
     """Other visits in the window have this caption too."""
+    draw: int = 0
+    """Picks the variants of the user's stages."""
+    dropped: bool = False
+    """Its caption was dropped, so no stage may write one."""
 
 
 class MicroBatch(NamedTuple):
@@ -115,6 +122,10 @@ class Step:
     """Those of them that cannot be used."""
     in_first_epoch: int = 0
     """How many of its micro-batches are."""
+    filtered: int = 0
+    """Samples of those windows that the user's filters left out."""
+    buckets: Sequence[tuple[Bucket, int]] = ()
+    """Each micro-batch's bucket and samples."""
 
 
 class _Placed(NamedTuple):
@@ -124,6 +135,7 @@ class _Placed(NamedTuple):
     after: Cursor
     indexed: int
     skipped: Sequence[Skip]
+    filtered: int
 
 
 class Schedule:
@@ -201,16 +213,19 @@ class Schedule:
         shuffled = [usable[index] for index in permutation(len(usable), *key, "samples")]
 
         sizes, crops, flips, texts, drops = (draws(len(usable), *key, what) for what in _DRAWN)
+        dropped = [drop < settings.caption_dropout * 2**64 for drop in drops]
         captions = [
-            sample.captions[text % len(sample.captions)] if sample.captions and kept else ""
-            for (sample, _), text, drop in zip(shuffled, texts, drops, strict=True)
-            for kept in [drop >= settings.caption_dropout * 2**64]
+            sample.captions[text % len(sample.captions)] if sample.captions and not drop else ""
+            for (sample, _), text, drop in zip(shuffled, texts, dropped, strict=True)
         ]
+        staged = draws(len(usable), *key, "stages") if settings.staged else [0] * len(usable)
         times = Counter(captions)
         positions = [crop % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5 for crop in crops]
         visits = [
-            Visit(sample, shard, position, settings.flip and flip % 2 == 1, caption, times[caption] > 1)
-            for (sample, shard), position, flip, caption in zip(shuffled, positions, flips, captions, strict=True)
+            Visit(sample, shard, position, settings.flip and flip % 2 == 1, caption, times[caption] > 1, draw, drop)
+            for (sample, shard), position, flip, caption, draw, drop in zip(
+                shuffled, positions, flips, captions, staged, dropped, strict=True
+            )
         ]
         batches = self._batched(visits, [size % len(self._buckets) for size in sizes], self._buckets)
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
@@ -236,7 +251,7 @@ class Schedule:
     def _placed(self, cursor: Cursor, unreported: list[Skip]) -> Iterator[_Placed]:
         _, epoch, first_window, first_batch = cursor
         epochs = self.settings.epochs
-        indexed, skipped = 0, list[Skip]()
+        indexed, skipped, filtered = 0, list[Skip](), 0
         current = self.windows(epoch)
         while epochs is None or epoch < epochs:
             following = self.windows(epoch + 1)
@@ -245,7 +260,9 @@ class Schedule:
                 indexes = self._index(current[number])
                 batches = self.batches(current[number], epoch, number, indexes)
                 indexed += sum(map(len, indexes))
-                skipped = skipped + [Skip(one.id, one.skipped) for samples in indexes for one in samples if one.skipped]
+                left = [Skip(one.id, one.skipped) for samples in indexes for one in samples if one.skipped]
+                skipped = skipped + [skip for skip in left if skip.reason != FILTERED]
+                filtered += sum(skip.reason == FILTERED for skip in left)
                 end = Cursor(0, epoch, number + 1) if number + 1 < len(current) else Cursor(0, epoch + 1)
                 for position in range(first_batch, len(batches)):
                     # Not at the window's very start, where reading ahead would delay a run's first step.
@@ -254,11 +271,13 @@ class Schedule:
                         self._foresee(upcoming, partial(self.batches, upcoming, end.epoch, end.window))
                     after = Cursor(0, epoch, number, position + 1) if position + 1 < len(batches) else end
                     done = epoch + (number + position / len(batches)) / len(current)
-                    yield _Placed(batches[position], epoch, done, after, indexed, skipped)
-                    indexed, skipped, barren = 0, [], False
+                    yield _Placed(batches[position], epoch, done, after, indexed, skipped, filtered)
+                    indexed, skipped, filtered, barren = 0, [], 0, False
                 first_batch = 0
                 if len(skipped) > 2 * self.settings.window_samples + 1000:  # do not search a huge broken set to its end
                     raise _nothing_usable(skipped)
+            if barren and filtered:
+                raise JobError("The filters of data.stages leave no sample to train on. Loosen them.")
             if barren:
                 raise _nothing_usable(skipped)
             epoch, first_window, current = epoch + 1, 0, following
@@ -276,6 +295,8 @@ class Schedule:
             sum(placed.indexed for placed in group),
             [skip for placed in group for skip in placed.skipped],
             sum(placed.epoch == 0 for placed in group),
+            sum(placed.filtered for placed in group),
+            [(placed.batch.bucket, len(placed.batch.visits)) for placed in group],
         )
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from orchestrator.schedule.chance import draws, permutation
+from orchestrator.chance import draws, permutation
 from orchestrator.sources.base import Shard
 
 

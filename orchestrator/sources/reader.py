@@ -31,7 +31,12 @@ class Reader:
     """Safe to share between threads."""
 
     def __init__(
-        self, data: Data, origins: Sequence[Origin], largest: Shard | None = None, lead: tuple[int, int] = (0, 0)
+        self,
+        data: Data,
+        origins: Sequence[Origin],
+        largest: Shard | None = None,
+        lead: tuple[int, int] = (0, 0),
+        threads: int = 64,
     ) -> None:
         """`largest` is the largest held shard. `lead` is the bytes and samples that may be ordered and not yet read."""
         self.sources = open_sources(data, origins)
@@ -40,7 +45,7 @@ class Reader:
             _HELD_WINDOWS * max(int(data.window_mb * 2**20), largest.bytes if largest else 0) + lead[0],
             _HELD_WINDOWS * max(data.window_samples, largest.samples if largest else 0) + lead[1],
         )
-        self._threads = ThreadPoolExecutor(64, "read")
+        self._threads = ThreadPoolExecutor(threads, "read")
         names = [source.root.name for source in self.sources]
         unique = len(set(names)) == len(names)
         self._labels = [""] if len(names) == 1 else [f"{n if unique else i + 1}/" for i, n in enumerate(names)]

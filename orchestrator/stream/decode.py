@@ -1,6 +1,7 @@
 """The work of a CPU actor: look a parcel's samples up in the cache, and fetch and cut the images that it lacks."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,19 +12,23 @@ from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.schedule import Bucket, MicroBatch, Skip, Visit
 from orchestrator.sources import conditioning, images
 from orchestrator.sources.isolation import directly
+from orchestrator.sources.own_code import Stages
 from orchestrator.sources.reader import Reader
 from orchestrator.stream.cache import keys
 from orchestrator.stream.cache.client import Cache
 from orchestrator.stream.plan import Plan
-from orchestrator.stream.turns import Batch, Entry, Turn
+from orchestrator.stream.turns import Batch, Entry, Spent, Turn
 
 Files = dict[str, bytes | Exception]
 
 
 def pixels_of(
-    visit: Visit, bucket: Bucket, files: Mapping[str, bytes | Exception], computed: str | None = None
-) -> dict[str, np.ndarray]:
-    """Exactly what training sees of a visit. Paired images get the same crop and flip. `computed` is a conditioning."""
+    visit: Visit, bucket: Bucket, files: Mapping[str, bytes | Exception], computed: str | None, stages: Stages
+) -> tuple[dict[str, np.ndarray], float]:
+    """Exactly what training sees of a visit, and the seconds of it in the user's stages.
+
+    Paired images get the same crop and flip. `computed` is a conditioning.
+    """
     result, main = {}, visit.sample.images["image"]
     shape = (main.width, main.height)
     for name, data in files.items():
@@ -35,7 +40,15 @@ def pixels_of(
                 shape = images.upright_size(data)  # a table's size columns may be wrong
         except Unusable as error:
             raise Unusable(str(error) if name == "image" else f"{name} image: {error}") from None
-    return result | ({"control": conditioning.computed(computed, result["image"])} if computed else {})
+    began = time.perf_counter()
+    result = stages.pixels(visit.sample, visit.caption, visit.draw, result) if "image" in result else result
+    staged = time.perf_counter() - began if stages.calls else 0
+    return result | ({"control": conditioning.computed(computed, result["image"])} if computed else {}), staged
+
+
+def captioned(visit: Visit, stages: Stages) -> Visit:
+    """With the caption that the user's stages make of its own."""
+    return visit if visit.dropped else visit._replace(caption=stages.caption(visit.sample, visit.caption, visit.draw))
 
 
 def frame_of(visit: Visit, bucket: Bucket) -> tuple[int, int, int, int]:
@@ -46,10 +59,10 @@ def frame_of(visit: Visit, bucket: Bucket) -> tuple[int, int, int, int]:
     return picture.height, picture.width, top, images.crop_corner(size, bucket, 1)[0] - left if visit.flip else left
 
 
-def keys_of(reader: Reader, kinds: Sequence[str], visit: Visit, bucket: Bucket) -> dict[str, bytes]:
+def keys_of(reader: Reader, stages: Stages, kinds: Sequence[str], visit: Visit, bucket: Bucket) -> dict[str, bytes]:
     source = reader.sources[visit.shard.dataset]
     return {
-        kind: keys.latent_key(source, visit, bucket) if kind == "latents" else keys.text_key(visit.caption)
+        kind: keys.latent_key(source, visit, bucket, stages) if kind == "latents" else keys.text_key(visit.caption)
         for kind in kinds
     }
 
@@ -58,28 +71,51 @@ class Decoder:
     """Several threads may call it: their fetches overlap, and they take turns on the actor's one CPU."""
 
     def __init__(self, plan: Plan, reader: Reader, cache: Cache | None) -> None:
-        self._reader, self._cache, self._kinds = reader, cache, plan.kinds
+        self._reader, self._cache, self._kinds, self._stages = reader, cache, plan.kinds, plan.stages
         self._slots = plan.settings.micro_batch_size
         self._cpu = threading.Lock()
         self._frames = bool(plan.family and plan.family.reads_frames)
+        self._wants_control = bool(plan.family and plan.family.control)
         self._caches_control = bool(plan.family and plan.family.control == "latents")
 
     def __call__(
         self, parcel: Sequence[Turn], call: Callable[..., Any] = directly, condemned: Mapping[str, str] | None = None
     ) -> list[Turn]:
         """`call` runs the image decoder. `condemned` has the samples that must not be opened, with the reasons."""
+        spent = Spent()
+        refused: dict[str, Exception] = {name: Unusable(reason) for name, reason in (condemned or {}).items()}
 
         def pixels(visit: Visit, bucket: Bucket, files: Files) -> dict[str, np.ndarray]:
-            if condemned and visit.sample.id in condemned:
-                raise Unusable(condemned[visit.sample.id])
-            return call(pixels_of, visit, bucket, files, self._conditioning(visit)) if files else {}
+            if visit.sample.id in refused:
+                raise refused[visit.sample.id]
+            if not files:
+                return {}
+            arrays: dict[str, np.ndarray]
+            arrays, staged = call(pixels_of, visit, bucket, files, self._conditioning(visit), self._stages)
+            spent.add(stages=staged, decode=-staged, opened=1)
+            return arrays
 
-        visits = [(visit, turn.order.bucket) for turn in parcel if turn.order for visit in turn.order.visits]
-        entries = self._looked_up(visits)
-        files = self._fetched([visit for visit, _ in visits], entries)
-        slots = zip(entries, files, strict=True)
-        with self._cpu:
-            return [self._decoded(turn, turn.order, slots, pixels) if turn.order else turn for turn in parcel]
+        if self._stages.rewrites_captions:
+            with self._cpu, spent.on("stages"):
+                parcel = [self._captioned(turn, refused) for turn in parcel]
+        with spent.on("fetch"):
+            visits = [(visit, turn.order.bucket) for turn in parcel if turn.order for visit in turn.order.visits]
+            entries = self._looked_up(visits)
+            slots = zip(entries, self._fetched([visit for visit, _ in visits], entries), strict=True)
+        with self._cpu, spent.on("decode"):
+            turns = [self._decoded(turn, turn.order, slots, pixels) if turn.order else turn for turn in parcel]
+        return spent.shared_among(turns)
+
+    def _captioned(self, turn: Turn, refused: dict[str, Exception]) -> Turn:
+        if turn.order is None:
+            return turn
+        visits = list(turn.order.visits)
+        for slot, visit in enumerate(visits):
+            try:
+                visits[slot] = captioned(visit, self._stages)
+            except (Unusable, JobError) as error:
+                refused[visit.sample.id] = error
+        return replace(turn, order=turn.order._replace(visits=visits))
 
     def _conditioning(self, visit: Visit) -> str | None:
         return self._reader.sources[visit.shard.dataset].options.conditioning
@@ -87,13 +123,14 @@ class Decoder:
     def _needs(self, visit: Visit, name: str, entries: Mapping[str, Entry]) -> bool:
         if "latents" not in entries or entries["latents"].data is None:
             return True
-        return not self._caches_control and (name != "image" or self._conditioning(visit) is not None)
+        whole = self._conditioning(visit) is not None or any("control" in call.takes for call in self._stages.calls)
+        return not self._caches_control and (name != "image" or (whole and self._wants_control))
 
     def _looked_up(self, visits: Sequence[tuple[Visit, Bucket]]) -> list[dict[str, Entry]]:
         wanted = [
             (kind, key, visit.shard.repeats > 1 or (kind == "text" and visit.common))
             for visit, bucket in visits
-            for kind, key in keys_of(self._reader, self._kinds, visit, bucket).items()
+            for kind, key in keys_of(self._reader, self._stages, self._kinds, visit, bucket).items()
         ]
         found = self._cache.get(wanted) if self._cache else [None] * len(wanted)
         entries = (Entry(key, data) for (_, key, _), data in zip(wanted, found, strict=True))

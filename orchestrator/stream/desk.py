@@ -7,23 +7,62 @@ little, and each rank drops the turns that it has had already, so ranks need not
 
 import asyncio
 import math
+import time
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from orchestrator.cluster.sizing import Shape
 from orchestrator.schedule import Cursor
+from orchestrator.stream.turns import MAX_PARCEL_BYTES, Pace
 
-PARCELS_PER_ACTOR = 3  # one is decoded while the others are fetched
 PARCELS_PER_ENCODER = 2
 _BREAKS_IN_A_ROW = 3
+_MOST_BLOCKS_A_SECOND = 16  # the executor moves 40 to 100, and each takes CPU time from the trainer's node
+_HANDOVER_SECONDS = 8
 
 
 def rounds_ahead(shape: Shape) -> int:
-    in_work = PARCELS_PER_ACTOR * shape.actors + PARCELS_PER_ENCODER * (shape.pooled - shape.actors)
+    in_work = shape.prefetch * shape.actors + PARCELS_PER_ENCODER * (shape.pooled - shape.actors)
     return 2 + -(-in_work // max(1, shape.workers))
+
+
+def _blocks_a_second(shape: Shape) -> int:
+    """Two for each actor or rank, so that neither is held up for long by one parcel."""
+    return min(_MOST_BLOCKS_A_SECOND, 2 * max(shape.actors, shape.workers))
+
+
+class Receipt(NamedTuple):
+    """A rank has taken a parcel."""
+
+    round: int
+    cursor: Cursor | None
+    turns: int
+    size: int
+    warm: bool
+
+
+class Pacer:
+    """Parcels as small as the executor allows, at the speed at which rank 0 takes them."""
+
+    def __init__(self) -> None:
+        self._taken: deque[tuple[float, Receipt]] = deque(maxlen=8)
+
+    def note(self, receipt: Receipt, now: float) -> None:
+        self._taken.append((now, receipt))
+
+    def pace(self, shape: Shape) -> Pace:
+        if len(self._taken) < 4:
+            return Pace()
+        (began, _), *rest = self._taken
+        turns, size = sum(one.turns for _, one in rest), sum(one.size for _, one in rest)
+        wanted = turns / max(1e-3, rest[-1][0] - began) * max(1, shape.workers) / _blocks_a_second(shape)
+        # A burst is no measure of the pace, so parcels grow by steps.
+        most = min(4 * max(one.turns for _, one in rest), MAX_PARCEL_BYTES * turns // max(1, size))
+        return Pace(max(1, min(round(wanted), most)), all(one.warm for _, one in self._taken))
 
 
 @dataclass
@@ -49,7 +88,7 @@ class Desk:
         self._editions = {0: _Edition(cursor, shape, rounds_ahead(shape))}
         self._newest = self._floor = self._breaks = 0
         self._received = [(0, cursor)] * max(1, shape.workers)  # each rank's edition, and its last whole step
-        self._closed = False
+        self._closed, self._pacer = False, Pacer()
         self._changed = asyncio.Event()
         self._begun: set[Hashable] = set()
         self._condemned: dict[str, str] = {}
@@ -66,7 +105,8 @@ class Desk:
             self._floor = self._newest + 1
             self._add(min(cursor for _, cursor in self._received))
         else:
-            self._editions[self._newest].closing = True
+            edition = self._editions[self._newest]
+            self._wind_down(edition, stock_up=shape.pooled <= edition.shape.pooled)
         self._notify()
 
     async def close(self) -> None:
@@ -90,12 +130,12 @@ class Desk:
 
     # For the schedule's task.
 
-    async def admit(self, number: int, round_: int) -> int:
-        """Wait until a round may start, and return the first that may not. 0 ends the edition."""
+    async def admit(self, number: int, round_: int) -> tuple[int, Pace]:
+        """Wait until a round may start, and return the first that may not, or 0 to end the edition."""
         edition = self._editions.get(number)
         if edition is None or not await self._until(lambda: round_ < edition.limit or edition.closing):
-            return 0
-        return edition.limit if round_ < edition.limit else 0
+            return 0, Pace()
+        return edition.limit if round_ < edition.limit else 0, self._pacer.pace(edition.shape)
 
     async def ended(self, number: int, cursor: Cursor | None) -> None:
         """`cursor` follows the last whole step that was ordered, and is None at the end of the schedule."""
@@ -122,16 +162,19 @@ class Desk:
             return None
         return min(ready()), self._floor, self._editions[min(ready())].iterators[rank]
 
-    async def reached(self, number: int, rank: int, round_: int, cursor: Cursor | None) -> None:
+    async def reached(self, number: int, rank: int, receipt: Receipt) -> None:
         before = min(cursor for _, cursor in self._received)
         own = self._received[rank]
-        self._received[rank] = max(number, own[0]), max(cursor or own[1], own[1])
+        self._received[rank] = max(number, own[0]), max(receipt.cursor or own[1], own[1])
         if min(cursor for _, cursor in self._received) > before:
             self._breaks = 0
         self._retire(min(number for number, _ in self._received))
+        if rank == 0:
+            self._pacer.note(receipt, time.monotonic())
         if rank == 0 and (edition := self._editions.get(number)) and not edition.closing:
-            edition.limit = max(edition.limit, round_ + 1 + rounds_ahead(edition.shape))
-            edition.closing = edition.limit * len(self._received) >= self._most_blocks
+            edition.limit = max(edition.limit, receipt.round + 1 + rounds_ahead(edition.shape))
+            if edition.limit * len(self._received) >= self._most_blocks:
+                self._wind_down(edition, stock_up=True)
             self._notify()
 
     async def is_last(self, number: int) -> bool:
@@ -157,6 +200,12 @@ class Desk:
     async def finish(self, keys: Collection[Hashable], condemned: Mapping[str, str]) -> None:
         self._begun.difference_update(keys)
         self._condemned |= condemned
+
+    def _wind_down(self, edition: _Edition, stock_up: bool) -> None:
+        """Pools with time to spare first run ahead by what the ranks will use while the next pools start."""
+        if stock_up and not edition.closing:
+            edition.limit += _HANDOVER_SECONDS * _blocks_a_second(edition.shape) // len(self._received)
+        edition.closing = True
 
     def _hand_over(self) -> None:
         """Not before the old pools are done, or new actors would wait for their CPUs, and the autoscaler add nodes."""

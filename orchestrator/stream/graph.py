@@ -9,16 +9,18 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from orchestrator.cluster.capacity import HELPER
 from orchestrator.cluster.mailbox import Post
 from orchestrator.cluster.sizing import Shape
 from orchestrator.schedule import Cursor
 from orchestrator.stream import executor
 from orchestrator.stream.cache.keeper import Keeper
-from orchestrator.stream.desk import PARCELS_PER_ACTOR, PARCELS_PER_ENCODER, Desk, rounds_ahead
+from orchestrator.stream.desk import PARCELS_PER_ENCODER, Desk, rounds_ahead
 from orchestrator.stream.holders import start_holders
 from orchestrator.stream.outlet import Helpers, Outlet
 from orchestrator.stream.plan import Plan
 from orchestrator.stream.stages import Decode, Encode, Orders, Walk
+from orchestrator.stream.work import Images, Work
 
 BLOCKS_AN_EDITION = 20_000  # the executor keeps about 4 kB for each
 
@@ -33,22 +35,37 @@ def open_stream(plan: Plan, cursor: Cursor, shape: Shape, post: Post = _printed)
 
     `helpers.desk.reopen` changes its pools.
     """
-    here, workers = _here(), max(1, shape.workers)
-    keeper = ray.remote(num_cpus=0, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
-    desk = ray.remote(num_cpus=0, label_selector=here)(Desk)
+    here, workers, brief = _here(), max(1, shape.workers), plan.without_shards()
+    keeper = ray.remote(**HELPER, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
     helpers = Helpers(
-        desk.remote(cursor, shape, math.inf if plan.filling else BLOCKS_AN_EDITION),
+        _desk(cursor, shape, math.inf if plan.filling else BLOCKS_AN_EDITION),
         start_holders(plan, shape.actors, rounds_ahead(shape) * workers, here),
         keeper(Keeper).remote(plan.cache, partial(post, "say"), plan.credentials) if plan.cache else None,
         plan.cache,
         post,
     )
-    reference, brief = ray.put(plan), plan.without_shards()
+    return _open(ray.put(Images(plan)), ray.put(Images(brief)), brief, cursor, shape, helpers)
+
+
+def open_records(records: Work, cursor: Cursor, shape: Shape, post: Post = _printed) -> list[Outlet]:
+    """As `open_stream`, for work that needs neither holders nor a cache."""
+    reference = ray.put(records)
+    helpers = Helpers(_desk(cursor, shape, BLOCKS_AN_EDITION), (), None, None, post)
+    return _open(reference, reference, None, cursor, shape, helpers)
+
+
+def _desk(cursor: Cursor, shape: Shape, most_blocks: float) -> Any:
+    return ray.remote(**HELPER, label_selector=_here())(Desk).remote(cursor, shape, most_blocks)
+
+
+def _open(walked: Any, decoded: Any, plan: Plan | None, cursor: Cursor, shape: Shape, helpers: Helpers) -> list[Outlet]:
+    """`walked` and `decoded` refer to the work, as the schedule's task and as the actors need it."""
+    workers = max(1, shape.workers)
 
     def publish(edition: int, start: Cursor, shape: Shape) -> None:
-        walk = Walk(reference, edition, start, start == cursor, workers, helpers, min(16, max(2, shape.actors)))
-        post("opened", (edition, shape))
-        iterators = _dataset(walk, brief, shape).streaming_split(workers, equal=True)
+        walk = Walk(walked, edition, start, start == cursor, shape, helpers)
+        helpers.post("opened", (edition, shape))
+        iterators = _dataset(walk, decoded, plan).streaming_split(workers, equal=True)
         packed = [cloudpickle.dumps(one) for one in iterators]  # so that the desk need not import Ray Data
         helpers.desk.publish.remote(edition, executor.actor_of(iterators[0]), packed)
 
@@ -64,7 +81,8 @@ def open_stream(plan: Plan, cursor: Cursor, shape: Shape, post: Post = _printed)
     return [Outlet(rank, helpers) for rank in range(workers)]
 
 
-def _dataset(walk: Walk, plan: Plan, shape: Shape) -> Any:
+def _dataset(walk: Walk, work: Any, plan: Plan | None) -> Any:
+    shape = walk.shape
     dataset = ray.data.read_datasource(Orders(walk), override_num_blocks=1, num_cpus=0, label_selector=_here())
     context = dataset.context
     context.target_max_block_size = 1  # or rows would be merged into blocks of 128 MB
@@ -76,20 +94,20 @@ def _dataset(walk: Walk, plan: Plan, shape: Shape) -> Any:
     on_cpu = {"num_cpus": shape.cpus_each_actor, "label_selector": shape.selector if shape.cpus_each_actor else _here()}
     threaded = ray.data.ActorPoolStrategy(
         size=shape.actors,
-        max_tasks_in_flight_per_actor=PARCELS_PER_ACTOR,
-        max_concurrent_calls_per_actor=PARCELS_PER_ACTOR,
+        max_tasks_in_flight_per_actor=shape.prefetch,
+        max_concurrent_calls_per_actor=shape.prefetch,
         enable_true_multi_threading=True,
     )
-    arguments = (plan, walk.helpers, walk.edition)
-    last = shape.encoders is None
-    dataset = dataset.map_batches(Decode, fn_constructor_args=(*arguments, last), compute=threaded, **stage, **on_cpu)
+    arguments: tuple[Any, ...] = ([work], walk.helpers, walk.edition, shape)
+    dataset = dataset.map_batches(Decode, fn_constructor_args=arguments, compute=threaded, **stage, **on_cpu)
     if pool := shape.encoders:
         # Decoders may hold that node's CPUs.
         on_gpu: dict[str, Any] = {"num_gpus": pool.gpus, "num_cpus": 0, "label_selector": shape.selector}
         on_gpu |= {"accelerator_type": pool.accelerator_type} if pool.accelerator_type else {}
         stage |= on_gpu if pool.gpus else on_cpu
         plain = ray.data.ActorPoolStrategy(size=pool.actors, max_tasks_in_flight_per_actor=PARCELS_PER_ENCODER)
-        dataset = dataset.map_batches(Encode, fn_constructor_args=(*arguments, bool(pool.gpus)), compute=plain, **stage)
+        arguments = (plan, walk.helpers, walk.edition, bool(pool.gpus))
+        dataset = dataset.map_batches(Encode, fn_constructor_args=arguments, compute=plain, **stage)
     return dataset
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from orchestrator.cluster.capacity import HELPER
 from orchestrator.errors import JobError, RunError
 from orchestrator.sources.base import Picture, Record, Shard
 from orchestrator.sources.reader import Reader
@@ -45,15 +46,15 @@ def _index(plan: Plan, shard: Shard, earlier: Sequence[Record], careful: bool) -
 def start_holders(plan: Plan, actors: int, parcels_ahead: int, here: dict[str, str]) -> list[Any]:
     if plan.largest_held is None:
         return []
-    holder = ray.remote(num_cpus=0, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
+    holder = ray.remote(**HELPER, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
     count = min(4, 1 + actors // 8)
     return [holder(_Holder).remote(plan.without_shards(), -(-parcels_ahead // count)) for _ in range(count)]
 
 
 class ClusterReader(Reader):
-    def __init__(self, plan: Plan, holders: Sequence[Any], tasks: int = 1, desk: Any = None) -> None:
+    def __init__(self, plan: Plan, holders: Sequence[Any], tasks: int = 1, desk: Any = None, threads: int = 64) -> None:
         plan.credentials.adopt()
-        super().__init__(plan.data, plan.listing.origins)
+        super().__init__(plan.data, plan.listing.origins, threads=threads)
         self._plan, self._holders, self._desk = plan.without_shards(), holders, desk
         self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=0)(_index)
         self._task_slots = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them

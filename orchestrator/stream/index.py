@@ -1,5 +1,6 @@
 """The schedule's view of the shards: indexes built when they are first needed, a window ahead of training."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -25,6 +26,7 @@ class Indexes:
         self._plan, self._reader, self._cache = plan, reader, cache
         self._kept = KeptIndex(plan.index_folder, reader.sources) if plan.index_folder else None
         self._threads, self._preloader = ThreadPoolExecutor(16, "index"), ThreadPoolExecutor(1, "preload")
+        self._sifting = threading.Lock()
         self._known: dict[tuple[int, str], Future[list[Sample]]] = {}
         # A caption file or column may turn out blank, so only a listing that also found gaps is taken at its word.
         self._unsure = {number for number, origin in enumerate(plan.listing.origins) if not origin.uncaptioned}
@@ -41,7 +43,8 @@ class Indexes:
             if self._cache and "latents" in self._plan.kinds:
                 batches, sources = batches_of([index.result() for index in indexes]), self._reader.sources
                 visits = [(visit, batch.bucket) for batch in batches for visit in batch.visits if visit.shard in new]
-                keys = [("latents", latent_key(sources[one.shard.dataset], one, bucket)) for one, bucket in visits]
+                stages = self._plan.stages
+                keys = [("latents", latent_key(sources[one.shard.dataset], one, size, stages)) for one, size in visits]
                 cached = self._cache.keeper.has(keys)
                 lacking = {visit.shard for (visit, _), there in zip(visits, cached, strict=True) if not there}
             for shard in lacking:
@@ -66,7 +69,11 @@ class Indexes:
 
     def _samples(self, shard: Shard) -> list[Sample]:
         records = self._kept.get(shard, self._reader.index) if self._kept else self._reader.index(shard)
-        return self._reader.samples(shard, records)
+        samples = self._reader.samples(shard, records)
+        if not self._plan.stages.calls:
+            return samples
+        with self._sifting:  # users' functions need not be safe in threads
+            return [self._plan.stages.sifted(sample) for sample in samples]
 
     def _check_captions(self, shards: Sequence[Shard], indexes: Sequence[Sequence[Sample]]) -> None:
         """A data set must show a caption in the first window that it appears in."""

@@ -8,7 +8,7 @@ from orchestrator.stream.cache.client import Cache
 from orchestrator.stream.decode import Decoder
 from orchestrator.stream.orders import orders
 from orchestrator.stream.plan import Plan
-from orchestrator.stream.turns import Turn
+from orchestrator.stream.turns import Pace, Turn
 
 
 def local_stream(
@@ -16,5 +16,5 @@ def local_stream(
 ) -> Iterator[Turn]:
     reader = Reader(plan.data, plan.listing.origins, plan.largest_held)
     decode = Decoder(plan, reader, cache)
-    for parcels in orders(plan, reader, cache, cursor, workers):
+    for parcels in orders(plan, reader, cache, cursor, workers, lambda: Pace(2)):
         yield from decode(parcels[rank])

@@ -1,8 +1,9 @@
 """The first stage: the schedule, as rounds of orders for the actors."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.schedule import Cursor, MicroBatch, Schedule, Step, Visit
@@ -11,21 +12,27 @@ from orchestrator.stream.cache.client import Cache
 from orchestrator.stream.decode import keys_of
 from orchestrator.stream.index import schedule_of
 from orchestrator.stream.plan import Plan
-from orchestrator.stream.turns import Turn, dealt, rounds
+from orchestrator.stream.turns import Pace, Turn, dealt, rounds, weight_of
 
 _REMEMBERED_ORDERS = 200_000  # far more than are ever on their way to the cache
 
 
 def orders(
-    plan: Plan, reader: Reader, cache: Cache | None, cursor: Cursor, workers: int, with_holdout: bool = True
+    plan: Plan,
+    reader: Reader,
+    cache: Cache | None,
+    cursor: Cursor,
+    workers: int,
+    pace: Callable[[], Pace],
+    with_holdout: bool = True,
 ) -> Iterator[list[list[Turn]]]:
-    text_bytes = 2 * plan.family.text_values if plan.family else 0
+    weigh = partial(weight_of, text_bytes=2 * plan.family.text_values if plan.family else 0)
     if not plan.filling:
-        return rounds(dealt(schedule_of(plan, reader, cache), cursor, workers, with_holdout), text_bytes)
+        return rounds(dealt(schedule_of(plan, reader, cache), cursor, workers, with_holdout), pace, weigh)
     assert cache is not None
     endless = replace(plan, settings=replace(plan.settings, steps=1 << 62, epochs=None))
     gaps = _Gaps(plan, reader, cache).turns(schedule_of(endless, reader, cache))
-    return rounds(([turn] for turn in gaps), text_bytes)
+    return rounds(([turn] for turn in gaps), pace, weigh)
 
 
 class _Gaps:
@@ -55,7 +62,10 @@ class _Gaps:
                 yield Turn(step and replace(step, skipped=()), position, order=MicroBatch(batch.bucket, visits))
 
     def _lacking(self, batch: MicroBatch) -> list[Visit]:
-        keys = [list(keys_of(self._reader, self._kinds, visit, batch.bucket).items()) for visit in batch.visits]
+        stages = self._plan.stages
+        if stages.rewrites_captions:  # only the actors learn these keys, and they too pass over what is cached
+            return list(batch.visits)
+        keys = [list(keys_of(self._reader, stages, self._kinds, one, batch.bucket).items()) for one in batch.visits]
         asked = [key for own in keys for key in own if key not in self._ordered]
         cached = dict(zip(asked, self._cache.keeper.has(asked) if asked else [], strict=True))
         visits = []

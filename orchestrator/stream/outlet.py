@@ -16,6 +16,7 @@ from orchestrator.errors import Stopped
 from orchestrator.stream.ahead import Ahead
 from orchestrator.stream.cache.client import Cache
 from orchestrator.stream.cache.keeper import CacheSettings
+from orchestrator.stream.desk import Receipt
 from orchestrator.stream.parcels import unpack
 from orchestrator.stream.turns import Turn, cursor_after
 
@@ -111,7 +112,9 @@ class _Receiver:
             # Ray gives one-row blocks to the ranks in rotation, but does not promise to.
             if address != (number, self._rank):
                 raise RuntimeError(f"Rank {self._rank} expected round {number} and got (round, rank) {address}.")
-            self._desk.reached.remote(self._edition, self._rank, number, cursor_after(parcel))
+            warm = not any(turn.spent.get("opened") for turn in parcel)
+            receipt = Receipt(number, cursor_after(parcel), len(parcel), table.nbytes, warm)
+            self._desk.reached.remote(self._edition, self._rank, receipt)
             number += 1
             yield parcel
 

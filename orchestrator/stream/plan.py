@@ -7,6 +7,7 @@ from orchestrator.models.family import Family
 from orchestrator.schedule import Settings
 from orchestrator.sources.base import Shard
 from orchestrator.sources.listing import Listing
+from orchestrator.sources.own_code import Stages
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
 from orchestrator.stream.cache.keeper import CacheSettings
@@ -28,6 +29,7 @@ class Plan:
     filling: bool = False
     """Order only what the cache lacks, for no trainer."""
     credentials: Credentials = field(default_factory=Credentials)
+    stages: Stages = field(default_factory=Stages)
 
     @property
     def kinds(self) -> list[str]:

@@ -3,7 +3,8 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,38 +13,37 @@ import ray
 from ray.data.block import BlockMetadata
 
 from orchestrator.cluster.capacity import Seat
+from orchestrator.cluster.sizing import Shape
 from orchestrator.errors import JobError
 from orchestrator.schedule import Cursor
 from orchestrator.sources import isolation
 from orchestrator.stream import executor
-from orchestrator.stream.decode import Decoder
-from orchestrator.stream.holders import ClusterReader
-from orchestrator.stream.orders import orders
 from orchestrator.stream.outlet import Helpers
 from orchestrator.stream.parcels import pack, unpack
 from orchestrator.stream.plan import Plan
-from orchestrator.stream.turns import cursor_after
+from orchestrator.stream.turns import Spent, cursor_after
 
 
 @dataclass(frozen=True)
 class Walk:
     """An edition's part of the schedule."""
 
-    plan: Any
+    work: Any
     """In the object store."""
     edition: int
     cursor: Cursor
     with_holdout: bool
-    workers: int
+    shape: Shape
     helpers: Helpers
-    index_tasks: int
 
     def tables(self) -> Iterator[pa.Table]:
-        plan, desk, cursor, limit = ray.get(self.plan), self.helpers.desk, self.cursor, 0
-        reader = ClusterReader(plan, self.helpers.holders, self.index_tasks, desk)
-        rounds = orders(plan, reader, self.helpers.cache(), cursor, self.workers, self.with_holdout)
+        desk, cursor = self.helpers.desk, self.cursor
+        limit, pace = ray.get(desk.admit.remote(self.edition, 0))
+        rounds = ray.get(self.work).rounds(self.helpers, self.shape, cursor, lambda: pace, self.with_holdout)
         for number, parcels in enumerate(rounds):
-            if number >= limit and not (limit := ray.get(desk.admit.remote(self.edition, number))):
+            if number >= limit:
+                limit, pace = ray.get(desk.admit.remote(self.edition, number))
+            if not limit:
                 ray.get(desk.ended.remote(self.edition, cursor))
                 return
             cursor = cursor_after(parcels[0]) or cursor
@@ -78,10 +78,12 @@ def _take_seat(helpers: Helpers, edition: int) -> None:
 
 
 class Decode:
-    def __init__(self, plan: Plan, helpers: Helpers, edition: int, last: bool) -> None:
-        self._edition, self._last = edition, last
-        self._decode, self._desk = Decoder(plan, ClusterReader(plan, helpers.holders), helpers.cache()), helpers.desk
+    def __init__(self, work: Sequence[Any], helpers: Helpers, edition: int, shape: Shape) -> None:
+        """`work` holds a reference, which Ray would otherwise resolve in the executor."""
+        self._edition, self._last, self._pools = edition, shape.encoders is None, shape.sizes
+        self._decode, self._desk = ray.get(work[0]).decoder(helpers, shape), helpers.desk
         _take_seat(helpers, edition)
+        self._cpu_seconds = time.process_time()
 
     def __call__(self, table: pa.Table) -> pa.Table:
         if sys.platform == "linux":  # decoding runs ahead, so where cores are shared it gives way to a trainer
@@ -97,7 +99,9 @@ class Decode:
         )
         if self._last:
             self._desk.delivered.remote(self._edition, address)
-        return pack(address, turns)
+        before, self._cpu_seconds = self._cpu_seconds, time.process_time()
+        turns = Spent(actor_cpu=self._cpu_seconds - before).shared_among(turns)
+        return pack(address, [replace(turn, pools=self._pools) for turn in turns])
 
 
 class Encode:
@@ -123,6 +127,7 @@ class Encode:
                 "An encoder actor has a GPU that its torch cannot use. Install a CUDA build, or set its gpus to 0."
             )
             return pack(address, [replace(turn, batch=None, fault=fault) for turn in parcel])
-        turns = [self._encoder.completed(turn) for turn in parcel]
+        with (spent := Spent()).on("pool"):
+            turns = [self._encoder.completed(turn) for turn in parcel]
         self._desk.delivered.remote(self._edition, address)
-        return pack(address, turns)
+        return pack(address, spent.shared_among(turns))

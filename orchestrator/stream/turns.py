@@ -4,17 +4,48 @@ In a *turn* each rank gets one micro-batch, or none when the step has run out. A
 travel as one *parcel* for each rank, because Ray Data moves only so many blocks a second.
 """
 
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from orchestrator.errors import JobError, RunError
-from orchestrator.schedule import Cursor, MicroBatch, Schedule, Skip, Step
+from orchestrator.schedule import Cursor, MicroBatch, Skip, Step
 
 MAX_PARCEL_BYTES = 48 << 20
 MAX_PARCEL_IMAGES = 512
-_RAMP = 32  # a parcel holds at most this fraction of the turns so far, so a trainer never waits for a long one
+_WARM_SHRINKAGE = 8  # of a sample's bytes, when its latents come in place of its file and pixels
+
+
+class Pace(NamedTuple):
+    """How the next parcels are cut."""
+
+    turns: int = 1
+    warm: bool = False
+    """Lately, no image has been opened."""
+
+
+class Spent(dict[str, float]):
+    """What the stream spent on a turn: seconds by stage, and `opened` images."""
+
+    def add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self[name] = self.get(name, 0) + amount
+
+    @contextmanager
+    def on(self, stage: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.add(**{stage: time.perf_counter() - began})
+
+    def shared_among(self, turns: list["Turn"]) -> list["Turn"]:
+        """A parcel's, as equal parts of its turns'."""
+        parts = {name: amount / len(turns) for name, amount in self.items()}
+        for turn in turns:
+            turn.spent.add(**parts)
+        return turns
 
 
 class Entry(NamedTuple):
@@ -62,6 +93,9 @@ class Turn:
     """Why this step cannot be trained. The run stops with a checkpoint of the step before."""
     inputs: dict[str, Any] = field(default_factory=dict)
     """The batch as tensors on the device."""
+    spent: Spent = field(default_factory=Spent, compare=False)
+    pools: tuple[int, int] = field(default=(0, 0), compare=False)
+    """The decoding and the encoding actors of the edition that it came through."""
 
     @property
     def place(self) -> tuple[int, int]:
@@ -74,7 +108,14 @@ def cursor_after(parcel: Sequence[Turn]) -> Cursor | None:
     return next((turn.step.after for turn in reversed(parcel) if turn.closes and turn.step), None)
 
 
-def dealt(schedule: Schedule, cursor: Cursor, workers: int, with_holdout: bool = True) -> Iterator[list[Turn]]:
+class Steps(Protocol):
+    @property
+    def holdout(self) -> Sequence[MicroBatch]: ...
+
+    def steps(self, cursor: Cursor) -> Iterator[Step]: ...
+
+
+def dealt(schedule: Steps, cursor: Cursor, workers: int, with_holdout: bool = True) -> Iterator[list[Turn]]:
     """Each turn's share for every rank. A fault travels in line, so that all ranks meet it at the same step."""
     try:
         if with_holdout:
@@ -82,7 +123,7 @@ def dealt(schedule: Schedule, cursor: Cursor, workers: int, with_holdout: bool =
         for step in schedule.steps(cursor):
             yield from _deal(replace(step, micro_batches=()), step.micro_batches, workers)
     except (JobError, RunError) as fault:
-        yield [Turn(closes=True, fault=fault)] * workers
+        yield [Turn(closes=True, fault=fault) for _ in range(workers)]
 
 
 def _deal(step: Step | None, batches: Sequence[MicroBatch], workers: int) -> Iterator[list[Turn]]:
@@ -96,25 +137,26 @@ def _deal(step: Step | None, batches: Sequence[MicroBatch], workers: int) -> Ite
         ]
 
 
-def rounds(turns: Iterable[list[Turn]], text_bytes: int = 0) -> Iterator[list[list[Turn]]]:
-    """Each round's parcel for every rank. `text_bytes` is the size of an encoded caption."""
+def rounds(
+    turns: Iterable[list[Turn]], pace: Callable[[], Pace], weigh: Callable[[MicroBatch, bool], int]
+) -> Iterator[list[list[Turn]]]:
+    """Each round's parcel for every rank. `weigh` gives the bytes that an actor holds for a micro-batch."""
     pending: list[list[Turn]] = []
     size = images = 0
-    for number, shares in enumerate(turns):
+    for shares in turns:
         pending.append(shares)
-        size += max(_bytes(turn.order, text_bytes) for turn in shares)
+        most, warm = pace()
+        size += max(weigh(turn.order, warm) if turn.order else 0 for turn in shares)
         images += max(len(turn.order.visits) if turn.order else 0 for turn in shares)
-        if len(pending) > number // _RAMP or size >= MAX_PARCEL_BYTES or images >= MAX_PARCEL_IMAGES:
+        if len(pending) >= most or size >= MAX_PARCEL_BYTES or images >= MAX_PARCEL_IMAGES:
             yield [list(parcel) for parcel in zip(*pending, strict=True)]
             pending, size, images = [], 0, 0
     if pending:
         yield [list(parcel) for parcel in zip(*pending, strict=True)]
 
 
-def _bytes(order: MicroBatch | None, text_bytes: int) -> int:
-    """What an actor holds for a micro-batch: the files, their pixels and the captions' embeddings."""
-    if order is None:
-        return 0
+def weight_of(order: MicroBatch, warm: bool, text_bytes: int = 0) -> int:
+    """The files, their pixels and the captions' embeddings, each of `text_bytes`."""
     pixels = 3 * order.bucket.width * order.bucket.height
-    pictures = [picture for visit in order.visits for picture in visit.sample.images.values()]
-    return sum(pixels + picture.size for picture in pictures) + text_bytes * len(order.visits)
+    cold = sum(pixels + picture.size for visit in order.visits for picture in visit.sample.images.values())
+    return cold // (_WARM_SHRINKAGE if warm else 1) + text_bytes * len(order.visits)

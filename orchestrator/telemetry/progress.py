@@ -4,7 +4,6 @@ import shutil
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
 from typing import NamedTuple, TextIO
 
 from orchestrator.text import printable
@@ -25,8 +24,6 @@ class Progress(NamedTuple):
     seconds: float
     waited: float
     last: bool
-    phases: Mapping[str, float] | None = None
-    """Rank 0's seconds since the step before, pauses included."""
 
 
 def duration(seconds: float) -> str:
@@ -42,6 +39,7 @@ class Console:
         self._printed_at: float | None = None
         self._recent: deque[Progress] = deque()
         self._seconds = 0.0
+        self.bottleneck: str | None = None
 
     def say(self, message: str) -> None:
         self._write(("\r\x1b[K" if self._line else "") + printable(message) + "\n" + self._line)
@@ -57,10 +55,10 @@ class Console:
             return
         self._printed_at = now
         if self._live:
-            self._line = self._describe()[: shutil.get_terminal_size().columns - 1]
+            self._line = self.describe()[: shutil.get_terminal_size().columns - 1]
             self._write(f"\r\x1b[K{self._line}")
         else:
-            self._write(self._describe() + "\n")
+            self._write(self.describe() + "\n")
 
     def finish(self) -> None:
         """Leave the live line standing."""
@@ -68,7 +66,7 @@ class Console:
             self._line = ""
             self._write("\n")
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         first, latest = self._recent[0], self._recent[-1]
         timed = list(self._recent)[1:] or [latest]  # the oldest may be the first step, with all its warming up
         seconds = max(1e-9, sum(one.seconds for one in timed))
@@ -82,6 +80,7 @@ class Console:
                 f"{sum(one.samples for one in timed) / seconds:.1f} images/s",
                 f"data wait {sum(one.waited for one in timed) / seconds:.0%}",
                 f"ETA {'-' if left is None else duration(left)}",
+                *([f"bound by {self.bottleneck}"] if self.bottleneck else []),
             ]
         )
 

@@ -1,92 +1,142 @@
 """A run's summary: what it did, where its time went, and the setting that would make it faster."""
 
+from collections import Counter, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from orchestrator.cluster.sizing import Shape
-from orchestrator.job import Job
-from orchestrator.telemetry.clock import PHASES
+import numpy as np
 
-_NOTABLE = 0.1  # a share of the training time below which nothing but compute is blamed
+from orchestrator.cluster.appetite import actor_seconds
+from orchestrator.telemetry.diagnosis import Diagnosis, Setting, diagnose
+from orchestrator.telemetry.usage import Usage
+
+BUCKET = "bucket "
+"""Leads the counts of each bucket's samples."""
+_WARMING_STEPS = 3
+_SLICE_SECONDS = 5
+_RECENT_SLICES = 6
 
 
 @dataclass
 class Tally:
-    """What the workers report. Counts cover the whole run; seconds cover this launch, as a mean over the ranks."""
+    """What rank 0 reports beside the timings. Counts cover the whole run."""
 
     status: str = "failed"
     steps: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     skipped: int = 0
-    seconds: Mapping[str, float] = field(default_factory=dict)
     samples_per_second: float = 0.0
     precision: str | None = None
     eager_reason: str | None = None
     encoders_in_workers: bool = False
+    gradient_bytes: int = 0
+    exchange: str | None = None
+    compiled: int = 0
+    """Shapes of input that run compiled."""
 
 
-def summarise(tally: Tally, job: Job, shape: Shape, startup: float, wall: float) -> dict[str, Any]:
-    seconds = {phase: tally.seconds.get(phase, 0.0) for phase in PHASES}
-    seconds["startup"] += startup
-    seconds["other"] = max(0.0, wall - sum(value for phase, value in seconds.items() if phase != "other"))
-    counts = tally.counts
-    graphed_share = counts.get("graphed", 0) / max(1, counts.get("micro_batches", 0))
-    launching = (
-        bool(shape.gpus_each) and graphed_share < 0.5 and tally.seconds.get("launch", 0) > 0.9 * seconds["compute"]
-    )
-    bottleneck, advice = diagnose(seconds, launching, job, shape, tally.eager_reason)
+class Account:
+    """The ranks' timings over one launch."""
+
+    def __init__(self) -> None:
+        self.whole = Usage()
+        self.memory: dict[int, tuple[int, int]] = {}
+        """Each rank's peak and total bytes of GPU memory."""
+        self._phases = Counter[str]()
+        self.restart()
+
+    def restart(self) -> None:
+        """For other workers or pools, of which earlier steps say nothing."""
+        self._steady, self._warming = Usage(), _WARMING_STEPS
+        self._recent = deque([Usage()], _RECENT_SLICES)
+
+    def add(self, table: np.ndarray, last: bool = False) -> Usage:
+        """The `last` table holds the final checkpoint and the export, which no setting spares."""
+        usage = Usage.of_step(table)
+        self.whole += usage
+        self._phases.update(usage.phases())
+        if self._warming > 0:
+            self._warming -= round(usage.steps)
+        elif not last and not usage.total("startup"):
+            self._steady += usage
+            if self._recent[-1].seconds >= _SLICE_SECONDS:
+                self._recent.append(Usage())
+            self._recent[-1] += usage
+        return usage
+
+    @property
+    def phases(self) -> Mapping[str, float]:
+        return self._phases
+
+    @property
+    def settled(self) -> Usage:
+        """Since the pools last changed, without the first steps and any that capture or compile."""
+        return self._steady
+
+    @property
+    def steady(self) -> Usage:
+        """The settled steps, or for want of any, all."""
+        return self._steady if self._steady.steps else self.whole
+
+    @property
+    def recent(self) -> Usage:
+        """About the last half minute of that."""
+        return sum(self._recent, Usage())
+
+
+def summarise(
+    tally: Tally, account: Account, setting: Setting, wall: float, usage: Usage | None = None
+) -> dict[str, Any]:
+    """The diagnosis is of `usage`, by default the steady steps."""
+    seconds = Usage().phases() | dict(account.phases)
+    seconds["startup"] += max(0.0, wall - sum(seconds.values()))  # waiting for, starting and stopping the workers
+    usage, counts, shape = usage if usage and usage.steps else account.steady, tally.counts, setting.shape
+    setting = replace(setting, eager_reason=tally.eager_reason, gradient_bytes=tally.gradient_bytes)
+    found: Diagnosis = diagnose(usage, setting)
+    ranks = account.whole.ranks()
+    for rank in ranks:
+        peak, total = account.memory.get(rank["rank"], (None, None))
+        rank |= {"gpu_memory_peak": peak, "gpu_memory_total": total}
     return {
         "status": tally.status,
         "steps": tally.steps,
         "samples": counts.get("samples", 0),
         "skipped": tally.skipped,
+        "filtered": counts.get("filtered", 0),
         "restarts": counts.get("restarts", 0),
         "images_encoded": counts.get("images_encoded", 0),
         "captions_encoded": counts.get("captions_encoded", 0),
         "captions_truncated": counts.get("truncated", 0),
-        "graphed_share": graphed_share,
-        "samples_per_second": round(tally.samples_per_second, 3),
+        "graphed_share": counts.get("graphed", 0) / max(1, counts.get("micro_batches", 0)),
+        "samples_per_second": round(tally.samples_per_second or usage.total("images") / usage.seconds, 3),
         "seconds": {phase: round(value, 3) for phase, value in seconds.items()},
         "wall_seconds": round(wall, 3),
-        "bottleneck": bottleneck,
-        "advice": advice,
+        "bottleneck": found.bottleneck,
+        "advice": found.advice,
+        "diagnosis": found.to_dict(),
+        "ranks": ranks,
+        "stages": _stages(account.whole),
+        "actors_busy": round(actor_seconds(usage.spent, shape.prefetch) / shape.actors / usage.seconds, 3),
+        "buckets": {name.removeprefix(BUCKET): number for name, number in counts.items() if name.startswith(BUCKET)},
         "workers": shape.workers,
         "actors": shape.actors,
+        "encoder_actors": shape.sizes[1],
         "encoders_in_workers": tally.encoders_in_workers,
         "precision": tally.precision,
         "eager_reason": tally.eager_reason,
+        "compiled_shapes": tally.compiled,
+        "exchange": tally.exchange,
+        "gradient_bytes": tally.gradient_bytes,
     }
 
 
-def diagnose(
-    seconds: Mapping[str, float], launching: bool, job: Job, shape: Shape, eager_reason: str | None
-) -> tuple[str, str]:
-    """The largest cost other than the model's arithmetic, if it is notable, and what to change."""
-    costs = {"input": seconds["data_wait"], **{name: seconds[name] for name in ("encode", "sync", "checkpoint")}}
-    training = max(1e-9, seconds["compute"] + sum(costs.values()))
-    name = max(costs, key=costs.__getitem__)
-    share, train = costs[name] / training, job.train
-    if launching and share < 0.5:
-        remedy = f"CUDA graphs were off because {eager_reason}" if eager_reason else "Set train.cuda_graphs=true"
-        return "launch", f"The GPU waits for Python to launch kernels. {remedy}; or raise train.micro_batch_size."
-    if share < _NOTABLE:
-        if not shape.gpus_each:
-            return "compute", "The model's arithmetic on CPU sets the pace. Use a GPU, or lower data.resolution."
-        if train.gradient_checkpointing:
-            return "compute", "The GPU is busy. If memory allows, set train.gradient_checkpointing=false."
-        return "compute", "The GPU is busy. To go faster, raise resources.workers."
-    more_cpus = -(-shape.actors // max(0.1, 1 - share) // shape.workers)
-    return name, {
-        "input": f"Workers waited for data {share:.0%} of the time. Raise resources.cpus_per_worker to {more_cpus:g}"
-        + (", or resources.encoders.actors." if shape.encoders else "."),
-        "encode": f"The frozen encoders took {share:.0%} of the time. "
-        + (
-            "What they encoded is free once cached; to move the rest off the workers, set resources.encoders."
-            if job.cache.enabled
-            else "Set cache.enabled=true, or move them off the workers with resources.encoders."
-        ),
-        "sync": f"Exchanging gradients and waiting for other workers took {share:.0%} of the time. "
-        "Raise train.batch_size, to a multiple of resources.workers times train.micro_batch_size.",
-        "checkpoint": f"Checkpoints and the export took {share:.0%} of the time. Raise train.checkpoint_every.",
-    }[name]
+def _stages(usage: Usage) -> dict[str, dict[str, float]]:
+    """The work beside the step, over all actors and ranks."""
+    names = {"fetch": "fetch", "decode": "decode", "own_stages": "stages", "encode": "pool", "copy": "prepare"}
+    images = max(1, usage.total("images"))
+    return {
+        name: {"seconds": round(seconds, 3), "ms_per_image": round(1000 * seconds / images, 3)}
+        for name, column in names.items()
+        for seconds in [usage.total(column)]
+    }

@@ -1,10 +1,14 @@
 """What the ranks tell each other once a step, in one small collective on the CPU."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.schedule import Skip
+from orchestrator.sources.base import FILTERED
 from orchestrator.stream.turns import Turn
 from orchestrator.training.team import Team
 
@@ -16,6 +20,7 @@ _NUMBERS = (
     "images_encoded",
     "captions_encoded",
     "truncated",
+    "filtered",
     "stop",
     "checkpoint",
 )
@@ -36,21 +41,23 @@ class Share:
     """Ranks that were asked to stop."""
     checkpoint: int = 0
     """Ranks whose checkpoint timer ran out."""
-    waited: float = 0
-    """Seconds of waiting for data in the step last timed."""
+    filtered: int = 0
+    pools: tuple[int, int] = (0, 0)
     ids: list[tuple[int, list[str]]] = field(default_factory=list)
     """Each micro-batch's position and its samples."""
     skipped: list[Skip] = field(default_factory=list)
     fault: JobError | RunError | None = None
 
     def note(self, turn: Turn) -> None:
-        self.fault = self.fault or turn.fault
+        self.fault, self.pools = self.fault or turn.fault, turn.pools
         if turn.batch:
             ids = [one for one in turn.batch.ids if one is not None]
             self.ids.append((turn.position, ids))
             self.samples += len(ids)
-            self.unreadable += len(turn.batch.skipped)
-            self.skipped += turn.batch.skipped
+            faulty = [skip for skip in turn.batch.skipped if skip.reason != FILTERED]
+            self.unreadable += len(faulty)
+            self.filtered += len(turn.batch.skipped) - len(faulty)
+            self.skipped += faulty
             self.truncated += turn.batch.truncated
             self.note_encoded(turn.batch.encoded)
 
@@ -59,10 +66,12 @@ class Share:
         self.captions_encoded += encoded["text"]
 
 
-def combined(team: Team, own: Share, with_ids: bool) -> Share:
+def combined(team: Team, own: Share, timings: Sequence[float], with_ids: bool) -> tuple[Share, np.ndarray]:
+    """All ranks' share, and each one's `timings`."""
     news = bool(own.skipped or own.fault or with_ids)
-    *numbers, waited, any_news = team.totals([*(getattr(own, name) for name in _NUMBERS), own.waited, news])
-    everyone = Share(waited=waited / team.size)
+    table = team.table([*(getattr(own, name) for name in _NUMBERS), news, *timings])
+    *numbers, any_news = table[:, : len(_NUMBERS) + 1].sum(axis=0).tolist()
+    everyone = Share(pools=own.pools)
     for name, number in zip(_NUMBERS, numbers, strict=True):
         setattr(everyone, name, round(number))
     if any_news:  # objects cost a second and larger collective, so most steps go without
@@ -71,4 +80,4 @@ def combined(team: Team, own: Share, with_ids: bool) -> Share:
             everyone.skipped += skipped
             everyone.fault = everyone.fault or fault
         everyone.ids.sort()
-    return everyone
+    return everyone, table[:, len(_NUMBERS) + 1 :]

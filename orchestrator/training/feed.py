@@ -1,5 +1,6 @@
 """Decoded turns to tensors on the device, prepared in a thread while the step before computes."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -7,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.chance import seed_for
 from orchestrator.models.family import Family
-from orchestrator.schedule.chance import seed_for
 from orchestrator.stream.ahead import Ahead
 from orchestrator.stream.encode import keep_to_one_core, missing, unpacked
 from orchestrator.stream.turns import Batch, Turn
@@ -43,7 +44,13 @@ class Feed(Iterator[Turn]):
 
     def _all_prepared(self, turns: Iterable[Turn]) -> Iterator[tuple[Turn, "torch.cuda.Event | None"]]:
         keep_to_one_core()
-        yield from map(self._prepared, turns)
+        asked = time.perf_counter()
+        for turn in turns:
+            turn.spent.add(awaited=time.perf_counter() - asked)
+            with turn.spent.on("prepare"):
+                ready = self._prepared(turn)
+            yield ready
+            asked = time.perf_counter()
 
     def _prepared(self, turn: Turn) -> tuple[Turn, "torch.cuda.Event | None"]:
         if turn.batch is None:

@@ -4,7 +4,7 @@ A graph reads fixed input tensors and adds to the gradient buffer, both allocate
 outputs. Nothing in the pool outlives a replay, so all graphs can share one pool and run in any order.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -13,6 +13,10 @@ from torch import Tensor
 
 Pass = Callable[[Mapping[str, Tensor]], None]
 _COMPARED_VALUES = 1 << 22
+
+
+def shapes_of(inputs: Mapping[str, Tensor]) -> Hashable:
+    return tuple((name, tensor.shape, tensor.dtype) for name, tensor in sorted(inputs.items()))
 
 
 class Recorder(Protocol):
@@ -90,9 +94,12 @@ class GraphedPass:
             self.eager_reason = eager_reason
             self._say(f"Going on without CUDA graphs, because {eager_reason}.")
 
+    def is_new(self, inputs: Mapping[str, Tensor]) -> bool:
+        return self.eager_reason is None and shapes_of(inputs) not in self._proven
+
     def __call__(self, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> bool:
         """Returns whether a graph ran."""
-        shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in sorted(inputs.items()))
+        shapes = shapes_of(inputs)
         if shapes not in self._graphs and self.eager_reason is None:
             self._capture(shapes, inputs, reseed)
         reseed()

@@ -4,25 +4,37 @@ Every rank keeps the counts, so all reach the same verdicts; only rank 0 writes.
 """
 
 import math
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
 from orchestrator.runfolder import Checkpoint, Journal, RunFolder
 from orchestrator.runfolder.journal import Line, read_lines
 from orchestrator.schedule import Skip, Step
-from orchestrator.telemetry.clock import PHASES, Lap
+from orchestrator.telemetry import usage
+from orchestrator.telemetry.clock import Lap
+from orchestrator.telemetry.gpu import Gpu
 from orchestrator.telemetry.progress import Progress
+from orchestrator.telemetry.summary import BUCKET
 from orchestrator.training.agreement import Share
 from orchestrator.training.loop import Trained
 from orchestrator.training.team import Team
+from orchestrator.training.trackers import Trackers
 
 _SKIPS_ALWAYS_ALLOWED = 10
 _SKIPS_SHOWN = 10
 _MAX_OVERFLOWS_IN_A_ROW = 30
-_STEP_PHASES = ("data_wait", "encode", "compute", "sync")
+_STEP_PHASES = {
+    "data_wait": ("data_wait", "copy"),
+    "encode": ("encode",),
+    "compute": ("compute", "update"),
+    "sync": ("sync",),
+}
 _WARMING_STEPS = 3
 
 
@@ -32,8 +44,10 @@ class Ledger:
     ) -> None:
         self._job, self._folder, self._team, self._send = job, folder, team, send
         self.counts = Counter(checkpoint.counts if checkpoint else {})
-        self.seconds = dict.fromkeys((*PHASES, "launch"), 0.0)
-        self.waited = 0.0
+        self.gpu = Gpu(team.device)
+        self.trackers: Trackers | None = None
+        self._unshared = Counter[str]()
+        self._waited = 0.0
         self.skipped: dict[str, str] = {}
         self._timed_steps = self._steady_samples = self._overflows = 0
         self._steady_seconds = self._rate = 0.0
@@ -46,11 +60,12 @@ class Ledger:
                 Journal(folder.metrics, lambda line: line["step"] <= last),
                 Journal(folder.skipped, lambda line: checkpoint is not None),
             ]
+            self.trackers = Trackers(job, folder, max(0, last), lambda text: send("say", text))
         self._known_skips = len(self.skipped)
 
     @property
     def samples_per_second(self) -> float:
-        """Over the steps after the first few, without validation and checkpoints."""
+        """Over the steps after the first few, without validation, checkpoints and steps that capture or compile."""
         return self._steady_samples / self._steady_seconds if self._steady_seconds else self._rate
 
     def count(self, share: Share, step: Step | None = None) -> None:
@@ -61,7 +76,9 @@ class Ledger:
             self.counts.update(unreadable=share.unreadable, indexed=step.indexed, unindexed=len(step.skipped))
             if share.truncated and not self.counts["truncated"] and self._journals:
                 self._send("say", "Some captions are too long for the model, and are cut. The summary counts them.")
-            self.counts.update(truncated=share.truncated)
+            self.counts.update(truncated=share.truncated, filtered=share.filtered + step.filtered)
+            for (width, height), samples in step.buckets:
+                self.counts[f"{BUCKET}{width}x{height}"] += samples
         self._skip([*(step.skipped if step else ()), *share.skipped])
 
     def _skip(self, skips: Iterable[Skip]) -> None:
@@ -86,20 +103,32 @@ class Ledger:
             f"({limit:g}). {self._folder.skipped} names them. Mend them or raise the limit, then run the same command."
         )
 
-    def time(self, lap: Lap) -> Mapping[str, float]:
+    def time(self, lap: Lap) -> dict[str, float]:
         seconds = lap.seconds()
-        for phase, value in seconds.items():
-            self.seconds[phase] += value
+        seconds["gpu_busy"] = self.gpu.utilisation * sum(seconds[name] for name in (*usage.WORK, "sync", *usage.PAUSES))
+        self._unshared.update(seconds)
         return seconds
+
+    def timings(self) -> list[float]:
+        """This rank's, since it was last asked."""
+        row, self._unshared = usage.row_of(self._unshared), Counter()
+        return row
+
+    def shared(self, table: np.ndarray, last: bool = False) -> None:
+        """All ranks' timings."""
+        if self._journals and table.any():
+            self._send("usage", (table, last))
+            self._waited = usage.Usage.of_step(table).cost("data_wait") if self._team.size > 1 else 0
 
     def settle(self, trained: Trained, scaled: bool) -> Line:
         """A step's line. This waits for the device to finish that step, so it is called a step late."""
         seconds, step, samples = self.time(trained.lap), trained.step, trained.share.samples
         loss, norm = trained.result.tolist()
-        took = sum(seconds[phase] for phase in (*_STEP_PHASES, "other"))
-        self.waited, self._rate = seconds["data_wait"], samples / max(took, 1e-9)
+        parts = {phase: sum(seconds[one] for one in joined) for phase, joined in _STEP_PHASES.items()}
+        took = sum(parts.values()) + seconds["other"]
+        self._rate = samples / max(took, 1e-9)
         self._timed_steps += 1
-        if self._timed_steps > _WARMING_STEPS:
+        if self._timed_steps > _WARMING_STEPS and not seconds["startup"]:
             self._steady_samples += samples
             self._steady_seconds += took
 
@@ -111,31 +140,42 @@ class Ledger:
                 f"Lower train.learning_rate, or {remedy}."
             )
         if self._journals:
-            waited = self.waited if self._team.size == 1 else min(took, trained.share.waited)
+            waited = parts["data_wait"] if self._team.size == 1 else min(took, self._waited)
             shown = loss if math.isfinite(loss) else None
             steps = self._job.train.steps
-            progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last, seconds)
+            progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last)
             self._send("step", progress)
         line: Line = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
         line |= {
             "learning_rate": trained.rate,
             "workers": self._team.size,
+            "actors": trained.share.pools[0],
+            "encoder_actors": trained.share.pools[1],
+            "time": round(time.time(), 3),
             "images": samples,
             "seconds": round(took, 6),
         }
-        line |= {f"{phase}_seconds": round(seconds[phase], 6) for phase in _STEP_PHASES}
+        line |= {f"{phase}_seconds": round(part, 6) for phase, part in parts.items()}
         if self._job.train.log_samples:
             line["samples"] = [one for _, ids in trained.share.ids for one in ids]
         return line
 
     def write(self, line: Line) -> None:
-        if self._journals:
+        if self.trackers:
             self._journals[0].add(line)
+            self.trackers.log(line)
 
     def save(self) -> None:
         for journal in self._journals:
             journal.save()
+        if self.trackers:
+            self.trackers.save()
 
     def close(self) -> None:
-        for journal in self._journals:
-            journal.close()
+        self.gpu.close()
+        try:
+            for journal in self._journals:
+                journal.close()
+        finally:
+            if self.trackers:
+                self.trackers.close()

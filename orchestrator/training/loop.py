@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from orchestrator.chance import seed_for
 from orchestrator.job import Train
 from orchestrator.schedule import Step
-from orchestrator.schedule.chance import seed_for
 from orchestrator.stream.turns import Turn
 from orchestrator.telemetry.clock import Clock, Lap
 from orchestrator.training.agreement import Share
@@ -36,24 +36,28 @@ def train_steps(
     share = Share()
     for turn in turns:
         share.note(turn)
+        clock.note(turn.spent)
         inputs = None
         if turn.step and turn.batch and any(turn.batch.ids):
             clock.switch("encode")
             inputs = encode(turn)
         passed, faulted = stepper.together(inputs, turn.fault is not None)
         if turn.step and passed:
-            clock.switch("compute")
+            clock.switch("startup" if stepper.is_new(passed) else "compute")
             graphed = stepper.accumulate(passed, seed_for(train.seed, "dropout", turn.step.number, turn.position))
             share.micro_batches += inputs is not None
             share.graphed += graphed
         if turn.closes or faulted:
             clock.switch("sync")
+            clock.note(
+                {"steps": 1, "images": share.samples, "micro_batches": share.micro_batches, "graphed": share.graphed}
+            )
             everyone, share = agree(share), Share()
             if everyone.fault:
                 raise everyone.fault
             assert turn.step is not None
             stepper.exchange()
-            clock.switch("compute")
+            clock.switch("update")
             rate = learning_rate(train, turn.step)
             result = stepper.update(everyone.samples, rate)
             if stepper.average:

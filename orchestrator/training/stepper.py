@@ -103,6 +103,10 @@ class Stepper:
         (loss * (self.scale.factor * self._loss_factor)).backward()
         self.sums[-1:].add_(loss.detach())
 
+    def is_new(self, inputs: Inputs) -> bool:
+        """Whether this micro-batch has one-off work to do first."""
+        return self.graphs is not None and self.graphs.is_new(inputs)
+
     def accumulate(self, inputs: Inputs, seed: int) -> bool:
         """Add a micro-batch to the step; `seed` decides its dropout. Returns whether it ran as a graph."""
         device = self._team.device

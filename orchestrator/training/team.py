@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -48,6 +49,14 @@ class Team:
         tensor = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(tensor, group=self.hosts)
         return tensor.tolist()
+
+    def table(self, numbers: Sequence[float]) -> np.ndarray:
+        """A row from each rank."""
+        if self.size == 1:
+            return np.array([numbers], np.float64)
+        rows = torch.empty(self.size, len(numbers), dtype=torch.float64)
+        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64), group=self.hosts)
+        return rows.numpy()
 
     def gather(self, own: T) -> list[T]:
         everyone = [own] * self.size

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from PIL import Image
 
+from orchestrator.chance import seed_for
 from orchestrator.job import Job
 from orchestrator.models import pictures
 from orchestrator.models.family import Family
 from orchestrator.models.pictures import Wanted
-from orchestrator.schedule.chance import seed_for
 from orchestrator.sources import conditioning
 from orchestrator.training.encoders import Encoders
 from orchestrator.training.stepper import Stepper

@@ -1,6 +1,7 @@
 """One rank's run, from loading the model to the export: the loop, and what happens between its steps."""
 
 import io
+import math
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,11 @@ from functools import partial
 import torch
 from PIL import Image
 
+from orchestrator.chance import seed_for
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.models import export, pictures, trainee
 from orchestrator.runfolder import Checkpoint
 from orchestrator.runfolder.folder import stored_settings
-from orchestrator.schedule.chance import seed_for
 from orchestrator.stream.cache.client import Cache
 from orchestrator.stream.encode import Encoder
 from orchestrator.stream.turns import Turn
@@ -34,8 +35,9 @@ from orchestrator.training.team import Team
 from orchestrator.training.validation import HeldOut, Validator
 
 _NO_MEMORY = re.compile("CUDA error: out of memory|Cuda failure.*out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
+_SECONDS_BETWEEN_TALLIES = 2
 _ACTIVITIES = {
-    "startup": "waiting for the first window's index and images",
+    "startup": "waiting for the first window's index and images, or preparing a new bucket's step",
     "data_wait": "waiting for data from the CPU actors",
     "sync": "waiting for the other workers",
     "checkpoint": "writing a checkpoint or the model",
@@ -44,7 +46,7 @@ _ACTIVITIES = {
 
 
 def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, team: Team, line: Line) -> None:
-    """Train to the end, or until asked to stop. Rank 0 sends a `tally` however it ends.
+    """Train to the end, or until asked to stop. Rank 0 sends a `tally` now and then, and however it ends.
 
     A fault that all ranks know of is sent as a `fault`. One that only this rank knows of is raised.
     """
@@ -97,6 +99,7 @@ class _Worker:
         self.ledger.counts["restarts"] = assignment.restarts
         self.cursor = assignment.cursor
         self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
+        self.reported_at = -math.inf
         self.unsettled: Trained | None = None
         self.shared_fault: JobError | RunError | None = None
         self.clock = Clock(team.device.type == "cuda", "startup")
@@ -105,7 +108,7 @@ class _Worker:
             line.send("started", time.time())
 
     def run(self, feed: Iterator[Turn]) -> None:
-        tally = Tally(precision=self.stepper.precision.name)
+        tally = Tally()
         try:
             finished = self._train(feed)
             with self.clock.during("checkpoint"):
@@ -115,28 +118,28 @@ class _Worker:
                 self.saver.wait()
                 self.encoder.flush()
             self.ledger.time(self.clock.lap())
-            *seconds, holding = self.team.totals([*self.ledger.seconds.values(), self.encoder.has_encoded])
-            tally.encoders_in_workers = holding > 0
-            self.ledger.seconds = {
-                name: one / self.team.size for name, one in zip(self.ledger.seconds, seconds, strict=True)
-            }
+            self.ledger.shared(self.team.table(self.ledger.timings()), last=True)
+            tally.encoders_in_workers = self.team.totals([self.encoder.has_encoded])[0] > 0
             tally.status = "finished" if finished else "interrupted"
         finally:
-            tally.steps, tally.counts, tally.skipped = (
-                self.cursor.step,
-                dict(self.ledger.counts),
-                len(self.ledger.skipped),
-            )
-            tally.seconds, tally.samples_per_second = self.ledger.seconds, self.ledger.samples_per_second
-            tally.eager_reason = self.stepper.graphs.eager_reason if self.stepper.graphs else None
-            if self.team.rank == 0:
-                self.line.send("tally", tally)
+            self._report(tally)
             try:
                 if self.encoder.cache and self.team.rank == 0:
                     self.encoder.cache.keeper.close()
                 self.saver.wait()
             finally:
                 self.ledger.close()
+
+    def _report(self, tally: Tally) -> None:
+        stepper, ledger, self.reported_at = self.stepper, self.ledger, time.monotonic()
+        if memory := ledger.gpu.memory():
+            self.line.send("memory", (self.team.rank, memory))
+        if self.team.rank == 0:
+            tally.steps, tally.counts, tally.skipped = self.cursor.step, dict(ledger.counts), len(ledger.skipped)
+            tally.samples_per_second, tally.precision = ledger.samples_per_second, stepper.precision.name
+            tally.eager_reason = stepper.graphs.eager_reason if stepper.graphs else None
+            tally.gradient_bytes = stepper.sums.nbytes
+            self.line.send("tally", tally)
 
     def _train(self, feed: Iterator[Turn]) -> bool:
         """Returns whether the schedule was trained to its end."""
@@ -160,9 +163,14 @@ class _Worker:
             step, share = trained.step, trained.share
             self.unsettled, self.cursor = trained, step.after
             self.ledger.count(share, step)
+            if time.monotonic() - self.reported_at > _SECONDS_BETWEEN_TALLIES:
+                self._report(Tally(encoders_in_workers=self.encoder.has_encoded))
             if step.last or (every and step.number % every == 0):
                 self._settle(validate=True)
             due = share.checkpoint or step.number % train.checkpoint_every == 0 or self._snapshot_due
+            if step.last or share.stop:  # the last checkpoint is no part of any step
+                self._settle()
+                self.ledger.shared(self.team.table(self.ledger.timings()))
             if step.last or share.stop or due:
                 self._settle()
                 self._checkpoint()
@@ -194,7 +202,7 @@ class _Worker:
         return batches
 
     def _agree(self, own: Share) -> Share:
-        own.stop, own.waited = self.line.stop_requested, self.ledger.waited
+        own.stop = self.line.stop_requested
         own.note_encoded(self.encoder.encoded)
         self.encoder.encoded.clear()
         own.fault = own.fault or self.encoder.fault  # under fp16 it would pass for an overflow, step after step
@@ -203,7 +211,8 @@ class _Worker:
             own.fault = own.fault or self.ledger.too_many_skips()
             if self.saver.failed:
                 self.saver.wait()
-        everyone = agreement.combined(self.team, own, self.job.train.log_samples)
+        everyone, timings = agreement.combined(self.team, own, self.ledger.timings(), self.job.train.log_samples)
+        self.ledger.shared(timings)
         self.shared_fault = everyone.fault
         return everyone
 
@@ -235,13 +244,14 @@ class _Worker:
         return loss
 
     def _save_grid(self, grid: Image.Image) -> None:
-        samples = self.folder.samples
-        (samples / f"step-{self.cursor.step:08d}.png").write(pictures.png(grid))
-        if self.cursor.step and (first := samples / f"step-{0:08d}.png").exists():
+        if self.ledger.trackers:
+            self.ledger.trackers.show(grid, self.cursor.step)
+        self.folder.grid(self.cursor.step).write(pictures.png(grid))
+        if self.cursor.step and (first := self.folder.grid(0)).exists():
             both = pictures.grid([Image.open(io.BytesIO(first.read())), grid], columns=1)
             zoom = max(1, 128 // self.job.data.resolutions[0])
             both = both.resize((both.width * zoom, both.height * zoom), Image.Resampling.NEAREST)
-            (samples / "before-after.png").write(pictures.png(both))
+            (self.folder.samples / "before-after.png").write(pictures.png(both))
 
     def _checkpoint(self) -> None:
         if (

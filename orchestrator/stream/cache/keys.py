@@ -6,13 +6,14 @@ from dataclasses import replace
 from orchestrator.schedule import Bucket, Visit
 from orchestrator.sources import images
 from orchestrator.sources.base import Picture, Source
+from orchestrator.sources.own_code import Stages
 
 
 def digest(*parts: object) -> bytes:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
 
 
-def latent_key(source: Source, visit: Visit, bucket: Bucket) -> bytes:
+def latent_key(source: Source, visit: Visit, bucket: Bucket, stages: Stages) -> bytes:
     """A control image is part of the key, because some families keep its latents in the same entry."""
     picture = visit.sample.images["image"]
     crop: object = visit.crop
@@ -20,7 +21,8 @@ def latent_key(source: Source, visit: Visit, bucket: Bucket) -> bytes:
         # Its size was measured, not stated by a table, so crops that cut the same pixels can share an entry.
         crop = images.crop_corner((picture.width, picture.height), bucket, visit.crop)
     identities = [_identity(source, one) for _, one in sorted(visit.sample.images.items())]
-    return digest(images.RENDERING, identities, source.options.conditioning, tuple(bucket), crop, visit.flip)
+    staged = stages.key(visit.sample, visit.caption, visit.draw)
+    return digest(images.RENDERING, identities, source.options.conditioning, tuple(bucket), crop, visit.flip, *staged)
 
 
 def _identity(source: Source, picture: Picture) -> tuple[object, ...]:

@@ -41,24 +41,38 @@ def folder_of(job: Job) -> Location:
     return Location.parse(job.cache.path, patience=min(5, job.data.outage_seconds))  # encoding again is quicker
 
 
+def variants_of(job: Job) -> int:
+    """The latents that one sample can have."""
+    data = job.data
+    cuts = len(data.resolutions) * (data.crop_variants if data.crop == "random" else 1) * (1 + data.flip)
+    return cuts * math.prod(stage.variants or 1 for stage in data.stages if stage.image)
+
+
+def encodings(job: Job, family: Family, listing: Listing) -> int:
+    """The visits of a run on an empty cache whose images are decoded, at most."""
+    caches = job.cache.enabled and job.cache.write != "never" and family.encoders and not _uncached(job)
+    variants = sum(origin.samples for origin in listing.origins) * variants_of(job)
+    return min(visits_of(job, listing), variants) if caches else visits_of(job, listing)
+
+
 def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict[str, int]:
     """The bytes that the run's entries would take, at most, if each sample has one caption."""
     data, width = job.data, 4 if precision == "fp32" else 2
     samples = sum(origin.samples for origin in listing.origins)
-    visits = max(samples, _visits(job, listing))
+    visits = max(samples, visits_of(job, listing))
     copies = 1 + family.draws_latents + (family.control == "latents")
     values = sum(copies * math.prod(family.latent_shape(side, side)) for side in data.resolutions) / len(
         data.resolutions
     )
-    variants = len(data.resolutions) * (data.crop_variants if data.crop == "random" else 1) * (1 + data.flip)
-    captions = 1 + sum(
+    rewritings = math.prod(stage.variants or 1 for stage in data.stages if stage.caption)
+    captions = 1 + rewritings * sum(
         1 + (origin.samples - origin.uncaptioned) * (options.shuffle_variants if options.shuffle_tags else 1)
         if origin.captioned is not False
         else 1
         for options, origin in zip(data.sets, listing.origins, strict=True)
     )
     return {
-        "latents": int(min(visits, samples * variants) * values * width),
+        "latents": 0 if _uncached(job) else int(min(visits, samples * variants_of(job)) * values * width),
         "text": min(visits, captions) * family.text_values * width * ("text_encoder" in family.encoders),
     }
 
@@ -74,6 +88,9 @@ def choose(
         say(f"Cache: reading {folder}, and adding nothing, {why}")
         return CacheSettings(folder, own, frozenset(), limit)
 
+    kinds = frozenset(own) - ({"latents"} if _uncached(job) else set())
+    for name in _uncached(job):
+        say(f"Cache: no latents, since the stage {name} draws anew at each visit. To cache them, give it variants.")
     try:
         stored, free = segments.listed(folder), free_bytes(folder)
     except (OSError, Outage):  # the keeper meets the same fault, and says so
@@ -85,13 +102,17 @@ def choose(
     expected = f"Cache: up to {size(needs['latents'])} of latents and {size(needs['text'])} of text in {folder}"
     if sum(needs.values()) <= room:
         say(expected)
-        return CacheSettings(folder, own, frozenset(own), limit)
+        return CacheSettings(folder, own, kinds, limit)
     extent = "the latents alone" if needs["latents"] <= room else "the latents alone, as far as they fit"
     say(f"{expected}. With room for {size(room)}, it caches {extent}. Raise cache.max_gb or move cache.path for more.")
-    return CacheSettings(folder, own, frozenset(["latents"]), limit)
+    return CacheSettings(folder, own, kinds & {"latents"}, limit)
 
 
-def _visits(job: Job, listing: Listing) -> int:
+def _uncached(job: Job) -> list[str]:
+    return [stage.function for stage in job.data.stages if stage.image and not stage.variants]
+
+
+def visits_of(job: Job, listing: Listing) -> int:
     if job.train.steps:
         return job.train.steps * job.train.batch_size
     return (job.train.epochs or 1) * sum(shard.samples * shard.repeats for shard in listing.shards)
@@ -100,4 +121,4 @@ def _visits(job: Job, listing: Listing) -> int:
 def _is_one_pass(job: Job, listing: Listing) -> bool:
     if any(shard.repeats > 1 for shard in listing.shards):
         return False
-    return job.train.epochs == 1 or _visits(job, listing) <= sum(one.samples for one in listing.origins)
+    return job.train.epochs == 1 or visits_of(job, listing) <= sum(one.samples for one in listing.origins)

@@ -1,0 +1,113 @@
+"""The actors that a job needs, from what each stage spends on a sample and how fast the workers could take them."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from orchestrator.cluster.sizing import Hunger, Shape
+
+STARVED = 0.02
+"""The share of their time that workers may wait for data."""
+_HEADROOM = 1.1
+_BUSY = 0.8
+_WARMING_SECONDS = 2
+_WINDOW_SECONDS = 6
+_WINDOW_STEPS = 3
+_CALM_WINDOWS = 2
+_MOST_GROWTH = 8
+
+
+class Load(NamedTuple):
+    """Over some steps, summed over the ranks and the actors."""
+
+    steps: float
+    samples: float
+    seconds: float
+    """Of the steps, without pauses for validation and checkpoints."""
+    waited: float
+    """What they would have been shorter by without waiting for the stream."""
+    spent: Mapping[str, float]
+
+
+def actor_seconds(spent: Mapping[str, float], prefetch: int) -> float:
+    """For how long this work occupies one decoding actor: its one CPU, or else all of its places for parcels."""
+    working = spent.get("decode", 0) + spent.get("stages", 0)
+    return max(working, spent.get("actor_cpu", 0), (spent.get("fetch", 0) + working) / prefetch)
+
+
+def enough(need: float) -> int:
+    return max(1, math.ceil(_HEADROOM * need))
+
+
+class _Pool:
+    """It grows at once, and shrinks only after some calm, which doubles whenever shrinking proved wrong."""
+
+    def __init__(self) -> None:
+        self.wish = 0
+        self._calm, self._patience, self._shrank = list[float](), _CALM_WINDOWS, False
+        self._too_few = (0, 0.0)  # a size that starved the workers, and the need at that time
+        self._grown_from: tuple[int, float] | None = None  # a size, and its rate
+        self._useful: int | None = None
+
+    def judge(self, size: int, busy: float, need: float, rate: float, waiting: float) -> None:
+        """`busy` is the actors' share of time at work, and `need` those that workers who never wait would occupy."""
+        if self._grown_from and size > self._grown_from[0]:
+            # More actors that only slow each other down share one link to storage, and further nodes would be wasted.
+            before, slower = self._grown_from
+            hoped = min(size / before, _MOST_GROWTH) - 1
+            if waiting > STARVED and hoped >= 0.5 and rate / slower - 1 < min(0.1, hoped / 4):
+                self._useful = before
+            self._grown_from = None
+        if waiting > STARVED:
+            self._calm.clear()
+            if self._useful is not None:
+                self.wish = self._useful
+            elif busy > _BUSY:
+                self.wish = min(_MOST_GROWTH * size, max(size + 1, enough(need)))
+                self._too_few, self._grown_from = (size, need), (size, rate)
+                self._patience, self._shrank = self._patience * (1 + self._shrank), False
+            return
+        self._useful, self._grown_from, self.wish = None, None, min(self.wish or size, size)
+        self._calm = [*self._calm, need][-self._patience :]
+        need = max(self._calm)
+        too_few, needed_then = self._too_few
+        fewer = max(enough(need), too_few + 1 if need > 0.75 * needed_then else 1)
+        tolerated = max(math.ceil(need) + 1, 1.25 * math.ceil(need)) if need > 0.5 else 1
+        if len(self._calm) == self._patience and size > max(tolerated, fewer):
+            self.wish, self._shrank = fewer, True
+
+
+class Appetite:
+    """It outlives a group of workers, and wishes for each worker, so the pools follow their number."""
+
+    def __init__(self, hunger: Hunger = Hunger()) -> None:  # noqa: B008
+        self.hunger = hunger
+        self._workers = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """For pools that have just started."""
+        self._window, self._warming = Counter[str](), float(_WARMING_SECONDS)
+
+    def note(self, load: Load, shape: Shape) -> None:
+        if self._warming > 0:
+            self._warming -= min(load.seconds, 1)  # the step that waited for the pools to start is no guide
+            return
+        if shape.workers != self._workers:
+            self._workers, self._pools = shape.workers, (_Pool(), _Pool())
+        self._window.update({"steps": load.steps, "samples": load.samples, "seconds": load.seconds})
+        self._window.update({**load.spent, "waited": load.waited})
+        if self._window["seconds"] >= _WINDOW_SECONDS and self._window["steps"] >= _WINDOW_STEPS:
+            self._judge(self._window, shape)
+            self._window = Counter()
+
+    def _judge(self, window: Mapping[str, float], shape: Shape) -> None:
+        seconds, waiting = window["seconds"], window["waited"] / window["seconds"]
+        works = (actor_seconds(window, shape.prefetch), window["pool"])
+        for pool, size, work in zip(self._pools, shape.sizes, works, strict=True):
+            if size:
+                need = work / max(seconds * (1 - waiting), 1e-3)
+                pool.judge(size, work / size / seconds, need, window["samples"] / seconds, waiting)
+        wishes = (pool.wish / shape.workers or old for pool, old in zip(self._pools, self.hunger, strict=True))
+        self.hunger = Hunger(*wishes)

@@ -1,0 +1,182 @@
+"""A user's function: found by its name, packed for nodes that lack its file, and known by a digest of what it does."""
+
+import functools
+import hashlib
+import importlib
+import io
+import os
+import pickle
+import runpy
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from orchestrator.errors import JobError
+
+FROM_PYTHON = "python:"
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        os.path.dirname(os.path.dirname(__file__)),
+    )
+)
+_PLAIN = (str, bytes, int, float, complex, bool, type(None), type(...))
+
+
+class Code(str):
+    """A function's name, as a job shows it, with the function as it was when it was given."""
+
+    packed: bytes
+    digest: str
+
+    @staticmethod
+    def of(function: Callable[..., Any], name: str | None = None) -> "Code":
+        label = getattr(function, "__qualname__", type(function).__qualname__)
+        code, walk = Code(name or FROM_PYTHON + label), _Walk()
+        code.packed = pack(function, f"The function {code}")
+        walk.add(function)
+        code.digest = walk.hash.hexdigest()
+        return code
+
+    @staticmethod
+    def named(name: str) -> "Code":
+        """`name` is `file.py:function` or `package.module:function`."""
+        if name.startswith(FROM_PYTHON):
+            raise JobError(f"The stage {name} was passed from Python. Pass it again, or name it as file.py:function.")
+        home, _, attribute = name.rpartition(":")
+        is_file = home.endswith(".py")
+        try:
+            with _importing_from(os.path.dirname(home) if is_file else os.getcwd()):
+                names = runpy.run_path(home) if is_file else vars(importlib.import_module(home))
+        except FileNotFoundError as error:
+            raise JobError(f"The stage {name} needs {error.filename}, which does not exist. Correct it.") from None
+        except (Exception, SystemExit) as error:
+            raise JobError(f"Loading {home} raised {type(error).__name__}: {error}. Mend it.") from None
+        if not callable(function := names.get(attribute)):
+            own = [key for key, one in names.items() if isinstance(one, types.FunctionType) and key[0] != "_"]
+            raise JobError(f"{home} has no function {attribute}. Name one of its own: {', '.join(own) or 'none'}.")
+        return Code.of(function, name)
+
+
+def pack(value: Any, title: str) -> bytes:
+    """A pickle that holds the user's own modules too, so that only installed libraries must be on each node."""
+    import cloudpickle
+
+    class Packer(cloudpickle.Pickler):
+        def reducer_override(self, one: Any) -> Any:
+            name = one.__name__ if isinstance(one, types.ModuleType) else getattr(one, "__module__", None)
+            module = sys.modules.get(name) if isinstance(name, str) else None
+            if module and name not in cloudpickle.list_registry_pickle_by_value() and _is_own_source(module):
+                cloudpickle.register_pickle_by_value(module)
+                registered.append(module)
+            return super().reducer_override(one)
+
+    file, registered = io.BytesIO(), list[types.ModuleType]()
+    try:
+        Packer(file).dump(value)
+    except Exception as error:
+        raise JobError(
+            f"{title} cannot be sent to the actors ({error}). Open files, connections and models inside the function."
+        ) from None
+    finally:
+        for module in registered:
+            cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue()
+
+
+@functools.lru_cache(64)
+def unpack(packed: bytes) -> Any:
+    """Once in each process, so that what a function keeps between calls stays."""
+    try:
+        return pickle.loads(packed)
+    except Exception as error:
+        raise JobError(f"An actor cannot load your code ({error!r}). Install what it imports on every node.") from None
+
+
+@contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def _is_own_source(module: types.ModuleType) -> bool:
+    path = getattr(module, "__file__", None)
+    return isinstance(path, str) and path.endswith(".py") and os.path.isabs(path) and not path.startswith(_LIBRARIES)
+
+
+def _is_own(name: str | None) -> bool:
+    return name == "__main__" or name not in sys.modules or _is_own_source(sys.modules[name])
+
+
+class _Walk:
+    """Hashes code, and the values and own functions that it names. Comments, line numbers and paths do not count."""
+
+    def __init__(self) -> None:
+        self.hash = hashlib.blake2b(digest_size=8)
+        self._seen: dict[int, Any] = {}
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, _PLAIN):
+            self.hash.update(value if isinstance(value, bytes) else ascii(value).encode())
+        elif isinstance(value, tuple) or id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self.hash.update(type(value).__name__.encode())
+            for part in self._parts(value):
+                self.add(part)
+        self.hash.update(b";")
+
+    def _parts(self, value: Any) -> list[Any]:
+        if isinstance(value, types.CodeType):
+            return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+        if isinstance(value, types.ModuleType):
+            return [value.__name__]
+        if isinstance(value, types.FunctionType) and _is_own(value.__module__):
+            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+            named = _named(value.__globals__, sorted(_names_in(value.__code__)), set())
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *named]
+        if isinstance(value, type) and _is_own(value.__module__):
+            members = sorted((key, one) for key, one in vars(value).items() if callable(one) or key[0] != "_")
+            return [value.__bases__, *members]
+        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+            return [value.__module__, value.__qualname__, getattr(value, "__wrapped__", None)]
+        if isinstance(value, staticmethod | classmethod | property) or hasattr(type(value), "cache_info"):
+            return [value.fget if isinstance(value, property) else value.__wrapped__]
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=ascii)
+        if type(value) in (list, tuple, dict):
+            return list(value.items() if isinstance(value, dict) else value)
+        if type(value).__module__.startswith("torch") and hasattr(value, "numpy"):  # its pickle holds an address
+            return [value.detach().cpu().double().numpy()]
+        try:
+            reduced = value.__reduce_ex__(4)
+        except (TypeError, pickle.PicklingError):
+            return [getattr(value, "pattern", None)]
+        if isinstance(reduced, str):
+            return [reduced]
+        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _named(namespace: Mapping[str, Any], names: list[str], entered: set[str]) -> list[Any]:
+    """What the names mean, also as attributes of the user's own modules."""
+    found = [namespace[name] for name in names if name in namespace and not name.startswith("__")]
+    for one in list(found):
+        if isinstance(one, types.ModuleType) and _is_own_source(one) and one.__name__ not in entered:
+            entered.add(one.__name__)
+            found += _named(vars(one), names, entered)
+    return found

@@ -1,0 +1,84 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+import base64
+import io
+import time
+from typing import Any
+
+import yaml
+from markupsafe import Markup
+from PIL import Image
+
+from orchestrator.report import charts
+from orchestrator.report.templates import render
+from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder.journal import read_lines
+
+SKIPS_SHOWN = 200
+VERDICTS = {
+    "model": "The model sets the pace",
+    "cpus": "Too few CPUs for the data",
+    "storage": "Storage is too slow",
+    "index": "Indexing holds the run up",
+    "copy": "Copying to the device is too slow",
+    "encoders": "The frozen encoders hold the run up",
+    "pool": "The encoder pool is too small",
+    "exchange": "The gradient exchange is too slow",
+    "uneven": "Workers get unequal work",
+    "slower_rank": "One worker is slower than the rest",
+    "checkpoint": "Checkpoints hold the run up",
+    "launch": "Kernel launches hold the GPU up",
+    "unknown": "No step has been timed",
+}
+_GRIDS_SHOWN = 6
+_GRID_PIXELS = 1600
+_SILENT_SECONDS = 600
+
+
+def page(folder: RunFolder) -> str:
+    """Of a run in any state."""
+    summary, lines = folder.read_summary() or folder.read_live() or {}, read_lines(folder.metrics)
+    steps, job, skipped = [line for line in lines if line["step"]], folder.read_job(), read_lines(folder.skipped)
+    figures = {}
+    if any(rank["images"] for rank in summary.get("ranks", ())):
+        figures["breakdown"] = charts.breakdown(summary["ranks"])
+    if steps:
+        figures |= {"loss": charts.loss({"": lines}), "throughput": charts.throughput({"measured": steps})}
+        figures["sizes"] = charts.sizes(steps)
+    if summary.get("buckets"):
+        figures["buckets"] = charts.buckets(summary["buckets"])
+    status, silence = summary.get("status", "starting"), time.time() - summary.get("time", time.time())
+    return render(
+        "page",
+        name=folder.location.name,
+        path=str(folder),
+        status="silent" if silence > _SILENT_SECONDS else status,
+        silence=silence,
+        summary=summary,
+        verdict=VERDICTS[summary.get("diagnosis", {}).get("cause", "unknown")],
+        job=job,
+        settings=yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True).splitlines(),
+        held_out=[line["validation_loss"] for line in lines if line.get("validation_loss") is not None],
+        charts={name: Markup(charts.as_address(figure)) for name, figure in figures.items()},
+        parts={name: title for name, (title, _) in charts.PARTS.items()},
+        grids=_grids(folder),
+        skipped=skipped[:SKIPS_SHOWN],
+        more_skipped=max(0, len(skipped) - SKIPS_SHOWN),
+    )
+
+
+def _grids(folder: RunFolder) -> list[dict[str, Any]]:
+    """The first, the last, and a few between."""
+    steps, grids = folder.grid_steps(), []
+    for step in sorted({steps[n * (len(steps) - 1) // (_GRIDS_SHOWN - 1)] for n in range(_GRIDS_SHOWN) if steps}):
+        try:
+            picture = Image.open(io.BytesIO(folder.grid(step).read())).convert("RGB")
+        except OSError:  # the user has deleted or damaged it
+            continue
+        picture.thumbnail((_GRID_PIXELS, _GRID_PIXELS))
+        kind, file = "png" if picture.width * picture.height < 1 << 17 else "jpeg", io.BytesIO()
+        picture.save(file, kind, quality=88)
+        address = Markup(f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}")
+        grids.append({"step": step, "address": address, "width": picture.width * max(1, 64 // picture.height)})
+    return grids

@@ -1,0 +1,55 @@
+"""The process of a run in the background. It reads its job, then wishes to stop, and writes events as JSON lines."""
+
+import json
+import os
+import pickle
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.run.launch import launch
+from orchestrator.telemetry.progress import Console, Progress
+from orchestrator.text import printable
+
+
+class _Relay(Console):
+    def __init__(self) -> None:
+        super().__init__(quiet=True)
+        self._pipe = os.fdopen(os.dup(1), "wb", buffering=0)
+        os.dup2(2, 1)  # whatever a library prints stays out of the events
+
+    def say(self, message: str) -> None:
+        self.send("say", printable(message))
+
+    def step(self, progress: Progress) -> None:
+        super().step(progress)
+        self.send("step", (progress, self.describe()))
+
+    def send(self, kind: str, content: Any) -> None:
+        with suppress(OSError):  # the notebook is gone
+            self._pipe.write(json.dumps([kind, content]).encode() + b"\n")
+
+
+def main() -> None:
+    relay, requests, wishes = _Relay(), os.fdopen(os.dup(0), "rb"), list[bytes]()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    job, folder = pickle.load(requests)
+
+    def listen() -> None:
+        while wish := requests.read(1):
+            wishes.append(wish)
+        wishes[:] = wishes or [b"the notebook has ended"]
+
+    threading.Thread(target=listen, daemon=True, name="wishes").start()
+    try:
+        relay.send("status", launch(job, folder, relay, lambda: len(wishes)).summary["status"])
+    except (JobError, RunError) as fault:
+        relay.send("JobError" if isinstance(fault, JobError) else "RunError", str(fault))
+    sys.stderr.flush()
+    os._exit(0)  # the listening thread holds a lock that an orderly exit would wait for
+
+
+if __name__ == "__main__":
+    main()

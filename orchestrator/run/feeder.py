@@ -1,0 +1,157 @@
+"""A stream for a loop that is not ours: the connection to Ray, the meeting of its ranks, and the pools' steering."""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, cast
+
+from orchestrator.cluster.appetite import Appetite, Load
+from orchestrator.cluster.capacity import Seat, Survey
+from orchestrator.cluster.connection import connected, joined
+from orchestrator.cluster.sizing import Hunger, Request, Shape, refit, with_cpus
+from orchestrator.cluster.steering import Steering
+from orchestrator.errors import JobError, RunError
+from orchestrator.job import Resources
+from orchestrator.text import printable
+
+log = logging.getLogger("orchestrator")
+_FIRST_ACTORS = 4
+_SECONDS_BETWEEN_REMARKS = 60
+_connection, _users = ExitStack(), 0
+
+
+class Ranks:
+    """Those of torch.distributed, where the loop has set it up."""
+
+    def __init__(self) -> None:
+        self._dist = cast(Any, sys.modules.get("torch.distributed"))
+        together = self._dist is not None and self._dist.is_available() and self._dist.is_initialized()
+        self.rank: int = self._dist.get_rank() if together else 0
+        self.size: int = self._dist.get_world_size() if together else 1
+        if not together and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise JobError("Each rank would get the same batches. Call torch.distributed.init_process_group first.")
+        # A group on the CPUs, since NCCL would need each rank to have chosen its GPU by now.
+        self._group = self._dist.new_group(backend="gloo") if self.size > 1 else None
+
+    def gather(self, own: Any) -> list[Any]:
+        everyone = [own] * self.size
+        if self.size > 1:
+            self._dist.all_gather_object(everyone, own, group=self._group)
+        return everyone
+
+    def from_first(self, make: Callable[[], Any]) -> Any:
+        """What rank 0 makes, or on all ranks its fault."""
+        own: tuple[Any, Exception | None]
+        try:
+            own = (make() if self.rank == 0 else None), None
+        except (JobError, RunError) as error:
+            own = None, error
+        made, fault = self.gather(own)[0]
+        if fault:
+            raise fault
+        return made
+
+
+@contextmanager
+def _shared_connection(address: str | None) -> Iterator[None]:
+    """It lasts until the last of this process's streams is closed."""
+    global _users
+    if not _users:
+        known = address is None or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+        _connection.enter_context(connected() if known else joined(str(address)))
+    _users += 1
+    try:
+        yield
+    finally:
+        _users -= 1
+        if not _users:
+            _connection.close()
+
+
+class Feeder:
+    """All ranks make one together. `open_with(shape, post)` opens the stream, on rank 0."""
+
+    def __init__(self, ranks: Ranks, resources: Resources, open_with: Callable[..., Any]) -> None:
+        self._stack, self._closed, self._loads = ExitStack(), threading.Event(), list[Load]()
+        try:
+            address, authentication = ranks.from_first(self._connect)
+            if ranks.rank:
+                os.environ.update(authentication)
+                self._stack.enter_context(_shared_connection(address))
+            import ray
+
+            context = ray.get_runtime_context()
+            in_actor = context.worker.mode == ray.WORKER_MODE
+            seats = ranks.gather(
+                Seat(context.get_node_id(), context.get_assigned_resources().get("CPU", 0) if in_actor else 0)
+            )
+            outlets = ranks.from_first(lambda: ray.cloudpickle.dumps(self._open(seats, resources, open_with)))
+            self.turns = ray.cloudpickle.loads(outlets)[ranks.rank].turns()
+        except BaseException:
+            self.close()
+            raise
+
+    def note(self, load: Load) -> None:
+        self._loads.append(load)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._stack.close()
+
+    def _connect(self) -> tuple[str, dict[str, str]]:
+        self._stack.enter_context(_shared_connection(None))
+        mode = {name: os.environ[name] for name in ["RAY_AUTH_MODE"] if name in os.environ}
+        return sys.modules["ray"].get_runtime_context().gcs_address, mode
+
+    def _open(self, seats: list[Seat], resources: Resources, open_with: Callable[..., Any]) -> Any:
+        import ray
+
+        from orchestrator.cluster.demand import Demand
+        from orchestrator.cluster.mailbox import messenger, open_mailbox
+        from orchestrator.run.pools import Pools
+
+        survey, workers, appetite = Survey.first(), len(seats), Appetite()
+        request = with_cpus(Request(workers, workers, 0), resources, survey.capacity(seats))
+        bare = Shape(workers, 0, 1, 0, prefetch=resources.prefetch)
+        shape = refit(request, bare, survey.capacity(seats), survey.capacity().present, Hunger(_FIRST_ACTORS))
+        assert shape is not None
+        steering, mailbox = Steering(request, shape, appetite, outage_seconds=120), open_mailbox()
+        steering.workers, steering.worth_growing = dict(enumerate(seats)), True
+        appetite.hunger = Hunger(shape.actors / workers)
+        outlets = open_with(shape, messenger(mailbox))
+        pools = Pools(steering, Demand(), lambda: Survey.take(survey.scaled), lambda text: log.info(printable(text)))
+        pools.desk = outlets[0].helpers.desk
+        thread = threading.Thread(target=self._steer, args=(pools, mailbox), daemon=True, name="pools")
+        thread.start()
+
+        def end() -> None:
+            thread.join()
+            with suppress(ray.exceptions.RayError):
+                if ray.is_initialized():
+                    pools.release()
+                    ray.get(pools.desk.close.remote())
+                    for actor in (mailbox, pools.desk, *outlets[0].helpers.holders):
+                        ray.kill(actor)
+
+        self._stack.callback(end)
+        return outlets
+
+    def _steer(self, pools: Any, mailbox: Any) -> None:
+        import ray
+
+        remarked = 0.0
+        while not self._closed.wait(0.5) and ray.is_initialized():
+            for kind, content in ray.get(mailbox.collect.remote(False)):
+                pools.hear(kind, content)
+                if kind == "hungry" and content > remarked + _SECONDS_BETWEEN_REMARKS:
+                    started, remarked = f"{len(pools.steering.actors)} of {pools.steering.shape.actors}", content
+                    log.warning(
+                        f"No batch for {content:.0f} s: waiting for the actors, of which {started} have started."
+                    )
+            while self._loads:
+                pools.steering.stepped(self._loads.pop(0))
+                remarked = 0
+            pools.steer()

@@ -1,0 +1,287 @@
+"""The ordered, resumable stream, for a training loop of the user's own."""
+
+import base64
+import os
+import pickle
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from orchestrator.cluster.appetite import Load
+from orchestrator.errors import JobError
+from orchestrator.job import Job, code
+from orchestrator.run import inspection
+from orchestrator.run.feeder import Feeder, Ranks, log
+from orchestrator.schedule import Cursor
+from orchestrator.sources import files
+from orchestrator.sources.base import FILTERED, Notes
+from orchestrator.sources.listing import Listing
+from orchestrator.storage import Location
+from orchestrator.storage.credentials import Credentials
+from orchestrator.stream.cache.keys import digest
+from orchestrator.stream.turns import Batch, Turn
+from orchestrator.text import printable
+
+FORMAT_VERSION = 1
+_SKIPS_SHOWN = 10
+_EMPTY_BATCHES_IN_A_ROW = 100
+
+
+class Stream(Iterator[Any]):
+    """Batches from CPU actors, in an order that depends only on the records, the batch size and the seed.
+
+    `records` is anything with a length and an index, or a folder, pattern or URI whose files become records with a
+    `name` and their `data`. `decode` makes a sample of one, and may raise `Unusable` to skip it. `collate` makes a
+    batch of a list of samples, by default as a `DataLoader` does. `batch_size` is for each rank. It runs for `epochs`,
+    or `steps`, or else one epoch.
+    """
+
+    def __init__(
+        self,
+        records: Any,
+        decode: Callable[[Any], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        *,
+        batch_size: int = 8,
+        epochs: int | None = None,
+        steps: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        cpus_per_worker: Any = "auto",
+        prefetch: int = 3,
+    ) -> None:
+        from orchestrator.stream.records import MAX_RECORDS, Records, RecordSchedule
+
+        job = self._prepare("records", batch_size, epochs, steps, seed, cpus_per_worker, prefetch, {})
+        root = None
+        if isinstance(records, str | os.PathLike):
+            root, records = _listed(records)
+        elif not (hasattr(records, "__len__") and hasattr(records, "__getitem__")) or isinstance(records, Mapping):
+            raise JobError(f"The records are a {type(records).__name__}, which has no positions. Give a list of them.")
+        if not 0 < len(records) <= MAX_RECORDS:
+            raise JobError(f"There are {len(records):,} records. Give between 1 and {MAX_RECORDS:,}.")
+        if collate is None:
+            from torch.utils.data import default_collate as collate
+        train = job.train
+        schedule = RecordSchedule(len(records), train.batch_size, train.seed, shuffle, train.epochs, train.steps)
+        packed = code.pack((records, decode, collate), "The records, decode or collate")
+        self._work: Any = Records(schedule, packed, root, Credentials.of_this_process())
+        self._identity |= {"records": len(records), "shuffle": shuffle, "files": root and digest(records).hex()}
+
+    @staticmethod
+    def images(
+        path: Any,
+        *,
+        batch_size: int = 8,
+        epochs: int | None = None,
+        steps: int | None = None,
+        seed: int = 0,
+        cpus_per_worker: Any = "auto",
+        prefetch: int = 3,
+        **data: Any,
+    ) -> "Stream":
+        """Bucketed images from anything that `data.path` takes. `data` has any other keys of that section.
+
+        A batch is a dictionary of `image` and any `control`, as (n, 3, height, width) uint8, `caption`, `id`, `weight`.
+        """
+        return _Images(path, batch_size, epochs, steps, seed, cpus_per_worker, prefetch, data)
+
+    def _prepare(
+        self,
+        path: Any,
+        size: int,
+        epochs: Any,
+        steps: Any,
+        seed: int,
+        cpus: Any,
+        prefetch: int,
+        data: Mapping[str, Any],
+    ) -> Job:
+        """The arguments are checked as the settings of the same names."""
+        train = {"batch_size": size, "micro_batch_size": size, "seed": seed, "steps": steps}
+        self._job = Job(
+            model={"path": inspection.NO_MODEL},
+            data={"path": path, **data},
+            train=train | {"epochs": 1 if epochs is None and steps is None else epochs},
+            resources={"cpus_per_worker": cpus, "prefetch": prefetch},
+        )
+        self._identity: dict[str, Any] = {"batch_size": self._job.train.batch_size, "seed": self._job.train.seed}
+        self._cursor, self._ended = Cursor(), False
+        self._feeder: Feeder | None = None
+        self._previous: Batch | None = None
+        self.epoch = 0
+        """Of the latest batch, from 1."""
+        self.weight = 1.0
+        """0 for a batch that only keeps this rank in step with the others, and otherwise 1. Multiply the loss by it."""
+        self.skipped: dict[str, str] = {}
+        """The reason for each record that this rank has skipped."""
+        self.actors = 0
+        self.waited = 0.0
+        """Seconds that the loop has waited for batches after the first."""
+        return self._job
+
+    @property
+    def step(self) -> int:
+        """Of the latest batch, from 1."""
+        return self._cursor.step
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the latest batch, as plain values. It is the same on all ranks."""
+        return {"format_version": FORMAT_VERSION, "cursor": list(self._cursor), "stream": dict(self._identity)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Carry on from there, with any number of ranks."""
+        if not isinstance(state, Mapping) or not {"format_version", "cursor", "stream"} <= state.keys():
+            raise JobError("This is not a stream's state. Give what state_dict() returned.")
+        if state["format_version"] > FORMAT_VERSION:
+            raise JobError("This state was written by a newer orchestrator. Upgrade to carry it on.")
+        before, now = state["stream"], self._identity
+        if changed := [key for key in {**before, **now} if before.get(key) != now.get(key)]:
+            differences = "; ".join(f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed)
+            raise JobError(f"The state is of another stream: {differences}. Restore them, or start without the state.")
+        self.close()
+        self._cursor, self._ended = Cursor(*state["cursor"]), False
+
+    def close(self) -> None:
+        """Give the actors' CPUs back. Iterating again carries on from the same place."""
+        if self._feeder:
+            self._feeder = None
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        try:
+            if self._feeder is None:
+                self._open()
+            while turn := self._timed():
+                self._note(turn)
+                if batch := _filled(turn) or (self._ranks.size > 1 and self._filler()):
+                    self.weight, self._previous, self._empty = float(batch is turn.batch), batch, 0
+                    return self._delivered(batch)
+            self._ranks.gather(None)  # rank 0 must not end the stream while another still reads it
+        except BaseException:
+            self.close()
+            raise
+        self._ended = True
+        self.close()
+        raise StopIteration
+
+    def _open(self) -> None:
+        self._ranks = Ranks()
+        self._feeder = Feeder(self._ranks, self._job.resources, partial(self._opened, self._ranks.size))
+        self._finalizer = weakref.finalize(self, self._feeder.close)
+        self._ahead: deque[Turn] = deque()
+        self._previous = None
+        self._came_at: float | None = None
+        self._empty = 0
+
+    def _opened(self, workers: int, *options: Any) -> Any:
+        from orchestrator.stream.graph import open_records
+
+        work = replace(self._work, schedule=replace(self._work.schedule, workers=workers))
+        return open_records(work, self._cursor, *options)
+
+    def _delivered(self, batch: Batch) -> Any:
+        return pickle.loads(batch.arrays["packed"])
+
+    def _following(self) -> Turn | None:
+        assert self._feeder is not None
+        return next((turn for turn in self._feeder.turns if turn.step or turn.fault), None)
+
+    def _timed(self) -> Turn | None:
+        asked = time.perf_counter()
+        turn, now = self._ahead.popleft() if self._ahead else self._following(), time.perf_counter()
+        if turn and self._came_at is not None and self._feeder:
+            self.waited += now - asked
+            if self._ranks.rank == 0:  # the others are taken to fare alike
+                spent = {stage: amount * self._ranks.size for stage, amount in turn.spent.items()}
+                self._feeder.note(Load(1, self._job.train.batch_size, now - self._came_at, now - asked, spent))
+        self._came_at = now
+        return turn
+
+    def _note(self, turn: Turn) -> None:
+        if turn.fault:
+            raise turn.fault
+        assert turn.step is not None
+        self._cursor, self.epoch, self.actors = turn.step.after, turn.step.epoch, turn.pools[0]
+        skips = [
+            skip
+            for skip in (*turn.step.skipped, *(turn.batch.skipped if turn.batch else ()))
+            if skip.reason != FILTERED
+        ]
+        for skip in skips:
+            if skip.id not in self.skipped and len(self.skipped) < _SKIPS_SHOWN:
+                log.warning(printable(f"Skipped {skip.id}: {skip.reason}"))
+            self.skipped[skip.id] = skip.reason
+        self._empty += bool(turn.batch and not _filled(turn))
+        if self._empty >= _EMPTY_BATCHES_IN_A_ROW:
+            raise JobError(f"No record of {self._empty} batches in a row could be used. The stream's skipped says why.")
+
+    def _filler(self) -> Batch:
+        """A batch for a rank that has none in this step: its last, or else its next."""
+        while self._previous is None:
+            if (turn := self._following()) is None or len(self._ahead) >= _EMPTY_BATCHES_IN_A_ROW:
+                raise JobError(f"Rank {self._ranks.rank} gets no batch at all. Lower batch_size, or use fewer ranks.")
+            self._ahead.append(turn)
+            self._previous = _filled(turn)
+        return self._previous
+
+
+class _Images(Stream):
+    def __init__(self, *arguments: Any) -> None:
+        job = self._prepare(*arguments)
+        self._work = replace(inspection.plan_of(job, keep_index=False), credentials=Credentials.of_this_process())
+        settings = self._work.data.model_dump(mode="json", exclude={"path", "max_skipped", "outage_seconds", "stages"})
+        sifting = [call.version for call in self._work.stages.calls if call.kind == "filter" and not call.on_pixels]
+        self._identity |= settings | {"filters": sifting}
+        self._listing = ""
+
+    def state_dict(self) -> dict[str, Any]:
+        self._listing = self._listing or base64.b64encode(self._work.listing.to_bytes()).decode()
+        return super().state_dict() | {"listing": self._listing}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """With the files that the stream began with, whatever has been added since."""
+        super().load_state_dict(state)
+        self._listing = state["listing"]
+        self._work = replace(self._work, listing=Listing.from_bytes(base64.b64decode(self._listing)))
+
+    def _opened(self, workers: int, *options: Any) -> Any:
+        from orchestrator.stream.graph import open_stream
+
+        plan = replace(self._work, settings=replace(self._work.settings, micro_batches=workers))
+        return open_stream(plan, self._cursor, *options)
+
+    def _delivered(self, batch: Batch) -> Any:
+        import torch
+
+        slots = [slot for slot, name in enumerate(batch.ids) if name is not None]
+        arrays = {name: torch.from_numpy(array[slots]) for name, array in batch.arrays.items()}
+        pictures = {name: one.permute(0, 3, 1, 2) for name, one in arrays.items() if name != "weights"}
+        captions, ids = ([column[slot] for slot in slots] for column in (batch.captions, batch.ids))
+        return pictures | {"caption": captions, "id": ids, "weight": arrays["weights"] * self.weight}
+
+
+def _filled(turn: Turn) -> Batch | None:
+    return turn.batch if turn.batch and any(name is not None for name in turn.batch.ids) else None
+
+
+def _listed(path: str | os.PathLike[str]) -> tuple[Location, Sequence[str]]:
+    location = Location.parse(path)
+    try:
+        root, entries = files.find(location, Notes())
+    except OSError as error:
+        reason = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be listed ({error})"
+        raise JobError(f"{location} {reason}. Correct the path, or give a list of records.") from None
+    return root, [entry.path for entry in entries]

@@ -1,0 +1,162 @@
+"""`orchestrator tune`'s measurements: a search for the largest micro-batch, then some seconds of a real, timed run."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.cluster.capacity import Survey
+from orchestrator.cluster.connection import connected
+from orchestrator.cluster.sizing import Request, fit, judge
+from orchestrator.errors import JobError, Outage, RunError
+from orchestrator.job import Job
+from orchestrator.run import prepare
+from orchestrator.run.tuning import Prices, Tuning
+from orchestrator.runfolder import RunFolder
+from orchestrator.storage import Location
+from orchestrator.stream.cache import policy
+from orchestrator.telemetry.chatter import Chatter
+from orchestrator.telemetry.progress import Console, Progress
+from orchestrator.training.assignment import Assignment
+
+_LEAST_STEPS = 5
+_SECONDS_BETWEEN_REMARKS = 60
+_UNDISTURBED: dict[str, Any] = {
+    "train.steps": 10**9,
+    "train.checkpoint_every": 10**9,
+    "train.snapshot_every": None,
+    "train.compile": False,
+    "train.overlap": False,
+    "validation": None,
+    "cache.enabled": False,
+    "tracking.to": [],
+}
+
+
+class _Messages(Console):
+    def step(self, progress: Progress) -> None:
+        pass
+
+
+def tune(
+    job: Job,
+    *,
+    seconds: float = 15,
+    gpu_price: float | None = None,
+    cpu_price: float | None = None,
+    link_gbps: float | None = None,
+    quiet: bool = False,
+) -> Tuning:
+    """Time each stage of a job for some `seconds`, and leave nothing behind. Prices are for an hour."""
+    if (
+        not seconds > 0
+        or not (link_gbps is None or link_gbps > 0)
+        or not all((one or 0) >= 0 for one in (gpu_price, cpu_price))
+    ):
+        raise JobError("The seconds and the link's speed must be above 0, and prices must not be below it.")
+    console, began = _Messages(quiet=quiet), time.monotonic()
+    real = prepare.prepare(job, RunFolder(Location.parse(job.output).lasting), console.say, resume=False)
+    prepare.describe(real, console.say)
+    with Chatter().capturing(), connected(), _scratch_beside(real.folder) as folder:
+        from orchestrator.run.supervisor import Supervisor
+
+        survey = Survey.first()
+        request = judge(job.resources, real.job.train.micro_batches, survey.capacity())
+        precisions = policy.precisions(real.job, request.gpus_each > 0)
+        plan = replace(real.plan, precisions=precisions, index_folder=folder.location / "index")
+        searched_at, micro = time.monotonic(), real.job.train.micro
+        largest = None if job.train.shard else _largest(replace(real, plan=plan), request, console)
+        began += time.monotonic() - searched_at
+        if largest is not None and largest < micro:
+            micro = max(size for size in range(1, largest + 1) if real.job.train.batch_size % size == 0)
+
+        # Two workers show the exchange. Sharded ones must be as many as the job needs to fit.
+        now = fit(replace(request, low=1), survey.capacity())
+        workers = max(request.low, now.workers if now else 1) if job.train.shard else min(2, now.workers if now else 1)
+        request = replace(request, low=workers, high=workers)
+        if (shape := fit(request, survey.capacity())) is not None:
+            request = replace(request, cpus_per_worker=(shape.actors / workers,) * 2, most_encoders=shape.sizes[1])
+        sizes = {"train.micro_batch_size": micro, "train.batch_size": micro * workers, "resources.workers": workers}
+        short = real.job.replace(_UNDISTURBED | sizes)
+        settings = replace(
+            plan.settings, steps=10**9, epochs=None, holdout=0, micro_batch_size=micro, micro_batches=workers
+        )
+        assignment = replace(real, job=short, folder=folder, plan=replace(plan, settings=settings))
+        folder.launch.write(assignment.launch.encode())
+
+        def urgency() -> int:
+            usage = supervisor.account.settled
+            return 2 * (usage.seconds >= seconds and usage.steps >= _LEAST_STEPS)
+
+        supervisor = Supervisor(assignment, request, survey.scaled, console, urgency, began)
+        supervisor.run()
+        summary, usage = supervisor.summary(), supervisor.account.settled
+    if not usage.steps:
+        raise RunError("The probe was stopped before it had timed a step. Run it again.")
+    return Tuning(
+        real.job.replace({"train.micro_batch_size": micro}),
+        job.train.micro,
+        supervisor.shape,
+        usage,
+        largest,
+        summary["gradient_bytes"],
+        summary["seconds"]["startup"],
+        policy.visits_of(real.job, real.plan.listing),
+        policy.encodings(real.job, real.family, real.plan.listing),
+        sum(policy.forecast(real.job, real.family, real.plan.listing, precisions[0]).values())
+        if real.family.encoders
+        else 0,
+        Prices(gpu_price, cpu_price),
+        link_gbps,
+    )
+
+
+def _search(assignment: Assignment, gpu_share: float) -> int | Exception:
+    from orchestrator.training.fitting import largest_micro_batch
+
+    try:
+        return largest_micro_batch(assignment, gpu_share)
+    except (JobError, RunError) as fault:
+        return fault
+
+
+def _largest(assignment: Assignment, request: Request, console: Console) -> int:
+    import ray
+
+    console.say("Looking for the largest micro-batch that fits.")
+    options: dict[str, Any] = {"num_gpus": request.gpus_each, "num_cpus": 0 if request.gpus_each else 1}
+    options |= {"accelerator_type": request.accelerator_type} if request.accelerator_type else {}
+    search = ray.remote(max_calls=1, max_retries=0, **options)(_search).remote(assignment, request.gpus_each)
+    while not ray.wait([search], timeout=_SECONDS_BETWEEN_REMARKS)[0]:
+        console.say(f"Still loading the model and searching, or waiting for room for {replace(request, low=1)}.")
+    try:
+        found: int | Exception = ray.get(search)
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+        raise RunError("The probe's process died, perhaps for lack of memory on its node. Use a larger one.") from None
+    if isinstance(found, Exception):
+        raise found
+    if not found:
+        raise JobError(
+            "Not even one sample fits in a worker's memory. Set train.gradient_checkpointing=true, model.quantize or "
+            "train.shard, or lower data.resolution."
+        )
+    return found
+
+
+@contextmanager
+def _scratch_beside(folder: RunFolder) -> Iterator[RunFolder]:
+    """Where every node can see it."""
+    above = folder.location.parent
+    scratch = RunFolder((above if above != folder.location else folder.location) / f".tune-{uuid.uuid4().hex[:8]}")
+    try:
+        with scratch.claimed():
+            yield scratch
+    finally:
+        with suppress(OSError, Outage):
+            if scratch.location.is_local:
+                shutil.rmtree(scratch.location.path)
+            for entry in list(scratch.location.walk()):
+                (scratch.location / entry.path).remove()

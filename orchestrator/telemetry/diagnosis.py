@@ -1,0 +1,228 @@
+"""From where the seconds went to the bottleneck, the setting to change, and the gain to expect."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.cluster.appetite import actor_seconds, enough
+from orchestrator.cluster.sizing import Shape
+from orchestrator.job import Job
+from orchestrator.telemetry.scaling import StepModel
+from orchestrator.telemetry.usage import Usage
+from orchestrator.text import count, size
+
+NOTABLE = 0.1
+"""A share of the training time below which nothing but compute is blamed."""
+_BUSY = 0.6
+_MOST_PREFETCH = 64
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    bottleneck: str
+    cause: str
+    finding: str
+    remedy: str
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    """The remedy, as settings."""
+    gain: float | None = None
+    """The speed to expect with them, over the present one."""
+    share: float = 0.0
+    """Of the training time."""
+
+    @property
+    def advice(self) -> str:
+        expected = f", for about {self.gain:.1f}x the speed" if self.gain else ""
+        return f"{self.finding}. {self.remedy}{expected}."
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "cause": self.cause,
+            "share": round(self.share, 3),
+            "changes": dict(self.changes),
+            "expected_gain": self.gain and round(self.gain, 2),
+        }
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the run was, beside its timings."""
+
+    job: Job
+    shape: Shape
+    eager_reason: str | None = None
+    gradient_bytes: int = 0
+    """In one exchange."""
+    caches_latents: bool = False
+
+
+def diagnose(usage: Usage, setting: Setting) -> Diagnosis:
+    """The largest cost other than the model's arithmetic, if it is notable."""
+    if not usage.steps:
+        return Diagnosis("compute", "unknown", "No step was timed", "Run for more steps")
+    training = usage.seconds + usage.cost("checkpoint")
+    costs = {
+        _input: usage.cost("data_wait"),
+        _copy: usage.cost("copy"),
+        _encode: usage.cost("encode"),
+        _exchange: usage.cost("exchange") if setting.shape.workers > 1 else 0,
+        _imbalance: usage.cost("imbalance"),
+        _checkpoint: usage.cost("checkpoint"),
+        _launch: _launch_seconds(usage, setting),
+    }
+    explain = max(costs, key=costs.__getitem__)
+    if costs[explain] < NOTABLE * training:
+        return _compute(usage, setting, (usage.mean("compute") + usage.mean("update")) / training)
+    return explain(usage, setting, min(0.99, costs[explain] / training))
+
+
+def _launch_seconds(usage: Usage, setting: Setting) -> float:
+    if not setting.shape.gpus_each or usage.total("graphed") > usage.total("micro_batches") / 2:
+        return 0
+    if usage.total("gpu_busy"):
+        return float(usage.launch_overhead().mean())
+    # Without the GPU's utilisation, all that shows is that the host was never ahead of it.
+    return usage.mean("compute") / 2 if usage.total("launch") > 0.9 * usage.total("compute") else 0
+
+
+def _input(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+    shape, spent, seconds = setting.shape, usage.spent, usage.seconds
+    fed, waited = max(1e-9, seconds - usage.cost("data_wait")), f"Workers waited for data {share:.0%} of the time"
+    working = max(spent["decode"] + spent["stages"], spent["actor_cpu"])
+    occupied = actor_seconds(spent, shape.prefetch)
+    pooled = spent["pool"] / shape.encoders.actors if shape.encoders else 0
+
+    def gain(decoders: int = shape.actors, prefetch: int = shape.prefetch, encoding: float = pooled) -> float:
+        return seconds / max(fed, actor_seconds(spent, prefetch) / decoders, encoding)
+
+    if max(pooled, occupied / shape.actors) < _BUSY * seconds:
+        finding = f"{waited}, though the actors were mostly idle: the schedule waited for shards to be indexed or read"
+        remedy = "Keep cache.enabled, so that later epochs find the index, or pack the data into fewer, larger shards"
+        return Diagnosis("input", "index", finding, remedy, share=share)
+    if pooled > occupied / shape.actors:
+        actors = enough(spent["pool"] / fed)
+        changes: dict[str, Any] = {"resources.encoders.actors": actors}
+        finding = f"{waited}, because the encoder pool is too small"
+        return Diagnosis(
+            "encode", "pool", finding, _set(changes), changes, gain(encoding=spent["pool"] / actors), share
+        )
+
+    each = _per_worker(enough(working / fed), shape.workers)
+    if occupied > 1.2 * working:  # the actors' CPUs were idle while every parcel was being fetched
+        actors = max(shape.actors, enough(working / fed))
+        prefetch = min(_MOST_PREFETCH, 1 + enough(1.2 * occupied * shape.prefetch / fed / actors))
+        actors = max(actors, enough(actor_seconds(spent, prefetch) / fed))
+        changes = {"resources.prefetch": prefetch} if prefetch > shape.prefetch else {}
+        changes |= {"resources.cpus_per_worker": _per_worker(actors, shape.workers)} if actors > shape.actors else {}
+        finding = (
+            f"{waited}, because storage is slow. If its bandwidth is used up, only a nearer copy of the data helps"
+        )
+        remedy = f"{_set(changes)}, to have more reads under way"
+        return Diagnosis("input", "storage", finding, remedy, changes, gain(actors, prefetch), share)
+    changes = {"resources.cpus_per_worker": max(each, _per_worker(shape.actors + 1, shape.workers))}
+    what = "your stages" if spent["stages"] > spent["decode"] else "decoding"
+    finding = f"{waited}, because {count(shape.actors, 'CPU actor')} cannot keep up with {what}"
+    actors = math.ceil(changes["resources.cpus_per_worker"] * shape.workers)
+    remedy = _set(changes) + (
+        " on a cluster that has the CPUs" if setting.job.resources.cpus_per_worker == "auto" else ""
+    )
+    return Diagnosis("input", "cpus", finding, remedy, changes, gain(actors), share)
+
+
+def _copy(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+    finding = f"Workers waited {share:.0%} of the time for batches that had arrived to reach the device"
+    remedy = "Leave each worker two CPUs of its own, by lowering resources.cpus_per_worker"
+    return Diagnosis("input", "copy", finding, remedy, share=share)
+
+
+def _encode(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+    finding, job = f"The frozen encoders took {share:.0%} of the time", setting.job
+    changes: dict[str, Any] = {}
+    if setting.caches_latents:
+        remedy = "What they encoded is cached, so run on, or move them off the workers with resources.encoders"
+    elif not job.cache.enabled:
+        changes = {"cache.enabled": True}
+        remedy = f"{_set(changes)} to spare them after the first epoch"
+    else:
+        changes = {"resources.encoders": {"actors": "auto"}}
+        remedy = "Set resources.encoders.actors=auto to move them to other hardware"
+    return Diagnosis("encode", "encoders", finding, remedy, changes, 1 / (1 - share), share)
+
+
+def _exchange(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+    train, workers, model = setting.job.train, setting.shape.workers, StepModel.of(usage)
+    each = -(-train.micro_batches // workers)
+    needed = max(each + 1, model.accumulation(workers))
+    changes = {"train.batch_size": needed * workers * train.micro}
+    gain = (needed * workers / model.seconds(needed)) / (train.micro_batches / model.seconds(each))
+    volume = f" ({size(setting.gradient_bytes)} a step)" if setting.gradient_bytes else ""
+    finding = f"Exchanging gradients{volume} took {share:.0%} of the time"
+    if train.shard:
+        return Diagnosis("sync", "exchange", finding, "Raise train.micro_batch_size, or use a faster link", share=share)
+    if train.compress_gradients == "none":
+        finding += ", which train.compress_gradients=bf16 would halve"
+    remedy = (
+        f"{_set(changes)} in a new run: with {needed} micro-batches each, {workers} workers reach {0.9 * workers:.1f}x "
+        "one worker"
+    )
+    return Diagnosis("sync", "exchange", finding, remedy, changes, gain, share)
+
+
+def _imbalance(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+    train, workers = setting.job.train, setting.shape.workers
+    finding = f"Workers waited for a slower one {share:.0%} of the time"
+    if train.micro_batches % workers:
+        changes = {"train.batch_size": -(-train.micro_batches // workers) * workers * train.micro}
+        finding += f", because {count(train.micro_batches, 'micro-batch')} do not divide among {workers}"
+        return Diagnosis("sync", "uneven", finding, f"{_set(changes)} in a new run", changes, 1 / (1 - share), share)
+    slowest = int(usage.column("compute").argmax())
+    if usage.column("compute").max() - usage.mean("compute") < usage.cost("imbalance") / 2:
+        remedy = "Raise train.batch_size, so that they even out within a step"
+        return Diagnosis("sync", "uneven", f"{finding}, because micro-batches take unequal times", remedy, share=share)
+    remedy = "Give all workers the same kind of GPU with resources.accelerator_type, or take that node out"
+    return Diagnosis("sync", "slower_rank", f"{finding}: rank {slowest}", remedy, {}, 1 / (1 - share), share)
+
+
+def _checkpoint(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+    train, factor = setting.job.train, math.ceil(share / (1 - share) / 0.02)
+    changes = {"train.checkpoint_every": train.checkpoint_every * factor}
+    if usage.seconds / usage.steps * train.checkpoint_every > 60 * train.checkpoint_minutes:
+        changes = {"train.checkpoint_minutes": math.ceil(train.checkpoint_minutes * factor)}
+    finding = f"Checkpoints took {share:.0%} of the time"
+    return Diagnosis("checkpoint", "checkpoint", finding, _set(changes), changes, 0.98 / (1 - share), share)
+
+
+def _launch(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+    finding, train = "The GPU waits for Python to launch kernels", setting.job.train
+    gain = 1 / (1 - share) if usage.total("gpu_busy") else None
+    finding += f" {share:.0%} of the time" if gain else ""
+    if not train.cuda_graphs:
+        changes = {"train.cuda_graphs": True}
+        return Diagnosis("launch", "launch", finding, _set(changes), changes, gain, share)
+    finding += f", and CUDA graphs are off because {setting.eager_reason}" if setting.eager_reason else ""
+    return Diagnosis("launch", "launch", finding, "Raise train.micro_batch_size in a new run", {}, gain, share)
+
+
+def _compute(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+    finding, train = (
+        f"The model's arithmetic takes {share:.0%} of the time, so more CPUs would not help",
+        setting.job.train,
+    )
+    if train.gradient_checkpointing:  # it repeats the forward pass, which is a quarter of the work
+        changes = {"train.gradient_checkpointing": False}
+        return Diagnosis(
+            "compute", "model", finding, f"{_set(changes)} if memory allows", changes, 1 / (1 - share / 4), share
+        )
+    remedy = "Raise resources.workers" if setting.shape.gpus_each else "Use a GPU"
+    return Diagnosis("compute", "model", finding, f"{remedy}, or lower data.resolution", share=share)
+
+
+def _per_worker(actors: int, workers: int) -> float:
+    """The value of `cpus_per_worker` that gives so many actors."""
+    each = math.floor(100 * actors / workers) / 100
+    return int(each) if each.is_integer() else each
+
+
+def _set(changes: Mapping[str, Any]) -> str:
+    return "Set " + " and ".join(f"{key}={str(value).lower()}" for key, value in changes.items())

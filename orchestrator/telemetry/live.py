@@ -1,0 +1,42 @@
+"""The diagnosis while a run trains: in live.json, and on the terminal when the verdict changes."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.errors import Outage
+from orchestrator.runfolder import RunFolder
+
+_SECONDS_BETWEEN_WRITES = 5
+_CONFIRMING_SECONDS = 20
+
+
+class Live:
+    def __init__(self, folder: RunFolder, say: Callable[[str], None]) -> None:
+        self._folder, self._say = folder, say
+        self._thread = ThreadPoolExecutor(1, "live")  # slow storage must not keep the command from steering
+        self._writing: Future[None] | None = None
+        self._written_at = self._since = -math.inf
+        self._cause, self._told = "", {"unknown", "model"}
+
+    def update(self, summary: Callable[[], dict[str, Any]]) -> None:
+        now = time.monotonic()
+        if now - self._written_at < _SECONDS_BETWEEN_WRITES:
+            return
+        self._written_at, latest = now, summary()
+        latest |= {"status": "running", "time": round(time.time(), 1)}
+        if self._writing is None or self._writing.done():
+            self._writing = self._thread.submit(self._folder.write_live, latest)
+        if (cause := latest["diagnosis"]["cause"]) != self._cause:
+            self._cause, self._since = cause, now
+        if cause not in self._told and now - self._since >= _CONFIRMING_SECONDS:
+            self._told.add(cause)
+            self._say(latest["advice"])
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        with suppress(OSError, Outage):
+            self._folder.live.remove()

@@ -1,0 +1,47 @@
+"""A model of a step on several workers. It is arithmetic on measured times, and no measurement itself."""
+
+import math
+from dataclasses import dataclass
+
+from orchestrator.telemetry.usage import Usage
+
+EFFICIENCY = 0.9
+
+
+def exchanged_bytes(gradient_bytes: float, workers: int) -> float:
+    """What each worker sends in a ring all-reduce."""
+    return 2 * (workers - 1) / workers * gradient_bytes
+
+
+@dataclass(frozen=True)
+class StepModel:
+    """In seconds."""
+
+    micro_batch: float
+    update: float
+    """The optimiser, and all else that a step does once."""
+    exchange: float = 0.0
+
+    @staticmethod
+    def of(usage: Usage) -> "StepModel":
+        passes = usage.total("compute") + usage.total("encode")
+        once = usage.mean("update") + usage.mean("other")
+        return StepModel(
+            passes / max(1, usage.total("micro_batches")), once / usage.steps, usage.cost("exchange") / usage.steps
+        )
+
+    def seconds(self, micro_batches_each: int) -> float:
+        return micro_batches_each * self.micro_batch + self.update + self.exchange
+
+    def speedup(self, micro_batches_each: int, workers: int) -> float:
+        """Over one worker that takes the whole of the same batch."""
+        return (workers * micro_batches_each * self.micro_batch + self.update) / self.seconds(micro_batches_each)
+
+    def accumulation(self, workers: int) -> int:
+        """The micro-batches for each worker from which `speedup` is 90% of their number: 1.8 for two."""
+        fixed = EFFICIENCY * (self.update + self.exchange) - self.update / workers
+        return max(1, math.ceil(fixed / ((1 - EFFICIENCY) * max(1e-9, self.micro_batch)) - 1e-9))
+
+    def break_even(self, gradient_bytes: float, micro_batches_each: int) -> float:
+        """The link's bytes a second above which two workers beat one."""
+        return exchanged_bytes(gradient_bytes, 2) / (micro_batches_each * self.micro_batch)

@@ -1,0 +1,146 @@
+"""TensorBoard, Weights & Biases and MLflow, through accelerate's trackers. None of them can hold up or end a run."""
+
+import json
+import math
+import queue
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from orchestrator.errors import Outage
+from orchestrator.job import Job
+from orchestrator.job.files import flatten
+from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder.folder import stored_settings
+
+_EACH_STEP = ("loss", "grad_norm", "learning_rate", "validation_loss")
+_TIMES = ("data_wait", "encode", "compute", "sync")
+_SECONDS_BETWEEN_TIMINGS = 5
+_BACKLOG = 100_000
+_CLOSING_SECONDS = 60
+_FAILURES_IN_A_ROW = 5
+
+Act = Callable[[Any], None]
+
+
+class Trackers:
+    """Rank 0's. Each tracker has a thread and a queue of its own."""
+
+    def __init__(self, job: Job, folder: RunFolder, step: int, say: Callable[[str], None]) -> None:
+        """`step` is the one that the run carries on from."""
+        self._job, self._folder, self._step, self._say = job, folder, step, say
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._lines: list[Mapping[str, Any]] = []
+        self._timed_at = -math.inf
+        self._queues: dict[threading.Thread, queue.Queue[Act | None]] = {}
+        for name in job.tracking.to:
+            with suppress(ImportError):  # here, since two threads must not import at once; `_serve` tells of a failure
+                import_module("accelerate.tracking")
+                import_module("torch.utils.tensorboard" if name == "tensorboard" else name)
+        for name in dict.fromkeys(job.tracking.to):
+            acts: queue.Queue[Act | None] = queue.Queue()
+            self._queues[threading.Thread(target=self._serve, args=(name, acts), daemon=True, name=name)] = acts
+        for thread in self._queues:
+            thread.start()
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        """A line of the metrics. Its timings are averaged over some seconds."""
+        values = {name: line[name] for name in _EACH_STEP if name in line and math.isfinite(line[name])}
+        self._lines += [line] * ("seconds" in line)
+        if self._lines and time.monotonic() - self._timed_at >= _SECONDS_BETWEEN_TIMINGS:
+            lines, self._lines, self._timed_at = self._lines, [], time.monotonic()
+            seconds = max(1e-9, sum(one["seconds"] for one in lines))
+            values |= {f"time/{name}": sum(one[f"{name}_seconds"] for one in lines) / seconds for name in _TIMES}
+            values |= {"images_per_second": sum(one["images"] for one in lines) / seconds}
+            values |= {name: line[name] for name in ("epoch", "workers", "actors")}
+
+        def act(tracker: Any) -> None:
+            if tracker.name == "wandb":  # its own step cannot go back, as a run does after a kill
+                tracker.log(values | {"step": line["step"]})
+            else:
+                tracker.log(values, line["step"])
+
+        self._put(act)
+
+    def show(self, grid: Image.Image, step: int) -> None:
+        def act(tracker: Any) -> None:
+            if tracker.name == "tensorboard":
+                tracker.log_images({"samples": np.asarray(grid.convert("RGB"))[None]}, step, dataformats="NHWC")
+            elif tracker.name == "wandb":
+                tracker.log({"samples": import_module("wandb").Image(grid), "step": step})
+            else:
+                import_module("mlflow").log_image(grid, f"samples/step-{step:08d}.png")
+
+        self._put(act)
+
+    def save(self) -> None:
+        """In object storage, upload TensorBoard's files."""
+        for file in Path(self._scratch.name).glob("tensorboard/events.*"):
+            with suppress(OSError, Outage):
+                (self._folder.tensorboard / file.name).write(file.read_bytes())
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for acts in self._queues.values():
+            acts.put(None)
+        for thread in self._queues:
+            thread.join(max(0, deadline - time.monotonic()))
+        self.save()
+        self._scratch.cleanup()
+
+    def _put(self, act: Act) -> None:
+        for thread, acts in self._queues.items():
+            if thread.is_alive() and acts.qsize() < _BACKLOG:
+                acts.put(act)
+
+    def _serve(self, name: str, acts: "queue.Queue[Act | None]") -> None:
+        try:
+            tracker, failures = self._started(name), 0
+            while act := acts.get():
+                try:
+                    act(tracker)
+                    failures = 0
+                except Exception:
+                    if (failures := failures + 1) == _FAILURES_IN_A_ROW:
+                        raise
+            tracker.finish()
+        except Exception as error:
+            self._say(f"Going on without {name}, which failed ({str(error)[:300]}). metrics.jsonl has every step.")
+
+    def _started(self, name: str) -> Any:
+        """A run keeps one identity with each tracker, across restarts."""
+        from accelerate import PartialState, tracking
+
+        PartialState() if PartialState._shared_state else PartialState(cpu=True)  # its trackers ask for their rank
+        folder, project, title = self._folder, self._job.tracking.project, self._folder.location.name
+        local = folder.location.path if folder.location.is_local else self._scratch.name
+        if name == "tensorboard":
+            tracker = tracking.TensorBoardTracker("tensorboard", local, purge_step=self._step and self._step + 1)
+            tracker.start()
+            return tracker
+        kept, settings = folder.location / f"trackers/{name}.json", flatten(stored_settings(self._job))
+        known = json.loads(kept.read()) if kept.exists() else {}
+        earlier = known.get("id") if known.get("project") == project else None
+        if name == "wandb":
+            options = {"id": earlier or uuid.uuid4().hex, "name": title, "resume": "allow", "dir": local}
+            tracker = tracking.WandBTracker(project, **options, settings={"console": "off"})
+            tracker.start()
+            tracker.run.define_metric("*", step_metric="step")
+            identity = tracker.run.id
+        else:
+            tracker = tracking.MLflowTracker(project, run_id=earlier, run_name=title)
+            tracker.start()
+            identity = tracker.active_run.info.run_id
+        kept.write(json.dumps({"project": project, "id": identity}).encode())
+        if name == "wandb" or not earlier:  # MLflow refuses to change a parameter
+            tracker.store_init_configuration(settings)
+        return tracker

@@ -1,0 +1,68 @@
+"""Each notebook, from top to bottom in a real kernel, with a tiny model. A last cell checks what it did."""
+
+import shutil
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT
+
+NOTHING_LEFT = """
+import psutil
+assert [one.cmdline() for one in psutil.process_iter() if one.pid != os.getpid() and in_folder(one)] == []
+"""
+IN_FOLDER = """
+import os
+def in_folder(process):
+    try:
+        return process.cwd() == os.getcwd() and process.status() != "zombie"
+    except psutil.Error:
+        return False
+"""
+CASES = {
+    "first-fine-tune": (
+        "MODEL = {ddpm!r}; STEPS = 90",
+        """
+assert running.status == "finished" and run.summary["restarts"] == 1 and not run.live
+assert [line["step"] for line in run.metrics] == list(range(STEPS + 1))
+assert other.metrics[1]["loss"] != run.metrics[1]["loss"] and before.tobytes() != after.tobytes()
+faulty = orchestrator.start(job.replace({"data.path": "nowhere", "output": "runs/faulty"}))
+try:
+    faulty.watch()
+except orchestrator.JobError as error:
+    assert "does not exist" in str(error)
+assert faulty.status == "failed" and faulty.stop() is None
+""",
+    ),
+    "cpu-gpu-ratio": (
+        "SECONDS = 4; RATIOS = [1, 2]",
+        """
+assert runs[1].summary["diagnosis"]["cause"] == "cpus" and tuning.cpus_per_worker > 1
+assert [run.summary["actors"] for run in runs.values()] == [1, 2] and tuning.largest_micro_batch > 8
+assert tuning.to_dict()["ms_per_image"]["own stages"] >= 15 and not list(Path("runs").glob(".tune*"))
+""",
+    ),
+    "custom-loop": ("", "assert (len(first), len(rest)) == (20, 32) and rest[-1] < rest[0] < first[0] / 2"),
+}
+
+
+def test_every_notebook_is_run_here():
+    assert {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")} == set(CASES)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_notebook_runs_quietly_and_leaves_no_process(name, ddpm, tmp_path):
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    (tmp_path / "notebooks").mkdir()
+    notebook, (parameters, check) = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4), CASES[name]
+    for cell in notebook.cells:
+        if "parameters" in cell.metadata.get("tags", ()):
+            cell.source = parameters.format(ddpm=str(ddpm))
+    notebook.cells.append(nbformat.v4.new_code_cell(check + IN_FOLDER + NOTHING_LEFT))
+    try:
+        NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path / "notebooks"}}).execute()
+    finally:
+        nbformat.write(notebook, tmp_path / "executed.ipynb")
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert "pid=" not in printed and "Traceback" not in printed

@@ -1,0 +1,113 @@
+"""The stream in users' own loops: in this process, in a Ray Train function, and under torchrun."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+import ray
+import torch
+
+from orchestrator import JobError, Stream, Unusable
+from orchestrator.cluster.connection import embedded
+from tests.helpers import write
+
+SCRIPT = """
+import json, sys, torch, torch.distributed as dist, orchestrator
+
+def train(folder):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    stream, seen = orchestrator.Stream(range(10), lambda number: number * 10, batch_size=2, epochs=3), []
+    for batch in stream:
+        (model(batch[:, None].float()).sum() * stream.weight).backward()
+        seen.append((batch.tolist(), stream.weight, stream.state_dict()))
+    json.dump(seen, open(f"{folder}/{dist.get_rank()}.json", "w"))
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    train(sys.argv[1])
+"""
+
+
+def assert_two_ranks_shared_the_batches(folder):
+    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert [weight for _, weight, _ in first + second] == [1] * 15 + [0]
+    assert [state for *_, state in first] == [state for *_, state in second]
+    batches = [batch for step in zip(first, second, strict=True) for batch, weight, _ in step if weight]
+    for epoch in range(3):
+        assert sorted(one for batch in batches[5 * epoch : 5 * epoch + 5] for one in batch) == list(range(0, 100, 10))
+    return batches, first[2][2]
+
+
+def test_under_torchrun_the_ranks_share_one_private_ray(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    result = subprocess.run(
+        [*launcher, write(tmp_path / "train.py", SCRIPT), tmp_path], capture_output=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr.decode()
+    assert_two_ranks_shared_the_batches(tmp_path)
+
+
+@pytest.fixture(scope="class")
+def four_cpus():
+    with embedded(num_cpus=4, num_gpus=0):
+        yield
+
+
+@pytest.mark.usefixtures("four_cpus")
+class TestOnOneRay:
+    def test_two_ranks_of_ray_train_are_carried_on_by_one_process(self, tmp_path):
+        from ray.train import RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+
+        def train():
+            exec(SCRIPT, names := {"__name__": "theirs"})
+            names["train"](str(tmp_path))
+
+        config = RunConfig(storage_path=str(tmp_path / "ray"))
+        TorchTrainer(train, scaling_config=ScalingConfig(num_workers=2), run_config=config).fit()
+        batches, state = assert_two_ranks_shared_the_batches(tmp_path)
+        stream = Stream(range(10), lambda number: number * 10, list, batch_size=2, epochs=3, cpus_per_worker=1)
+        stream.load_state_dict(state)
+        assert list(stream) == batches[6:]
+
+    def test_pairs_keep_their_randomness_skip_what_is_unusable_and_give_the_cpus_back(self):
+        class Pairs(torch.utils.data.Dataset):
+            def __len__(self):
+                return 9
+
+            def __getitem__(self, number):
+                if number == 4:
+                    raise Unusable("a lost frame")
+                return {"template": torch.full((2,), number), "search": torch.rand(2) + random.random()}
+
+        stream = Stream(Pairs(), batch_size=2, steps=12, cpus_per_worker=2)
+        head = [next(stream) for _ in range(3)]
+        state, tail = stream.state_dict(), list(stream)
+        assert stream.skipped == {"4": "a lost frame"} and stream.step == 12
+        assert len({float(one) for batch in head + tail for one in batch["search"][:, 0]}) > 16
+        stream.load_state_dict(state)
+        assert [batch["search"].tolist() for batch in stream] == [batch["search"].tolist() for batch in tail]
+        deadline = time.monotonic() + 60
+        while ray.available_resources().get("CPU") != 4:
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+
+    def test_images_come_bucketed_with_their_captions_and_a_fault_names_its_record(self, photos):
+        def caption(text, id):
+            return text.upper() if id != "000.png" else {}["missing"]
+
+        options = {"batch_size": 4, "resolution": 32, "stages": [{"caption": caption}], "cpus_per_worker": 1}
+        seen = []
+        with (
+            Stream.images(photos, seed=3, **options) as stream,
+            pytest.raises(JobError, match=r"KeyError.* on 000.png"),
+        ):
+            seen.extend(stream)
+        assert len({batch["image"].shape[2:] for batch in seen}) > 1 and seen[0]["image"].dtype == torch.uint8
+        pairs = [pair for batch in seen for pair in zip(batch["id"], batch["caption"], strict=True)]
+        assert all(text == f"PICTURE {int(name[:3])}" for name, text in pairs)
+        assert json.loads(json.dumps(stream.state_dict()))["cursor"][0] == len(seen)
