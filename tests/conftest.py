@@ -49,6 +49,15 @@ def cluster():
         yield
 
 
+@pytest.fixture(scope="session")
+def on_two_ranks(tmp_path_factory):
+    """A function that trains a job in two processes, without Ray."""
+    from tests import ranks
+
+    with ranks.pair(tmp_path_factory.mktemp("ranks") / "store") as train:
+        yield train
+
+
 @pytest.fixture(scope="module")
 def s3_server():
     from benchmarks import s3

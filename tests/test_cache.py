@@ -316,9 +316,9 @@ def test_dropped_captions_become_the_pipelines_unconditional_input(train, sd, mo
 
     texts, original = [], Stepper.accumulate
 
-    def watched(self, inputs, seed):
+    def watched(self, inputs, *more):
         texts.extend(inputs["text"][inputs["weights"] > 0])
-        return original(self, inputs, seed)
+        return original(self, inputs, *more)
 
     monkeypatch.setattr(Stepper, "accumulate", watched)
     train("data.caption_dropout=0.25", "data.trigger_word=sks", "train.epochs=12")

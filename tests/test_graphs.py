@@ -123,14 +123,16 @@ def test_a_real_failed_capture_leaves_cuda_usable(sd, photos, tmp_path, monkeypa
 
 
 @needs_gpu
-def test_two_workers_replay_graphs_on_one_gpu(sd, photos, tmp_path):
+@pytest.mark.parametrize("way", ["train.overlap=false", "train.overlap=true", "train.compress_gradients=bf16"])
+def test_two_workers_replay_graphs_on_one_gpu(sd, photos, tmp_path, way):
     import orchestrator
 
     common = (*BUCKETS, "train.precision=fp32")
     alone = train_here(job_for(sd, photos, tmp_path / "one", *common), team=Team(torch.device("cuda", 0)))
     shared = ("resources.workers=2", "resources.gpus_per_worker=0.5")
-    run = orchestrator.train(job_for(sd, photos, tmp_path / "two", *common, *shared))
-    assert (run.summary["graphed_share"], column(run, "samples")) == (1, column(alone, "samples"))
+    run = orchestrator.train(job_for(sd, photos, tmp_path / "two", *common, *shared, way))
+    assert column(run, "samples") == column(alone, "samples")
+    assert (run.summary["graphed_share"] == 1) == (way != "train.overlap=true")  # whose last pass is eager
     assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=0.01)
 
 

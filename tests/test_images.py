@@ -13,7 +13,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from benchmarks import datasets_on_disk
 from orchestrator.errors import Unusable
-from orchestrator.sources import images
+from orchestrator.sources import images, resizing
 from tests.helpers import difference, encoded, inspected, picture, real_images, report, write
 
 pillow_heif.register_heif_opener()
@@ -150,6 +150,18 @@ def psnr_of_reduced_decoding(data):
 def test_reduced_size_decoding_is_used_and_stays_close():
     ((data, _),) = datasets_on_disk.photographs(1, [(2100, 1575)])
     assert 35 < psnr_of_reduced_decoding(data) < 60
+
+
+@pytest.mark.skipif(resizing.simd is None, reason="this platform resizes with Pillow")
+@pytest.mark.parametrize("seed", range(12))
+def test_simd_resizing_gives_what_pillow_does(seed, monkeypatch):
+    chance = np.random.default_rng(seed)
+    width, height, *size = (int(side) for side in chance.integers(1, 400, 4))
+    noise = chance.integers(64, 192, (height, width, 3), dtype=np.uint8)
+    data, cut = encoded(Image.fromarray(noise)), (tuple(size), chance.choice([0, 0.3, 1]))
+    fast, same = images.render(data, *cut), images.render(data, (width, height))
+    monkeypatch.setattr(resizing, "simd", None)
+    assert (same == noise).all() and difference(fast, images.render(data, *cut)) < 1
 
 
 def test_real_photographs():

@@ -1,20 +1,11 @@
-"""FSDP2 on two ranks, in two processes that all of these tests share, against plain training."""
+"""FSDP2 on two ranks, against plain training."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import pytest
-import torch
-import torch.distributed as dist
 from PIL import Image
 
 from orchestrator import Run
 from orchestrator.errors import Stopped
-from orchestrator.stream import local
-from orchestrator.stream.turns import Turn
-from orchestrator.training.stepper import Stepper
-from orchestrator.training.team import Team
 from tests.helpers import assert_within_rounding, difference, train_here, write, write_folder
 from tests.pipelines import FAMILIES, job_of
 
@@ -22,44 +13,10 @@ from tests.pipelines import FAMILIES, job_of
 UNEVEN = ("train.batch_size=6", "train.steps=3", "validation.holdout=1", "train.shard=true", "train.epsilon=1e-6")
 
 
-def join(store, rank):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-
-
-def train_rank(job, starved_after=None):
-    """Returns the share of the denoiser's parameters that this rank holds."""
-    rank, steppers, original, whole = dist.get_rank(), [], Stepper.__init__, local.local_stream
-
-    def stream(*arguments):
-        for turn in whole(*arguments):
-            yield Turn(closes=True, fault=Stopped()) if rank and starved_after and turn.place > starved_after else turn
-
-    with (
-        mock.patch.object(Stepper, "__init__", lambda self, *given: steppers.append(self) or original(self, *given)),
-        mock.patch.object(local, "local_stream", stream),
-    ):
-        train_here(job, team=Team(torch.device("cpu"), rank, 2, dist.new_group(backend="gloo")))
-    parameters = list(steppers[0].trainee.parameters())
-    return sum(one.to_local().numel() for one in parameters) / sum(one.numel() for one in parameters)
-
-
-@pytest.fixture(scope="module")
-def on_two_ranks(tmp_path_factory):
-    store, spawn = tmp_path_factory.mktemp("ranks") / "store", multiprocessing.get_context("spawn")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        ranks = [ProcessPoolExecutor(1, spawn, join, (store, rank)) for rank in range(2)]
-        yield lambda *given: [one.result(120) for one in [rank.submit(train_rank, *given) for rank in ranks]]
-    for rank in ranks:
-        for process in (rank._processes or {}).values():
-            process.kill()
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_two_ranks_hold_half_each_and_train_as_one_does(on_two_ranks, tiny, photos, tmp_path, name):
     job = job_of(tiny(name), photos, tmp_path / "sharded", *UNEVEN, "model.method=full")
-    assert on_two_ranks(job) == pytest.approx([0.5, 0.5], abs=0.05)
+    assert [one.held for one in on_two_ranks(job)] == pytest.approx([0.5, 0.5], abs=0.05)
     assert_within_rounding(Run(job.output), train_here(job.replace({"output": str(tmp_path / "plain")})))
     assert (tmp_path / "sharded/model/model_index.json").exists()
 

@@ -75,7 +75,7 @@ def test_a_step_equals_plain_pytorch_on_the_real_samples(ddpm, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         original = Stepper.accumulate
         patch.setattr(
-            Stepper, "accumulate", lambda self, inputs, seed: seen.append(inputs) or original(self, inputs, seed)
+            Stepper, "accumulate", lambda self, inputs, *more: seen.append(inputs) or original(self, inputs, *more)
         )
         run = train_here(job)
 

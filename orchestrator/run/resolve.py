@@ -193,6 +193,12 @@ def _faults(job: Job, family: Family) -> list[str]:
             and (control or model.lora.text_encoder or model.quantize != "none" or train.optimizer != "adamw"),
             "train.shard works with AdamW, on a full or LoRA denoiser that is not quantised. Remove it, or the other.",
         ),
+        (
+            (train.shard and True in (train.compile, train.overlap))
+            or (train.compile is True and model.quantize != "none"),
+            "A sharded or quantised model is not compiled, and a sharded one overlaps by itself. Remove train.compile "
+            "and train.overlap.",
+        ),
         *(
             (wanted and not find_spec(module), missing_extra(key, extra))
             for (key, extra, module), wanted in needs.items()

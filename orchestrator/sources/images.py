@@ -12,8 +12,9 @@ import numpy as np
 from PIL import Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from orchestrator.errors import Unusable, missing_extra
+from orchestrator.sources.resizing import resized
 
-RENDERING = 1
+RENDERING = 2
 """Part of every cached latent's key. Raise it with any change to the pixels that `render` gives."""
 MAX_PIXELS = 300_000_000
 BACKGROUND = (255, 255, 255)
@@ -79,7 +80,7 @@ def render(
         shares = _cut(frame, (width, height), position, _REVERSED.get(orientation, (0, 0)))
         left, top, right, bottom = (round(share * side, 6) for share, side in zip(shares, 2 * extent, strict=True))
         box = (left, top, min(right, picture.width), min(bottom, picture.height))
-        picture = picture.resize((width, height), Image.Resampling.BICUBIC, box, reducing_gap=3)
+        picture = resized(picture, (width, height), box)
         # Turning and colour conversion come last, when the picture is small.
         picture = _in_srgb(picture, None if image.has_transparency_data else profile)
     if orientation in _TURNS:
@@ -194,7 +195,7 @@ def _deep_grey(image: Image.Image, key: object) -> Image.Image:
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     transform = _transform(profile, image.mode) if profile else None
-    return transform.apply(image) if transform else image.convert("RGB")
+    return transform.apply(image) if transform else image if image.mode == "RGB" else image.convert("RGB")
 
 
 @functools.lru_cache(maxsize=32)

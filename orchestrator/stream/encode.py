@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import JobError, RunError
+from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.family import Family
 from orchestrator.stream.cache.client import Cache
 from orchestrator.stream.cache.policy import ENCODER_OF
@@ -26,7 +27,7 @@ Row = dict[str, Tensor]
 
 def to_floats(pixels: Tensor) -> Tensor:
     """(n, height, width, 3) uint8 to (n, 3, height, width) in [-1, 1]."""
-    return (pixels.permute(0, 3, 1, 2).float() / 127.5 - 1).contiguous()
+    return pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
 
 
 def keep_to_one_core() -> None:
@@ -58,12 +59,20 @@ def missing(entries: Sequence[Entry | None]) -> list[int]:
 class Encoder:
     """Each encoder's weights load at its first miss, and leave the device when misses have stopped."""
 
-    def __init__(self, family: Family, accepted: Sequence[str], device: torch.device, cache: Cache | None) -> None:
+    def __init__(
+        self,
+        family: Family,
+        accepted: Sequence[str],
+        device: torch.device,
+        cache: Cache | None,
+        say: Callable[[str], None] = print,
+    ) -> None:
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.precision = next((one for one in accepted if one != "bf16" or has_bf16), accepted[0])
         self.family, self.device, self.cache = family, device, cache
         self.encoded: Counter[str] = Counter()
         self.has_encoded = False
+        self.compiled = Compiled("the VAE", 5e-3 if self.precision == "fp32" else 5e-2, say)
         self._pictures = ("image", "control") if family.control == "latents" else ("image",)
         self.fault: RunError | None = None
         self._modules: dict[str, nn.Module] = {}
@@ -154,14 +163,25 @@ class Encoder:
         self.has_encoded = True
         encoder = self.module(ENCODER_OF[kind])
         if kind == "latents":
-            image, *control = (
-                self.family.encode_images(encoder, to_floats(chosen(inputs[name]))) for name in self._pictures
-            )
-            return {"moments": image} | (
-                {"control": control[0][:, : self.family.channels]} if control else {}
-            )  # its mean
+            whole = len(slots) == len(captions)
+            image, *control = (self._moments(encoder, to_floats(chosen(inputs[one])), whole) for one in self._pictures)
+            means = {"control": control[0][:, : self.family.channels]} if control else {}
+            return {"moments": image} | means
         tokens = {name: chosen(one) for name, one in inputs.items() if name.startswith("tokens.")}
         return self.family.encode_captions(encoder, [captions[slot] for slot in slots], tokens)
+
+    def _moments(self, vae: Any, pixels: Tensor, whole: bool) -> Tensor:
+        """Only whole micro-batches are compiled for, since every other number of images would be compiled anew."""
+        if whole and self.compiled.is_new(tuple(pixels.shape[-2:]), pixels.shape):
+            for parameter in vae.encoder.parameters():
+                parameter.data = to_channels_last(parameter.data)
+
+            def outcome() -> list[Tensor]:
+                return [self.family.encode_images(vae, pixels).float()]
+
+            self.compiled.prove(pixels.shape, [vae.encoder], outcome, ["compiled output"])
+        with self.compiled.used_for(pixels.shape):
+            return self.family.encode_images(vae, pixels)
 
     def _send(self) -> None:
         """Off the step's path: wait for the outputs to reach the host, check them, and hand them to the keeper."""

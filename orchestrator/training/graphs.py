@@ -11,8 +11,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from orchestrator.models.compiling import first_line, mismatch
+from orchestrator.training import proof
+
 Pass = Callable[[Mapping[str, Tensor]], None]
-_COMPARED_VALUES = 1 << 22
 
 
 def shapes_of(inputs: Mapping[str, Tensor]) -> Hashable:
@@ -94,6 +96,11 @@ class GraphedPass:
             self.eager_reason = eager_reason
             self._say(f"Going on without CUDA graphs, because {eager_reason}.")
 
+    def forget(self) -> None:
+        """The pass has changed, so every graph must be captured and compared again."""
+        self._proven.clear()
+        self.release()
+
     def is_new(self, inputs: Mapping[str, Tensor]) -> bool:
         return self.eager_reason is None and shapes_of(inputs) not in self._proven
 
@@ -101,7 +108,8 @@ class GraphedPass:
         """Returns whether a graph ran."""
         shapes = shapes_of(inputs)
         if shapes not in self._graphs and self.eager_reason is None:
-            self._capture(shapes, inputs, reseed)
+            with proof.borrowed(self._sums):
+                self._capture(shapes, inputs, reseed)
         reseed()
         if shapes not in self._graphs:
             self._eager(inputs)
@@ -113,8 +121,6 @@ class GraphedPass:
         return True
 
     def _capture(self, shapes: Any, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> None:
-        # Earlier micro-batches of this step may have left gradients. They wait on the host, where there is room.
-        earlier = self._sums.to("cpu", copy=True) if self._sums.any() else None
         again = True
         while again:
             again, reason = False, None
@@ -125,13 +131,9 @@ class GraphedPass:
                 again = self.holds_memory
                 reason = None if again else "capturing ran out of memory"
             except RuntimeError as error:
-                reason = f"capture failed ({str(error.__context__ or error).strip().partition(chr(10))[0]})"
+                reason = f"capture failed ({first_line(error.__context__ or error)})"
             if again or reason:
                 self.release(reason)
-        if earlier is None:
-            self._sums.zero_()
-        else:
-            self._sums.copy_(earlier)
 
     def _capture_and_compare(self, shapes: Any, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> str | None:
         fixed = {name: tensor.clone() for name, tensor in inputs.items()}
@@ -139,14 +141,7 @@ class GraphedPass:
             self._graphs[shapes] = (fixed, self._recorder.capture(lambda: self._eager(fixed)))
             return None
 
-        def outcome(run: Callable[[], None]) -> tuple[Tensor, Tensor]:
-            self._sums.zero_()
-            reseed()
-            run()
-            stride = len(self._sums) // _COMPARED_VALUES | 1
-            return self._sums[:-1:stride].double(), self._sums[-1:].double()
-
-        expected = outcome(lambda: self._recorder.rehearse(lambda: self._eager(fixed)))
+        expected = proof.outcome(self._sums, reseed, lambda: self._recorder.rehearse(lambda: self._eager(fixed)))
         if not all(part.isfinite().all() for part in expected):
             return None  # an fp16 overflow proves nothing; the bucket's next micro-batch tries again
         # The graph is recorded on other values than it is checked on, so one that kept a value is found out.
@@ -155,9 +150,8 @@ class GraphedPass:
         replay = self._recorder.capture(lambda: self._eager(fixed))
         for name, tensor in inputs.items():
             fixed[name].copy_(tensor)
-        for name, wanted, got in zip(("gradient", "loss"), expected, outcome(replay), strict=True):
-            if not (difference := (got - wanted).norm()) <= self._tolerance * wanted.norm():
-                return f"the graph's {name} differed from the eager one by {difference / wanted.norm():.1%}"
+        if reason := mismatch(expected, proof.outcome(self._sums, reseed, replay), self._tolerance, proof.PARTS):
+            return f"the graph's {reason}"
         self._graphs[shapes] = (fixed, replay)
         self._proven.add(shapes)
         return None

@@ -43,12 +43,14 @@ def train_steps(
             inputs = encode(turn)
         passed, faulted = stepper.together(inputs, turn.fault is not None)
         if turn.step and passed:
-            clock.switch("startup" if stepper.is_new(passed) else "compute")
-            graphed = stepper.accumulate(passed, seed_for(train.seed, "dropout", turn.step.number, turn.position))
+            clock.switch("startup" if stepper.is_new(passed, turn.closes) else "compute")
+            seed = seed_for(train.seed, "dropout", turn.step.number, turn.position)
+            graphed = stepper.accumulate(passed, seed, turn.closes)
             share.micro_batches += inputs is not None
             share.graphed += graphed
         if turn.closes or faulted:
             clock.switch("sync")
+            stepper.exchange()  # whatever the fault, since other ranks may have begun it
             clock.note(
                 {"steps": 1, "images": share.samples, "micro_batches": share.micro_batches, "graphed": share.graphed}
             )
@@ -56,7 +58,6 @@ def train_steps(
             if everyone.fault:
                 raise everyone.fault
             assert turn.step is not None
-            stepper.exchange()
             clock.switch("update")
             rate = learning_rate(train, turn.step)
             result = stepper.update(everyone.samples, rate)

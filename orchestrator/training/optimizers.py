@@ -35,6 +35,10 @@ class Average:
         self._live, self._decay = [one.detach() for one in parameters.values()], decay
         self.weights = {name: one.detach().clone() for name, one in parameters.items()}
 
+    def follow_layout(self, parameters: Mapping[str, Tensor]) -> None:
+        self._live = [one.detach() for one in parameters.values()]
+        self.weights = {name: torch.empty_like(parameters[name]).copy_(one) for name, one in self.weights.items()}
+
     def update(self, step: int) -> None:
         decay = min(self._decay, (1 + step) / (10 + step))
         torch._foreach_lerp_(list(self.weights.values()), self._live, 1 - decay)

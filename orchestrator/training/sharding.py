@@ -27,7 +27,8 @@ class ShardedStepper(Stepper):
         self._eager_reason = "the model is sharded"
         self._loss_factor = self._team.size  # FSDP averages over the ranks, and the step wants the sum
         mesh = DeviceMesh.from_group(dist.group.WORLD, self._team.device.type)  # type: ignore[arg-type]
-        policy = MixedPrecisionPolicy(self.precision.dtype, torch.float32, cast_forward_inputs=False)
+        reduced = torch.bfloat16 if self._train.compress_gradients == "bf16" else torch.float32
+        policy = MixedPrecisionPolicy(self.precision.dtype, reduced, cast_forward_inputs=False)
         denoiser = self.trainee.denoiser
         for module in (*blocks_of(denoiser), denoiser):
             sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)

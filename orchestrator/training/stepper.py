@@ -1,7 +1,8 @@
 """One optimiser step: add up the micro-batches' gradients, exchange them once, and update the weights."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -10,10 +11,13 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from orchestrator.job import Train
+from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.objectives import objective_of
 from orchestrator.models.trainee import Trainee, trainable
 from orchestrator.schedule import Step
-from orchestrator.training.graphs import CudaRecorder, GraphedPass
+from orchestrator.training import proof
+from orchestrator.training.exchange import Exchange
+from orchestrator.training.graphs import CudaRecorder, GraphedPass, shapes_of
 from orchestrator.training.optimizers import Average, optimizer_of
 from orchestrator.training.precision import LossScale, Precision
 from orchestrator.training.team import Team
@@ -30,7 +34,7 @@ def learning_rate(train: Train, step: Step) -> float:
 
 
 class Stepper:
-    """Nothing here makes the host wait for the GPU, except a new bucket's capture and optimisers other than AdamW."""
+    """Nothing here makes the host wait for the GPU, except preparing a bucket, and optimisers other than AdamW."""
 
     def __init__(
         self, trainee: Trainee, train: Train, precision: Precision, team: Team, say: Callable[[str], None]
@@ -46,14 +50,14 @@ class Stepper:
         # Every gradient is a view of one buffer, whose last element is the loss, so one collective exchanges all.
         sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in self.parameters.values()]
         self.sums = torch.zeros(sum(sizes) + 1, device=team.device)
-        self._gradients: list[Tensor] = []
-        for (name, parameter), piece in zip(self.parameters.items(), self.sums[:-1].split(sizes), strict=True):
-            self._attach(name, piece[: parameter.numel()].as_strided(parameter.shape, parameter.stride()))
+        self._pieces = dict(zip(self.parameters, self.sums[:-1].split(sizes), strict=True))
+        self._attach_gradients()
+        compress = train.compress_gradients == "bf16"
+        self.exchanger = Exchange(self.sums, list(self.parameters.values()), sizes, team, compress)
 
         # A recomputed block must repeat its dropout, which needs the generator's state, which a graph cannot read.
-        replays_dropout = train.gradient_checkpointing and any(
-            isinstance(module, nn.Dropout) and module.p > 0 for module in trainee.modules()
-        )
+        self._drops = any(isinstance(module, nn.Dropout) and module.p > 0 for module in trainee.modules())
+        replays_dropout = train.gradient_checkpointing and self._drops
         if replays_dropout:
             self._eager_reason = "gradient checkpointing cannot be captured together with dropout"
         for module in trainee.values() if train.gradient_checkpointing else ():
@@ -61,9 +65,10 @@ class Stepper:
                 enable(
                     partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=replays_dropout)
                 )
+        tolerance = 5e-3 if precision.name == "fp32" else 5e-2  # attention's backward pass sums in no fixed order
+        self.compiled = Compiled("the model", tolerance, say)
         self.graphs: GraphedPass | None = None
         if team.device.type == "cuda" and train.cuda_graphs:
-            tolerance = 5e-3 if precision.name == "fp32" else 5e-2  # attention's backward pass sums in no fixed order
             self.graphs = GraphedPass(self.add_gradients, self.sums, CudaRecorder(team.device), tolerance, say)
             if self._eager_reason:
                 self.graphs.release(self._eager_reason)
@@ -72,9 +77,36 @@ class Stepper:
         """Move the model to the device, and return what this rank optimises."""
         return trainable(self.trainee.to(self._team.device))
 
+    def _attach_gradients(self) -> None:
+        self._gradients: list[Tensor] = []
+        for name, parameter in self.parameters.items():
+            self._attach(name, self._pieces[name][: parameter.numel()].as_strided(parameter.shape, parameter.stride()))
+
     def _attach(self, name: str, gradient: Tensor) -> None:
         self.parameters[name].grad = gradient
         self._gradients.append(gradient)
+
+    def compile_for(self, sizes: Collection[tuple[int, ...]]) -> None:
+        """Between two steps: latents of these heights and widths get compiled blocks, in channels-last layout."""
+        if self.compiled.failed or self.compiled.wanted.issuperset(sizes):
+            return
+        if self.graphs:  # they hold the weights' addresses, and the memory that the comparison needs
+            self.graphs.forget()
+        if not self.compiled.wanted and not self._drops:  # a dropout mask is drawn in the order of memory
+            self._lay_out_channels_last()
+        self.compiled.wanted.update(sizes)
+
+    @torch.no_grad()
+    def _lay_out_channels_last(self) -> None:
+        for parameter in self.trainee.parameters():
+            # Only AdamW is known to cope. Its fused kernel needs a weight, its gradient and moments laid out alike.
+            if parameter.ndim == 4 and (not parameter.requires_grad or self._train.optimizer == "adamw"):
+                parameter.data = to_channels_last(parameter.data)
+                if state := self.optimizer.state.get(parameter):
+                    state.update({name: to_channels_last(value) for name, value in state.items()})
+        self._attach_gradients()
+        if self.average:
+            self.average.follow_layout(self.parameters)
 
     def whole(self, name: str, own: Tensor) -> Tensor:
         """All ranks' parts of a parameter, or of a tensor that is split as it is."""
@@ -99,27 +131,49 @@ class Stepper:
         return (self._objective.losses(predict, inputs["clean"], inputs["noise"], timesteps) * inputs["weights"]).sum()
 
     def add_gradients(self, inputs: Inputs) -> None:
-        loss = self.loss_sum(inputs)
-        (loss * (self.scale.factor * self._loss_factor)).backward()
+        with self.compiled.used_for(shapes_of(inputs)):
+            loss = self.loss_sum(inputs)
+            (loss * (self.scale.factor * self._loss_factor)).backward()
         self.sums[-1:].add_(loss.detach())
 
-    def is_new(self, inputs: Inputs) -> bool:
+    def is_new(self, inputs: Inputs, last: bool) -> bool:
         """Whether this micro-batch has one-off work to do first."""
-        return self.graphs is not None and self.graphs.is_new(inputs)
+        graphed = self.graphs is not None and not (last and self.exchanger.overlaps) and self.graphs.is_new(inputs)
+        return graphed or self._compiles(inputs)
 
-    def accumulate(self, inputs: Inputs, seed: int) -> bool:
-        """Add a micro-batch to the step; `seed` decides its dropout. Returns whether it ran as a graph."""
+    def _compiles(self, inputs: Inputs) -> bool:
+        return self.compiled.is_new(tuple(inputs["clean"].shape[-2:]), shapes_of(inputs))
+
+    def accumulate(self, inputs: Inputs, seed: int, last: bool = False) -> bool:
+        """Add a micro-batch, perhaps the step's `last`. `seed` decides its dropout. Returns whether a graph ran."""
         device = self._team.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
         def reseed() -> None:
             generator.manual_seed(seed)
 
-        if self.graphs:
+        if self._compiles(inputs):
+            if self.graphs:
+                self.graphs.release()
+            trained = [module for name, module in self.trainee.items() if not name.startswith("text_encoder")]
+            outcome = partial(proof.outcome, self.sums, reseed, partial(self.add_gradients, inputs))
+            with proof.borrowed(self.sums):
+                self.compiled.prove(shapes_of(inputs), trained, outcome, [f"compiled {one}" for one in proof.PARTS])
+        overlaps = last and self.exchanger.overlaps  # a graph's replay tells nobody when a gradient is ready
+        if self.graphs and not overlaps:
             return self.graphs(inputs, reseed)
         reseed()
-        self.add_gradients(inputs)
+        with self.exchanger.overlapping() if overlaps else nullcontext():
+            self.add_gradients(inputs)
         return False
+
+    def has_room_to_overlap(self) -> bool:
+        """On all ranks. An overlapped pass is eager, so its activations lie beside the graphs' pool."""
+        free = needed = 0
+        if self.graphs and self.graphs.holds_memory:
+            torch.cuda.empty_cache()
+            free, needed = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return not self._team.totals([free < 1.5 * needed + self.exchanger.bytes * bool(needed)])[0]
 
     def with_room(self, work: Callable[[], T], recurring: bool = False) -> T:
         """Do other work on the device. If it runs out of memory, the graphs give theirs up, and it is tried again."""
@@ -132,9 +186,12 @@ class Stepper:
         return work()
 
     def exchange(self) -> None:
-        self._team.add_up(self.sums)
+        self.exchanger.finish()
 
     def _norm(self) -> Tensor:
+        if self._team.device.type == "cuda":  # one kernel; a CPU would sum so many numbers too roughly
+            norm: Tensor = torch.linalg.vector_norm(self.sums[:-1])
+            return norm
         return torch.nn.utils.get_total_norm(self._gradients)
 
     @torch.no_grad()

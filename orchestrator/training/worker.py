@@ -4,7 +4,7 @@ import io
 import math
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,15 +17,18 @@ from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.models import export, pictures, trainee
 from orchestrator.runfolder import Checkpoint
 from orchestrator.runfolder.folder import stored_settings
+from orchestrator.schedule import Bucket, Buckets, Step
 from orchestrator.stream.cache.client import Cache
 from orchestrator.stream.encode import Encoder
 from orchestrator.stream.turns import Turn
 from orchestrator.telemetry.clock import Clock
 from orchestrator.telemetry.summary import Tally
+from orchestrator.text import count
 from orchestrator.training import agreement, state
 from orchestrator.training.agreement import Share
 from orchestrator.training.assignment import Assignment, Line
 from orchestrator.training.encoders import Encoders
+from orchestrator.training.fast_paths import FastPaths
 from orchestrator.training.feed import Feed
 from orchestrator.training.ledger import Ledger
 from orchestrator.training.loop import Trained, train_steps
@@ -89,7 +92,13 @@ class _Worker:
         self.stepper = kind(model, job.train, precision, team, lambda text: line.send("say", text))
         if assignment.checkpoint:
             state.restore(self.stepper, folder.checkpoints, assignment.checkpoint)
-        self.encoder = Encoder(family, assignment.plan.precisions, team.device, cache)
+        self.encoder = Encoder(family, assignment.plan.precisions, team.device, cache, partial(line.send, "say"))
+        self.fast = FastPaths(job.train, team.device.type == "cuda", team.size, self.stepper.has_room_to_overlap)
+        self.stepper.exchanger.overlaps = self.fast.overlaps
+        if job.train.compile is True:
+            ladders = [Buckets(side, family.multiple, float(job.data.max_aspect)) for side in job.data.resolutions]
+            buckets = {one for ladder in ladders for one in ladder.sizes}
+            self._compile({"compute": buckets, "encode": buckets})
         self.encoders = Encoders(self.encoder, precision.dtype)
         if cache and team.rank == 0 and folder.location.is_local:
             # A checkpoint has the weights and two moments; one more is written before the oldest goes, then the export.
@@ -138,7 +147,9 @@ class _Worker:
             tally.steps, tally.counts, tally.skipped = self.cursor.step, dict(ledger.counts), len(ledger.skipped)
             tally.samples_per_second, tally.precision = ledger.samples_per_second, stepper.precision.name
             tally.eager_reason = stepper.graphs.eager_reason if stepper.graphs else None
-            tally.gradient_bytes = stepper.sums.nbytes
+            tally.gradient_bytes, tally.compiled = stepper.exchanger.bytes, len(stepper.compiled.proven)
+            way = "sharded" if self.sharded else "overlapped" if stepper.exchanger.overlaps else "plain"
+            tally.exchange = way if self.team.size > 1 else None
             self.line.send("tally", tally)
 
     def _train(self, feed: Iterator[Turn]) -> bool:
@@ -176,6 +187,22 @@ class _Worker:
                 self._checkpoint()
             if step.last or share.stop:
                 return step.last
+            self._take_fast_paths(step)
+
+    def _take_fast_paths(self, step: Step) -> None:
+        self._compile(self.fast.after(step))
+        self.stepper.exchanger.overlaps = self.fast.overlaps
+
+    def _compile(self, buckets: Mapping[str, Collection[Bucket]]) -> None:
+        stepper, cache = self.stepper, self.encoder.cache
+        if not buckets or self.job.train.shard or self.job.model.quantize != "none":
+            return
+        sizes = {self.family.latent_shape(height, width)[1:] for width, height in buckets["compute"]}
+        if self.team.rank == 0 and not stepper.compiled.failed and (new := sizes - stepper.compiled.wanted):
+            self.line.send("say", f"Compiling the model for up to {count(len(new), 'bucket')}. Each can take minutes.")
+        stepper.compile_for(sizes)
+        if not (cache and "latents" in cache.settings.writes):  # or the VAE soon has nothing left to do
+            self.encoder.compiled.wanted.update((height, width) for width, height in buckets["encode"])
 
     @property
     def _snapshot_due(self) -> bool:
@@ -213,6 +240,7 @@ class _Worker:
                 self.saver.wait()
         everyone, timings = agreement.combined(self.team, own, self.ledger.timings(), self.job.train.log_samples)
         self.ledger.shared(timings)
+        self.fast.note(timings)
         self.shared_fault = everyone.fault
         return everyone
 

@@ -1,0 +1,104 @@
+"""torch.compile for a model's blocks. It applies to chosen sizes of input, once it has matched the plain model there.
+
+Blocks of one class and shape share their compiled code, so this is far quicker than compiling the whole model.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Outcome = Sequence[Tensor]
+_VARIANTS = 4096  # of one block's code: each width at each bucket
+
+
+def mismatch(expected: Outcome, got: Outcome, tolerance: float, names: Sequence[str]) -> str | None:
+    for name, wanted, own in zip(names, expected, got, strict=True):
+        if not (difference := (own - wanted).norm()) <= tolerance * wanted.norm():
+            return f"{name} differed from the eager one by {difference / wanted.norm():.1%}"
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def to_channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """A transformer's blocks, or the residual and attention blocks inside a UNet's or a VAE's."""
+    for name, child in module.named_children():
+        if not isinstance(child, nn.ModuleList):
+            yield from _blocks(child)
+        elif not name.endswith("samplers"):
+            for member in child:
+                if hasattr(member, "resnets"):
+                    yield from _blocks(member)
+                elif member is not None and any(member.children()):
+                    yield member
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    from torch._dynamo import config
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch keeps its work in a temporary folder, which a reboot empties.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(home, "orchestrator", "compiled")
+    config.recompile_limit = config.accumulated_recompile_limit = _VARIANTS
+    return torch.compile(function, dynamic=False, options={"fallback_random": True})  # so that dropout draws alike
+
+
+class Compiled:
+    def __init__(self, title: str, tolerance: float, say: Callable[[str], None]) -> None:
+        self._title, self._tolerance, self._say = title, tolerance, say
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self.wanted: set[tuple[int, ...]] = set()
+        """Heights and widths."""
+        self.proven: set[Hashable] = set()
+        self.failed = False
+
+    def is_new(self, size: tuple[int, ...], shapes: Hashable) -> bool:
+        return size in self.wanted and shapes not in self.proven and not self.failed
+
+    def prove(
+        self, shapes: Hashable, modules: Sequence[nn.Module], outcome: Callable[[], Outcome], names: Sequence[str]
+    ) -> None:
+        """Compile for these shapes, and compare. Any failure ends compiling, and costs nothing else."""
+        expected = outcome()
+        if not all(part.isfinite().all() for part in expected):
+            return  # an fp16 overflow proves nothing
+        try:
+            blocks = [block for module in modules for block in _blocks(module)]
+            self._forwards = self._forwards or {block: _compiled(block.forward) for block in blocks}
+            self.proven.add(shapes)
+            with self.used_for(shapes):
+                reason = mismatch(expected, outcome(), self._tolerance, names)
+        except Exception as error:  # a missing C compiler, an operation that Triton lacks, too little memory
+            reason = f"compiler failed ({first_line(error) or type(error).__name__})"
+        if reason:
+            self.proven.discard(shapes)
+            self.failed = True
+            self._say(f"Going on without compiling {self._title} further, because the {reason}.")
+
+    @contextmanager
+    def used_for(self, shapes: Hashable) -> Iterator[None]:
+        """Outside, the model is as it was, so that validation and sampling compile nothing."""
+        forwards = self._forwards if shapes in self.proven else {}
+        before = {block: vars(block).get("forward") for block in forwards}
+        for block, forward in forwards.items():
+            block.forward = forward
+        try:
+            yield
+        finally:
+            for block, own in before.items():
+                if own:
+                    block.forward = own
+                else:
+                    del block.forward

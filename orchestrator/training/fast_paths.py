@@ -1,0 +1,101 @@
+"""When compiling and overlapping repay their cost. All ranks decide from the same timings, and so decide alike."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from orchestrator.job import Train
+from orchestrator.schedule import Bucket, Step
+from orchestrator.telemetry.usage import Usage
+
+COMPILE_SECONDS = 120
+"""What compiling for one bucket is taken to cost."""
+COMPILE_SAVES = 0.2
+"""The share of a pass that it is taken to save."""
+_FIRST_LOOK = 20
+_LAG_STEPS = 4  # timings come two steps late, and a new way's first steps are no guide
+_TRIAL_STEPS = 7
+_SLOW_EXCHANGE = 0.05
+_CLEAR_WIN = 0.98
+
+
+class OverlapTrial:
+    """Times some plain steps, then, if their exchange is slow, some overlapped ones."""
+
+    def __init__(self, has_room: Callable[[], bool]) -> None:
+        self.overlaps, self.over, self._has_room = False, False, has_room
+        self._plain = 0.0
+        self._steps: list[Usage] = []
+
+    def note(self, usage: Usage) -> None:
+        self._steps += [usage] * (usage.steps == 1 and not usage.total("startup") and not self.over)
+        if len(self._steps) < _LAG_STEPS + _TRIAL_STEPS:
+            return
+        timed, self._steps = self._steps[_LAG_STEPS:], []
+        seconds = statistics.median(one.seconds - one.cost("data_wait") - one.cost("encode") for one in timed)
+        if self.overlaps:
+            self.overlaps, self.over = seconds < _CLEAR_WIN * self._plain, True
+        else:
+            slow = statistics.median(one.cost("exchange") for one in timed) > _SLOW_EXCHANGE * seconds
+            self._plain, self.overlaps = seconds, slow and self._has_room()
+            self.over = not self.overlaps
+
+
+class Payback:
+    """Looks at the run after 20 steps, 40, 80 and so on."""
+
+    def __init__(self) -> None:
+        self._buckets, self._usage, self._steps = Counter[Bucket](), Usage(), 0
+        self._first_progress = 0.0
+
+    def note(self, usage: Usage) -> None:
+        if not usage.total("startup"):
+            self._usage += usage
+
+    def repaying(self, step: Step) -> dict[str, Collection[Bucket]]:
+        """The buckets in which the rest of the run repays compiling, for `compute` and for `encode`."""
+        self._first_progress = self._first_progress if self._steps else step.progress
+        self._steps += 1
+        self._buckets.update(bucket for bucket, _ in step.buckets)
+        looks, rest = divmod(self._steps, _FIRST_LOOK)
+        if rest or looks & (looks - 1) or not self._usage.steps or step.progress <= self._first_progress:
+            return {}
+        left = (self._steps - 1) * (1 - step.progress) / (step.progress - self._first_progress)
+        usage, self._usage = self._usage, Usage()
+
+        def saved(phase: str, bucket: Bucket) -> float:
+            return (
+                COMPILE_SAVES * usage.mean(phase) / usage.steps * left * self._buckets[bucket] / self._buckets.total()
+            )
+
+        return {
+            phase: [bucket for bucket in self._buckets if saved(phase, bucket) > COMPILE_SECONDS]
+            for phase in ("compute", "encode")
+        }
+
+
+class FastPaths:
+    def __init__(self, train: Train, cuda: bool, workers: int, has_room: Callable[[], bool]) -> None:
+        together = workers > 1 and not train.shard
+        self._payback = Payback() if train.compile == "auto" and cuda else None
+        self.trial = OverlapTrial(has_room) if train.overlap == "auto" and together else None
+        self._always_overlaps = train.overlap is True and together
+        self._tables: list[np.ndarray] = []
+
+    @property
+    def overlaps(self) -> bool:
+        return self.trial.overlaps if self.trial else self._always_overlaps
+
+    def note(self, table: np.ndarray) -> None:
+        self._tables += [table] * bool(self._payback or (self.trial and not self.trial.over))
+
+    def after(self, step: Step) -> dict[str, Collection[Bucket]]:
+        """Call between two steps. Returns what to compile from now on."""
+        for usage in map(Usage.of_step, self._tables):
+            for watcher in (self._payback, self.trial):
+                if watcher:
+                    watcher.note(usage)
+        self._tables = []
+        return self._payback.repaying(step) if self._payback else {}

@@ -1,0 +1,76 @@
+"""Two ranks of a gloo group, each in a process that trains one job after another."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from orchestrator.errors import Stopped
+from orchestrator.stream import local
+from orchestrator.stream.turns import Turn
+from orchestrator.training.exchange import Exchange
+from orchestrator.training.stepper import Stepper
+from orchestrator.training.team import Team
+from tests.helpers import train_here
+
+
+class Seen(NamedTuple):
+    held: float
+    """This rank's share of the parameters."""
+    sent_early: list[float]
+    """For each step, the share of the gradient that had left when the backward pass ended."""
+    weights: list[float]
+    """The sum of each trained tensor at the end."""
+
+
+def _join(store, rank):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+
+
+def _train(job, starved_after=None):
+    """The second rank gets no data after the place `starved_after`."""
+    rank, steppers, early = dist.get_rank(), [], []
+    made, whole, finished = Stepper.__init__, local.local_stream, Exchange.finish
+
+    def stream(*arguments):
+        for turn in whole(*arguments):
+            yield Turn(closes=True, fault=Stopped()) if rank and starved_after and turn.place > starved_after else turn
+
+    def finish(self):
+        early.append(sum(len(piece) for piece, *_ in self._sent) / len(self._sums))
+        finished(self)
+
+    with (
+        mock.patch.object(Stepper, "__init__", lambda self, *given: steppers.append(self) or made(self, *given)),
+        mock.patch.object(Exchange, "finish", finish),
+        mock.patch.object(local, "local_stream", stream),
+    ):
+        train_here(job, team=Team(torch.device("cpu"), rank, 2, dist.new_group(backend="gloo")))
+    parameters = list(steppers[0].trainee.parameters())
+    own = sum((one.to_local() if hasattr(one, "to_local") else one).numel() for one in parameters)
+    sums = [one.detach().double().sum().item() for one in steppers[0].parameters.values()]
+    return Seen(own / sum(one.numel() for one in parameters), early, sums)
+
+
+@contextmanager
+def pair(store):
+    ranks = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _join, (store, rank)) for rank in range(2)]
+
+    def train(*given):
+        outcomes = [rank.submit(_train, *given) for rank in ranks]
+        assert not wait(outcomes, 120).not_done, "a rank hangs"
+        return [one.result() for one in outcomes]
+
+    try:
+        yield train
+    finally:
+        for rank in ranks:
+            for process in (rank._processes or {}).values():
+                process.kill()

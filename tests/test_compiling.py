@@ -1,0 +1,130 @@
+"""Compiled blocks in channels-last layout. Inductor itself runs in the GPU test, and in benchmarks/curves.py."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from orchestrator import JobError
+from orchestrator.models import compiling
+from orchestrator.telemetry.usage import Usage, row_of
+from orchestrator.training.fast_paths import Payback
+from orchestrator.training.team import Team
+from tests.helpers import Listener, assert_within_rounding, column, train_here
+from tests.pipelines import FAMILIES, job_of
+from tests.test_graphs import StandIn, needs_gpu, train_with
+
+SHORT = ("train.steps=3", "train.epsilon=1e-6")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts the calls of 'compiled' blocks, which run as they are, by their class."""
+    counted = Counter()
+
+    def counting(forward):
+        return lambda *given, **named: counted.update([type(forward.__self__).__name__]) or forward(*given, **named)
+
+    monkeypatch.setattr(compiling, "_compiled", counting)
+    return counted
+
+
+def plain(job, tmp_path):
+    return train_here(job.replace({"train.compile": False, "output": str(tmp_path / "plain")}))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_has_blocks_and_trains_alike_in_the_other_layout(calls, tiny, photos, tmp_path, name):
+    job, listener = job_of(tiny(name), photos, tmp_path / "run", *SHORT, "train.compile=true"), Listener()
+    run = train_here(job, listener)
+    assert run.summary["compiled_shapes"] and not any("without" in text for text in listener.of("say"))
+    assert any("Transformer" in block for block in calls)
+    assert_within_rounding(run, plain(job, tmp_path))
+
+
+def test_a_traced_model_with_dropout_trains_alike(ddpm, photos, tmp_path, monkeypatch):
+    graphs, real = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: real(forward, backend=backend, dynamic=False))
+    job = job_of(ddpm, photos, tmp_path / "run", *SHORT, "train.compile=true", "validation.holdout=3")
+    run = train_here(job.replace({"train.steps": 1}))
+    traced, run = len(graphs), train_here(job)
+    assert 0 < traced == len(graphs)
+    assert column(run, "loss") == pytest.approx(column(plain(job, tmp_path), "loss"), rel=1e-4)
+
+
+def test_compiling_can_begin_in_the_middle_of_a_full_run_with_graphs(calls, sd, photos, tmp_path, monkeypatch):
+    def from_step_two(self, step):
+        return {"compute": [bucket for bucket, _ in step.buckets] * (step.number >= 2), "encode": []}
+
+    more = ("model.method=full", "train.ema_decay=0.9", "train.epsilon=1e-6", "data.resolution=32")
+    job = job_of(sd, photos, tmp_path / "run", *more, "validation.holdout=2")
+    reference = plain(job, tmp_path)
+    monkeypatch.setattr("orchestrator.training.fast_paths.FastPaths.after", from_step_two)
+    run, _ = train_with(StandIn(), job, monkeypatch)
+    assert run.summary["compiled_shapes"] > 1 and run.summary["graphed_share"] == 1
+    assert_within_rounding(run, reference)
+
+
+def no_compiler(forward):
+    def call(*given, **named):
+        raise RuntimeError("Failed to find C compiler.\nmore")
+
+    return call
+
+
+def miscompiled(forward):
+    def call(*given, **named):
+        result = forward(*given, **named)
+        return 1.5 * result if isinstance(result, torch.Tensor) else result
+
+    return call
+
+
+@pytest.mark.parametrize(("compiler", "words"), [(no_compiler, "find C compiler.)"), (miscompiled, "differed")])
+def test_a_failing_or_wrong_compiler_costs_a_message(compiler, words, sd, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "_compiled", compiler)
+    job, listener = job_of(sd, photos, tmp_path / "run", *SHORT, "train.compile=true"), Listener()
+    run = train_here(job, listener)
+    failures = [text for text in listener.of("say") if "without compiling" in text]
+    assert len(failures) == 2 and all(words in text for text in failures)  # the VAE's and the model's
+    assert run.summary["compiled_shapes"] == 0
+    assert_within_rounding(run, plain(job, tmp_path))
+
+
+def test_what_cannot_be_compiled_is_refused(sd, photos, tmp_path):
+    with pytest.raises(JobError, match="not compiled"):
+        train_here(job_of(sd, photos, tmp_path / "run", "train.compile=true", "train.shard=true"))
+
+
+def repaying(steps, first=1):
+    """What pays after 20 steps of a second, of which one in ten has the rare bucket."""
+    payback = Payback()
+    for number in range(first, first + 20):
+        payback.note(Usage.of_step(np.array([row_of({"steps": 1, "compute": 0.9, "encode": 0.1})], float)))
+        buckets = [("common" if number % 10 else "rare", 8)]
+        found = payback.repaying(SimpleNamespace(progress=(number - 1) / steps, buckets=buckets))
+    return found
+
+
+def test_only_what_the_rest_of_the_run_repays_is_compiled():
+    assert repaying(500) == repaying(100_000, first=99_500) == {"compute": [], "encode": []}
+    assert repaying(2000) == {"compute": ["common"], "encode": []}
+    assert repaying(10_000) == {"compute": ["common", "rare"], "encode": ["common"]}
+
+
+@needs_gpu
+def test_compiled_blocks_replay_as_a_graph(sd, photos, tmp_path):
+    job = job_of(sd, photos, tmp_path / "run", "model.method=full", "train.precision=fp32", "data.max_aspect=1")
+    team = Team(torch.device("cuda", 0))
+    run = train_here(job.replace({"train.compile": True}), team=team)
+    eager = train_here(job.replace({"train.cuda_graphs": False, "output": str(tmp_path / "eager")}), team=team)
+    assert (run.summary["compiled_shapes"], run.summary["graphed_share"]) == (1, 1)
+    assert column(run, "grad_norm") == pytest.approx(column(eager, "grad_norm"), rel=0.01)
