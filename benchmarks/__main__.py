@@ -7,7 +7,10 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-CASES = ("training", "caching", "formats", "storage", "scale", "recovery", "endurance", "large")
+CASES = (
+    *("targets", "training", "caching", "decoding", "input_bound", "ceiling", "exchange", "curves"),
+    *("diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large"),
+)
 
 
 def main() -> None:

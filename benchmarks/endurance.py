@@ -41,11 +41,6 @@ def _memory_by_step(job: orchestrator.Job) -> list[tuple[int, float]]:
     return samples
 
 
-def _smallest_model(folder: Path) -> Path:
-    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "mid_block_type": None}
-    return models.ddpm(folder, sample_size=8, block_out_channels=(8,), **blocks)
-
-
 def run(scratch: Path) -> Iterator[Figure]:
     cuda = torch.cuda.is_available()
     data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(64, [(128, 128)]) * 16)
@@ -63,7 +58,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     )
 
     job = orchestrator.Job(
-        model={"path": apart(_smallest_model, scratch / "ddpm")},
+        model={"path": apart(models.one_block, scratch / "ddpm")},
         data={"path": data},
         train={"steps": STEPS, "batch_size": MICRO_BATCHES, "micro_batch_size": 1},
         output=scratch / "long",

@@ -30,6 +30,10 @@ class Figure:
         return f"| {self.name} | {value} {self.unit} | {target}{' MISSED' * self.missed} |"
 
 
+def not_run(reason: str) -> None:
+    print(f"| Not run: {reason} | | |")
+
+
 def _call(function: Callable[..., T], *arguments: Any) -> T:
     multiprocessing.set_start_method(None, force=True)  # a DataLoader gets its platform's default, as in a script
     return function(*arguments)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import datasets_on_disk, families
-from benchmarks.harness import Figure, apart
+from benchmarks.harness import Figure, apart, not_run
 from orchestrator import Job
 
 CAP_BYTES = 23 * 10**9  # a 24 GB card keeps about one for CUDA itself
@@ -24,7 +24,7 @@ def _train(job: Job) -> tuple[dict, float]:
 
 def run(scratch: Path) -> Iterator[Figure]:
     if not torch.cuda.is_available():
-        print("| Not run: this case needs a GPU | | |")
+        not_run("this case needs a GPU")
         return
     data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(16))
     for name in ("sdxl", "flux"):

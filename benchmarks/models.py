@@ -30,6 +30,11 @@ _SIZES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {
         {"block_out_channels": (8, 8, 16, 16), "layers_per_block": 1, "norm_num_groups": 4},
         {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2},
     ),
+    "light": (  # at 512 px it costs far less than decoding does
+        {"sample_size": 8, "block_out_channels": (16, 16), "layers_per_block": 1, "norm_num_groups": 4},
+        {"block_out_channels": (2,) * 7, "layers_per_block": 0, "norm_num_groups": 1},
+        {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+    ),
     "sd15": (
         {"sample_size": 64, "block_out_channels": (320, 640, 1280, 1280), "layers_per_block": 2},
         {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2},
@@ -44,7 +49,7 @@ def stable_diffusion(folder: Path, size: str = "tiny", prediction: str = "epsilo
     torch.manual_seed(0)
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
-    length = 16 if size == "tiny" else 77
+    length = 16 if size in ("tiny", "light") else 77
     levels, vae_levels = len(unet["block_out_channels"]), len(vae["block_out_channels"])
     StableDiffusionPipeline(
         unet=UNet2DConditionModel(
@@ -96,3 +101,9 @@ def ddpm(folder: Path, **settings: Any) -> Path:
     }
     DDPMPipeline(UNet2DModel(**defaults | settings), DDPMScheduler()).save_pretrained(folder)
     return folder
+
+
+def one_block(folder: Path, side: int = 8, width: int = 8) -> Path:
+    """The smallest DDPM."""
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "mid_block_type": None}
+    return ddpm(folder, sample_size=side, block_out_channels=(width,), **blocks)

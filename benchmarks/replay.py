@@ -30,6 +30,8 @@ def images_per_second(job: Job, steps: int) -> dict[str, float]:
     encoder = Encoder(family, policy.precisions(job, cuda), team.device, None)
     model = trainee.load(family, job.model, precision.dtype, 0)
     stepper, encoders = Stepper(model, job.train, precision, team, print), Encoders(encoder, precision.dtype)
+    if job.train.compile is True:
+        stepper.compile_for({family.latent_shape(side, side)[1:] for side in job.data.resolutions})
     stream = list(itertools.islice(local_stream(assignment.plan, Cursor()), 1, 1 + 4 * job.train.micro_batches))
     turns = list(Feed(stream, family, 0, team.device))
     encoded = {id(turn): encoders(turn) for turn in turns}

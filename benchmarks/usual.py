@@ -5,14 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import DDPMScheduler, StableDiffusionPipeline
+from diffusers import DDPMScheduler, DiffusionPipeline
 from peft import LoraConfig
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 
 class Photos(Dataset):
-    def __init__(self, folder: Path, side: int, tokenizer) -> None:
+    def __init__(self, folder: Path, side: int, tokenizer, resampling=Image.Resampling.BILINEAR) -> None:
+        """diffusers' scripts default to Lanczos, which is slower."""
+        self.resampling = resampling
         self.files, self.side, self.tokenizer = sorted(folder.glob("*.jpg")), side, tokenizer
 
     def __len__(self) -> int:
@@ -20,23 +22,28 @@ class Photos(Dataset):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         file = self.files[index]
-        image = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
-        image = ImageOps.fit(image, (self.side, self.side), Image.Resampling.BILINEAR)
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 127.5 - 1
         tokens = self.tokenizer(file.with_suffix(".txt").read_text(), padding="max_length", truncation=True)
-        return pixels.contiguous(), torch.tensor(tokens.input_ids)
+        return self.pixels(file), torch.tensor(tokens.input_ids)
+
+    def pixels(self, file: Path) -> torch.Tensor:
+        image = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
+        image = ImageOps.fit(image, (self.side, self.side), self.resampling)
+        return (torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 127.5 - 1).contiguous()
 
 
 class Trainer:
-    """Rank-16 LoRA training."""
+    """Of Stable Diffusion or SDXL, in full or by a LoRA of rank 16."""
 
-    def __init__(self, model: Path, data: Path, side: int) -> None:
+    def __init__(self, model: Path, data: Path, side: int, method: str = "lora") -> None:
         self.device = device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.frozen = torch.float32 if device.type == "cpu" else torch.bfloat16
-        self.pipeline = pipeline = StableDiffusionPipeline.from_pretrained(model, dtype=self.frozen).to(device)
-        for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
-            part.requires_grad_(False)
-        pipeline.unet.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+        self.pipeline = pipeline = DiffusionPipeline.from_pretrained(model, dtype=self.frozen).to(device)
+        for part in pipeline.components.values():
+            if isinstance(part, torch.nn.Module):
+                part.requires_grad_(method == "full" and part is pipeline.unet)
+        if method == "lora":
+            targets = ["to_q", "to_k", "to_v", "to_out.0"]
+            pipeline.unet.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=targets))
         self.parameters = [parameter for parameter in pipeline.unet.train().parameters() if parameter.requires_grad]
         for parameter in self.parameters:
             parameter.data = parameter.data.float()
@@ -50,13 +57,22 @@ class Trainer:
     @torch.no_grad()
     def encode(self, pixels: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
         posterior = self.pipeline.vae.encode(pixels.to(self.device, self.frozen, non_blocking=True)).latent_dist
-        return posterior.mean, posterior.std, self.pipeline.text_encoder(tokens.to(self.device, non_blocking=True))[0]
+        tokens = tokens.to(self.device, non_blocking=True)
+        if "text_encoder_2" not in self.pipeline.components:
+            return posterior.mean, posterior.std, self.pipeline.text_encoder(tokens)[0]
+        clips = [self.pipeline.text_encoder, self.pipeline.text_encoder_2]
+        outputs = [clip(tokens, output_hidden_states=True) for clip in clips]
+        text = torch.cat([one.hidden_states[-2] for one in outputs], -1)
+        frames = torch.tensor([[1, 1, 0, 0, 1, 1]] * len(text), device=self.device) * self.photos.side
+        return posterior.mean, posterior.std, text, outputs[1][0], frames
 
-    def step(self, mean: torch.Tensor, deviation: torch.Tensor, text: torch.Tensor) -> float:
+    def step(self, mean: torch.Tensor, deviation: torch.Tensor, text: torch.Tensor, *sdxl: torch.Tensor) -> float:
+        added = dict(zip(("text_embeds", "time_ids"), sdxl, strict=False))
         latents = (mean + deviation * torch.randn_like(mean)) * self.pipeline.vae.config.scaling_factor
         noise, timesteps = torch.randn_like(latents), torch.randint(0, 1000, (len(latents),), device=self.device)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            prediction = self.pipeline.unet(self.scheduler.add_noise(latents, noise, timesteps), timesteps, text).sample
+            noisy = self.scheduler.add_noise(latents, noise, timesteps)
+            prediction = self.pipeline.unet(noisy, timesteps, text, added_cond_kwargs=added).sample
         loss = torch.nn.functional.mse_loss(prediction.float(), noise.float())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
@@ -66,10 +82,10 @@ class Trainer:
 
 
 def images_per_second(
-    model: Path, data: Path, side: int, batch: int, steps: int, loaders: list[int]
+    model: Path, data: Path, side: int, batch: int, steps: int, loaders: list[int], method: str = "lora"
 ) -> dict[int, float]:
     """The steady rate with the encoders in the step, for each number of loader workers."""
-    trainer, rates, warming = Trainer(model, data, side), {}, 4
+    trainer, rates, warming = Trainer(model, data, side, method), {}, 4
     for workers in loaders:
         # One endless epoch spares the baseline the restart of its workers.
         sampler = RandomSampler(trainer.photos, num_samples=(warming + steps + 2 * workers) * batch)
@@ -91,3 +107,10 @@ def encode_first(model: Path, data: Path, side: int, batch: int, epochs: int, wo
             trainer.step(*(part[chosen] for part in encoded))
             ends.append(time.time())
     return ends
+
+
+def first_step(model: Path, data: Path, side: int, batch: int, workers: int) -> float:
+    """The time of day after it."""
+    trainer = Trainer(model, data, side)
+    trainer.step(*trainer.encode(*next(iter(trainer.loader(batch, workers)))))
+    return time.time()

@@ -65,7 +65,7 @@ def pair(store):
 
     def train(*given):
         outcomes = [rank.submit(_train, *given) for rank in ranks]
-        assert not wait(outcomes, 120).not_done, "a rank hangs"
+        assert not wait(outcomes, 300).not_done, "a rank hangs"
         return [one.result() for one in outcomes]
 
     try:

@@ -1,6 +1,5 @@
 """FSDP2 on two ranks, against plain training."""
 
-
 import pytest
 from PIL import Image
 

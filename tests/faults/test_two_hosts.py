@@ -1,60 +1,26 @@
 """A submitted job on two hosts: network namespaces that this test makes, each with a disk that the other lacks."""
 
-import ctypes
-import os
 import shutil
-import subprocess
-from contextlib import ExitStack, contextmanager
 
 import pytest
 import yaml
 
-from benchmarks import clusters, s3
+from benchmarks import clusters, network, s3
+from benchmarks.network import HEAD, OTHER, inside
 from tests.helpers import ROOT, column, write
-
-HEAD, OTHER = "10.213.0.1", "10.213.0.2"
-_CLONE_NEWNET = 0x40000000
-
-
-@contextmanager
-def inside(holder):
-    """This thread, and what it starts, uses the network of the process `holder`."""
-
-    def enter(namespace):
-        assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
-
-    with open("/proc/thread-self/ns/net") as own, open(f"/proc/{holder.pid}/ns/net") as other:
-        enter(other)
-        try:
-            yield
-        finally:
-            enter(own)
 
 
 @pytest.fixture
 def other_host():
     """The test runs on the head's network. This is the process that holds the other's."""
-    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
-        pytest.skip("making network namespaces needs root and iproute2")
-    with ExitStack() as stack:
-        holders = []
-        for _ in range(2):
-            holder = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            holders.append(stack.enter_context(holder))
-            os.write(holder.stdin.fileno(), b".")
-            holder.stdout.read(1)  # it has its namespace by now
-        stack.enter_context(inside(holders[0]))
-        subprocess.run(f"ip link add lan type veth peer name lan netns {holders[1].pid}".split(), check=True)
-        for holder, address in zip(holders, (HEAD, OTHER), strict=True):
-            with inside(holder):
-                for change in (f"address add {address}/24 dev lan", "link set lan up", "link set lo up"):
-                    subprocess.run(["ip", *change.split()], check=True)
-        yield holders[1]
+    if not network.possible():
+        pytest.skip(network.NEEDS)
+    with network.two_hosts() as link:
+        yield link.other
 
 
 def test_submit_stop_and_submit_again_with_data_and_output_on_s3(other_host, trial, ddpm, photos, tmp_path):
-    network = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "GLOO_SOCKET_IFNAME": "lan"}
-    with s3.server(HEAD) as store, clusters.cluster(HEAD, **trial.environment, **network) as cluster:
+    with s3.server(HEAD) as store, clusters.cluster(HEAD, **trial.environment, **network.ENVIRONMENT) as cluster:
         cluster.head("--num-cpus=1", f"--node-ip-address={HEAD}", jobs=True)
         # The second host has a home and temporary folders of its own, at the same paths.
         own_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs disk "$HOME" && exec "$@"', "sh"]

@@ -1,0 +1,79 @@
+"""Four runs that are slow on purpose: the cause that each is given, and what following its advice brings."""
+
+import pickle
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import datasets_on_disk, models, network, s3, timed
+from benchmarks.harness import Figure, apart, not_run
+from orchestrator import Job
+from orchestrator.cluster.appetite import Appetite
+from orchestrator.cluster.connection import embedded
+from orchestrator.cluster.sizing import Shape
+from orchestrator.telemetry import usage
+from orchestrator.telemetry.clock import Clock
+from orchestrator.telemetry.diagnosis import Setting
+from orchestrator.telemetry.summary import Account, Tally, summarise
+
+SECONDS = 30
+
+
+def _judged(name: str, job: Job, cause: str) -> Iterator[Figure]:
+    slow = timed.train_for(job, SECONDS)
+    found = slow.summary["diagnosis"]
+    yield Figure(f"{name}: is the cause `{cause}`? {slow.summary['advice']}", found["cause"] == cause, "", at_least=1)
+    if found["changes"]:
+        advised = timed.train_for(job.replace(found["changes"]), SECONDS)
+        gain = timed.rate(timed.last(advised, SECONDS)) / timed.rate(timed.last(slow, SECONDS))
+        yield Figure(f"{name}: with that advice", gain, "x", at_least=1.2)
+
+
+def _bookkeeping(job: Job, step_seconds: float, ranks: int = 8, steps: int = 2000) -> float:
+    """The CPU seconds a step, in one worker and in the command together, with a new verdict every five seconds."""
+    import torch
+
+    clock, account, appetite = Clock(torch.cuda.is_available()), Account(), Appetite()
+    setting, began = Setting(job, Shape(ranks, 1, ranks, 1)), time.process_time()
+    for step in range(steps):
+        clock.note(dict.fromkeys(("steps", "images", "micro_batches", *usage.STREAM), 1))
+        for phase in ("encode", "compute", "sync", "update", "other", "data_wait"):
+            clock.switch(phase)
+        table = np.array([usage.row_of(clock.lap().seconds())] * ranks)
+        usage.Usage.of_step(table)
+        appetite.note(account.add(pickle.loads(pickle.dumps(table))).load, setting.shape)
+        if step % max(1, round(5 / step_seconds)) == 0:
+            summarise(Tally(), account, setting, 1, account.recent)
+    return (time.process_time() - began) / steps
+
+
+def run(scratch: Path) -> Iterator[Figure]:
+    data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(64, [(64, 64)]) * 4)
+    job = Job(
+        model={"path": apart(models.one_block, scratch / "model", 48, 32)},
+        data={"path": data},
+        resources={"workers": 1, "cpus_per_worker": 1},
+        output=scratch / "run",
+    )
+    with s3.server() as server, embedded(num_cpus=17, num_gpus=0):
+        distant = job.replace({"data.path": server.upload(data, "data")})
+        server.control(delay=2)
+        yield from _judged("Storage that takes 2 s to answer", distant, "storage")
+        costly = job.replace({"data.stages": [{"image": timed.pause, "args": {"seconds": 0.05}}]})
+        yield from _judged("One CPU for a stage of 50 ms", costly, "cpus")
+        small = job.replace({"model.path": str(apart(models.stable_diffusion, scratch / "sd", "small"))})
+        yield from _judged("A heavy model", small.replace({"data.resolution": 256}), "model")
+
+    if network.possible():
+        with network.two_nodes() as link:
+            link.limit(50)
+            two = {"model.method": "full", "resources.workers": 2, "train.batch_size": 16, "data.resolution": 128}
+            yield from _judged("Two workers on a 50 Mbit/s link", small.replace(two), "exchange")
+    else:
+        not_run(network.NEEDS)
+
+    seconds = _bookkeeping(job, 0.03)
+    yield Figure("The diagnosis of 8 ranks, each step", 1e6 * seconds, "µs")
+    yield Figure("The same, of a step of 30 ms", 100 * seconds / 0.03, "%", at_most=1)

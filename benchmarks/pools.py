@@ -1,0 +1,66 @@
+"""Actor pools, with a stage that waits 50 ms an image: their scaling, `auto`, and what `tune` predicts."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import orchestrator
+from benchmarks import datasets_on_disk, models, timed
+from benchmarks.harness import Figure, apart
+from orchestrator.cluster.connection import embedded
+
+PAUSE, SECONDS, AUTO_SECONDS = 0.05, 20, 110
+
+
+def _rate(job: orchestrator.Job, actors: int) -> float:
+    run = timed.train_for(job.replace({"resources.cpus_per_worker": actors}), SECONDS + 6)
+    return timed.rate(timed.last(run, SECONDS))
+
+
+def _settling(name: str, lines: list[dict], need: float) -> Iterator[Figure]:
+    changes = [line for before, line in pairwise(lines) if line["actors"] != before["actors"]]
+    sizes, settled = [line["actors"] for line in [lines[0], *changes]], (changes or lines)[-1 if changes else 0]
+    after, least = [line for line in lines if line["time"] > settled["time"]], math.ceil(need)
+    title = f"{name}, through {' → '.join(map(str, sizes))} actors: settled after"
+    yield Figure(title, settled["time"] - lines[0]["time"], "s", at_most=60)
+    yield Figure(f"{name}: waiting for data from then on", timed.waiting(after), "%", at_most=2)
+    yield Figure(f"{name}: actors, where {need:.2f} are busy", sizes[-1], "", at_most=max(least + 1, 1.25 * least))
+
+
+def _need(run: orchestrator.Run) -> float:
+    """The actors that workers who never wait keep busy."""
+    lines = timed.last(run, 30)
+    return PAUSE * timed.rate(lines) / (1 - timed.waiting(lines) / 100)
+
+
+def run(scratch: Path) -> Iterator[Figure]:
+    data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(64, [(64, 64)]) * 16)
+    stage = {"image": timed.pause, "args": {"seconds": PAUSE}}
+    light = orchestrator.Job(
+        model={"path": apart(models.one_block, scratch / "light")},
+        data={"path": data, "stages": [stage]},
+        resources={"workers": 1},
+        output=scratch / "run",
+    )
+    heavy = light.replace({"model.path": str(apart(models.one_block, scratch / "heavy", 48, 32))})
+    with embedded(num_cpus=17, num_gpus=0):
+        rates = {actors: _rate(light, actors) for actors in (1, 2, 4, 8)}
+        yield Figure("One actor", rates[1], "images/s")
+        for actors in (2, 4, 8):
+            yield Figure(f"{actors} actors, of linear", 100 * rates[actors] / rates[1] / actors, "%", at_least=90)
+
+        tuning = orchestrator.tune(heavy, quiet=True)
+        for actors in sorted({1, 2, tuning.cpus_per_worker}):
+            title = f"tune's {tuning.rate(actors):.1f} images/s at {actors} (it advises {tuning.cpus_per_worker})"
+            yield Figure(f"{title}, over the measured", tuning.rate(actors) / _rate(heavy, actors), "x", 0.85, 1.15)
+
+        grown = timed.train_for(heavy, AUTO_SECONDS)
+        yield from _settling("auto", grown.metrics, _need(grown))
+
+        # Once every latent is cached, the stage is no longer called.
+        model = apart(models.stable_diffusion, scratch / "sd")
+        cached = heavy.replace({"model.path": str(model), "data.resolution": 32, "data.stages": [stage | {"variants": 1}]})
+        lines = timed.train_for(cached, AUTO_SECONDS).metrics
+        warm = [line for line in lines if line["epoch"] > 1]
+        yield from _settling("auto, from the second epoch", warm, 1e-9)
