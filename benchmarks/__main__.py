@@ -11,13 +11,14 @@ CASES = (
     *("targets", "training", "caching", "decoding", "input_bound", "ceiling", "exchange", "curves"),
     *("diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large"),
 )
+PARTS = tuple(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: all")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES + PARTS)}; default: all")
     cases = parser.parse_args().cases or CASES
-    if unknown := set(cases) - set(CASES):
+    if unknown := set(cases) - {*CASES, *PARTS}:
         parser.error(f"no case is called {min(unknown)}")
     os.environ |= {"DIFFUSERS_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": "1"}
     import torch
@@ -25,11 +26,11 @@ def main() -> None:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     print(f"{os.cpu_count()} CPUs, {gpu}, torch {torch.__version__}")
     missed = False
-    for name in cases:
+    for name, *parts in (one.split(":") for one in cases):
         case = import_module(f"benchmarks.{name}")
         print(f"\n{case.__doc__}\n\n| Figure | Measured | Target |\n|---|---|---|", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
-            for figure in case.run(Path(scratch)):
+            for figure in case.run(Path(scratch), *parts):
                 print(figure, flush=True)
                 missed |= figure.missed
     sys.exit(int(missed))

@@ -60,7 +60,9 @@ def run(scratch: Path) -> Iterator[Figure]:
 
         # Once every latent is cached, the stage is no longer called.
         model = apart(models.stable_diffusion, scratch / "sd")
-        cached = heavy.replace({"model.path": str(model), "data.resolution": 32, "data.stages": [stage | {"variants": 1}]})
+        cached = heavy.replace(
+            {"model.path": str(model), "data.resolution": 32, "data.stages": [stage | {"variants": 1}]}
+        )
         lines = timed.train_for(cached, AUTO_SECONDS).metrics
         warm = [line for line in lines if line["epoch"] > 1]
         yield from _settling("auto, from the second epoch", warm, 1e-9)

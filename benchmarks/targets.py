@@ -1,7 +1,8 @@
 """Warm epochs through the whole product, against the usual practice and against replaying batches on the device."""
 
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,66 +29,75 @@ def _warm(job: Job, steps: int) -> tuple[float, dict[str, Any]]:
     return timed.rate(run.metrics[-steps:]), run.summary
 
 
-def _busy(summary: dict[str, Any]) -> float:
-    """In percent, without the start, the checkpoint and the export, in which the GPU is taken to be idle."""
-    (rank,) = summary["ranks"]
-    whole, seconds = sum(rank["seconds"].values()), rank["seconds"]
-    return min(100, 100 * (rank["gpu_utilisation"] or 0) * whole / (whole - seconds["startup"] - seconds["checkpoint"]))
+class _Bench:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch, self.cuda, cpus = scratch, torch.cuda.is_available(), os.cpu_count() or 1
+        self.side, self.steps = (512, 1000) if self.cuda else (128, 120)
+        self.loaders = sorted({max(1, cpus * part // 4) for part in (1, 2, 3)}) if self.cuda else [0, 1, 2]
+        self.data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(IMAGES))
 
+    @functools.cached_property
+    def model(self) -> Path:
+        return apart(models.stable_diffusion, self.scratch / "model", "sd15" if self.cuda else "small")
 
-def run(scratch: Path) -> Iterator[Figure]:
-    cuda, cpus = torch.cuda.is_available(), os.cpu_count() or 1
-    side, steps, loaders = (
-        (512, 1000, sorted({max(1, cpus * n // 4) for n in (1, 2, 3)})) if cuda else (128, 120, [0, 1, 2])
-    )
-    model = apart(models.stable_diffusion, scratch / "model", "sd15" if cuda else "small")
-    data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(IMAGES))
+    def target(self, value: float) -> float | None:
+        return value if self.cuda else None
 
-    def target(value: float) -> float | None:
-        return value if cuda else None
-
-    def job_of(name: str, path: Path, method: str, batch: int, resolution: int = side) -> Job:
+    def job(self, name: str, path: Path, method: str, batch: int) -> Job:
         return Job(
             model={"path": path, "method": method},
-            data={"path": data, "resolution": resolution, "max_aspect": 1},
-            train={"batch_size": batch, "compile": cuda, "checkpoint_every": 10**6},
+            data={"path": self.data, "resolution": self.side, "max_aspect": 1},
+            train={"batch_size": batch, "compile": self.cuda, "checkpoint_every": 10**6},
             resources={"workers": 1},
-            output=scratch / name,
+            output=self.scratch / name,
         )
 
-    def figures(name: str, job: Job, baseline: float, over: float) -> Iterator[Figure]:
-        rate, summary = outcomes[name] = _warm(job, steps)
-        replayed = apart(replay.images_per_second, job.replace({"output": str(scratch / "replay")}), 60)["encoded"]
-        yield Figure(
-            f"{name}: {rate:.1f} images/s over the baseline's {baseline:.1f}", rate / baseline, "x", target(over)
+    def figures(self, name: str, job: Job, steps: int, baseline: float, over: float) -> Iterator[Figure]:
+        rate, summary = _warm(job, steps)
+        replayed = apart(replay.images_per_second, job.replace({"output": self.scratch / "replay"}), 60)["encoded"]
+        title = f"{name}: {rate:.1f} images/s over the baseline's {baseline:.1f}"
+        yield Figure(title, rate / baseline, "x", self.target(over))
+        yield Figure(f"{name}: over replaying batches", rate / replayed, "x", self.target(0.97))
+        if self.cuda:
+            yield Figure(f"{name}: GPU utilisation", 100 * (summary["ranks"][0]["gpu_utilisation"] or 0), "%", 95)
+
+    def against_the_usual(self, method: str, batch: int, over: float) -> Iterator[Figure]:
+        rates = apart(usual.images_per_second, self.model, self.data, self.side, batch, 40, self.loaders, method)
+        job = self.job(f"{method}-{batch}", self.model, method, batch)
+        yield from self.figures(f"{method}, batch {batch}", job, self.steps, max(rates.values()), over)
+
+    def buckets(self) -> Iterator[Figure]:
+        """Neither is compiled, which would take minutes for each bucket."""
+        shaped = datasets_on_disk.folder(self.scratch / "shaped", datasets_on_disk.photographs(IMAGES, SHAPES))
+        job = self.job("one", self.model, "full", 8).replace({"train.compile": False})
+        many = {"data.path": shaped, "data.max_aspect": 5, "output": self.scratch / "many"}
+        (single, alone), (rate, summary) = (_warm(one, self.steps // 2) for one in (job, job.replace(many)))
+        yield Figure("Buckets", len(summary["buckets"]), "", at_least=10)
+        yield Figure("full, batch 8, in those buckets: over one bucket", rate / single, "x", self.target(0.9))
+        if self.cuda:
+            peak, least = (one["ranks"][0]["gpu_memory_peak"] for one in (summary, alone))
+            yield Figure("Its peak memory over one bucket's", peak / least, "x", at_most=1.2)
+
+    def sdxl(self) -> Iterator[Figure]:
+        build, side = (families.full_size, 1024) if self.cuda else (families.tiny, 32)
+        model = apart(build, "sdxl", self.scratch / "sdxl")
+        ends = apart(usual.encode_first, model, self.data, side, 4, 3, self.loaders[-1])[4:]
+        job = self.job("sdxl-lora", model, "lora", 4).replace({"data.resolution": side})
+        yield from self.figures(
+            "SDXL lora, batch 4", job, self.steps // 4, 4 * (len(ends) - 1) / (ends[-1] - ends[0]), 1.3
         )
-        yield Figure(f"{name}: over replaying batches", rate / replayed, "x", target(0.97))
-        if cuda:
-            yield Figure(f"{name}: GPU utilisation", _busy(summary), "%", at_least=95)
 
-    outcomes: dict[str, tuple[float, dict[str, Any]]] = {}
-    for method, batch, over in (("lora", 8, 2.5), ("lora", 1, 6), ("full", 8, 3)):
-        baseline = max(apart(usual.images_per_second, model, data, side, batch, 40, loaders, method).values())
-        yield from figures(
-            f"{method}, batch {batch}", job_of(f"{method}-{batch}", model, method, batch), baseline, over
-        )
 
-    shaped = datasets_on_disk.folder(scratch / "shaped", datasets_on_disk.photographs(IMAGES, SHAPES))
-    rate, summary = _warm(
-        job_of("buckets", model, "full", 8).replace({"data.path": str(shaped), "data.max_aspect": 5}), steps
-    )
-    single, single_summary = outcomes["full, batch 8"]
-    yield Figure("Buckets", len(summary["buckets"]), "", at_least=10)
-    yield Figure("full, batch 8, in those buckets: over one bucket", rate / single, "x", target(0.9))
-    if cuda:
-        peaks: Sequence[int] = [one["ranks"][0]["gpu_memory_peak"] for one in (summary, single_summary)]
-        yield Figure("Its peak memory over one bucket's", peaks[0] / peaks[1], "x", at_most=1.2)
+PARTS: dict[str, Callable[[_Bench], Iterator[Figure]]] = {
+    "lora8": lambda bench: bench.against_the_usual("lora", 8, 2.5),
+    "lora1": lambda bench: bench.against_the_usual("lora", 1, 6),
+    "full8": lambda bench: bench.against_the_usual("full", 8, 3),
+    "buckets": _Bench.buckets,
+    "sdxl": _Bench.sdxl,
+}
 
-    sdxl, resolution = (
-        apart(families.full_size if cuda else families.tiny, "sdxl", scratch / "sdxl"),
-        1024 if cuda else 32,
-    )
-    ends = apart(usual.encode_first, sdxl, data, resolution, 4, 3, loaders[-1])[4:]
-    baseline = 4 * (len(ends) - 1) / (ends[-1] - ends[0])
-    steps //= 4
-    yield from figures("SDXL lora, batch 4", job_of("sdxl-lora", sdxl, "lora", 4, resolution), baseline, 1.3)
+
+def run(scratch: Path, *parts: str) -> Iterator[Figure]:
+    bench = _Bench(scratch)
+    for part in parts or PARTS:
+        yield from PARTS[part](bench)

@@ -19,10 +19,11 @@ from orchestrator.run import caching, prepare
 from orchestrator.schedule import Cursor
 from orchestrator.sources import images
 from orchestrator.sources.captions import variants
+from orchestrator.sources.listing import list_data
 from orchestrator.sources.spool import Spool
 from orchestrator.storage import Location
 from orchestrator.stream import encode
-from orchestrator.stream.cache import keeper, segments
+from orchestrator.stream.cache import keeper, policy, segments
 from orchestrator.stream.cache.client import Cache
 from orchestrator.stream.cache.keeper import CacheSettings, Keeper
 from orchestrator.stream.local import local_stream
@@ -174,6 +175,15 @@ def test_the_size_limit_holds_and_costs_one_warning(train, tmp_path):
     assert 5000 < sum(file.stat().st_size for file in segment_files(tmp_path)) <= 10_000
     assert sum("cache.max_gb" in text for text in listener.of("say")) == 1
     assert_within_rounding(run, train("cache.enabled=false"))
+
+
+def test_the_outlook_counts_what_the_size_limit_leaves_to_encode(train):
+    job, family = prepare.identified(train("data.max_aspect=1").job)
+
+    def outlook(limit):
+        return policy.outlook(job.replace({"cache.max_gb": limit / 1e9}), family, list_data(job.data), "fp32")
+
+    assert (outlook(10**6), outlook(20_000), outlook(8192.5)) == ((8, 36_864), (8, 16_384), (12, 8192))
 
 
 @pytest.mark.parametrize("fault", ["nearly full", "full", "not a folder"])

@@ -38,6 +38,10 @@ def plain(job, tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_has_blocks_and_trains_alike_in_the_other_layout(calls, tiny, photos, tmp_path, name):
     job, listener = job_of(tiny(name), photos, tmp_path / "run", *SHORT, "train.compile=true"), Listener()
+    if name in ("qwen-image", "z-image"):
+        with pytest.raises(JobError, match="compiled anew for each length"):
+            train_here(job)
+        return
     run = train_here(job, listener)
     assert run.summary["compiled_shapes"] and not any("without" in text for text in listener.of("say"))
     assert any("Transformer" in block for block in calls)

@@ -1,5 +1,7 @@
 """Timings to verdicts, advice and forecasts. benchmarks/diagnosis.py does the same with real, slow runs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -138,6 +140,11 @@ def test_tuning_answers_slow_storage_with_more_reads_and_not_more_cpus():
     found = tuning({"decode": 0.1, "fetch": 2})
     assert found.overrides == ["resources.cpus_per_worker=1", "resources.prefetch=13"]
     assert found.rate(1) < 12 and found.rate(1, found.prefetch) == pytest.approx(40)
+
+
+def test_tuning_sizes_the_encoder_pool_for_all_the_workers_that_fit():
+    found = replace(tuning({"pool": 0.2}, fitting_workers=8), shape=Shape(1, 1, 1, 1, encoders=Pool(1, 1)))
+    assert found.overrides[-1] == "resources.encoders.actors=9"
 
 
 @given(st.integers(0, 1100))

@@ -126,6 +126,7 @@ def test_wandb_and_mlflow_keep_one_run_across_a_restart(ddpm, photos, tmp_path, 
         "validation.inference_steps=1",
     )
     job, listener = job_for(ddpm, photos, tmp_path / "run", *more), Listener()
+    job = job.replace({"data.stages": [{"filter": lambda url: True, "args": {"url": "https://me:hunter2@a.example"}}]})
     train_here(job.replace({"train.steps": 3}), listener)
     run = train_here(job, listener)
     assert listener.of("say") == [] and not (tmp_path / "run/tensorboard").exists()
@@ -138,6 +139,8 @@ def test_wandb_and_mlflow_keep_one_run_across_a_restart(ddpm, photos, tmp_path, 
     )
     files = list((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     recorded = b"".join(file.read_bytes() for file in files)
+    assert "a.example" in (stages := logged.data.params["data.stages"]) and "hunter2" not in stages
+    assert b"hunter2" not in recorded
     assert len({file.name for file in files}) == 1 and all(
         repr(one).encode() in recorded for one in column(run, "loss")
     )

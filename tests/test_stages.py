@@ -4,6 +4,7 @@ import pickle
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -119,6 +120,43 @@ def test_a_mended_function_carries_on_and_a_changed_filter_needs_a_version(ddpm,
     with pytest.raises(JobError, match=r"is_square has changed.*set its version"):
         train_here(job(3))
     assert train_here(job(3, version=2)).summary["steps"] == 3
+    with pytest.raises(JobError, match="version was 2, and is now 3"):
+        train_here(job(4, version=3))
+    mine = write(tmp_path / "unpacked again/mine.py", mine.read_text())
+    assert train_here(job(4, version=2)).summary["steps"] == 4
+
+
+def test_two_functions_with_one_version_do_not_share_latents(photos):
+    def key(function):
+        data = {"path": photos, "stages": [{"image": function, "variants": 1, "version": "1"}]}
+        plan = plan_of(Job(model={"path": NO_MODEL}, data=data), keep_index=False)
+        return plan.stages.key(SimpleNamespace(id="a"), "", 0)
+
+    assert key(ImageOps.mirror) == key(ImageOps.mirror) != key(ImageOps.flip)
+
+
+def test_a_filter_that_draws_keeps_the_same_samples_on_every_rank_and_restart(photos):
+    one, two = (streamed(photos, {"filter": lambda: random.random() < 0.5}, workers=workers) for workers in (1, 2))
+    assert one == two and 0 < len({name for name, *_ in one}) < 23
+
+
+@pytest.mark.parametrize(
+    ("source", "helper"),
+    [
+        ("class A:\n _K = {}\n def __call__(self, image): return self._K\nf = A()", ""),
+        ("class A:\n @classmethod\n def _k(cls): return {}\n def __call__(self, image): return self._k()\nf = A()", ""),
+        ("class A:\n _k = property(lambda self: {})\n def __call__(self, image): return self._k\nf = A()", ""),
+        ("import functools, helper_of_mine\nf = functools.partial(lambda m, image: m.K, helper_of_mine)", "K = {}"),
+        ("def f(image):\n from helper_of_mine import K\n return K", "K = {}"),
+    ],
+)
+def test_the_digest_follows_private_members_held_modules_and_late_imports(source, helper, tmp_path):
+    def digest(number, folder):
+        sys.modules.pop("helper_of_mine", None)
+        write(tmp_path / folder / "helper_of_mine.py", helper.format(number))
+        return Code.named(f"{write(tmp_path / folder / 'mine.py', source.format(number))}:f").digest
+
+    assert digest(1, "a") == digest(1, "b") != digest(2, "c")
 
 
 def test_a_function_travels_with_the_modules_beside_it_and_keeps_its_digest(mine, tmp_path):

@@ -132,6 +132,7 @@ def test_a_starved_job_asks_for_cpus_and_gives_them_back_if_they_do_not_help():
     run.nodes["b"] = CPU
     assert changes(run.train(300, most=0.5, decode=1)) == [3, 7, 3]  # so the link to storage is at fault
     assert not run.steering.wanted
+    assert changes(run.train(400, decode=6)) == [3, 7]  # the link has recovered, and more actors are tried again
 
 
 @settings(max_examples=25)

@@ -16,6 +16,7 @@ _WINDOW_SECONDS = 6
 _WINDOW_STEPS = 3
 _CALM_WINDOWS = 2
 _MOST_GROWTH = 8
+_FUTILE_WINDOWS = 100
 
 
 class Load(NamedTuple):
@@ -48,7 +49,8 @@ class _Pool:
         self._calm, self._patience, self._shrank = list[float](), _CALM_WINDOWS, False
         self._too_few = (0, 0.0)  # a size that starved the workers, and the need at that time
         self._grown_from: tuple[int, float] | None = None  # a size, and its rate
-        self._useful: int | None = None
+        self._useful: int | None = None  # a size beyond which more brought nothing
+        self._futile_windows, self._futile_left = _FUTILE_WINDOWS, 0
 
     def judge(self, size: int, busy: float, need: float, rate: float, waiting: float) -> None:
         """`busy` is the actors' share of time at work, and `need` those that workers who never wait would occupy."""
@@ -57,12 +59,13 @@ class _Pool:
             before, slower = self._grown_from
             hoped = min(size / before, _MOST_GROWTH) - 1
             if waiting > STARVED and hoped >= 0.5 and rate / slower - 1 < min(0.1, hoped / 4):
-                self._useful = before
+                self._useful, self._futile_left = before, self._futile_windows
+                self._futile_windows *= 2
             self._grown_from = None
         if waiting > STARVED:
             self._calm.clear()
-            if self._useful is not None:
-                self.wish = self._useful
+            if self._useful is not None and self._futile_left:  # then more are tried again, as the limit may be gone
+                self.wish, self._futile_left = self._useful, self._futile_left - 1
             elif busy > _BUSY:
                 self.wish = min(_MOST_GROWTH * size, max(size + 1, enough(need)))
                 self._too_few, self._grown_from = (size, need), (size, rate)

@@ -1,5 +1,6 @@
 """A user's function: found by its name, packed for nodes that lack its file, and known by a digest of what it does."""
 
+import dis
 import functools
 import hashlib
 import importlib
@@ -11,8 +12,9 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any
 
 from orchestrator.errors import JobError
@@ -140,14 +142,15 @@ class _Walk:
         if isinstance(value, types.CodeType):
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
         if isinstance(value, types.ModuleType):
-            return [value.__name__]
+            return [value.__name__, *(_members(value) if _is_own_source(value) else ())]
         if isinstance(value, types.FunctionType) and _is_own(value.__module__):
             cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-            named = _named(value.__globals__, sorted(_names_in(value.__code__)), set())
+            names = sorted(name for name in _names_in(value.__code__) if not name.startswith("__"))
+            named = [value.__globals__[name] for name in names if name in value.__globals__]
+            named += _imported_in(value.__code__)
             return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *named]
         if isinstance(value, type) and _is_own(value.__module__):
-            members = sorted((key, one) for key, one in vars(value).items() if callable(one) or key[0] != "_")
-            return [value.__bases__, *members]
+            return [value.__bases__, *_members(value)]
         if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
             return [value.__module__, value.__qualname__, getattr(value, "__wrapped__", None)]
         if isinstance(value, staticmethod | classmethod | property) or hasattr(type(value), "cache_info"):
@@ -172,11 +175,26 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _named(namespace: Mapping[str, Any], names: list[str], entered: set[str]) -> list[Any]:
-    """What the names mean, also as attributes of the user's own modules."""
-    found = [namespace[name] for name in names if name in namespace and not name.startswith("__")]
-    for one in list(found):
-        if isinstance(one, types.ModuleType) and _is_own_source(one) and one.__name__ not in entered:
-            entered.add(one.__name__)
-            found += _named(vars(one), names, entered)
-    return found
+def _members(home: type | types.ModuleType) -> list[tuple[str, Any]]:
+    """Without what Python itself keeps there, such as paths and line numbers."""
+    return sorted(
+        (key, one)
+        for key, one in vars(home).items()
+        if isinstance(one, types.FunctionType) or not key.startswith(("__", "_abc_"))
+    )
+
+
+def _imported_in(code: types.CodeType) -> Iterator[types.CodeType | None]:
+    """The code of the user's modules that a function imports as it runs."""
+    for name in (one.argval for one in dis.get_instructions(code) if one.opname == "IMPORT_NAME"):
+        folders = [os.path.dirname(code.co_filename), *sys.path]
+        for part in name.split("."):
+            if not (spec := PathFinder.find_spec(part, folders)):
+                break
+            if isinstance(spec.loader, SourceFileLoader) and not spec.loader.path.startswith(_LIBRARIES):
+                with suppress(SyntaxError):  # the import will say so
+                    yield spec.loader.get_code(part)
+            folders = list(spec.submodule_search_locations or ()) if spec.origin else []
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _imported_in(inner)

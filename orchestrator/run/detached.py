@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -37,15 +38,27 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     job, folder = pickle.load(requests)
 
-    def listen() -> None:
-        while wish := requests.read(1):
-            wishes.append(wish)
-        wishes[:] = wishes or [b"the notebook has ended"]
+    prepared = threading.Event()
 
-    threading.Thread(target=listen, daemon=True, name="wishes").start()
+    def listen() -> None:
+        while (wish := requests.read(1)) or not wishes:  # the end of the notebook is a wish too
+            wishes.append(wish)
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+    def interrupt(*_: object) -> None:
+        """Listing data and fetching a model can take long, and look at no wishes."""
+        if not prepared.is_set():
+            prepared.set()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGUSR1, interrupt)
     try:
-        relay.send("status", launch(job, folder, relay, lambda: len(wishes)).summary["status"])
+        threading.Thread(target=listen, daemon=True, name="wishes").start()
+        relay.send("status", launch(job, folder, relay, lambda: len(wishes), prepared.set).summary["status"])
+    except KeyboardInterrupt:
+        relay.send("status", "interrupted")
     except (JobError, RunError) as fault:
+        prepared.set()
         relay.send("JobError" if isinstance(fault, JobError) else "RunError", str(fault))
     sys.stderr.flush()
     os._exit(0)  # the listening thread holds a lock that an orderly exit would wait for

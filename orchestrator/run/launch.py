@@ -32,13 +32,20 @@ def train(job: Job, *, fresh: bool = False, quiet: bool = False) -> Run:
     return launch(job, prepare.output_of(job, fresh), Console(quiet=quiet))
 
 
-def launch(job: Job, folder: RunFolder, console: Console, asked_to_stop: Callable[[], int] = lambda: 0) -> Run:
-    """`asked_to_stop` counts as Ctrl-Cs do."""
+def launch(
+    job: Job,
+    folder: RunFolder,
+    console: Console,
+    asked_to_stop: Callable[[], int] = lambda: 0,
+    prepared: Callable[[], None] = lambda: None,
+) -> Run:
+    """`asked_to_stop` counts as Ctrl-Cs do, from the call of `prepared` on."""
     began = time.monotonic()
     with ExitStack() as stack:
         # A run is claimed before it is read, and a new folder only once the job is known to be sound.
         holds = stack.enter_context(folder.claimed(console.say)) if folder.is_run() else None
         assignment = prepare.prepare(job, folder, console.say)
+        prepared()
         if _is_complete(assignment):
             console.say(
                 f"Nothing was trained: {folder} finished at step {assignment.cursor.step}{_data_change(assignment)}. "

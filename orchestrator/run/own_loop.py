@@ -5,7 +5,6 @@ import os
 import pickle
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -166,7 +165,7 @@ class Stream(Iterator[Any]):
                 self._open()
             while turn := self._timed():
                 self._note(turn)
-                if batch := _filled(turn) or (self._ranks.size > 1 and self._filler()):
+                if batch := self._own_or_spare(turn):
                     self.weight, self._previous, self._empty = float(batch is turn.batch), batch, 0
                     return self._delivered(batch)
             self._ranks.gather(None)  # rank 0 must not end the stream while another still reads it
@@ -181,28 +180,25 @@ class Stream(Iterator[Any]):
         self._ranks = Ranks()
         self._feeder = Feeder(self._ranks, self._job.resources, partial(self._opened, self._ranks.size))
         self._finalizer = weakref.finalize(self, self._feeder.close)
-        self._ahead: deque[Turn] = deque()
         self._previous = None
         self._came_at: float | None = None
         self._empty = 0
 
-    def _opened(self, workers: int, *options: Any) -> Any:
+    def _opened(self, workers: int, shape: Any, post: Any) -> Any:
         from orchestrator.stream.graph import open_records
 
         work = replace(self._work, schedule=replace(self._work.schedule, workers=workers))
-        return open_records(work, self._cursor, *options)
+        return open_records(work, self._cursor, shape, post)
 
     def _delivered(self, batch: Batch) -> Any:
         return pickle.loads(batch.arrays["packed"])
 
-    def _following(self) -> Turn | None:
-        assert self._feeder is not None
-        return next((turn for turn in self._feeder.turns if turn.step or turn.fault), None)
-
     def _timed(self) -> Turn | None:
+        assert self._feeder is not None
         asked = time.perf_counter()
-        turn, now = self._ahead.popleft() if self._ahead else self._following(), time.perf_counter()
-        if turn and self._came_at is not None and self._feeder:
+        turn = next((turn for turn in self._feeder.turns if turn.step or turn.fault), None)
+        now = time.perf_counter()
+        if turn and self._came_at is not None:
             self.waited += now - asked
             if self._ranks.rank == 0:  # the others are taken to fare alike
                 spent = {stage: amount * self._ranks.size for stage, amount in turn.spent.items()}
@@ -228,14 +224,16 @@ class Stream(Iterator[Any]):
         if self._empty >= _EMPTY_BATCHES_IN_A_ROW:
             raise JobError(f"No record of {self._empty} batches in a row could be used. The stream's skipped says why.")
 
-    def _filler(self) -> Batch:
-        """A batch for a rank that has none in this step: its last, or else its next."""
-        while self._previous is None:
-            if (turn := self._following()) is None or len(self._ahead) >= _EMPTY_BATCHES_IN_A_ROW:
-                raise JobError(f"Rank {self._ranks.rank} gets no batch at all. Lower batch_size, or use fewer ranks.")
-            self._ahead.append(turn)
-            self._previous = _filled(turn)
-        return self._previous
+    def _own_or_spare(self, turn: Turn) -> Batch | None:
+        """Among several ranks, one that has no batch in this step repeats its last, or at first takes another's."""
+        own = _filled(turn)
+        if self._ranks.size == 1:
+            return own
+        if self._previous or all(having := self._ranks.gather(own is not None)):
+            return own or self._previous
+        lends = any(having) and having.index(True) == self._ranks.rank
+        lent: Batch | None = next(filter(None, self._ranks.gather(own if lends else None)), None)
+        return own or lent
 
 
 class _Images(Stream):
@@ -244,7 +242,10 @@ class _Images(Stream):
         self._work = replace(inspection.plan_of(job, keep_index=False), credentials=Credentials.of_this_process())
         settings = self._work.data.model_dump(mode="json", exclude={"path", "max_skipped", "outage_seconds", "stages"})
         sifting = [call.version for call in self._work.stages.calls if call.kind == "filter" and not call.on_pixels]
-        self._identity |= settings | {"filters": sifting}
+        self._identity |= settings | {
+            "filters": sifting,
+            "path": [origin.root for origin in self._work.listing.origins],
+        }
         self._listing = ""
 
     def state_dict(self) -> dict[str, Any]:
@@ -257,11 +258,11 @@ class _Images(Stream):
         self._listing = state["listing"]
         self._work = replace(self._work, listing=Listing.from_bytes(base64.b64decode(self._listing)))
 
-    def _opened(self, workers: int, *options: Any) -> Any:
+    def _opened(self, workers: int, shape: Any, post: Any) -> Any:
         from orchestrator.stream.graph import open_stream
 
         plan = replace(self._work, settings=replace(self._work.settings, micro_batches=workers))
-        return open_stream(plan, self._cursor, *options)
+        return open_stream(plan, self._cursor, shape, post, quiet=True)
 
     def _delivered(self, batch: Batch) -> Any:
         import torch

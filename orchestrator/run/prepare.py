@@ -1,5 +1,6 @@
 """From a job to a worker's assignment. Every fault that can be found without Ray or weights is found here."""
 
+import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -163,7 +164,7 @@ def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, say
                 changes[key] = (
                     f"the code of {stage.function} has changed (if it keeps the same samples, set its version)"
                 )
-            else:
+            elif not stage.filter or before[key].startswith("auto:"):
                 del changes[key]
                 say(f"Changed since the checkpoint: the code of {stage.function}.")
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]:
@@ -183,5 +184,7 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
         for number, options in enumerate(sets):
             flat |= {f"data.path[{number}].{key}": one for key, one in options.items() if f"data.{key}" not in _FREE}
     for number, stage in enumerate(flat.pop("data.stages")):
-        flat |= {f"data.stages[{number}].{key}": one for key, one in stage.items()}
+        # Each `ray job submit` unpacks the stage's file into another folder.
+        named = {kind: os.path.basename(stage[kind]) for kind in ("filter", "caption", "image") if stage[kind]}
+        flat |= {f"data.stages[{number}].{key}": one for key, one in (stage | named).items()}
     return flat

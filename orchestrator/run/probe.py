@@ -30,7 +30,9 @@ _UNDISTURBED: dict[str, Any] = {
     "train.snapshot_every": None,
     "train.compile": False,
     "train.overlap": False,
-    "validation": None,
+    "validation.holdout": 0,
+    "validation.images": 0,
+    "resources.max_failures": 0,
     "cache.enabled": False,
     "tracking.to": [],
 }
@@ -92,7 +94,11 @@ def tune(
             return 2 * (usage.seconds >= seconds and usage.steps >= _LEAST_STEPS)
 
         supervisor = Supervisor(assignment, request, survey.scaled, console, urgency, began)
-        supervisor.run()
+        try:
+            supervisor.run()
+        except RunError as error:
+            cause, points_to_log, _ = str(error).partition(" The details are in")  # which goes with the scratch folder
+            raise RunError(cause + " Run 'orchestrator train' to have a log of it." * bool(points_to_log)) from None
         summary, usage = supervisor.summary(), supervisor.account.settled
     if not usage.steps:
         raise RunError("The probe was stopped before it had timed a step. Run it again.")
@@ -105,12 +111,10 @@ def tune(
         summary["gradient_bytes"],
         summary["seconds"]["startup"],
         policy.visits_of(real.job, real.plan.listing),
-        policy.encodings(real.job, real.family, real.plan.listing),
-        sum(policy.forecast(real.job, real.family, real.plan.listing, precisions[0]).values())
-        if real.family.encoders
-        else 0,
+        *policy.outlook(real.job, real.family, real.plan.listing, precisions[0]),
         Prices(gpu_price, cpu_price),
         link_gbps,
+        now.workers if now else workers,
     )
 
 

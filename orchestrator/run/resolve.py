@@ -199,6 +199,10 @@ def _faults(job: Job, family: Family) -> list[str]:
             "A sharded or quantised model is not compiled, and a sharded one overlaps by itself. Remove train.compile "
             "and train.overlap.",
         ),
+        (
+            train.compile is True and family.eager_reason,
+            f"{family.eager_reason}, so it would be compiled anew for each length. Remove train.compile.",
+        ),
         *(
             (wanted and not find_spec(module), missing_extra(key, extra))
             for (key, extra, module), wanted in needs.items()

@@ -25,6 +25,7 @@ from orchestrator.telemetry.live import Live
 from orchestrator.telemetry.progress import Console, duration
 from orchestrator.telemetry.summary import Account, Tally, summarise
 from orchestrator.telemetry.usage import Usage
+from orchestrator.text import redact
 from orchestrator.training.assignment import Assignment
 
 _RELEASE_SECONDS = 10
@@ -56,7 +57,7 @@ class Supervisor:
         try:
             self.status = self._run()
         except Exception as error:
-            self._error = str(error)
+            self._error = redact(str(error))
             raise
         finally:
             self._demand.set(())

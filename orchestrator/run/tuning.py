@@ -43,6 +43,8 @@ class Tuning:
     cache_bytes: int
     prices: Prices = Prices()  # noqa: RUF009
     given_gbps: float | None = None
+    fitting_workers: int = 1
+    """Those that the cluster has room for, of which the probe used at most two."""
 
     @property
     def _per_image(self) -> dict[str, float]:
@@ -98,7 +100,7 @@ class Tuning:
         found += [f"resources.prefetch={self.prefetch}"] * (self.prefetch != self.shape.prefetch)
         if self.shape.encoders:
             workers = self.job.resources.workers
-            most = self.shape.workers if workers == "auto" else workers if isinstance(workers, int) else workers[1]
+            most = self.fitting_workers if workers == "auto" else workers if isinstance(workers, int) else workers[1]
             found.append(f"resources.encoders.actors={enough(most * self.fed_rate() * self._per_image['pool'])}")
         return found + [f"train.micro_batch_size={self.job.train.micro}"] * (
             self.job.train.micro != self.asked_micro_batch
@@ -164,6 +166,8 @@ class Tuning:
             lines.append(
                 f"With a warm cache, {found['warm_images_per_second']:.1f} images/s, and auto gives the CPUs back."
             )
+        if self.shape.gpus_each and self.job.train.compile:
+            lines.append("These rates are without compiling. A run that compiles is faster, and needs more CPUs.")
         if self.largest_micro_batch:
             how = "by trial" if self.shape.gpus_each else "estimated from the free memory"
             lines.append(

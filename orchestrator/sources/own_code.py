@@ -1,6 +1,7 @@
 """Calling users' functions: the stages of `data.stages`, and the decoders of their own records."""
 
 import inspect
+import os
 import random
 import sys
 import traceback
@@ -26,13 +27,12 @@ _OFFERED = {
 
 
 @contextmanager
-def blamed(title: str, sample: object, seed: int | None = None) -> Iterator[None]:
-    """Around a user's function. With `seed`, the global generators that augmentations draw from are set first."""
-    if seed is not None:
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed)
+def blamed(title: str, sample: object, seed: int) -> Iterator[None]:
+    """Around a user's function. The global generators that augmentations draw from are set first."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
     try:
         yield
     except (Unusable, JobError):
@@ -90,7 +90,7 @@ class Call:
         own = seed_for(draw, place) if draw else 0
         return own % self.variants if self.variants else own
 
-    def __call__(self, sample: Sample, seed: int | None, *leading: Any, **more: Any) -> Any:
+    def __call__(self, sample: Sample, seed: int, *leading: Any, **more: Any) -> Any:
         picture = sample.images["image"]
         offered = {"id": sample.id, "width": picture.width, "height": picture.height, **more}
         offered |= {"rng": np.random.default_rng(seed)} if "rng" in self.takes else {}
@@ -98,7 +98,7 @@ class Call:
         with blamed(f"The stage {self.name}", sample.id, seed):
             return function(*leading, **{name: offered[name] for name in self.takes}, **self.args)
 
-    def keeps(self, sample: Sample, seed: int | None, **more: Any) -> bool:
+    def keeps(self, sample: Sample, seed: int, **more: Any) -> bool:
         verdict = self(sample, seed, **more)
         if not isinstance(verdict, bool | np.bool_) and getattr(verdict, "shape", None) != ():
             raise self.returned(verdict, sample, "True or False")
@@ -129,7 +129,7 @@ class Stages:
         """All that the stages add to what a latent depends on."""
         return [
             (
-                (call.kind, call.version, sorted(call.args.items()), place, sample.id),
+                (call.kind, os.path.basename(call.name), call.version, sorted(call.args.items()), place, sample.id),
                 caption if "caption" in call.takes else None,
                 call.variant(draw, place) if call.kind == "image" else None,
             )
@@ -140,10 +140,10 @@ class Stages:
     def sifted(self, sample: Sample) -> Sample:
         """With the verdict of the filters that need no pixels."""
         caption = sample.captions[0] if sample.captions else ""
-        for call in self.calls:
+        for place, call in enumerate(self.calls):
             try:
-                early = call.kind == "filter" and not call.on_pixels
-                if early and not sample.skipped and not call.keeps(sample, None, caption=caption):
+                early = call.kind == "filter" and not call.on_pixels and not sample.skipped
+                if early and not call.keeps(sample, self._seed(call, place, sample, 0), caption=caption):
                     return sample._replace(skipped=FILTERED)
             except Unusable as error:
                 return sample._replace(skipped=str(error))

@@ -1,5 +1,6 @@
 """What the stream needs of Ray Data's executor, and that has no public call."""
 
+import os
 from typing import Any
 
 import ray
@@ -53,3 +54,13 @@ def house_shared_actors() -> None:
 def actor_of(iterator: Any) -> Any:
     """The actor that runs a split's executor. It owns the pools, which end with it."""
     return iterator._coord_actor
+
+
+def silence(actor: Any) -> None:
+    """Its remarks would appear among a user's own output. Its faults reach the ranks, and Ray Data has a log file."""
+
+    def redirect(_: object) -> None:
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+    ray.get(actor.__ray_call__.remote(redirect))

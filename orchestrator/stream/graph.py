@@ -30,10 +30,10 @@ def _printed(kind: str, content: Any) -> None:
         print(content)
 
 
-def open_stream(plan: Plan, cursor: Cursor, shape: Shape, post: Post = _printed) -> list[Outlet]:
+def open_stream(plan: Plan, cursor: Cursor, shape: Shape, post: Post = _printed, quiet: bool = False) -> list[Outlet]:
     """Every rank's end of the stream that follows `cursor`. It lives until it is closed, or this process ends.
 
-    `helpers.desk.reopen` changes its pools.
+    `helpers.desk.reopen` changes its pools. `quiet` is for a process that does not keep Ray's output off the terminal.
     """
     here, workers, brief = _here(), max(1, shape.workers), plan.without_shards()
     keeper = ray.remote(**HELPER, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
@@ -44,21 +44,23 @@ def open_stream(plan: Plan, cursor: Cursor, shape: Shape, post: Post = _printed)
         plan.cache,
         post,
     )
-    return _open(ray.put(Images(plan)), ray.put(Images(brief)), brief, cursor, shape, helpers)
+    return _open(ray.put(Images(plan)), ray.put(Images(brief)), brief, cursor, shape, helpers, quiet)
 
 
 def open_records(records: Work, cursor: Cursor, shape: Shape, post: Post = _printed) -> list[Outlet]:
     """As `open_stream`, for work that needs neither holders nor a cache."""
     reference = ray.put(records)
     helpers = Helpers(_desk(cursor, shape, BLOCKS_AN_EDITION), (), None, None, post)
-    return _open(reference, reference, None, cursor, shape, helpers)
+    return _open(reference, reference, None, cursor, shape, helpers, quiet=True)
 
 
 def _desk(cursor: Cursor, shape: Shape, most_blocks: float) -> Any:
     return ray.remote(**HELPER, label_selector=_here())(Desk).remote(cursor, shape, most_blocks)
 
 
-def _open(walked: Any, decoded: Any, plan: Plan | None, cursor: Cursor, shape: Shape, helpers: Helpers) -> list[Outlet]:
+def _open(
+    walked: Any, decoded: Any, plan: Plan | None, cursor: Cursor, shape: Shape, helpers: Helpers, quiet: bool
+) -> list[Outlet]:
     """`walked` and `decoded` refer to the work, as the schedule's task and as the actors need it."""
     workers = max(1, shape.workers)
 
@@ -66,6 +68,8 @@ def _open(walked: Any, decoded: Any, plan: Plan | None, cursor: Cursor, shape: S
         walk = Walk(walked, edition, start, start == cursor, shape, helpers)
         helpers.post("opened", (edition, shape))
         iterators = _dataset(walk, decoded, plan).streaming_split(workers, equal=True)
+        if quiet:
+            executor.silence(executor.actor_of(iterators[0]))
         packed = [cloudpickle.dumps(one) for one in iterators]  # so that the desk need not import Ray Data
         helpers.desk.publish.remote(edition, executor.actor_of(iterators[0]), packed)
 

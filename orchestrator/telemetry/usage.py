@@ -11,6 +11,8 @@ from orchestrator.cluster.appetite import Load
 WORK = ("data_wait", "copy", "encode", "compute", "update", "other")
 """A rank's own time in a step."""
 PAUSES = ("startup", "checkpoint", "validation")
+ON_DUTY = (*WORK, "sync", "validation")
+"""The time over which the GPU's utilisation is reckoned."""
 STREAM = ("fetch", "decode", "stages", "actor_cpu", "pool", "prepare", "opened")
 COLUMNS = ("steps", "images", "micro_batches", "graphed", *WORK, "sync", *PAUSES, "launch", "gpu_busy", *STREAM)
 _AT = {name: place for place, name in enumerate(COLUMNS)}
@@ -97,7 +99,7 @@ class Usage:
         launching, found = self.launch_overhead(), []
         for rank, numbers in enumerate(self.table.tolist()):
             row = dict(zip(COLUMNS, numbers, strict=True))
-            exchange = min(row["sync"], self.cost("exchange"))
+            exchange, on_duty = min(row["sync"], self.cost("exchange")), sum(row[name] for name in ON_DUTY)
             seconds = {name: row[name] for name in ("data_wait", "copy", "encode")}
             seconds |= {"compute": row["compute"] + row["update"] - launching[rank], "launch": launching[rank]}
             seconds |= {"exchange": exchange, "slower_rank": row["sync"] - exchange}
@@ -107,7 +109,7 @@ class Usage:
                     "rank": rank,
                     "images": round(row["images"]),
                     "seconds": {name: round(float(one), 3) for name, one in seconds.items()},
-                    "gpu_utilisation": round(row["gpu_busy"] / sum(seconds.values()), 3) if row["gpu_busy"] else None,
+                    "gpu_utilisation": round(row["gpu_busy"] / on_duty, 3) if row["gpu_busy"] else None,
                 }
             )
         return found

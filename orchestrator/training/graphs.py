@@ -83,6 +83,7 @@ class GraphedPass:
         self._graphs: dict[Any, tuple[dict[str, Tensor], Callable[[], None]]] = {}
         self._proven: set[Any] = set()
         self.eager_reason: str | None = None
+        self.captures = 0
 
     @property
     def holds_memory(self) -> bool:
@@ -110,6 +111,7 @@ class GraphedPass:
         if shapes not in self._graphs and self.eager_reason is None:
             with proof.borrowed(self._sums):
                 self._capture(shapes, inputs, reseed)
+            self.captures += 1
         reseed()
         if shapes not in self._graphs:
             self._eager(inputs)

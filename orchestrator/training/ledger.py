@@ -105,7 +105,7 @@ class Ledger:
 
     def time(self, lap: Lap) -> dict[str, float]:
         seconds = lap.seconds()
-        seconds["gpu_busy"] = self.gpu.utilisation * sum(seconds[name] for name in (*usage.WORK, "sync", *usage.PAUSES))
+        seconds["gpu_busy"] = self.gpu.utilisation * sum(seconds[name] for name in usage.ON_DUTY)
         self._unshared.update(seconds)
         return seconds
 

@@ -37,7 +37,9 @@ class Average:
 
     def follow_layout(self, parameters: Mapping[str, Tensor]) -> None:
         self._live = [one.detach() for one in parameters.values()]
-        self.weights = {name: torch.empty_like(parameters[name]).copy_(one) for name, one in self.weights.items()}
+        for name, parameter in parameters.items():  # one at a time, as a second whole copy may not fit
+            if self.weights[name].stride() != parameter.stride():
+                self.weights[name] = torch.empty_like(parameter).copy_(self.weights[name])
 
     def update(self, step: int) -> None:
         decay = min(self._decay, (1 + step) / (10 + step))

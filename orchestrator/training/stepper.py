@@ -68,6 +68,7 @@ class Stepper:
         tolerance = 5e-3 if precision.name == "fp32" else 5e-2  # attention's backward pass sums in no fixed order
         self.compiled = Compiled("the model", tolerance, say)
         self.graphs: GraphedPass | None = None
+        self._checked_captures = 0
         if team.device.type == "cuda" and train.cuda_graphs:
             self.graphs = GraphedPass(self.add_gradients, self.sums, CudaRecorder(team.device), tolerance, say)
             if self._eager_reason:
@@ -131,7 +132,9 @@ class Stepper:
         return (self._objective.losses(predict, inputs["clean"], inputs["noise"], timesteps) * inputs["weights"]).sum()
 
     def add_gradients(self, inputs: Inputs) -> None:
-        with self.compiled.used_for(shapes_of(inputs)):
+        # A block that is recomputed may compile again, and autograd's own threads lack the compiler's settings.
+        threads = torch.autograd.set_multithreading_enabled(False) if self.compiled.proven else nullcontext()
+        with threads, self.compiled.used_for(shapes_of(inputs)):
             loss = self.loss_sum(inputs)
             (loss * (self.scale.factor * self._loss_factor)).backward()
         self.sums[-1:].add_(loss.detach())
@@ -162,18 +165,26 @@ class Stepper:
         overlaps = last and self.exchanger.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
             return self.graphs(inputs, reseed)
+        if self.graphs and self.graphs.captures != self._checked_captures:
+            self._checked_captures = self.graphs.captures
+            if not self._has_room_beside_graphs():  # a pass that fails half sent cannot be tried again
+                self.graphs.release("the overlapped pass needs their memory")
         reseed()
         with self.exchanger.overlapping() if overlaps else nullcontext():
             self.add_gradients(inputs)
         return False
 
     def has_room_to_overlap(self) -> bool:
-        """On all ranks. An overlapped pass is eager, so its activations lie beside the graphs' pool."""
-        free = needed = 0
-        if self.graphs and self.graphs.holds_memory:
-            torch.cuda.empty_cache()
-            free, needed = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return not self._team.totals([free < 1.5 * needed + self.exchanger.bytes * bool(needed)])[0]
+        """On all ranks."""
+        return not self._team.totals([not self._has_room_beside_graphs()])[0]
+
+    def _has_room_beside_graphs(self) -> bool:
+        """An overlapped pass is eager, so its activations lie beside the graphs' pool."""
+        if not (self.graphs and self.graphs.holds_memory and self._team.device.type == "cuda"):
+            return True
+        torch.cuda.empty_cache()
+        pool = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] >= 1.5 * pool + self.exchanger.bytes
 
     def with_room(self, work: Callable[[], T], recurring: bool = False) -> T:
         """Do other work on the device. If it runs out of memory, the graphs give theirs up, and it is tried again."""

@@ -21,6 +21,7 @@ from orchestrator.job import Job
 from orchestrator.job.files import flatten
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import stored_settings
+from orchestrator.text import redact
 
 _EACH_STEP = ("loss", "grad_norm", "learning_rate", "validation_loss")
 _TIMES = ("data_wait", "encode", "compute", "sync")
@@ -30,6 +31,15 @@ _CLOSING_SECONDS = 60
 _FAILURES_IN_A_ROW = 5
 
 Act = Callable[[Any], None]
+
+
+def _shown(setting: Any) -> Any:
+    """A tracker is someone else's server, so no credential goes there, wherever in the job it stands."""
+    if isinstance(setting, dict):
+        return {key: _shown(value) for key, value in setting.items()}
+    if isinstance(setting, list):
+        return [_shown(value) for value in setting]
+    return redact(setting) if isinstance(setting, str) else setting
 
 
 class Trackers:
@@ -142,5 +152,5 @@ class Trackers:
             identity = tracker.active_run.info.run_id
         kept.write(json.dumps({"project": project, "id": identity}).encode())
         if name == "wandb" or not earlier:  # MLflow refuses to change a parameter
-            tracker.store_init_configuration(settings)
+            tracker.store_init_configuration({key: _shown(value) for key, value in settings.items()})
         return tracker

@@ -71,6 +71,7 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
         model = assignment.job.model
         remedies = ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
         remedies += [f"lower train.micro_batch_size from {train.micro}"] * (train.micro > 1)
+        remedies += ["set train.overlap=false"] * (train.overlap is True)
         remedies += ["set model.quantize=nf4"] * (
             model.method == "lora" and model.quantize != "nf4" and not train.shard
         )
@@ -195,7 +196,7 @@ class _Worker:
 
     def _compile(self, buckets: Mapping[str, Collection[Bucket]]) -> None:
         stepper, cache = self.stepper, self.encoder.cache
-        if not buckets or self.job.train.shard or self.job.model.quantize != "none":
+        if not buckets or self.job.train.shard or self.job.model.quantize != "none" or self.family.eager_reason:
             return
         sizes = {self.family.latent_shape(height, width)[1:] for width, height in buckets["compute"]}
         if self.team.rank == 0 and not stepper.compiled.failed and (new := sizes - stepper.compiled.wanted):

@@ -33,6 +33,10 @@ try:
 except orchestrator.JobError as error:
     assert "does not exist" in str(error)
 assert faulty.status == "failed" and faulty.stop() is None
+open("endless.py", "w").write("import time; time.sleep(9999)")
+stuck = orchestrator.start(job.replace({"data.stages": [{"image": "endless.py:f"}], "output": "runs/stuck"}))
+stuck.watch(3)
+assert stuck.stop() is None and stuck.status == "interrupted"
 """,
     ),
     "cpu-gpu-ratio": (

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -23,6 +24,8 @@ def train(folder):
     for batch in stream:
         (model(batch[:, None].float()).sum() * stream.weight).backward()
         seen.append((batch.tolist(), stream.weight, stream.state_dict()))
+    short = orchestrator.Stream(range(2), batch_size=2, shuffle=False)
+    assert [(batch.tolist(), short.weight) for batch in short] == [([0, 1], 1 - dist.get_rank())]
     json.dump(seen, open(f"{folder}/{dist.get_rank()}.json", "w"))
 
 if __name__ == "__main__":
@@ -96,7 +99,7 @@ class TestOnOneRay:
             assert time.monotonic() < deadline
             time.sleep(0.2)
 
-    def test_images_come_bucketed_with_their_captions_and_a_fault_names_its_record(self, photos):
+    def test_images_come_bucketed_with_their_captions_and_a_fault_names_its_record(self, photos, tmp_path):
         def caption(text, id):
             return text.upper() if id != "000.png" else {}["missing"]
 
@@ -111,3 +114,6 @@ class TestOnOneRay:
         pairs = [pair for batch in seen for pair in zip(batch["id"], batch["caption"], strict=True)]
         assert all(text == f"PICTURE {int(name[:3])}" for name, text in pairs)
         assert json.loads(json.dumps(stream.state_dict()))["cursor"][0] == len(seen)
+        moved = shutil.copytree(photos, tmp_path / "moved")
+        with pytest.raises(JobError, match="another stream: path was"):
+            Stream.images(moved, seed=3, **options).load_state_dict(stream.state_dict())

@@ -48,11 +48,16 @@ def variants_of(job: Job) -> int:
     return cuts * math.prod(stage.variants or 1 for stage in data.stages if stage.image)
 
 
-def encodings(job: Job, family: Family, listing: Listing) -> int:
-    """The visits of a run on an empty cache whose images are decoded, at most."""
-    caches = job.cache.enabled and job.cache.write != "never" and family.encoders and not _uncached(job)
-    variants = sum(origin.samples for origin in listing.origins) * variants_of(job)
-    return min(visits_of(job, listing), variants) if caches else visits_of(job, listing)
+def outlook(job: Job, family: Family, listing: Listing, precision: str) -> tuple[int, int]:
+    """For a run on an empty cache, at most: the visits whose images are decoded, and the bytes that it caches."""
+    visits, limit = visits_of(job, listing), int(job.cache.max_gb * 10**9)
+    if not (job.cache.enabled and job.cache.write != "never" and family.encoders) or _uncached(job):
+        return visits, 0
+    needs = forecast(job, family, listing, precision)
+    first = min(visits, sum(origin.samples for origin in listing.origins) * variants_of(job))
+    unkept = max(0, 1 - limit / max(1, needs["latents"]))
+    cached = sum(needs.values()) if sum(needs.values()) <= limit else min(limit, needs["latents"])
+    return first + round(unkept * (visits - first)), cached
 
 
 def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict[str, int]:
