@@ -150,6 +150,8 @@ def _quantise(denoiser: nn.Module, kind: str, dtype: torch.dtype) -> None:
                 if kind == "nf4":
                     new = bnb.nn.Linear4bit(*sizes, compute_dtype=dtype, quant_type="nf4", device="meta")
                     new.weight = bnb.nn.Params4bit(old.weight.data, quant_type="nf4", module=new)
+                    # On CPUs with AVX-512 bf16, a pass without gradients would repack the weights for inference only.
+                    new.support_avx512bf16_for_cpu = False
                 else:
                     new = bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False, device="meta")
                     new.weight = bnb.nn.Int8Params(old.weight.data, requires_grad=False, has_fp16_weights=False)
