@@ -17,6 +17,7 @@ from orchestrator.stream import executor, graph
 from orchestrator.stream.cache import segments
 from orchestrator.stream.graph import open_stream
 from orchestrator.stream.local import local_stream
+from orchestrator.stream.turns import Pace
 from tests.helpers import assert_within_rounding, command_here, job_for, train_here, write
 
 VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", "train.epochs=3")
@@ -75,7 +76,14 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_holder_that_is_killed(s3
 
 
 def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a_dead_executor(photos, monkeypatch):
-    monkeypatch.setattr(graph, "BLOCKS_AN_EDITION", 110)
+    class Even(graph.Desk):
+        """With parcels of two turns at any speed, so that the last edition surely rolls over."""
+
+        async def admit(self, number, round_):
+            return (await super().admit(number, round_))[0], Pace(2)
+
+    monkeypatch.setattr(graph, "Desk", Even)
+    monkeypatch.setattr(graph, "BLOCKS_AN_EDITION", 64)
     options = ["data.resolution=16", "validation.holdout=3", "train.batch_size=6", "train.micro_batch_size=2"]
     plan, cursor = plan_for(str(photos), [*options, "train.steps=115"]), Cursor(2, 0, 0, 6)
     mailbox = open_mailbox()

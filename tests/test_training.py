@@ -211,6 +211,9 @@ class NoExchange(Team):
     def totals(self, numbers):
         return [2 * number for number in numbers]
 
+    def table(self, numbers):
+        return np.array([numbers, numbers], float)
+
     def gather(self, own):
         return [own]
 
