@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 CASES = (
-    *("targets", "training", "caching", "decoding", "input_bound", "ceiling", "exchange", "curves"),
+    *("targets", "training", "caching", "decoding", "input_bound", "start", "ceiling", "exchange", "curves"),
     *("diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large"),
 )
 PARTS = tuple(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl"))

@@ -21,7 +21,7 @@ from orchestrator.stream.turns import Batch, Turn
 from orchestrator.stream.work import Images
 from orchestrator.telemetry.chatter import Chatter
 
-RANKS, WARMING, SECONDS = 8, 15, 30
+RANKS, WARMING, SECONDS = 8, 5, 20
 
 
 class _Idle(Images):
@@ -37,10 +37,10 @@ class _Idle(Images):
 
 
 def _take(outlet: Outlet) -> list[float]:
-    """The time of day at which each micro-batch came."""
+    """The time of day at which each micro-batch came, once the first epoch has indexed the shards."""
     times: list[float] = []
     for turn in outlet.turns():
-        times += [time.time()] * bool(turn.batch)
+        times += [time.time()] * bool(turn.batch and turn.step.epoch > 1)
         if times and times[-1] > times[0] + WARMING + SECONDS:
             break
     return times
@@ -50,11 +50,10 @@ def run(scratch: Path) -> Iterator[Figure]:
     items = datasets_on_disk.photographs(64, [(32, 32)]) * 1024
     data, figures = datasets_on_disk.tars(scratch / "data", items, 4096), []
     with Chatter().capturing(), embedded(num_cpus=4, num_gpus=0), mock.patch.object(graph, "Images", _Idle):
-        for micro in (1, 8):
+        for micro in (8, 1):
             sizes = [f"train.micro_batch_size={micro}", f"train.batch_size={micro * RANKS}", "train.steps=1000000000"]
-            outlets = graph.open_stream(
-                plan_for(str(data), [*sizes, "data.resolution=32"]), Cursor(), Shape(RANKS, 0, 2, 1)
-            )
+            plan = plan_for(str(data), [*sizes, "data.resolution=32", f"cache.path={scratch / 'cache'}"])
+            outlets = graph.open_stream(plan, Cursor(), Shape(RANKS, 0, 2, 1))
             ranks = ray.get([ray.remote(num_cpus=0)(_take).remote(outlet) for outlet in outlets])
             outlets[0].close()
             began, ended = max(times[0] for times in ranks) + WARMING, min(times[-1] for times in ranks)

@@ -30,9 +30,9 @@ _SIZES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {
         {"block_out_channels": (8, 8, 16, 16), "layers_per_block": 1, "norm_num_groups": 4},
         {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2},
     ),
-    "light": (  # at 512 px it costs far less than decoding does
+    "light": (
         {"sample_size": 8, "block_out_channels": (16, 16), "layers_per_block": 1, "norm_num_groups": 4},
-        {"block_out_channels": (2,) * 7, "layers_per_block": 0, "norm_num_groups": 1},
+        {"block_out_channels": (2,) * 4, "layers_per_block": 0, "norm_num_groups": 1},
         {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
     ),
     "sd15": (

@@ -34,7 +34,9 @@ class Photos(Dataset):
 class Trainer:
     """Of Stable Diffusion or SDXL, in full or by a LoRA of rank 16."""
 
-    def __init__(self, model: Path, data: Path, side: int, method: str = "lora") -> None:
+    def __init__(self, model: Path, data: Path, side: int, method: str = "lora", stride: int = 1) -> None:
+        """The VAE reads every `stride`th pixel."""
+        self.stride = stride
         self.device = device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.frozen = torch.float32 if device.type == "cpu" else torch.bfloat16
         self.pipeline = pipeline = DiffusionPipeline.from_pretrained(model, dtype=self.frozen).to(device)
@@ -56,6 +58,7 @@ class Trainer:
 
     @torch.no_grad()
     def encode(self, pixels: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        pixels = pixels[..., :: self.stride, :: self.stride]
         posterior = self.pipeline.vae.encode(pixels.to(self.device, self.frozen, non_blocking=True)).latent_dist
         tokens = tokens.to(self.device, non_blocking=True)
         if "text_encoder_2" not in self.pipeline.components:
@@ -82,10 +85,10 @@ class Trainer:
 
 
 def images_per_second(
-    model: Path, data: Path, side: int, batch: int, steps: int, loaders: list[int], method: str = "lora"
+    model: Path, data: Path, side: int, batch: int, steps: int, loaders: list[int], *recipe: str | int
 ) -> dict[int, float]:
-    """The steady rate with the encoders in the step, for each number of loader workers."""
-    trainer, rates, warming = Trainer(model, data, side, method), {}, 4
+    """The steady rate with the encoders in the step, for each number of loader workers. `recipe` is the trainer's."""
+    trainer, rates, warming = Trainer(model, data, side, *recipe), {}, 6
     for workers in loaders:
         # One endless epoch spares the baseline the restart of its workers.
         sampler = RandomSampler(trainer.photos, num_samples=(warming + steps + 2 * workers) * batch)

@@ -108,7 +108,7 @@ class Watch:
         elif kind == "fault" and (self._fault is None or isinstance(self._fault, Stopped)):
             self._fault = content
         elif kind == "controller":
-            self._group.controller = content
+            self._group.introduce(content)
         elif kind == "desk":
             self._pools.desk = content
         elif kind == "worker":

@@ -1,5 +1,6 @@
 """The stages of the Ray Data graph: a task that walks the schedule, and the actors that decode and encode."""
 
+import gc
 import os
 import sys
 import threading
@@ -23,6 +24,8 @@ from orchestrator.stream.parcels import pack, unpack
 from orchestrator.stream.plan import Plan
 from orchestrator.stream.turns import Spent, cursor_after
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, a third of the schedule's time goes to walking its windows
+
 
 @dataclass(frozen=True)
 class Walk:
@@ -37,6 +40,7 @@ class Walk:
     helpers: Helpers
 
     def tables(self) -> Iterator[pa.Table]:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         desk, cursor = self.helpers.desk, self.cursor
         limit, pace = ray.get(desk.admit.remote(self.edition, 0))
         rounds = ray.get(self.work).rounds(self.helpers, self.shape, cursor, lambda: pace, self.with_holdout)
@@ -83,6 +87,7 @@ class Decode:
         self._edition, self._last, self._pools = edition, shape.encoders is None, shape.sizes
         self._decode, self._desk = ray.get(work[0]).decoder(helpers, shape), helpers.desk
         _take_seat(helpers, edition)
+        gc.freeze()  # or each full collection would walk all of the libraries' objects
         self._cpu_seconds = time.process_time()
 
     def __call__(self, table: pa.Table) -> pa.Table:

@@ -14,13 +14,17 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
+import psutil
 import ray
 import ray.train
+from ray import cloudpickle
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.callbacks.working_dir_setup import WorkingDirectorySetupCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
@@ -48,11 +52,24 @@ class _Config(BackendConfig):
         return _SharedGpus
 
 
+class _AlreadyFitted(FixedScalingPolicy):
+    """A group starts only once it fits, so it need not wait for Ray's actor that asks the autoscaler for nodes."""
+
+    def _send_resource_request(self) -> None:
+        pass
+
+    _maybe_send_resource_request = _cancel_resource_request = _send_resource_request
+
+
 class _Trainer(DataParallelTrainer):
+    def _initialize_and_run_controller(self, **parts: Any) -> Any:
+        return super()._initialize_and_run_controller(**parts | {"scaling_policy": _AlreadyFitted(self.scaling_config)})
+
     def _create_default_callbacks(self) -> list[Any]:
         # Without a dashboard, the placement group cleaner cannot work, and holds up the run's end for 20 seconds.
         useless = () if ray._private.worker.get_dashboard_url() else (PlacementGroupCleanerCallback,)
-        unwanted = (*useless, WorkingDirectorySetupCallback)  # workers stay in the job's uploaded folder
+        # Workers stay in the job's uploaded folder, and open their own stream.
+        unwanted = (*useless, WorkingDirectorySetupCallback, DatasetsCallback)
         return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unwanted)]
 
 
@@ -61,7 +78,8 @@ class _Introduction(ControllerCallback):
         self._post = post
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._post("controller", ray.get_runtime_context().current_actor)
+        # Packed, or the mailbox would spend seconds importing Ray Train, and the controller wait for it.
+        self._post("controller", cloudpickle.dumps(ray.get_runtime_context().current_actor))
 
 
 class Group:
@@ -70,7 +88,6 @@ class Group:
     def __init__(self, assignment: Assignment, shape: Shape, mailbox: Any) -> None:
         self.ended: Future[None] = Future()
         self.controller: Any = None
-        """Comes as the mailbox's `controller` event."""
         cpus = shape.cpus_each or (0 if shape.gpus_each else 0.001)
         self._resources = {"CPU": cpus} | ({"GPU": shape.gpus_each} if shape.gpus_each else {})
         self._workers, self._earlier = shape.workers, set(placement_group_table())
@@ -80,11 +97,16 @@ class Group:
     def unplaced(self) -> bool:
         return any(table["state"] == "PENDING" for table in self._placements().values())
 
+    def introduce(self, controller: bytes) -> None:
+        """Call with the mailbox's `controller` event."""
+        self.controller = cloudpickle.loads(controller)
+
     def abandon(self) -> None:
         """End the workers at once, and free what they reserved."""
         if self.controller and not self.ended.done():
             ray.wait([self.controller.abort.remote()], timeout=_ABORT_SECONDS)
-            ray.kill(self.controller)  # one that waits for resources or for a dead node hears nothing
+        if self.controller:  # one that waits for a dead node hears nothing, and a packed handle keeps any alive
+            ray.kill(self.controller)
         for name in self._placements():  # also those of a controller that something else killed
             remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
 
@@ -213,9 +235,17 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
     if shape.gpus_each:
         torch.cuda.set_device(get_device())
         team = Team(get_device(), team.rank, team.size, team.hosts)
-    else:  # Ray gives each worker one thread
+    elif not _threads_are_chosen():  # Ray gives each worker one
         node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
         cpus = int(min(node["Resources"].get("CPU", 1), os.cpu_count() or 1))
         torch.set_num_threads(max(1, (cpus - cpus // 8) // neighbours))
     quiet_libraries()
     return team
+
+
+def _threads_are_chosen() -> bool:
+    """Whether the user set OMP_NUM_THREADS, for the job or the node. This process has it in any case, from Ray."""
+    given = dict(ray.get_runtime_context().runtime_env.get("env_vars") or {})
+    with suppress(psutil.Error):
+        given |= raylet.environ() if (raylet := psutil.Process().parent()) else {}
+    return "OMP_NUM_THREADS" in given
