@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import datasets_on_disk, models, network, s3, timed
-from benchmarks.harness import Figure, apart, not_run
+from benchmarks.harness import Figure, apart, not_run, one_thread_each
 from orchestrator import Job
 from orchestrator.cluster.appetite import Appetite
 from orchestrator.cluster.connection import embedded
@@ -57,7 +57,7 @@ def run(scratch: Path) -> Iterator[Figure]:
         resources={"workers": 1, "cpus_per_worker": 1},
         output=scratch / "run",
     )
-    with s3.server() as server, embedded(num_cpus=17, num_gpus=0):
+    with s3.server() as server, one_thread_each(), embedded(num_cpus=17, num_gpus=0):
         distant = job.replace({"data.path": server.upload(data, "data")})
         server.control(delay=2)
         yield from _judged("Storage that takes 2 s to answer", distant, "storage")

@@ -1,10 +1,12 @@
 """What the cases share."""
 
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from unittest import mock
 
 T = TypeVar("T")
 
@@ -32,6 +34,11 @@ class Figure:
 
 def not_run(reason: str) -> None:
     print(f"| Not run: {reason} | | |")
+
+
+def one_thread_each() -> Any:
+    """For processes started inside. A trainer then takes one core, as on a GPU, and no team of threads spins."""
+    return mock.patch.dict(os.environ, OMP_NUM_THREADS="1")
 
 
 def _call(function: Callable[..., T], *arguments: Any) -> T:

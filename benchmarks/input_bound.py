@@ -6,7 +6,7 @@ from pathlib import Path
 
 import orchestrator
 from benchmarks import datasets_on_disk, models, strided, timed, usual
-from benchmarks.harness import Figure, apart
+from benchmarks.harness import Figure, apart, one_thread_each
 
 SIDE, BATCH, SECONDS = 512, 16, 40
 
@@ -14,7 +14,7 @@ SIDE, BATCH, SECONDS = 512, 16, 40
 def run(scratch: Path) -> Iterator[Figure]:
     cpus = os.cpu_count() or 1
     model, loaders = apart(models.stable_diffusion, scratch / "model", "light"), sorted({cpus // 2, cpus, cpus + 1})
-    with strided.installed(model, scratch) as ours:
+    with one_thread_each(), strided.installed(model, scratch) as ours:
         for name, size, steps in (("3 megapixels", (2000, 1500), 36), ("12 megapixels", (4000, 3000), 12)):
             data = datasets_on_disk.folder(scratch / name, datasets_on_disk.photographs(16, [size]) * 16)
             rates = apart(usual.images_per_second, model, data, SIDE, BATCH, steps, loaders, "lora", strided.STRIDE)

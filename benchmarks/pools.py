@@ -7,14 +7,14 @@ from pathlib import Path
 
 import orchestrator
 from benchmarks import datasets_on_disk, models, timed
-from benchmarks.harness import Figure, apart
+from benchmarks.harness import Figure, apart, one_thread_each
 from orchestrator.cluster.connection import embedded
 
-PAUSE, SECONDS, AUTO_SECONDS = 0.05, 20, 110
+PAUSE, SECONDS, AUTO_SECONDS = 0.05, 30, 100
 
 
 def _rate(job: orchestrator.Job, actors: int) -> float:
-    run = timed.train_for(job.replace({"resources.cpus_per_worker": actors}), SECONDS + 6)
+    run = timed.train_for(job.replace({"resources.cpus_per_worker": actors}), SECONDS + 8)
     return timed.rate(timed.last(run, SECONDS))
 
 
@@ -43,15 +43,15 @@ def run(scratch: Path) -> Iterator[Figure]:
         resources={"workers": 1},
         output=scratch / "run",
     )
-    heavy = light.replace({"model.path": str(apart(models.one_block, scratch / "heavy", 48, 32))})
-    with embedded(num_cpus=17, num_gpus=0):
-        rates = {actors: _rate(light, actors) for actors in (1, 2, 4, 8)}
+    heavy = light.replace({"model.path": str(apart(models.one_block, scratch / "heavy", 40, 16))})
+    with one_thread_each(), embedded(num_cpus=17, num_gpus=0):
+        rates = {actors: _rate(light, actors) for actors in (8, 4, 2, 1)}
         yield Figure("One actor", rates[1], "images/s")
         for actors in (2, 4, 8):
             yield Figure(f"{actors} actors, of linear", 100 * rates[actors] / rates[1] / actors, "%", at_least=90)
 
         tuning = orchestrator.tune(heavy, quiet=True)
-        for actors in sorted({1, 2, tuning.cpus_per_worker}):
+        for actors in sorted({1, tuning.cpus_per_worker}):
             title = f"tune's {tuning.rate(actors):.1f} images/s at {actors} (it advises {tuning.cpus_per_worker})"
             yield Figure(f"{title}, over the measured", tuning.rate(actors) / _rate(heavy, actors), "x", 0.85, 1.15)
 

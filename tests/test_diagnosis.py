@@ -166,3 +166,12 @@ def test_parcels_are_as_small_as_the_executor_allows(turns_a_second, workers, ac
     for number in range(8):
         pacer.note(Receipt(number, None, 1, 30 << 20, False), now)
     assert pacer.pace(shape) == (1, False)
+
+
+def test_parcels_keep_their_size_though_they_come_in_bursts():
+    pacer, shape, now, sizes = Pacer(), Shape(1, 1, 8, 1), 0, []
+    for number in range(600):  # 19 turns a second, twelve parcels at a time
+        sizes.append(size := pacer.pace(shape).turns)
+        now += 12 * size / 19 * (number % 12 == 0) + 1e-4
+        pacer.note(Receipt(number, None, size, 1000 * size, False), now)
+    assert set(sizes[200:]) == {2}

@@ -23,6 +23,9 @@ PARCELS_PER_ENCODER = 2
 _BREAKS_IN_A_ROW = 3
 _MOST_BLOCKS_A_SECOND = 16  # the executor moves 40 to 100, and each takes CPU time from the trainer's node
 _HANDOVER_SECONDS = 8
+_RECENT_PARCELS = 8
+_PACE_SECONDS = 6
+_PACE_SLACK = 1.4
 
 
 def rounds_ahead(shape: Shape) -> int:
@@ -31,8 +34,8 @@ def rounds_ahead(shape: Shape) -> int:
 
 
 def _blocks_a_second(shape: Shape) -> int:
-    """Two for each actor or rank, so that neither is held up for long by one parcel."""
-    return min(_MOST_BLOCKS_A_SECOND, 2 * max(shape.actors, shape.workers))
+    """Two for each rank and one or two for each actor, so that none is held up for long by one parcel."""
+    return min(_MOST_BLOCKS_A_SECOND, max(2 * shape.workers, shape.actors, min(2 * shape.actors, 8)))
 
 
 class Receipt(NamedTuple):
@@ -46,23 +49,32 @@ class Receipt(NamedTuple):
 
 
 class Pacer:
-    """Parcels as small as the executor allows, at the speed at which rank 0 takes them."""
+    """Parcels as small as the executor allows, at the speed at which rank 0 takes them.
+
+    Their size holds steady. Ray balances actors by the number of parcels, so all would wait for one with larger ones.
+    """
 
     def __init__(self) -> None:
-        self._taken: deque[tuple[float, Receipt]] = deque(maxlen=8)
+        self._taken: deque[tuple[float, Receipt]] = deque()
+        self._turns = 1
 
     def note(self, receipt: Receipt, now: float) -> None:
         self._taken.append((now, receipt))
+        while len(self._taken) > _RECENT_PARCELS and self._taken[1][0] < now - _PACE_SECONDS:
+            self._taken.popleft()
 
     def pace(self, shape: Shape) -> Pace:
         if len(self._taken) < 4:
             return Pace()
         (began, _), *rest = self._taken
-        turns, size = sum(one.turns for _, one in rest), sum(one.size for _, one in rest)
-        wanted = turns / max(1e-3, rest[-1][0] - began) * max(1, shape.workers) / _blocks_a_second(shape)
-        # A burst is no measure of the pace, so parcels grow by steps.
-        most = min(4 * max(one.turns for _, one in rest), MAX_PARCEL_BYTES * turns // max(1, size))
-        return Pace(max(1, min(round(wanted), most)), all(one.warm for _, one in self._taken))
+        speed = sum(one.turns for _, one in rest) / max(1e-3, rest[-1][0] - began)
+        wanted = speed * max(1, shape.workers) / _blocks_a_second(shape)
+        recent = [one for _, one in self._taken][-_RECENT_PARCELS:]
+        if not self._turns / _PACE_SLACK < wanted < self._turns * _PACE_SLACK:
+            # A burst is no measure of the pace, so parcels grow by steps.
+            self._turns = max(1, min(round(wanted), 4 * max(one.turns for one in recent)))
+        fitting = MAX_PARCEL_BYTES * sum(one.turns for one in recent) // max(1, sum(one.size for one in recent))
+        return Pace(max(1, min(self._turns, fitting)), all(one.warm for one in recent))
 
 
 @dataclass

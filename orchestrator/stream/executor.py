@@ -40,6 +40,15 @@ def leave_scaling_to_us() -> None:
     streaming_executor.create_cluster_autoscaler = _NoScaling
 
 
+def leave_backpressure_to_us(context: Any) -> None:
+    """A task may be only two blocks ahead of the executor, which looks ten times a second.
+
+    That would hold the schedule's one task, and so the whole stream, under 20 blocks a second.
+    """
+    assert hasattr(context, "_max_num_blocks_in_streaming_gen_buffer")
+    context._max_num_blocks_in_streaming_gen_buffer = None
+
+
 def house_shared_actors() -> None:
     """Call in the command. Ray Data starts actors that never end on the first node that runs a Dataset.
 

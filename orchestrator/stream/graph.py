@@ -93,6 +93,7 @@ def _dataset(walk: Walk, work: Any, plan: Plan | None) -> Any:
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
     context.execution_no_progress_timeout_s = -1  # a long validation is no stall
+    executor.leave_backpressure_to_us(context)
     stage = {"batch_size": 1, "batch_format": "pyarrow", "zero_copy_batch": True}
     # An actor that reserves nothing could land anywhere, a small head included.
     on_cpu = {"num_cpus": shape.cpus_each_actor, "label_selector": shape.selector if shape.cpus_each_actor else _here()}
