@@ -11,7 +11,10 @@ CASES = (
     *("targets", "training", "caching", "decoding", "input_bound", "start", "ceiling", "exchange", "curves"),
     *("diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large"),
 )
-PARTS = tuple(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl"))
+PARTS = (
+    *(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl")),
+    *(f"pools:{part}" for part in ("scaling", "auto", "tune", "warm")),
+)
 
 
 def main() -> None:

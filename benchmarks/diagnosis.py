@@ -63,10 +63,11 @@ def run(scratch: Path) -> Iterator[Figure]:
         yield from _judged("Storage that takes 2 s to answer", distant, "storage")
         costly = job.replace({"data.stages": [{"image": timed.pause, "args": {"seconds": 0.05}}]})
         yield from _judged("One CPU for a stage of 50 ms", costly, "cpus")
-        small = job.replace({"model.path": str(apart(models.stable_diffusion, scratch / "sd", "small"))})
-        yield from _judged("A heavy model", small.replace({"data.resolution": 256}), "model")
+        heavy = job.replace({"model.path": str(apart(models.one_block, scratch / "heavy", 64, 64))})
+        yield from _judged("A heavy model", heavy, "model")
 
     if network.possible():
+        small = job.replace({"model.path": str(apart(models.stable_diffusion, scratch / "sd", "small"))})
         with network.two_nodes() as link:
             link.limit(50)
             two = {"model.method": "full", "resources.workers": 2, "train.batch_size": 16, "data.resolution": 128}

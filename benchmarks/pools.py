@@ -11,6 +11,7 @@ from benchmarks.harness import Figure, apart, one_thread_each
 from orchestrator.cluster.connection import embedded
 
 PAUSE, SECONDS, AUTO_SECONDS = 0.05, 30, 100
+STAGE = {"image": timed.pause, "args": {"seconds": PAUSE}}
 
 
 def _rate(job: orchestrator.Job, actors: int) -> float:
@@ -34,35 +35,46 @@ def _need(run: orchestrator.Run) -> float:
     return PAUSE * timed.rate(lines) / (1 - timed.waiting(lines) / 100)
 
 
-def run(scratch: Path) -> Iterator[Figure]:
+def _scaling(job: orchestrator.Job, scratch: Path) -> Iterator[Figure]:
+    light = job.replace({"model.path": str(apart(models.one_block, scratch / "light"))})
+    rates = {actors: _rate(light, actors) for actors in (8, 4, 2, 1)}
+    yield Figure("One actor", rates[1], "images/s")
+    for actors in (2, 4, 8):
+        yield Figure(f"{actors} actors, of linear", 100 * rates[actors] / rates[1] / actors, "%", at_least=90)
+
+
+def _auto(job: orchestrator.Job, _: Path) -> Iterator[Figure]:
+    grown = timed.train_for(job, AUTO_SECONDS)
+    yield from _settling("auto", grown.metrics, _need(grown))
+
+
+def _tune(job: orchestrator.Job, _: Path) -> Iterator[Figure]:
+    tuning = orchestrator.tune(job, quiet=True)
+    for actors in sorted({1, tuning.cpus_per_worker}):
+        title = f"tune's {tuning.rate(actors):.1f} images/s at {actors} (it advises {tuning.cpus_per_worker})"
+        yield Figure(f"{title}, over the measured", tuning.rate(actors) / _rate(job, actors), "x", 0.85, 1.15)
+
+
+def _warm(job: orchestrator.Job, scratch: Path) -> Iterator[Figure]:
+    """Once every latent is cached, the stage is no longer called."""
+    model = apart(models.stable_diffusion, scratch / "sd")
+    cached = job.replace({"model.path": str(model), "data.resolution": 32, "data.stages": [STAGE | {"variants": 1}]})
+    lines = timed.train_for(cached, AUTO_SECONDS).metrics
+    yield from _settling("auto, from the second epoch", [line for line in lines if line["epoch"] > 1], 1e-9)
+
+
+PARTS = {"scaling": _scaling, "auto": _auto, "tune": _tune, "warm": _warm}
+
+
+def run(scratch: Path, *parts: str) -> Iterator[Figure]:
     data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(64, [(64, 64)]) * 16)
-    stage = {"image": timed.pause, "args": {"seconds": PAUSE}}
-    light = orchestrator.Job(
-        model={"path": apart(models.one_block, scratch / "light")},
-        data={"path": data, "stages": [stage]},
+    job = orchestrator.Job(
+        # It needs three or four actors. With a dozen, their own overhead fills two cores.
+        model={"path": apart(models.one_block, scratch / "model", 48, 32)},
+        data={"path": data, "stages": [STAGE]},
         resources={"workers": 1},
         output=scratch / "run",
     )
-    heavy = light.replace({"model.path": str(apart(models.one_block, scratch / "heavy", 40, 16))})
     with one_thread_each(), embedded(num_cpus=17, num_gpus=0):
-        rates = {actors: _rate(light, actors) for actors in (8, 4, 2, 1)}
-        yield Figure("One actor", rates[1], "images/s")
-        for actors in (2, 4, 8):
-            yield Figure(f"{actors} actors, of linear", 100 * rates[actors] / rates[1] / actors, "%", at_least=90)
-
-        tuning = orchestrator.tune(heavy, quiet=True)
-        for actors in sorted({1, tuning.cpus_per_worker}):
-            title = f"tune's {tuning.rate(actors):.1f} images/s at {actors} (it advises {tuning.cpus_per_worker})"
-            yield Figure(f"{title}, over the measured", tuning.rate(actors) / _rate(heavy, actors), "x", 0.85, 1.15)
-
-        grown = timed.train_for(heavy, AUTO_SECONDS)
-        yield from _settling("auto", grown.metrics, _need(grown))
-
-        # Once every latent is cached, the stage is no longer called.
-        model = apart(models.stable_diffusion, scratch / "sd")
-        cached = heavy.replace(
-            {"model.path": str(model), "data.resolution": 32, "data.stages": [stage | {"variants": 1}]}
-        )
-        lines = timed.train_for(cached, AUTO_SECONDS).metrics
-        warm = [line for line in lines if line["epoch"] > 1]
-        yield from _settling("auto, from the second epoch", warm, 1e-9)
+        for part in parts or PARTS:
+            yield from PARTS[part](job, scratch)

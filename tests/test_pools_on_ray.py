@@ -1,5 +1,6 @@
 """Holders, index tasks, the cache's keeper and the encoder pool, on one shared Ray with an S3 server."""
 
+import os
 import pickle
 
 import pytest
@@ -18,6 +19,7 @@ from orchestrator.stream.cache import segments
 from orchestrator.stream.graph import open_stream
 from orchestrator.stream.local import local_stream
 from orchestrator.stream.turns import Pace
+from orchestrator.training import on_ray
 from tests.helpers import assert_within_rounding, command_here, job_for, train_here, write
 
 VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", "train.epochs=3")
@@ -42,6 +44,12 @@ def test_an_encoder_pool_feeds_two_workers_with_everything_on_s3(s3, sd, photos,
     warm = train_here(job.replace({"output": "s3://bucket/runs/warm", "resources.workers": 1}))
     assert_within_rounding(warm, reference)
     assert (warm.summary["images_encoded"], warm.summary["encoders_in_workers"]) == (0, False)
+
+
+def test_a_users_number_of_threads_is_told_from_the_one_that_ray_sets():
+    asked = ray.remote(num_cpus=0)(on_ray._threads_are_chosen)
+    assert ray.get(asked.remote()) == ("OMP_NUM_THREADS" in os.environ)
+    assert ray.get(asked.options(runtime_env={"env_vars": {"OMP_NUM_THREADS": "1"}}).remote())
 
 
 def test_the_cache_command_leaves_nothing_for_training_to_encode(sd, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ COLUMNS = ("steps", "images", "micro_batches", "graphed", *WORK, "sync", *PAUSES
 _AT = {name: place for place, name in enumerate(COLUMNS)}
 _OWN = [_AT[name] for name in (*WORK, *PAUSES)]
 _COSTS = ("data_wait", "copy", "encode", "checkpoint", "validation", "startup")
+_COSTLY = [_AT[name] for name in _COSTS]
 
 
 def row_of(amounts: Mapping[str, float]) -> list[float]:
@@ -36,7 +38,7 @@ class Usage:
     @staticmethod
     def of_step(table: np.ndarray) -> "Usage":
         own = table[:, _OWN].sum(axis=1)
-        costs = {name: own.max() - (own - table[:, _AT[name]]).max() for name in _COSTS}
+        costs = dict(zip(_COSTS, own.max() - (own[:, None] - table[:, _COSTLY]).max(axis=0), strict=True))
         # The last rank to arrive waits for no other, so its time is the exchange's alone.
         costs["exchange"] = table[:, _AT["sync"]].min()
         computing = table[:, _AT["compute"]]
@@ -56,11 +58,16 @@ class Usage:
     def column(self, name: str) -> np.ndarray:
         return self.table[:, _AT[name]]
 
+    @cached_property
+    def _totals(self) -> list[float]:
+        totals: list[float] = self.table.sum(axis=0, dtype=float).tolist()
+        return totals
+
     def total(self, name: str) -> float:
-        return float(self.column(name).sum())
+        return self._totals[_AT[name]]
 
     def mean(self, name: str) -> float:
-        return float(self.column(name).mean())
+        return self.total(name) / len(self.table)
 
     @property
     def steps(self) -> float:
