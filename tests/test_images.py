@@ -3,7 +3,10 @@
 import io
 import json
 import math
+import platform
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -189,3 +192,20 @@ def test_the_png_suite():
         assert np.abs(images.render(data, (width, height)) - on_white).max() <= 2, reference.name
         compared += 1
     assert compared > 50
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
+def test_a_decoder_that_keeps_freed_memory_needs_no_new_pages(tmp_path):
+    Image.effect_noise((2000, 1500), 40).convert("RGB").save(tmp_path / "a.jpg")
+    script = """
+import resource, sys
+from orchestrator.sources import images
+from orchestrator.stream import allocator
+allocator.keep_freed_memory()
+data = open(sys.argv[1], "rb").read()
+for _ in range(4):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    images.render(data, (512, 512))
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.jpg"])) < 100

@@ -18,7 +18,7 @@ from orchestrator.cluster.sizing import Shape
 from orchestrator.errors import JobError
 from orchestrator.schedule import Cursor
 from orchestrator.sources import isolation
-from orchestrator.stream import executor
+from orchestrator.stream import allocator, executor
 from orchestrator.stream.outlet import Helpers
 from orchestrator.stream.parcels import pack, unpack
 from orchestrator.stream.plan import Plan
@@ -87,6 +87,7 @@ class Decode:
         self._edition, self._last, self._pools = edition, shape.encoders is None, shape.sizes
         self._decode, self._desk = ray.get(work[0]).decoder(helpers, shape), helpers.desk
         _take_seat(helpers, edition)
+        allocator.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all of the libraries' objects
         self._cpu_seconds = time.process_time()
 
