@@ -21,7 +21,7 @@ PARTS = {
     "exchange": ("gradient exchange", "#1c7ed6"),
     "slower_rank": ("waiting for a slower rank", "#74c0fc"),
     "checkpoint": ("checkpoints", "#8d6e63"),
-    "validation": ("validation", "#94d82d"),
+    "validation": ("validation", "#e599f7"),
     "startup": ("start-up", "#868e96"),
     "other": ("other", "#ced4da"),
 }

@@ -52,7 +52,6 @@ def page(folder: RunFolder) -> str:
     return render(
         "page",
         name=folder.location.name,
-        path=str(folder),
         status="silent" if silence > _SILENT_SECONDS else status,
         silence=silence,
         summary=summary,

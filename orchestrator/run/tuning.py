@@ -177,9 +177,10 @@ class Tuning:
         source = (
             "as given" if self.given_gbps else "as measured" if self.shape.workers > 1 else "assumed; see --link-gbps"
         )
+        cache = f"{size(found['cache_bytes'])} of cache" if found["cache_bytes"] else "nothing to cache"
         lines += [
             "",
-            f"FORECAST, not a measurement: {self.visits:,} samples, {size(found['cache_bytes'])} of cache, and "
+            f"FORECAST, not a measurement: {self.visits:,} samples, {cache}, and "
             f"{size(self.gradient_bytes)} of gradients a step over {self.link_gbps:.3g} Gbit/s ({source})",
             f"{unit + 's':>7}   CPUs   batch  images/s       time      cost  batch for 90% scaling",
         ]

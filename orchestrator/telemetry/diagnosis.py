@@ -205,10 +205,8 @@ def _launch(usage: Usage, setting: Setting, share: float) -> Diagnosis:
 
 
 def _compute(usage: Usage, setting: Setting, share: float) -> Diagnosis:
-    finding, train = (
-        f"The model's arithmetic takes {share:.0%} of the time, so more CPUs would not help",
-        setting.job.train,
-    )
+    finding = f"The model's arithmetic takes {share:.0%} of a step, so more CPUs would not help"
+    train = setting.job.train
     if train.gradient_checkpointing:  # it repeats the forward pass, which is a quarter of the work
         changes = {"train.gradient_checkpointing": False}
         return Diagnosis(
