@@ -22,7 +22,8 @@ class Figure:
     @property
     def missed(self) -> bool:
         low, high = self.at_least, self.at_most
-        return (low is not None and self.value < low) or (high is not None and self.value > high)
+        # So that a value that is not a number misses.
+        return not ((low is None or self.value >= low) and (high is None or self.value <= high))
 
     def __str__(self) -> str:
         target = "".join(
