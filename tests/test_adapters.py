@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from orchestrator import JobError
-from orchestrator.models import catalog, trainee
+from orchestrator.models import adapters, catalog, trainee
 from orchestrator.models.families.pixart_control import PixArtControlNet, PixArtControlNetPipeline
 from tests.helpers import column, command_here, inspected, picture, train_here, write
 from tests.pipelines import FAMILIES, HEIGHT, WIDTH, drawn, job_of, stock
@@ -127,6 +127,18 @@ def test_export_takes_any_kept_step_with_or_without_the_average_and_overwrites_n
         assert command_here("export", run.path, "--to", tmp_path / ("new" if options else "out"), *options) == 2
         assert message in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
+
+
+def test_the_same_adapters_give_the_same_bytes(sd, tmp_path):
+    family = catalog.identify(job_of(sd, tmp_path, tmp_path / "run").model)
+    one = {"unet": {"é.to_q": adapters.Adapter(torch.ones(2, 3), torch.ones(3, 2), 2)}}
+    for save in (adapters.write_diffusers, lambda *arguments: adapters.write_kohya(family, *arguments)):
+        files = set()
+        for _ in range(20):
+            save(one, tmp_path / "lora.safetensors")
+            files.add((tmp_path / "lora.safetensors").read_bytes())
+        assert len(files) == 1
+        assert sum(tensor.sum() for tensor in load_file(tmp_path / "lora.safetensors").values() if tensor.dim()) == 12
 
 
 @pytest.mark.parametrize(

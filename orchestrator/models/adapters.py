@@ -88,7 +88,7 @@ def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
         targets = sorted(name.removeprefix("text_model.") for name in own)
         config = {"r": len(adapter.down), "lora_alpha": adapter.alpha, "target_modules": targets}
         settings |= {f"{part}.{key}": value for key, value in config.items()}
-    save_file(tensors, path, {"format": "pt", _METADATA: json.dumps(settings)})
+    _write(tensors, path, {_METADATA: json.dumps(settings)})
 
 
 def write_kohya(family: Family, adapters: Mapping[str, Adapters], path: Path) -> None:
@@ -105,7 +105,18 @@ def write_kohya(family: Family, adapters: Mapping[str, Adapters], path: Path) ->
         "ss_network_dim": len(adapter.down),
         "ss_network_alpha": adapter.alpha,
     }
-    save_file(tensors, path, {"format": "pt"} | {key: str(value) for key, value in notes.items()})
+    _write(tensors, path, {key: str(value) for key, value in notes.items()})
+
+
+def _write(tensors: dict[str, Tensor], path: Path, notes: dict[str, str]) -> None:
+    """safetensors orders the notes at random. Sorted, the same weights give the same file, and so the same hash."""
+    save_file(tensors, path, {"format": "pt"} | notes)
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
 
 
 def _canonical(part: str, name: str) -> str:
