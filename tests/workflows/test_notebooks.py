@@ -40,11 +40,11 @@ assert stuck.stop() is None and stuck.status == "interrupted"
 """,
     ),
     "cpu-gpu-ratio": (
-        "SECONDS = 4; RATIOS = [1, 2]",
+        "SECONDS = 10; STAGE_SECONDS = 0.06; RATIOS = [1, 2]",  # costlier than the model, also on a slow machine
         """
 assert runs[1].summary["diagnosis"]["cause"] == "cpus" and tuning.cpus_per_worker > 1
 assert [run.summary["actors"] for run in runs.values()] == [1, 2] and tuning.largest_micro_batch > 8
-assert tuning.to_dict()["ms_per_image"]["own stages"] >= 15 and not list(Path("runs").glob(".tune*"))
+assert tuning.to_dict()["ms_per_image"]["own stages"] >= 60 and not list(Path("runs").glob(".tune*"))
 """,
     ),
     "custom-loop": ("", "assert (len(first), len(rest)) == (20, 32) and rest[-1] < rest[0] < first[0] / 2"),
