@@ -12,10 +12,11 @@ import orchestrator
 from benchmarks import datasets_on_disk, families, models, replay, timed, usual
 from benchmarks.harness import Figure, apart
 from orchestrator import Job
+from orchestrator.schedule.buckets import Buckets
 
 IMAGES = 96
-# Of three megapixels each, in twelve buckets.
-SHAPES = [(round(1732 * 1.14**power), round(1732 / 1.14**power)) for power in range(-5, 7)]
+# Of three megapixels each, one for each of the eleven buckets at 576 px. There are only nine at 512.
+SHAPES = [(3 * width, 3 * height) for width, height in Buckets(576, 64, 5).sizes]
 
 
 def _warm(job: Job, steps: int) -> tuple[float, dict[str, Any]]:
@@ -68,8 +69,9 @@ class _Bench:
 
     def buckets(self) -> Iterator[Figure]:
         """Neither is compiled, which would take minutes for each bucket."""
-        shaped = datasets_on_disk.folder(self.scratch / "shaped", datasets_on_disk.photographs(IMAGES, SHAPES))
-        job = self.job("one", self.model, "full", 8).replace({"train.compile": False})
+        shaped = datasets_on_disk.folder(self.scratch / "shaped", datasets_on_disk.photographs(8 * len(SHAPES), SHAPES))
+        both = {"train.compile": False, "data.resolution": self.side * 9 // 8}
+        job = self.job("one", self.model, "full", 8).replace(both)
         many = {"data.path": shaped, "data.max_aspect": 5, "output": self.scratch / "many"}
         (single, alone), (rate, summary) = (_warm(one, self.steps // 2) for one in (job, job.replace(many)))
         yield Figure("Buckets", len(summary["buckets"]), "", at_least=10)
