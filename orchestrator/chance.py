@@ -1,8 +1,12 @@
 """Randomness as a function of what it is for, so that no generator's state is ever saved."""
 
 import hashlib
+import threading
 
 import numpy as np
+
+GLOBAL_GENERATORS = threading.RLock()
+"""Hold it from seeding the global generators of `random`, NumPy or torch to the last draw: all threads share them."""
 
 
 def seed_for(*key: int | str) -> int:

@@ -4,6 +4,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,10 +12,15 @@ import pytest
 from PIL import Image, ImageOps
 
 from orchestrator import Job, JobError, Unusable
+from orchestrator.errors import Outage
 from orchestrator.job.code import Code
+from orchestrator.models import trainee
 from orchestrator.run.inspection import NO_MODEL, plan_of
 from orchestrator.schedule import Cursor
+from orchestrator.sources.own_code import blamed
+from orchestrator.storage import Location
 from orchestrator.stream.local import local_stream
+from orchestrator.training.stepper import Stepper
 from tests.helpers import assert_within_rounding, column, inspected, job_for, train_here, write, write_folder
 
 MINE = """
@@ -65,6 +71,35 @@ def test_randomness_depends_on_the_visit_and_not_on_the_workers(photos):
     fresh, two = (streamed(photos, {"image": tint, "variants": variants}) for variants in (None, 2))
     assert fresh == streamed(photos, {"image": tint}, workers=2)
     assert len(set(fresh)) == 4 * 23 and 23 < len(set(two)) <= 2 * 23
+
+
+@pytest.mark.parametrize("drawing", [(trainee, "_add_adapters"), (Stepper, "loss_sum")], ids=["weights", "dropout"])
+def test_a_stage_in_another_thread_does_not_change_what_the_model_draws(ddpm, photos, tmp_path, monkeypatch, drawing):
+    def run(name):
+        overrides = "train.steps=1", "model.method=lora", "model.lora.dropout=0.5"
+        return train_here(job_for(ddpm, photos, tmp_path / name, *overrides))
+
+    def stage():
+        with blamed("A stage", "a sample", seed=1):
+            pass
+
+    def interrupted(*arguments):
+        (thread := threading.Thread(target=stage)).start()
+        thread.join(0.2)
+        return draw(*arguments)
+
+    alone, draw = run("alone"), getattr(*drawing)
+    monkeypatch.setattr(*drawing, interrupted)
+    assert column(run("interrupted"), "grad_norm") == column(alone, "grad_norm")
+
+
+def test_a_retried_read_leaves_the_generator_of_a_running_stage_alone(s3):
+    s3.control(status=503)
+    with blamed("A stage", "a sample", seed=1):
+        with pytest.raises(Outage):
+            Location.parse("s3://bucket/a", patience=0.3).read()
+        drawn = random.random()
+    assert drawn == random.Random(1).random()
 
 
 def test_filters_leave_samples_out_without_counting_as_faults(ddpm, photos, tmp_path):

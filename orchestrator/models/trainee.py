@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator.chance import GLOBAL_GENERATORS
 from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Lora, Model
 from orchestrator.models import adapters
@@ -46,7 +47,7 @@ def load(family: Family, model: Model, frozen: torch.dtype, seed: int) -> Traine
     """Weights that train are fp32 and the rest are `frozen`. New weights depend only on `seed`."""
     part = family.denoiser_folder
     frozen = frozen if family.halves_frozen_weights else torch.float32
-    with torch.random.fork_rng(devices=[]):
+    with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if model.from_scratch:
             modules = {part: family.denoiser_class().from_config(family.denoiser_config)}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from orchestrator.chance import seed_for
+from orchestrator.chance import GLOBAL_GENERATORS, seed_for
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Stage, code
 from orchestrator.sources.base import FILTERED, MAX_CAPTION_CHARACTERS, Sample
@@ -29,12 +29,13 @@ _OFFERED = {
 @contextmanager
 def blamed(title: str, sample: object, seed: int) -> Iterator[None]:
     """Around a user's function. The global generators that augmentations draw from are set first."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
     try:
-        yield
+        with GLOBAL_GENERATORS:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            if torch := sys.modules.get("torch"):
+                torch.default_generator.manual_seed(seed)
+            yield
     except (Unusable, JobError):
         raise
     except (Exception, SystemExit) as error:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://(.*)", re.DOTALL)
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf", "http": "http", "https": "https"}
 _BLOCK_BYTES = 8 << 20
+_JITTER = random.SystemRandom()  # a user's stage in another thread may be drawing from the global generator
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE)  # network mounts fail like this
 
 _backends: dict[tuple[str, ...], Backend] = {}
@@ -170,7 +171,7 @@ class Location:
                         f"{self} was unreachable for {self.patience:g} s ({redact(str(error))}). "
                         "Run the same command again when it is back."
                     ) from None
-                time.sleep(min(pause * random.uniform(0.5, 1.5), max(0.0, deadline - time.monotonic())))
+                time.sleep(min(pause * _JITTER.uniform(0.5, 1.5), max(0.0, deadline - time.monotonic())))
                 pause = min(2 * pause, 5)
 
     def _backend(self) -> Backend:

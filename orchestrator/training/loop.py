@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from orchestrator.chance import seed_for
+from orchestrator.chance import GLOBAL_GENERATORS, seed_for
 from orchestrator.job import Train
 from orchestrator.schedule import Step
 from orchestrator.stream.turns import Turn
@@ -45,7 +45,8 @@ def train_steps(
         if turn.step and passed:
             clock.switch("startup" if stepper.is_new(passed, turn.closes) else "compute")
             seed = seed_for(train.seed, "dropout", turn.step.number, turn.position)
-            graphed = stepper.accumulate(passed, seed, turn.closes)
+            with GLOBAL_GENERATORS:
+                graphed = stepper.accumulate(passed, seed, turn.closes)
             share.micro_batches += inputs is not None
             share.graphed += graphed
         if turn.closes or faulted:
