@@ -191,6 +191,12 @@ class Family(ABC):
         """A caption with whatever else counts towards `caption_tokens`."""
         return caption
 
+    def as_chat(self, caption: str, thinking: bool) -> str:
+        """For a text encoder that is a chat model."""
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": thinking}
+        messages = [{"role": "user", "content": caption}]
+        return str(self.tokenizer("text_encoder").apply_chat_template(messages, **options))
+
     def encode_captions(
         self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:

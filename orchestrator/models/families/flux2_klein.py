@@ -39,10 +39,7 @@ class Flux2Klein(Family):
         return latents.to(vae.dtype)
 
     def templated(self, caption: str) -> str:
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        return str(
-            self.tokenizer("text_encoder").apply_chat_template([{"role": "user", "content": caption}], **options)
-        )
+        return self.as_chat(caption, thinking=False)
 
     def encode_captions(
         self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]

@@ -24,10 +24,7 @@ class ZImage(Family):
         self.text_values = self.caption_tokens * self.denoiser_config.get("cap_feat_dim", 2560)
 
     def templated(self, caption: str) -> str:
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": True}
-        return str(
-            self.tokenizer("text_encoder").apply_chat_template([{"role": "user", "content": caption}], **options)
-        )
+        return self.as_chat(caption, thinking=True)
 
     def encode_captions(
         self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
