@@ -241,7 +241,9 @@ def test_an_image_stage_can_move_a_control_image_along(tmp_path):
     }
 
 
-def test_inspect_shows_what_the_stages_do(photos, mine):
+@pytest.mark.parametrize("name", ["mine.py", "MINE.PY"])
+def test_inspect_shows_what_the_stages_do(photos, mine, name):
+    mine = mine.rename(mine.with_name(name))
     rows = inspected(photos, f"data.stages=[{{caption: '{mine}:shout'}}, {{filter: '{mine}:is_square'}}]")
     assert rows["003.png"]["caption"] == "PICTURE 3" and "filter" in rows["001.png"]["skipped"]
 

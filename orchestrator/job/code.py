@@ -53,7 +53,7 @@ class Code(str):
         if name.startswith(FROM_PYTHON):
             raise JobError(f"The stage {name} was passed from Python. Pass it again, or name it as file.py:function.")
         home, _, attribute = name.rpartition(":")
-        is_file = home.endswith(".py")
+        is_file = names_file(home)
         try:
             with _importing_from(os.path.dirname(home) if is_file else os.getcwd()):
                 names = runpy.run_path(home) if is_file else vars(importlib.import_module(home))
@@ -65,6 +65,11 @@ class Code(str):
             own = [key for key, one in names.items() if isinstance(one, types.FunctionType) and key[0] != "_"]
             raise JobError(f"{home} has no function {attribute}. Name one of its own: {', '.join(own) or 'none'}.")
         return Code.of(function, name)
+
+
+def names_file(home: str) -> bool:
+    """Whether the part of a function's name before the colon is a file, and not a module."""
+    return home.lower().endswith(".py")
 
 
 def pack(value: Any, title: str) -> bytes:

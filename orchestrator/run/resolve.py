@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Job, Stage
-from orchestrator.job.code import Code
+from orchestrator.job.code import Code, names_file
 from orchestrator.job.files import flatten
 from orchestrator.models.family import Family
 from orchestrator.models.files import ModelFiles
@@ -102,9 +102,9 @@ def loaded(stage: Stage) -> dict[str, Any]:
     found = stage.function
     if not isinstance(found, Code):
         home, _, name = found.rpartition(":")
-        if home.endswith(".py") and not (file := Location.parse(home)).is_local:
+        if names_file(home) and not (file := Location.parse(home)).is_local:
             raise JobError(f"The stage's file {file} must be on this machine. Download it.")
-        found = Code.named(f"{file.path}:{name}" if home.endswith(".py") else found)
+        found = Code.named(f"{file.path}:{name}" if names_file(home) else found)
     return dict(stage) | {stage.kind: found, "version": stage.version if stage.is_pinned else f"auto:{found.digest}"}
 
 
