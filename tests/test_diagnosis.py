@@ -70,6 +70,13 @@ def test_a_slow_rank_and_uneven_work_are_told_from_a_slow_exchange():
     assert (uneven.cause, uneven.changes) == ("uneven", {"train.batch_size": 32})
 
 
+def test_the_wait_for_resized_pools_is_no_part_of_the_steady_steps():
+    account = Account()
+    for rank in [*[{"data_wait": 1}] * 4, {"data_wait": 12, "resized": 1}, *[{}] * 5]:
+        account.add(table(rank))
+    assert (account.steady.steps, account.steady.cost("data_wait"), account.whole.cost("data_wait")) == (3, 0, 16)
+
+
 def test_a_small_encoder_pool_is_told_from_too_few_cpus():
     found = verdict({"data_wait": 1, "pool": 2, "decode": 1}, shape=Shape(2, 1, 4, 1, Pool(2, 1)))
     assert (found.bottleneck, found.changes) == ("encode", {"resources.encoders.actors": 5})

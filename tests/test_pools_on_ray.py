@@ -1,5 +1,6 @@
 """Holders, index tasks, the cache's keeper and the encoder pool, on one shared Ray with an S3 server."""
 
+import itertools
 import os
 import pickle
 
@@ -98,7 +99,9 @@ def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a
     outlets = open_stream(plan, cursor, Shape(2, 0, 1, 0.5), messenger(mailbox))
     desk = outlets[0].helpers.desk
     streams = [*(one.turns() for one in outlets), *(local_stream(plan, cursor, rank, 2) for rank in (0, 1))]
+    sizes = []
     for number, turns in enumerate(zip(*streams, strict=True)):
+        sizes.append((turns[0].pools[0], "resized" in turns[0].spent))
         if number == 9:
             desk.reopen.remote(Shape(2, 0, 2, 0.5), False)
         elif number == 41:
@@ -110,3 +113,5 @@ def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a
     outlets[0].close()
     opened = [content[1].actors for kind, content in ray.get(mailbox.collect.remote(False)) if kind == "opened"]
     assert opened[:4] == [1, 2, 1, 1] and len(opened) > 4
+    assert all(resized == (size != before) for (before, _), (size, resized) in itertools.pairwise(sizes))
+    assert any(resized for _, resized in sizes)

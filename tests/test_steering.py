@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -170,6 +171,26 @@ def test_a_need_that_comes_and_goes_is_followed_down_more_slowly_each_time():
     run = Running({"a": Nodes(1, 32, 1)})
     sizes = [size for _ in range(20) for need in (10, 1) for size in run.train(30, decode=need)]
     assert changes(sizes[400:]) == [11]
+
+
+@pytest.mark.parametrize("late", [0, 2, 4])
+def test_the_wait_for_a_larger_pool_is_not_held_against_it_however_late_the_timings_come(late):
+    def step(seconds, **marks):
+        """The model takes 0.3 s of it, and decoding 1.5 s of one actor."""
+        run.steering.stepped(Load(1, 6, seconds, seconds - 0.3, {"decode": 1.5, **marks}))
+
+    run = Running({"a": GPU}, scaled=[Nodes(1, 4, 0)])
+    shape = run.steering.shape
+    run.open(replace(shape, actors=1))
+    for _ in range(6):
+        step(1.5)
+    run.open(replace(shape, actors=3))
+    for _ in range(late):
+        step(1.5)
+    step(12, resized=1)
+    for _ in range(30):
+        step(0.5)
+    assert run.appetite.hunger.actors == 6
 
 
 def test_a_wait_that_idle_actors_do_not_cause_adds_none():

@@ -94,6 +94,8 @@ class Appetite:
         self._window, self._warming = Counter[str](), float(_WARMING_SECONDS)
 
     def note(self, load: Load, shape: Shape) -> None:
+        if load.spent.get("resized"):
+            self.reset()
         if self._warming > 0:
             self._warming -= min(load.seconds, 1)  # the step that waited for the pools to start is no guide
             return

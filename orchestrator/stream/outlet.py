@@ -65,12 +65,14 @@ class _Receiver:
         self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator[Turn]:
-        newest = (-1, 0)
+        newest, pools = (-1, 0), None
         try:
             for parcel in self._parcels():
                 for turn in parcel:
                     if turn.fault or turn.place > newest:
-                        newest = turn.place
+                        if pools not in (None, turn.pools):
+                            turn.spent.add(resized=1)
+                        newest, pools = turn.place, turn.pools
                         yield turn
         except Stopped as stop:
             yield Turn(closes=True, fault=stop)

@@ -28,7 +28,11 @@ class Pace(NamedTuple):
 
 
 class Spent(dict[str, float]):
-    """What the stream spent on a turn: seconds by stage, and `opened` images."""
+    """What the stream spent on a turn: seconds by stage, and `opened` images.
+
+    `resized` marks the first turn from pools of a new size. Timings are shared some steps late, so only this tells
+    which of them holds the wait for those pools to start.
+    """
 
     def add(self, **amounts: float) -> None:
         for name, amount in amounts.items():

@@ -56,6 +56,8 @@ class Account:
         usage = Usage.of_step(table)
         self.whole += usage
         self._phases.update(usage.phases())
+        if usage.total("resized"):
+            self.restart()
         if self._warming > 0:
             self._warming -= round(usage.steps)
         elif not last and not usage.total("startup"):

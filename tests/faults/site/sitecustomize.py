@@ -47,7 +47,7 @@ def images(module):
         if b"CRASH THE DECODER" in data:
             os.abort()
         if (FOLDER / "slow-decoder").exists():
-            time.sleep(0.1)
+            time.sleep(0.25)  # six a step, which keeps the job starved on a busy machine too
         if (FOLDER / "hung-decoder").exists():
             time.sleep(3600)
 
