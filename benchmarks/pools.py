@@ -69,7 +69,7 @@ PARTS = {"scaling": _scaling, "auto": _auto, "tune": _tune, "warm": _warm}
 def run(scratch: Path, *parts: str) -> Iterator[Figure]:
     data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(64, [(64, 64)]) * 16)
     job = orchestrator.Job(
-        # It needs three or four actors. With a dozen, their own overhead fills two cores.
+        # It needs two to four actors, by the machine's speed. With a dozen, their own overhead fills two cores.
         model={"path": apart(models.one_block, scratch / "model", 48, 32)},
         data={"path": data, "stages": [STAGE]},
         resources={"workers": 1},

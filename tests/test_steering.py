@@ -173,6 +173,34 @@ def test_a_need_that_comes_and_goes_is_followed_down_more_slowly_each_time():
     assert changes(sizes[400:]) == [11]
 
 
+@pytest.mark.parametrize(("low", "high"), [(1.75, 2.2), (1.9, 3.4), (2.6, 3.2), (7, 10)])
+def test_a_need_that_drifts_within_a_minute_is_met_by_one_size(low, high):
+    run = Running({"a": Nodes(1, 32, 0)})
+    first = high if high > 1.3 * low else low  # no headroom foresees a larger rise
+    needs = [first, first, *[low, low, high] * 6]
+    sizes = [size for need in needs for size in run.train(15, decode=need)]
+    settled = sizes[-1][0]
+    assert changes(sizes[30:]) == [settled] and high <= settled <= math.ceil(high) + 1
+
+
+def test_a_need_that_stays_somewhat_lower_is_followed_after_a_minute():
+    run = Running({"a": Nodes(1, 32, 1)})
+    assert run.train(60, decode=19)[-1] == (21, 0)
+    assert changes(run.train(45, decode=12.5)) == [21]
+    assert changes(run.train(45, decode=12.5)) == [21, 14]
+
+
+def test_growth_is_not_judged_against_the_backlog_that_the_smaller_pool_had_built_up():
+    run = Running({"a": Nodes(1, 32, 0)})
+    for _ in range(8):  # one actor seems to do the work of two
+        run.steering.stepped(Load(5, 200, 1, 0.1, {"decode": 2}))
+    run.open(run.move(5).shape)
+    assert run.steering.shape.actors == 3
+    for _ in range(8):  # the images have become costlier too
+        run.steering.stepped(Load(5, 200, 1, 0.1, {"decode": 3}))
+    assert run.appetite.hunger.actors == 4
+
+
 @pytest.mark.parametrize("late", [0, 2, 4])
 def test_the_wait_for_a_larger_pool_is_not_held_against_it_however_late_the_timings_come(late):
     def step(seconds, **marks):

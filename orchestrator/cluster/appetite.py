@@ -10,11 +10,13 @@ from orchestrator.cluster.sizing import Hunger, Shape
 STARVED = 0.02
 """The share of their time that workers may wait for data."""
 _HEADROOM = 1.1
+_LEAST_HEADROOM = 0.5
 _BUSY = 0.8
 _WARMING_SECONDS = 2
 _WINDOW_SECONDS = 6
 _WINDOW_STEPS = 3
 _CALM_WINDOWS = 2
+_PEAK_MEMORY = 5
 _MOST_GROWTH = 8
 _FUTILE_WINDOWS = 100
 
@@ -39,6 +41,11 @@ def actor_seconds(spent: Mapping[str, float], prefetch: int) -> float:
 
 def enough(need: float) -> int:
     return max(1, math.ceil(_HEADROOM * need))
+
+
+def _ample(need: float) -> int:
+    """A tenth of a small pool is less than the need drifts by, and each resizing costs the workers a wait."""
+    return max(enough(need), math.ceil(need + _LEAST_HEADROOM))
 
 
 class _Pool:
@@ -67,17 +74,19 @@ class _Pool:
             if self._useful is not None and self._futile_left:  # then more are tried again, as the limit may be gone
                 self.wish, self._futile_left = self._useful, self._futile_left - 1
             elif busy > _BUSY:
-                self.wish = min(_MOST_GROWTH * size, max(size + 1, enough(need)))
-                self._too_few, self._grown_from = (size, need), (size, rate)
+                self.wish = min(_MOST_GROWTH * size, max(size + 1, _ample(need)))
+                # Actors seem busier than they can be while the workers use up a backlog, and that rate does not last.
+                self._too_few, self._grown_from = (size, need), (size, rate / max(1, busy))
                 self._patience, self._shrank = self._patience * (1 + self._shrank), False
             return
         self._useful, self._grown_from, self.wish = None, None, min(self.wish or size, size)
-        self._calm = [*self._calm, need][-self._patience :]
-        need = max(self._calm)
+        self._calm = [*self._calm, need][-_PEAK_MEMORY * self._patience :]
+        peak, lately = max(self._calm), max(self._calm[-self._patience :])
+        need = lately if lately < peak / 2 else peak  # a smaller fall may be drift, so it has to last
         too_few, needed_then = self._too_few
-        fewer = max(enough(need), too_few + 1 if need > 0.75 * needed_then else 1)
+        fewer = max(_ample(need), too_few + 1 if need > 0.75 * needed_then else 1)
         tolerated = max(math.ceil(need) + 1, 1.25 * math.ceil(need)) if need > 0.5 else 1
-        if len(self._calm) == self._patience and size > max(tolerated, fewer):
+        if len(self._calm) >= self._patience and size > max(tolerated, fewer):
             self.wish, self._shrank = fewer, True
 
 
