@@ -1,4 +1,4 @@
-"""Compiled blocks in channels-last layout. Inductor itself runs in the GPU test, and in benchmarks/curves.py."""
+"""Compiled blocks in channels-last layout. Inductor itself runs in tests/gpu, test_doctor.py and a benchmark."""
 
 from collections import Counter
 from types import SimpleNamespace
@@ -11,10 +11,9 @@ from orchestrator import JobError
 from orchestrator.models import compiling
 from orchestrator.telemetry.usage import Usage, row_of
 from orchestrator.training.fast_paths import Payback
-from orchestrator.training.team import Team
 from tests.helpers import Listener, assert_within_rounding, column, train_here
 from tests.pipelines import FAMILIES, job_of
-from tests.test_graphs import StandIn, needs_gpu, train_with
+from tests.test_graphs import StandIn, train_with
 
 SHORT = ("train.steps=3", "train.epsilon=1e-6")
 
@@ -122,13 +121,3 @@ def test_only_what_the_rest_of_the_run_repays_is_compiled():
     assert repaying(500) == repaying(100_000, first=99_500) == {"compute": [], "encode": []}
     assert repaying(2000) == {"compute": ["common"], "encode": []}
     assert repaying(10_000) == {"compute": ["common", "rare"], "encode": ["common"]}
-
-
-@needs_gpu
-def test_compiled_blocks_replay_as_a_graph(sd, photos, tmp_path):
-    job = job_of(sd, photos, tmp_path / "run", "model.method=full", "train.precision=fp32", "data.max_aspect=1")
-    team = Team(torch.device("cuda", 0))
-    run = train_here(job.replace({"train.compile": True}), team=team)
-    eager = train_here(job.replace({"train.cuda_graphs": False, "output": str(tmp_path / "eager")}), team=team)
-    assert (run.summary["compiled_shapes"], run.summary["graphed_share"]) == (1, 1)
-    assert column(run, "grad_norm") == pytest.approx(column(eager, "grad_norm"), rel=0.01)

@@ -1,36 +1,28 @@
-"""The fast step. Its bookkeeping runs anywhere against a stand-in recorder; real captures need a GPU."""
+"""The fast step's bookkeeping, against a stand-in recorder. Real captures are in tests/gpu."""
+
+import gc
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
 from orchestrator.models import catalog, trainee
+from orchestrator.run import prepare
+from orchestrator.schedule import Cursor
+from orchestrator.stream.local import local_stream
+from orchestrator.training import graphs
 from orchestrator.training import stepper as stepper_module
+from orchestrator.training.feed import Feed
 from orchestrator.training.graphs import GraphedPass
 from orchestrator.training.precision import Precision
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
 from orchestrator.training.validation import Validator
 from tests.helpers import Listener, assert_within_rounding, column, job_for, train_here
+from tests.stand_in import StandIn
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 BUCKETS = ("data.resolution=32", "train.batch_size=6", "train.steps=8", "model.lora.dropout=0.1")
-
-
-class StandIn:
-    """Like a graph, it runs nothing when it captures, and its replay sees only the tensors that it was given."""
-
-    def __init__(self, fault=None, from_capture=1):
-        self.fault, self.from_capture, self.captures = fault, from_capture, 0
-
-    def rehearse(self, run):
-        run()
-
-    def capture(self, run):
-        self.captures += 1
-        return self.fault(run) if self.fault and self.captures >= self.from_capture else run
-
-    def reset(self):
-        pass
 
 
 def refuses(run):
@@ -97,45 +89,6 @@ def test_the_captured_pass_reads_no_value_on_the_host(sd, photos, tmp_path, over
     assert stepper.sums._version - before == len(stepper.parameters) + 1  # each gradient went into the buffer, in place
 
 
-@needs_gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("more", [(), ("model.method=full", "train.gradient_checkpointing=true")])
-def test_real_graphs_follow_the_eager_step(sd, photos, tmp_path, precision, more):
-    team, common = Team(torch.device("cuda", 0)), (*BUCKETS, f"train.precision={precision}", *more)
-    plain = train_here(job_for(sd, photos, tmp_path / "plain", *common, "train.cuda_graphs=false"), team=team)
-    fast = train_here(job_for(sd, photos, tmp_path / "fast", *common), team=team)
-    assert (plain.summary["graphed_share"], fast.summary["eager_reason"]) == (0, None)
-    assert fast.summary["graphed_share"] > 0.8
-    assert column(fast, "loss") == pytest.approx(column(plain, "loss"), rel=0.01)
-    assert column(fast, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.05)
-
-
-@needs_gpu
-def test_a_real_failed_capture_leaves_cuda_usable(sd, photos, tmp_path, monkeypatch):
-    team, original = Team(torch.device("cuda", 0)), Stepper.loss_sum
-    plain = train_here(job_for(sd, photos, tmp_path / "plain", *BUCKETS, "train.cuda_graphs=false"), team=team)
-    monkeypatch.setattr(
-        Stepper, "loss_sum", lambda self, inputs: (inputs["weights"].sum().item(), original(self, inputs))[1]
-    )
-    run = train_here(job_for(sd, photos, tmp_path / "run", *BUCKETS), team=team)
-    assert "capture failed" in run.summary["eager_reason"]
-    assert column(run, "loss") == pytest.approx(column(plain, "loss"), rel=0.01)
-
-
-@needs_gpu
-@pytest.mark.parametrize("way", ["train.overlap=false", "train.overlap=true", "train.compress_gradients=bf16"])
-def test_two_workers_replay_graphs_on_one_gpu(sd, photos, tmp_path, way):
-    import orchestrator
-
-    common = (*BUCKETS, "train.precision=fp32")
-    alone = train_here(job_for(sd, photos, tmp_path / "one", *common), team=Team(torch.device("cuda", 0)))
-    shared = ("resources.workers=2", "resources.gpus_per_worker=0.5")
-    run = orchestrator.train(job_for(sd, photos, tmp_path / "two", *common, *shared, way))
-    assert column(run, "samples") == column(alone, "samples")
-    assert (run.summary["graphed_share"] == 1) == (way != "train.overlap=true")  # whose last pass is eager
-    assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=0.01)
-
-
 def test_buckets_that_fit_the_pool_but_not_beside_it_still_run_as_graphs(sd, photos, tmp_path, eager, monkeypatch):
     class Tight(StandIn):
         holding = False
@@ -162,15 +115,42 @@ def test_buckets_that_fit_the_pool_but_not_beside_it_still_run_as_graphs(sd, pho
     assert_within_rounding(run, eager)
 
 
-@needs_gpu
-def test_an_encoder_pool_shares_the_workers_gpu(sd, photos, tmp_path):
-    import orchestrator
+@pytest.mark.parametrize(
+    ("error", "raised"), [(RuntimeError, graphs.BrokenCapture), (torch.OutOfMemoryError, torch.OutOfMemoryError)]
+)
+def test_a_capture_runs_without_the_collector_and_only_a_lack_of_memory_is_survived(monkeypatch, error, raised):
+    for name in ("Stream", "CUDAGraph", "graph", "graph_pool_handle"):
+        monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
+    torch.cuda.graph.return_value = nullcontext()
 
-    common = (*BUCKETS, "train.precision=fp32")
-    alone = train_here(
-        job_for(sd, photos, tmp_path / "one", *common, "cache.enabled=false"), team=Team(torch.device("cuda", 0))
+    def run():
+        assert not gc.isenabled() and graphs.CAPTURING.locked()
+        raise error("no")
+
+    with pytest.raises(raised, match="no"):
+        graphs.CudaRecorder(torch.device("cuda", 0)).capture(run)
+    assert gc.isenabled() and not graphs.CAPTURING.locked()
+
+
+def test_int8_runs_eagerly(tiny, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "recorder_for", lambda device: StandIn())
+    run = train_here(
+        job_for(tiny("flux"), photos, tmp_path / "run", "data.resolution=16", "model.quantize=int8", "train.steps=1")
     )
-    shared = ("resources.workers=1", "resources.gpus_per_worker=0.75", "resources.encoders.gpus=0.25")
-    run = orchestrator.train(job_for(sd, photos, tmp_path / "two", *common, *shared))
-    assert run.summary["encoders_in_workers"] is False
-    assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=0.01)
+    assert run.summary["graphed_share"] == 0 and "int8" in run.summary["eager_reason"]
+
+
+def test_a_batchs_noise_ignores_the_default_type_that_a_loading_model_sets(sd, photos, tmp_path):
+    job = job_for(sd, photos, tmp_path / "run", "train.steps=1")
+    assignment = prepare.prepare(job, prepare.output_of(job, False), print)
+
+    def inputs():
+        turns = local_stream(assignment.plan, Cursor())
+        return [turn.inputs for turn in Feed(turns, assignment.family, 0, torch.device("cpu"), noise_offset=0.1)]
+
+    expected = inputs()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        torch.testing.assert_close(inputs(), expected, rtol=0, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)

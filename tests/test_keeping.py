@@ -53,7 +53,16 @@ def test_a_stop_while_waiting_for_data_keeps_every_whole_step(ddpm, photos, tmp_
     assert_within_rounding(train_here(job), train_here(job.replace({"output": str(tmp_path / "reference")})))
 
 
-@pytest.mark.parametrize("words", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: out of memory",
+        "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "Triton Error [CUDA]: out of memory",
+        "NCCL error: Failed to CUDA calloc 10485760 bytes",
+    ],
+)
 def test_running_out_of_memory_in_a_cuda_library_names_the_settings(ddpm, photos, tmp_path, monkeypatch, words):
     def fail(*_):
         raise RuntimeError(words)

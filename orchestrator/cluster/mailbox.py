@@ -13,6 +13,7 @@ Event = tuple[str, Any]
 Post = Callable[[str, Any], None]
 """Sends an event, by its kind and content, from any process."""
 _SECONDS_BETWEEN_REMARKS = 60
+_URGENT = ("first_use", "fallback")  # the process may not live for another moment
 
 
 class _Mailbox:
@@ -77,13 +78,15 @@ class Postman:
         self.activity: Callable[[], str] | None = None
         self._mailbox = mailbox
         self._events: list[Event] = []
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock, self._posting, self._closed = threading.Lock(), threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="postman")
         self._thread.start()
 
     def send(self, kind: str, content: Any) -> None:
         with self._lock:
             self._events.append((kind, content))
+        if kind in _URGENT:
+            self._post()
 
     def close(self) -> None:
         self._closed.set()
@@ -93,12 +96,18 @@ class Postman:
         closed = False
         while not closed:
             closed = self._closed.wait(0.25)
+            closed |= not self._post()
+
+    def _post(self) -> bool:
+        """Returns whether the command is still there."""
+        with self._posting:  # so that events keep their order
             with self._lock:
                 events, self._events = self._events, []
             if self.activity:
                 events.append(("activity", self.activity()))
             try:
                 self.stop_requested = ray.get(self._mailbox.post.remote(events))
-            except ray.exceptions.RayError:  # the command is gone
+            except ray.exceptions.RayError:
                 self.stop_requested = True
-                return
+                return False
+        return True

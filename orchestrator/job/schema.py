@@ -287,6 +287,10 @@ class Train(Section):
     overlap: Auto | bool = "auto"
     """Exchange gradients during the step's last backward pass. `auto` tries it where the exchange is slow, and keeps
     the faster way."""
+    pin_memory: bool = True
+    """On CUDA, copy batches to the GPU from pinned memory, beside the step before."""
+    distributed_backend: Literal["auto", "gloo"] = "auto"
+    """`auto` is NCCL where each worker has a whole GPU, and otherwise Gloo, which goes through the host's memory."""
     compress_gradients: Literal["none", "bf16"] = "none"
     """`bf16` halves the exchange. The weights then depend a little on the number of workers."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

@@ -1,5 +1,6 @@
 """The families, and which of them a model belongs to."""
 
+import logging
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 
@@ -58,6 +59,7 @@ def _families() -> Iterator[type[Family]]:
 
 def quiet_libraries() -> None:
     """Keep diffusers' and transformers' progress bars and advice off the user's terminal."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # on CUDA, it warns at every int8 product in bf16
     import transformers
 
     transformers.utils.logging.set_verbosity_error()

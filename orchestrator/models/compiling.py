@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orchestrator.first_use import COMPILE, FirstUse
+from orchestrator.text import first_line
+
 Outcome = Sequence[Tensor]
 _VARIANTS = 4096  # of one block's code: each width at each bucket
 
@@ -20,10 +23,6 @@ def mismatch(expected: Outcome, got: Outcome, tolerance: float, names: Sequence[
         if not (difference := (own - wanted).norm()) <= tolerance * wanted.norm():
             return f"{name} differed from the eager one by {difference / wanted.norm():.1%}"
     return None
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300]
 
 
 def to_channels_last(tensor: Tensor) -> Tensor:
@@ -68,24 +67,35 @@ class Compiled:
         return size in self.wanted and shapes not in self.proven and not self.failed
 
     def prove(
-        self, shapes: Hashable, modules: Sequence[nn.Module], outcome: Callable[[], Outcome], names: Sequence[str]
+        self,
+        shapes: Hashable,
+        modules: Sequence[nn.Module],
+        outcome: Callable[[], Outcome],
+        names: Sequence[str],
+        first_use: FirstUse,
     ) -> None:
-        """Compile for these shapes, and compare. Any failure ends compiling, and costs nothing else."""
+        """Compile for these shapes, and compare. Any failure ends compiling."""
         expected = outcome()
         if not all(part.isfinite().all() for part in expected):
             return  # an fp16 overflow proves nothing
-        try:
-            blocks = [block for module in modules for block in _blocks(module)]
-            self._forwards = self._forwards or {block: _compiled(block.forward) for block in blocks}
-            self.proven.add(shapes)
-            with self.used_for(shapes):
-                reason = mismatch(expected, outcome(), self._tolerance, names)
-        except Exception as error:  # a missing C compiler, an operation that Triton lacks, too little memory
-            reason = f"compiler failed ({first_line(error) or type(error).__name__})"
-        if reason:
-            self.proven.discard(shapes)
-            self.failed = True
-            self._say(f"Going on without compiling {self._title} further, because the {reason}.")
+        with first_use.of(COMPILE):
+            lasting = True
+            try:
+                blocks = [block for module in modules for block in _blocks(module)]
+                self._forwards = self._forwards or {block: _compiled(block.forward) for block in blocks}
+                self.proven.add(shapes)
+                with self.used_for(shapes):
+                    reason = mismatch(expected, outcome(), self._tolerance, names)
+            except Exception as error:  # a missing C compiler, an operation that Triton lacks, too little memory
+                reason = f"compiler failed ({first_line(error) or type(error).__name__})"
+                lasting = not isinstance(error, torch.OutOfMemoryError)
+            if reason:
+                first_use.synchronize()  # raises after a fault that the process cannot survive
+                self.proven.discard(shapes)
+                self.failed = True
+                self._say(f"Going on without compiling {self._title} further, because the {reason}.")
+                if lasting:
+                    first_use.failed(COMPILE, f"the {reason}")
 
     @contextmanager
     def used_for(self, shapes: Hashable) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Which deaths of a worker are worth a restart."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Cause(NamedTuple):
@@ -9,9 +9,14 @@ class Cause(NamedTuple):
     """The process died, as opposed to raising an exception."""
 
 
+def failed_first(error: BaseException) -> dict[int, Any]:
+    """The errors of a failed group, by rank. When one worker dies the others raise too, so only deaths count then."""
+    errors = getattr(error, "worker_failures", {})
+    return {rank: one for rank, one in errors.items() if hasattr(one, "health_check_failure")} or dict(errors)
+
+
 def cause_of(error: BaseException) -> Cause:
-    """Of a failed group of workers. When one dies the others raise too, so a death is the cause if there is one."""
-    causes = [*getattr(error, "worker_failures", {}).values()] or [error]
+    causes = [*failed_first(error).values()] or [error]
     deaths = [one for one in causes if hasattr(one, "health_check_failure")]
     if deaths and "memory" not in str(deaths[0].health_check_failure).lower().partition("some common causes")[0]:
         return Cause("its process died.", True)

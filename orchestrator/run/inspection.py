@@ -71,7 +71,9 @@ class _Totals:
 class Inspection:
     """Iterate it for a row a sample, in the first epoch's windows. Afterwards `report` sums them up."""
 
-    def __init__(self, plan: Plan, in_full: bool = False, preview: Path | None = None) -> None:
+    def __init__(self, plan: Plan, in_full: bool = False, preview: Path | None = None, in_threads: bool = True) -> None:
+        """`in_threads` reads a whole shard ahead, which a caller that wants only a few rows would wait for."""
+        self._in_threads = in_threads and not plan.stages.calls
         self._plan, self._preview, self._totals = plan, preview, _Totals()
         self._reader = Reader(plan.data, plan.listing.origins, plan.largest_held)
         shards = plan.listing.shards
@@ -100,7 +102,7 @@ class Inspection:
                     seen.add((shard.dataset, shard.name))
                     work = [(number + at, shard, one, drawn.get(one.id)) for at, one in enumerate(samples)]
                     number += len(samples)
-                    for row in (threads.map if self._in_full and not plan.stages.calls else map)(
+                    for row in (threads.map if self._in_full and self._in_threads else map)(
                         lambda one: self._row(*one), work
                     ):
                         self._count(row)

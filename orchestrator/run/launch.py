@@ -12,7 +12,7 @@ from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import judge
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job
-from orchestrator.run import prepare
+from orchestrator.run import fallbacks, prepare
 from orchestrator.run.result import Run
 from orchestrator.runfolder import RunFolder
 from orchestrator.sources.listing import list_data
@@ -66,7 +66,7 @@ def launch(
             chatter.keep_in(folder.log)
             prepare.describe(assignment, console.say)
             assignment = prepare.with_encoding(assignment, request.gpus_each > 0, console.say)
-            for remark in request.remarks:
+            for remark in (*request.remarks, *fallbacks.remarks(folder)):
                 console.say(remark)
             if (asked := Location.parse(job.output)) != asked.lasting:
                 console.say("Ray deletes the job's uploaded folder, so the output is kept outside it, on this node.")
@@ -122,6 +122,8 @@ def _conclude(summary: dict[str, Any], assignment: Assignment, console: Console)
     if summary["captions_truncated"]:
         limit = assignment.family.caption_tokens
         console.say(f"Cut {count(summary['captions_truncated'], 'caption')} of the first epoch at {limit} tokens.")
+    for remark in fallbacks.remarks(assignment.folder):
+        console.say(remark)
     if summary["status"] != "finished":
         console.say(f"Stopped at step {summary['steps']}. Run the same command to carry on.")
         return

@@ -69,7 +69,7 @@ def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assig
         _check_continuation(job, checkpoint, folder, say)
     stages = Stages.of(job.data.stages)
     listing = _kept_listing(folder, checkpoint) if checkpoint else list_data(job.data)
-    _check_data(job, family, listing)
+    check_data(job, family, listing)
 
     cache = Location.parse(job.cache.path, patience=5) if job.cache.enabled and job.cache.path else None
     # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
@@ -78,7 +78,8 @@ def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> Assig
     plan = Plan(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
     plan = replace(plan, credentials=Credentials.of_this_process(), stages=stages)
     restarts = checkpoint.counts.get("restarts", 0) + 1 if checkpoint else 0
-    return Assignment(job, family, plan, listing.fingerprint, folder, checkpoint, restarts)
+    fallbacks = folder.read_fallbacks() if resume and folder.is_run() else {}
+    return Assignment(job, family, plan, listing.fingerprint, folder, checkpoint, restarts, fallbacks=fallbacks)
 
 
 def identified(job: Job) -> tuple[Job, Family]:
@@ -119,7 +120,7 @@ def describe(assignment: Assignment, say: Say) -> None:
             say(f"  {count(origin.uncaptioned, 'sample')} without a caption get data.default_caption, or an empty one")
 
 
-def _check_data(job: Job, family: Family, listing: Listing) -> None:
+def check_data(job: Job, family: Family, listing: Listing) -> None:
     for options, origin in zip(job.data.sets, listing.origins, strict=True):
         provided = options.default_caption is not None or options.caption_prefix or options.trigger_word
         if (

@@ -16,9 +16,12 @@ from orchestrator.cluster.demand import Demand
 from orchestrator.cluster.sizing import Request, Shape, fit, shortfall
 from orchestrator.cluster.steering import Steering
 from orchestrator.errors import RunError
-from orchestrator.run.failures import Failures, cause_of
+from orchestrator.first_use import FastPath
+from orchestrator.run.failures import Cause, Failures, cause_of, failed_first
+from orchestrator.run.fallbacks import Fallbacks
 from orchestrator.run.pools import Pools
 from orchestrator.run.watch import Ending, Watch
+from orchestrator.runfolder.folder import stored_fallbacks
 from orchestrator.stream import executor
 from orchestrator.telemetry.diagnosis import Setting
 from orchestrator.telemetry.live import Live
@@ -46,6 +49,7 @@ class Supervisor:
         self._assignment, self._request, self._console, self._urgency = assignment, request, console, urgency
         self._demand, self._appetite, self._scaled = Demand(), Appetite(), scaled
         self._failures = Failures(assignment.job.resources.max_failures)
+        self._fallbacks = Fallbacks(assignment.folder, assignment.fallbacks, console.say)
         self._first_shape = Shape(request.low, request.gpus_each, 1, 1, request.encoders)
         self._watch: Watch | None = None
         self.account, self._live, self._began = Account(), Live(assignment.folder, console.say), began
@@ -58,6 +62,7 @@ class Supervisor:
             self.status = self._run()
         except Exception as error:
             self._error = redact(str(error))
+            self._fallbacks.withdraw(self._watch.tally.steps if self._watch else 0)
             raise
         finally:
             self._demand.set(())
@@ -74,6 +79,7 @@ class Supervisor:
         setting = Setting(assignment.job, self.shape, caches_latents=bool(cache and "latents" in cache.writes))
         wall = time.monotonic() - self._began
         summary = summarise(replace(tally, status=self.status), self.account, setting, wall, usage)
+        summary["fallbacks"] = stored_fallbacks(self._fallbacks.kept)
         return summary | ({"error": self._error} if self._error else {})
 
     def _lately(self) -> dict[str, Any]:
@@ -87,12 +93,15 @@ class Supervisor:
     def _run(self) -> str:
         executor.house_shared_actors()
         while shape := self._awaited_shape():
+            self._assignment = replace(self._assignment, fallbacks=dict(self._fallbacks.kept))
             assignment, before = self._assignment, self._survey()
             resumed = f", carrying on from step {assignment.cursor.step}" if assignment.checkpoint else ""
             self._console.say(f"Starting {shape}{resumed}. Output: {assignment.folder}")
             steering = Steering(self._request, shape, self._appetite, assignment.job.data.outage_seconds)
             pools = Pools(steering, self._demand, self._survey, self._console.say)
-            self._watch = Watch(assignment, pools, self.account, self._console, lambda: self._live.update(self._lately))
+            self._watch = Watch(
+                assignment, pools, self.account, self._fallbacks, self._console, lambda: self._live.update(self._lately)
+            )
             ending = self._watch.run(self._urgency)
             if ending.kind == "finished":
                 return "finished"
@@ -104,12 +113,13 @@ class Supervisor:
             checkpoint = assignment.folder.checkpoints.newest(self._console.say)
             self._assignment = replace(assignment, checkpoint=checkpoint, restarts=assignment.restarts + 1)
             if ending.kind == "crash":
-                self._judge(ending, steering, before)
+                self._judge(ending, self._watch, before)
             self._await_release(steering)
         return "interrupted"
 
-    def _judge(self, ending: Ending, steering: Steering, before: Survey) -> None:
+    def _judge(self, ending: Ending, watch: Watch, before: Survey) -> None:
         assert ending.error is not None
+        steering = watch.steering
         traceback.print_exception(ending.error)  # to the log
         now, placed = self._survey(), len(steering.workers) == steering.shape.workers
         nodes = (
@@ -119,13 +129,26 @@ class Supervisor:
             self._console.say("A worker's node is gone.")
             return
         cause = cause_of(ending.error)
-        if not self._failures.allow(cause, self._assignment.cursor.step):
+        if path := watch.uses.open_on(failed_first(ending.error)):
+            self._fall_back(path, "a worker failed at the first use", cause, watch)
+        elif self._failures.allow(cause, self._assignment.cursor.step):
+            self._console.say(
+                f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}."
+            )
+        elif path := watch.uses.suspect(cause):
+            self._fall_back(path, "a CUDA error kept coming back", cause, watch)
+        else:
             raise RunError(
                 f"A worker failed: {cause.text} The details are in {self._assignment.folder.log}. The run has been "
                 f"restarted {self._failures.count - 1} of resources.max_failures={self._failures.limit} times since "
                 "its last checkpoint. Run the same command to carry on from there."
             )
-        self._console.say(f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}.")
+
+    def _fall_back(self, path: FastPath, what: str, cause: Cause, watch: Watch) -> None:
+        """This restart is outside the failure budget. It can come only once for each path."""
+        reason = f"{what} ({cause.text.rstrip('.')})"
+        self._fallbacks.add(path, reason, watch.tally.steps)
+        self._console.say(f"Restarting without {path.title}, because {reason}.")
 
     def _await_release(self, steering: Steering) -> None:
         """Ray frees the last group's resources within moments, and the next must not be fitted to less."""

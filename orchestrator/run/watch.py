@@ -10,6 +10,7 @@ import ray
 from orchestrator.cluster.capacity import described
 from orchestrator.cluster.mailbox import open_mailbox
 from orchestrator.errors import Stopped
+from orchestrator.run.fallbacks import Fallbacks, Uses
 from orchestrator.run.pools import Pools
 from orchestrator.telemetry.progress import Console, Progress, duration
 from orchestrator.telemetry.summary import Account, Tally
@@ -29,10 +30,16 @@ class Ending:
 
 class Watch:
     def __init__(
-        self, assignment: Assignment, pools: Pools, account: Account, console: Console, stepped: Callable[[], None]
+        self,
+        assignment: Assignment,
+        pools: Pools,
+        account: Account,
+        fallbacks: Fallbacks,
+        console: Console,
+        stepped: Callable[[], None],
     ) -> None:
         self._assignment, self._pools, self._account, self._console = assignment, pools, account, console
-        self.steering, self._stepped = pools.steering, stepped
+        self.steering, self._stepped, self._fallbacks, self.uses = pools.steering, stepped, fallbacks, Uses()
         counts = (assignment.checkpoint.counts if assignment.checkpoint else {}) | {"restarts": assignment.restarts}
         self.tally = Tally(steps=assignment.cursor.step, counts=counts)
         """Rank 0's latest."""
@@ -107,6 +114,10 @@ class Watch:
             self.tally = content
         elif kind == "fault" and (self._fault is None or isinstance(self._fault, Stopped)):
             self._fault = content
+        elif kind == "first_use":
+            self.uses.note(*content)
+        elif kind == "fallback":
+            self._fallbacks.add(content[0], content[1], self.tally.steps)
         elif kind == "controller":
             self._group.introduce(content)
         elif kind == "desk":

@@ -5,16 +5,17 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from orchestrator import text
 from orchestrator.errors import JobError
+from orchestrator.first_use import FAST_PATHS, FastPath
 from orchestrator.job import Job, files
 from orchestrator.runfolder.checkpoints import Checkpoints
 from orchestrator.runfolder.lease import Lease
@@ -23,6 +24,18 @@ from orchestrator.storage import Location
 FORMAT_VERSION = 1
 _ADDRESSES = ("path", "control", "controls", "output", "config", "vae", "merge", "init", "controlnet_init")
 MARKER = ".orchestrator-run"
+
+
+class Fallback(NamedTuple):
+    """Why a run goes without a fast path."""
+
+    reason: str
+    step: int
+    """The last one that was trained before the path failed."""
+
+
+def stored_fallbacks(fallbacks: Mapping[FastPath, Fallback]) -> dict[str, Any]:
+    return {f"train.{path.key}": one._asdict() for path, one in fallbacks.items()}
 
 
 def stored_settings(job: Job) -> dict[str, Any]:
@@ -57,6 +70,7 @@ class RunFolder:
         self.metrics = location / "metrics.jsonl"
         self.skipped = location / "skipped.jsonl"
         self.listing = location / "listing.json.gz"
+        self.fallbacks = location / "fallbacks.json"
         self.samples = location / "samples"
         self.model = location / "model"
         self.tensorboard = location / "tensorboard"
@@ -138,6 +152,22 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any] | None:
         return _read(self.location / "summary.json")
+
+    def write_fallbacks(self, fallbacks: Mapping[FastPath, Fallback]) -> None:
+        if fallbacks:
+            self.fallbacks.write(json.dumps(stored_fallbacks(fallbacks), indent=2).encode() + b"\n")
+        else:
+            self.fallbacks.remove()
+
+    def read_fallbacks(self) -> dict[FastPath, Fallback]:
+        try:
+            stored = json.loads(self.fallbacks.read())
+            found = {path: stored[key] for path in FAST_PATHS if (key := f"train.{path.key}") in stored}
+            return {path: Fallback(str(one["reason"]), int(one["step"])) for path, one in found.items()}
+        except FileNotFoundError:
+            return {}
+        except (ValueError, KeyError, TypeError) as error:
+            raise JobError(f"{self.fallbacks} is damaged ({error}). Delete it, to try every fast path again.") from None
 
     def write_live(self, summary: dict[str, Any]) -> None:
         self.live.write(json.dumps(summary, indent=2).encode() + b"\n")

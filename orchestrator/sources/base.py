@@ -14,6 +14,8 @@ from orchestrator.storage import Entry, Location, is_uri
 
 MAX_CAPTION_CHARACTERS = 65_536
 MAX_IMAGE_BYTES = 1 << 30
+SKIPS_ALWAYS_ALLOWED = 10
+"""Whatever data.max_skipped is."""
 FILTERED = "a filter of data.stages left it out"
 """A reason to skip a sample that is no fault, so such samples are only counted."""
 

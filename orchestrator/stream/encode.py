@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import JobError, RunError
+from orchestrator.first_use import FirstUse
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.family import Family
 from orchestrator.stream.cache.client import Cache
@@ -73,6 +74,7 @@ class Encoder:
         self.encoded: Counter[str] = Counter()
         self.has_encoded = False
         self.compiled = Compiled("the VAE", 5e-3 if self.precision == "fp32" else 5e-2, say)
+        self.first_use = FirstUse()
         self._pictures = ("image", "control") if family.control == "latents" else ("image",)
         self.fault: RunError | None = None
         self._modules: dict[str, nn.Module] = {}
@@ -179,7 +181,7 @@ class Encoder:
             def outcome() -> list[Tensor]:
                 return [self.family.encode_images(vae, pixels).float()]
 
-            self.compiled.prove(pixels.shape, [vae.encoder], outcome, ["compiled output"])
+            self.compiled.prove(pixels.shape, [vae.encoder], outcome, ["compiled output"], self.first_use)
         with self.compiled.used_for(pixels.shape):
             return self.family.encode_images(vae, pixels)
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from orchestrator.job import Job
+from orchestrator.first_use import FastPath
+from orchestrator.job import Job, Train
 from orchestrator.models.family import Family
 from orchestrator.runfolder import Checkpoint, RunFolder
+from orchestrator.runfolder.folder import Fallback
 from orchestrator.schedule import Cursor
 from orchestrator.stream.plan import Plan
 
@@ -24,6 +26,13 @@ class Assignment:
     checkpoint: Checkpoint | None
     restarts: int = 0
     launch: str = field(default_factory=lambda: uuid.uuid4().hex)
+    fallbacks: dict[FastPath, Fallback] = field(default_factory=dict)
+    """The fast paths that have failed in this run."""
+
+    @property
+    def train(self) -> Train:
+        """The job's section, without those paths. The job itself stays as the user gave it."""
+        return self.job.train.model_copy(update={path.key: path.off for path in self.fallbacks})
 
     @property
     def cursor(self) -> Cursor:

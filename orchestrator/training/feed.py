@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,17 +15,23 @@ from orchestrator.stream.ahead import Ahead
 from orchestrator.stream.encode import keep_to_one_core, missing, unpacked
 from orchestrator.stream.turns import Batch, Turn
 from orchestrator.training.encoders import stacked
+from orchestrator.training.transfer import Transfer, on_host
 
 _TURNS_AHEAD = 3
 
 
 class Feed(Iterator[Turn]):
     def __init__(
-        self, turns: Iterable[Turn], family: Family, seed: int, device: torch.device, noise_offset: float = 0
+        self,
+        turns: Iterable[Turn],
+        family: Family,
+        seed: int,
+        device: torch.device,
+        noise_offset: float = 0,
+        transfer: Transfer | None = None,
     ) -> None:
         self._noise_offset = noise_offset
-        self._family, self._seed, self._device = family, seed, device
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._family, self._seed, self._transfer = family, seed, transfer or Transfer(device)
         family.tokenize([""])  # loads here, since two threads must not import the lazy libraries at once
         family.count_truncated([""])
         torch.get_num_threads()  # settles this thread's number, before the helper sets its own
@@ -33,10 +40,7 @@ class Feed(Iterator[Turn]):
     def __next__(self) -> Turn:
         turn, copied = next(self._ready)
         if copied is not None:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(copied)
-            for tensor in turn.inputs.values():
-                tensor.record_stream(stream)  # or the allocator could hand its memory to the next copy too early
+            self._transfer.receive(turn.inputs, copied)
         return turn
 
     def close(self) -> None:
@@ -55,9 +59,7 @@ class Feed(Iterator[Turn]):
     def _prepared(self, turn: Turn) -> tuple[Turn, "torch.cuda.Event | None"]:
         if turn.batch is None:
             return turn, None
-        pinned = self._copies is not None and turn.step is not None  # the held-out samples wait on the host
-        inputs = {name: self._tensor(array, pinned) for name, array in turn.batch.arrays.items()}
-        inputs |= self._drawn(turn, turn.batch)
+        inputs: dict[str, Tensor | np.ndarray] = {**turn.batch.arrays, **self._drawn(turn, turn.batch)}
         for kind, entries in turn.batch.entries.items():
             if rows := {slot: unpacked(one.data) for slot, one in enumerate(entries) if one and one.data}:
                 inputs |= {f"{kind}.{name}": tensor for name, tensor in stacked(rows, len(entries)).items()}
@@ -66,19 +68,9 @@ class Feed(Iterator[Turn]):
         first_epoch = turn.step is not None and turn.position < turn.step.in_first_epoch
         truncated = self._family.count_truncated([one for one in turn.batch.captions if one and first_epoch])
         turn = replace(turn, batch=replace(turn.batch, arrays={}, truncated=truncated))  # frees the object store
-        if self._copies is None or not pinned:
-            return replace(turn, inputs=inputs), None
-        with torch.cuda.device(self._device), torch.cuda.stream(self._copies):
-            moved = {name: tensor.pin_memory().to(self._device, non_blocking=True) for name, tensor in inputs.items()}
-            return replace(turn, inputs=moved), self._copies.record_event()
-
-    def _tensor(self, array: np.ndarray, pinned: bool) -> Tensor:
-        if not pinned:
-            return torch.from_numpy(array.copy())
-        with torch.cuda.device(self._device):
-            tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
-        np.copyto(tensor.numpy(), array)
-        return tensor
+        # The held-out samples wait on the host.
+        tensors, copied = self._transfer.send(inputs) if turn.step else (on_host(inputs), None)
+        return replace(turn, inputs=tensors), copied
 
     def _drawn(self, turn: Turn, batch: Batch) -> dict[str, Tensor]:
         """The micro-batch's randomness. It is drawn on the CPU, because GPUs of different sizes draw differently."""
@@ -86,12 +78,11 @@ class Feed(Iterator[Turn]):
             seed_for(self._seed, turn.step.number if turn.step else 0, turn.position)
         )
         shape = (len(batch.ids), *self._family.latent_shape(batch.size[1], batch.size[0]))
-        drawn = {
-            "quantiles": torch.rand(shape[0], generator=generator),
-            "noise": torch.randn(shape, generator=generator),
-        }
+        # The type is named because the libraries change the whole process's default while they load a model.
+        uniform, normal = (partial(one, generator=generator, dtype=torch.float32) for one in (torch.rand, torch.randn))
+        drawn = {"quantiles": uniform(shape[0]), "noise": normal(shape)}
         if self._family.draws_latents:
-            drawn["latent_noise"] = torch.randn(shape, generator=generator)
+            drawn["latent_noise"] = normal(shape)
         if self._noise_offset:
-            drawn["noise"] += self._noise_offset * torch.randn((*shape[:2], 1, 1), generator=generator)
+            drawn["noise"] += self._noise_offset * normal((*shape[:2], 1, 1))
         return drawn

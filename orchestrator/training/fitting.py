@@ -14,6 +14,7 @@ from orchestrator.models import catalog, trainee
 from orchestrator.schedule import Cursor
 from orchestrator.stream.encode import Encoder
 from orchestrator.stream.local import local_stream
+from orchestrator.training import memory
 from orchestrator.training.assignment import Assignment
 from orchestrator.training.encoders import Encoders
 from orchestrator.training.feed import Feed
@@ -54,7 +55,9 @@ def largest_micro_batch(assignment: Assignment, gpu_share: float) -> int:
         stepper = Stepper(trainee.load(family, job.model, precision.dtype, 0), train, precision, Team(device), print)
         stepper.add_gradients(inputs)
         stepper.update(1, rate=0)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not memory.ran_out(error):
+            raise
         return 0
 
     def batch(size: int) -> dict[str, Tensor]:
@@ -65,7 +68,10 @@ def largest_micro_batch(assignment: Assignment, gpu_share: float) -> int:
         torch.cuda.empty_cache()
         try:
             stepper.add_gradients(batch(size))
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            # A convolution hides that its workspace did not fit. One sample has run, so the card is not the cause.
+            if not memory.ran_out(error) and "unable to find an engine" not in str(error):
+                raise
             return False
         return True
 

@@ -4,17 +4,21 @@ A graph reads fixed input tensors and adds to the gradient buffer, both allocate
 outputs. Nothing in the pool outlives a replay, so all graphs can share one pool and run in any order.
 """
 
+import gc
+import threading
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from orchestrator.models.compiling import first_line, mismatch
-from orchestrator.training import proof
+from orchestrator.models.compiling import mismatch
+from orchestrator.text import first_line
+from orchestrator.training import memory, proof
 
 Pass = Callable[[Mapping[str, Tensor]], None]
+CAPTURING = threading.Lock()
+"""Held during a capture, when the allocator cannot free its cached blocks for another thread."""
 
 
 def shapes_of(inputs: Mapping[str, Tensor]) -> Hashable:
@@ -29,14 +33,17 @@ class Recorder(Protocol):
         """Record `run` without executing it, and return its replay."""
 
     def reset(self) -> None:
-        """Free what the graphs held, and recover from a failed capture."""
+        """Free what the graphs held."""
+
+
+class BrokenCapture(Exception):
+    """It ends the worker, since torch may keep the pool, and leave the allocator and the generator in capture mode."""
 
 
 class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._capturing = False
 
     def rehearse(self, run: Callable[[], None]) -> None:
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -47,29 +54,28 @@ class CudaRecorder:
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def capture(self, run: Callable[[], object]) -> Callable[[], None]:
-        graph, self._capturing = torch.cuda.CUDAGraph(), True
-        # The outer context restores the stream, which torch's own does not when a capture fails.
-        # `thread_local` lets the feed's thread and NCCL's watchdog go on calling CUDA meanwhile.
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
-        ):
-            run()
-        self._capturing = False
+        graph = torch.cuda.CUDAGraph()
+        gc.disable()  # collecting an old graph or a compiled kernel calls CUDA in ways that would end the capture
+        try:
+            # `thread_local` lets the feed's thread and NCCL's watchdog go on calling CUDA meanwhile.
+            with CAPTURING, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                run()
+        except torch.OutOfMemoryError:  # the allocator refused, and the capture itself has ended in good order
+            raise
+        except RuntimeError as error:
+            raise BrokenCapture(first_line(error.__context__ or error)) from error
+        finally:
+            gc.enable()
         return graph.replay
 
     def reset(self) -> None:
-        if self._capturing:
-            # A failed capture leaves the allocator and the random generator in capture mode, and its stream spoilt.
-            with suppress(RuntimeError, AttributeError):
-                torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
-            self._stream, self._pool = torch.cuda.Stream(self._stream.device), torch.cuda.graph_pool_handle()
-            with suppress(RuntimeError):
-                scratch = torch.zeros(1, device=self._stream.device)
-                self.capture(lambda: scratch.add_(1))
+        torch.cuda.current_stream().synchronize()  # raises after a fault that the process cannot survive
         self._pool = torch.cuda.graph_pool_handle()
-        with suppress(RuntimeError):
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
+
+
+def recorder_for(device: torch.device) -> Recorder | None:
+    return CudaRecorder(device) if device.type == "cuda" else None
 
 
 class GraphedPass:
@@ -83,6 +89,8 @@ class GraphedPass:
         self._graphs: dict[Any, tuple[dict[str, Tensor], Callable[[], None]]] = {}
         self._proven: set[Any] = set()
         self.eager_reason: str | None = None
+        self.failure: str | None = None
+        """The `eager_reason`, where it would hold on a larger GPU too."""
         self.captures = 0
 
     @property
@@ -105,10 +113,13 @@ class GraphedPass:
     def is_new(self, inputs: Mapping[str, Tensor]) -> bool:
         return self.eager_reason is None and shapes_of(inputs) not in self._proven
 
+    def will_capture(self, inputs: Mapping[str, Tensor]) -> bool:
+        return self.eager_reason is None and shapes_of(inputs) not in self._graphs
+
     def __call__(self, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> bool:
         """Returns whether a graph ran."""
         shapes = shapes_of(inputs)
-        if shapes not in self._graphs and self.eager_reason is None:
+        if self.will_capture(inputs):
             with proof.borrowed(self._sums):
                 self._capture(shapes, inputs, reseed)
             self.captures += 1
@@ -127,13 +138,14 @@ class GraphedPass:
         while again:
             again, reason = False, None
             try:
-                reason = self._capture_and_compare(shapes, inputs, reseed)
-            except torch.OutOfMemoryError:
-                # The eager rehearsal cannot use the pool. With the other graphs gone, it may fit.
-                again = self.holds_memory
-                reason = None if again else "capturing ran out of memory"
+                reason = self.failure = self._capture_and_compare(shapes, inputs, reseed)
             except RuntimeError as error:
-                reason = f"capture failed ({first_line(error.__context__ or error)})"
+                if memory.ran_out(error):
+                    # The eager rehearsal cannot use the pool. With the other graphs gone, it may fit.
+                    again = self.holds_memory
+                    reason = None if again else "capturing ran out of memory"
+                else:
+                    reason = self.failure = f"capture failed ({first_line(error)})"
             if again or reason:
                 self.release(reason)
 

@@ -16,6 +16,7 @@ from orchestrator.job import Job
 from orchestrator.runfolder import Checkpoint, Journal, RunFolder
 from orchestrator.runfolder.journal import Line, read_lines
 from orchestrator.schedule import Skip, Step
+from orchestrator.sources.base import SKIPS_ALWAYS_ALLOWED
 from orchestrator.telemetry import usage
 from orchestrator.telemetry.clock import Lap
 from orchestrator.telemetry.gpu import Gpu
@@ -26,7 +27,6 @@ from orchestrator.training.loop import Trained
 from orchestrator.training.team import Team
 from orchestrator.training.trackers import Trackers
 
-_SKIPS_ALWAYS_ALLOWED = 10
 _SKIPS_SHOWN = 10
 _MAX_OVERFLOWS_IN_A_ROW = 30
 _STEP_PHASES = {
@@ -95,7 +95,7 @@ class Ledger:
         counts, limit = self.counts, self._job.data.max_skipped
         readable = counts["samples"] / max(1, counts["samples"] + counts["unreadable"]) if counts["unreadable"] else 1
         share = 1 - (1 - counts["unindexed"] / max(1, counts["indexed"])) * readable
-        if len(self.skipped) <= _SKIPS_ALWAYS_ALLOWED or share <= limit:
+        if len(self.skipped) <= SKIPS_ALWAYS_ALLOWED or share <= limit:
             return None
         sample, reason = next(reversed(self.skipped.items()))
         return JobError(

@@ -4,6 +4,7 @@ The process group is set up here and not by Ray's torch back end. That keeps tor
 controller's processes, starts the stream before the slow imports, and binds the rendezvous to the node's own address.
 """
 
+import faulthandler
 import os
 import socket
 import tempfile
@@ -32,6 +33,7 @@ from orchestrator.cluster.capacity import Seat
 from orchestrator.cluster.mailbox import Post, Postman, messenger
 from orchestrator.cluster.sizing import Shape
 from orchestrator.errors import JobError, RunError
+from orchestrator.first_use import NCCL, FirstUse
 from orchestrator.training.assignment import Assignment
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 
 _ABORT_SECONDS = 3
 _SIGHT_SECONDS = 10
+_NCCL_SECONDS = 300
 
 
 class _SharedGpus(Backend):
@@ -160,7 +163,11 @@ def _run_rank(assignment: Assignment, shape: Shape, mailbox: Any) -> None:
             if rank == 0:
                 line.send("desk", outlet.helpers.desk)
             turns = outlet.turns(lambda: line.stop_requested)
-            team = _join(context, shape, address, listener)
+            # NCCL refuses two ranks on one GPU.
+            nccl = shape.gpus_each == 1 and shape.workers > 1 and assignment.train.distributed_backend == "auto"
+            team = _join(context, shape, address, listener, "nccl" if nccl else "gloo")
+            if nccl:
+                _try_nccl(team, FirstUse(line.send, rank, team.synchronize))
 
             from orchestrator.training.worker import work
 
@@ -195,7 +202,7 @@ def _meet(assignment: Assignment, shape: Shape, rank: int, mailbox: Any) -> tupl
     return outlets[rank], address, listener
 
 
-def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket.socket | None) -> "Team":
+def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket.socket | None, backend: str) -> "Team":
     import torch
     import torch.distributed as dist
 
@@ -227,7 +234,6 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
         os.environ.update({name: str(value) for name, value in place.items()})
         descriptor = listener.detach() if listener else None
         store = dist.TCPStore(*address, size, rank == 0, TIMEOUT, master_listen_fd=descriptor)
-        backend = "nccl" if shape.gpus_each == 1 else "gloo"  # NCCL refuses two ranks on one GPU
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     elif listener:
         listener.close()
@@ -241,6 +247,19 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
         torch.set_num_threads(max(1, (cpus - cpus // 8) // neighbours))
     quiet_libraries()
     return team
+
+
+def _try_nccl(team: "Team", first_use: FirstUse) -> None:
+    """NCCL connects the GPUs at its first collective. On a bad link that hangs as often as it raises."""
+    import torch
+
+    team.totals([0])  # so that the time limit starts when every rank is here
+    with first_use.of(NCCL):
+        faulthandler.dump_traceback_later(_NCCL_SECONDS, exit=True, file=2)
+        team.add_up(ones := torch.ones(1 << 20, device=team.device))
+        if not ones.eq(team.size).all():
+            raise RuntimeError("NCCL gave a wrong sum.")
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _threads_are_chosen() -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -10,14 +10,15 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from orchestrator.first_use import GRAPHS, OVERLAP, FirstUse
 from orchestrator.job import Train
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.objectives import objective_of
 from orchestrator.models.trainee import Trainee, trainable
 from orchestrator.schedule import Step
-from orchestrator.training import proof
+from orchestrator.training import graphs, proof
 from orchestrator.training.exchange import Exchange
-from orchestrator.training.graphs import CudaRecorder, GraphedPass, shapes_of
+from orchestrator.training.graphs import GraphedPass, shapes_of
 from orchestrator.training.optimizers import Average, optimizer_of
 from orchestrator.training.precision import LossScale, Precision
 from orchestrator.training.team import Team
@@ -60,17 +61,21 @@ class Stepper:
         replays_dropout = train.gradient_checkpointing and self._drops
         if replays_dropout:
             self._eager_reason = "gradient checkpointing cannot be captured together with dropout"
+        if any(type(module).__name__ == "Linear8bitLt" for module in trainee.modules()):
+            self._eager_reason = "int8 layers move their bias whenever their input's type changes"
         for module in trainee.values() if train.gradient_checkpointing else ():
             if enable := getattr(module, "enable_gradient_checkpointing", None):  # the CLIPs are too small to matter
                 enable(
                     partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=replays_dropout)
                 )
-        tolerance = 5e-3 if precision.name == "fp32" else 5e-2  # attention's backward pass sums in no fixed order
+        # Attention's backward pass sums in no fixed order.
+        self.tolerance = tolerance = 5e-3 if precision.name == "fp32" else 5e-2
         self.compiled = Compiled("the model", tolerance, say)
         self.graphs: GraphedPass | None = None
         self._checked_captures = 0
-        if team.device.type == "cuda" and train.cuda_graphs:
-            self.graphs = GraphedPass(self.add_gradients, self.sums, CudaRecorder(team.device), tolerance, say)
+        self.first_use, self._first_overlap, self._has_overlapped = FirstUse(), ExitStack(), False
+        if train.cuda_graphs and (recorder := graphs.recorder_for(team.device)):
+            self.graphs = GraphedPass(self.add_gradients, self.sums, recorder, tolerance, say)
             if self._eager_reason:
                 self.graphs.release(self._eager_reason)
 
@@ -94,11 +99,11 @@ class Stepper:
         if self.graphs:  # they hold the weights' addresses, and the memory that the comparison needs
             self.graphs.forget()
         if not self.compiled.wanted and not self._drops:  # a dropout mask is drawn in the order of memory
-            self._lay_out_channels_last()
+            self.lay_out_channels_last()
         self.compiled.wanted.update(sizes)
 
     @torch.no_grad()
-    def _lay_out_channels_last(self) -> None:
+    def lay_out_channels_last(self) -> None:
         for parameter in self.trainee.parameters():
             # Only AdamW is known to cope. Its fused kernel needs a weight, its gradient and moments laid out alike.
             if parameter.ndim == 4 and (not parameter.requires_grad or self._train.optimizer == "adamw"):
@@ -156,23 +161,41 @@ class Stepper:
             generator.manual_seed(seed)
 
         if self._compiles(inputs):
-            if self.graphs:
+            if self.graphs and self.compiled.proven:
                 self.graphs.release()
+            elif self.graphs:  # backward passes move to this thread, where the libraries have not been rehearsed
+                self.graphs.forget()
             trained = [module for name, module in self.trainee.items() if not name.startswith("text_encoder")]
             outcome = partial(proof.outcome, self.sums, reseed, partial(self.add_gradients, inputs))
+            names = [f"compiled {one}" for one in proof.PARTS]
             with proof.borrowed(self.sums):
-                self.compiled.prove(shapes_of(inputs), trained, outcome, [f"compiled {one}" for one in proof.PARTS])
+                self.compiled.prove(shapes_of(inputs), trained, outcome, names, self.first_use)
         overlaps = last and self.exchanger.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
-            return self.graphs(inputs, reseed)
+            if not self.graphs.will_capture(inputs):
+                return self.graphs(inputs, reseed)
+            # If the capture fails, this includes the eager pass that shows whether the process has survived it.
+            with self.first_use.of(GRAPHS):
+                graphed = self.graphs(inputs, reseed)
+            if self.graphs.failure:
+                self.first_use.failed(GRAPHS, self.graphs.failure)
+            return graphed
         if self.graphs and self.graphs.captures != self._checked_captures:
             self._checked_captures = self.graphs.captures
             if not self._has_room_beside_graphs():  # a pass that fails half sent cannot be tried again
                 self.graphs.release("the overlapped pass needs their memory")
         reseed()
+        if overlaps:
+            self._begin_overlapping()
         with self.exchanger.overlapping() if overlaps else nullcontext():
             self.add_gradients(inputs)
         return False
+
+    def _begin_overlapping(self) -> None:
+        """The first use ends with the step's exchange, since the pieces that have left wait for the other ranks'."""
+        if not self._has_overlapped:
+            self._has_overlapped = True
+            self._first_overlap.enter_context(self.first_use.of(OVERLAP))
 
     def has_room_to_overlap(self) -> bool:
         """On all ranks."""
@@ -197,7 +220,10 @@ class Stepper:
         return work()
 
     def exchange(self) -> None:
+        if self.exchanger.overlaps:  # also on a rank that had no micro-batch in this step
+            self._begin_overlapping()
         self.exchanger.finish()
+        self._first_overlap.close()
 
     def _norm(self) -> Tensor:
         if self._team.device.type == "cuda":  # one kernel; a CPU would sum so many numbers too roughly

@@ -38,6 +38,11 @@ class Team:
             dist.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None,
         )
 
+    def synchronize(self) -> None:
+        """Wait for the calling thread's stream. Waiting for the whole device would end another thread's capture."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
     def add_up(self, tensor: torch.Tensor) -> None:
         """Sum over the ranks, in place: accelerate's `reduce` would copy gigabytes of gradients."""
         if self.size > 1:

@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -14,6 +13,7 @@ from PIL import Image
 
 from orchestrator.chance import seed_for
 from orchestrator.errors import JobError, Outage, RunError
+from orchestrator.first_use import GRAPHS, FirstUse
 from orchestrator.models import export, pictures, trainee
 from orchestrator.runfolder import Checkpoint
 from orchestrator.runfolder.folder import stored_settings
@@ -24,7 +24,7 @@ from orchestrator.stream.turns import Turn
 from orchestrator.telemetry.clock import Clock
 from orchestrator.telemetry.summary import Tally
 from orchestrator.text import count
-from orchestrator.training import agreement, state
+from orchestrator.training import agreement, memory, state
 from orchestrator.training.agreement import Share
 from orchestrator.training.assignment import Assignment, Line
 from orchestrator.training.encoders import Encoders
@@ -35,9 +35,9 @@ from orchestrator.training.loop import Trained, train_steps
 from orchestrator.training.precision import Precision
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
+from orchestrator.training.transfer import Transfer
 from orchestrator.training.validation import HeldOut, Validator
 
-_NO_MEMORY = re.compile("CUDA error: out of memory|Cuda failure.*out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
 _SECONDS_BETWEEN_TALLIES = 2
 _ACTIVITIES = {
     "startup": "waiting for the first window's index and images, or preparing a new bucket's step",
@@ -54,9 +54,10 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
     A fault that all ranks know of is sent as a `fault`. One that only this rank knows of is raised.
     """
     try:
-        train = assignment.job.train
-        with closing(Feed(turns, assignment.family, train.seed, team.device, train.noise_offset)) as feed:
-            worker = _Worker(assignment, cache, team, line)
+        train, first_use = assignment.train, FirstUse(line.send, team.rank, team.synchronize)
+        transfer = Transfer(team.device, train.pin_memory, first_use, partial(line.send, "say"))
+        with closing(Feed(turns, assignment.family, train.seed, team.device, train.noise_offset, transfer)) as feed:
+            worker = _Worker(assignment, cache, team, line, first_use)
             try:
                 worker.run(feed)
             except (JobError, RunError) as fault:
@@ -65,8 +66,7 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
                 # If any rank raised, Ray Train would kill rank 0 in the middle of its checkpoint.
                 line.send("fault", fault)
     except RuntimeError as error:
-        # CUDA's libraries allocate for themselves, and say so in their own words.
-        if not isinstance(error, torch.OutOfMemoryError) and not _NO_MEMORY.search(str(error)):
+        if not memory.ran_out(error):
             raise
         model = assignment.job.model
         remedies = ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
@@ -82,7 +82,9 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
 
 
 class _Worker:
-    def __init__(self, assignment: Assignment, cache: Cache | None, team: Team, line: Line) -> None:
+    def __init__(
+        self, assignment: Assignment, cache: Cache | None, team: Team, line: Line, first_use: FirstUse
+    ) -> None:
         self.assignment, self.team, self.line = assignment, team, line
         self.job, self.family, self.folder = job, family, folder = assignment.job, assignment.family, assignment.folder
         precision = Precision.choose(job.train.precision, team.device, family.survives_fp16)
@@ -90,13 +92,14 @@ class _Worker:
         self.sharded, kind = job.train.shard and team.size > 1, Stepper
         if self.sharded:
             from orchestrator.training.sharding import ShardedStepper as kind
-        self.stepper = kind(model, job.train, precision, team, lambda text: line.send("say", text))
+        self.stepper = kind(model, assignment.train, precision, team, lambda text: line.send("say", text))
         if assignment.checkpoint:
             state.restore(self.stepper, folder.checkpoints, assignment.checkpoint)
         self.encoder = Encoder(family, assignment.plan.precisions, team.device, cache, partial(line.send, "say"))
-        self.fast = FastPaths(job.train, team.device.type == "cuda", team.size, self.stepper.has_room_to_overlap)
+        self.stepper.first_use = self.encoder.first_use = first_use
+        self.fast = FastPaths(assignment.train, team.device.type == "cuda", team.size, self.stepper.has_room_to_overlap)
         self.stepper.exchanger.overlaps = self.fast.overlaps
-        if job.train.compile is True:
+        if assignment.train.compile is True:
             ladders = [Buckets(side, family.multiple, float(job.data.max_aspect)) for side in job.data.resolutions]
             buckets = {one for ladder in ladders for one in ladder.sizes}
             self._compile({"compute": buckets, "encode": buckets})
@@ -110,6 +113,7 @@ class _Worker:
         self.cursor = assignment.cursor
         self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
         self.reported_at = -math.inf
+        self.repaying: set[tuple[str, Bucket]] = set()
         self.unsettled: Trained | None = None
         self.shared_fault: JobError | RunError | None = None
         self.clock = Clock(team.device.type == "cuda", "startup")
@@ -142,12 +146,13 @@ class _Worker:
 
     def _report(self, tally: Tally) -> None:
         stepper, ledger, self.reported_at = self.stepper, self.ledger, time.monotonic()
-        if memory := ledger.gpu.memory():
-            self.line.send("memory", (self.team.rank, memory))
+        if held := ledger.gpu.memory():
+            self.line.send("memory", (self.team.rank, held))
         if self.team.rank == 0:
             tally.steps, tally.counts, tally.skipped = self.cursor.step, dict(ledger.counts), len(ledger.skipped)
             tally.samples_per_second, tally.precision = ledger.samples_per_second, stepper.precision.name
-            tally.eager_reason = stepper.graphs.eager_reason if stepper.graphs else None
+            fallback = self.assignment.fallbacks.get(GRAPHS)
+            tally.eager_reason = stepper.graphs.eager_reason if stepper.graphs else fallback and fallback.reason
             tally.gradient_bytes, tally.compiled = stepper.exchanger.bytes, len(stepper.compiled.proven)
             way = "sharded" if self.sharded else "overlapped" if stepper.exchanger.overlaps else "plain"
             tally.exchange = way if self.team.size > 1 else None
@@ -191,7 +196,15 @@ class _Worker:
             self._take_fast_paths(step)
 
     def _take_fast_paths(self, step: Step) -> None:
-        self._compile(self.fast.after(step))
+        buckets = self.fast.after(step)
+        if new := {(phase, one) for phase, own in buckets.items() for one in own} - self.repaying:
+            self.repaying |= new
+            self._settle()
+            self._checkpoint()  # so that a compiler which ends the process costs no step
+            with self.clock.during("checkpoint"):
+                self.saver.wait()
+                self.team.totals([0])  # the other ranks wait for it too
+        self._compile(buckets)
         self.stepper.exchanger.overlaps = self.fast.overlaps
 
     def _compile(self, buckets: Mapping[str, Collection[Bucket]]) -> None:

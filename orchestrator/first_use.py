@@ -1,0 +1,55 @@
+"""Announcing a fast path's first use, so that a worker which does not survive it is restarted without that path.
+
+Some CUDA errors fail every later call in their process, and a crash inside a library raises nothing. So the supervisor
+must know beforehand what a worker is about to try.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+
+class FastPath(NamedTuple):
+    key: str
+    """Its setting, in a job's `train` section."""
+    off: bool | str
+    title: str
+
+    @property
+    def override(self) -> str:
+        return f"train.{self.key}={str(self.off).lower()}"
+
+
+COMPILE = FastPath("compile", False, "compiling")
+OVERLAP = FastPath("overlap", False, "the overlapped exchange")
+GRAPHS = FastPath("cuda_graphs", False, "CUDA graphs")
+PINNED = FastPath("pin_memory", False, "pinned copies")
+NCCL = FastPath("distributed_backend", "gloo", "NCCL")
+FAST_PATHS = (COMPILE, OVERLAP, GRAPHS, PINNED, NCCL)
+"""By what a run loses without each, the least first."""
+
+
+class FirstUse:
+    """A rank's announcements. Without arguments they go nowhere."""
+
+    def __init__(
+        self,
+        send: Callable[[str, Any], None] = lambda kind, content: None,
+        rank: int = 0,
+        synchronize: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`synchronize` waits for the work that the calling thread has queued on the device."""
+        self._send, self._rank, self.synchronize = send, rank, synchronize
+
+    @contextmanager
+    def of(self, path: FastPath) -> Iterator[None]:
+        """After an exception the use stays open, which is how the supervisor learns whose it was."""
+        self.synchronize()  # CUDA reports a kernel's fault late, and an earlier one is not this path's
+        self._send("first_use", (self._rank, path, True))
+        yield
+        self.synchronize()
+        self._send("first_use", (self._rank, path, False))
+
+    def failed(self, path: FastPath, reason: str) -> None:
+        """This process goes on without the path, and later ones do not try it."""
+        self._send("fallback", (path, reason))
