@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,19 @@ Overrides = Annotated[
 ]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"orchestrator {metadata.version('orchestrator')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def train(
     job: Annotated[Path, typer.Argument(help="A YAML job file.")],
@@ -39,6 +53,21 @@ def train(
 
     if run.train(settings, fresh=fresh).summary["status"] != "finished":
         raise typer.Exit(1)
+
+
+@app.command()
+def doctor(
+    job: Annotated[
+        Path | None, typer.Argument(help="A YAML job file, to check its model, data and output too.")
+    ] = None,
+    overrides: Overrides = None,
+    seconds: Annotated[float, typer.Option(min=1, max=86400, help="The time limit of the checks.")] = 55,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
+) -> None:
+    """Check this machine, with a tiny real step down each fast path."""
+    from orchestrator.doctor.report import examine
+
+    raise typer.Exit(examine(job, overrides or (), seconds, as_json))
 
 
 @app.command()

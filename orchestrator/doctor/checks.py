@@ -1,0 +1,62 @@
+"""The list of checks, and what one of them answers.
+
+A check is a function of the job, or of None. It returns what it found, or raises `Skipped` or `Failed`.
+"""
+
+from typing import Literal, NamedTuple
+
+from orchestrator import first_use
+from orchestrator.text import printable
+
+
+class Skipped(Exception):
+    """The message says why."""
+
+
+class Failed(Exception):
+    """The message names the cause and the remedy."""
+
+
+class Result(NamedTuple):
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+
+    def __str__(self) -> str:
+        status = self.status.upper() if self.status == "failed" else self.status
+        return f"{status:<8} {self.name:<14} {printable(self.detail)}"
+
+
+class Check(NamedTuple):
+    name: str
+    function: str
+    """As module:name, so that only the check's own process imports torch."""
+    remedy: str
+    """For a failure that the check did not explain itself."""
+    may_be_slow: bool = False
+    """Whether running out of time says nothing about it. Otherwise that is taken for a hang."""
+
+
+_REINSTALL = "Install the package again, in a new environment."
+MACHINE = (
+    Check("versions", "orchestrator.doctor.machine:versions", _REINSTALL),
+    Check("driver", "orchestrator.doctor.machine:driver", "Install a build of torch that fits the GPU and its driver."),
+    Check("precision", "orchestrator.doctor.steps:precision", "Try train.precision=fp32, or reinstall the package."),
+    Check("shared_memory", "orchestrator.doctor.machine:shared_memory", "Check that /dev/shm is mounted."),
+    Check("disk", "orchestrator.doctor.machine:disk", "Check TMPDIR and HF_HOME."),
+    Check("open_files", "orchestrator.doctor.machine:open_files", "Check 'ulimit -Hn'."),
+    Check("cuda_graphs", "orchestrator.doctor.steps:cuda_graphs", f"Set {first_use.GRAPHS.override}."),
+    Check("compile", "orchestrator.doctor.steps:compiled", f"Set {first_use.COMPILE.override}.", may_be_slow=True),
+    Check("pinned_copy", "orchestrator.doctor.steps:pinned_copy", f"Set {first_use.PINNED.override}."),
+    Check("quantize", "orchestrator.doctor.steps:quantize", "Set model.quantize=none."),
+    Check(
+        "nccl",
+        "orchestrator.doctor.nccl:nccl",
+        f"Try NCCL_P2P_DISABLE=1 in the environment, or set {first_use.NCCL.override}.",
+    ),
+)
+JOB = (
+    Check("model", "orchestrator.doctor.job:model", "Check model.path.", may_be_slow=True),
+    Check("data", "orchestrator.doctor.job:data", "'orchestrator inspect' reads all of it.", may_be_slow=True),
+    Check("output", "orchestrator.doctor.job:output", "Choose another output.", may_be_slow=True),
+)

@@ -1,0 +1,77 @@
+"""The gradient exchange between all of this machine's GPUs."""
+
+import datetime
+import os
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from orchestrator.doctor.checks import Skipped
+from orchestrator.doctor.steps import require
+from orchestrator.first_use import NCCL
+from orchestrator.job import Job
+from orchestrator.text import size
+from orchestrator.training.exchange import Exchange
+from orchestrator.training.team import Team
+
+_PARAMETERS, _FLOATS_EACH = 4, 1 << 22
+
+
+def nccl(job: Job | None) -> str:
+    require(NCCL, job)
+    if (gpus := torch.cuda.device_count()) < 2:
+        raise Skipped("It needs two GPUs.")
+    return f"{gpus} GPUs sum their gradients correctly, at {size(exchange_speed('nccl', gpus))}/s."
+
+
+def exchange_speed(backend: str, ranks: int) -> float:
+    """Bytes of gradients a second."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            torch.multiprocessing.spawn(_rank, (ranks, backend, Path(scratch)), ranks)
+        except torch.multiprocessing.ProcessRaisedException:
+            raise RuntimeError(next(Path(scratch).glob("error-*")).read_text()) from None
+        return float(Path(scratch, "speed").read_text())
+
+
+def _rank(rank: int, ranks: int, backend: str, folder: Path) -> None:
+    try:
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")  # as in a run on one machine
+        device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group(backend, (folder / "store").as_uri(), datetime.timedelta(minutes=10), ranks, rank)
+        speed = _timed_steps(Team(device, rank, ranks, dist.new_group(backend="gloo")))
+        if rank == 0:
+            (folder / "speed").write_text(str(speed))
+        dist.destroy_process_group()
+    except Exception as error:
+        (folder / f"error-{rank}").write_text(str(error))
+        raise
+
+
+def _timed_steps(team: Team) -> float:
+    """An overlapped exchange, then plain ones, of which the last is timed."""
+    sums = torch.zeros(_PARAMETERS * _FLOATS_EACH + 1, device=team.device)
+    parameters = [torch.zeros(_FLOATS_EACH, device=team.device, requires_grad=True) for _ in range(_PARAMETERS)]
+    for parameter, gradient in zip(parameters, sums[:-1].split(_FLOATS_EACH), strict=True):
+        parameter.grad = gradient
+    exchange = Exchange(sums, parameters, [_FLOATS_EACH] * _PARAMETERS, team, compress=False)
+    for overlaps in (True, False, False):
+        exchange.overlaps = overlaps
+        sums.zero_()
+        with exchange.overlapping() if overlaps else nullcontext():
+            (torch.stack([one.sum() for one in parameters]).sum() * (team.rank + 1)).backward()
+        team.synchronize()
+        team.totals([0])
+        began = time.perf_counter()
+        exchange.finish()
+        team.synchronize()
+        seconds = time.perf_counter() - began
+        if not sums[:-1].eq(team.size * (team.size + 1) / 2).all():
+            raise RuntimeError(f"Rank {team.rank} got a wrong sum")
+    return sums.nbytes / seconds

@@ -1,0 +1,89 @@
+"""Checks run side by side, each in its own process, so that one which crashes, hangs or spoils CUDA hides no other."""
+
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from orchestrator.doctor.checks import Check, Failed, Result, Skipped
+from orchestrator.errors import JobError, RunError
+from orchestrator.job import Job
+from orchestrator.text import first_line, redact
+
+
+def results(checks: Sequence[Check], job: Job | None, seconds: float) -> Iterator[Result]:
+    """In the order of `checks`. All have ended after `seconds`."""
+    deadline = time.monotonic() + seconds
+    with tempfile.TemporaryDirectory(prefix="doctor-", ignore_cleanup_errors=True) as scratch, ExitStack() as stack:
+        started = []
+        for check in checks:
+            (folder := Path(scratch, check.name)).mkdir()
+            (folder / "request").write_bytes(pickle.dumps((check, job)))
+            with (folder / "log").open("wb") as log:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, folder],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,  # so that its compilers and ranks can be ended with it
+                )
+            stack.callback(_end, process)
+            started.append((check, folder, process))
+        for check, folder, process in started:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            result = _outcome(check, folder, process.poll(), seconds)
+            yield result._replace(detail=redact(result.detail))
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a group that has ended
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _outcome(check: Check, folder: Path, status: int | None, seconds: float) -> Result:
+    if (folder / "result").exists():
+        result: Result = pickle.loads((folder / "result").read_bytes())
+        return result
+    if status is None:
+        late = f"It had not ended after {seconds:g} s. On a slow machine, raise --seconds."
+        if check.may_be_slow:
+            return Result(check.name, "skipped", late)
+        return Result(check.name, "failed", f"{late} Otherwise it hangs. {check.remedy}")
+    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    last_words = (folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
+    return Result(
+        check.name, "failed", f"Its process died ({'; '.join([str(how), *last_words])[:300]}). {check.remedy}"
+    )
+
+
+def run(check: Check, job: Job | None) -> Result:
+    """In this process."""
+    try:
+        return Result(check.name, "passed", pkgutil.resolve_name(check.function)(job))
+    except Skipped as reason:
+        return Result(check.name, "skipped", str(reason))
+    except (Failed, JobError, RunError) as fault:
+        return Result(check.name, "failed", str(fault))
+    except Exception as error:
+        return Result(check.name, "failed", f"{type(error).__name__}: {first_line(error).rstrip('.')}. {check.remedy}")
+
+
+def _serve(folder: Path) -> None:
+    tempfile.tempdir = str(folder)  # the command removes it, also after a crash
+    (folder / "partial").write_bytes(pickle.dumps(run(*pickle.loads((folder / "request").read_bytes()))))
+    (folder / "partial").rename(folder / "result")
+    os._exit(0)  # an orderly exit takes seconds, and may hang after a CUDA error
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))
