@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A command to put before everything that starts Ray, such as one that gives it a network of its own.
 ISOLATE ?=
 
-.PHONY: setup demo test test-workflows test-faults lint bench docs
+.PHONY: setup demo test test-workflows test-faults gpu-check gpu-bench lint bench docs
 
 setup: $(VENV)/.installed
 
@@ -27,6 +27,16 @@ test-workflows: setup
 
 test-faults: setup
 	$(ISOLATE) $(BIN)/pytest -q tests/faults
+
+# These install nothing, so that they work without a network. Without .venv they take the Python that is there.
+GPU = $(ISOLATE) $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+GPU_OPTIONS = $(CASES) $(if $(TO),--to $(TO)) $(if $(LIMIT),--seconds $(LIMIT)) $(if $(WITHOUT),--without $(WITHOUT))
+
+gpu-check:
+	$(GPU) check $(GPU_OPTIONS)
+
+gpu-bench:
+	$(GPU) bench $(GPU_OPTIONS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -9,10 +9,11 @@ from pathlib import Path
 
 CASES = (
     *("targets", "training", "caching", "decoding", "input_bound", "start", "ceiling", "exchange", "curves"),
-    *("diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large"),
+    *("diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large", "leads"),
 )
 PARTS = (
     *(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl")),
+    *(f"large:{part}" for part in ("sdxl", "flux")),
     *(f"pools:{part}" for part in ("scaling", "auto", "tune", "warm")),
 )
 

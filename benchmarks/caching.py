@@ -47,7 +47,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     total = ended - began
     first = total - sum(line["seconds"] for line in lines[1:])
     off, _ = apart(_train, job.replace({"cache.enabled": False, "train.epochs": 1, "output": str(scratch / "off")}))
-    replayed = apart(replay.images_per_second, job, 100)["encoded"]
+    replayed = apart(replay.images_per_second, job, 100)
 
     cold, warm = _rate(lines, 1), _rate(lines, 2, 3)
     yield Figure(f"Cache off ({images:,} images)", _rate(off, 1), "images/s")

@@ -1,6 +1,7 @@
 """A Ray cluster of several nodes on this machine, each a program of its own that can be killed like a host."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -30,7 +31,7 @@ class Program:
     """A process and its descendants, with their output in a file."""
 
     def __init__(self, arguments: Sequence[object], log: Path, environment: Mapping[str, str], cwd: Path | None = None):
-        self._log = log
+        self._log, self._orphans = log, list[psutil.Process]()
         with log.open("w") as file:
             self.process = subprocess.Popen(
                 list(map(str, arguments)), env=environment, cwd=cwd, stdout=file, stderr=file, stdin=subprocess.DEVNULL
@@ -62,8 +63,13 @@ class Program:
                 found += [member] * (title in " ".join(member.cmdline()))
         return found
 
+    def interrupt(self) -> None:
+        """Ctrl-C. A later `kill` still finds the descendants that this leaves behind."""
+        self._orphans = self._family()
+        self.process.send_signal(signal.SIGINT)
+
     def kill(self) -> None:
-        for member in self._family():
+        for member in [*self._family(), *self._orphans]:
             with suppress(psutil.Error):
                 member.kill()
         self.process.wait()

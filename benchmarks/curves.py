@@ -12,19 +12,15 @@ import torch
 from PIL import Image
 
 from benchmarks import datasets_on_disk, models
-from benchmarks.harness import Figure, apart
+from benchmarks.harness import Figure, apart, summary_of
 from orchestrator import Job, Run
 
 STEPS = 200
 
 
 def _train(job: Job) -> str:
-    from orchestrator.training.team import Team
-    from tests.helpers import train_here
-
-    return train_here(
-        job, team=Team(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
-    ).path
+    summary_of(job)
+    return job.output
 
 
 def _losses(run: Run) -> np.ndarray:

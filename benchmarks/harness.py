@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from unittest import mock
 
 T = TypeVar("T")
+REHEARSAL = "BENCHMARK_REHEARSAL"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,25 @@ class Figure:
 
 def not_run(reason: str) -> None:
     print(f"| Not run: {reason} | | |")
+
+
+def rehearsing() -> bool:
+    """Whether a GPU's case runs on CPU only to show that its code works, and so as briefly as it can."""
+    return bool(os.environ.get(REHEARSAL))
+
+
+def device() -> Any:
+    import torch
+
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def summary_of(job: Any) -> dict[str, Any]:
+    """Of a run in this process, without Ray."""
+    from orchestrator.training.team import Team
+    from tests.helpers import train_here
+
+    return train_here(job, team=Team(device())).summary
 
 
 def one_thread_each() -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import datasets_on_disk, families
-from benchmarks.harness import Figure, apart, not_run
+from benchmarks.harness import Figure, apart, not_run, rehearsing, summary_of
 from orchestrator import Job
 
 CAP_BYTES = 23 * 10**9  # a 24 GB card keeps about one for CUDA itself
@@ -15,21 +15,21 @@ JOBS = Path(__file__).parent.parent / "jobs"
 
 def _train(job: Job) -> tuple[dict, float]:
     """In this process, where the cap holds and the peak can be read."""
-    from orchestrator.training.team import Team
-    from tests.helpers import train_here
-
-    torch.cuda.set_per_process_memory_fraction(min(1, CAP_BYTES / torch.cuda.mem_get_info()[1]))
-    return train_here(job, team=Team(torch.device("cuda", 0))).summary, torch.cuda.max_memory_reserved()
+    if torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(min(1.0, CAP_BYTES / torch.cuda.mem_get_info()[1]))
+    return summary_of(job), torch.cuda.max_memory_reserved()
 
 
-def run(scratch: Path) -> Iterator[Figure]:
-    if not torch.cuda.is_available():
+def run(scratch: Path, *parts: str) -> Iterator[Figure]:
+    if not torch.cuda.is_available() and not rehearsing():
         not_run("this case needs a GPU")
         return
-    data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(16))
-    for name in ("sdxl", "flux"):
-        places = [f"model.path={apart(families.full_size, name, scratch / name)}", f"data.path={data}"]
-        short = ["train.steps=24", "validation.prompts=[a fox]", "validation.inference_steps=4"]
+    build, size = (families.tiny, (64, 48)) if rehearsing() else (families.full_size, (2000, 1500))
+    data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(16, [size]))
+    for name in parts or ("sdxl", "flux"):
+        places = [f"model.path={apart(build, name, scratch / name)}", f"data.path={data}"]
+        short = ["train.steps=12", "validation.prompts=[a fox]", "validation.inference_steps=4"]
+        short += ["train.steps=2", "data.resolution=16"] * rehearsing()
         job = Job.load(JOBS / f"{name}-lora.yaml", [*places, *short, f"output={scratch / f'run-{name}'}"])
         summary, peak = apart(_train, job)
         yield Figure(f"{name} LoRA, decoding in the same process", summary["samples_per_second"], "images/s")

@@ -3,8 +3,7 @@
 import itertools
 import time
 
-import torch
-
+from benchmarks.harness import device
 from orchestrator import Job
 from orchestrator.models import trainee
 from orchestrator.run import prepare
@@ -21,26 +20,32 @@ from orchestrator.training.stepper import Stepper
 from orchestrator.training.team import Team
 
 
-def images_per_second(job: Job, steps: int) -> dict[str, float]:
-    """From pixels, with the encoders in the step, and from batches that are already encoded."""
-    assignment = prepare.prepare(job, prepare.output_of(job, fresh=True), print)
-    job, family, cuda = assignment.job, assignment.family, torch.cuda.is_available()
-    team = Team(torch.device("cuda", 0) if cuda else torch.device("cpu"))
-    precision = Precision.choose(job.train.precision, team.device)
-    encoder = Encoder(family, policy.precisions(job, cuda), team.device, None)
-    model = trainee.load(family, job.model, precision.dtype, 0)
-    stepper, encoders = Stepper(model, job.train, precision, team, print), Encoders(encoder, precision.dtype)
-    if job.train.compile is True:
-        stepper.compile_for({family.latent_shape(side, side)[1:] for side in job.data.resolutions})
-    stream = list(itertools.islice(local_stream(assignment.plan, Cursor()), 1, 1 + 4 * job.train.micro_batches))
-    turns = list(Feed(stream, family, 0, team.device))
-    encoded = {id(turn): encoders(turn) for turn in turns}
+class Replay:
+    def __init__(self, job: Job) -> None:
+        assignment = prepare.prepare(job, prepare.output_of(job, fresh=True), print)
+        job, family, self.team = assignment.job, assignment.family, Team(device())
+        self.train, self.cuda = job.train, self.team.device.type == "cuda"
+        precision = Precision.choose(job.train.precision, self.team.device)
+        encoder = Encoder(family, policy.precisions(job, self.cuda), self.team.device, None)
+        model = trainee.load(family, job.model, precision.dtype, 0)
+        self.stepper = Stepper(model, job.train, precision, self.team, print)
+        self.encoders = Encoders(encoder, precision.dtype)
+        if job.train.compile is True:
+            self.stepper.compile_for({family.latent_shape(side, side)[1:] for side in job.data.resolutions})
+        stream = list(itertools.islice(local_stream(assignment.plan, Cursor()), 1, 1 + 4 * job.train.micro_batches))
+        self.turns = list(Feed(stream, family, 0, self.team.device))
+        self.encoded = {id(turn): self.encoders(turn) for turn in self.turns}
 
-    rates = {}
-    for name, encode in {"pixels": encoders, "encoded": lambda turn: encoded[id(turn)]}.items():
-        loop = train_steps(itertools.cycle(turns), encode, stepper, lambda share: share, job.train, Clock(cuda))
+    def rate(self, steps: int, from_pixels: bool = False) -> float:
+        """Images a second. `from_pixels`, the encoders are in the step."""
+        encode = self.encoders if from_pixels else lambda turn: self.encoded[id(turn)]
+        turns = itertools.cycle(self.turns)
+        loop = train_steps(turns, encode, self.stepper, lambda share: share, self.train, Clock(self.cuda))
         for count in (4, steps):  # the first few warm up
             began, trained = time.perf_counter(), list(itertools.islice(loop, count))
             trained[-1].lap.seconds()  # waits for the device
-            rates[name] = sum(one.share.samples for one in trained) / (time.perf_counter() - began)
-    return rates
+        return sum(one.share.samples for one in trained) / (time.perf_counter() - began)
+
+
+def images_per_second(job: Job, steps: int, from_pixels: bool = False) -> float:
+    return Replay(job).rate(steps, from_pixels)

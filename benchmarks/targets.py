@@ -10,36 +10,38 @@ import torch
 
 import orchestrator
 from benchmarks import datasets_on_disk, families, models, replay, timed, usual
-from benchmarks.harness import Figure, apart
+from benchmarks.harness import Figure, apart, rehearsing, summary_of
 from orchestrator import Job
 from orchestrator.schedule.buckets import Buckets
 
-IMAGES = 96
+IMAGES = 16 if rehearsing() else 96
 # Of three megapixels each, one for each of the eleven buckets at 576 px. There are only nine at 512.
-SHAPES = [(3 * width, 3 * height) for width, height in Buckets(576, 64, 5).sizes]
+_SCALE = 0.25 if rehearsing() else 3
+SHAPES = [(int(_SCALE * width), int(_SCALE * height)) for width, height in Buckets(576, 64, 5).sizes]
 
 
-def _warm(job: Job, steps: int) -> tuple[float, dict[str, Any]]:
-    """The rate of a run whose cache an earlier one filled, after its first epoch has met every bucket."""
-    orchestrator.train(
-        job.replace({"train.epochs": 2, "train.compile": False, "output": f"{job.output}-cold"}), quiet=True
-    )
-    epoch = IMAGES // job.train.batch_size
+def _warm(job: Job, steps: int) -> tuple[list[dict], dict[str, Any]]:
+    """The last `steps` lines of a run whose cache an earlier one filled, after its first epoch has met every bucket."""
+    apart(summary_of, job.replace({"train.epochs": 2, "train.compile": False, "output": f"{job.output}-cold"}))
+    epoch = len(list(Path(job.data.path).glob("*.jpg"))) // job.train.batch_size
     run = orchestrator.train(job.replace({"train.steps": 2 * epoch + steps}), quiet=True)
-    assert run.summary["images_encoded"] == 0
-    return timed.rate(run.metrics[-steps:]), run.summary
+    assert run.summary["images_encoded"] == 0 and not run.summary["fallbacks"], run.summary
+    return run.metrics[-steps:], run.summary
 
 
 class _Bench:
     def __init__(self, scratch: Path) -> None:
         self.scratch, self.cuda, cpus = scratch, torch.cuda.is_available(), os.cpu_count() or 1
-        self.side, self.steps = (512, 1000) if self.cuda else (128, 120)
+        self.side, self.steps = (512, 500) if self.cuda else (128, 4 if rehearsing() else 120)
+        self.baseline_steps = 2 if rehearsing() else 40
         self.loaders = sorted({max(1, cpus * part // 4) for part in (1, 2, 3)}) if self.cuda else [0, 1, 2]
-        self.data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(IMAGES))
+        self.loaders = [1] if rehearsing() else self.loaders
+        photographs = datasets_on_disk.photographs(IMAGES, [(200, 150) if rehearsing() else (2000, 1500)])
+        self.data = datasets_on_disk.folder(scratch / "data", photographs)
 
     @functools.cached_property
     def model(self) -> Path:
-        return apart(models.stable_diffusion, self.scratch / "model", "sd15" if self.cuda else "small")
+        return models.stable_diffusion(self.scratch / "model", "sd15" if self.cuda else "small")
 
     def target(self, value: float) -> float | None:
         return value if self.cuda else None
@@ -54,16 +56,20 @@ class _Bench:
         )
 
     def figures(self, name: str, job: Job, steps: int, baseline: float, over: float) -> Iterator[Figure]:
-        rate, summary = _warm(job, steps)
-        replayed = apart(replay.images_per_second, job.replace({"output": self.scratch / "replay"}), 60)["encoded"]
-        title = f"{name}: {rate:.1f} images/s over the baseline's {baseline:.1f}"
-        yield Figure(title, rate / baseline, "x", self.target(over))
+        yield Figure(f"{name}: the baseline", baseline, "images/s")
+        lines, summary = _warm(job, steps)
+        rate = timed.rate(lines)
+        yield Figure(f"{name}: {rate:.1f} images/s, over the baseline", rate / baseline, "x", self.target(over))
+        yield Figure(f"{name}: waiting for data", timed.waiting(lines), "%", at_most=self.target(1))
+        yield Figure(f"{name}: replayed as graphs", 100 * summary["graphed_share"], "%", self.target(95))
+        utilisation = summary["ranks"][0]["gpu_utilisation"] or 0
+        yield Figure(f"{name}: GPU utilisation", 100 * utilisation, "%", self.target(95))
+        replayed = apart(replay.images_per_second, job.replace({"output": self.scratch / "replay"}), min(60, steps))
         yield Figure(f"{name}: over replaying batches", rate / replayed, "x", self.target(0.97))
-        if self.cuda:
-            yield Figure(f"{name}: GPU utilisation", 100 * (summary["ranks"][0]["gpu_utilisation"] or 0), "%", 95)
 
     def against_the_usual(self, method: str, batch: int, over: float) -> Iterator[Figure]:
-        rates = apart(usual.images_per_second, self.model, self.data, self.side, batch, 40, self.loaders, method)
+        recipe = (self.side, batch, self.baseline_steps, self.loaders, method)
+        rates = apart(usual.images_per_second, self.model, self.data, *recipe)
         job = self.job(f"{method}-{batch}", self.model, method, batch)
         yield from self.figures(f"{method}, batch {batch}", job, self.steps, max(rates.values()), over)
 
@@ -73,21 +79,20 @@ class _Bench:
         both = {"train.compile": False, "data.resolution": self.side * 9 // 8}
         job = self.job("one", self.model, "full", 8).replace(both)
         many = {"data.path": shaped, "data.max_aspect": 5, "output": self.scratch / "many"}
-        (single, alone), (rate, summary) = (_warm(one, self.steps // 2) for one in (job, job.replace(many)))
+        (single, alone), (lines, summary) = (_warm(one, self.steps // 2) for one in (job, job.replace(many)))
+        ratio = timed.rate(lines) / timed.rate(single)
         yield Figure("Buckets", len(summary["buckets"]), "", at_least=10)
-        yield Figure("full, batch 8, in those buckets: over one bucket", rate / single, "x", self.target(0.9))
+        yield Figure("full, batch 8, in those buckets: over one bucket", ratio, "x", self.target(0.9))
+        peak, least = (one["ranks"][0]["gpu_memory_peak"] for one in (summary, alone))
         if self.cuda:
-            peak, least = (one["ranks"][0]["gpu_memory_peak"] for one in (summary, alone))
             yield Figure("Its peak memory over one bucket's", peak / least, "x", at_most=1.2)
 
     def sdxl(self) -> Iterator[Figure]:
         build, side = (families.full_size, 1024) if self.cuda else (families.tiny, 32)
         model = apart(build, "sdxl", self.scratch / "sdxl")
-        ends = apart(usual.encode_first, model, self.data, side, 4, 3, self.loaders[-1])[4:]
-        job = self.job("sdxl-lora", model, "lora", 4).replace({"data.resolution": side})
-        yield from self.figures(
-            "SDXL lora, batch 4", job, self.steps // 4, 4 * (len(ends) - 1) / (ends[-1] - ends[0]), 1.3
-        )
+        ends = apart(usual.encode_first, model, self.data, side, 1, 1, self.loaders[-1])[8:]
+        job = self.job("sdxl-lora", model, "lora", 1).replace({"data.resolution": side})
+        yield from self.figures("SDXL lora, batch 1", job, self.steps // 4, (len(ends) - 1) / (ends[-1] - ends[0]), 2)
 
 
 PARTS: dict[str, Callable[[_Bench], Iterator[Figure]]] = {

@@ -38,14 +38,14 @@ def run(scratch: Path) -> Iterator[Figure]:
         by_loaders = apart(usual.images_per_second, model, data, side, batch, 40 if cuda else 24, loaders)
         best = max(by_loaders, key=by_loaders.__getitem__)
         product = orchestrator.train(job, quiet=True)
-        replayed = apart(replay.images_per_second, job, 40)
+        replayed = apart(replay.images_per_second, job, 40, True)
 
         rate, lines, case = product.summary["samples_per_second"], product.metrics[3:], f"Batch {batch}"
         yield Figure(
             f"{case}, (a) usual practice, {best} loader workers (best of {loaders})", by_loaders[best], "images/s"
         )
         yield Figure(f"{case}, (b) orchestrator", rate, "images/s")
-        yield Figure(f"{case}, (c) replaying pixels on the device", replayed["pixels"], "images/s")
+        yield Figure(f"{case}, (c) replaying pixels on the device", replayed, "images/s")
         yield Figure(f"{case}, (b) over (a)", rate / by_loaders[best], "x", at_least=over_usual)
         waited = sum(line["data_wait_seconds"] for line in lines) / sum(line["seconds"] for line in lines)
         yield Figure(f"{case}, (b) time waiting for data", 100 * waited, "%", at_most=2 if cuda else None)

@@ -166,10 +166,10 @@ def assert_within_rounding(run, reference):
     assert column(run, "validation_loss") == pytest.approx(column(reference, "validation_loss"), rel=1e-3)
 
 
-def command(*arguments, python=sys.executable, **options):
+def command(*arguments, python=sys.executable, timeout=300, **options):
     """The command in a process of its own."""
     return subprocess.run(
-        [python, "-m", "orchestrator", *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+        [python, "-m", "orchestrator", *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
     )
 
 

@@ -3,24 +3,13 @@
 Files in the folder SABOTAGE switch the faults on, and `steps` there gets a line for each step of rank 0.
 """
 
-import importlib.util
 import os
-import sys
 import time
 from pathlib import Path
 
+from tests.patching import before, on_import
+
 FOLDER = Path(os.environ["SABOTAGE"])
-
-
-def before(owner, name, action):
-    original = getattr(owner, name)
-
-    def wrapped(*arguments):
-        action(*arguments)
-        return original(*arguments)
-
-    wrapped.__module__, wrapped.__qualname__ = original.__module__, original.__qualname__
-    setattr(owner, name, wrapped)
 
 
 def stepper(module):
@@ -55,21 +44,10 @@ def images(module):
     before(module, "upright_size", lambda data: b"CRASH THE INDEX" in data and os.abort())
 
 
-PATCHES = {
-    "orchestrator.training.stepper": stepper,
-    "orchestrator.storage.location": storage,
-    "orchestrator.sources.images": images,
-}
-
-
-class Finder:
-    def find_spec(self, name, path, target=None):
-        if patch := PATCHES.pop(name, None):
-            spec = importlib.util.find_spec(name)
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), patch(module))
-            return spec
-        return None
-
-
-sys.meta_path.insert(0, Finder())
+on_import(
+    {
+        "orchestrator.training.stepper": stepper,
+        "orchestrator.storage.location": storage,
+        "orchestrator.sources.images": images,
+    }
+)

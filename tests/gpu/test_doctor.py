@@ -1,0 +1,14 @@
+import json
+
+from tests.gpu.conftest import CUDA
+from tests.helpers import command
+
+
+def test_the_doctor_finds_the_fast_paths_working():
+    result = command("doctor", "--json", "--seconds", 280)  # the other checks share the CPUs
+    print(result.stdout)
+    statuses = {check["name"]: check["status"] for check in json.loads(result.stdout)["checks"]}
+    assert statuses["precision"] == "passed" and "failed" not in (statuses["quantize"], statuses["nccl"])
+    fast = {statuses[name] for name in ("driver", "cuda_graphs", "compile", "pinned_copy")}
+    assert fast == {"passed" if CUDA else "skipped"}
+    assert result.returncode == ("failed" in statuses.values())

@@ -1,0 +1,43 @@
+"""One worker of two fails at the first use of one fast path after another, and the run still ends as a plain one."""
+
+import json
+import os
+
+import pytest
+
+from orchestrator import Run
+from tests.gpu.conftest import gpus
+from tests.helpers import column, command, job_for, train_here, write
+
+
+def test_a_crashed_compiler_a_spoilt_capture_and_a_failed_overlap_each_cost_one_restart(sd, photos, tmp_path, team):
+    job = job_for(sd, photos, tmp_path / "run", "data.max_aspect=1", "train.batch_size=8", "train.precision=fp32")
+    file = write(tmp_path / "job.yaml", job.model_dump_json())
+    fast = ("train.compile=true", "train.overlap=true", "resources.workers=2", f"resources.gpus_per_worker={gpus(0.5)}")
+    arguments = ("train", file, *fast, "resources.max_failures=0")
+    broken = os.environ | {"BREAK_FAST_PATHS": "1"}
+
+    first = command(*arguments, "train.steps=3", env=broken)
+    assert first.returncode == 0, first.stdout + first.stderr
+    assert [line for line in first.stdout.splitlines() if line.startswith("Restarting")] == [
+        f"Restarting without {path}, because a worker failed at the first use ({cause})."
+        for path, cause in (
+            ("compiling", "its process died"),
+            ("CUDA graphs", "CUDA error: device-side assert triggered"),
+            ("the overlapped exchange", "The hook failed"),
+        )
+    ]
+    kept = json.loads((tmp_path / "run/fallbacks.json").read_text())
+    assert list(kept) == ["train.compile", "train.cuda_graphs", "train.overlap"]
+    assert Run(job.output).summary["restarts"] == 3
+
+    second, run = command(*arguments, env=broken), Run(job.output)
+    assert second.returncode == 0 and "Restarting" not in second.stdout, second.stdout + second.stderr
+    assert "This run goes without CUDA graphs (train.cuda_graphs=false)" in second.stdout
+    assert "Changed since" not in second.stdout and run.job.train.compile is True
+    assert (run.summary["fallbacks"], run.summary["graphed_share"], run.summary["exchange"]) == (kept, 0, "plain")
+    assert "device-side assert" in run.summary["eager_reason"]
+
+    plain = train_here(job.replace({"train.cuda_graphs": False, "output": str(tmp_path / "plain")}), team=team)
+    assert column(run, "samples") == column(plain, "samples")
+    assert column(run, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.01)
