@@ -8,7 +8,18 @@ from importlib import import_module
 from pathlib import Path
 
 CASES = (
-    *("targets", "training", "caching", "decoding", "input_bound", "start", "ceiling", "exchange", "curves"),
+    *(
+        "targets",
+        "training",
+        "caching",
+        "decoding",
+        "input_bound",
+        "full_cpus",
+        "start",
+        "ceiling",
+        "exchange",
+        "curves",
+    ),
     *("diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large", "leads"),
 )
 PARTS = (

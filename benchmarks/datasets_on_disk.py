@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def photographs(count: int, sizes: Sequence[tuple[int, int]] = ((2000, 1500),)) 
         )
         items.append((file.getvalue(), f"picture number {number}"))
     return items
+
+
+def real_photographs() -> list[Path]:
+    """The camera JPEGs in the folder that ORCHESTRATOR_TEST_IMAGES names, if it is set."""
+    folder = os.environ.get("ORCHESTRATOR_TEST_IMAGES")
+    return sorted(Path(folder, "photos").rglob("*.jpg")) if folder else []
 
 
 def folder(path: Path, items: Items, per_shard: int = 0) -> Path:

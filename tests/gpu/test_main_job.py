@@ -1,6 +1,5 @@
 """jobs/sd15-lora.yaml through the command, from a cold cache to an export. The rehearsal's model is small."""
 
-import os
 from pathlib import Path
 
 import diffusers
@@ -17,7 +16,7 @@ SIZES = [(2000, 1500), (1500, 2000), (2100, 1400)]
 
 
 def photographs():
-    real = sorted(Path(os.environ.get("ORCHESTRATOR_TEST_IMAGES", "/nonexistent"), "photos").rglob("*.jpg"))
+    real = datasets_on_disk.real_photographs()
     drawn = datasets_on_disk.photographs(48 if CUDA else 12, SIZES)
     return [(file.read_bytes(), f"photograph {number}") for number, file in enumerate(real)] + drawn, len(real)
 
