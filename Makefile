@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 # A command to put before everything that starts Ray, such as one that gives it a network of its own.
 ISOLATE ?=
+# Two processes, each with one thread. A file's tests stay together, since they share clusters and runs.
+SIDE_BY_SIDE ?= --numprocesses 2 --dist loadfile
 
 .PHONY: setup demo test test-workflows test-faults gpu-check gpu-bench lint bench docs
 
@@ -13,6 +15,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q orchestrator
 	touch $@
 
 demo: setup
@@ -20,7 +23,7 @@ demo: setup
 	$(ISOLATE) $(BIN)/orchestrator train jobs/demo.yaml
 
 test: setup
-	$(ISOLATE) $(BIN)/pytest -q
+	$(ISOLATE) $(BIN)/pytest -q $(SIDE_BY_SIDE)
 
 test-workflows: setup
 	$(ISOLATE) $(BIN)/pytest -q tests/workflows

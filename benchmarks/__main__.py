@@ -8,19 +8,8 @@ from importlib import import_module
 from pathlib import Path
 
 CASES = (
-    *(
-        "targets",
-        "training",
-        "caching",
-        "decoding",
-        "input_bound",
-        "full_cpus",
-        "start",
-        "ceiling",
-        "exchange",
-        "curves",
-    ),
-    *("diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large", "leads"),
+    *("targets", "training", "caching", "decoding", "input_bound", "full_cpus", "start", "ceiling", "exchange"),
+    *("curves", "diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large", "leads"),
 )
 PARTS = (
     *(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl")),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from diffusers import DDPMPipeline
 from PIL import Image
@@ -17,7 +18,8 @@ import orchestrator
 from benchmarks import datasets_on_disk, models, timed, usual
 from benchmarks.harness import Figure, apart
 
-SIDE, BATCH, STEPS, SECONDS, CROPS = 32, 16, 40, 30, 240
+SIDES = (16, 32)  # at 16 px the model takes a fraction of the plain loader's time, and at 32 px about as long
+BATCH, STEPS, CROPS, SETTLING_SECONDS, SECONDS = 16, 60, 240, 10, 20
 
 
 def crops() -> datasets_on_disk.Items:
@@ -41,8 +43,8 @@ class _Pictures(usual.Photos):
 
 def _usual(model: Path, data: Path, loaders: int, threads: int) -> float:
     torch.set_num_threads(threads)
-    pipeline, photos, warming, ends = DDPMPipeline.from_pretrained(model), _Pictures(data, SIDE, None), 6, []
-    unet = pipeline.unet.train()
+    pipeline, warming, ends = DDPMPipeline.from_pretrained(model), 6, []
+    unet, photos = pipeline.unet.train(), _Pictures(data, pipeline.unet.config.sample_size, None)
     optimizer = torch.optim.AdamW(unet.parameters(), 1e-4)
     sampler = RandomSampler(photos, num_samples=(warming + STEPS + 2 * loaders) * BATCH)
     for clean, _ in zip(
@@ -65,20 +67,19 @@ def _best(model: Path, data: Path) -> tuple[float, int, int]:
 
 def run(scratch: Path) -> Iterator[Figure]:
     data = datasets_on_disk.folder(scratch / "data", crops())
-    for width in (16, 48):
-        model = models.ddpm(scratch / f"model-{width}", sample_size=SIDE, block_out_channels=(width, width))
+    for side in SIDES:
+        model = models.ddpm(scratch / f"model-{side}", sample_size=side)
         theirs, loaders, threads = apart(_best, model, data)
-        name = f"{width} channels"
-        yield Figure(
-            f"{name}, plain loader, at its best of {loaders} workers and {threads} threads", theirs, "images/s"
-        )
+        yield Figure(f"{side} px, plain loader, at its best of {loaders} workers and {threads} threads", theirs, "/s")
         job = orchestrator.Job(
             model={"path": model},
             data={"path": data},
             train={"batch_size": BATCH, "micro_batch_size": BATCH},
             output=scratch / "run",
         )
-        rate = timed.rate(timed.last(timed.train_for(job, SECONDS), SECONDS - 10))
-        yield Figure(
-            f"{name}, orchestrator at its defaults ({rate:.1f}/s), over that", rate / theirs, "x", at_least=1.25
-        )
+        with timed.running(job) as started:
+            time.sleep(SETTLING_SECONDS)
+            busy = psutil.cpu_percent(SECONDS)
+        rate = timed.rate(timed.last(started.wait(), SECONDS))
+        title = f"{side} px, orchestrator at its defaults ({rate:.1f}/s, CPUs {busy:.0f}% busy), over that"
+        yield Figure(title, rate / theirs, "x", at_least=1.25)

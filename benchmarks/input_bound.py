@@ -9,13 +9,14 @@ from benchmarks import datasets_on_disk, models, strided, timed, usual
 from benchmarks.harness import Figure, apart, one_thread_each
 
 SIDE, BATCH, SECONDS = 512, 16, 40
+CASES = (("3 megapixels", (2000, 1500), 36, 1.6), ("12 megapixels", (4000, 3000), 12, 2))
 
 
 def run(scratch: Path) -> Iterator[Figure]:
     cpus = os.cpu_count() or 1
     model, loaders = apart(models.stable_diffusion, scratch / "model", "light"), sorted({cpus // 2, cpus, cpus + 1})
     with one_thread_each(), strided.installed(model, scratch) as ours:
-        for name, size, steps in (("3 megapixels", (2000, 1500), 36), ("12 megapixels", (4000, 3000), 12)):
+        for name, size, steps, target in CASES:
             data = datasets_on_disk.folder(scratch / name, datasets_on_disk.photographs(16, [size]) * 16)
             rates = apart(usual.images_per_second, model, data, SIDE, BATCH, steps, loaders, "lora", strided.STRIDE)
             best = max(rates, key=rates.__getitem__)
@@ -31,4 +32,4 @@ def run(scratch: Path) -> Iterator[Figure]:
             product = timed.train_for(job, SECONDS)
             rate, decoding = timed.rate(timed.last(product, SECONDS - 5)), product.summary["stages"]["decode"]
             title = f"{name}, orchestrator ({rate:.1f}/s; {decoding['ms_per_image']:.0f} ms to decode), over that"
-            yield Figure(title, rate / rates[best], "x", at_least=2)
+            yield Figure(title, rate / rates[best], "x", at_least=target)

@@ -1,5 +1,6 @@
 """From the command to the end of the first step: a small Stable Diffusion, the median of three pairs of starts."""
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -25,6 +26,7 @@ def run(scratch: Path) -> Iterator[Figure]:
         cache={"enabled": False},
     )
     (file := scratch / "job.yaml").write_text(job.model_dump_json())
+    compileall.compile_dir(orchestrator.__path__[0], quiet=1)  # as pip does, and has done for the libraries
     theirs, later = [], []
     for output in (scratch / f"run-{number}" for number in range(3)):
         began = time.time()
@@ -33,4 +35,4 @@ def run(scratch: Path) -> Iterator[Figure]:
         subprocess.run(command, capture_output=True, check=True)
         later.append(orchestrator.Run(output).metrics[0]["time"] - began - theirs[-1])
     yield Figure("Usual practice", statistics.median(theirs), "s")
-    yield Figure("orchestrator, later by", statistics.median(later), "s", at_most=15)
+    yield Figure("orchestrator, later by", statistics.median(later), "s", at_most=10)

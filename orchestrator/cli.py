@@ -1,8 +1,8 @@
 """The `orchestrator` command. Exit status 0 is success, 2 a fault in the job or its data, and 1 the rest."""
 
+import gc
 import json
 import sys
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +27,9 @@ Overrides = Annotated[
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"orchestrator {metadata.version('orchestrator')}")
+        from orchestrator.doctor.machine import installed
+
+        print(f"orchestrator {installed('orchestrator') or '(not installed, run from its folder)'}")
         raise typer.Exit
 
 
@@ -45,6 +47,8 @@ def train(
     fresh: Annotated[bool, typer.Option("--fresh", help="Start anew in a numbered sibling of the output.")] = False,
 ) -> None:
     """Run a job, or carry it on from its last checkpoint."""
+    gc.set_threshold(50_000)  # at Python's 700, collecting takes a fifth of the imports before the first step
+
     from orchestrator.job import Job
 
     settings = Job.load(job, overrides or ())

@@ -40,14 +40,17 @@ class FirstUse:
     ) -> None:
         """`synchronize` waits for the work that the calling thread has queued on the device."""
         self._send, self._rank, self.synchronize = send, rank, synchronize
+        self.open: set[FastPath] = set()
 
     @contextmanager
     def of(self, path: FastPath) -> Iterator[None]:
         """After an exception the use stays open, which is how the supervisor learns whose it was."""
         self.synchronize()  # CUDA reports a kernel's fault late, and an earlier one is not this path's
         self._send("first_use", (self._rank, path, True))
+        self.open.add(path)
         yield
         self.synchronize()
+        self.open.discard(path)
         self._send("first_use", (self._rank, path, False))
 
     def failed(self, path: FastPath, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Compiled blocks in channels-last layout. Inductor itself runs in tests/gpu, test_doctor.py and a benchmark."""
+"""Compiled blocks in channels-last layout. Inductor itself runs in tests/gpu and a benchmark."""
 
 from collections import Counter
 from types import SimpleNamespace

@@ -12,7 +12,7 @@ from orchestrator import JobError, Run
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train
 from orchestrator.models import compiling
-from orchestrator.run.failures import Cause, failed_first
+from orchestrator.run.failures import DIED, Cause, Failures, failed_first
 from orchestrator.run.fallbacks import Fallbacks, Uses, remarks
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import Fallback
@@ -60,7 +60,7 @@ def test_each_path_has_a_setting_that_turns_it_off(path):
         (StandIn(dies), None, GRAPHS),
         (StandIn(lambda run: dies), None, GRAPHS),
         (StandIn(), dies, COMPILE),
-        (StandIn(dies), lambda forward: forward, GRAPHS),
+        (StandIn(dies), lambda forward: forward, COMPILE),
     ],
     ids=["capturing", "replaying", "compiling", "capturing compiled blocks"],
 )
@@ -100,6 +100,27 @@ def test_a_survived_capture_is_kept_unless_memory_was_short(ddpm, photos, tmp_pa
     assert uses_of(listener).open_on([0]) is None
 
 
+def test_compiled_blocks_that_cannot_be_captured_cost_compiling_and_not_graphs(ddpm, photos, tmp_path, monkeypatch):
+    recorder = StandIn(lambda run: refuses(run) if recorder.captures == 1 else run)
+    monkeypatch.setattr(graphs, "recorder_for", lambda device: recorder)
+    monkeypatch.setattr(compiling, "_compiled", lambda forward: forward)
+    job = job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET, "train.compile=true")
+    run = train_here(job, listener := Listener())
+    assert [path for path, _ in listener.of("fallback")] == [COMPILE]
+    assert (run.summary["compiled_shapes"], run.summary["eager_reason"]) == (0, None)
+    assert run.summary["graphed_share"] > 0.6
+    plain = {"train.compile": False, "train.cuda_graphs": False, "output": str(tmp_path / "plain")}
+    assert_within_rounding(run, train_here(job.replace(plain)))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_lack_of_memory_is_the_jobs_fault_unless_it_was_compiling(ddpm, photos, tmp_path, monkeypatch, compiles):
+    monkeypatch.setattr(Stepper, "loss_sum", lambda *_: runs_out(None))
+    with pytest.raises(torch.OutOfMemoryError if compiles else JobError):
+        train_here(job_for(ddpm, photos, tmp_path / "run", f"train.compile={compiles}"), listener := Listener())
+    assert uses_of(listener).open_on([0]) == (COMPILE if compiles else None)
+
+
 def test_a_survived_compiler_is_kept(ddpm, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "_compiled", no_compiler)
     train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET, "train.compile=true"), listener := Listener())
@@ -117,8 +138,8 @@ def test_compiling_in_the_middle_of_a_run_follows_a_checkpoint(ddpm, photos, tmp
     )
     saved = []
     with pytest.raises(Died):
-        train_here(job)
-    assert saved == [3]
+        train_here(job, listener := Listener())
+    assert saved == listener.of("compiling") == [3]
     assert_within_rounding(train_here(job), reference)
 
 
@@ -175,7 +196,17 @@ def test_a_cuda_error_that_keeps_coming_back_costs_the_cheapest_path_in_use():
     for path in (PINNED, GRAPHS, COMPILE):
         uses.note(0, path, True)
         assert uses.suspect(ILLEGAL) == path
-    assert uses.suspect(Cause("its process died.", True)) is uses.suspect(Cause("division by zero.", False)) is None
+    assert uses.suspect(DIED) is uses.suspect(Cause("division by zero.", False), on_gpu=True) is None
+    assert uses.suspect(DIED, on_gpu=True) == COMPILE
+
+
+@pytest.mark.parametrize(("cause", "restarts"), [(ILLEGAL, 1), (DIED, 3)])
+def test_the_checkpoint_before_compiling_does_not_renew_the_restarts(cause, restarts):
+    failures = Failures(3)
+    allowed = [failures.allow(cause, 20 * attempt, renews=False) for attempt in range(1, 5)]
+    assert allowed == [True] * restarts + [False] * (4 - restarts) and failures.repeated
+    assert not failures.allow(cause, 80)
+    assert failures.allow(cause, 500) and not failures.repeated
 
 
 @pytest.fixture

@@ -19,6 +19,11 @@ _PRIVATE = {
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_TRAIN_METRICS_ENABLED": "0",  # there is no dashboard to show them
 }
+_SYSTEM = {
+    "enable_metrics_collection": False,  # only a dashboard reads these two
+    "task_events_report_interval_ms": 0,
+    "preload_python_modules": ["orchestrator.cluster.preloaded"],
+}
 _TRAIN = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the command watches for notices itself
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -68,7 +73,7 @@ def embedded(**options: Any) -> Iterator[None]:
 
     with _environment(_PRIVATE):
         import ray
-        from ray._private import node, ray_constants
+        from ray._private import node, ray_constants, utils
 
         before = set(psutil.Process().children(recursive=True))
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would exceed.
@@ -81,9 +86,13 @@ def embedded(**options: Any) -> Iterator[None]:
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
                 # Even without a dashboard, this server starts, and asks the metadata addresses which cloud it is on.
                 mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+                # The autoscaler's monitor and the modules of the dashboard's agent would only delay the start.
+                mock.patch.object(node.Node, "start_monitor", lambda *args, **kwargs: None),
+                mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
             ):
+                options = {"_temp_dir": folder, "_system_config": dict(_SYSTEM)} | options
                 with native_errors_to_sys_stderr():
-                    ray.init("local", include_dashboard=False, logging_level="warning", _temp_dir=folder, **options)
+                    ray.init("local", include_dashboard=False, logging_level="warning", **options)
                 started = set(psutil.Process().children()) - before
                 yield
         finally:

@@ -80,7 +80,7 @@ def output(job: Job) -> str:
     if job.cache.enabled and job.cache.path:
         cache = Location.parse(job.cache.path, patience=5).lasting
         found.append(f"{cache} can be written{_tried(cache, 'cache.path')}.")
-    if folder.is_run() and folder.checkpoints.steps():
+    if folder.is_run() and (folder.checkpoints.steps() or folder.model.exists()):
         step = prepare.prepare(job, folder, remarks.append).cursor.step
         found.append(f"The run there carries on from step {step}.")
     return " ".join([*found, *remarks, *fallbacks.remarks(folder)])

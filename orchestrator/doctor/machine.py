@@ -58,6 +58,8 @@ def driver_version() -> str | None:
 
 
 def driver(job: Job | None) -> str:
+    if job and job.resources.gpus_per_worker == 0:
+        raise Skipped("The job has resources.gpus_per_worker=0.")
     import torch
 
     version = driver_version()

@@ -16,7 +16,7 @@ from orchestrator.first_use import NCCL
 from orchestrator.job import Job
 from orchestrator.text import size
 from orchestrator.training.exchange import Exchange
-from orchestrator.training.team import Team
+from orchestrator.training.team import Team, avoid_unsupported_links
 
 _PARAMETERS, _FLOATS_EACH = 4, 1 << 22
 
@@ -44,6 +44,7 @@ def _rank(rank: int, ranks: int, backend: str, folder: Path) -> None:
         device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            avoid_unsupported_links()
         dist.init_process_group(backend, (folder / "store").as_uri(), datetime.timedelta(minutes=10), ranks, rank)
         speed = _timed_steps(Team(device, rank, ranks, dist.new_group(backend="gloo")))
         if rank == 0:

@@ -50,7 +50,7 @@ def precision(job: Job | None) -> str:
     if not plain.results.isfinite().all():
         raise RuntimeError(f"A step in {plain.precision} gave values that are not finite")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    return f"Training runs in {plain.precision}, on {name}."
+    return f"Steps run in {plain.precision} on {name}."
 
 
 def cuda_graphs(job: Job | None) -> str:

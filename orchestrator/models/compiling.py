@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.first_use import COMPILE, FirstUse
+from orchestrator.models import memory
 from orchestrator.text import first_line
 
 Outcome = Sequence[Tensor]
@@ -75,10 +76,10 @@ class Compiled:
         first_use: FirstUse,
     ) -> None:
         """Compile for these shapes, and compare. Any failure ends compiling."""
-        expected = outcome()
-        if not all(part.isfinite().all() for part in expected):
-            return  # an fp16 overflow proves nothing
         with first_use.of(COMPILE):
+            expected = outcome()  # the first pass in channels-last layout, which has kernels of its own
+            if not all(part.isfinite().all() for part in expected):
+                return  # an fp16 overflow proves nothing
             lasting = True
             try:
                 blocks = [block for module in modules for block in _blocks(module)]
@@ -88,7 +89,7 @@ class Compiled:
                     reason = mismatch(expected, outcome(), self._tolerance, names)
             except Exception as error:  # a missing C compiler, an operation that Triton lacks, too little memory
                 reason = f"compiler failed ({first_line(error) or type(error).__name__})"
-                lasting = not isinstance(error, torch.OutOfMemoryError)
+                lasting = not memory.ran_out(error)
             if reason:
                 first_use.synchronize()  # raises after a fault that the process cannot survive
                 self.proven.discard(shapes)

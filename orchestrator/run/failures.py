@@ -9,6 +9,9 @@ class Cause(NamedTuple):
     """The process died, as opposed to raising an exception."""
 
 
+DIED = Cause("its process died.", True)
+
+
 def failed_first(error: BaseException) -> dict[int, Any]:
     """The errors of a failed group, by rank. When one worker dies the others raise too, so only deaths count then."""
     errors = getattr(error, "worker_failures", {})
@@ -19,7 +22,7 @@ def cause_of(error: BaseException) -> Cause:
     causes = [*failed_first(error).values()] or [error]
     deaths = [one for one in causes if hasattr(one, "health_check_failure")]
     if deaths and "memory" not in str(deaths[0].health_check_failure).lower().partition("some common causes")[0]:
-        return Cause("its process died.", True)
+        return DIED
     if deaths:
         return Cause("its process died, perhaps for lack of memory on its node.", True)
     lines = [line.strip() for line in str(causes[0]).splitlines() if line.strip()] or [type(causes[0]).__name__]
@@ -31,12 +34,15 @@ class Failures:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.count = limit, 0
+        self.repeated = False
+        """Whether the last cause had come before."""
         self._step, self._causes = -1, set[Cause]()
 
-    def allow(self, cause: Cause, checkpointed_step: int) -> bool:
-        if checkpointed_step > self._step:
+    def allow(self, cause: Cause, checkpointed_step: int, renews: bool = True) -> bool:
+        if renews and checkpointed_step > self._step:
             self.count, self._step, self._causes = 0, checkpointed_step, set()
         self.count += 1
-        repeated = cause in self._causes and not cause.killed  # the same steps would raise it a third time
+        self._step, self.repeated = max(self._step, checkpointed_step), cause in self._causes
         self._causes.add(cause)
-        return self.count <= self.limit and not repeated
+        hopeless = self.repeated and not cause.killed  # the same steps would raise it a third time
+        return self.count <= self.limit and not hopeless

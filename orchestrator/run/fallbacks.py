@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from orchestrator.errors import Outage
 from orchestrator.first_use import FAST_PATHS, NCCL, FastPath
-from orchestrator.run.failures import Cause
+from orchestrator.run.failures import DIED, Cause
 from orchestrator.runfolder.folder import Fallback, RunFolder
 from orchestrator.text import redact
 
@@ -31,10 +31,13 @@ class Uses:
         """The path whose first use one of these ranks began last, and never finished."""
         return next((path for rank, path in reversed(self._open) if rank in ranks), None)
 
-    def suspect(self, cause: Cause) -> FastPath | None:
-        """For a CUDA error that keeps coming back later in the run: the path in use that is cheapest to go without."""
+    def suspect(self, cause: Cause, on_gpu: bool = False) -> FastPath | None:
+        """For a CUDA error that keeps coming back later in the run: the path in use that is cheapest to go without.
+
+        On a GPU a death may be one too, since NCCL's watchdog and torch's destructors abort when they meet it.
+        """
         used = [path for path in FAST_PATHS if path in self._used and path != NCCL]
-        return used[0] if used and _CUDA_ERROR.search(cause.text) else None
+        return used[0] if used and (_CUDA_ERROR.search(cause.text) or (on_gpu and cause == DIED)) else None
 
 
 class Fallbacks:

@@ -128,15 +128,16 @@ class Supervisor:
         if not all(map(now.keeps, nodes)):
             self._console.say("A worker's node is gone.")
             return
-        cause = cause_of(ending.error)
+        cause, step = cause_of(ending.error), self._assignment.cursor.step
         if path := watch.uses.open_on(failed_first(ending.error)):
             self._fall_back(path, "a worker failed at the first use", cause, watch)
-        elif self._failures.allow(cause, self._assignment.cursor.step):
+        # Every restart would reach the checkpoint before compiling, however faulty the compiled code.
+        elif self._failures.allow(cause, step, renews=step != watch.compiled_after):
             self._console.say(
                 f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}."
             )
-        elif path := watch.uses.suspect(cause):
-            self._fall_back(path, "a CUDA error kept coming back", cause, watch)
+        elif self._failures.repeated and (path := watch.uses.suspect(cause, steering.shape.gpus_each > 0)):
+            self._fall_back(path, "a failure kept coming back", cause, watch)
         else:
             raise RunError(
                 f"A worker failed: {cause.text} The details are in {self._assignment.folder.log}. The run has been "

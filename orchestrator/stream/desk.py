@@ -7,11 +7,12 @@ little, and each rank drops the turns that it has had already, so ranks need not
 
 import asyncio
 import math
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ray
 
@@ -36,6 +37,11 @@ def rounds_ahead(shape: Shape) -> int:
 def _blocks_a_second(shape: Shape) -> int:
     """Two for each rank and one or two for each actor, so that none is held up for long by one parcel."""
     return min(_MOST_BLOCKS_A_SECOND, max(2 * shape.workers, shape.actors, min(2 * shape.actors, 8)))
+
+
+def _end(executor: bytes) -> "asyncio.Future[None]":
+    """In a thread, since unpacking the first such handle imports Ray Data."""
+    return asyncio.get_running_loop().run_in_executor(None, lambda: ray.kill(pickle.loads(executor)))
 
 
 class Receipt(NamedTuple):
@@ -90,7 +96,7 @@ class _Edition:
     following: Cursor | None = None
     """Where the next begins, once all of this one is ordered."""
     delivered: set[tuple[int, int]] = field(default_factory=set)
-    executor: Any = None
+    executor: bytes = b""
     iterators: Sequence[bytes] = ()
 
 
@@ -123,8 +129,9 @@ class Desk:
 
     async def close(self) -> None:
         self._closed = True
-        self._retire(self._newest + 1)
+        ending = self._retire(self._newest + 1)
         self._notify()
+        await asyncio.gather(*ending)
 
     # For the thread that builds the Datasets.
 
@@ -133,12 +140,12 @@ class Desk:
             return None
         return self._newest, self._editions[self._newest].cursor, self._editions[self._newest].shape
 
-    async def publish(self, number: int, executor: Any, iterators: Sequence[bytes]) -> None:
+    async def publish(self, number: int, executor: bytes, iterators: Sequence[bytes]) -> None:
         if edition := self._editions.get(number):
             edition.executor, edition.iterators = executor, iterators
             self._notify()
         else:
-            ray.kill(executor)
+            _end(executor)
 
     # For the schedule's task.
 
@@ -230,12 +237,14 @@ class Desk:
         self._newest += 1
         self._editions[self._newest] = _Edition(cursor, self._shape, rounds_ahead(self._shape))
 
-    def _retire(self, below: int) -> None:
+    def _retire(self, below: int) -> list["asyncio.Future[None]"]:
+        ending = []
         for number in [number for number in self._editions if number < below]:
             edition = self._editions.pop(number)
             edition.closing, edition.limit = True, 0
             if edition.executor:
-                ray.kill(edition.executor)
+                ending.append(_end(edition.executor))
+        return ending
 
     def _notify(self) -> None:
         self._changed.set()

@@ -70,8 +70,9 @@ def _open(
         iterators = _dataset(walk, decoded, plan).streaming_split(workers, equal=True)
         if quiet:
             executor.silence(executor.actor_of(iterators[0]))
-        packed = [cloudpickle.dumps(one) for one in iterators]  # so that the desk need not import Ray Data
-        helpers.desk.publish.remote(edition, executor.actor_of(iterators[0]), packed)
+        # Packed, so that the desk need not import Ray Data before the first step.
+        actor, *packed = map(cloudpickle.dumps, (executor.actor_of(iterators[0]), *iterators))
+        helpers.desk.publish.remote(edition, actor, packed)
 
     def publish_the_rest() -> None:
         edition = 0

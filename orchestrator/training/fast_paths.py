@@ -1,5 +1,6 @@
-"""When compiling and overlapping repay their cost. All ranks decide from the same timings, and so decide alike."""
+"""Whether to compile, to overlap, and to take every core. All ranks decide from the same timings, and so alike."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -19,6 +20,8 @@ _LAG_STEPS = 4  # timings come two steps late, and a new way's first steps are n
 _TRIAL_STEPS = 7
 _SLOW_EXCHANGE = 0.05
 _CLEAR_WIN = 0.98
+_TRIAL_SECONDS = 1.5
+_BUSY_CORES = 0.15
 
 
 class OverlapTrial:
@@ -41,6 +44,44 @@ class OverlapTrial:
             slow = statistics.median(one.cost("exchange") for one in timed) > _SLOW_EXCHANGE * seconds
             self._plain, self.overlaps = seconds, slow and self._has_room()
             self.over = not self.overlaps
+
+
+class ThreadTrial:
+    """For workers on CPU: times some steps on every core, and some that leave busy actors theirs.
+
+    Each operation waits for its slowest thread, so a thread that shares its core can cost more than it adds.
+    """
+
+    def __init__(self, cores: int) -> None:
+        self.threads = self._cores = cores
+        self._usage, self._lag = Usage(), _LAG_STEPS
+        self._before: tuple[int, float] | None = None  # during a trial: the other number, and its seconds an image
+        self._tried_at = 0.0  # the actors' seconds an image
+
+    def note(self, usage: Usage) -> None:
+        if self._lag or usage.total("startup"):
+            self._lag = max(0, self._lag - 1)
+            return
+        self._usage += usage
+        if self._usage.steps >= _TRIAL_STEPS and self._usage.seconds >= _TRIAL_SECONDS:
+            timed, self._usage = self._usage, Usage()
+            if (threads := self._choice(timed)) != self.threads:
+                self.threads, self._lag = threads, _LAG_STEPS
+
+    def _choice(self, timed: Usage) -> int:
+        images = max(1, timed.total("images"))
+        seconds, decoding = timed.seconds / images, timed.total("actor_cpu") / images
+        if self._before:
+            (threads, before), self._before = self._before, None
+            return self.threads if seconds < _CLEAR_WIN * before else threads
+        if self._tried_at / 2 <= decoding <= self._tried_at * 2:  # otherwise the cache has warmed, say
+            return self.threads
+        busy = timed.mean("actor_cpu") / timed.seconds
+        fewer = max(1, self._cores - math.ceil(busy)) if busy > _BUSY_CORES else self._cores
+        other = fewer if self.threads == self._cores else self._cores
+        if other != self.threads:
+            self._before, self._tried_at = (self.threads, seconds), decoding
+        return other
 
 
 class Payback:
@@ -77,10 +118,11 @@ class Payback:
 
 
 class FastPaths:
-    def __init__(self, train: Train, cuda: bool, workers: int, has_room: Callable[[], bool]) -> None:
+    def __init__(self, train: Train, cuda: bool, workers: int, has_room: Callable[[], bool], cores: int = 0) -> None:
         together = workers > 1 and not train.shard
         self._payback = Payback() if train.compile == "auto" and cuda else None
         self.trial = OverlapTrial(has_room) if train.overlap == "auto" and together else None
+        self.thread_trial = ThreadTrial(cores) if cores > 1 else None
         self._always_overlaps = train.overlap is True and together
         self._tables: list[np.ndarray] = []
 
@@ -89,12 +131,12 @@ class FastPaths:
         return self.trial.overlaps if self.trial else self._always_overlaps
 
     def note(self, table: np.ndarray) -> None:
-        self._tables += [table] * bool(self._payback or (self.trial and not self.trial.over))
+        self._tables += [table] * bool(self._payback or self.thread_trial or (self.trial and not self.trial.over))
 
     def after(self, step: Step) -> dict[str, Collection[Bucket]]:
         """Call between two steps. Returns what to compile from now on."""
         for usage in map(Usage.of_step, self._tables):
-            for watcher in (self._payback, self.trial):
+            for watcher in (self._payback, self.trial, self.thread_trial):
                 if watcher:
                     watcher.note(usage)
         self._tables = []

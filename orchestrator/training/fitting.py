@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from orchestrator.errors import JobError
-from orchestrator.models import catalog, trainee
+from orchestrator.models import catalog, memory, trainee
 from orchestrator.schedule import Cursor
 from orchestrator.stream.encode import Encoder
 from orchestrator.stream.local import local_stream
-from orchestrator.training import memory
 from orchestrator.training.assignment import Assignment
 from orchestrator.training.encoders import Encoders
 from orchestrator.training.feed import Feed

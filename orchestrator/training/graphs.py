@@ -12,9 +12,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from orchestrator.models import memory
 from orchestrator.models.compiling import mismatch
 from orchestrator.text import first_line
-from orchestrator.training import memory, proof
+from orchestrator.training import proof
 
 Pass = Callable[[Mapping[str, Tensor]], None]
 CAPTURING = threading.Lock()
@@ -109,6 +110,11 @@ class GraphedPass:
         """The pass has changed, so every graph must be captured and compared again."""
         self._proven.clear()
         self.release()
+
+    def try_again(self) -> None:
+        """After a `failure` whose cause has been removed."""
+        self.eager_reason = self.failure = None
+        self.forget()
 
     def is_new(self, inputs: Mapping[str, Tensor]) -> bool:
         return self.eager_reason is None and shapes_of(inputs) not in self._proven

@@ -5,6 +5,7 @@ controller's processes, starts the stream before the slow imports, and binds the
 """
 
 import faulthandler
+import gc
 import os
 import socket
 import tempfile
@@ -13,6 +14,7 @@ import time
 import uuid
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -34,6 +36,7 @@ from orchestrator.cluster.mailbox import Post, Postman, messenger
 from orchestrator.cluster.sizing import Shape
 from orchestrator.errors import JobError, RunError
 from orchestrator.first_use import NCCL, FirstUse
+from orchestrator.stream import allocator
 from orchestrator.training.assignment import Assignment
 
 if TYPE_CHECKING:
@@ -150,6 +153,10 @@ class Group:
 
 
 def _run_rank(assignment: Assignment, shape: Shape, mailbox: Any) -> None:
+    gc.disable()  # collecting takes a fifth of the time of the imports, which leave little garbage
+    if not shape.gpus_each:
+        allocator.keep_freed_memory()
+        allocator.use_huge_pages()
     assignment.plan.credentials.adopt()
     context = ray.train.get_context()
     rank = context.get_world_rank()
@@ -171,6 +178,8 @@ def _run_rank(assignment: Assignment, shape: Shape, mailbox: Any) -> None:
 
             from orchestrator.training.worker import work
 
+            gc.freeze()
+            gc.enable()
             work(assignment, turns, outlet.helpers.cache(), team, line)
         except (JobError, RunError) as fault:
             line.send("fault", fault)
@@ -207,11 +216,10 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
     import torch.distributed as dist
 
     from orchestrator.models.catalog import quiet_libraries
-    from orchestrator.training.team import TIMEOUT, Team
+    from orchestrator.training.team import TIMEOUT, Team, avoid_unsupported_links
 
     rank, size, neighbours = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
     if shape.gpus_each:
-        from accelerate.utils import check_cuda_p2p_ib_support
         from ray.train.torch import get_device
 
         if not torch.cuda.is_available():
@@ -221,8 +229,7 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
             )
         torch.cuda.set_device(get_device())
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(get_device())
-        if not check_cuda_p2p_ib_support():  # RTX 40 cards under an old driver, which accelerate otherwise refuses
-            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+        avoid_unsupported_links()
     if size > 1:
         place = {
             "RANK": rank,
@@ -240,11 +247,12 @@ def _join(context: Any, shape: Shape, address: tuple[str, int], listener: socket
     team = Team.join(cuda=bool(shape.gpus_each))
     if shape.gpus_each:
         torch.cuda.set_device(get_device())
-        team = Team(get_device(), team.rank, team.size, team.hosts)
+        team = replace(team, device=get_device())
     elif not _threads_are_chosen():  # Ray gives each worker one
         node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
         cpus = int(min(node["Resources"].get("CPU", 1), os.cpu_count() or 1))
-        torch.set_num_threads(max(1, (cpus - cpus // 8) // neighbours))
+        team = replace(team, cores=max(1, (cpus - cpus // 8) // neighbours))
+        torch.set_num_threads(team.cores)
     quiet_libraries()
     return team
 

@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from orchestrator.first_use import GRAPHS, OVERLAP, FirstUse
+from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
 from orchestrator.job import Train
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.objectives import objective_of
@@ -40,7 +40,7 @@ class Stepper:
     def __init__(
         self, trainee: Trainee, train: Train, precision: Precision, team: Team, say: Callable[[str], None]
     ) -> None:
-        self.trainee, self.precision, self._train, self._team = trainee, precision, train, team
+        self.trainee, self.precision, self._train, self._team, self._say = trainee, precision, train, team, say
         self._objective = objective_of(trainee.family, train, team.device)
         self._eager_reason, self._loss_factor = trainee.family.eager_reason, 1
         self.parameters = self._place()
@@ -172,14 +172,9 @@ class Stepper:
                 self.compiled.prove(shapes_of(inputs), trained, outcome, names, self.first_use)
         overlaps = last and self.exchanger.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
-            if not self.graphs.will_capture(inputs):
-                return self.graphs(inputs, reseed)
-            # If the capture fails, this includes the eager pass that shows whether the process has survived it.
-            with self.first_use.of(GRAPHS):
-                graphed = self.graphs(inputs, reseed)
-            if self.graphs.failure:
-                self.first_use.failed(GRAPHS, self.graphs.failure)
-            return graphed
+            if self.graphs.will_capture(inputs):
+                return self._capture(self.graphs, inputs, reseed)
+            return self.graphs(inputs, reseed)
         if self.graphs and self.graphs.captures != self._checked_captures:
             self._checked_captures = self.graphs.captures
             if not self._has_room_beside_graphs():  # a pass that fails half sent cannot be tried again
@@ -190,6 +185,20 @@ class Stepper:
         with self.exchanger.overlapping() if overlaps else nullcontext():
             self.add_gradients(inputs)
         return False
+
+    def _capture(self, graphed_pass: GraphedPass, inputs: Inputs, reseed: Callable[[], None]) -> bool:
+        """Where compiled blocks cannot be captured, compiling is given up, since graphs gain more."""
+        path = COMPILE if shapes_of(inputs) in self.compiled.proven else GRAPHS
+        # If the capture fails, this includes the eager pass that shows whether the process has survived it.
+        with self.first_use.of(path):
+            graphed = graphed_pass(inputs, reseed)
+        if graphed_pass.failure:
+            self.first_use.failed(path, graphed_pass.failure)
+        if graphed_pass.failure and path == COMPILE:
+            self._say("Trying CUDA graphs again, without compiling.")
+            self.compiled.failed, self.compiled.proven = True, set()
+            graphed_pass.try_again()
+        return graphed
 
     def _begin_overlapping(self) -> None:
         """The first use ends with the step's exchange, since the pieces that have left wait for the other ranks'."""

@@ -1,6 +1,7 @@
 """The ranks of a run, and the few things that they do together."""
 
 import datetime
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,6 +14,14 @@ T = TypeVar("T")
 TIMEOUT = datetime.timedelta(hours=2)  # above any download, export or retried outage on one rank
 
 
+def avoid_unsupported_links() -> None:
+    """Call before NCCL starts. RTX 40 cards under an old driver offer direct links that do not work."""
+    from accelerate.utils import check_cuda_p2p_ib_support
+
+    if not check_cuda_p2p_ib_support():
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+
+
 @dataclass(frozen=True)
 class Team:
     device: torch.device
@@ -20,6 +29,8 @@ class Team:
     size: int = 1
     hosts: Any = None
     """A process group on the CPUs, through which ranks agree without waiting for their GPUs."""
+    cores: int = 0
+    """The most threads that this rank may choose to compute with, or 0 if their number is not its choice."""
 
     @staticmethod
     def join(cuda: bool) -> "Team":

@@ -13,8 +13,8 @@ from PIL import Image
 
 from orchestrator.chance import seed_for
 from orchestrator.errors import JobError, Outage, RunError
-from orchestrator.first_use import GRAPHS, FirstUse
-from orchestrator.models import export, pictures, trainee
+from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
+from orchestrator.models import export, memory, pictures, trainee
 from orchestrator.runfolder import Checkpoint
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule import Bucket, Buckets, Step
@@ -24,7 +24,7 @@ from orchestrator.stream.turns import Turn
 from orchestrator.telemetry.clock import Clock
 from orchestrator.telemetry.summary import Tally
 from orchestrator.text import count
-from orchestrator.training import agreement, memory, state
+from orchestrator.training import agreement, state
 from orchestrator.training.agreement import Share
 from orchestrator.training.assignment import Assignment, Line
 from orchestrator.training.encoders import Encoders
@@ -53,8 +53,8 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
 
     A fault that all ranks know of is sent as a `fault`. One that only this rank knows of is raised.
     """
+    train, first_use = assignment.train, FirstUse(line.send, team.rank, team.synchronize)
     try:
-        train, first_use = assignment.train, FirstUse(line.send, team.rank, team.synchronize)
         transfer = Transfer(team.device, train.pin_memory, first_use, partial(line.send, "say"))
         with closing(Feed(turns, assignment.family, train.seed, team.device, train.noise_offset, transfer)) as feed:
             worker = _Worker(assignment, cache, team, line, first_use)
@@ -66,7 +66,7 @@ def work(assignment: Assignment, turns: Iterable[Turn], cache: Cache | None, tea
                 # If any rank raised, Ray Train would kill rank 0 in the middle of its checkpoint.
                 line.send("fault", fault)
     except RuntimeError as error:
-        if not memory.ran_out(error):
+        if not memory.ran_out(error) or first_use.open & {COMPILE, OVERLAP}:  # the run may fit without these
             raise
         model = assignment.job.model
         remedies = ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
@@ -97,7 +97,8 @@ class _Worker:
             state.restore(self.stepper, folder.checkpoints, assignment.checkpoint)
         self.encoder = Encoder(family, assignment.plan.precisions, team.device, cache, partial(line.send, "say"))
         self.stepper.first_use = self.encoder.first_use = first_use
-        self.fast = FastPaths(assignment.train, team.device.type == "cuda", team.size, self.stepper.has_room_to_overlap)
+        cuda = team.device.type == "cuda"
+        self.fast = FastPaths(assignment.train, cuda, team.size, self.stepper.has_room_to_overlap, team.cores)
         self.stepper.exchanger.overlaps = self.fast.overlaps
         if assignment.train.compile is True:
             ladders = [Buckets(side, family.multiple, float(job.data.max_aspect)) for side in job.data.resolutions]
@@ -116,7 +117,7 @@ class _Worker:
         self.repaying: set[tuple[str, Bucket]] = set()
         self.unsettled: Trained | None = None
         self.shared_fault: JobError | RunError | None = None
-        self.clock = Clock(team.device.type == "cuda", "startup")
+        self.clock = Clock(cuda, "startup")
         if team.rank == 0:
             line.activity = lambda: _ACTIVITIES.get(self.clock.phase, "computing a step")
             line.send("started", time.time())
@@ -200,12 +201,15 @@ class _Worker:
         if new := {(phase, one) for phase, own in buckets.items() for one in own} - self.repaying:
             self.repaying |= new
             self._settle()
+            self.line.send("compiling", self.cursor.step)
             self._checkpoint()  # so that a compiler which ends the process costs no step
             with self.clock.during("checkpoint"):
                 self.saver.wait()
                 self.team.totals([0])  # the other ranks wait for it too
         self._compile(buckets)
         self.stepper.exchanger.overlaps = self.fast.overlaps
+        if (trial := self.fast.thread_trial) and trial.threads != torch.get_num_threads():
+            torch.set_num_threads(trial.threads)
 
     def _compile(self, buckets: Mapping[str, Collection[Bucket]]) -> None:
         stepper, cache = self.stepper, self.encoder.cache

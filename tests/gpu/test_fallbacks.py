@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 
 import pytest
 
 from orchestrator import Run
-from tests.gpu.conftest import gpus
+from tests.gpu.conftest import CUDA, gpus
 from tests.helpers import column, command, job_for, train_here, write
 
 
@@ -19,14 +20,10 @@ def test_a_crashed_compiler_a_spoilt_capture_and_a_failed_overlap_each_cost_one_
 
     first = command(*arguments, "train.steps=3", env=broken)
     assert first.returncode == 0, first.stdout + first.stderr
-    assert [line for line in first.stdout.splitlines() if line.startswith("Restarting")] == [
-        f"Restarting without {path}, because a worker failed at the first use ({cause})."
-        for path, cause in (
-            ("compiling", "its process died"),
-            ("CUDA graphs", "CUDA error: device-side assert triggered"),
-            ("the overlapped exchange", "The hook failed"),
-        )
-    ]
+    restarts = re.findall(r"Restarting without (.*), because a worker failed at the first use \((.*)\)\.", first.stdout)
+    spoilt = ["CUDA error: device-side assert triggered"] + ["its process died"] * CUDA  # a destructor may abort
+    assert [path for path, _ in restarts] == ["compiling", "CUDA graphs", "the overlapped exchange"]
+    assert (restarts[0][1], restarts[2][1]) == ("its process died", "The hook failed") and restarts[1][1] in spoilt
     kept = json.loads((tmp_path / "run/fallbacks.json").read_text())
     assert list(kept) == ["train.compile", "train.cuda_graphs", "train.overlap"]
     assert Run(job.output).summary["restarts"] == 3
@@ -36,7 +33,7 @@ def test_a_crashed_compiler_a_spoilt_capture_and_a_failed_overlap_each_cost_one_
     assert "This run goes without CUDA graphs (train.cuda_graphs=false)" in second.stdout
     assert "Changed since" not in second.stdout and run.job.train.compile is True
     assert (run.summary["fallbacks"], run.summary["graphed_share"], run.summary["exchange"]) == (kept, 0, "plain")
-    assert "device-side assert" in run.summary["eager_reason"]
+    assert restarts[1][1] in run.summary["eager_reason"]
 
     plain = train_here(job.replace({"train.cuda_graphs": False, "output": str(tmp_path / "plain")}), team=team)
     assert column(run, "samples") == column(plain, "samples")

@@ -33,8 +33,9 @@ def test_the_main_job_replays_graphs_from_a_cold_cache_to_an_export(tmp_path, re
 
     run = Run(tmp_path / "runs/sd15-lora")
     summary = run.summary
-    record_property("real photographs", real)
-    for key in ("graphed_share", "samples_per_second", "precision", "images_encoded", "seconds", "advice"):
+    record_property("real photographs", real or "NONE: set ORCHESTRATOR_TEST_IMAGES to a folder with photos/*.jpg")
+    record_property("images/s, beside the other checks", summary["samples_per_second"])
+    for key in ("graphed_share", "precision", "images_encoded", "seconds", "advice"):
         record_property(key, summary[key])
     assert summary["graphed_share"] > 0.95, summary["eager_reason"]
     assert (summary["restarts"], summary["fallbacks"], summary["skipped"]) == (0, {}, 0)

@@ -10,5 +10,5 @@ _NO_MEMORY = re.compile(
 )
 
 
-def ran_out(error: RuntimeError) -> bool:
+def ran_out(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)) is not None
