@@ -1,6 +1,7 @@
-"""A model that costs far less than its input: 512 px from JPEGs, cache off, on the same CPUs."""
+"""A model that costs far less than its input: 512 px from JPEGs, cache off, on the same CPUs. The median of three pairs."""
 
 import os
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import orchestrator
 from benchmarks import datasets_on_disk, models, strided, timed, usual
 from benchmarks.harness import Figure, apart, one_thread_each
 
-SIDE, BATCH, SECONDS = 512, 16, 40
+SIDE, BATCH, SECONDS, PAIRS = 512, 16, 25, 3
 CASES = (("3 megapixels", (2000, 1500), 36, 1.6), ("12 megapixels", (4000, 3000), 12, 2))
 
 
@@ -18,9 +19,6 @@ def run(scratch: Path) -> Iterator[Figure]:
     with one_thread_each(), strided.installed(model, scratch) as ours:
         for name, size, steps, target in CASES:
             data = datasets_on_disk.folder(scratch / name, datasets_on_disk.photographs(16, [size]) * 16)
-            rates = apart(usual.images_per_second, model, data, SIDE, BATCH, steps, loaders, "lora", strided.STRIDE)
-            best = max(rates, key=rates.__getitem__)
-            yield Figure(f"{name}, usual practice, {best} loader workers (best of {loaders})", rates[best], "images/s")
             job = orchestrator.Job(
                 model={"path": ours, "method": "lora"},
                 data={"path": data, "resolution": SIDE, "max_aspect": 1},
@@ -29,7 +27,11 @@ def run(scratch: Path) -> Iterator[Figure]:
                 cache={"enabled": False},
                 output=scratch / "run",
             )
-            product = timed.train_for(job, SECONDS)
-            rate, decoding = timed.rate(timed.last(product, SECONDS - 5)), product.summary["stages"]["decode"]
-            title = f"{name}, orchestrator ({rate:.1f}/s; {decoding['ms_per_image']:.0f} ms to decode), over that"
-            yield Figure(title, rate / rates[best], "x", at_least=target)
+            theirs, ratios = [], []
+            for _ in range(PAIRS):
+                rates = apart(usual.images_per_second, model, data, SIDE, BATCH, steps, loaders, "lora", strided.STRIDE)
+                theirs.append(max(rates.values()))
+                ratios.append(timed.rate(timed.last(timed.train_for(job, SECONDS), SECONDS - 5)) / theirs[-1])
+            yield Figure(f"{name}, usual practice, best of {loaders} workers", statistics.median(theirs), "images/s")
+            title = f"{name}, orchestrator over that ({min(ratios):.2f}x to {max(ratios):.2f}x)"
+            yield Figure(title, statistics.median(ratios), "x", at_least=target)

@@ -4,6 +4,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # before torch loads; teams of threads that share cores spin
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 from tests import helpers
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
