@@ -1,4 +1,4 @@
-"""A model that costs far less than its input: 512 px from JPEGs, cache off, on the same CPUs. The median of three pairs."""
+"""A model that costs far less than its input: 512 px from JPEGs, cache off. The median of three pairs."""
 
 import os
 import statistics

@@ -106,7 +106,7 @@ def test_a_step_can_be_captured_unless_its_family_says_why_not(prepared, model_o
     if family.eager_reason:
         assert findings[0].kind == capture.SYNCHRONISATION and findings[0].line.startswith(inspect.getfile(family))
     else:
-        assert findings == []
+        assert findings == [] and stepper._eager_reason is None
 
 
 OPTIONS = [
@@ -115,7 +115,6 @@ OPTIONS = [
     ("ddpm", "train.min_snr_gamma=5", "model.prediction=sample"),
     ("flux", "train.timesteps=uniform", "train.timestep_shift=2", "model.lora.dropout=0.1"),
     ("flux", "model.quantize=nf4", CHECKPOINTING),
-    ("flux", "model.quantize=int8", CHECKPOINTING),
     ("pixart-sigma", "data.max_aspect=1"),  # at its own size, it reads the stored position embedding
     ("sd", "data.resolution=18", "data.max_aspect=1"),  # latents of an odd size are upsampled to a given size
 ]
@@ -123,7 +122,13 @@ OPTIONS = [
 
 @pytest.mark.parametrize("case", OPTIONS, ids=" ".join)
 def test_a_step_can_be_captured_with_other_options(prepared, model_of, case):
-    assert audit(*prepared(model_of(case[0]), *case[1:])) == []
+    stepper, train, steps = prepared(model_of(case[0]), *case[1:])
+    assert audit(stepper, train, steps) == [] and stepper._eager_reason is None
+
+
+def test_int8_runs_eagerly_for_a_reason_that_only_autocast_shows(prepared, model_of):
+    stepper, train, steps = prepared(model_of("flux"), "model.quantize=int8", CHECKPOINTING)
+    assert audit(stepper, train, steps) == [] and "int8" in stepper._eager_reason
 
 
 def test_checkpointing_with_dropout_cannot_be_captured_as_the_stepper_says(prepared, model_of):

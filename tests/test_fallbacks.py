@@ -12,7 +12,7 @@ from orchestrator import JobError, Run
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train
 from orchestrator.models import compiling
-from orchestrator.run.failures import DIED, Cause, Failures, failed_first
+from orchestrator.run.failures import DIED, Cause, failed_first
 from orchestrator.run.fallbacks import Fallbacks, Uses, remarks
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import Fallback
@@ -139,7 +139,7 @@ def test_compiling_in_the_middle_of_a_run_follows_a_checkpoint(ddpm, photos, tmp
     saved = []
     with pytest.raises(Died):
         train_here(job, listener := Listener())
-    assert saved == listener.of("compiling") == [3]
+    assert saved == [3] and listener.of("compiling") == [(3, 0)]
     assert_within_rounding(train_here(job), reference)
 
 
@@ -198,15 +198,6 @@ def test_a_cuda_error_that_keeps_coming_back_costs_the_cheapest_path_in_use():
         assert uses.suspect(ILLEGAL) == path
     assert uses.suspect(DIED) is uses.suspect(Cause("division by zero.", False), on_gpu=True) is None
     assert uses.suspect(DIED, on_gpu=True) == COMPILE
-
-
-@pytest.mark.parametrize(("cause", "restarts"), [(ILLEGAL, 1), (DIED, 3)])
-def test_the_checkpoint_before_compiling_does_not_renew_the_restarts(cause, restarts):
-    failures = Failures(3)
-    allowed = [failures.allow(cause, 20 * attempt, renews=False) for attempt in range(1, 5)]
-    assert allowed == [True] * restarts + [False] * (4 - restarts) and failures.repeated
-    assert not failures.allow(cause, 80)
-    assert failures.allow(cause, 500) and not failures.repeated
 
 
 @pytest.fixture

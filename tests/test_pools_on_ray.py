@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+from unittest import mock
 
 import pytest
 import ray
@@ -28,8 +29,10 @@ VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", 
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster(s3_server):
-    with embedded(num_cpus=2, num_gpus=0):
-        yield
+    with mock.patch.dict(os.environ):
+        os.environ.pop("OMP_NUM_THREADS", None)  # so that the workers choose their threads
+        with embedded(num_cpus=2, num_gpus=0):
+            yield
 
 
 def test_an_encoder_pool_feeds_two_workers_with_everything_on_s3(s3, sd, photos, tmp_path):
@@ -49,7 +52,7 @@ def test_an_encoder_pool_feeds_two_workers_with_everything_on_s3(s3, sd, photos,
 
 def test_a_users_number_of_threads_is_told_from_the_one_that_ray_sets():
     asked = ray.remote(num_cpus=0)(on_ray._threads_are_chosen)
-    assert ray.get(asked.remote()) == ("OMP_NUM_THREADS" in os.environ)
+    assert not ray.get(asked.remote())
     assert ray.get(asked.options(runtime_env={"env_vars": {"OMP_NUM_THREADS": "1"}}).remote())
 
 

@@ -34,15 +34,14 @@ class Failures:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.count = limit, 0
-        self.repeated = False
-        """Whether the last cause had come before."""
         self._step, self._causes = -1, set[Cause]()
 
-    def allow(self, cause: Cause, checkpointed_step: int, renews: bool = True) -> bool:
-        if renews and checkpointed_step > self._step:
-            self.count, self._step, self._causes = 0, checkpointed_step, set()
+    def allow(self, cause: Cause, checkpointed_step: int, renewing_step: int | None = None) -> bool:
+        """If the newest checkpoint is no sign of progress, `renewing_step` is that of the one before."""
+        if (checkpointed_step if renewing_step is None else renewing_step) > self._step:
+            self.count, self._causes = 0, set()
         self.count += 1
-        self._step, self.repeated = max(self._step, checkpointed_step), cause in self._causes
+        repeated = cause in self._causes and not cause.killed  # the same steps would raise it a third time
+        self._step = max(self._step, checkpointed_step)
         self._causes.add(cause)
-        hopeless = self.repeated and not cause.killed  # the same steps would raise it a third time
-        return self.count <= self.limit and not hopeless
+        return self.count <= self.limit and not repeated

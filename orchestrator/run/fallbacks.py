@@ -21,11 +21,10 @@ class Uses:
         self._used: set[FastPath] = set()
 
     def note(self, rank: int, path: FastPath, began: bool) -> None:
+        self._open = [one for one in self._open if one != (rank, path)]  # a use that raised may be tried again
         if began:
             self._open.append((rank, path))
             self._used.add(path)
-        else:
-            self._open.remove((rank, path))
 
     def open_on(self, ranks: Collection[int]) -> FastPath | None:
         """The path whose first use one of these ranks began last, and never finished."""
@@ -44,18 +43,28 @@ class Fallbacks:
     def __init__(self, folder: RunFolder, earlier: dict[FastPath, Fallback], say: Callable[[str], None]) -> None:
         self._folder, self._earlier, self._say = folder, earlier, say
         self.kept = dict(earlier)
+        self._suspected: set[FastPath] = set()
 
-    def add(self, path: FastPath, reason: str, step: int) -> None:
+    def add(self, path: FastPath, reason: str, step: int, suspected: bool = False) -> None:
+        """A path is only `suspected` if the failure came after its first use."""
         if path not in self.kept:
+            self._suspected |= {path} if suspected else set()
             self.kept[path] = Fallback(redact(reason), step)
             try:
                 self._folder.write_fallbacks(self.kept)
             except (OSError, Outage) as error:  # this launch remembers it all the same
                 self._say(f"{self._folder.fallbacks} could not be written ({error}).")
 
-    def withdraw(self, reached: int) -> None:
-        """Call when the run fails. If it got no further without a path than with it, the fault was not that path's."""
-        kept = {path: one for path, one in self.kept.items() if path in self._earlier or one.step < reached}
+    def withdraw(self, reached: int, checkpointed: int = 0) -> None:
+        """Call when the run fails. If it got no further without a path than with it, the fault was not that path's.
+
+        The step of a death varies by chance, so for a suspected path only a later checkpoint counts.
+        """
+        kept = {
+            path: one
+            for path, one in self.kept.items()
+            if path in self._earlier or one.step < (checkpointed if path in self._suspected else reached)
+        }
         if kept != self.kept:
             self.kept = kept
             with suppress(OSError, Outage):  # the run's own fault is the one to report

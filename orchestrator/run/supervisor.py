@@ -62,7 +62,7 @@ class Supervisor:
             self.status = self._run()
         except Exception as error:
             self._error = redact(str(error))
-            self._fallbacks.withdraw(self._watch.tally.steps if self._watch else 0)
+            self._fallbacks.withdraw(self._watch.tally.steps if self._watch else 0, self._assignment.cursor.step)
             raise
         finally:
             self._demand.set(())
@@ -132,23 +132,24 @@ class Supervisor:
         if path := watch.uses.open_on(failed_first(ending.error)):
             self._fall_back(path, "a worker failed at the first use", cause, watch)
         # Every restart would reach the checkpoint before compiling, however faulty the compiled code.
-        elif self._failures.allow(cause, step, renews=step != watch.compiled_after):
+        elif self._failures.allow(cause, step, watch.before_compiling.get(step)):
             self._console.say(
                 f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}."
             )
-        elif self._failures.repeated and (path := watch.uses.suspect(cause, steering.shape.gpus_each > 0)):
-            self._fall_back(path, "a failure kept coming back", cause, watch)
+        elif self._failures.count > 1 and (path := watch.uses.suspect(cause, steering.shape.gpus_each > 0)):
+            self._fall_back(path, "a failure kept coming back", cause, watch, suspected=True)
         else:
+            restarts = min(self._failures.count - 1, self._failures.limit)
             raise RunError(
                 f"A worker failed: {cause.text} The details are in {self._assignment.folder.log}. The run has been "
-                f"restarted {self._failures.count - 1} of resources.max_failures={self._failures.limit} times since "
+                f"restarted {restarts} of resources.max_failures={self._failures.limit} times since "
                 "its last checkpoint. Run the same command to carry on from there."
             )
 
-    def _fall_back(self, path: FastPath, what: str, cause: Cause, watch: Watch) -> None:
+    def _fall_back(self, path: FastPath, what: str, cause: Cause, watch: Watch, suspected: bool = False) -> None:
         """This restart is outside the failure budget. It can come only once for each path."""
         reason = f"{what} ({cause.text.rstrip('.')})"
-        self._fallbacks.add(path, reason, watch.tally.steps)
+        self._fallbacks.add(path, reason, watch.tally.steps, suspected)
         self._console.say(f"Restarting without {path.title}, because {reason}.")
 
     def _await_release(self, steering: Steering) -> None:

@@ -43,8 +43,8 @@ class Watch:
         counts = (assignment.checkpoint.counts if assignment.checkpoint else {}) | {"restarts": assignment.restarts}
         self.tally = Tally(steps=assignment.cursor.step, counts=counts)
         """Rank 0's latest."""
-        self.compiled_after: int | None = None
-        """The step whose checkpoint was taken only because compiling followed it."""
+        self.before_compiling: dict[int, int] = {}
+        """From the step of a checkpoint that was taken only because compiling followed, to the one before."""
         self._fault: BaseException | None = None
         self._activity: str | None = None
         self._stopping = self._training = False
@@ -119,7 +119,7 @@ class Watch:
         elif kind == "first_use":
             self.uses.note(*content)
         elif kind == "compiling":
-            self.compiled_after = content
+            self.before_compiling[content[0]] = content[1]
         elif kind == "fallback":
             self._fallbacks.add(content[0], content[1], self.tally.steps)
         elif kind == "controller":

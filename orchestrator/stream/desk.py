@@ -39,11 +39,6 @@ def _blocks_a_second(shape: Shape) -> int:
     return min(_MOST_BLOCKS_A_SECOND, max(2 * shape.workers, shape.actors, min(2 * shape.actors, 8)))
 
 
-def _end(executor: bytes) -> "asyncio.Future[None]":
-    """In a thread, since unpacking the first such handle imports Ray Data."""
-    return asyncio.get_running_loop().run_in_executor(None, lambda: ray.kill(pickle.loads(executor)))
-
-
 class Receipt(NamedTuple):
     """A rank has taken a parcel."""
 
@@ -108,6 +103,7 @@ class Desk:
         self._received = [(0, cursor)] * max(1, shape.workers)  # each rank's edition, and its last whole step
         self._closed, self._pacer = False, Pacer()
         self._changed = asyncio.Event()
+        self._ending: set[asyncio.Future[None]] = set()
         self._begun: set[Hashable] = set()
         self._condemned: dict[str, str] = {}
 
@@ -129,9 +125,9 @@ class Desk:
 
     async def close(self) -> None:
         self._closed = True
-        ending = self._retire(self._newest + 1)
+        self._retire(self._newest + 1)
         self._notify()
-        await asyncio.gather(*ending)
+        await asyncio.gather(*self._ending)  # the caller may end this actor next
 
     # For the thread that builds the Datasets.
 
@@ -145,7 +141,7 @@ class Desk:
             edition.executor, edition.iterators = executor, iterators
             self._notify()
         else:
-            _end(executor)
+            self._end(executor)
 
     # For the schedule's task.
 
@@ -237,14 +233,18 @@ class Desk:
         self._newest += 1
         self._editions[self._newest] = _Edition(cursor, self._shape, rounds_ahead(self._shape))
 
-    def _retire(self, below: int) -> list["asyncio.Future[None]"]:
-        ending = []
+    def _retire(self, below: int) -> None:
         for number in [number for number in self._editions if number < below]:
             edition = self._editions.pop(number)
             edition.closing, edition.limit = True, 0
             if edition.executor:
-                ending.append(_end(edition.executor))
-        return ending
+                self._end(edition.executor)
+
+    def _end(self, executor: bytes) -> None:
+        """In a thread, since unpacking the first such handle imports Ray Data."""
+        ending = asyncio.get_running_loop().run_in_executor(None, lambda: ray.kill(pickle.loads(executor)))
+        self._ending.add(ending)
+        ending.add_done_callback(self._ending.discard)
 
     def _notify(self) -> None:
         self._changed.set()

@@ -60,9 +60,9 @@ class Outlet:
 class _Receiver:
     def __init__(self, rank: int, helpers: Helpers, stopping: Callable[[], bool]) -> None:
         self._rank, self._desk, self._post, self._stopping = rank, helpers.desk, helpers.post, stopping
-        self._editions: Ahead[tuple[int, Ahead[Any]]] = Ahead(self._published(), 0)
         self._edition = self._floor = 0
         self._lock = threading.Lock()
+        self._editions: Ahead[tuple[int, Ahead[Any]]] = Ahead(self._published(), 0)  # last, since its thread uses these
 
     def __iter__(self) -> Iterator[Turn]:
         newest, pools = (-1, 0), None

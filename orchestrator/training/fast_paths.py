@@ -136,7 +136,8 @@ class FastPaths:
     def after(self, step: Step) -> dict[str, Collection[Bucket]]:
         """Call between two steps. Returns what to compile from now on."""
         for usage in map(Usage.of_step, self._tables):
-            for watcher in (self._payback, self.trial, self.thread_trial):
+            # One trial at a time, or each would take the other's gain for its own.
+            for watcher in (self._payback, self.trial if self.trial and not self.trial.over else self.thread_trial):
                 if watcher:
                     watcher.note(usage)
         self._tables = []

@@ -201,7 +201,7 @@ class _Worker:
         if new := {(phase, one) for phase, own in buckets.items() for one in own} - self.repaying:
             self.repaying |= new
             self._settle()
-            self.line.send("compiling", self.cursor.step)
+            self.line.send("compiling", (self.cursor.step, self.saved_step))
             self._checkpoint()  # so that a compiler which ends the process costs no step
             with self.clock.during("checkpoint"):
                 self.saver.wait()

@@ -1,11 +1,14 @@
 import json
+import time
 
 from tests.gpu.conftest import CUDA
 from tests.helpers import command
 
 
-def test_the_doctor_finds_the_fast_paths_working():
+def test_the_doctor_finds_the_fast_paths_working(record_property):
+    began = time.monotonic()
     result = command("doctor", "--json", "--seconds", 280)  # the other checks share the CPUs
+    record_property("seconds, beside the other checks", round(time.monotonic() - began))
     print(result.stdout)
     statuses = {check["name"]: check["status"] for check in json.loads(result.stdout)["checks"]}
     assert statuses["precision"] == "passed" and "failed" not in (statuses["quantize"], statuses["nccl"])

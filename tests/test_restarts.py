@@ -1,0 +1,112 @@
+"""The supervisor's answer to a series of failed groups of workers, without Ray."""
+
+import json
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from orchestrator import RunError
+from orchestrator.cluster.capacity import Nodes, Seat, Survey
+from orchestrator.cluster.sizing import Request, Shape
+from orchestrator.first_use import COMPILE, GRAPHS, PINNED
+from orchestrator.run import prepare, supervisor
+from orchestrator.run.watch import Ending, Watch
+from orchestrator.runfolder.checkpoints import Checkpoints
+from orchestrator.schedule import Cursor
+from orchestrator.telemetry.progress import Console
+from orchestrator.telemetry.summary import Tally
+from tests.helpers import job_for
+
+ILLEGAL = RuntimeError("CUDA error: an illegal memory access was encountered")
+CUBLAS = RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
+BUG = ValueError("a bug")
+DEATH = SimpleNamespace(health_check_failure="The actor died.")
+
+
+def used(*paths):
+    return [("first_use", (0, path, began)) for path in paths for began in (True, False)]
+
+
+def crash(error, events=(), reached=10, checkpointed=0):
+    return error, events, reached, checkpointed
+
+
+@pytest.fixture
+def supervised(ddpm, photos, tmp_path, monkeypatch):
+    """A function from the groups' crashes, after which a group finishes, to the status and the paths that stay off."""
+
+    def supervised(*crashes, gpus=1):
+        job, left, newest = job_for(ddpm, photos, tmp_path / "run"), list(crashes), defaultdict(int)
+        assignment = prepare.prepare(job, prepare.output_of(job, False), print)
+
+        def run(watch, urgency):
+            if not left:
+                return Ending("finished")
+            error, events, reached, newest["step"] = left.pop(0)
+            for event in [("worker", (0, Seat("node", 1, gpus))), *events, ("tally", Tally(steps=reached))]:
+                watch._hear(*event)
+            (failed := RuntimeError()).worker_failures = {0: error}
+            return Ending("crash", failed)
+
+        def checkpoint(*_):
+            return SimpleNamespace(cursor=Cursor()._replace(step=newest["step"]), counts={})
+
+        monkeypatch.setattr(Watch, "run", run)
+        monkeypatch.setattr(Checkpoints, "newest", checkpoint)
+        monkeypatch.setattr(supervisor, "unreachable_nodes", set)
+        monkeypatch.setattr(supervisor.executor, "house_shared_actors", mock.Mock())
+        one = supervisor.Supervisor(assignment, Request(1, 1, gpus), (), Console(), lambda: 0, 0)
+        one._survey = lambda: Survey({"node": Nodes.of(1, {"CPU": 2, "GPU": gpus})}, {})
+        one._awaited_shape, one._await_release = lambda: Shape(1, gpus, 1, 1), mock.Mock()
+        try:
+            one.run()
+        except RunError as error:
+            assert "A worker failed" in str(error)
+        assert not left
+        file = tmp_path / "run/fallbacks.json"
+        return one.status, list(json.loads(file.read_text())) if file.exists() else []
+
+    return supervised
+
+
+def test_first_uses_are_outside_the_budget(supervised):
+    opened = [crash(DEATH, [("first_use", (0, path, True))]) for path in (PINNED, GRAPHS)]
+    assert supervised(*opened, *[crash(DEATH)] * 3) == ("finished", ["train.pin_memory", "train.cuda_graphs"])
+
+
+def test_a_first_use_that_was_tried_again_is_over(supervised):
+    assert supervised(crash(BUG, [("first_use", (0, COMPILE, True)), *used(COMPILE)])) == ("finished", [])
+
+
+@pytest.mark.parametrize(
+    ("errors", "gpus", "outcome"),
+    [
+        ([ILLEGAL], 1, ("finished", [])),
+        ([ILLEGAL] * 2, 1, ("finished", ["train.cuda_graphs"])),
+        ([DEATH] * 3, 1, ("finished", [])),
+        ([DEATH] * 4, 1, ("finished", ["train.cuda_graphs"])),
+        ([DEATH, ILLEGAL, DEATH, CUBLAS], 1, ("finished", ["train.cuda_graphs"])),
+        ([DEATH] * 4, 0, ("failed", [])),
+        ([BUG] * 2, 1, ("failed", [])),
+    ],
+)
+def test_a_later_failure_costs_a_path_only_where_it_would_end_the_run(supervised, errors, gpus, outcome):
+    assert supervised(*(crash(error, used(PINNED, GRAPHS)) for error in errors), gpus=gpus) == outcome
+
+
+def test_faulty_compiled_code_is_given_up_though_each_group_reaches_a_checkpoint(supervised):
+    groups = [crash(ILLEGAL, [("compiling", (at, at - 20)), *used(GRAPHS, COMPILE)], at + 5, at) for at in (20, 40)]
+    assert supervised(*groups) == ("finished", ["train.compile"])
+
+
+def test_a_regular_checkpoint_renews_the_budget_also_before_compiling(supervised):
+    later = crash(ILLEGAL, [("compiling", (640, 500)), *used(GRAPHS, COMPILE)], 700, 640)
+    assert supervised(crash(ILLEGAL, used(GRAPHS)), later) == ("finished", [])
+
+
+@pytest.mark.parametrize(("checkpointed", "kept"), [(0, []), (500, ["train.cuda_graphs"])])
+def test_a_suspected_path_stays_off_only_if_the_run_then_reached_a_checkpoint(supervised, checkpointed, kept):
+    afterwards = [crash(BUG, (), checkpointed + 12, checkpointed)] * (2 if checkpointed else 1)
+    assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, *afterwards) == ("failed", kept)
