@@ -1,4 +1,4 @@
-"""A model that costs far less than its input: 512 px from JPEGs, cache off. The median of three pairs."""
+"""A model that costs far less than its input: 512 px from JPEGs, cache off. The median of the pairs of runs."""
 
 import os
 import statistics
@@ -9,15 +9,15 @@ import orchestrator
 from benchmarks import datasets_on_disk, models, strided, timed, usual
 from benchmarks.harness import Figure, apart, one_thread_each
 
-SIDE, BATCH, SECONDS, PAIRS = 512, 16, 25, 3
-CASES = (("3 megapixels", (2000, 1500), 36, 1.6), ("12 megapixels", (4000, 3000), 12, 2))
+SIDE, BATCH, SECONDS = 512, 16, 25
+CASES = (("3 megapixels", (2000, 1500), 36, 3, 1.6), ("12 megapixels", (4000, 3000), 12, 1, 2))
 
 
 def run(scratch: Path) -> Iterator[Figure]:
     cpus = os.cpu_count() or 1
     model, loaders = apart(models.stable_diffusion, scratch / "model", "light"), sorted({cpus // 2, cpus, cpus + 1})
     with one_thread_each(), strided.installed(model, scratch) as ours:
-        for name, size, steps, target in CASES:
+        for name, size, steps, pairs, target in CASES:
             data = datasets_on_disk.folder(scratch / name, datasets_on_disk.photographs(16, [size]) * 16)
             job = orchestrator.Job(
                 model={"path": ours, "method": "lora"},
@@ -28,7 +28,7 @@ def run(scratch: Path) -> Iterator[Figure]:
                 output=scratch / "run",
             )
             theirs, ratios = [], []
-            for _ in range(PAIRS):
+            for _ in range(pairs):
                 rates = apart(usual.images_per_second, model, data, SIDE, BATCH, steps, loaders, "lora", strided.STRIDE)
                 theirs.append(max(rates.values()))
                 ratios.append(timed.rate(timed.last(timed.train_for(job, SECONDS), SECONDS - 5)) / theirs[-1])

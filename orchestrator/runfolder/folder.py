@@ -166,7 +166,7 @@ class RunFolder:
             return {path: Fallback(str(one["reason"]), int(one["step"])) for path, one in found.items()}
         except FileNotFoundError:
             return {}
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, OverflowError) as error:
             raise JobError(f"{self.fallbacks} is damaged ({error}). Delete it, to try every fast path again.") from None
 
     def write_live(self, summary: dict[str, Any]) -> None:
