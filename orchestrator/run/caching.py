@@ -5,6 +5,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 
 from orchestrator.cluster.capacity import Survey
@@ -54,7 +55,8 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
         assert cache is not None
         with relayed(mailbox, console.say):
             try:
-                return drain(outlet.turns(), cache, console)
+                with closing(outlet.turns()) as turns:
+                    return drain(turns, cache, console)
             finally:
                 outlet.close()
                 cache.keeper.close()

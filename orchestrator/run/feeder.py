@@ -90,6 +90,7 @@ class Feeder:
             )
             outlets = ranks.from_first(lambda: ray.cloudpickle.dumps(self._open(seats, resources, open_with)))
             self.turns = ray.cloudpickle.loads(outlets)[ranks.rank].turns()
+            self._stack.callback(self._stop_reading)
         except BaseException:
             self.close()
             raise
@@ -100,6 +101,10 @@ class Feeder:
     def close(self) -> None:
         self._closed.set()
         self._stack.close()
+
+    def _stop_reading(self) -> None:
+        with suppress(ValueError):  # another thread is waiting for a turn, and ends when the stream does
+            self.turns.close()
 
     def _connect(self) -> tuple[str, dict[str, str]]:
         self._stack.enter_context(_shared_connection(None))

@@ -15,7 +15,8 @@ class Ahead(Iterator[T]):
         self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
         self._closed = False
         self._end: BaseException | None = None
-        threading.Thread(target=self._fill, args=(items,), daemon=True, name="ahead").start()
+        self._thread = threading.Thread(target=self._fill, args=(items,), daemon=True, name="ahead")
+        self._thread.start()
 
     def _fill(self, items: Iterable[T]) -> None:
         try:
@@ -43,3 +44,8 @@ class Ahead(Iterator[T]):
         self._closed, self._end = True, StopIteration()
         while not self._queue.empty():
             self._queue.get_nowait()
+
+    def join(self, timeout: float) -> None:
+        """After `close`, wait until the thread has let go of the items."""
+        if self._thread is not threading.current_thread():
+            self._thread.join(timeout)

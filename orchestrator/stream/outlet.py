@@ -4,7 +4,7 @@ import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ from orchestrator.stream.turns import Turn, cursor_after
 
 _POLL_SECONDS = 0.5
 _HUNGRY_SECONDS = 3
+_CLOSING_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,12 @@ class Outlet:
     rank: int
     helpers: Helpers
 
-    def turns(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Turn]:
+    def turns(self, stopping: Callable[[], bool] = lambda: False) -> Generator[Turn, None, None]:
         """The stream starts as soon as every rank has called this.
 
-        If no data comes while `stopping` holds, a turn with the fault `Stopped` ends the wait.
+        If no data comes while `stopping` holds, a turn with the fault `Stopped` ends the wait. Close this before Ray.
         """
-        return iter(_Receiver(self.rank, self.helpers, stopping))
+        return _Receiver(self.rank, self.helpers, stopping).__iter__()
 
     def close(self) -> None:
         """End the stream for all ranks, so that the pools' resources come free without this process ending."""
@@ -64,7 +65,7 @@ class _Receiver:
         self._lock = threading.Lock()
         self._editions: Ahead[tuple[int, Ahead[Any]]] = Ahead(self._published(), 0)  # last, since its thread uses these
 
-    def __iter__(self) -> Iterator[Turn]:
+    def __iter__(self) -> Generator[Turn, None, None]:
         newest, pools = (-1, 0), None
         try:
             for parcel in self._parcels():
@@ -96,6 +97,11 @@ class _Receiver:
             try:
                 yield from self._parcels_of(tables)
             except Stopped:
+                raise
+            except GeneratorExit:
+                # Ray Data's iterator calls Ray as it ends. After a shutdown, that would start a new Ray.
+                tables.close()
+                tables.join(_CLOSING_SECONDS)
                 raise
             except Exception as error:
                 if (floor := ray.get(self._desk.broke.remote(self._edition))) is None:
