@@ -1,15 +1,22 @@
 """Imported first by each worker process of the private Ray.
 
 These processes begin with seconds of imports, a fifth of which would go to looking for garbage. Afterwards garbage may
-hold images or weights, so the usual thresholds return.
+hold images or weights, so the usual threshold returns, unless the process has set its own, as the schedule's task does.
 """
 
 import gc
 import threading
 
 _SECONDS = 5
+_WHILE_IMPORTING = 40_000  # not the schedule's number, so that the two can be told apart
 
-_restore = threading.Timer(_SECONDS, gc.set_threshold, gc.get_threshold())
-_restore.daemon = True
-_restore.start()
-gc.set_threshold(50_000)
+
+def _restore(usual: int) -> None:
+    if gc.get_threshold()[0] == _WHILE_IMPORTING:
+        gc.set_threshold(usual)
+
+
+_timer = threading.Timer(_SECONDS, _restore, [gc.get_threshold()[0]])
+_timer.daemon = True
+_timer.start()
+gc.set_threshold(_WHILE_IMPORTING)
