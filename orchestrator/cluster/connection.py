@@ -6,7 +6,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -69,17 +69,16 @@ def joined(address: str) -> Iterator[None]:
 @contextmanager
 def embedded(**options: Any) -> Iterator[None]:
     """Ray on this machine alone: on loopback, with no usage statistics and no cloud metadata look-up."""
-    import psutil
+    from orchestrator.cluster.processes import RayProcesses
 
     with _environment(_PRIVATE):
         import ray
         from ray._private import node, ray_constants, utils
 
-        before = set(psutil.Process().children(recursive=True))
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would exceed.
         base = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")
         folder = tempfile.mkdtemp(prefix="ray-", dir=base)
-        started: set[psutil.Process] = set()
+        processes = RayProcesses()
         try:
             with (
                 # Ray reads the variable on import, which may have happened earlier.
@@ -91,18 +90,13 @@ def embedded(**options: Any) -> Iterator[None]:
                 mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
             ):
                 options = {"_temp_dir": folder, "_system_config": dict(_SYSTEM)} | options
-                with native_errors_to_sys_stderr():
+                with native_errors_to_sys_stderr(), processes.starting(), _environment(processes.environment):
                     ray.init("local", include_dashboard=False, logging_level="warning", **options)
-                started = set(psutil.Process().children()) - before
                 yield
         finally:
-            for process in list(started):
-                with suppress(psutil.Error):
-                    started.update(process.children(recursive=True))
+            processes.note_children()
             ray.shutdown()
-            for process in started:  # Ray's workers would otherwise outlive it by some seconds
-                with suppress(psutil.Error):
-                    process.kill()
+            processes.end()
             shutil.rmtree(folder, ignore_errors=True)
 
 
