@@ -5,7 +5,6 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 
 from orchestrator.cluster.capacity import Survey
@@ -54,12 +53,14 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
         cache = outlet.helpers.cache()
         assert cache is not None
         with relayed(mailbox, console.say):
+            receiver = outlet.receiver()
             try:
-                with closing(outlet.turns()) as turns:
-                    return drain(turns, cache, console)
+                return drain(iter(receiver), cache, console)
             finally:
+                receiver.close()
                 outlet.close()
                 cache.keeper.close()
+                receiver.join()
 
 
 def drain(turns: Iterator[Turn], cache: Cache, console: Console) -> dict[str, int]:

@@ -81,6 +81,7 @@ class Feeder:
             if ranks.rank:
                 os.environ.update(authentication)
                 self._stack.enter_context(_shared_connection(address))
+            after_stream = self._stack.enter_context(ExitStack())
             import ray
 
             context = ray.get_runtime_context()
@@ -89,8 +90,10 @@ class Feeder:
                 Seat(context.get_node_id(), context.get_assigned_resources().get("CPU", 0) if in_actor else 0)
             )
             outlets = ranks.from_first(lambda: ray.cloudpickle.dumps(self._open(seats, resources, open_with)))
-            self.turns = ray.cloudpickle.loads(outlets)[ranks.rank].turns()
-            self._stack.callback(self._stop_reading)
+            receiver = ray.cloudpickle.loads(outlets)[ranks.rank].receiver()
+            self._stack.callback(receiver.close)
+            after_stream.callback(receiver.join)
+            self.turns = iter(receiver)
         except BaseException:
             self.close()
             raise
@@ -101,10 +104,6 @@ class Feeder:
     def close(self) -> None:
         self._closed.set()
         self._stack.close()
-
-    def _stop_reading(self) -> None:
-        with suppress(ValueError):  # another thread is waiting for a turn, and ends when the stream does
-            self.turns.close()
 
     def _connect(self) -> tuple[str, dict[str, str]]:
         self._stack.enter_context(_shared_connection(None))

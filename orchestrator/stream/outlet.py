@@ -4,7 +4,8 @@ import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ from orchestrator.stream.turns import Turn, cursor_after
 
 _POLL_SECONDS = 0.5
 _HUNGRY_SECONDS = 3
-_CLOSING_SECONDS = 2
+_CLOSING_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -46,26 +47,48 @@ class Outlet:
     rank: int
     helpers: Helpers
 
-    def turns(self, stopping: Callable[[], bool] = lambda: False) -> Generator[Turn, None, None]:
+    def receiver(self, stopping: Callable[[], bool] = lambda: False) -> "Receiver":
         """The stream starts as soon as every rank has called this.
 
-        If no data comes while `stopping` holds, a turn with the fault `Stopped` ends the wait. Close this before Ray.
+        If no data comes while `stopping` holds, a turn with the fault `Stopped` ends the wait.
         """
-        return _Receiver(self.rank, self.helpers, stopping).__iter__()
+        return Receiver(self.rank, self.helpers, stopping)
+
+    def turns(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Turn]:
+        """For a process that does not shut Ray down."""
+        return iter(self.receiver(stopping))
 
     def close(self) -> None:
         """End the stream for all ranks, so that the pools' resources come free without this process ending."""
         self.helpers.desk.close.remote()
 
 
-class _Receiver:
+class Receiver:
+    """Before Ray shuts down: `close` this, then close the stream, then `join`.
+
+    Ray Data's iterator calls Ray from our threads as it ends. After a shutdown, that call would start a new Ray.
+    """
+
     def __init__(self, rank: int, helpers: Helpers, stopping: Callable[[], bool]) -> None:
         self._rank, self._desk, self._post, self._stopping = rank, helpers.desk, helpers.post, stopping
         self._edition = self._floor = 0
-        self._lock = threading.Lock()
+        self._lock, self._closed = threading.Lock(), False
+        self._readers: weakref.WeakSet[Ahead[Any]] = weakref.WeakSet()
         self._editions: Ahead[tuple[int, Ahead[Any]]] = Ahead(self._published(), 0)  # last, since its thread uses these
 
-    def __iter__(self) -> Generator[Turn, None, None]:
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for reader in self._readers:
+                reader.close()
+
+    def join(self) -> None:
+        """A thread that waits for data ends only once the stream is closed."""
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for reader in list(self._readers):
+            reader.join(max(0, deadline - time.monotonic()))
+
+    def __iter__(self) -> Iterator[Turn]:
         newest, pools = (-1, 0), None
         try:
             for parcel in self._parcels():
@@ -85,7 +108,11 @@ class _Receiver:
             number, floor, iterator = edition
             self._raise_floor(floor)
             tables = pickle.loads(iterator).iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-            yield number, Ahead(tables, 1)
+            with self._lock:
+                if self._closed:
+                    return
+                self._readers.add(reader := Ahead(tables, 1))
+            yield number, reader
 
     def _raise_floor(self, floor: int) -> None:
         with self._lock:
@@ -97,11 +124,6 @@ class _Receiver:
             try:
                 yield from self._parcels_of(tables)
             except Stopped:
-                raise
-            except GeneratorExit:
-                # Ray Data's iterator calls Ray as it ends. After a shutdown, that would start a new Ray.
-                tables.close()
-                tables.join(_CLOSING_SECONDS)
                 raise
             except Exception as error:
                 if (floor := ray.get(self._desk.broke.remote(self._edition))) is None:
