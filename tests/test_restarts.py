@@ -22,6 +22,8 @@ from tests.helpers import job_for
 ILLEGAL = RuntimeError("CUDA error: an illegal memory access was encountered")
 CUBLAS = RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
 BUG = ValueError("a bug")
+FAULT = RunError("The loss is not finite.")
+PEER_GONE = RuntimeError("[third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:6")
 DEATH = SimpleNamespace(health_check_failure="The actor died.")
 
 
@@ -37,7 +39,7 @@ def crash(error, events=(), reached=10, checkpointed=0):
 def supervised(ddpm, photos, tmp_path, monkeypatch):
     """A function from the groups' crashes, after which a group finishes, to the status and the paths that stay off."""
 
-    def supervised(*crashes, gpus=1):
+    def supervised(*crashes, gpus=1, workers=1):
         job, left, newest = job_for(ddpm, photos, tmp_path / "run"), list(crashes), defaultdict(int)
         assignment = prepare.prepare(job, prepare.output_of(job, False), print)
 
@@ -45,8 +47,11 @@ def supervised(ddpm, photos, tmp_path, monkeypatch):
             if not left:
                 return Ending("finished")
             error, events, reached, newest["step"] = left.pop(0)
-            for event in [("worker", (0, Seat("node", 1, gpus))), *events, ("tally", Tally(steps=reached))]:
+            seats = [("worker", (rank, Seat("node", 1, gpus))) for rank in range(workers)]
+            for event in [*seats, *events, ("tally", Tally(steps=reached))]:
                 watch._hear(*event)
+            if isinstance(error, RunError):
+                return Ending("fault", error)
             (failed := RuntimeError()).worker_failures = {0: error}
             return Ending("crash", failed)
 
@@ -55,15 +60,16 @@ def supervised(ddpm, photos, tmp_path, monkeypatch):
 
         monkeypatch.setattr(Watch, "run", run)
         monkeypatch.setattr(Checkpoints, "newest", checkpoint)
+        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"]])
         monkeypatch.setattr(supervisor, "unreachable_nodes", set)
         monkeypatch.setattr(supervisor.executor, "house_shared_actors", mock.Mock())
         one = supervisor.Supervisor(assignment, Request(1, 1, gpus), (), Console(), lambda: 0, 0)
         one._survey = lambda: Survey({"node": Nodes.of(1, {"CPU": 2, "GPU": gpus})}, {})
-        one._awaited_shape, one._await_release = lambda: Shape(1, gpus, 1, 1), mock.Mock()
+        one._awaited_shape, one._await_release = lambda: Shape(workers, gpus, 1, 1), mock.Mock()
         try:
             one.run()
         except RunError as error:
-            assert "A worker failed" in str(error)
+            assert error is FAULT or "A worker failed" in str(error)
         assert not left
         file = tmp_path / "run/fallbacks.json"
         return one.status, list(json.loads(file.read_text())) if file.exists() else []
@@ -110,3 +116,15 @@ def test_a_regular_checkpoint_renews_the_budget_also_before_compiling(supervised
 def test_a_suspected_path_stays_off_only_if_the_run_then_reached_a_checkpoint(supervised, checkpointed, kept):
     afterwards = [crash(BUG, (), checkpointed + 12, checkpointed)] * (2 if checkpointed else 1)
     assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, *afterwards) == ("failed", kept)
+
+
+@pytest.mark.parametrize(("checkpointed", "kept"), [(0, []), (500, ["train.cuda_graphs"])])
+def test_the_checkpoints_of_a_group_that_ends_with_a_fault_count_too(supervised, checkpointed, kept):
+    last = crash(FAULT, (), checkpointed + 12, checkpointed)
+    assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, last) == ("failed", kept)
+
+
+def test_a_peer_that_is_gone_counts_as_a_death_before_ray_reports_it(supervised):
+    opened = [("first_use", (1, COMPILE, True)), ("first_use", (0, GRAPHS, True))]
+    groups = [crash(PEER_GONE, opened), *[crash(PEER_GONE)] * 3]
+    assert supervised(*groups, workers=2) == ("finished", ["train.compile"])

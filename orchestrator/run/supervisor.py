@@ -17,7 +17,7 @@ from orchestrator.cluster.sizing import Request, Shape, fit, shortfall
 from orchestrator.cluster.steering import Steering
 from orchestrator.errors import RunError
 from orchestrator.first_use import FastPath
-from orchestrator.run.failures import Cause, Failures, cause_of, failed_first
+from orchestrator.run.failures import Cause, Failures, cause_of, ranks_at_fault
 from orchestrator.run.fallbacks import Fallbacks
 from orchestrator.run.pools import Pools
 from orchestrator.run.watch import Ending, Watch
@@ -62,7 +62,7 @@ class Supervisor:
             self.status = self._run()
         except Exception as error:
             self._error = redact(str(error))
-            self._fallbacks.withdraw(self._watch.tally.steps if self._watch else 0, self._assignment.cursor.step)
+            self._fallbacks.withdraw(self._watch.tally.steps if self._watch else 0)
             raise
         finally:
             self._demand.set(())
@@ -129,7 +129,7 @@ class Supervisor:
             self._console.say("A worker's node is gone.")
             return
         cause, step = cause_of(ending.error), self._assignment.cursor.step
-        if path := watch.uses.open_on(failed_first(ending.error)):
+        if path := watch.uses.open_on(ranks_at_fault(ending.error, steering.shape.workers)):
             self._fall_back(path, "a worker failed at the first use", cause, watch)
         # Every restart would reach the checkpoint before compiling, however faulty the compiled code.
         elif self._failures.allow(cause, step, watch.before_compiling.get(step)):
