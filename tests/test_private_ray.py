@@ -62,7 +62,10 @@ def test_the_block_is_left_only_when_the_killed_processes_have_ended(folder, mon
 
     @ray.remote
     def start_a_process():
-        return subprocess.Popen(SLEEP, env={}, start_new_session=True).pid
+        """A grandchild, since a worker may kill its own children as it exits."""
+        arguments = ["sh", "-c", '"$@" & echo $!; wait', "sh", *SLEEP]
+        shell = subprocess.Popen(arguments, env={}, stdout=subprocess.PIPE, start_new_session=True)
+        return int(shell.stdout.readline())
 
     with monkeypatch.context() as patch, embedded(num_cpus=1, num_gpus=0):
         assert psutil.Process(ray.get(start_a_process.remote())) in working_in(folder)

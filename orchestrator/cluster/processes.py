@@ -21,7 +21,7 @@ class RayProcesses:
     def __init__(self) -> None:
         self.environment = {_VARIABLE: uuid.uuid4().hex}
         """To be set only while Ray starts, so that the caller's own processes do not inherit it."""
-        self._older = set(psutil.process_iter())
+        self._older = set(_all())
         self._known: set[psutil.Process] = set()
 
     @contextmanager
@@ -41,7 +41,7 @@ class RayProcesses:
         """Waits, since a killed process holds its memory and its GPU until the system has run it once more."""
         deadline = time.monotonic() + _SECONDS
         while time.monotonic() < deadline:
-            self._known.update(filter(self._inherited, set(psutil.process_iter()) - self._older))
+            self._known.update(filter(self._inherited, set(_all()) - self._older))
             if not (alive := list(filter(_alive, self._known))):
                 return
             for process in alive:
@@ -55,8 +55,18 @@ class RayProcesses:
         return False
 
 
+def _all() -> Iterator[psutil.Process]:
+    """`psutil.process_iter` may give an ended process in place of a later one with the same id."""
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            yield psutil.Process(pid)
+
+
 def _alive(process: psutil.Process) -> bool:
-    """`psutil.wait_procs` would wait for zombies too, which in a container nothing may collect."""
+    """`psutil.wait_procs` would wait for zombies too, which in a container nothing may collect.
+
+    On Linux a process already shows as a zombie while its other threads are ending.
+    """
     with suppress(psutil.Error):
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
     return False
