@@ -18,7 +18,7 @@ def test_a_crashed_compiler_a_spoilt_capture_and_a_failed_overlap_each_cost_one_
     arguments = ("train", file, *fast, "resources.max_failures=0")
     broken = os.environ | {"BREAK_FAST_PATHS": "1"}
 
-    first = command(*arguments, "train.steps=3", env=broken)
+    first = command(*arguments, "train.steps=3", env=broken, timeout=1200)
     assert first.returncode == 0, first.stdout + first.stderr
     restarts = re.findall(r"Restarting without (.*), because a worker failed at the first use \((.*)\)\.", first.stdout)
     spoilt = ["CUDA error: device-side assert triggered"] + ["its process died"] * CUDA  # a destructor may abort

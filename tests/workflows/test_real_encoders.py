@@ -93,7 +93,8 @@ def shapes(tmp_path_factory):
 def run(base, shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     job = {"model": {"path": str(base), "method": "full"}, "data": {"path": str(shapes)}, "train": TRAIN}
-    result = command("train", write(folder / "job.yaml", yaml.safe_dump(job)), f"output={folder / 'run'}")
+    file = write(folder / "job.yaml", yaml.safe_dump(job))
+    result = command("train", file, f"output={folder / 'run'}", timeout=1200)
     assert result.returncode == 0, result.stdout + result.stderr
     return Run(folder / "run")
 
