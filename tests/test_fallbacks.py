@@ -12,7 +12,7 @@ from orchestrator import JobError, Run
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train
 from orchestrator.models import compiling
-from orchestrator.run.failures import DIED, Cause, failed_first
+from orchestrator.run.failures import DIED, Cause, ranks_at_fault
 from orchestrator.run.fallbacks import Fallbacks, Uses, remarks
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import Fallback
@@ -183,10 +183,11 @@ def test_a_path_without_which_the_run_got_no_further_is_not_kept(folder, tmp_pat
 def test_only_the_rank_that_failed_first_is_asked():
     uses, death = Uses(), SimpleNamespace(health_check_failure="gone")
     uses.note(0, OVERLAP, True)
-    raised = SimpleNamespace(worker_failures={0: RuntimeError("Connection closed by peer")})
-    assert uses.open_on(failed_first(raised)) == OVERLAP
-    assert uses.open_on(failed_first(SimpleNamespace(worker_failures=raised.worker_failures | {1: death}))) is None
-    assert uses.open_on(failed_first(RuntimeError("the controller died"))) is None
+    raised = SimpleNamespace(worker_failures={0: RuntimeError("The hook failed")})
+    assert uses.open_on(ranks_at_fault(raised, 2)) == OVERLAP
+    died = SimpleNamespace(worker_failures=raised.worker_failures | {1: death})
+    assert uses.open_on(ranks_at_fault(died, 2)) is None
+    assert uses.open_on(ranks_at_fault(RuntimeError("the controller died"), 2)) is None
 
 
 def test_a_cuda_error_that_keeps_coming_back_costs_the_cheapest_path_in_use():

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 
+from orchestrator.errors import Stopped
 from orchestrator.stream import outlet
 from orchestrator.stream.parcels import pack
 from orchestrator.stream.turns import Turn
@@ -17,19 +18,23 @@ from orchestrator.stream.turns import Turn
 def test_closing_ends_the_iterators_of_all_editions(waiting):
     begun, ended, stream_closed = threading.Semaphore(0), [], threading.Event()
 
-    def tables(edition):
-        begun.release()
-        try:
-            yield pack((0, 0), [Turn()])
-            if waiting:
-                stream_closed.wait()
-            yield from (pack((number, 0), [Turn()]) for number in itertools.count(1))
-        finally:
-            time.sleep(0.1)
-            ended.append(edition)
+    class Tables:
+        def __init__(self, edition):
+            self.edition = edition
+
+        def __iter__(self):
+            begun.release()
+            try:
+                yield pack((0, 0), [Turn()])
+                if waiting:
+                    stream_closed.wait()
+                yield from (pack((number, 0), [Turn()]) for number in itertools.count(1))
+            finally:
+                time.sleep(0.1)
+                ended.append(self.edition)
 
     def iterator(edition):
-        return SimpleNamespace(iter_batches=lambda **_: tables(edition))
+        return SimpleNamespace(iter_batches=lambda **_: Tables(edition))
 
     helpers = mock.Mock()
     helpers.desk.edition.remote.side_effect = [(0, 0, 0), (1, 0, 1), None]
@@ -41,7 +46,7 @@ def test_closing_ends_the_iterators_of_all_editions(waiting):
         stream_closed.set()
         receiver.join()
     assert sorted(ended) == [0, 1]
-    turns.close()
+    assert isinstance(next(turns).fault, Stopped) and not helpers.desk.is_last.remote.called
 
 
 def test_the_receiver_is_whole_before_its_thread_starts(monkeypatch):

@@ -51,6 +51,7 @@ def supervised(ddpm, photos, tmp_path, monkeypatch):
             for event in [*seats, *events, ("tally", Tally(steps=reached))]:
                 watch._hear(*event)
             if isinstance(error, RunError):
+                newest["fault"] = reached  # the workers write a checkpoint as they stop
                 return Ending("fault", error)
             (failed := RuntimeError()).worker_failures = {0: error}
             return Ending("crash", failed)
@@ -60,7 +61,7 @@ def supervised(ddpm, photos, tmp_path, monkeypatch):
 
         monkeypatch.setattr(Watch, "run", run)
         monkeypatch.setattr(Checkpoints, "newest", checkpoint)
-        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"]])
+        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"], newest["fault"]])
         monkeypatch.setattr(supervisor, "unreachable_nodes", set)
         monkeypatch.setattr(supervisor.executor, "house_shared_actors", mock.Mock())
         one = supervisor.Supervisor(assignment, Request(1, 1, gpus), (), Console(), lambda: 0, 0)
@@ -119,7 +120,7 @@ def test_a_suspected_path_stays_off_only_if_the_run_then_reached_a_checkpoint(su
 
 
 @pytest.mark.parametrize(("checkpointed", "kept"), [(0, []), (500, ["train.cuda_graphs"])])
-def test_the_checkpoints_of_a_group_that_ends_with_a_fault_count_too(supervised, checkpointed, kept):
+def test_the_checkpoints_before_a_fault_count_but_not_its_own(supervised, checkpointed, kept):
     last = crash(FAULT, (), checkpointed + 12, checkpointed)
     assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, last) == ("failed", kept)
 

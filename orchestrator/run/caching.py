@@ -5,6 +5,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 
 from orchestrator.cluster.capacity import Survey
@@ -52,15 +53,11 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
             (outlet,) = open_stream(replace(plan, filling=True), Cursor(), shape, messenger(mailbox))
         cache = outlet.helpers.cache()
         assert cache is not None
-        with relayed(mailbox, console.say):
+        with relayed(mailbox, console.say), ExitStack() as ending:
             receiver = outlet.receiver()
-            try:
-                return drain(iter(receiver), cache, console)
-            finally:
-                receiver.close()
-                outlet.close()
-                cache.keeper.close()
-                receiver.join()
+            for step in reversed((receiver.close, outlet.close, receiver.join, cache.keeper.close)):
+                ending.callback(step)
+            return drain(iter(receiver), cache, console)
 
 
 def drain(turns: Iterator[Turn], cache: Cache, console: Console) -> dict[str, int]:

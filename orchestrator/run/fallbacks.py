@@ -55,20 +55,23 @@ class Fallbacks:
             except (OSError, Outage) as error:  # this launch remembers it all the same
                 self._say(f"{self._folder.fallbacks} could not be written ({error}).")
 
-    def withdraw(self, reached: int) -> None:
+    def withdraw(self, reached: int, checkpointed: int = 0) -> None:
         """Call when the run fails. If it got no further without a path than with it, the fault was not that path's.
 
-        The step of a death varies by chance, so for a suspected path only a later checkpoint counts.
+        The step of a death varies by chance, so for a suspected path only a later checkpoint counts: the one
+        that it last carried on from, or one that it trained past. A fault writes one of its own at `reached`.
         """
-        with suppress(OSError, Outage):  # the run's own fault is the one to report
-            checkpointed = max(self._folder.checkpoints.steps(), default=0) if self._suspected else 0
-            kept = {
-                path: one
-                for path, one in self.kept.items()
-                if path in self._earlier or one.step < (checkpointed if path in self._suspected else reached)
-            }
-            if kept != self.kept:
-                self.kept = kept
+        if self._suspected:
+            with suppress(OSError, Outage):
+                checkpointed = max([checkpointed, *(one for one in self._folder.checkpoints.steps() if one < reached)])
+        kept = {
+            path: one
+            for path, one in self.kept.items()
+            if path in self._earlier or one.step < (checkpointed if path in self._suspected else reached)
+        }
+        if kept != self.kept:
+            self.kept = kept
+            with suppress(OSError, Outage):  # the run's own fault is the one to report
                 self._folder.write_fallbacks(kept)
 
 

@@ -62,7 +62,7 @@ class Supervisor:
             self.status = self._run()
         except Exception as error:
             self._error = redact(str(error))
-            self._fallbacks.withdraw(self._watch.tally.steps if self._watch else 0)
+            self._fallbacks.withdraw(self._watch.tally.steps if self._watch else 0, self._assignment.cursor.step)
             raise
         finally:
             self._demand.set(())

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -42,8 +43,9 @@ class Ahead(Iterator[T]):
 
     def close(self) -> None:
         self._closed, self._end = True, StopIteration()
-        while not self._queue.empty():
-            self._queue.get_nowait()
+        with suppress(queue.Empty):
+            while True:
+                self._queue.get_nowait()
 
     def join(self, timeout: float) -> None:
         """After `close`, wait until the thread has let go of the items."""

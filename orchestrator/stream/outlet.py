@@ -72,7 +72,7 @@ class Receiver:
     def __init__(self, rank: int, helpers: Helpers, stopping: Callable[[], bool]) -> None:
         self._rank, self._desk, self._post, self._stopping = rank, helpers.desk, helpers.post, stopping
         self._edition = self._floor = 0
-        self._lock, self._closed = threading.Lock(), False
+        self._lock, self._closed = threading.RLock(), False  # garbage collection may call `close` in any thread
         self._readers: weakref.WeakSet[Ahead[Any]] = weakref.WeakSet()
         self._editions: Ahead[tuple[int, Ahead[Any]]] = Ahead(self._published(), 0)  # last, since its thread uses these
 
@@ -126,6 +126,7 @@ class Receiver:
             except Stopped:
                 raise
             except Exception as error:
+                self._check_open()
                 if (floor := ray.get(self._desk.broke.remote(self._edition))) is None:
                     raise
                 print(f"Edition {self._edition} of the stream ended with {error!r}")
@@ -157,8 +158,15 @@ class Receiver:
                     return items.take(_POLL_SECONDS)
                 except StopIteration:
                     return None
+                finally:
+                    self._check_open()
             if (waited := time.monotonic() - began) > _HUNGRY_SECONDS:
                 if self._stopping():
                     raise Stopped("The run was asked to stop while it waited for data.")
                 self._post("hungry", waited)
         return None
+
+    def _check_open(self) -> None:
+        """Another thread or a signal handler may close this during a wait, which is not the schedule's end."""
+        if self._closed:
+            raise Stopped("The stream was closed while it waited for data.")

@@ -32,6 +32,27 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     train(sys.argv[1])
 """
+INTERRUPTED = """
+import os, signal, time, orchestrator, ray
+from ray.data._internal.iterator.stream_split_iterator import StreamSplitDataIterator as Split
+
+def end_slowly(self, executor, end=Split._on_iteration_end):
+    time.sleep(1)
+    if ray.is_initialized():
+        end(self, executor)
+        print("ended", flush=True)
+
+def decode(record, driver=os.getpid()):
+    os.kill(driver, signal.SIGUSR1)
+    time.sleep(999)
+
+Split._on_iteration_end = end_slowly
+signal.signal(signal.SIGUSR1, signal.default_int_handler)
+try:
+    list(orchestrator.Stream(range(1), decode, list, cpus_per_worker=1))
+except KeyboardInterrupt:
+    print("interrupted", flush=True)
+"""
 
 
 def assert_two_ranks_shared_the_batches(folder):
@@ -52,6 +73,13 @@ def test_under_torchrun_the_ranks_share_one_private_ray(tmp_path, monkeypatch):
     )
     assert result.returncode == 0, result.stderr.decode()
     assert_two_ranks_shared_the_batches(tmp_path)
+
+
+def test_an_interrupt_while_waiting_for_data_leaves_no_thread_that_would_start_ray_again(tmp_path):
+    script = write(tmp_path / "train.py", INTERRUPTED)
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    own = [line for line in result.stdout.splitlines() if line in ("ended", "interrupted")]
+    assert (result.returncode, own) == (0, ["ended", "interrupted"]), result.stdout + result.stderr
 
 
 @pytest.fixture(scope="class")
