@@ -1,6 +1,7 @@
 """A Ray cluster of several nodes on this machine, each a program of its own that can be killed like a host."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -20,11 +21,16 @@ RAY = str(Path(sys.executable).with_name("ray"))
 _STORE_BYTES = 200 << 20
 _START = [RAY, "start", "--block", "--num-gpus=0", f"--object-store-memory={_STORE_BYTES}"]
 _START += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+# Above Ray's default worker ports, and below those that the kernel gives to whatever asks for any port.
+_PORTS = iter(random.SystemRandom().sample(range(20_000, 32_768), 10_000))
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+    """A port that stays free while a node starts. Ray's processes take dozens, and a head ends if it lacks one."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("No port between 20000 and 32767 is free on 127.0.0.1.")
 
 
 class Program:
@@ -145,6 +151,9 @@ def cluster(host: str = "127.0.0.1", **environment: str) -> Iterator[Cluster]:
         try:
             yield made
         finally:
+            for node in made.nodes.values():
+                if (node.process.poll() or 0) > 0:  # its log is about to be deleted
+                    print(f"A node ended by itself. Its output:\n{node.output}", file=sys.stderr)
             for program in reversed(made.programs):
                 program.kill()
 
