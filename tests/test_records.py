@@ -3,16 +3,19 @@
 import itertools
 import os
 import pickle
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import JobError, Stream
+from orchestrator.errors import Stopped
+from orchestrator.run import own_loop
 from orchestrator.schedule import Cursor
 from orchestrator.sources.isolation import CRASHES, Isolated
 from orchestrator.stream.records import RecordDecoder, RecordSchedule
-from orchestrator.stream.turns import dealt
+from orchestrator.stream.turns import Turn, dealt
 from tests.helpers import write
 
 
@@ -51,6 +54,20 @@ def test_a_record_that_kills_its_decoder_is_found_and_skipped():
     stream = Stream(range(3), lambda number: os.abort() if number == 1 else number, sorted)
     with Isolated() as isolated:
         assert decoded(stream, isolated) == ([[0, 2]], [[("1", CRASHES)]])
+
+
+def test_a_stream_that_is_closed_during_a_wait_says_so_and_keeps_its_place(monkeypatch):
+    def turns():
+        yield from RecordDecoder(stream._work)(next(iter(dealt(stream._work.schedule, Cursor(), 1, False))))
+        stream.close()  # as a signal handler would
+        yield Turn(fault=Stopped("closed"))
+
+    stream = Stream(range(4), collate=list, batch_size=2)
+    monkeypatch.setattr(own_loop, "Feeder", lambda *_: mock.Mock(turns=turns()))
+    assert len(next(stream)) == 2
+    with pytest.raises(Stopped):
+        next(stream)
+    assert stream.step == 1
 
 
 @pytest.mark.parametrize(

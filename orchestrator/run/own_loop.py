@@ -194,15 +194,15 @@ class Stream(Iterator[Any]):
         return pickle.loads(batch.arrays["packed"])
 
     def _timed(self) -> Turn | None:
-        assert self._feeder is not None
-        asked = time.perf_counter()
-        turn = next((turn for turn in self._feeder.turns if turn.step or turn.fault), None)
+        feeder, asked = self._feeder, time.perf_counter()  # a signal handler may close the stream during the wait
+        assert feeder is not None
+        turn = next((turn for turn in feeder.turns if turn.step or turn.fault), None)
         now = time.perf_counter()
-        if turn and self._came_at is not None:
+        if turn and not turn.fault and self._came_at is not None:
             self.waited += now - asked
             if self._ranks.rank == 0:  # the others are taken to fare alike
                 spent = {stage: amount * self._ranks.size for stage, amount in turn.spent.items()}
-                self._feeder.note(Load(1, self._job.train.batch_size, now - self._came_at, now - asked, spent))
+                feeder.note(Load(1, self._job.train.batch_size, now - self._came_at, now - asked, spent))
         self._came_at = now
         return turn
 
