@@ -12,6 +12,7 @@ from orchestrator import JobError, Run
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train
 from orchestrator.models import compiling
+from orchestrator.models.family import Family
 from orchestrator.run.failures import DIED, Cause, ranks_at_fault
 from orchestrator.run.fallbacks import Fallbacks, Uses, remarks
 from orchestrator.runfolder import RunFolder
@@ -141,6 +142,13 @@ def test_compiling_in_the_middle_of_a_run_follows_a_checkpoint(ddpm, photos, tmp
         train_here(job, listener := Listener())
     assert saved == [3] and listener.of("compiling") == [(3, 0)]
     assert_within_rounding(train_here(job), reference)
+
+
+def test_a_model_that_is_never_compiled_takes_no_checkpoint_for_it(ddpm, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(Family, "eager_reason", "its shapes vary")
+    monkeypatch.setattr(FastPaths, "after", lambda self, step: {"compute": [step.buckets[0][0]], "encode": []})
+    run = train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET), listener := Listener())
+    assert (run.saved_steps, listener.of("compiling")) == ([3], [])
 
 
 def test_a_kept_fallback_holds_until_its_file_is_deleted(ddpm, photos, tmp_path, folder, monkeypatch):

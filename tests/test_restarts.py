@@ -39,7 +39,7 @@ def crash(error, events=(), reached=10, checkpointed=0):
 def supervised(ddpm, photos, tmp_path, monkeypatch):
     """A function from the groups' crashes, after which a group finishes, to the status and the paths that stay off."""
 
-    def supervised(*crashes, gpus=1, workers=1):
+    def supervised(*crashes, gpus=1, workers=1, stored=2):
         job, left, newest = job_for(ddpm, photos, tmp_path / "run"), list(crashes), defaultdict(int)
         assignment = prepare.prepare(job, prepare.output_of(job, False), print)
 
@@ -61,7 +61,7 @@ def supervised(ddpm, photos, tmp_path, monkeypatch):
 
         monkeypatch.setattr(Watch, "run", run)
         monkeypatch.setattr(Checkpoints, "newest", checkpoint)
-        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"], newest["fault"]])
+        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"], newest["fault"]][-stored:])
         monkeypatch.setattr(supervisor, "unreachable_nodes", set)
         monkeypatch.setattr(supervisor.executor, "house_shared_actors", mock.Mock())
         one = supervisor.Supervisor(assignment, Request(1, 1, gpus), (), Console(), lambda: 0, 0)
@@ -119,13 +119,27 @@ def test_a_suspected_path_stays_off_only_if_the_run_then_reached_a_checkpoint(su
     assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, *afterwards) == ("failed", kept)
 
 
-@pytest.mark.parametrize(("checkpointed", "kept"), [(0, []), (500, ["train.cuda_graphs"])])
-def test_the_checkpoints_before_a_fault_count_but_not_its_own(supervised, checkpointed, kept):
+@pytest.mark.parametrize(
+    ("checkpointed", "stored", "kept"), [(0, 2, []), (130, 2, ["train.cuda_graphs"]), (500, 1, ["train.cuda_graphs"])]
+)
+def test_the_checkpoints_before_a_fault_count_but_not_its_own(supervised, checkpointed, stored, kept):
     last = crash(FAULT, (), checkpointed + 12, checkpointed)
-    assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, last) == ("failed", kept)
+    assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, last, stored=stored) == ("failed", kept)
+
+
+@pytest.mark.parametrize(("reached", "kept"), [(10, []), (11, ["train.cuda_graphs"])])
+def test_a_death_comes_a_step_later_than_the_last_that_was_reported(supervised, reached, kept):
+    died = crash(DEATH, [("first_use", (0, GRAPHS, True))], reached=9)
+    assert supervised(died, crash(FAULT, (), reached)) == ("failed", kept)
 
 
 def test_a_peer_that_is_gone_counts_as_a_death_before_ray_reports_it(supervised):
     opened = [("first_use", (1, COMPILE, True)), ("first_use", (0, GRAPHS, True))]
     groups = [crash(PEER_GONE, opened), *[crash(PEER_GONE)] * 3]
     assert supervised(*groups, workers=2) == ("finished", ["train.compile"])
+
+
+@pytest.mark.parametrize(("compiling", "kept"), [([1], []), ([1, 2], ["train.compile"])])
+def test_a_death_of_an_unknown_rank_costs_only_a_path_that_each_was_trying(supervised, compiling, kept):
+    opened = [("first_use", (rank, COMPILE, True)) for rank in compiling]
+    assert supervised(crash(PEER_GONE, opened), workers=3) == ("finished", kept)

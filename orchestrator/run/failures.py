@@ -20,7 +20,7 @@ def failed_first(error: BaseException) -> dict[int, Any]:
     return {rank: one for rank, one in errors.items() if hasattr(one, "health_check_failure")} or dict(errors)
 
 
-def _death_unreported(error: BaseException) -> bool:
+def death_unreported(error: BaseException) -> bool:
     """Ray Train ends a group at the first error that it polls, which may come before the news of a peer's death."""
     errors = failed_first(error).values()
     return bool(errors) and all(_PEER_GONE.search(str(one)) for one in errors)
@@ -28,11 +28,11 @@ def _death_unreported(error: BaseException) -> bool:
 
 def ranks_at_fault(error: BaseException, workers: int) -> set[int]:
     reported = set(failed_first(error))
-    return set(range(workers)) - reported if _death_unreported(error) else reported
+    return set(range(workers)) - reported if death_unreported(error) else reported
 
 
 def cause_of(error: BaseException) -> Cause:
-    if _death_unreported(error):
+    if death_unreported(error):
         return DIED
     causes = [*failed_first(error).values()] or [error]
     deaths = [one for one in causes if hasattr(one, "health_check_failure")]

@@ -30,6 +30,11 @@ class Uses:
         """The path whose first use one of these ranks began last, and never finished."""
         return next((path for rank, path in reversed(self._open) if rank in ranks), None)
 
+    def open_on_each(self, ranks: Collection[int]) -> FastPath | None:
+        """For a death of one of these ranks, when it is not known which."""
+        paths = {self.open_on([rank]) for rank in ranks}
+        return paths.pop() if len(paths) == 1 else None
+
     def suspect(self, cause: Cause, on_gpu: bool = False) -> FastPath | None:
         """For a CUDA error that keeps coming back later in the run: the path in use that is cheapest to go without.
 
@@ -60,6 +65,7 @@ class Fallbacks:
 
         The step of a death varies by chance, so for a suspected path only a later checkpoint counts: the one
         that it last carried on from, or one that it trained past. A fault writes one of its own at `reached`.
+        Steps are reported one late, so a path's `step` may be one less than the workers had reached with it.
         """
         if self._suspected:
             with suppress(OSError, Outage):
@@ -67,7 +73,7 @@ class Fallbacks:
         kept = {
             path: one
             for path, one in self.kept.items()
-            if path in self._earlier or one.step < (checkpointed if path in self._suspected else reached)
+            if path in self._earlier or one.step < (checkpointed if path in self._suspected else reached - 1)
         }
         if kept != self.kept:
             self.kept = kept

@@ -17,7 +17,7 @@ from orchestrator.cluster.sizing import Request, Shape, fit, shortfall
 from orchestrator.cluster.steering import Steering
 from orchestrator.errors import RunError
 from orchestrator.first_use import FastPath
-from orchestrator.run.failures import Cause, Failures, cause_of, ranks_at_fault
+from orchestrator.run.failures import Cause, Failures, cause_of, death_unreported, ranks_at_fault
 from orchestrator.run.fallbacks import Fallbacks
 from orchestrator.run.pools import Pools
 from orchestrator.run.watch import Ending, Watch
@@ -62,7 +62,9 @@ class Supervisor:
             self.status = self._run()
         except Exception as error:
             self._error = redact(str(error))
-            self._fallbacks.withdraw(self._watch.tally.steps if self._watch else 0, self._assignment.cursor.step)
+            reached, every = self._watch.tally.steps if self._watch else 0, self._assignment.job.train.checkpoint_every
+            passed = (reached - 1) // every * every  # a fault's checkpoint may have taken this one's place in storage
+            self._fallbacks.withdraw(reached, max(passed, self._assignment.cursor.step))
             raise
         finally:
             self._demand.set(())
@@ -129,7 +131,8 @@ class Supervisor:
             self._console.say("A worker's node is gone.")
             return
         cause, step = cause_of(ending.error), self._assignment.cursor.step
-        if path := watch.uses.open_on(ranks_at_fault(ending.error, steering.shape.workers)):
+        open_on = watch.uses.open_on_each if death_unreported(ending.error) else watch.uses.open_on
+        if path := open_on(ranks_at_fault(ending.error, steering.shape.workers)):
             self._fall_back(path, "a worker failed at the first use", cause, watch)
         # Every restart would reach the checkpoint before compiling, however faulty the compiled code.
         elif self._failures.allow(cause, step, watch.before_compiling.get(step)):

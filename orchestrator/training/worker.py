@@ -198,6 +198,7 @@ class _Worker:
 
     def _take_fast_paths(self, step: Step) -> None:
         buckets = self.fast.after(step)
+        buckets = buckets if self._can_compile else {}
         if new := {(phase, one) for phase, own in buckets.items() for one in own} - self.repaying:
             self.repaying |= new
             self._settle()
@@ -213,7 +214,7 @@ class _Worker:
 
     def _compile(self, buckets: Mapping[str, Collection[Bucket]]) -> None:
         stepper, cache = self.stepper, self.encoder.cache
-        if not buckets or self.job.train.shard or self.job.model.quantize != "none" or self.family.eager_reason:
+        if not buckets or not self._can_compile:
             return
         sizes = {self.family.latent_shape(height, width)[1:] for width, height in buckets["compute"]}
         if self.team.rank == 0 and not stepper.compiled.failed and (new := sizes - stepper.compiled.wanted):
@@ -221,6 +222,10 @@ class _Worker:
         stepper.compile_for(sizes)
         if not (cache and "latents" in cache.settings.writes):  # or the VAE soon has nothing left to do
             self.encoder.compiled.wanted.update((height, width) for width, height in buckets["encode"])
+
+    @property
+    def _can_compile(self) -> bool:
+        return not (self.job.train.shard or self.job.model.quantize != "none" or self.family.eager_reason)
 
     @property
     def _snapshot_due(self) -> bool:
