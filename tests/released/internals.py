@@ -1,0 +1,36 @@
+"""All that these tests need and no documented interface gives. Of this folder, only this file follows the code."""
+
+
+def private_ray():
+    """A context in which Ray is ready, on this machine alone."""
+    from orchestrator.cluster.connection import embedded
+
+    return embedded(num_cpus=3, num_gpus=0)
+
+
+def train_here(job, stop_after=None):
+    """`orchestrator.train` in this process, without Ray. Returns the `Run`."""
+    from tests import helpers
+
+    return helpers.train_here(job, helpers.Listener(stop_after))
+
+
+def tiny_model(name, folder):
+    """Save a model of this family, with any weights."""
+    from benchmarks import families
+
+    return families.tiny(name, folder)
+
+
+def listed_file(path, size, version):
+    """A file as a listing has it. Its `ascii()` is hashed into the identity of a model in object storage."""
+    from orchestrator.storage import Entry
+
+    return Entry(path, size, version)
+
+
+def tuning_class():
+    """Of what `orchestrator.tune` returns."""
+    from orchestrator.run.tuning import Tuning
+
+    return Tuning
