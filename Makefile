@@ -32,7 +32,7 @@ test-faults: setup
 	$(ISOLATE) $(BIN)/pytest -q tests/faults
 
 # These install nothing, so that they work without a network. Without .venv they take the Python that is there.
-GPU = $(ISOLATE) $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+GPU = $(ISOLATE) $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m testing.gpu
 GPU_OPTIONS = $(CASES) $(if $(TO),--to $(TO)) $(if $(LIMIT),--seconds $(LIMIT)) $(if $(WITHOUT),--without $(WITHOUT))
 
 gpu-check:

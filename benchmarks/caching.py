@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 import orchestrator
-from benchmarks import datasets_on_disk, models, replay, usual
+from benchmarks import replay, usual
 from benchmarks.harness import Figure, apart
+from testing import datasets_on_disk, models
 
 BATCH, EPOCHS = 8, 3
 

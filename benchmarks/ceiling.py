@@ -9,38 +9,40 @@ from unittest import mock
 
 import ray
 
-from benchmarks import datasets_on_disk
 from benchmarks.harness import Figure
+from orchestrator.api.inspection import config_for
 from orchestrator.cluster.connection import embedded
-from orchestrator.cluster.sizing import Shape
-from orchestrator.run.inspection import plan_for
+from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.loading.micro_steps import MicroBatch, MicroStep
 from orchestrator.schedule import Cursor
 from orchestrator.stream import graph
-from orchestrator.stream.outlet import Outlet
-from orchestrator.stream.turns import Batch, Turn
-from orchestrator.stream.work import Images
-from orchestrator.telemetry.chatter import Chatter
+from orchestrator.stream.iterator import StreamIterator
+from orchestrator.stream.source import ImageSource
+from orchestrator.telemetry.log_capture import LogCapture
+from testing import datasets_on_disk
 
 RANKS, WARMING, SECONDS = 8, 5, 20
 
 
-class _Idle(Images):
+class _Idle(ImageSource):
     def decoder(self, *_: Any) -> Any:
-        def decode(parcel: Sequence[Turn], *_: Any) -> list[Turn]:
+        def decode(block: Sequence[MicroStep], *_: Any) -> list[MicroStep]:
             return [
-                replace(turn, order=None, batch=Batch({}, ids, (), turn.order.bucket, {})) if turn.order else turn
-                for turn in parcel
-                for ids in [turn.order and [visit.sample.id for visit in turn.order.visits]]
+                replace(micro_step, spec=None, batch=MicroBatch({}, ids, (), micro_step.spec.bucket, {}))
+                if micro_step.spec
+                else micro_step
+                for micro_step in block
+                for ids in [micro_step.spec and [draw.sample.id for draw in micro_step.spec.draws]]
             ]
 
         return decode
 
 
-def _take(outlet: Outlet) -> list[float]:
+def _take(stream_iterator: StreamIterator) -> list[float]:
     """The time of day at which each micro-batch came, once the first epoch has indexed the shards."""
     times: list[float] = []
-    for turn in outlet.turns():
-        times += [time.time()] * bool(turn.batch and turn.step.epoch > 1)
+    for micro_step in stream_iterator.micro_steps():
+        times += [time.time()] * bool(micro_step.batch and micro_step.step.epoch > 1)
         if times and times[-1] > times[0] + WARMING + SECONDS:
             break
     return times
@@ -49,13 +51,15 @@ def _take(outlet: Outlet) -> list[float]:
 def run(scratch: Path) -> Iterator[Figure]:
     items = datasets_on_disk.photographs(64, [(32, 32)]) * 1024
     data, figures = datasets_on_disk.tars(scratch / "data", items, 4096), []
-    with Chatter().capturing(), embedded(num_cpus=4, num_gpus=0), mock.patch.object(graph, "Images", _Idle):
+    with LogCapture().capturing(), embedded(num_cpus=4, num_gpus=0), mock.patch.object(graph, "ImageSource", _Idle):
         for micro in (8, 1):
             sizes = [f"train.micro_batch_size={micro}", f"train.batch_size={micro * RANKS}", "train.steps=1000000000"]
-            plan = plan_for(str(data), [*sizes, "data.resolution=32", f"cache.path={scratch / 'cache'}"])
-            outlets = graph.open_stream(plan, Cursor(), Shape(RANKS, 0, 2, 1))
-            ranks = ray.get([ray.remote(num_cpus=0)(_take).remote(outlet) for outlet in outlets])
-            outlets[0].close()
+            config = config_for(str(data), [*sizes, "data.resolution=32", f"cache.path={scratch / 'cache'}"])
+            stream_iterators = graph.open_stream(config, Cursor(), ScalingPlan(RANKS, 0, 2, 1))
+            ranks = ray.get(
+                [ray.remote(num_cpus=0)(_take).remote(stream_iterator) for stream_iterator in stream_iterators]
+            )
+            stream_iterators[0].close()
             began, ended = max(times[0] for times in ranks) + WARMING, min(times[-1] for times in ranks)
             rate = sum(began < one <= ended for times in ranks for one in times) / (ended - began)
             figures.append(Figure(f"Micro-batches of {micro}", rate, "a second", at_least=2000))

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks import datasets_on_disk, models
 from benchmarks.harness import Figure, apart, summary_of
 from orchestrator import Job, Run
+from testing import datasets_on_disk, models
 
 STEPS = 200
 
@@ -34,7 +34,7 @@ def _decoded(data: bytes) -> bytes:
 
 
 def run(scratch: Path) -> Iterator[Figure]:
-    from tests import ranks
+    from testing import ranks
 
     cuda, items = torch.cuda.is_available(), datasets_on_disk.photographs(64, [(600, 450)])
     job = Job(

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from benchmarks import datasets_on_disk, usual
+from benchmarks import usual
 from benchmarks.harness import Figure
-from orchestrator.sources import images
+from orchestrator.sources.images import decoding
+from testing import datasets_on_disk
 
 SIDE, ROUNDS = 512, 7
 
@@ -29,13 +30,13 @@ def _entropy_only(file: Path) -> None:
 def _psnr(file: Path) -> float:
     whole, lossless = Image.open(file), io.BytesIO()
     ImageOps.exif_transpose(whole).convert("RGB").save(lossless, "TIFF", icc_profile=whole.info.get("icc_profile"))
-    reduced, full = (images.render(data, (SIDE, SIDE)) for data in (file.read_bytes(), lossless.getvalue()))
+    reduced, full = (decoding.render(data, (SIDE, SIDE)) for data in (file.read_bytes(), lossless.getvalue()))
     return 10 * math.log10(255**2 / np.square(reduced - full.astype(float)).mean())
 
 
 def _figures(name: str, files: Sequence[Path]) -> Iterator[Figure]:
     ways: dict[str, Callable[[Path], object]] = {
-        "ours": lambda file: images.render(file.read_bytes(), (SIDE, SIDE)),
+        "ours": lambda file: decoding.render(file.read_bytes(), (SIDE, SIDE)),
         "bilinear": usual.Photos(files[0].parent, SIDE, None).pixels,
         "Lanczos": usual.Photos(files[0].parent, SIDE, None, Image.Resampling.LANCZOS).pixels,
         "floor": _entropy_only,
@@ -62,6 +63,6 @@ def run(scratch: Path) -> Iterator[Figure]:
         folder = datasets_on_disk.folder(scratch / name, datasets_on_disk.photographs(count, [size]))
         yield from _figures(name, sorted(folder.glob("*.jpg")))
     if real := os.environ.get("ORCHESTRATOR_TEST_IMAGES"):
-        found = [file for file in Path(real, "photos").rglob("*") if file.suffix.lower() in images.SUFFIXES]
+        found = [file for file in Path(real, "photos").rglob("*") if file.suffix.lower() in decoding.SUFFIXES]
         yield from _figures("Real photographs", sorted(found))
     torch.set_num_threads(threads)

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import datasets_on_disk, models, network, s3, timed
+from benchmarks import timed
 from benchmarks.harness import Figure, apart, not_run, one_thread_each
 from orchestrator import Job
-from orchestrator.cluster.appetite import Appetite
 from orchestrator.cluster.connection import embedded
-from orchestrator.cluster.sizing import Shape
-from orchestrator.telemetry import usage
-from orchestrator.telemetry.clock import Clock
-from orchestrator.telemetry.diagnosis import Setting
-from orchestrator.telemetry.summary import Account, Tally, summarise
+from orchestrator.cluster.pool_autoscaler import PoolAutoscaler
+from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.telemetry import timings
+from orchestrator.telemetry.diagnosis import RunContext
+from orchestrator.telemetry.summary import RunStats, RunTimings, summarise
+from orchestrator.telemetry.timer import StepTimer
+from testing import datasets_on_disk, models, network, s3
 
 SECONDS = 30
 
@@ -35,17 +36,17 @@ def _bookkeeping(job: Job, step_seconds: float, ranks: int = 8, steps: int = 200
     """The CPU seconds a step, in one worker and in the command together, with a new verdict every five seconds."""
     import torch
 
-    clock, account, appetite = Clock(torch.cuda.is_available()), Account(), Appetite()
-    setting, began = Setting(job, Shape(ranks, 1, ranks, 1)), time.process_time()
+    timer, run_timings, autoscaler = StepTimer(torch.cuda.is_available()), RunTimings(), PoolAutoscaler()
+    setting, began = RunContext(job, ScalingPlan(ranks, 1, ranks, 1)), time.process_time()
     for step in range(steps):
-        clock.note(dict.fromkeys(("steps", "images", "micro_batches", *usage.STREAM), 1))
+        timer.note(dict.fromkeys(("steps", "images", "micro_batches", *timings.STREAM), 1))
         for phase in ("encode", "compute", "sync", "update", "other", "data_wait"):
-            clock.switch(phase)
-        table = np.array([usage.row_of(clock.lap().seconds())] * ranks)
-        usage.Usage.of_step(table)
-        appetite.note(account.add(pickle.loads(pickle.dumps(table))).load, setting.shape)
+            timer.switch(phase)
+        table = np.array([timings.row_of(timer.lap().seconds())] * ranks)
+        timings.RankTimings.of_step(table)
+        autoscaler.note(run_timings.add(pickle.loads(pickle.dumps(table))).load, setting.shape)
         if step % max(1, round(5 / step_seconds)) == 0:
-            summarise(Tally(), account, setting, 1, account.recent)
+            summarise(RunStats(), run_timings, setting, 1, run_timings.recent)
     return (time.process_time() - began) / steps
 
 

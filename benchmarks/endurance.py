@@ -10,8 +10,8 @@ import psutil
 import torch
 
 import orchestrator
-from benchmarks import datasets_on_disk, models
 from benchmarks.harness import Figure, apart
+from testing import datasets_on_disk, models
 
 STEPS, MICRO_BATCHES = 12_500, 16
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import datasets_on_disk, models, network, timed
+from benchmarks import timed
 from benchmarks.harness import Figure, apart, not_run
 from orchestrator import Job
 from orchestrator.telemetry.scaling import StepModel
+from testing import datasets_on_disk, models, network
 
 SECONDS, MICRO = 20, 8
 

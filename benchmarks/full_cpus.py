@@ -15,8 +15,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, RandomSampler
 
 import orchestrator
-from benchmarks import datasets_on_disk, models, timed, usual
+from benchmarks import timed, usual
 from benchmarks.harness import Figure, apart
+from testing import datasets_on_disk, models
 
 SIDES = (16, 32)  # at 16 px the model takes a fraction of the plain loader's time, and at 32 px about as long
 BATCH, STEPS, CROPS, SETTLING_SECONDS, SECONDS = 16, 60, 240, 10, 20

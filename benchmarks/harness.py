@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from unittest import mock
 
+from testing import REHEARSAL
+
 T = TypeVar("T")
-REHEARSAL = "BENCHMARK_REHEARSAL"
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,10 @@ def device() -> Any:
 
 def summary_of(job: Any) -> dict[str, Any]:
     """Of a run in this process, without Ray."""
-    from orchestrator.training.team import Team
-    from tests.helpers import train_here
+    from orchestrator.training.distributed.context import DistributedContext
+    from testing.in_process import train_here
 
-    return train_here(job, team=Team(device())).summary
+    return train_here(job, world=DistributedContext(device())).summary
 
 
 def one_thread_each() -> Any:

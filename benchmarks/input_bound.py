@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import orchestrator
-from benchmarks import datasets_on_disk, models, strided, timed, usual
+from benchmarks import strided, timed, usual
 from benchmarks.harness import Figure, apart, one_thread_each
+from testing import datasets_on_disk, models
 
 SIDE, BATCH, SECONDS = 512, 16, 25
 CASES = (("3 megapixels", (2000, 1500), 36, 3, 1.6), ("12 megapixels", (4000, 3000), 12, 1, 2))

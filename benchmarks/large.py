@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import datasets_on_disk, families
 from benchmarks.harness import Figure, apart, not_run, rehearsing, summary_of
 from orchestrator import Job
+from testing import datasets_on_disk, families
 
 CAP_BYTES = 23 * 10**9  # a 24 GB card keeps about one for CUDA itself
 JOBS = Path(__file__).parent.parent / "jobs"

@@ -8,21 +8,21 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import datasets_on_disk, models
 from benchmarks.harness import Figure, rehearsing
 from benchmarks.replay import Replay
 from orchestrator import Job
+from testing import datasets_on_disk, models
 
 _ROWS = 20
 
 
 def _seconds(replay: Replay, work: Callable[[], object], times: int) -> float:
     for count in (2, times):  # the first two warm up
-        replay.team.synchronize()
+        replay.world.synchronize()
         began = time.perf_counter()
         for _ in range(count):
             work()
-        replay.team.synchronize()
+        replay.world.synchronize()
     return (time.perf_counter() - began) / times
 
 
@@ -30,12 +30,12 @@ def _profiled(replay: Replay, name: str) -> Iterator[Figure]:
     """One eager pass, which runs the kernels that the graph replays, and knows their operators."""
     inputs, own = next(iter(replay.encoded.values())), f"self_{'device' if replay.cuda else 'cpu'}_time_total"
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * replay.cuda], record_shapes=True) as one:
-        replay.stepper.add_gradients(inputs)
-        replay.team.synchronize()
-    replay.stepper.sums.zero_()
+        replay.train_step.add_gradients(inputs)
+        replay.world.synchronize()
+    replay.train_step.flat_grads.zero_()
     print(one.key_averages().table(sort_by=own, row_limit=_ROWS))
     operators = [event for event in one.key_averages(group_by_input_shape=True) if event.key.startswith("aten::")]
-    rank = next(iter(replay.stepper.parameters.values())).shape[0]
+    rank = next(iter(replay.train_step.parameters.values())).shape[0]
     kinds = {
         "casts and copies": lambda event: event.key == "aten::copy_",
         "LoRA's products": lambda event: event.key == "aten::mm" and any(rank in one for one in event.input_shapes),
@@ -46,14 +46,14 @@ def _profiled(replay: Replay, name: str) -> Iterator[Figure]:
 
 
 def _step(replay: Replay, name: str, steps: int) -> Iterator[Figure]:
-    stepper, batch, plain = replay.stepper, replay.train.batch_size, replay.rate(steps)
+    train_step, batch, plain = replay.train_step, replay.train.batch_size, replay.rate(steps)
     yield Figure(f"{name}: replaying batches", plain, "images/s")
-    update = _seconds(replay, lambda: stepper.update(batch, rate=0), steps)
+    update = _seconds(replay, lambda: train_step.update(batch, rate=0), steps)
     yield Figure(f"{name}: the optimiser alone, of a step", 100 * update * plain / batch, "%")
     yield from _profiled(replay, name)
-    if stepper.graphs:
-        stepper.graphs.forget()
-    stepper.lay_out_channels_last()
+    if train_step.graphs:
+        train_step.graphs.forget()
+    train_step.use_channels_last()
     yield Figure(f"{name}: channels-last without compiling", replay.rate(steps) / plain, "x")
 
 
@@ -61,7 +61,7 @@ def _step(replay: Replay, name: str, steps: int) -> Iterator[Figure]:
 def _vae(replay: Replay, side: int, times: int) -> Iterator[Figure]:
     encoder = replay.encoders.encoder
     for batch in (1, 2, 4, 8, 16):
-        pixels = torch.rand(batch, 3, side, side, device=replay.team.device)
+        pixels = torch.rand(batch, 3, side, side, device=replay.world.device)
         seconds = _seconds(replay, partial(encoder.family.encode_images, encoder.module("vae"), pixels), times)
         yield Figure(f"The VAE at batch {batch}", batch / seconds, "images/s")
 

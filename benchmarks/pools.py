@@ -6,9 +6,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import orchestrator
-from benchmarks import datasets_on_disk, models, timed
+from benchmarks import timed
 from benchmarks.harness import Figure, apart, one_thread_each
 from orchestrator.cluster.connection import embedded
+from testing import datasets_on_disk, models
 
 PAUSE, SECONDS, AUTO_SECONDS = 0.05, 30, 100
 STAGE = {"image": timed.pause, "args": {"seconds": PAUSE}}

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import clusters, datasets_on_disk, models
 from benchmarks.harness import Figure, apart
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.storage import Location
+from testing import clusters, datasets_on_disk, models
 
 
 def _seconds_lost(scratch: Path, job: Path, workers: int, victim: str) -> float:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import orchestrator
-from benchmarks import datasets_on_disk
 from benchmarks.harness import Figure, apart
+from testing import datasets_on_disk
 
 PER_SHARD = 10_000
 
@@ -22,21 +22,21 @@ def _peak_megabytes() -> float:
 
 def _walk(path: Path, windows: int) -> float:
     """Peak memory when one process lists, indexes, holds and schedules, which a cluster spreads over several."""
-    from orchestrator.run.inspection import plan_for
+    from orchestrator.api.inspection import config_for
+    from orchestrator.loading.index import schedule_of
     from orchestrator.sources.reader import Reader
-    from orchestrator.stream.index import schedule_of
 
-    plan = plan_for(str(path), [])
-    steps = schedule_of(plan, Reader(plan.data, plan.listing.origins, plan.largest_held)).steps()
+    config = config_for(str(path), [])
+    steps = schedule_of(config, Reader(config.data, config.listing.datasets, config.largest_sequential)).steps()
     next(step for step in steps if step.after.window >= windows)
     return _peak_megabytes()
 
 
 def _list(path: Path) -> tuple[float, float]:
-    from orchestrator.run.inspection import plan_for
+    from orchestrator.api.inspection import config_for
 
     began = time.perf_counter()
-    plan_for(str(path), [])
+    config_for(str(path), [])
     return time.perf_counter() - began, _peak_megabytes()
 
 
@@ -48,7 +48,7 @@ def _seconds_to_first_step(model: Path, data: Path, output: Path) -> float:
 
 
 def run(scratch: Path) -> Iterator[Figure]:
-    from benchmarks import models  # here, so that the measured processes hold no torch, as the real ones do not
+    from testing import models
 
     model = apart(models.ddpm, scratch / "model")
     items = datasets_on_disk.photographs(100, [(32, 32)]) * (PER_SHARD // 100)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import orchestrator
-from benchmarks import datasets_on_disk, models, usual
+from benchmarks import usual
 from benchmarks.harness import Figure, apart
+from testing import datasets_on_disk, models
 
 SIDE, BATCH = 128, 8
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 import orchestrator
-from benchmarks import datasets_on_disk, families, models, replay, timed, usual
+from benchmarks import replay, timed, usual
 from benchmarks.harness import Figure, apart, rehearsing, summary_of
 from orchestrator import Job
 from orchestrator.schedule.buckets import Buckets
+from testing import datasets_on_disk, families, models
 
 IMAGES = 16 if rehearsing() else 96
 # Of three megapixels each, one for each of the eleven buckets at 576 px. There are only nine at 512.

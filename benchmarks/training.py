@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 
 import orchestrator
-from benchmarks import datasets_on_disk, models, replay, usual
+from benchmarks import replay, usual
 from benchmarks.harness import Figure, apart
+from testing import datasets_on_disk, models
 
 EPOCHS = 20
-STEPS_AN_EPOCH = 11  # a prime, so that epochs do not keep time with the arrival of parcels
+STEPS_AN_EPOCH = 11  # a prime, so that epochs do not keep time with the arrival of blocks
 
 
 def _opening(lines: list[dict]) -> float:

@@ -8,13 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.api.background import Running, start
+    from orchestrator.api.comparison import compare
+    from orchestrator.api.probe import tune
+    from orchestrator.api.run import Run
+    from orchestrator.api.stream import Stream
+    from orchestrator.api.training import train
     from orchestrator.errors import JobError, RunError, Unusable
     from orchestrator.job import Job
-    from orchestrator.run import Run, train
-    from orchestrator.run.background import Running, start
-    from orchestrator.run.comparison import compare
-    from orchestrator.run.own_loop import Stream
-    from orchestrator.run.probe import tune
 
 __all__ = ["Job", "JobError", "Run", "RunError", "Running", "Stream", "Unusable", "compare", "start", "train", "tune"]
 
@@ -22,11 +23,12 @@ __all__ = ["Job", "JobError", "Run", "RunError", "Running", "Stream", "Unusable"
 _HOMES = {
     "Job": "job",
     **dict.fromkeys(("JobError", "RunError", "Unusable"), "errors"),
-    **dict.fromkeys(("Run", "train"), "run"),
-    **dict.fromkeys(("Running", "start"), "run.background"),
-    "compare": "run.comparison",
-    "Stream": "run.own_loop",
-    "tune": "run.probe",
+    "Run": "api.run",
+    "train": "api.training",
+    **dict.fromkeys(("Running", "start"), "api.background"),
+    "compare": "api.comparison",
+    "Stream": "api.stream",
+    "tune": "api.probe",
 }
 
 

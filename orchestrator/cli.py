@@ -53,9 +53,9 @@ def train(
 
     settings = Job.load(job, overrides or ())
 
-    from orchestrator import run
+    from orchestrator.api import training
 
-    if run.train(settings, fresh=fresh).summary["status"] != "finished":
+    if training.train(settings, fresh=fresh).summary["status"] != "finished":
         raise typer.Exit(1)
 
 
@@ -82,9 +82,9 @@ def inspect(
     preview: Annotated[Path | None, typer.Option(help="Write the pixels that training would see here.")] = None,
 ) -> None:
     """Show what is in a data set, as training would read it."""
-    from orchestrator.run.inspection import Inspection, plan_for
+    from orchestrator.api.inspection import Inspection, config_for
 
-    inspection = Inspection(plan_for(data, overrides or ()), listed, preview)
+    inspection = Inspection(config_for(data, overrides or ()), listed, preview)
     for row in inspection:
         if listed:
             print(json.dumps(row))
@@ -108,7 +108,7 @@ def cache(
 
     settings = Job.load(job, overrides or ())
 
-    from orchestrator.run import caching
+    from orchestrator.api import caching
 
     if show or prune:
         print("\n".join(map(printable, (caching.prune if prune else caching.show)(settings))))
@@ -131,7 +131,7 @@ def tune(
 
     settings = Job.load(job, overrides or ())
 
-    from orchestrator.run import probe
+    from orchestrator.api import probe
 
     tuning = probe.tune(
         settings, seconds=seconds, gpu_price=gpu_price, cpu_price=cpu_price, link_gbps=link_gbps, quiet=as_json
@@ -145,7 +145,7 @@ def report(
     to: Annotated[Path | None, typer.Option(help="Another file. Default: report.html in the run folder.")] = None,
 ) -> None:
     """Write a run's report, also while it trains."""
-    from orchestrator.run import Run
+    from orchestrator.api.run import Run
 
     print(printable(Run(run).report(to)))
 
@@ -163,7 +163,7 @@ def sample(
     step: Annotated[int | None, typer.Option(help="Use this step's snapshot or checkpoint.")] = None,
 ) -> None:
     """Draw pictures with a run's model."""
-    from orchestrator.run import Run
+    from orchestrator.api.run import Run
 
     for path in Run(run).sample(
         to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step, controls=control or ()
@@ -180,7 +180,7 @@ def export(
     ema: Annotated[bool, typer.Option(help="Take the moving average, where the run kept one.")] = True,
 ) -> None:
     """Write a run's weights for other programs."""
-    from orchestrator.run import Run
+    from orchestrator.api.run import Run
 
     print(printable(str(Run(run).export(to, format, step=step, ema=ema))))
 

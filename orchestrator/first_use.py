@@ -1,6 +1,6 @@
 """Announcing a fast path's first use, so that a worker which does not survive it is restarted without that path.
 
-Some CUDA errors fail every later call in their process, and a crash inside a library raises nothing. So the supervisor
+Some CUDA errors fail every later call in their process, and a crash inside a library raises nothing. So the controller
 must know beforehand what a worker is about to try.
 """
 
@@ -44,7 +44,7 @@ class FirstUse:
 
     @contextmanager
     def of(self, path: FastPath) -> Iterator[None]:
-        """After an exception the use stays open, which is how the supervisor learns whose it was."""
+        """After an exception the use stays open, which is how the controller learns whose it was."""
         self.synchronize()  # CUDA reports a kernel's fault late, and an earlier one is not this path's
         self._send("first_use", (self._rank, path, True))
         self.open.add(path)

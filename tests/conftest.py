@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 if "PYTEST_XDIST_WORKER" in os.environ:  # before torch loads; teams of threads that share cores spin
     os.environ["OMP_NUM_THREADS"] = "1"
 
-from tests import helpers
+pytest.register_assert_rewrite("testing.helpers")
+
+from testing import helpers  # noqa: E402
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.pop("RAY_ADDRESS", None)
@@ -19,14 +21,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def ddpm(tmp_path_factory):
-    from benchmarks import models
+    from testing import models
 
     return models.ddpm(tmp_path_factory.mktemp("ddpm"), dropout=0.1)
 
 
 @pytest.fixture(scope="session")
 def sd(tmp_path_factory):
-    from benchmarks import models
+    from testing import models
 
     return models.stable_diffusion(tmp_path_factory.mktemp("sd"))
 
@@ -55,7 +57,7 @@ def cluster():
 @pytest.fixture(scope="session")
 def on_two_ranks(tmp_path_factory):
     """A function that trains a job in two processes, without Ray."""
-    from tests import ranks
+    from testing import ranks
 
     with ranks.pair(tmp_path_factory.mktemp("ranks") / "store") as train:
         yield train
@@ -63,7 +65,7 @@ def on_two_ranks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def s3_server():
-    from benchmarks import s3
+    from testing import s3
 
     with s3.server() as server:
         yield server
@@ -85,6 +87,6 @@ def web(tmp_path):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, sd):
     """A function from a family's name to a tiny model of it."""
-    from benchmarks import families
+    from testing import families
 
     return functools.cache(lambda name: sd if name == "sd" else families.tiny(name, tmp_path_factory.mktemp(name)))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks import __main__ as benchmarks
-from benchmarks import families, gpu
-from tests.helpers import ROOT, write
+from testing import families, gpu
+from testing.helpers import ROOT, write
 
 TESTS = """
 import os, time, pytest

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from orchestrator.cluster import autoscaler
+from orchestrator.cluster import node_groups
 from orchestrator.text import count
 
-HELPER: Mapping[str, Any] = {"num_cpus": 0, "enable_task_events": False}
+SIDE_ACTOR: Mapping[str, Any] = {"num_cpus": 0, "enable_task_events": False}
 """For actors that are called many times a second, since Ray would keep a record of every call."""
 _PROBE_SECONDS = 3
 
@@ -26,7 +26,7 @@ class Nodes(NamedTuple):
         return Nodes(number, resources.get("CPU", 0), resources.get("GPU", 0), kinds[0] if kinds else None)
 
 
-class Seat(NamedTuple):
+class Bundle(NamedTuple):
     """What one of the job's processes has reserved, and on which node."""
 
     node: str
@@ -62,7 +62,7 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ClusterSnapshot:
     """The cluster at one moment."""
 
     totals: Mapping[str, Nodes]
@@ -74,27 +74,27 @@ class Survey:
     """The autoscaler's groups, at their largest."""
 
     @staticmethod
-    def take(scaled: Sequence[Nodes] = (), without: Collection[str] = ()) -> "Survey":
+    def take(scaled: Sequence[Nodes] = (), without: Collection[str] = ()) -> "ClusterSnapshot":
         from ray._private.state import state
 
         totals = {node["NodeID"]: Nodes.of(1, node["Resources"]) for node in _live() if node["NodeID"] not in without}
-        return Survey(totals, state.available_resources_per_node(), set(state.get_draining_nodes()), scaled)
+        return ClusterSnapshot(totals, state.available_resources_per_node(), set(state.get_draining_nodes()), scaled)
 
     @staticmethod
-    def first() -> "Survey":
+    def first() -> "ClusterSnapshot":
         """With the autoscaler's groups, which later surveys are given."""
-        return Survey.take([Nodes.of(*group) for group in autoscaler.groups()])
+        return ClusterSnapshot.take([Nodes.of(*group) for group in node_groups.groups()])
 
     def keeps(self, node: str) -> bool:
         return node in self.totals and node not in self.leaving
 
-    def capacity(self, own: Iterable[Seat] = ()) -> Capacity:
+    def capacity(self, own: Iterable[Bundle] = ()) -> Capacity:
         cpus = {node: self.free.get(node, {}).get("CPU", 0) for node in self.totals if self.keeps(node)}
         gpus = {node: self.free.get(node, {}).get("GPU", 0) for node in cpus}
-        for seat in own:
-            if seat.node in cpus:
-                cpus[seat.node] += seat.cpus
-                gpus[seat.node] += seat.gpus
+        for bundle in own:
+            if bundle.node in cpus:
+                cpus[bundle.node] += bundle.cpus
+                gpus[bundle.node] += bundle.gpus
         present = [
             total._replace(cpus=min(total.cpus, round(cpus[node], 2)), gpus=min(total.gpus, round(gpus[node], 2)))
             for node, total in self.totals.items()

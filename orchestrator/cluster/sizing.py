@@ -17,14 +17,14 @@ _WORKERS_PER_CPU = 2  # CPU workers may share a core, so that two workers can be
 _SHARES = (1, 0.5, 0.25, 0.125)
 
 
-class Hunger(NamedTuple):
+class ActorDemand(NamedTuple):
     """The actors for each worker that measurements call for; 0 before there are any."""
 
     actors: float = 0
     encoders: float = 0
 
 
-_UNKNOWN = Hunger()
+_UNKNOWN = ActorDemand()
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,15 @@ class Request:
         least, most = (max(1, math.ceil(workers * one - 1e-9)) for one in self.cpus_per_worker)
         return min(max(int(wish), least), most)
 
-    def pool(self, workers: int, hunger: Hunger) -> Pool | None:
+    def pool(self, workers: int, demand: ActorDemand) -> Pool | None:
         if self.encoders is None:
             return None
         most = self.most_encoders or _MOST_AUTO_ENCODERS_PER_WORKER * workers
-        return replace(self.encoders, actors=min(most, max(self.encoders.actors, _whole(hunger.encoders * workers))))
+        return replace(self.encoders, actors=min(most, max(self.encoders.actors, _whole(demand.encoders * workers))))
 
-    def decoders(self, workers: int, hunger: Hunger) -> int:
+    def decoders(self, workers: int, demand: ActorDemand) -> int:
         """Those that it would like. Before any measurement that is the least, since a guess is not worth a new node."""
-        return self.actors(workers, _whole(hunger.actors * workers))
+        return self.actors(workers, _whole(demand.actors * workers))
 
     def __str__(self) -> str:
         """The least that it can start with."""
@@ -79,7 +79,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ScalingPlan:
     workers: int
     gpus_each: float
     actors: int
@@ -163,7 +163,7 @@ def judge(wanted: Resources, micro_batches: int, capacity: Capacity) -> Request:
     return with_cpus(replace(request, accelerator_type=kind if gpus_each else None), wanted, capacity)
 
 
-def fit(request: Request, capacity: Capacity, hunger: Hunger = _UNKNOWN) -> Shape | None:
+def fit(request: Request, capacity: Capacity, demand: ActorDemand = _UNKNOWN) -> ScalingPlan | None:
     """The largest shape that can start now, if any can."""
     present, gpus_each, kind = capacity.present, request.gpus_each, request.accelerator_type
     pool = _encoders(request, request.low, present, _UNKNOWN)
@@ -171,48 +171,48 @@ def fit(request: Request, capacity: Capacity, hunger: Hunger = _UNKNOWN) -> Shap
     if room < request.low or (request.encoders and not pool):
         return None
     workers = max(request.low, min(request.high, room if gpus_each else int(cpus_of(present))))
-    pool = _encoders(request, workers, present, hunger)
-    actors = _actors(request, workers, pool, capacity, hunger)
-    shape = Shape(workers, gpus_each, actors, 1, pool, kind, prefetch=request.prefetch)
-    return replace(shape, cpus_each=_share(workers, gpus_each, shape.pooled, present, kind))
+    pool = _encoders(request, workers, present, demand)
+    actors = _actors(request, workers, pool, capacity, demand)
+    plan = ScalingPlan(workers, gpus_each, actors, 1, pool, kind, prefetch=request.prefetch)
+    return replace(plan, cpus_each=_share(workers, gpus_each, plan.pooled, present, kind))
 
 
 def refit(
-    request: Request, shape: Shape, capacity: Capacity, left: Sequence[Nodes], hunger: Hunger = _UNKNOWN
-) -> Shape | None:
+    request: Request, plan: ScalingPlan, capacity: Capacity, left: Sequence[Nodes], demand: ActorDemand = _UNKNOWN
+) -> ScalingPlan | None:
     """The pools for workers that stay as they are. `left` is what those leave.
 
     One decoding actor always fits, so None means that no encoder does.
     """
-    pool = _encoders(request, shape.workers, capacity.present, hunger)
+    pool = _encoders(request, plan.workers, capacity.present, demand)
     if request.encoders and not pool:
         return None
-    shape = replace(shape, actors=_actors(request, shape.workers, pool, capacity, hunger), encoders=pool)
-    return replace(shape, actor_cpus=_share(0, 0, shape.pooled, left))
+    plan = replace(plan, actors=_actors(request, plan.workers, pool, capacity, demand), encoders=pool)
+    return replace(plan, actor_cpus=_share(0, 0, plan.pooled, left))
 
 
 def shortfall(
-    request: Request, shape: Shape | None, capacity: Capacity, hunger: Hunger = _UNKNOWN
+    request: Request, plan: ScalingPlan | None, capacity: Capacity, demand: ActorDemand = _UNKNOWN
 ) -> list[dict[str, float]]:
     """What to ask the autoscaler for: a bundle of resources for each worker and actor that the job lacks."""
     if not capacity.scales:
         return []
     pool, gpus_each, kind = request.encoders, request.gpus_each, request.accelerator_type
     room = _room(capacity.possible, gpus_each, kind, pool) if gpus_each else int(cpus_of(capacity.possible))
-    workers = max(request.low, min(request.high, room)) - (shape.workers if shape else 0)
+    workers = max(request.low, min(request.high, room)) - (plan.workers if plan else 0)
     bundles = [_bundle(gpus_each, kind)] * workers
-    if pool := request.pool(shape.workers if shape else request.low, hunger):
+    if pool := request.pool(plan.workers if plan else request.low, demand):
         most = _room(capacity.possible, pool.gpus, pool.accelerator_type)
         pool = replace(pool, actors=min(pool.actors, most))
-        running = shape.encoders.actors if shape and shape.encoders else 0
+        running = plan.encoders.actors if plan and plan.encoders else 0
         bundles += [_bundle(pool.gpus, pool.accelerator_type)] * (pool.actors - running)
-    if shape:  # not before, since the workers' nodes bring CPUs of their own
-        reach = _cpus_in_reach(capacity) - shape.workers - (pool.actors if pool else 0)
-        bundles += [_bundle(0, None)] * (min(request.decoders(shape.workers, hunger), int(reach)) - shape.actors)
+    if plan:  # not before, since the workers' nodes bring CPUs of their own
+        reach = _cpus_in_reach(capacity) - plan.workers - (pool.actors if pool else 0)
+        bundles += [_bundle(0, None)] * (min(request.decoders(plan.workers, demand), int(reach)) - plan.actors)
     return bundles
 
 
-def fit_fill(wanted: Resources, capacity: Capacity) -> Shape:
+def fit_fill(wanted: Resources, capacity: Capacity) -> ScalingPlan:
     """For filling the cache: the job's encoder pool, or else an encoder on each GPU, or else on the CPUs."""
     gpus = 0 if wanted.gpus_per_worker == 0 else int(gpus_of(capacity.present) or min(1, gpus_of(capacity.possible)))
     free = cpus_of(capacity.present)
@@ -227,7 +227,9 @@ def fit_fill(wanted: Resources, capacity: Capacity) -> Shape:
     request = with_cpus(Request(1, 1, 0), wanted, capacity)
     decoders = request.actors(1, min(free - pool.actors, enough) if free else enough)
     groups = capacity.possible if capacity.scales else capacity.present  # Ray asks for nodes for actors that wait
-    return Shape(0, pool.gpus, decoders, _share(0, 0, decoders + pool.actors, groups), pool, prefetch=wanted.prefetch)
+    return ScalingPlan(
+        0, pool.gpus, decoders, _share(0, 0, decoders + pool.actors, groups), pool, prefetch=wanted.prefetch
+    )
 
 
 def with_cpus(request: Request, wanted: Resources, capacity: Capacity) -> Request:
@@ -251,9 +253,9 @@ def _checked(wanted: EncoderPool, capacity: Capacity) -> Pool:
     return pool
 
 
-def _encoders(request: Request, workers: int, groups: Sequence[Nodes], hunger: Hunger) -> Pool | None:
+def _encoders(request: Request, workers: int, groups: Sequence[Nodes], demand: ActorDemand) -> Pool | None:
     """As much of the pool as fits beside the workers."""
-    if request.encoders is None or (pool := request.pool(workers, hunger)) is None:
+    if request.encoders is None or (pool := request.pool(workers, demand)) is None:
         return None
     spare = max(request.encoders.actors, int(cpus_of(groups)) - workers - 1)  # beyond it, they would only share CPUs
     room = min(_room(groups, pool.gpus, pool.accelerator_type), pool.actors if pool.gpus else spare)
@@ -264,10 +266,10 @@ def _encoders(request: Request, workers: int, groups: Sequence[Nodes], hunger: H
     return None
 
 
-def _actors(request: Request, workers: int, pool: Pool | None, capacity: Capacity, hunger: Hunger) -> int:
+def _actors(request: Request, workers: int, pool: Pool | None, capacity: Capacity, demand: ActorDemand) -> int:
     cpus = cpus_of(capacity.present)
     spare = cpus - workers - (pool.actors if pool else 0)
-    wish = _whole(workers * (hunger.actors or _AUTO_CPUS_PER_GPU * request.gpus_each or 1))
+    wish = _whole(workers * (demand.actors or _AUTO_CPUS_PER_GPU * request.gpus_each or 1))
     actors = request.actors(workers, min(spare, wish))
     # Where no more CPUs can come, the actors that the job insists on share the workers'.
     return max(1, min(actors, int(spare if _cpus_in_reach(capacity) > cpus else cpus)))

@@ -6,13 +6,13 @@ import tempfile
 import uuid
 from pathlib import Path
 
+from orchestrator.api.inspection import NO_MODEL, Inspection, config_of
 from orchestrator.doctor.checks import Failed
 from orchestrator.doctor.machine import free_bytes
+from orchestrator.driver import fallbacks, prepare
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
 from orchestrator.models.family import Family
-from orchestrator.run import fallbacks, prepare
-from orchestrator.run.inspection import NO_MODEL, Inspection, plan_of
 from orchestrator.sources.base import FILTERED, SKIPS_ALWAYS_ALLOWED
 from orchestrator.storage import Location
 from orchestrator.text import count, size
@@ -58,19 +58,21 @@ def data(job: Job) -> str:
         job, family = prepare.identified(job)
     except (JobError, RunError):  # the model's check reports that, and the data can be read without one
         job, family = job.replace({"model.path": NO_MODEL}), None
-    plan = plan_of(job, keep_index=False)
+    config = config_of(job, keep_index=False)
     if family:
-        prepare.check_data(job, family, plan.listing)
-    rows = list(itertools.islice(Inspection(plan, in_full=True, in_threads=False), _SAMPLES))
+        prepare.check_data(job, family, config.listing)
+    rows = list(itertools.islice(Inspection(config, in_full=True, in_threads=False), _SAMPLES))
     faulty = [row for row in rows if row["skipped"] and row["skipped"] != FILTERED]
     example = f" ({faulty[0]['id']}: {faulty[0]['skipped']})" if faulty else ""
     if len(faulty) == len(rows) or len(faulty) > max(SKIPS_ALWAYS_ALLOWED, job.data.max_skipped * len(rows)):
         raise Failed(
             f"{len(faulty)} of the first {len(rows)} samples cannot be used{example}. 'orchestrator inspect' lists all."
         )
-    origins = plan.listing.origins
-    listed = "about " * (not all(one.counted for one in origins)) + count(sum(one.samples for one in origins), "sample")
-    formats = ", ".join(sorted({one.format for one in origins}))
+    datasets = config.listing.datasets
+    listed = "about " * (not all(one.counted for one in datasets)) + count(
+        sum(one.samples for one in datasets), "sample"
+    )
+    formats = ", ".join(sorted({one.format for one in datasets}))
     return f"{listed} ({formats}). Of the first {len(rows)}, {len(rows) - len(faulty)} can be used{example}."
 
 
@@ -78,7 +80,7 @@ def output(job: Job) -> str:
     folder, remarks = prepare.output_of(job, fresh=False), list[str]()
     found = [f"{folder} can be written{_tried(folder.location, 'output')}."]
     if job.cache.enabled and job.cache.path:
-        cache = Location.parse(job.cache.path, patience=5).lasting
+        cache = Location.parse(job.cache.path, retry_seconds=5).lasting
         found.append(f"{cache} can be written{_tried(cache, 'cache.path')}.")
     if folder.is_run() and (folder.checkpoints.steps() or folder.model.exists()):
         step = prepare.prepare(job, folder, remarks.append).cursor.step

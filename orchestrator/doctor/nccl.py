@@ -15,8 +15,8 @@ from orchestrator.doctor.steps import require
 from orchestrator.first_use import NCCL
 from orchestrator.job import Job
 from orchestrator.text import size
-from orchestrator.training.exchange import Exchange
-from orchestrator.training.team import Team, avoid_unsupported_links
+from orchestrator.training.distributed.context import DistributedContext, avoid_unsupported_links
+from orchestrator.training.distributed.gradient_reducer import GradientReducer
 
 _PARAMETERS, _FLOATS_EACH = 4, 1 << 22
 
@@ -46,7 +46,7 @@ def _rank(rank: int, ranks: int, backend: str, folder: Path) -> None:
             torch.cuda.set_device(device)
             avoid_unsupported_links()
         dist.init_process_group(backend, (folder / "store").as_uri(), datetime.timedelta(minutes=10), ranks, rank)
-        speed = _timed_steps(Team(device, rank, ranks, dist.new_group(backend="gloo")))
+        speed = _timed_steps(DistributedContext(device, rank, ranks, dist.new_group(backend="gloo")))
         if rank == 0:
             (folder / "speed").write_text(str(speed))
         dist.destroy_process_group()
@@ -55,24 +55,24 @@ def _rank(rank: int, ranks: int, backend: str, folder: Path) -> None:
         raise
 
 
-def _timed_steps(team: Team) -> float:
+def _timed_steps(world: DistributedContext) -> float:
     """An overlapped exchange, then plain ones, of which the last is timed."""
-    sums = torch.zeros(_PARAMETERS * _FLOATS_EACH + 1, device=team.device)
-    parameters = [torch.zeros(_FLOATS_EACH, device=team.device, requires_grad=True) for _ in range(_PARAMETERS)]
-    for parameter, gradient in zip(parameters, sums[:-1].split(_FLOATS_EACH), strict=True):
+    flat_grads = torch.zeros(_PARAMETERS * _FLOATS_EACH + 1, device=world.device)
+    parameters = [torch.zeros(_FLOATS_EACH, device=world.device, requires_grad=True) for _ in range(_PARAMETERS)]
+    for parameter, gradient in zip(parameters, flat_grads[:-1].split(_FLOATS_EACH), strict=True):
         parameter.grad = gradient
-    exchange = Exchange(sums, parameters, [_FLOATS_EACH] * _PARAMETERS, team, compress=False)
+    exchange = GradientReducer(flat_grads, parameters, [_FLOATS_EACH] * _PARAMETERS, world, compress=False)
     for overlaps in (True, False, False):
         exchange.overlaps = overlaps
-        sums.zero_()
+        flat_grads.zero_()
         with exchange.overlapping() if overlaps else nullcontext():
-            (torch.stack([one.sum() for one in parameters]).sum() * (team.rank + 1)).backward()
-        team.synchronize()
-        team.totals([0])
+            (torch.stack([one.sum() for one in parameters]).sum() * (world.rank + 1)).backward()
+        world.synchronize()
+        world.totals([0])
         began = time.perf_counter()
         exchange.finish()
-        team.synchronize()
+        world.synchronize()
         seconds = time.perf_counter() - began
-        if not sums[:-1].eq(team.size * (team.size + 1) / 2).all():
-            raise RuntimeError(f"Rank {team.rank} got a wrong sum")
-    return sums.nbytes / seconds
+        if not flat_grads[:-1].eq(world.size * (world.size + 1) / 2).all():
+            raise RuntimeError(f"Rank {world.rank} got a wrong sum")
+    return flat_grads.nbytes / seconds

@@ -72,8 +72,8 @@ def run(check: Check, job: Job | None) -> Result:
         return Result(check.name, "passed", pkgutil.resolve_name(check.function)(job))
     except Skipped as reason:
         return Result(check.name, "skipped", str(reason))
-    except (Failed, JobError, RunError) as fault:
-        return Result(check.name, "failed", str(fault))
+    except (Failed, JobError, RunError) as error:
+        return Result(check.name, "failed", str(error))
     except Exception as error:
         return Result(check.name, "failed", f"{type(error).__name__}: {first_line(error).rstrip('.')}. {check.remedy}")
 

@@ -17,8 +17,8 @@ def examine(file: Path | None, overrides: Sequence[str], seconds: float, as_json
     job, unread = None, []
     try:
         job = Job.load(file, overrides) if file else None
-    except JobError as fault:  # the machine can be checked all the same
-        unread = [Result("job", "failed", str(fault))]
+    except JobError as error:  # the machine can be checked all the same
+        unread = [Result("job", "failed", str(error))]
         unread += [Result(check.name, "skipped", "The job cannot be read.") for check in checks.JOB]
     results = []
     for result in itertools.chain(processes.results(checks.MACHINE + checks.JOB * bool(job), job, seconds), unread):

@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from PIL import Image
 
+from orchestrator.driver import prepare
 from orchestrator.first_use import FirstUse
 from orchestrator.job import Job
-from orchestrator.models import catalog, trainee
-from orchestrator.run import prepare
+from orchestrator.loading.encode import Encoder
+from orchestrator.loading.local import local_stream
+from orchestrator.models import catalog, trainable
 from orchestrator.schedule import Cursor
-from orchestrator.stream.encode import Encoder
-from orchestrator.stream.local import local_stream
-from orchestrator.telemetry.clock import Clock
+from orchestrator.telemetry.timer import StepTimer
+from orchestrator.training.device_prefetcher import DevicePrefetcher
+from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.encoders import Encoders
-from orchestrator.training.feed import Feed
 from orchestrator.training.loop import train_steps
 from orchestrator.training.precision import Precision
-from orchestrator.training.stepper import Stepper
-from orchestrator.training.team import Team
+from orchestrator.training.step import TrainStep
 from orchestrator.training.transfer import Transfer
 
 _SIDE, _WIDTH, _PICTURES, _STEPS = 8, 64, 4, 3  # bitsandbytes' kernels want a width of 64
@@ -63,24 +63,32 @@ def _job() -> Job:
 def train(device: torch.device, changes: Mapping[str, Any]) -> Outcome:
     """With no fast path but those in `changes`. Where training would go on without one of them, this raises."""
     job = _job().replace(changes)
-    assignment = prepare.prepare(job, prepare.output_of(job, fresh=True), print)
-    job, family, remarks = assignment.job, assignment.family, list[str]()
+    config = prepare.prepare(job, prepare.output_of(job, fresh=True), print)
+    job, family, remarks = config.job, config.family, list[str]()
     precision = Precision.choose(job.train.precision, device)
-    stepper = Stepper(
-        trainee.load(family, job.model, precision.dtype, 0), job.train, precision, Team(device), remarks.append
+    train_step = TrainStep(
+        trainable.load(family, job.model, precision.dtype, 0),
+        job.train,
+        precision,
+        DistributedContext(device),
+        remarks.append,
     )
     if job.train.compile:
-        stepper.compile_for({(_SIDE, _SIDE)})
+        train_step.compile_for({(_SIDE, _SIDE)})
     encoders = Encoders(Encoder(family, ["fp32"], device, None), precision.dtype)
     transfer = Transfer(device, job.train.pin_memory, FirstUse(), remarks.append)
-    with closing(Feed(local_stream(assignment.plan, Cursor()), family, 0, device, transfer=transfer)) as feed:
-        next(feed)  # the held-out samples, of which there are none
-        steps = list(train_steps(feed, encoders, stepper, lambda own: own, job.train, Clock(device.type == "cuda")))
+    with closing(
+        DevicePrefetcher(local_stream(config.stream_config, Cursor()), family, 0, device, transfer=transfer)
+    ) as prefetcher:
+        next(prefetcher)  # the held-out samples, of which there are none
+        steps = list(
+            train_steps(prefetcher, encoders, train_step, lambda own: own, job.train, StepTimer(device.type == "cuda"))
+        )
     steps[-1].lap.seconds()  # waits for the device
     if remarks:
         raise RuntimeError(remarks[0])
-    if job.train.cuda_graphs and not steps[-1].share.graphed:
+    if job.train.cuda_graphs and not steps[-1].stats.graphed:
         raise RuntimeError("No graph was replayed")
-    if job.train.compile and not stepper.compiled.proven:
+    if job.train.compile and not train_step.compiled.verified:
         raise RuntimeError("Nothing was compiled")
-    return Outcome(torch.stack([one.result for one in steps]), precision.name, stepper.tolerance)
+    return Outcome(torch.stack([one.result for one in steps]), precision.name, train_step.tolerance)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import (
@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import files, messages
 from orchestrator.job.code import Code
@@ -96,7 +97,7 @@ class Model(Section):
     revision: str | None = None
     """Hub branch, tag or commit. A run pins the commit that it started with, or in object storage a digest of
     the model's listing."""
-    method: Literal["auto", "full", "lora", "controlnet"] = "auto"
+    method: Literal["auto", *registry.METHODS] = "auto"  # type: ignore[valid-type]
     """`auto` is `lora` for a pretrained text-to-image model and `full` otherwise."""
     lora: Lora = Lora()
     controlnet_init: PathText | None = None
@@ -113,8 +114,8 @@ class Model(Section):
     """Of the VAE and the text encoder, and so of their cache entries. `auto` is bf16 where training is, else fp32."""
 
 
-class DataOptions(Section):
-    format: Literal["auto", "folder", "parquet", "arrow", "webdataset", "lmdb", "hub", "table"] = "auto"
+class _FixedDataOptions(Section):
+    format: Literal["auto", *registry.FORMATS, "hub"] = "auto"  # type: ignore[valid-type]
     """Overrides the detected format."""
     repeats: Count = 1
     """Visits to each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
@@ -140,8 +141,6 @@ class DataOptions(Section):
     """The column, or in a tar the suffix, that holds the images. Unset, it is detected."""
     caption_column: str | None = None
     """The column, or in a tar the suffix or JSON key, that holds the captions. Unset, it is detected."""
-    control: PathText | None = None
-    """Paired control images: a folder with the same file names, a column, or in a tar a suffix."""
     conditioning: Literal["canny", "gray", "blur"] | None = None
     """In place of `control`, compute each control image from its training image, on the CPU actors."""
     skip_unreachable: bool = False
@@ -150,6 +149,19 @@ class DataOptions(Section):
     """The split of a Hugging Face data set. Unset, it is `train`, except in a plain local folder of images."""
     subset: str | None = None
     """The configuration of a Hugging Face data set that has several."""
+
+    @property
+    def paired(self) -> dict[str, str]:
+        """Where the data keeps each paired field that it has, such as `control`."""
+        return {name: where for name in _PAIRED if (where := getattr(self, name))}
+
+
+_PAIRED = {name: one.paired for name, one in registry.FIELDS.items() if one.paired}
+if TYPE_CHECKING:
+    DataOptions = _FixedDataOptions
+else:
+    _keys = {name: (PathText | None, Field(None, description=text)) for name, text in _PAIRED.items()}
+    DataOptions = pydantic.create_model("DataOptions", __base__=_FixedDataOptions, **_keys)
 
 
 class DataSet(DataOptions):
@@ -196,7 +208,7 @@ class Stage(Section):
 class Data(DataOptions):
     path: PathText | Annotated[list[Annotated[DataSet, BeforeValidator(_as_data_set)]], Field(min_length=1)]
     """A folder, file, pattern, URI or hub data set, or a list of them. An item of the list may be a mapping with
-    `path` and any of the keys from `format` to `subset`."""
+    `path` and any of the keys above."""
     resolution: Auto | Side | Annotated[list[Side], Field(min_length=1)] = "auto"
     """Buckets have about this number squared in pixels. With a list, each visit draws one. `auto` is the model's."""
     max_aspect: Auto | Annotated[float, Field(ge=1, le=16)] = "auto"
@@ -209,7 +221,7 @@ class Data(DataOptions):
     """Mirror half of the visits."""
     caption_dropout: Share = 0
     """Share of visits that get the model's unconditional input in place of their caption."""
-    stages: list[Stage] = []
+    stages: list[Stage] = []  # noqa: RUF012
     """[Your functions](own-code.md), such as `[{filter: mine.py:is_sharp}, {image: mine.py:jitter, variants: 4}]`."""
     max_skipped: Share = 0.2
     """Once more than ten samples, and more than this share, were skipped, the run stops with a checkpoint."""
@@ -381,7 +393,7 @@ class Resources(Section):
     """Preprocessing CPUs for each worker, one actor a CPU. `auto` starts with the spare ones, up to 8 a GPU, and then
     follows the measured need, up to 32. A range bounds that choice."""
     prefetch: Annotated[int, Field(ge=1, le=64)] = 3
-    """Parcels, of up to 48 MB, that each actor fetches at once. Raise it for storage that is slow to answer."""
+    """Blocks, of up to 48 MB, that each actor fetches at once. Raise it for storage that is slow to answer."""
     accelerator_type: str | None = None
     """The kind of GPU that workers must have, by Ray's name for it, such as A100."""
     encoders: Literal["trainer"] | EncoderPool = "trainer"

@@ -17,7 +17,7 @@ from orchestrator.models.families.sdxl import Sdxl
 from orchestrator.models.families.stable_diffusion import StableDiffusion
 from orchestrator.models.families.z_image import ZImage
 from orchestrator.models.family import Family
-from orchestrator.models.parts import Parts
+from orchestrator.models.io.parts import Parts
 
 FAMILIES = (Ddpm, StableDiffusion, Sdxl, PixArt, StableDiffusion3, Flux, Flux2Klein, QwenImage, ZImage, Sana)
 ENTRY_POINTS = "orchestrator.families"

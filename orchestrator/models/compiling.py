@@ -61,13 +61,13 @@ class Compiled:
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
         self.wanted: set[tuple[int, ...]] = set()
         """Heights and widths."""
-        self.proven: set[Hashable] = set()
+        self.verified: set[Hashable] = set()
         self.failed = False
 
     def is_new(self, size: tuple[int, ...], shapes: Hashable) -> bool:
-        return size in self.wanted and shapes not in self.proven and not self.failed
+        return size in self.wanted and shapes not in self.verified and not self.failed
 
-    def prove(
+    def verify(
         self,
         shapes: Hashable,
         modules: Sequence[nn.Module],
@@ -84,7 +84,7 @@ class Compiled:
             try:
                 blocks = [block for module in modules for block in _blocks(module)]
                 self._forwards = self._forwards or {block: _compiled(block.forward) for block in blocks}
-                self.proven.add(shapes)
+                self.verified.add(shapes)
                 with self.used_for(shapes):
                     reason = mismatch(expected, outcome(), self._tolerance, names)
             except Exception as error:  # a missing C compiler, an operation that Triton lacks, too little memory
@@ -92,7 +92,7 @@ class Compiled:
                 lasting = not memory.ran_out(error)
             if reason:
                 first_use.synchronize()  # raises after a fault that the process cannot survive
-                self.proven.discard(shapes)
+                self.verified.discard(shapes)
                 self.failed = True
                 self._say(f"Going on without compiling {self._title} further, because the {reason}.")
                 if lasting:
@@ -101,7 +101,7 @@ class Compiled:
     @contextmanager
     def used_for(self, shapes: Hashable) -> Iterator[None]:
         """Outside, the model is as it was, so that validation and sampling compile nothing."""
-        forwards = self._forwards if shapes in self.proven else {}
+        forwards = self._forwards if shapes in self.verified else {}
         before = {block: vars(block).get("forward") for block in forwards}
         for block, forward in forwards.items():
             block.forward = forward

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from orchestrator.errors import JobError
 from orchestrator.job import Model
-from orchestrator.models import adapters, trainee
-from orchestrator.models.adapters import Adapter, Adapters
+from orchestrator.models import trainable
 from orchestrator.models.family import Family
-from orchestrator.models.parts import LORA_FILE
+from orchestrator.models.io import adapters
+from orchestrator.models.io.adapters import Adapter, Adapters
+from orchestrator.models.io.parts import LORA_FILE
 
 Format = Literal["diffusers", "kohya", "merged"]
 KOHYA_FILE = "lora.safetensors"
@@ -40,8 +41,8 @@ def write(family: Family, model: Model, weights: Mapping[str, Tensor], kind: For
         for part, module in modules.items():
             adapters.merge(module, trained[part])
     else:
-        whole = trainee.load(family, model.model_copy(update={"quantize": "none"}), torch.float32, seed=0)
-        assign(trainee.trainable(whole), weights)
+        whole = trainable.load(family, model.model_copy(update={"quantize": "none"}), torch.float32, seed=0)
+        assign(trainable.trainable_parameters(whole), weights)
         modules = dict(whole.items())
     if "controlnet" in modules:
         modules["controlnet"].save_pretrained(folder)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from orchestrator.errors import JobError
 from orchestrator.job import Model
-from orchestrator.models.parts import Parts
+from orchestrator.models.io.parts import Parts
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype, nn
@@ -126,7 +126,7 @@ class Family(ABC):
         return self.parts.load(part, dtype=precision)
 
     def load(self, part: str, precision: dtype) -> Any:
-        from orchestrator.models import adapters
+        from orchestrator.models.io import adapters
 
         module = self.load_weights(part, precision)
         for file in self.parts.merged if part != "vae" else ():

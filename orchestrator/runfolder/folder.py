@@ -74,7 +74,7 @@ class RunFolder:
         self.samples = location / "samples"
         self.model = location / "model"
         self.tensorboard = location / "tensorboard"
-        self.live = replace(location / "live.json", patience=0)
+        self.live = replace(location / "live.json", retry_seconds=0)
         self.report = location / "report.html"
         self.log = location / "logs/ray.log"
 

@@ -28,7 +28,7 @@ _MISSED_BEATS = 5
 class Lease:
     def __init__(self, folder: Location) -> None:
         self._folder, self._name = folder, f"{uuid.uuid4().hex}.json"
-        self._own = replace(folder / self._name, patience=0)
+        self._own = replace(folder / self._name, retry_seconds=0)
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True, name="lease")
         self.lost = False

@@ -1,6 +1,6 @@
 """Which samples each step trains on: a pure function of the listing, the settings and the seed."""
 
-from orchestrator.schedule.buckets import Bucket, Buckets
-from orchestrator.schedule.steps import Cursor, MicroBatch, Schedule, Settings, Skip, Step, Visit
+from orchestrator.schedule.buckets import BucketKey, Buckets
+from orchestrator.schedule.steps import BatchSpec, Cursor, SampleDraw, Schedule, Settings, Skip, Step
 
-__all__ = ["Bucket", "Buckets", "Cursor", "MicroBatch", "Schedule", "Settings", "Skip", "Step", "Visit"]
+__all__ = ["BatchSpec", "BucketKey", "Buckets", "Cursor", "SampleDraw", "Schedule", "Settings", "Skip", "Step"]

@@ -11,7 +11,7 @@ MERGE_KEEPS = 0.7
 """A sparse bucket joins a neighbour only if that leaves this share of its pictures uncropped."""
 
 
-class Bucket(NamedTuple):
+class BucketKey(NamedTuple):
     width: int
     height: int
 
@@ -28,27 +28,27 @@ class Buckets:
         # Sides move by about an eighth of the resolution: 64 pixels at 512, which is what SD was trained on.
         stride = max(multiple, min(64, resolution // 8) // multiple * multiple)
         side = max(multiple, resolution // multiple * multiple)
-        sizes = {Bucket(side, side)}
+        sizes = {BucketKey(side, side)}
         for short in range(stride, side, stride):
             long = min(side * side // short, int(short * max_aspect)) // stride * stride
             if long > short and long * short >= 0.8 * side * side:
-                sizes |= {Bucket(long, short), Bucket(short, long)}
+                sizes |= {BucketKey(long, short), BucketKey(short, long)}
         self.sizes = sorted(sizes, key=lambda bucket: bucket.slant)
         slants = [bucket.slant for bucket in self.sizes]
         self._borders = [(low + high) / 2 for low, high in itertools.pairwise(slants)]
 
-    def nearest(self, width: int, height: int) -> Bucket:
+    def nearest(self, width: int, height: int) -> BucketKey:
         return self.sizes[bisect.bisect(self._borders, math.log(width / height))]
 
 
-def merge_sparse(wanted: Iterable[Bucket], enough: int) -> dict[Bucket, Bucket]:
+def merge_sparse(wanted: Iterable[BucketKey], enough: int) -> dict[BucketKey, BucketKey]:
     """Where each bucket's samples go. One with fewer than `enough` joins a neighbour that has room in its padding."""
-    counts: dict[Bucket, int] = defaultdict(int)
+    counts: dict[BucketKey, int] = defaultdict(int)
     for bucket in wanted:
         counts[bucket] += 1
     members = {bucket: [bucket] for bucket in counts}
 
-    def distance(bucket: Bucket, target: Bucket) -> float:
+    def distance(bucket: BucketKey, target: BucketKey) -> float:
         return max(abs(member.slant - target.slant) for member in members[bucket])
 
     while moves := [

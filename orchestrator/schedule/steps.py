@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from orchestrator.chance import draws, permutation, seed_for
 from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.schedule import windows
-from orchestrator.schedule.buckets import Bucket, Buckets, merge_sparse
+from orchestrator.schedule.buckets import BucketKey, Buckets, merge_sparse
+from orchestrator.seeding import permutation, random_ints, seed_for
 from orchestrator.sources.base import FILTERED, Sample, Shard
 
 _DRAWN = ("size", "crop", "flip", "text", "dropout")
 
 Index = Callable[[Sequence[Shard]], Sequence[Sequence[Sample]]]
 """Gives each shard's samples, unusable ones included."""
-Foresee = Callable[[Sequence[Shard], Callable[[Sequence[Sequence[Sample]]], Sequence["MicroBatch"]]], None]
+Foresee = Callable[[Sequence[Shard], Callable[[Sequence[Sequence[Sample]]], Sequence["BatchSpec"]]], None]
 """Hears of a window while the one before it is in use: its shards, and how their samples become micro-batches."""
 
 
@@ -39,7 +39,7 @@ class Settings:
     flip: bool = False
     caption_dropout: float = 0
     staged: bool = False
-    """Whether visits need a `draw`."""
+    """Whether visits need a `stage_seed`."""
     holdout: int = 0
     window_samples: int = 16_384
     window_bytes: int = 1 << 30
@@ -81,7 +81,7 @@ class Skip(NamedTuple):
     reason: str
 
 
-class Visit(NamedTuple):
+class SampleDraw(NamedTuple):
     """A sample, and the variant of it that is drawn this time."""
 
     sample: Sample
@@ -93,16 +93,16 @@ class Visit(NamedTuple):
     """Empty for the model's unconditional input."""
     common: bool = False
     """Other visits in the window have this caption too."""
-    draw: int = 0
+    stage_seed: int = 0
     """Picks the variants of the user's stages."""
     dropped: bool = False
     """Its caption was dropped, so no stage may write one."""
 
 
-class MicroBatch(NamedTuple):
-    bucket: Bucket
-    visits: Sequence[Visit]
-    """Fewer than the micro-batch size leaves slots of weight zero."""
+class BatchSpec(NamedTuple):
+    bucket: BucketKey
+    draws: Sequence[SampleDraw]
+    """Fewer than the micro-batch size leaves rows of weight zero."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Step:
     """The share of the run that lies before it."""
     after: Cursor
     last: bool
-    micro_batches: Sequence[MicroBatch]
+    micro_batches: Sequence[BatchSpec]
     indexed: int = 0
     """Samples in the windows that this step opened."""
     skipped: Sequence[Skip] = ()
@@ -124,12 +124,12 @@ class Step:
     """How many of its micro-batches are."""
     filtered: int = 0
     """Samples of those windows that the user's filters left out."""
-    buckets: Sequence[tuple[Bucket, int]] = ()
+    buckets: Sequence[tuple[BucketKey, int]] = ()
     """Each micro-batch's bucket and samples."""
 
 
 class _Placed(NamedTuple):
-    batch: MicroBatch
+    batch: BatchSpec
     epoch: int
     epochs_done: float
     after: Cursor
@@ -167,13 +167,13 @@ class Schedule:
             yield step if following else replace(step, last=True, skipped=[*step.skipped, *unreported])
 
     @cached_property
-    def holdout(self) -> list[MicroBatch]:
+    def holdout(self) -> list[BatchSpec]:
         """The held-out samples: centre crops at the first resolution, from the first shards of a seeded order."""
         settings = self.settings
         if not settings.holdout:
             return []
         order = [self._shards[number] for number in permutation(len(self._shards), settings.seed, "holdout")]
-        candidates: list[Visit] = []
+        candidates: list[SampleDraw] = []
         while order and len(candidates) <= settings.holdout:
             # Neighbouring files resemble each other, so several shards contribute, up to half a window.
             taken = [order.pop()]
@@ -181,20 +181,20 @@ class Schedule:
                 taken.append(order.pop())
             for shard, samples in zip(taken, self._index(taken), strict=True):
                 usable = (sample for sample in samples if not sample.skipped)
-                candidates += [Visit(sample, shard, 0.5, False, (*sample.captions, "")[0]) for sample in usable]
+                candidates += [SampleDraw(sample, shard, 0.5, False, (*sample.captions, "")[0]) for sample in usable]
         if len(candidates) <= settings.holdout:
             raise JobError(
                 f"validation.holdout is {settings.holdout}, but the data has {len(candidates)} usable samples, "
                 "which leaves none to train on. Lower it."
             )
-        candidates.sort(key=lambda visit: seed_for(settings.seed, "holdout", visit.sample.id))
+        candidates.sort(key=lambda draw: seed_for(settings.seed, "holdout", draw.sample.id))
         chosen = candidates[: settings.holdout]
         return self._batched(chosen, [0] * len(chosen), self._buckets[:1])
 
     def _fits_half_a_window(self, shards: Sequence[Shard]) -> bool:
-        held_bytes = sum(shard.bytes for shard in shards if shard.held)
+        sequential_bytes = sum(shard.bytes for shard in shards if shard.sequential)
         samples = sum(shard.samples for shard in shards)
-        return 2 * samples <= self.settings.window_samples and 2 * held_bytes <= self.settings.window_bytes
+        return 2 * samples <= self.settings.window_samples and 2 * sequential_bytes <= self.settings.window_bytes
 
     def windows(self, epoch: int) -> list[list[Shard]]:
         settings = self.settings
@@ -204,46 +204,50 @@ class Schedule:
 
     def batches(
         self, shards: Sequence[Shard], epoch: int, number: int, indexes: Sequence[Sequence[Sample]]
-    ) -> list[MicroBatch]:
+    ) -> list[BatchSpec]:
         """The micro-batches of an epoch's window, in training order."""
         settings, key = self.settings, (self.settings.seed, epoch, number)
-        held_out = {visit.sample.id for batch in self.holdout for visit in batch.visits}
+        held_out = {draw.sample.id for batch in self.holdout for draw in batch.draws}
         found = ((sample, shard) for shard, samples in zip(shards, indexes, strict=True) for sample in samples)
         usable = [(sample, shard) for sample, shard in found if not sample.skipped and sample.id not in held_out]
         shuffled = [usable[index] for index in permutation(len(usable), *key, "samples")]
 
-        sizes, crops, flips, texts, drops = (draws(len(usable), *key, what) for what in _DRAWN)
+        sizes, crops, flips, texts, drops = (random_ints(len(usable), *key, what) for what in _DRAWN)
         dropped = [drop < settings.caption_dropout * 2**64 for drop in drops]
         captions = [
             sample.captions[text % len(sample.captions)] if sample.captions and not drop else ""
             for (sample, _), text, drop in zip(shuffled, texts, dropped, strict=True)
         ]
-        staged = draws(len(usable), *key, "stages") if settings.staged else [0] * len(usable)
+        staged = random_ints(len(usable), *key, "stages") if settings.staged else [0] * len(usable)
         times = Counter(captions)
         positions = [crop % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5 for crop in crops]
-        visits = [
-            Visit(sample, shard, position, settings.flip and flip % 2 == 1, caption, times[caption] > 1, draw, drop)
-            for (sample, shard), position, flip, caption, draw, drop in zip(
+        draws = [
+            SampleDraw(
+                sample, shard, position, settings.flip and flip % 2 == 1, caption, times[caption] > 1, stage_seed, drop
+            )
+            for (sample, shard), position, flip, caption, stage_seed, drop in zip(
                 shuffled, positions, flips, captions, staged, dropped, strict=True
             )
         ]
-        batches = self._batched(visits, [size % len(self._buckets) for size in sizes], self._buckets)
+        batches = self._batched(draws, [size % len(self._buckets) for size in sizes], self._buckets)
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
 
-    def _batched(self, visits: Sequence[Visit], drawn: Sequence[int], ladders: Sequence[Buckets]) -> list[MicroBatch]:
+    def _batched(
+        self, draws: Sequence[SampleDraw], drawn: Sequence[int], ladders: Sequence[Buckets]
+    ) -> list[BatchSpec]:
         """`drawn` gives each visit's resolution, as an index into `ladders`."""
         size = self.settings.micro_batch_size
-        shapes = [(image.width, image.height) for visit in visits for image in [visit.sample.images["image"]]]
-        by_bucket: dict[Bucket, list[Visit]] = defaultdict(list)
+        shapes = [(image.width, image.height) for draw in draws for image in [draw.sample.fields["image"]]]
+        by_bucket: dict[BucketKey, list[SampleDraw]] = defaultdict(list)
         for resolution, ladder in enumerate(ladders):
             nearest = {shape: ladder.nearest(*shape) for shape in set(shapes)}
             # Merging looks at all visits, whatever they drew, so a sample keeps its buckets from epoch to epoch.
             merged = merge_sparse((nearest[shape] for shape in shapes), size * len(ladders))
-            for visit, shape, own in zip(visits, shapes, drawn, strict=True):
+            for draw, shape, own in zip(draws, shapes, drawn, strict=True):
                 if own == resolution:
-                    by_bucket[merged[nearest[shape]]].append(visit)
+                    by_bucket[merged[nearest[shape]]].append(draw)
         return [
-            MicroBatch(bucket, members[start : start + size])
+            BatchSpec(bucket, members[start : start + size])
             for bucket, members in sorted(by_bucket.items())
             for start in range(0, len(members), size)
         ]
@@ -296,7 +300,7 @@ class Schedule:
             [skip for placed in group for skip in placed.skipped],
             sum(placed.epoch == 0 for placed in group),
             sum(placed.filtered for placed in group),
-            [(placed.batch.bucket, len(placed.batch.visits)) for placed in group],
+            [(placed.batch.bucket, len(placed.batch.draws)) for placed in group],
         )
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from orchestrator.chance import draws, permutation
+from orchestrator.seeding import permutation, random_ints
 from orchestrator.sources.base import Shard
 
 
@@ -16,7 +16,7 @@ def shard_order(shards: Sequence[Shard], *key: int | str) -> list[int]:
     for (dataset, repeats), members in groups.items():
         passes = [permutation(len(members), *key, dataset, repeats, again) for again in range(repeats)]
         order = [members[index] for one_pass in passes for index in one_pass]
-        phase = draws(1, *key, dataset, repeats, "phase")[0] / 2**64
+        phase = random_ints(1, *key, dataset, repeats, "phase")[0] / 2**64
         placed += [((position + phase) / len(order), number) for position, number in enumerate(order)]
     return [number for _, number in sorted(placed)]
 
@@ -27,7 +27,7 @@ def cut(shards: Sequence[Shard], order: Sequence[int], max_samples: int, max_byt
     Only held shards count by their bytes. Others are read sample by sample, and cost only their index.
     """
     sizes = [
-        max(shards[number].samples / max_samples, shards[number].bytes / max_bytes if shards[number].held else 0)
+        max(shards[number].samples / max_samples, shards[number].bytes / max_bytes if shards[number].sequential else 0)
         for number in order
     ]
     total = sum(sizes)

@@ -22,7 +22,7 @@ FILTERED = "a filter of data.stages left it out"
 Packed = bytes
 
 
-class Picture(NamedTuple):
+class ImageRef(NamedTuple):
     """Where one encoded image lies."""
 
     path: str
@@ -45,7 +45,7 @@ class Record(NamedTuple):
 
     id: str
     captions: tuple[str, ...]
-    images: dict[str, Picture]
+    fields: dict[str, ImageRef]
     """`image`, and `control` where there are pairs."""
     caption_file: Entry | None = None
     skipped: str | None = None
@@ -55,7 +55,7 @@ class Sample(NamedTuple):
     id: str
     captions: tuple[str, ...]
     weight: float
-    images: dict[str, Picture]
+    fields: dict[str, ImageRef]
     skipped: str | None = None
 
 
@@ -70,8 +70,8 @@ class Shard:
     packed: Packed
     """What the source needs in order to read the shard, compressed so that listings stay small."""
     repeats: int = 1
-    held: bool = False
-    """It can only be read from end to end, so a holder keeps it while its samples are drawn."""
+    sequential: bool = False
+    """It can only be read from end to end, so a shard server keeps it while its samples are drawn."""
     dataset: int = 0
 
     @staticmethod
@@ -88,7 +88,7 @@ class Shard:
 
 
 @dataclass
-class Notes:
+class ListingWarnings:
     """What a listing passed over or found odd: a count and a few examples for each remark."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -130,7 +130,7 @@ class Source(ABC):
         self.options, self.root = options, root
 
     @abstractmethod
-    def scan(self, files: Sequence[Entry], notes: Notes) -> Contents:
+    def scan(self, files: Sequence[Entry], notes: ListingWarnings) -> Contents:
         """Cut the listed files into shards, reading as little as the format allows."""
 
     @abstractmethod
@@ -142,10 +142,10 @@ class Source(ABC):
             return replace(self.root, path=self.root.path.partition("/")[0]) / path[1:]
         if is_uri(path) or path.startswith("/"):
             brief = self.options.skip_unreachable and path.lower().startswith("http")
-            return Location.parse(path, min(self.root.patience, 1) if brief else self.root.patience)
+            return Location.parse(path, min(self.root.retry_seconds, 1) if brief else self.root.retry_seconds)
         return self.root / path
 
-    def read(self, picture: Picture, length: int) -> bytes:
+    def read(self, picture: ImageRef, length: int) -> bytes:
         """The first `length` bytes of an image that is not in a held shard."""
         location = self.locate(picture.path)
         if picture.offset is None:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from orchestrator.errors import JobError
-from orchestrator.sources.base import Notes
+from orchestrator.sources.base import ListingWarnings
 from orchestrator.storage import Entry, Location
 
 MAX_PATTERN_NAMES = 1_000_000
@@ -23,7 +23,7 @@ def is_junk(path: str) -> bool:
     return _JUNK.search(f"/{path}") is not None
 
 
-def find(location: Location, notes: Notes) -> tuple[Location, list[Entry]]:
+def find(location: Location, notes: ListingWarnings) -> tuple[Location, list[Entry]]:
     """The folder that the files are relative to, and the files, sorted. Raises `FileNotFoundError` for none."""
     parts = location.path.split("/")
     special = [index for index, part in enumerate(parts) if _BRACES.search(part) or _WILDCARD.search(part)]
@@ -99,7 +99,7 @@ def _named(root: Location, names: list[str]) -> Iterator[Entry]:
             yield from itertools.chain.from_iterable(threads.map(files_of, names[start : start + 1024]))
 
 
-def _tidy(files: list[Entry], notes: Notes) -> list[Entry]:
+def _tidy(files: list[Entry], notes: ListingWarnings) -> list[Entry]:
     # A run folder inside the data holds sample grids, which must not be trained on.
     marked = [posixpath.dirname(entry.path) for entry in files if entry.path.endswith("/.orchestrator-run")]
     runs = tuple(f"{folder}/" for folder in marked)

@@ -13,7 +13,7 @@ import yaml
 from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
-from orchestrator.sources.base import Notes
+from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.files import matches
 from orchestrator.storage import Entry, Location
 
@@ -47,7 +47,7 @@ def pinned(name: str) -> str:
     return f"hf://datasets/{repository}@{commit}"
 
 
-def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: Notes) -> list[Entry] | None:
+def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: ListingWarnings) -> list[Entry] | None:
     """The files that the data set's card assigns to the job's subset and split, if the card assigns any."""
     configs = _configs(root) if any(entry.path == "README.md" for entry in files) else []
     if not configs:
@@ -78,7 +78,7 @@ def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: No
 
 
 def of_split(
-    files: Sequence[Entry], options: DataSet, root: Location, notes: Notes, names: bool, strict: bool = False
+    files: Sequence[Entry], options: DataSet, root: Location, notes: ListingWarnings, names: bool, strict: bool = False
 ) -> list[Entry]:
     """The files of the job's split, going by folder names and, if `names`, by file names such as train-00000."""
 
@@ -101,7 +101,7 @@ def of_split(
     return _keep(files, inside, split, notes)
 
 
-def _keep(files: Sequence[Entry], chosen: Sequence[bool], split: str, notes: Notes) -> list[Entry]:
+def _keep(files: Sequence[Entry], chosen: Sequence[bool], split: str, notes: ListingWarnings) -> list[Entry]:
     kept = []
     for entry, inside in zip(files, chosen, strict=True):
         if inside or entry.path.startswith("metadata."):

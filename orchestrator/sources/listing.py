@@ -10,15 +10,16 @@ from dataclasses import asdict, dataclass, replace
 
 from orchestrator.errors import JobError
 from orchestrator.job import Data, DataSet
-from orchestrator.sources import files, formats, hub
-from orchestrator.sources.base import Notes, Shard, Source
+from orchestrator.sources import files, hub
+from orchestrator.sources.base import ListingWarnings, Shard, Source
+from orchestrator.sources.formats import detection
 from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Origin:
+class DatasetInfo:
     """One listed data set."""
 
     format: str
@@ -35,7 +36,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Listing:
-    origins: Sequence[Origin]
+    datasets: Sequence[DatasetInfo]
     shards: Sequence[Shard]
 
     @property
@@ -47,7 +48,9 @@ class Listing:
 
     def to_bytes(self) -> bytes:
         shards = [asdict(shard) | {"packed": base64.b64encode(shard.packed).decode()} for shard in self.shards]
-        stored = {"format_version": FORMAT_VERSION, "origins": [asdict(one) for one in self.origins], "shards": shards}
+        for shard in shards:
+            shard["held"] = shard.pop("sequential")  # its stored name
+        stored = {"format_version": FORMAT_VERSION, "origins": [asdict(one) for one in self.datasets], "shards": shards}
         return gzip.compress(json.dumps(stored).encode(), 1, mtime=0)
 
     @staticmethod
@@ -55,79 +58,81 @@ class Listing:
         stored = json.loads(gzip.decompress(data))
         if stored["format_version"] > FORMAT_VERSION:
             raise JobError("This run was written by a newer orchestrator. Upgrade to carry it on.")
+        for shard in stored["shards"]:
+            shard["sequential"] = shard.pop("held")
         shards = [Shard(**shard | {"packed": base64.b64decode(shard["packed"])}) for shard in stored["shards"]]
-        return Listing([Origin(**origin) for origin in stored["origins"]], shards)
+        return Listing([DatasetInfo(**info) for info in stored["origins"]], shards)
 
 
 def list_data(data: Data) -> Listing:
-    origins, shards = [], []
+    datasets, shards = [], []
     for number, options in enumerate(data.sets):
         try:
-            origin, found = _list(options, min(data.outage_seconds, 20))  # a wrong address should fail soon
+            info, found = _list(options, min(data.outage_seconds, 20))  # a wrong address should fail soon
         except FileNotFoundError:
             raise JobError(f"data.path does not exist: {Location.parse(options.path)}. Correct the path.") from None
         except OSError as error:
             raise JobError(
                 f"Cannot read data.path {Location.parse(options.path)}: {error}. Check the permissions or credentials."
             ) from None
-        origins.append(origin)
+        datasets.append(info)
         shards += [replace(shard, dataset=number, repeats=shard.repeats * options.repeats) for shard in found]
-    return Listing(origins, shards)
+    return Listing(datasets, shards)
 
 
-def open_sources(data: Data, origins: Sequence[Origin]) -> list[Source]:
+def open_sources(data: Data, datasets: Sequence[DatasetInfo]) -> list[Source]:
     sources = []
-    for options, origin in zip(data.sets, origins, strict=True):
+    for options, info in zip(data.sets, datasets, strict=True):
         given = Location.parse(options.path)
-        root = replace(Location.parse(origin.root, data.outage_seconds), query=given.query)
+        root = replace(Location.parse(info.root, data.outage_seconds), query=given.query)
         if root.is_web:  # the stored address lacks any password
             root = replace(root, path="/".join([given.path.partition("/")[0], *root.path.split("/")[1:]]))
-        sources.append(formats.source_for(origin.format, options, root))
+        sources.append(detection.source_for(info.format, options, root))
     return sources
 
 
-def uncaptioned(origin: Origin) -> JobError:
+def uncaptioned(info: DatasetInfo) -> JobError:
     remedy = {
         "folder": "Put a .txt file beside each image or add a metadata.jsonl",
         "webdataset": "Name the members' suffix or JSON key in data.caption_column",
-    }.get(origin.format, "Add a column called text")
-    if origin.columns:
-        remedy = f"Name one of its columns ({', '.join(origin.columns)}) in data.caption_column"
-    unmatched = [note for note in origin.notes if note.startswith(("metadata rows", "caption files", "ignored tables"))]
+    }.get(info.format, "Add a column called text")
+    if info.columns:
+        remedy = f"Name one of its columns ({', '.join(info.columns)}) in data.caption_column"
+    unmatched = [note for note in info.notes if note.startswith(("metadata rows", "caption files", "ignored tables"))]
     return JobError(
-        f"The model needs captions, and {origin.root} has none{''.join(f'; {note}' for note in unmatched)}. "
+        f"The model needs captions, and {info.root} has none{''.join(f'; {note}' for note in unmatched)}. "
         f"{remedy}, or set data.default_caption."
     )
 
 
-def _list(options: DataSet, patience: float) -> tuple[Origin, list[Shard]]:
-    notes = Notes()
+def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Shard]]:
+    notes = ListingWarnings()
     on_hub = hub.is_name(options.path)
-    location = Location.parse(hub.pinned(options.path) if on_hub else options.path, patience)
+    location = Location.parse(hub.pinned(options.path) if on_hub else options.path, retry_seconds)
     root, found = files.find(location, notes)
     if len(found) == 1 and root == location.parent and found[0].path == location.name and root != location:
-        name, found = formats.of_one_file(root, found[0], options)
+        name, found = detection.of_one_file(root, found[0], options)
     else:
         whole = root == location  # a pattern has already chosen its files
         # `save_to_disk` and the hub name every file after its split, so there a stranger's name is a split too.
         strict = any(re.search(r"-\d{5}-of-\d{5}", entry.path) for entry in found[:1000])
         declared = hub.declared(root, found, options, notes) if whole else None
-        name, found = formats.of_files(root, found if declared is None else declared, options, notes)
+        name, found = detection.of_files(root, found if declared is None else declared, options, notes)
         by_convention = name != "folder" or on_hub or options.format == "hub"
         if declared is None and (options.split or (whole and by_convention)):
             found = hub.of_split(found, options, root, notes, names=name != "folder", strict=strict)
         elif name == "folder" and {"train", "test"} <= {entry.path.partition("/")[0] for entry in found}:
             notes.add("folders that are trained on too, unless data.split=train is set", "test")
         if name == "folder" and not whole and not root.is_web:
-            found = formats.with_captions(root, found)
-    contents = formats.source_for(name, options, root).scan(found, notes) if found else None
+            found = detection.with_captions(root, found)
+    contents = detection.source_for(name, options, root).scan(found, notes) if found else None
     if contents is None or not contents.shards:
         seen = "".join(f"; {line}" for line in notes.lines())
         remedy = "Give a folder with images or shards in it" if name == "folder" else f"Add samples to its {name} files"
         raise JobError(f"data.path holds no images: {location}{seen}. {remedy}.")
     samples = sum(shard.samples for shard in contents.shards)
     stored_root = str(replace(root, query=""))
-    origin = Origin(
+    info = DatasetInfo(
         name,
         stored_root,
         samples,
@@ -137,4 +142,4 @@ def _list(options: DataSet, patience: float) -> tuple[Origin, list[Shard]]:
         [*contents.remarks, *notes.lines()],
         contents.uncaptioned,
     )
-    return origin, contents.shards
+    return info, contents.shards

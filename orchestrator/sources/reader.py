@@ -12,19 +12,20 @@ from functools import partial
 from orchestrator import text
 from orchestrator.errors import JobError, Outage, RunError, Unusable
 from orchestrator.job import Data
-from orchestrator.sources import columns, images
-from orchestrator.sources.base import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, Picture, Record, Sample, Shard, Source
+from orchestrator.sources.base import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, ImageRef, Record, Sample, Shard, Source
 from orchestrator.sources.captions import variants
-from orchestrator.sources.isolation import Isolated
-from orchestrator.sources.listing import Origin, open_sources
-from orchestrator.sources.spool import Spool, Spools
+from orchestrator.sources.formats import columns
+from orchestrator.sources.images import decoding
+from orchestrator.sources.images.isolation import Isolated
+from orchestrator.sources.listing import DatasetInfo, open_sources
+from orchestrator.sources.shard_cache import CachedShard, ShardCache
 from orchestrator.storage import Location, is_uri
 
 Measure = Callable[[bytes], tuple[int, int]]
 _HEADER_BYTES = (1 << 16, 1 << 20, MAX_IMAGE_BYTES)  # most headers fit the first; WebP and AVIF need the whole file
 _LONG_CAPTION = f"its caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
 _LARGE_FILE = f"the file is over the limit of {MAX_IMAGE_BYTES >> 30} GB"
-_HELD_WINDOWS = 4  # the one in use, the next, the tail of the last, and room for uneven ones
+_CACHED_WINDOWS = 4  # the one in use, the next, the tail of the last, and room for uneven ones
 
 
 class Reader:
@@ -33,47 +34,47 @@ class Reader:
     def __init__(
         self,
         data: Data,
-        origins: Sequence[Origin],
+        datasets: Sequence[DatasetInfo],
         largest: Shard | None = None,
         lead: tuple[int, int] = (0, 0),
         threads: int = 64,
     ) -> None:
         """`largest` is the largest held shard. `lead` is the bytes and samples that may be ordered and not yet read."""
-        self.sources = open_sources(data, origins)
-        self._spools = Spools(
+        self.sources = open_sources(data, datasets)
+        self._shard_cache = ShardCache(
             self.sources,
-            _HELD_WINDOWS * max(int(data.window_mb * 2**20), largest.bytes if largest else 0) + lead[0],
-            _HELD_WINDOWS * max(data.window_samples, largest.samples if largest else 0) + lead[1],
+            _CACHED_WINDOWS * max(int(data.window_mb * 2**20), largest.bytes if largest else 0) + lead[0],
+            _CACHED_WINDOWS * max(data.window_samples, largest.samples if largest else 0) + lead[1],
         )
         self._threads = ThreadPoolExecutor(threads, "read")
         names = [source.root.name for source in self.sources]
         unique = len(set(names)) == len(names)
         self._labels = [""] if len(names) == 1 else [f"{n if unique else i + 1}/" for i, n in enumerate(names)]
 
-    def hold(self, shard: Shard) -> None:
+    def preload(self, shard: Shard) -> None:
         """Read a held shard ahead of its use. Its faults are met again, and reported, when its images are read."""
         with suppress(Unusable, Outage), self._classified(shard, None):
-            self._spools.get(shard)
+            self._shard_cache.get(shard)
 
-    def read(self, shard: Shard, picture: Picture, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
-        return self._read(shard, picture, length, lambda: self._spools.get(shard))
+    def read(self, shard: Shard, picture: ImageRef, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
+        return self._read(shard, picture, length, lambda: self._shard_cache.get(shard))
 
-    def read_all(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bytes | Exception]:
+    def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
         """Several images at once. One that cannot be read leaves its fault in its place."""
-        held = {shard for shard, picture in wanted if shard.held and picture.part}
-        spools = {shard: self._threads.submit(self._spools.get, shard) for shard in held}
+        held = {shard for shard, picture in wanted if shard.sequential and picture.part}
+        shard_cache = {shard: self._threads.submit(self._shard_cache.get, shard) for shard in held}
         outages: list[Exception] = []
 
-        def attempt(request: tuple[Shard, Picture]) -> bytes | Exception:
+        def attempt(request: tuple[Shard, ImageRef]) -> bytes | Exception:
             if outages:  # one has waited long enough for all
                 return outages[0]
             try:
-                return self._read(*request, MAX_IMAGE_BYTES + 1, lambda: spools[request[0]].result())
-            except Unusable as fault:
-                return fault
-            except (JobError, RunError) as fault:
-                outages.append(fault)
-                return fault
+                return self._read(*request, MAX_IMAGE_BYTES + 1, lambda: shard_cache[request[0]].result())
+            except Unusable as error:
+                return error
+            except (JobError, RunError) as error:
+                outages.append(error)
+                return error
 
         # Small files on a disk, and held images, come faster than a thread can be handed the work.
         quick = [
@@ -83,63 +84,67 @@ class Reader:
         started = [None if now else self._threads.submit(attempt, one) for one, now in zip(wanted, quick, strict=True)]
         return [future.result() if future else attempt(one) for one, future in zip(wanted, started, strict=True)]
 
-    def unchanged(self, wanted: Sequence[tuple[Shard, Picture]]) -> list[bool]:
+    def unchanged(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bool]:
         """Whether each image is still the one that was listed. Shards are checked whenever they are read."""
 
-        def check(request: tuple[Shard, Picture]) -> bool:
+        def check(request: tuple[Shard, ImageRef]) -> bool:
             shard, picture = request
             if picture.part or picture.offset is not None or picture.version == "url":
                 return True
             try:
-                entry = replace(self.sources[shard.dataset].locate(picture.path), patience=0).stat()
+                entry = replace(self.sources[shard.dataset].locate(picture.path), retry_seconds=0).stat()
             except (OSError, JobError, Outage):
                 return False
             return entry is not None and entry.version == picture.version
 
         return list((map if all(self._is_local(*one) for one in wanted) else self._threads.map)(check, wanted))
 
-    def _is_local(self, shard: Shard, picture: Picture) -> bool:
+    def _is_local(self, shard: Shard, picture: ImageRef) -> bool:
         return self.sources[shard.dataset].root.is_local and not is_uri(picture.path)
 
-    def index(self, shard: Shard, earlier: Sequence[Record] = (), careful: bool = False) -> list[Record]:
+    def index(self, shard: Shard, earlier: Sequence[Record] = (), isolate: bool = False) -> list[Record]:
         """A shard's records with their sizes and captions. What is unchanged since `earlier` is not read again.
 
-        With `careful`, headers are read in another process, and a file that crashes it is skipped.
+        With `isolate`, headers are read in another process, and a file that crashes it is skipped.
         """
         source = self.sources[shard.dataset]
         try:
             with self._classified(shard, None):
-                spool = self._spools.get(shard) if shard.held else Spool(source, shard)
+                cached = self._shard_cache.get(shard) if shard.sequential else CachedShard(source, shard)
         except Unusable as error:
             return list(earlier) or [Record(shard.name, (), {}, skipped=f"the shard cannot be read: {error}")]
         isolated = Isolated()
-        measure = partial(isolated, images.upright_size) if careful else images.upright_size
+        measure = partial(isolated, decoding.upright_size) if isolate else decoding.upright_size
         known = {record.id: record for record in earlier if not record.skipped}
 
         def complete(record: Record) -> Record:
             try:
-                return record if record.skipped else self._complete(shard, record, known.get(record.id), spool, measure)
+                return (
+                    record if record.skipped else self._complete(shard, record, known.get(record.id), cached, measure)
+                )
             except Unusable as error:
                 return record._replace(skipped=str(error), captions=tuple(one[:1000] for one in record.captions))
 
         # Threads hide the latency of a network; on a disk they would only contend for the interpreter.
-        loose = [picture for record in spool.records for picture in record.images.values() if not picture.part]
+        loose = [picture for record in cached.records for picture in record.fields.values() if not picture.part]
         distant = not all(self._is_local(shard, picture) for picture in loose)
         with isolated:
-            records = list((self._threads.map if distant else map)(complete, spool.records))
-        if spool.damage:
-            records.append(Record(f"{shard.name} (the rest)", (), {}, skipped=spool.damage))
+            records = list((self._threads.map if distant else map)(complete, cached.records))
+        if cached.damage:
+            records.append(Record(f"{shard.name} (the rest)", (), {}, skipped=cached.damage))
         return records
 
     def samples(self, shard: Shard, records: Sequence[Record]) -> list[Sample]:
         """Records with the data set's options applied."""
         options, label = self.sources[shard.dataset].options, self._labels[shard.dataset]
         return [
-            Sample(label + one.id, variants(one.captions, options), options.weight, one.images, one.skipped)
+            Sample(label + one.id, variants(one.captions, options), options.weight, one.fields, one.skipped)
             for one in records
         ]
 
-    def _complete(self, shard: Shard, record: Record, earlier: Record | None, spool: Spool, measure: Measure) -> Record:
+    def _complete(
+        self, shard: Shard, record: Record, earlier: Record | None, cached: CachedShard, measure: Measure
+    ) -> Record:
         source, captions = self.sources[shard.dataset], record.captions
         if file := record.caption_file:
             if earlier and earlier.caption_file == file:
@@ -147,23 +152,23 @@ class Reader:
             elif file.size > 4 * MAX_CAPTION_CHARACTERS + 4:
                 raise Unusable(_LONG_CAPTION)
             else:
-                with self._classified(shard, Picture(file.path), "its caption file"):
+                with self._classified(shard, ImageRef(file.path), "its caption file"):
                     written = text.decode(source.locate(file.path).read(0, 4 * MAX_CAPTION_CHARACTERS + 4), strict=True)
                 captions = columns.captions_of(written.split("\n") if source.options.caption_lines else written)
         if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in captions):
             raise Unusable(_LONG_CAPTION)
-        before: Mapping[str, Picture] = earlier.images if earlier else {}
+        before: Mapping[str, ImageRef] = earlier.fields if earlier else {}
         pictures = {}
-        for name, picture in record.images.items():
+        for name, picture in record.fields.items():
             try:
-                pictures[name] = self._measured(shard, picture, before.get(name), spool, measure)
+                pictures[name] = self._measured(shard, picture, before.get(name), cached, measure)
             except Unusable as error:
                 raise Unusable(f"{name} image: {error}" if name != "image" else str(error)) from None
         return Record(record.id, captions, pictures, record.caption_file)
 
     def _measured(
-        self, shard: Shard, picture: Picture, earlier: Picture | None, spool: Spool, measure: Measure
-    ) -> Picture:
+        self, shard: Shard, picture: ImageRef, earlier: ImageRef | None, cached: CachedShard, measure: Measure
+    ) -> ImageRef:
         if not picture.version:
             with self._classified(shard, picture):
                 entry = self.sources[shard.dataset].locate(picture.path).stat()
@@ -176,7 +181,7 @@ class Reader:
         if earlier and earlier._replace(width=0, height=0) == picture:
             return earlier
         for length in _HEADER_BYTES:
-            head = self._read(shard, picture, length, lambda: spool)
+            head = self._read(shard, picture, length, lambda: cached)
             try:
                 width, height = measure(head)
                 break
@@ -185,19 +190,19 @@ class Reader:
                     raise
         return picture._replace(width=width, height=height)
 
-    def _read(self, shard: Shard, picture: Picture, length: int, spool: Callable[[], Spool]) -> bytes:
+    def _read(self, shard: Shard, picture: ImageRef, length: int, cached: Callable[[], CachedShard]) -> bytes:
         if picture.size > MAX_IMAGE_BYTES:
             raise Unusable(_LARGE_FILE)
         with self._classified(shard, picture):
-            if shard.held and picture.part:
-                return spool().read(picture.part, length)
+            if shard.sequential and picture.part:
+                return cached().read(picture.part, length)
             data = self.sources[shard.dataset].read(picture, length)
         if len(data) > MAX_IMAGE_BYTES:
             raise Unusable(_LARGE_FILE)
         return data
 
     @contextmanager
-    def _classified(self, shard: Shard, picture: Picture | None, what: str = "the file") -> Iterator[None]:
+    def _classified(self, shard: Shard, picture: ImageRef | None, what: str = "the file") -> Iterator[None]:
         source = self.sources[shard.dataset]
         is_url = picture is not None and picture.version == "url"
         try:

@@ -41,23 +41,23 @@ class Location:
     scheme: str
     path: str = field(repr=False)
     query: str = field(default="", repr=False)
-    patience: float = field(default=120, compare=False)
+    retry_seconds: float = field(default=120, compare=False)
     """Seconds for which a failing request is retried before it counts as an `Outage`."""
 
     @staticmethod
-    def parse(written: str | os.PathLike[str], patience: float = 120) -> "Location":
+    def parse(written: str | os.PathLike[str], retry_seconds: float = 120) -> "Location":
         written = os.fspath(written)
         match = _URI.match(written)
         if not match or match[1].lower() == "file":
             absolute = os.path.abspath(os.path.expanduser(match[2] if match else written))
-            return Location("", uploads.portable(absolute), "", patience)
+            return Location("", uploads.portable(absolute), "", retry_seconds)
         if (scheme := _SCHEMES.get(match[1].lower())) is None:
             raise JobError(
                 f"{match[1]}:// is not a known kind of storage. Use a path, s3://, gs://, hf:// or https://."
             )
         path, _, query = match[2].partition("?")
         if scheme.startswith("http"):
-            return Location(scheme, path, query, patience)
+            return Location(scheme, path, query, retry_seconds)
         if "=" not in query:  # a wildcard or part of a name, not options
             path, query = match[2], ""
         if scheme != "hf" and re.match(r"[^/]*[:@]", path):
@@ -65,7 +65,7 @@ class Location:
                 f"An {scheme}:// path must start with the bucket. Give credentials through the environment, "
                 "and a server of your own through AWS_ENDPOINT_URL."
             )
-        return Location(scheme, path.rstrip("/"), query, patience)
+        return Location(scheme, path.rstrip("/"), query, retry_seconds)
 
     def __truediv__(self, name: str) -> "Location":
         if not name:
@@ -159,7 +159,7 @@ class Location:
         self._retried(lambda backend, path: backend.remove(path))
 
     def _retried(self, action: Callable[[Backend, str], T]) -> T:
-        deadline, pause = time.monotonic() + self.patience, 0.1
+        deadline, pause = time.monotonic() + self.retry_seconds, 0.1
         while True:
             try:
                 return action(self._backend(), self.uri if self.is_web else self.path)
@@ -168,7 +168,7 @@ class Location:
                     raise
                 if time.monotonic() >= deadline:
                     raise Outage(
-                        f"{self} was unreachable for {self.patience:g} s ({redact(str(error))}). "
+                        f"{self} was unreachable for {self.retry_seconds:g} s ({redact(str(error))}). "
                         "Run the same command again when it is back."
                     ) from None
                 time.sleep(min(pause * _JITTER.uniform(0.5, 1.5), max(0.0, deadline - time.monotonic())))
@@ -193,9 +193,9 @@ def _connect(scheme: str, bucket: str, query: str) -> Backend:
 
         return Hub()
     if scheme in ("s3", "gs"):
-        from orchestrator.storage.buckets import Bucket
+        from orchestrator.storage.object_store import ObjectStore
 
-        return Bucket(scheme, bucket, dict(parse_qsl(query)))
+        return ObjectStore(scheme, bucket, dict(parse_qsl(query)))
     from orchestrator.storage.web import Web
 
     return Web()

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from orchestrator.chance import seed_for
-from orchestrator.cluster.sizing import Shape
+from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.job import code
+from orchestrator.loading.micro_steps import BlockSize, MicroBatch, MicroStep, StageTimings, block_groups, split_steps
 from orchestrator.schedule import Cursor, Skip, Step
-from orchestrator.sources.isolation import directly
-from orchestrator.sources.own_code import blamed
+from orchestrator.seeding import seed_for
+from orchestrator.sources.images.isolation import directly
+from orchestrator.sources.user_stages import blamed
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
-from orchestrator.stream.outlet import Helpers
-from orchestrator.stream.turns import Batch, Pace, Spent, Turn, dealt, rounds
-from orchestrator.stream.work import Decode, Rounds, reading_threads
+from orchestrator.stream.iterator import StreamActors
+from orchestrator.stream.source import BlockGroups, Decode, reading_threads
 
 MAX_RECORDS = 100_000_000
 """An epoch's order takes 16 bytes for each."""
@@ -36,9 +36,9 @@ class File(NamedTuple):
     data: bytes
 
 
-class Order(NamedTuple):
+class RecordBatchSpec(NamedTuple):
     epoch: int
-    visits: Sequence[int]
+    draws: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class RecordSchedule:
             batches: Any = [order for order, _ in group]
             yield Step(number, batches[0].epoch + 1, 0, group[-1][1]._replace(step=number), False, batches)
 
-    def _orders(self, cursor: Cursor) -> Iterator[tuple[Order, Cursor]]:
+    def _orders(self, cursor: Cursor) -> Iterator[tuple[RecordBatchSpec, Cursor]]:
         size, batches = self.batch_size, -(-self.count // self.batch_size)
         for epoch in itertools.count(cursor.epoch) if self.epochs is None else range(cursor.epoch, self.epochs):
             order = np.arange(self.count)
@@ -72,11 +72,11 @@ class RecordSchedule:
                 )
             for batch in range(cursor.batch if epoch == cursor.epoch else 0, batches):
                 after = Cursor(0, epoch, 0, batch + 1) if batch + 1 < batches else Cursor(0, epoch + 1)
-                yield Order(epoch, order[batch * size : (batch + 1) * size].tolist()), after
+                yield RecordBatchSpec(epoch, order[batch * size : (batch + 1) * size].tolist()), after
 
 
 @dataclass(frozen=True)
-class Records:
+class RecordSource:
     schedule: RecordSchedule
     packed: bytes
     """The records, or the files' names, with the decode and collate functions."""
@@ -84,14 +84,21 @@ class Records:
     """Of the files."""
     credentials: Credentials = field(default_factory=Credentials)
 
-    def rounds(
-        self, helpers: Helpers, shape: Shape, cursor: Cursor, pace: Callable[[], Pace], with_holdout: bool
-    ) -> Rounds:
-        return rounds(dealt(self.schedule, cursor, shape.workers, with_holdout=False), pace, lambda order, warm: 0)
+    def block_groups(
+        self,
+        actors: StreamActors,
+        plan: ScalingPlan,
+        cursor: Cursor,
+        block_size: Callable[[], BlockSize],
+        with_holdout: bool,
+    ) -> BlockGroups:
+        return block_groups(
+            split_steps(self.schedule, cursor, plan.workers, with_holdout=False), block_size, lambda order, warm: 0
+        )
 
-    def decoder(self, helpers: Helpers, shape: Shape) -> Decode:
+    def decoder(self, actors: StreamActors, plan: ScalingPlan) -> Decode:
         self.credentials.adopt()
-        return RecordDecoder(self, reading_threads(shape))
+        return RecordDecoder(self, reading_threads(plan))
 
 
 def _decoded(packed: bytes, index: int, file: File | None, seed: int, pickled: bool) -> Any:
@@ -105,22 +112,28 @@ def _decoded(packed: bytes, index: int, file: File | None, seed: int, pickled: b
 class RecordDecoder:
     """Files are fetched side by side. The user's code runs in one thread at a time."""
 
-    def __init__(self, records: Records, threads: int = 64) -> None:
+    def __init__(self, records: RecordSource, threads: int = 64) -> None:
         self._records, self._cpu, self._threads = records, threading.Lock(), ThreadPoolExecutor(threads, "read")
 
     def __call__(
-        self, parcel: Sequence[Turn], call: Callable[..., Any] = directly, condemned: Mapping[str, str] | None = None
-    ) -> list[Turn]:
-        spent, orders = Spent(), list[Any](turn.order for turn in parcel if turn.order)
+        self,
+        block: Sequence[MicroStep],
+        call: Callable[..., Any] = directly,
+        quarantined: Mapping[str, str] | None = None,
+    ) -> list[MicroStep]:
+        spent, orders = StageTimings(), list[Any](micro_step.spec for micro_step in block if micro_step.spec)
         try:
             with spent.on("fetch"):
-                indices = [index for order in orders for index in order.visits] if self._records.root else []
+                indices = [index for order in orders for index in order.draws] if self._records.root else []
                 files = dict(zip(indices, self._threads.map(self._fetched, indices), strict=True))
-        except (JobError, RunError) as fault:
-            return [replace(turn, order=None, fault=fault) for turn in parcel]
+        except (JobError, RunError) as error:
+            return [replace(micro_step, spec=None, error=error) for micro_step in block]
         with self._cpu, spent.on("decode"):
-            turns = [self._batch(turn, files, call, condemned or {}) if turn.order else turn for turn in parcel]
-        return spent.shared_among(turns)
+            micro_steps = [
+                self._batch(micro_step, files, call, quarantined or {}) if micro_step.spec else micro_step
+                for micro_step in block
+            ]
+        return spent.shared_among(micro_steps)
 
     def _fetched(self, index: int) -> File | Unusable:
         root, name = self._records.root, code.unpack(self._records.packed)[0][index]
@@ -133,17 +146,21 @@ class RecordDecoder:
             return Unusable(f"the file cannot be read ({error.strerror or error})")
 
     def _batch(
-        self, turn: Turn, files: Mapping[int, File | Unusable], call: Callable[..., Any], condemned: Mapping[str, str]
-    ) -> Turn:
-        order: Any = turn.order
+        self,
+        micro_step: MicroStep,
+        files: Mapping[int, File | Unusable],
+        call: Callable[..., Any],
+        quarantined: Mapping[str, str],
+    ) -> MicroStep:
+        order: Any = micro_step.spec
         packed, seed, samples, ids, skipped = self._records.packed, self._records.schedule.seed, [], [], []
         try:
             records, _, collate = code.unpack(packed)
-            for index in order.visits:
+            for index in order.draws:
                 name, file, apart = records[index] if files else str(index), files.get(index), call is not directly
                 try:
-                    if isinstance(file, Unusable) or name in condemned:
-                        raise file if isinstance(file, Unusable) else Unusable(condemned[name])
+                    if isinstance(file, Unusable) or name in quarantined:
+                        raise file if isinstance(file, Unusable) else Unusable(quarantined[name])
                     sample = call(_decoded, packed, index, file, seed_for(seed, order.epoch, index), apart)
                 except Unusable as error:
                     skipped.append(Skip(name, str(error)))
@@ -152,8 +169,10 @@ class RecordDecoder:
                     ids.append(name)
             with blamed("Collating", f"the batch of {', '.join(ids[:4])}", seed_for(seed, order.epoch, *ids)):
                 batch = cloudpickle.dumps(collate(samples)) if samples else b""
-        except (JobError, Unusable) as fault:
-            return replace(turn, order=None, fault=JobError(str(fault)))
+        except (JobError, Unusable) as error:
+            return replace(micro_step, spec=None, error=JobError(str(error)))
         return replace(
-            turn, order=None, batch=Batch({"packed": np.frombuffer(batch, np.uint8)}, ids, (), (0, 0), {}, skipped)
+            micro_step,
+            spec=None,
+            batch=MicroBatch({"packed": np.frombuffer(batch, np.uint8)}, ids, (), (0, 0), {}, skipped),
         )

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.cluster.appetite import actor_seconds, enough
-from orchestrator.cluster.sizing import Shape
+from orchestrator.cluster.pool_autoscaler import actor_seconds, enough
+from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.job import Job
 from orchestrator.telemetry.scaling import StepModel
-from orchestrator.telemetry.usage import Usage
+from orchestrator.telemetry.timings import RankTimings
 from orchestrator.text import count, size
 
 NOTABLE = 0.1
@@ -46,61 +46,61 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class Setting:
+class RunContext:
     """What the run was, beside its timings."""
 
     job: Job
-    shape: Shape
+    plan: ScalingPlan
     eager_reason: str | None = None
     gradient_bytes: int = 0
     """In one exchange."""
     caches_latents: bool = False
 
 
-def diagnose(usage: Usage, setting: Setting) -> Diagnosis:
+def diagnose(timings: RankTimings, setting: RunContext) -> Diagnosis:
     """The largest cost other than the model's arithmetic, if it is notable."""
-    if not usage.steps:
+    if not timings.steps:
         return Diagnosis("compute", "unknown", "No step was timed", "Run for more steps")
-    training = usage.seconds + usage.cost("checkpoint")
+    training = timings.seconds + timings.cost("checkpoint")
     costs = {
-        _input: usage.cost("data_wait"),
-        _copy: usage.cost("copy"),
-        _encode: usage.cost("encode"),
-        _exchange: usage.cost("exchange") if setting.shape.workers > 1 else 0,
-        _imbalance: usage.cost("imbalance"),
-        _checkpoint: usage.cost("checkpoint"),
-        _launch: _launch_seconds(usage, setting),
+        _input: timings.cost("data_wait"),
+        _copy: timings.cost("copy"),
+        _encode: timings.cost("encode"),
+        _exchange: timings.cost("exchange") if setting.plan.workers > 1 else 0,
+        _imbalance: timings.cost("imbalance"),
+        _checkpoint: timings.cost("checkpoint"),
+        _launch: _launch_seconds(timings, setting),
     }
     explain = max(costs, key=costs.__getitem__)
     if costs[explain] < NOTABLE * training:
-        return _compute(usage, setting, (usage.mean("compute") + usage.mean("update")) / training)
-    return explain(usage, setting, min(0.99, costs[explain] / training))
+        return _compute(timings, setting, (timings.mean("compute") + timings.mean("update")) / training)
+    return explain(timings, setting, min(0.99, costs[explain] / training))
 
 
-def _launch_seconds(usage: Usage, setting: Setting) -> float:
-    if not setting.shape.gpus_each or usage.total("graphed") > usage.total("micro_batches") / 2:
+def _launch_seconds(timings: RankTimings, setting: RunContext) -> float:
+    if not setting.plan.gpus_each or timings.total("graphed") > timings.total("micro_batches") / 2:
         return 0
-    if usage.total("gpu_busy"):
-        return float(usage.launch_overhead().mean())
+    if timings.total("gpu_busy"):
+        return float(timings.launch_overhead().mean())
     # Without the GPU's utilisation, all that shows is that the host was never ahead of it.
-    return usage.mean("compute") / 2 if usage.total("launch") > 0.9 * usage.total("compute") else 0
+    return timings.mean("compute") / 2 if timings.total("launch") > 0.9 * timings.total("compute") else 0
 
 
-def _input(usage: Usage, setting: Setting, share: float) -> Diagnosis:
-    shape, spent, seconds = setting.shape, usage.spent, usage.seconds
-    fed, waited = max(1e-9, seconds - usage.cost("data_wait")), f"Workers waited for data {share:.0%} of the time"
+def _input(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
+    plan, spent, seconds = setting.plan, timings.spent, timings.seconds
+    fed, waited = max(1e-9, seconds - timings.cost("data_wait")), f"Workers waited for data {share:.0%} of the time"
     working = max(spent["decode"] + spent["stages"], spent["actor_cpu"])
-    occupied = actor_seconds(spent, shape.prefetch)
-    pooled = spent["pool"] / shape.encoders.actors if shape.encoders else 0
+    occupied = actor_seconds(spent, plan.prefetch)
+    pooled = spent["pool"] / plan.encoders.actors if plan.encoders else 0
 
-    def gain(decoders: int = shape.actors, prefetch: int = shape.prefetch, encoding: float = pooled) -> float:
+    def gain(decoders: int = plan.actors, prefetch: int = plan.prefetch, encoding: float = pooled) -> float:
         return seconds / max(fed, actor_seconds(spent, prefetch) / decoders, encoding)
 
-    if max(pooled, occupied / shape.actors) < _BUSY * seconds:
+    if max(pooled, occupied / plan.actors) < _BUSY * seconds:
         finding = f"{waited}, though the actors were mostly idle: the schedule waited for shards to be indexed or read"
         remedy = "Keep cache.enabled, so that later epochs find the index, or pack the data into fewer, larger shards"
         return Diagnosis("input", "index", finding, remedy, share=share)
-    if pooled > occupied / shape.actors:
+    if pooled > occupied / plan.actors:
         actors = enough(spent["pool"] / fed)
         changes: dict[str, Any] = {"resources.encoders.actors": actors}
         finding = f"{waited}, because the encoder pool is too small"
@@ -108,35 +108,35 @@ def _input(usage: Usage, setting: Setting, share: float) -> Diagnosis:
             "encode", "pool", finding, _set(changes), changes, gain(encoding=spent["pool"] / actors), share
         )
 
-    each = _per_worker(enough(working / fed), shape.workers)
-    if occupied > 1.2 * working:  # the actors' CPUs were idle while every parcel was being fetched
-        actors = max(shape.actors, enough(working / fed))
-        prefetch = min(_MOST_PREFETCH, 1 + enough(1.2 * occupied * shape.prefetch / fed / actors))
+    each = _per_worker(enough(working / fed), plan.workers)
+    if occupied > 1.2 * working:  # the actors' CPUs were idle while every block was being fetched
+        actors = max(plan.actors, enough(working / fed))
+        prefetch = min(_MOST_PREFETCH, 1 + enough(1.2 * occupied * plan.prefetch / fed / actors))
         actors = max(actors, enough(actor_seconds(spent, prefetch) / fed))
-        changes = {"resources.prefetch": prefetch} if prefetch > shape.prefetch else {}
-        changes |= {"resources.cpus_per_worker": _per_worker(actors, shape.workers)} if actors > shape.actors else {}
+        changes = {"resources.prefetch": prefetch} if prefetch > plan.prefetch else {}
+        changes |= {"resources.cpus_per_worker": _per_worker(actors, plan.workers)} if actors > plan.actors else {}
         finding = (
             f"{waited}, because storage is slow. If its bandwidth is used up, only a nearer copy of the data helps"
         )
         remedy = f"{_set(changes)}, to have more reads under way"
         return Diagnosis("input", "storage", finding, remedy, changes, gain(actors, prefetch), share)
-    changes = {"resources.cpus_per_worker": max(each, _per_worker(shape.actors + 1, shape.workers))}
+    changes = {"resources.cpus_per_worker": max(each, _per_worker(plan.actors + 1, plan.workers))}
     what = "your stages" if spent["stages"] > spent["decode"] else "decoding"
-    finding = f"{waited}, because {count(shape.actors, 'CPU actor')} cannot keep up with {what}"
-    actors = math.ceil(changes["resources.cpus_per_worker"] * shape.workers)
+    finding = f"{waited}, because {count(plan.actors, 'CPU actor')} cannot keep up with {what}"
+    actors = math.ceil(changes["resources.cpus_per_worker"] * plan.workers)
     remedy = _set(changes) + (
         " on a cluster that has the CPUs" if setting.job.resources.cpus_per_worker == "auto" else ""
     )
     return Diagnosis("input", "cpus", finding, remedy, changes, gain(actors), share)
 
 
-def _copy(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+def _copy(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
     finding = f"Workers waited {share:.0%} of the time for batches that had arrived to reach the device"
     remedy = "Leave each worker two CPUs of its own, by lowering resources.cpus_per_worker"
     return Diagnosis("input", "copy", finding, remedy, share=share)
 
 
-def _encode(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+def _encode(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
     finding, job = f"The frozen encoders took {share:.0%} of the time", setting.job
     changes: dict[str, Any] = {}
     if setting.caches_latents:
@@ -150,8 +150,8 @@ def _encode(usage: Usage, setting: Setting, share: float) -> Diagnosis:
     return Diagnosis("encode", "encoders", finding, remedy, changes, 1 / (1 - share), share)
 
 
-def _exchange(usage: Usage, setting: Setting, share: float) -> Diagnosis:
-    train, workers, model = setting.job.train, setting.shape.workers, StepModel.of(usage)
+def _exchange(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
+    train, workers, model = setting.job.train, setting.plan.workers, StepModel.of(timings)
     each = -(-train.micro_batches // workers)
     needed = max(each + 1, model.accumulation(workers))
     changes = {"train.batch_size": needed * workers * train.micro}
@@ -169,33 +169,33 @@ def _exchange(usage: Usage, setting: Setting, share: float) -> Diagnosis:
     return Diagnosis("sync", "exchange", finding, remedy, changes, gain, share)
 
 
-def _imbalance(usage: Usage, setting: Setting, share: float) -> Diagnosis:
-    train, workers = setting.job.train, setting.shape.workers
+def _imbalance(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
+    train, workers = setting.job.train, setting.plan.workers
     finding = f"Workers waited for a slower one {share:.0%} of the time"
     if train.micro_batches % workers:
         changes = {"train.batch_size": -(-train.micro_batches // workers) * workers * train.micro}
         finding += f", because {count(train.micro_batches, 'micro-batch')} do not divide among {workers}"
         return Diagnosis("sync", "uneven", finding, f"{_set(changes)} in a new run", changes, 1 / (1 - share), share)
-    slowest = int(usage.column("compute").argmax())
-    if usage.column("compute").max() - usage.mean("compute") < usage.cost("imbalance") / 2:
+    slowest = int(timings.column("compute").argmax())
+    if timings.column("compute").max() - timings.mean("compute") < timings.cost("imbalance") / 2:
         remedy = "Raise train.batch_size, so that they even out within a step"
         return Diagnosis("sync", "uneven", f"{finding}, because micro-batches take unequal times", remedy, share=share)
     remedy = "Give all workers the same kind of GPU with resources.accelerator_type, or take that node out"
     return Diagnosis("sync", "slower_rank", f"{finding}: rank {slowest}", remedy, {}, 1 / (1 - share), share)
 
 
-def _checkpoint(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+def _checkpoint(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
     train, factor = setting.job.train, math.ceil(share / (1 - share) / 0.02)
     changes = {"train.checkpoint_every": train.checkpoint_every * factor}
-    if usage.seconds / usage.steps * train.checkpoint_every > 60 * train.checkpoint_minutes:
+    if timings.seconds / timings.steps * train.checkpoint_every > 60 * train.checkpoint_minutes:
         changes = {"train.checkpoint_minutes": math.ceil(train.checkpoint_minutes * factor)}
     finding = f"Checkpoints took {share:.0%} of the time"
     return Diagnosis("checkpoint", "checkpoint", finding, _set(changes), changes, 0.98 / (1 - share), share)
 
 
-def _launch(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+def _launch(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
     finding, train = "The GPU waits for Python to launch kernels", setting.job.train
-    gain = 1 / (1 - share) if usage.total("gpu_busy") else None
+    gain = 1 / (1 - share) if timings.total("gpu_busy") else None
     finding += f" {share:.0%} of the time" if gain else ""
     if not train.cuda_graphs:
         changes = {"train.cuda_graphs": True}
@@ -204,7 +204,7 @@ def _launch(usage: Usage, setting: Setting, share: float) -> Diagnosis:
     return Diagnosis("launch", "launch", finding, "Raise train.micro_batch_size in a new run", {}, gain, share)
 
 
-def _compute(usage: Usage, setting: Setting, share: float) -> Diagnosis:
+def _compute(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
     finding = f"The model's arithmetic takes {share:.0%} of a step, so more CPUs would not help"
     train = setting.job.train
     if train.gradient_checkpointing:  # it repeats the forward pass, which is a quarter of the work
@@ -212,7 +212,7 @@ def _compute(usage: Usage, setting: Setting, share: float) -> Diagnosis:
         return Diagnosis(
             "compute", "model", finding, f"{_set(changes)} if memory allows", changes, 1 / (1 - share / 4), share
         )
-    remedy = "Raise resources.workers" if setting.shape.gpus_each else "Use a GPU"
+    remedy = "Raise resources.workers" if setting.plan.gpus_each else "Use a GPU"
     return Diagnosis("compute", "model", finding, f"{remedy}, or lower data.resolution", share=share)
 
 

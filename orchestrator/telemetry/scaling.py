@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from orchestrator.telemetry.usage import Usage
+from orchestrator.telemetry.timings import RankTimings
 
 EFFICIENCY = 0.9
 
@@ -23,11 +23,13 @@ class StepModel:
     exchange: float = 0.0
 
     @staticmethod
-    def of(usage: Usage) -> "StepModel":
-        passes = usage.total("compute") + usage.total("encode")
-        once = usage.mean("update") + usage.mean("other")
+    def of(timings: RankTimings) -> "StepModel":
+        passes = timings.total("compute") + timings.total("encode")
+        once = timings.mean("update") + timings.mean("other")
         return StepModel(
-            passes / max(1, usage.total("micro_batches")), once / usage.steps, usage.cost("exchange") / usage.steps
+            passes / max(1, timings.total("micro_batches")),
+            once / timings.steps,
+            timings.cost("exchange") / timings.steps,
         )
 
     def seconds(self, micro_batches_each: int) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.cluster.appetite import actor_seconds
-from orchestrator.telemetry.diagnosis import Diagnosis, Setting, diagnose
-from orchestrator.telemetry.usage import Usage
+from orchestrator.cluster.pool_autoscaler import actor_seconds
+from orchestrator.telemetry.diagnosis import Diagnosis, RunContext, diagnose
+from orchestrator.telemetry.timings import RankTimings
 
 BUCKET = "bucket "
 """Leads the counts of each bucket's samples."""
@@ -19,7 +19,7 @@ _RECENT_SLICES = 6
 
 
 @dataclass
-class Tally:
+class RunStats:
     """What rank 0 reports beside the timings. Counts cover the whole run."""
 
     status: str = "failed"
@@ -36,11 +36,11 @@ class Tally:
     """Shapes of input that run compiled."""
 
 
-class Account:
+class RunTimings:
     """The ranks' timings over one launch."""
 
     def __init__(self) -> None:
-        self.whole = Usage()
+        self.whole = RankTimings()
         self.memory: dict[int, tuple[int, int]] = {}
         """Each rank's peak and total bytes of GPU memory."""
         self._phases = Counter[str]()
@@ -48,97 +48,97 @@ class Account:
 
     def restart(self) -> None:
         """For other workers or pools, of which earlier steps say nothing."""
-        self._steady, self._warming = Usage(), _WARMING_STEPS
-        self._recent = deque([Usage()], _RECENT_SLICES)
+        self._steady, self._warming = RankTimings(), _WARMING_STEPS
+        self._recent = deque([RankTimings()], _RECENT_SLICES)
 
-    def add(self, table: np.ndarray, last: bool = False) -> Usage:
+    def add(self, table: np.ndarray, last: bool = False) -> RankTimings:
         """The `last` table holds the final checkpoint and the export, which no setting spares."""
-        usage = Usage.of_step(table)
-        self.whole += usage
-        self._phases.update(usage.phases())
-        if usage.total("resized"):
+        timings = RankTimings.of_step(table)
+        self.whole += timings
+        self._phases.update(timings.phases())
+        if timings.total("resized"):
             self.restart()
         if self._warming > 0:
-            self._warming -= round(usage.steps)
-        elif not last and not usage.total("startup"):
-            self._steady += usage
+            self._warming -= round(timings.steps)
+        elif not last and not timings.total("startup"):
+            self._steady += timings
             if self._recent[-1].seconds >= _SLICE_SECONDS:
-                self._recent.append(Usage())
-            self._recent[-1] += usage
-        return usage
+                self._recent.append(RankTimings())
+            self._recent[-1] += timings
+        return timings
 
     @property
     def phases(self) -> Mapping[str, float]:
         return self._phases
 
     @property
-    def settled(self) -> Usage:
+    def settled(self) -> RankTimings:
         """Since the pools last changed, without the first steps and any that capture or compile."""
         return self._steady
 
     @property
-    def steady(self) -> Usage:
+    def steady(self) -> RankTimings:
         """The settled steps, or for want of any, all."""
         return self._steady if self._steady.steps else self.whole
 
     @property
-    def recent(self) -> Usage:
+    def recent(self) -> RankTimings:
         """About the last half minute of that."""
-        return sum(self._recent, Usage())
+        return sum(self._recent, RankTimings())
 
 
 def summarise(
-    tally: Tally, account: Account, setting: Setting, wall: float, usage: Usage | None = None
+    run_stats: RunStats, run_timings: RunTimings, setting: RunContext, wall: float, timings: RankTimings | None = None
 ) -> dict[str, Any]:
-    """The diagnosis is of `usage`, by default the steady steps."""
-    seconds = Usage().phases() | dict(account.phases)
+    """The diagnosis is of `timings`, by default the steady steps."""
+    seconds = RankTimings().phases() | dict(run_timings.phases)
     seconds["startup"] += max(0.0, wall - sum(seconds.values()))  # waiting for, starting and stopping the workers
-    usage, counts, shape = usage if usage and usage.steps else account.steady, tally.counts, setting.shape
-    setting = replace(setting, eager_reason=tally.eager_reason, gradient_bytes=tally.gradient_bytes)
-    found: Diagnosis = diagnose(usage, setting)
-    ranks = account.whole.ranks()
+    timings, counts, plan = timings if timings and timings.steps else run_timings.steady, run_stats.counts, setting.plan
+    setting = replace(setting, eager_reason=run_stats.eager_reason, gradient_bytes=run_stats.gradient_bytes)
+    found: Diagnosis = diagnose(timings, setting)
+    ranks = run_timings.whole.ranks()
     for rank in ranks:
-        peak, total = account.memory.get(rank["rank"], (None, None))
+        peak, total = run_timings.memory.get(rank["rank"], (None, None))
         rank |= {"gpu_memory_peak": peak, "gpu_memory_total": total}
     return {
-        "status": tally.status,
-        "steps": tally.steps,
+        "status": run_stats.status,
+        "steps": run_stats.steps,
         "samples": counts.get("samples", 0),
-        "skipped": tally.skipped,
+        "skipped": run_stats.skipped,
         "filtered": counts.get("filtered", 0),
         "restarts": counts.get("restarts", 0),
         "images_encoded": counts.get("images_encoded", 0),
         "captions_encoded": counts.get("captions_encoded", 0),
         "captions_truncated": counts.get("truncated", 0),
         "graphed_share": counts.get("graphed", 0) / max(1, counts.get("micro_batches", 0)),
-        "samples_per_second": round(tally.samples_per_second or usage.total("images") / usage.seconds, 3),
+        "samples_per_second": round(run_stats.samples_per_second or timings.total("images") / timings.seconds, 3),
         "seconds": {phase: round(value, 3) for phase, value in seconds.items()},
         "wall_seconds": round(wall, 3),
         "bottleneck": found.bottleneck,
         "advice": found.advice,
         "diagnosis": found.to_dict(),
         "ranks": ranks,
-        "stages": _stages(account.whole),
-        "actors_busy": round(actor_seconds(usage.spent, shape.prefetch) / shape.actors / usage.seconds, 3),
+        "stages": _stages(run_timings.whole),
+        "actors_busy": round(actor_seconds(timings.spent, plan.prefetch) / plan.actors / timings.seconds, 3),
         "buckets": {name.removeprefix(BUCKET): number for name, number in counts.items() if name.startswith(BUCKET)},
-        "workers": shape.workers,
-        "actors": shape.actors,
-        "encoder_actors": shape.sizes[1],
-        "encoders_in_workers": tally.encoders_in_workers,
-        "precision": tally.precision,
-        "eager_reason": tally.eager_reason,
-        "compiled_shapes": tally.compiled,
-        "exchange": tally.exchange,
-        "gradient_bytes": tally.gradient_bytes,
+        "workers": plan.workers,
+        "actors": plan.actors,
+        "encoder_actors": plan.sizes[1],
+        "encoders_in_workers": run_stats.encoders_in_workers,
+        "precision": run_stats.precision,
+        "eager_reason": run_stats.eager_reason,
+        "compiled_shapes": run_stats.compiled,
+        "exchange": run_stats.exchange,
+        "gradient_bytes": run_stats.gradient_bytes,
     }
 
 
-def _stages(usage: Usage) -> dict[str, dict[str, float]]:
+def _stages(timings: RankTimings) -> dict[str, dict[str, float]]:
     """The work beside the step, over all actors and ranks."""
     names = {"fetch": "fetch", "decode": "decode", "own_stages": "stages", "encode": "pool", "copy": "prepare"}
-    images = max(1, usage.total("images"))
+    images = max(1, timings.total("images"))
     return {
         name: {"seconds": round(seconds, 3), "ms_per_image": round(1000 * seconds / images, 3)}
         for name, column in names.items()
-        for seconds in [usage.total(column)]
+        for seconds in [timings.total(column)]
     }

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from orchestrator.stream.encode import Encoder, Row, missing, to_floats
-from orchestrator.stream.turns import Turn
+from orchestrator.loading.encode import Encoder, Row, missing, to_floats
+from orchestrator.loading.micro_steps import MicroStep
 
 
 def stacked(rows: Mapping[int, Row], slots: int, device: torch.device | None = None) -> Row:
-    """Rows as one tensor for each name, with zeros in the other slots."""
+    """Rows as one tensor for each name, with zeros in the other rows."""
     result = {}
     for name, example in next(iter(rows.values())).items():
         zeros = torch.zeros_like(example, device=device) if len(rows) < slots else example
@@ -26,8 +26,8 @@ class Encoders:
         self.encoder, self._family, self._dtype = encoder, encoder.family, dtype
 
     @torch.no_grad()
-    def __call__(self, turn: Turn) -> dict[str, Tensor]:
-        batch, inputs, outputs = turn.batch, turn.inputs, dict[str, Tensor]()
+    def __call__(self, micro_step: MicroStep) -> dict[str, Tensor]:
+        batch, inputs, outputs = micro_step.batch, micro_step.inputs, dict[str, Tensor]()
         assert batch is not None
         self.encoder.tick()
         for kind, entries in batch.entries.items():

@@ -5,65 +5,65 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from orchestrator.chance import GLOBAL_GENERATORS, seed_for
 from orchestrator.job import Train
+from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.schedule import Step
-from orchestrator.stream.turns import Turn
-from orchestrator.telemetry.clock import Clock, Lap
-from orchestrator.training.agreement import Share
-from orchestrator.training.stepper import Stepper, learning_rate
+from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
+from orchestrator.telemetry.timer import StepTimer, StepTimes
+from orchestrator.training.distributed.step_stats import StepStats
+from orchestrator.training.step import TrainStep, learning_rate
 
 
-class Trained(NamedTuple):
+class StepResult(NamedTuple):
     step: Step
-    share: Share
+    stats: StepStats
     """Of all ranks together."""
     rate: float
     result: Tensor
     """The loss and the gradient's norm. Valid once `lap` has been read."""
-    lap: Lap
+    lap: StepTimes
 
 
 def train_steps(
-    turns: Iterator[Turn],
-    encode: Callable[[Turn], dict[str, Tensor]],
-    stepper: Stepper,
-    agree: Callable[[Share], Share],
+    micro_steps: Iterator[MicroStep],
+    encode: Callable[[MicroStep], dict[str, Tensor]],
+    train_step: TrainStep,
+    agree: Callable[[StepStats], StepStats],
     train: Train,
-    clock: Clock,
-) -> Iterator[Trained]:
+    timer: StepTimer,
+) -> Iterator[StepResult]:
     """Yields after each optimiser step. A fault on any rank is raised on all, with its step left unapplied."""
-    share = Share()
-    for turn in turns:
-        share.note(turn)
-        clock.note(turn.spent)
+    stats = StepStats()
+    for micro_step in micro_steps:
+        stats.note(micro_step)
+        timer.note(micro_step.spent)
         inputs = None
-        if turn.step and turn.batch and any(turn.batch.ids):
-            clock.switch("encode")
-            inputs = encode(turn)
-        passed, faulted = stepper.together(inputs, turn.fault is not None)
-        if turn.step and passed:
-            clock.switch("startup" if stepper.is_new(passed, turn.closes) else "compute")
-            seed = seed_for(train.seed, "dropout", turn.step.number, turn.position)
+        if micro_step.step and micro_step.batch and any(micro_step.batch.ids):
+            timer.switch("encode")
+            inputs = encode(micro_step)
+        passed, failed = train_step.together(inputs, micro_step.error is not None)
+        if micro_step.step and passed:
+            timer.switch("startup" if train_step.is_new(passed, micro_step.closes) else "compute")
+            seed = seed_for(train.seed, "dropout", micro_step.step.number, micro_step.position)
             with GLOBAL_GENERATORS:
-                graphed = stepper.accumulate(passed, seed, turn.closes)
-            share.micro_batches += inputs is not None
-            share.graphed += graphed
-        if turn.closes or faulted:
-            clock.switch("sync")
-            stepper.exchange()  # whatever the fault, since other ranks may have begun it
-            clock.note(
-                {"steps": 1, "images": share.samples, "micro_batches": share.micro_batches, "graphed": share.graphed}
+                graphed = train_step.accumulate(passed, seed, micro_step.closes)
+            stats.micro_batches += inputs is not None
+            stats.graphed += graphed
+        if micro_step.closes or failed:
+            timer.switch("sync")
+            train_step.exchange()  # whatever the fault, since other ranks may have begun it
+            timer.note(
+                {"steps": 1, "images": stats.samples, "micro_batches": stats.micro_batches, "graphed": stats.graphed}
             )
-            everyone, share = agree(share), Share()
-            if everyone.fault:
-                raise everyone.fault
-            assert turn.step is not None
-            clock.switch("update")
-            rate = learning_rate(train, turn.step)
-            result = stepper.update(everyone.samples, rate)
-            if stepper.average:
-                stepper.average.update(turn.step.number)
-            clock.switch("other")
-            yield Trained(turn.step, everyone, rate, result, clock.lap())
-        clock.switch("data_wait")
+            everyone, stats = agree(stats), StepStats()
+            if everyone.error:
+                raise everyone.error
+            assert micro_step.step is not None
+            timer.switch("update")
+            rate = learning_rate(train, micro_step.step)
+            result = train_step.update(everyone.samples, rate)
+            if train_step.ema:
+                train_step.ema.update(micro_step.step.number)
+            timer.switch("other")
+            yield StepResult(micro_step.step, everyone, rate, result, timer.lap())
+        timer.switch("data_wait")

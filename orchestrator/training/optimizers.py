@@ -28,7 +28,7 @@ def optimizer_of(train: Train, parameters: Sequence[Tensor]) -> Any:
     return Prodigy(parameters, rate, train.betas, eps=train.epsilon, weight_decay=decay, **careful)
 
 
-class Average:
+class EMA:
     """An exponential moving average. Its decay rises from 0.18 at the first step, so it soon forgets the start."""
 
     def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
@@ -55,7 +55,7 @@ class Average:
             self._swap()
 
     def _swap(self) -> None:
-        for live, average in zip(self._live, self.weights.values(), strict=True):
+        for live, ema in zip(self._live, self.weights.values(), strict=True):
             held = live.clone()
-            live.copy_(average)
-            average.copy_(held)
+            live.copy_(ema)
+            ema.copy_(held)

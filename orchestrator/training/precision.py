@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from orchestrator.errors import JobError
-from orchestrator.stream.encode import DTYPES
+from orchestrator.loading.encode import DTYPES
 
 _GROWTH_INTERVAL = 2000
 

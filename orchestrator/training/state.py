@@ -13,7 +13,7 @@ from torch import Tensor
 from orchestrator.errors import RunError
 from orchestrator.models.export import assign
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
-from orchestrator.training.stepper import Stepper
+from orchestrator.training.step import TrainStep
 
 WEIGHTS, AVERAGE, OPTIMIZER = "weights.safetensors", "average.safetensors", "optimizer.safetensors"
 _SETTINGS = ("params", "lr", "betas", "eps", "weight_decay")  # of an optimiser's group; they come from the job
@@ -24,57 +24,57 @@ def read(checkpoints: Checkpoints, checkpoint: Checkpoint, name: str) -> dict[st
         return load_file(path)
 
 
-def restore(stepper: Stepper, checkpoints: Checkpoints, checkpoint: Checkpoint) -> None:
+def restore(train_step: TrainStep, checkpoints: Checkpoints, checkpoint: Checkpoint) -> None:
     def own(file: str) -> dict[str, Tensor]:
-        return {name: stepper.share_of(one) for name, one in read(checkpoints, checkpoint, file).items()}
+        return {name: train_step.share_of(one) for name, one in read(checkpoints, checkpoint, file).items()}
 
-    assign(stepper.parameters, own(WEIGHTS))
-    if stepper.average:
-        assign(stepper.average.weights, own(AVERAGE if AVERAGE in checkpoint.files else WEIGHTS))
+    assign(train_step.parameters, own(WEIGHTS))
+    if train_step.ema:
+        assign(train_step.ema.weights, own(AVERAGE if AVERAGE in checkpoint.files else WEIGHTS))
     with checkpoints.file(checkpoint, OPTIMIZER) as path, safe_open(path, "pt") as file:
         numbers = json.loads(file.metadata()["numbers"])
-        stepper.optimizer.param_groups[0].update(numbers.pop(""))
+        train_step.optimizer.param_groups[0].update(numbers.pop(""))
         for key in [*file.keys(), *numbers]:
             name, _, part = key.rpartition("/")
-            parameter = stepper.parameters[name]
-            value = numbers[key] if key in numbers else stepper.share_of(file.get_tensor(key))
-            stepper.optimizer.state[parameter][part] = (
+            parameter = train_step.parameters[name]
+            value = numbers[key] if key in numbers else train_step.share_of(file.get_tensor(key))
+            train_step.optimizer.state[parameter][part] = (
                 value if key in numbers else value.to(parameter.device, copy=True)
             )
-    stepper.scale.restore(checkpoint.loss_scale)
+    train_step.scale.restore(checkpoint.loss_scale)
 
 
-def on_host(stepper: Stepper, tensors: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
+def on_host(train_step: TrainStep, tensors: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
     """Copies, whole. Where the model is sharded every rank must ask, though only one may `keep` them."""
-    whole = ((key, stepper.whole(key.partition("/")[0], one)) for key, one in tensors.items())
+    whole = ((key, train_step.whole(key.partition("/")[0], one)) for key, one in tensors.items())
     return {key: one.detach().to("cpu", copy=True).contiguous() for key, one in whole if keep}
 
 
-class Saver:
+class Checkpointer:
     """Training pauses only for a copy to the host's memory. One checkpoint at a time is written behind it."""
 
-    def __init__(self, stepper: Stepper, folder: RunFolder, keep: int, writes: bool) -> None:
-        self._stepper, self._folder, self._keep, self._writes = stepper, folder, keep, writes
+    def __init__(self, train_step: TrainStep, folder: RunFolder, keep: int, writes: bool) -> None:
+        self._train_step, self._folder, self._keep, self._writes = train_step, folder, keep, writes
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
     def save(self, checkpoint: Checkpoint, first: Callable[[], None], snapshot: bool = False) -> None:
         """`first` runs before the checkpoint is written, to make the metrics that lead up to it durable."""
         self.wait()
-        stepper, optimizer = self._stepper, self._stepper.optimizer
+        train_step, optimizer = self._train_step, self._train_step.optimizer
         state = {
             f"{name}/{part}": value
-            for name, parameter in stepper.parameters.items()
+            for name, parameter in train_step.parameters.items()
             for part, value in optimizer.state[parameter].items()
         }
         group = optimizer.param_groups[0].items()
         numbers: dict[str, Any] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
         numbers[""] = {key: value for key, value in group if key not in _SETTINGS and type(value) in (int, float)}
-        tensors = {WEIGHTS: stepper.parameters, OPTIMIZER: {key: state[key] for key in state if key not in numbers}}
-        tensors |= {AVERAGE: stepper.average.weights} if stepper.average else {}
+        tensors = {WEIGHTS: train_step.parameters, OPTIMIZER: {key: state[key] for key in state if key not in numbers}}
+        tensors |= {AVERAGE: train_step.ema.weights} if train_step.ema else {}
         notes = {OPTIMIZER: {"numbers": json.dumps(numbers)}}
         writers = {
-            file: functools.partial(save_file, on_host(stepper, own, self._writes), metadata=notes.get(file))
+            file: functools.partial(save_file, on_host(train_step, own, self._writes), metadata=notes.get(file))
             for file, own in tensors.items()
         }
 

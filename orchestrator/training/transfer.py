@@ -9,7 +9,7 @@ from torch import Tensor
 
 from orchestrator.first_use import PINNED, FirstUse
 from orchestrator.text import first_line
-from orchestrator.training.graphs import CAPTURING
+from orchestrator.training.speedups.graphs import CAPTURING
 
 Values = Mapping[str, Tensor | np.ndarray]
 """The arrays are read-only views of Ray's object store."""

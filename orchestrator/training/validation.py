@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from PIL import Image
 
-from orchestrator.chance import seed_for
 from orchestrator.job import Job
-from orchestrator.models import pictures
+from orchestrator.models import sampling
 from orchestrator.models.family import Family
-from orchestrator.models.pictures import Wanted
-from orchestrator.sources import conditioning
+from orchestrator.models.sampling import SampleRequest
+from orchestrator.seeding import seed_for
+from orchestrator.sources.images import conditioning
+from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.encoders import Encoders
-from orchestrator.training.stepper import Stepper
-from orchestrator.training.team import Team
+from orchestrator.training.step import TrainStep
 
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -28,9 +28,21 @@ HeldOut = Sequence[tuple[int, dict[str, torch.Tensor]]]
 
 class Validator:
     def __init__(
-        self, job: Job, family: Family, held_out: HeldOut, encoders: Encoders, stepper: Stepper, team: Team
+        self,
+        job: Job,
+        family: Family,
+        held_out: HeldOut,
+        encoders: Encoders,
+        train_step: TrainStep,
+        world: DistributedContext,
     ) -> None:
-        self._job, self._family, self._encoders, self._stepper, self._team = job, family, encoders, stepper, team
+        self._job, self._family, self._encoders, self._train_step, self._world = (
+            job,
+            family,
+            encoders,
+            train_step,
+            world,
+        )
         self._held_out = held_out
         settings = job.validation
         prompts = settings.prompts if family.captioned else [""]
@@ -38,7 +50,7 @@ class Validator:
         controls = [conditioning.for_sampling(path, side, kind) for path in settings.controls]
         pairs = [pair for pair in itertools.zip_longest(prompts, controls) for _ in range(int(settings.images))]
         self._wanted = [
-            Wanted(prompt, seed_for(job.train.seed, "grid", number), control)
+            SampleRequest(prompt, seed_for(job.train.seed, "grid", number), control)
             for number, (prompt, control) in enumerate(pairs)
         ]
 
@@ -49,62 +61,62 @@ class Validator:
         total = weight = 0.0
         with self._evaluating():
             for own in itertools.chain(itertools.starmap(self._on_device, self._held_out), itertools.repeat(None)):
-                inputs, _ = self._stepper.together(own, False)
+                inputs, _ = self._train_step.together(own, False)
                 if inputs is None:
                     break
-                total += self._stepper.with_room(partial(self._stepper.loss_sum, inputs)).item()
+                total += self._train_step.with_room(partial(self._train_step.loss_sum, inputs)).item()
                 weight += inputs["weights"].sum().item()
-        total, weight = self._team.totals([total, weight])
+        total, weight = self._world.totals([total, weight])
         return total / weight if weight else None
 
     def _on_device(self, position: int, on_host: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         # Steps of the golden ratio cover the timesteps evenly, however few samples there are.
         slots = torch.arange(len(on_host["weights"]), dtype=torch.float64) + position * len(on_host["weights"])
         inputs = on_host | {"quantiles": ((slots + 1) * _GOLDEN % 1).float()}
-        return {name: tensor.to(self._team.device) for name, tensor in inputs.items()}
+        return {name: tensor.to(self._world.device) for name, tensor in inputs.items()}
 
     def grid(self, say: Callable[[str], None]) -> Image.Image | None:
         if not self._wanted:
             return None
-        team, settings = self._team, self._job.validation
-        wanted = self._wanted[team.rank :: team.size]
+        world, settings = self._world, self._job.validation
+        wanted = self._wanted[world.rank :: world.size]
         if self._job.train.shard:  # each pass is a collective, so a rank with fewer pictures draws a spare one
-            wanted += self._wanted[: len(self._wanted[:: team.size]) - len(wanted)]
+            wanted += self._wanted[: len(self._wanted[:: world.size]) - len(wanted)]
         try:
-            drawn = self._stepper.with_room(partial(self._draw, wanted)) if wanted else []
+            drawn = self._train_step.with_room(partial(self._draw, wanted)) if wanted else []
         except torch.OutOfMemoryError:
             if self._job.train.shard:  # the other ranks are inside a collective
                 raise
             drawn = []
-        everyone = team.gather(drawn)
+        everyone = world.gather(drawn)
         if not all(everyone[: len(self._wanted)]):
-            if team.rank == 0:
+            if world.rank == 0:
                 say("The sample grid does not fit in the GPU's memory. Draw it later with 'orchestrator sample'.")
             return None
-        ordered = [everyone[number % team.size][number // team.size] for number in range(len(self._wanted))]
-        return pictures.grid(ordered, int(settings.images) if self._family.captioned and settings.images != 1 else 8)
+        ordered = [everyone[number % world.size][number // world.size] for number in range(len(self._wanted))]
+        return sampling.grid(ordered, int(settings.images) if self._family.captioned and settings.images != 1 else 8)
 
-    def _draw(self, wanted: Sequence[Wanted]) -> list[Image.Image]:
-        settings, side, precision = self._job.validation, self._job.data.resolutions[0], self._stepper.precision
+    def _draw(self, wanted: Sequence[SampleRequest]) -> list[Image.Image]:
+        settings, side, precision = self._job.validation, self._job.data.resolutions[0], self._train_step.precision
         if precision.name == "fp32":  # the pipeline's latents take the encoders' precision, which may be lower
             precision = replace(precision, name=self._encoders.encoder.precision if self._family.encoders else "fp32")
         with self._evaluating(), self._encoders.borrowed() as encoders, precision.autocast(), ExitStack() as stack:
             if precision.name == "fp16":
                 _keep_precision(encoders, stack)
-            pipeline = self._stepper.trainee.pipeline(encoders)
-            return pictures.generate(
+            pipeline = self._train_step.model.pipeline(encoders)
+            return sampling.generate(
                 self._family, pipeline, wanted, side, settings.inference_steps, float(settings.guidance_scale)
             )
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        average = self._stepper.average
-        self._stepper.trainee.eval()
+        ema = self._train_step.ema
+        self._train_step.model.eval()
         try:
-            with torch.no_grad(), average.in_place_of_the_weights() if average else nullcontext():
+            with torch.no_grad(), ema.in_place_of_the_weights() if ema else nullcontext():
                 yield
         finally:
-            self._stepper.trainee.train()
+            self._train_step.model.train()
 
 
 def _keep_precision(encoders: Mapping[str, Any], stack: ExitStack) -> None:

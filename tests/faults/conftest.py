@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import clusters
 from orchestrator import Run
-from tests.helpers import assert_within_rounding, job_for, train_here, write
+from testing import clusters
+from testing.helpers import assert_within_rounding, job_for, write
+from testing.in_process import train_here
 
 ENDLESS = ("train.steps=1000000", "train.batch_size=6", "train.learning_rate=1e-4", "train.checkpoint_every=20")
 VARIED = ("data.crop=random", "data.flip=true", "train.warmup_steps=5")

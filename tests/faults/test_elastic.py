@@ -6,9 +6,9 @@ import sys
 import yaml
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
-from benchmarks import models
+from testing import models
+from testing.helpers import column, write
 from tests.faults import servers
-from tests.helpers import column, write
 
 
 def test_one_then_three_workers_then_two_on_a_spot_notice_with_a_private_model(trial, cluster, ddpm, tmp_path):

@@ -2,9 +2,9 @@
 
 import time
 
-from benchmarks import clusters
+from testing import clusters
+from testing.helpers import column, encoded, picture, write, write_folder
 from tests.faults.conftest import Trial
-from tests.helpers import column, encoded, picture, write, write_folder
 
 DECODER, WORKER, RANK_0 = "MapBatches(Decode)", "RayTrainWorker", "ray::Desk"
 LEAD = 40  # more steps than the stream has ready
@@ -58,7 +58,7 @@ def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, clust
     cluster.programs[0].until(lambda: not cluster.hosting(WORKER))
     (trial.folder / "stall-checkpoint").unlink()
     torn = (trial.folder / "stalled").read_text()
-    stored = s3.client.list_objects_v2(Bucket="bucket", Prefix=f"runs/workers/checkpoints/{torn}/")["Contents"]
+    stored = s3.client.list_objects_v2(BucketKey="bucket", Prefix=f"runs/workers/checkpoints/{torn}/")["Contents"]
     assert [one["Key"].rpartition("/")[2] for one in stored if one["Size"]] == ["weights.safetensors"]
 
     command = cluster.command(*arguments, "resources.max_failures=0", **keys)

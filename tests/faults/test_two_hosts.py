@@ -5,9 +5,9 @@ import shutil
 import pytest
 import yaml
 
-from benchmarks import clusters, network, s3
-from benchmarks.network import HEAD, OTHER, inside
-from tests.helpers import ROOT, column, write
+from testing import clusters, network, s3
+from testing.helpers import ROOT, column, write
+from testing.network import HEAD, OTHER, inside
 
 
 @pytest.fixture

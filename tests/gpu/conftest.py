@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from orchestrator.training import graphs
-from orchestrator.training.team import Team
-from tests.helpers import ROOT
-from tests.stand_in import StandIn
+from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.speedups import graphs
+from testing.helpers import ROOT
+from testing.stand_in import StandIn
 
 CUDA = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not CUDA, reason="needs a CUDA GPU")
@@ -25,8 +25,8 @@ def stand_ins():
 
 
 @pytest.fixture(scope="session")
-def team():
-    return Team(torch.device("cuda", 0) if CUDA else torch.device("cpu"))
+def world():
+    return DistributedContext(torch.device("cuda", 0) if CUDA else torch.device("cpu"))
 
 
 def gpus(share):

@@ -1,8 +1,8 @@
 import json
 import time
 
+from testing.helpers import command
 from tests.gpu.conftest import CUDA
-from tests.helpers import command
 
 
 def test_the_doctor_finds_the_fast_paths_working(record_property):

@@ -7,11 +7,12 @@ import re
 import pytest
 
 from orchestrator import Run
+from testing.helpers import column, command, job_for, write
+from testing.in_process import train_here
 from tests.gpu.conftest import CUDA, gpus
-from tests.helpers import column, command, job_for, train_here, write
 
 
-def test_a_crashed_compiler_a_spoilt_capture_and_a_failed_overlap_each_cost_one_restart(sd, photos, tmp_path, team):
+def test_a_crashed_compiler_a_spoilt_capture_and_a_failed_overlap_each_cost_one_restart(sd, photos, tmp_path, world):
     job = job_for(sd, photos, tmp_path / "run", "data.max_aspect=1", "train.batch_size=8", "train.precision=fp32")
     file = write(tmp_path / "job.yaml", job.model_dump_json())
     fast = ("train.compile=true", "train.overlap=true", "resources.workers=2", f"resources.gpus_per_worker={gpus(0.5)}")
@@ -35,6 +36,6 @@ def test_a_crashed_compiler_a_spoilt_capture_and_a_failed_overlap_each_cost_one_
     assert (run.summary["fallbacks"], run.summary["graphed_share"], run.summary["exchange"]) == (kept, 0, "plain")
     assert restarts[1][1] in run.summary["eager_reason"]
 
-    plain = train_here(job.replace({"train.cuda_graphs": False, "output": str(tmp_path / "plain")}), team=team)
+    plain = train_here(job.replace({"train.cuda_graphs": False, "output": str(tmp_path / "plain")}), world=world)
     assert column(run, "samples") == column(plain, "samples")
     assert column(run, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.01)

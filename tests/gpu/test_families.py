@@ -2,21 +2,22 @@
 
 import pytest
 
+from orchestrator.driver import prepare
 from orchestrator.models import catalog
-from orchestrator.run import prepare
-from orchestrator.training.fitting import largest_micro_batch
+from orchestrator.training.speedups.batch_size_finder import largest_micro_batch
+from testing.helpers import column, job_for
+from testing.in_process import train_here
+from testing.pipelines import FAMILIES
 from tests.gpu.conftest import gpus
-from tests.helpers import column, job_for, train_here
-from tests.pipelines import FAMILIES
 
 SHORT = ("data.resolution=16", "data.max_aspect=1", "train.steps=2", "validation.holdout=2", "tracking.to=[]")
 
 
-def trained(model, photos, folder, team, *overrides, tolerance=0.05):
+def trained(model, photos, folder, world, *overrides, tolerance=0.05):
     """Stopped and carried on, so that a checkpoint goes through the device too."""
     job = job_for(model, photos, folder / "run", *SHORT, *overrides)
-    train_here(job.replace({"train.steps": 1}), team=team)
-    run = train_here(job, team=team)
+    train_here(job.replace({"train.steps": 1}), world=world)
+    run = train_here(job, world=world)
     plain = {"train.cuda_graphs": False, "validation.images": 0, "output": str(folder / "cpu")}
     assert run.summary["status"] == "finished" and all(column(run, "grad_norm"))
     assert column(run, "loss") == pytest.approx(column(train_here(job.replace(plain)), "loss"), rel=tolerance)
@@ -24,10 +25,10 @@ def trained(model, photos, folder, team, *overrides, tolerance=0.05):
 
 
 @pytest.mark.parametrize("name", ["ddpm", *FAMILIES])
-def test_a_family_trains_replays_graphs_and_draws(tiny, ddpm, photos, tmp_path, team, name):
+def test_a_family_trains_replays_graphs_and_draws(tiny, ddpm, photos, tmp_path, world, name):
     # A GPU draws other dropout masks than a CPU, and the DDPM has dropout.
     model, wanted = (ddpm, "validation.images=1") if name == "ddpm" else (tiny(name), "validation.prompts=[a fox]")
-    run = trained(model, photos, tmp_path, team, wanted, "validation.inference_steps=2")
+    run = trained(model, photos, tmp_path, world, wanted, "validation.inference_steps=2")
     reason = catalog.identify(run.job.model).eager_reason
     assert (run.summary["eager_reason"], run.summary["graphed_share"]) == (reason, reason is None)
     assert (tmp_path / "run/samples/before-after.png").exists()
@@ -44,21 +45,21 @@ def test_a_family_trains_replays_graphs_and_draws(tiny, ddpm, photos, tmp_path, 
         "sd train.optimizer=adafactor",
     ],
 )
-def test_a_method_replays_graphs(tiny, photos, tmp_path, team, recipe):
+def test_a_method_replays_graphs(tiny, photos, tmp_path, world, recipe):
     name, *overrides = recipe.split()
-    summary = trained(tiny(name), photos, tmp_path, team, *overrides).summary
+    summary = trained(tiny(name), photos, tmp_path, world, *overrides).summary
     assert (summary["eager_reason"], summary["graphed_share"]) == (None, 1)
 
 
 @pytest.mark.parametrize("setting", ["model.quantize=nf4", "model.quantize=int8", "train.optimizer=adamw8bit"])
-def test_bitsandbytes_trains(tiny, photos, tmp_path, team, setting, record_property):
+def test_bitsandbytes_trains(tiny, photos, tmp_path, world, setting, record_property):
     pytest.importorskip("bitsandbytes")
-    run = trained(tiny("flux"), photos, tmp_path, team, setting, tolerance=0.1)
+    run = trained(tiny("flux"), photos, tmp_path, world, setting, tolerance=0.1)
     record_property(f"graphed_share with {setting}", run.summary["graphed_share"])
 
 
-def test_tune_finds_a_micro_batch_that_fits(sd, photos, tmp_path, team):
+def test_tune_finds_a_micro_batch_that_fits(sd, photos, tmp_path, world):
     """Last, since it caps this process's share of the GPU."""
     job = job_for(sd, photos, tmp_path / "run", "data.resolution=64")
-    assignment = prepare.prepare(job, prepare.output_of(job, False), print)
-    assert largest_micro_batch(prepare.with_encoding(assignment, team.device.type == "cuda", print), gpus(0.05)) >= 2
+    config = prepare.prepare(job, prepare.output_of(job, False), print)
+    assert largest_micro_batch(prepare.with_encoding(config, world.device.type == "cuda", print), gpus(0.05)) >= 2

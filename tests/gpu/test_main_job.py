@@ -6,10 +6,10 @@ import diffusers
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import datasets_on_disk, models
 from orchestrator import Run
+from testing import datasets_on_disk, models
+from testing.helpers import ROOT, column, command
 from tests.gpu.conftest import CUDA
-from tests.helpers import ROOT, column, command
 
 # The real photographs are square. Three more shapes give the run several graphs that share a pool.
 SIZES = [(2000, 1500), (1500, 2000), (2100, 1400)]

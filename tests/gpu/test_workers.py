@@ -5,9 +5,10 @@ import torch
 
 import orchestrator
 from orchestrator.cluster.connection import embedded
+from testing.helpers import column, job_for
+from testing.in_process import train_here
+from testing.stand_in import BUCKETS
 from tests.gpu.conftest import gpus
-from tests.helpers import column, job_for, train_here
-from tests.test_graphs import BUCKETS
 
 COMMON = (*BUCKETS, "train.precision=fp32")
 
@@ -19,8 +20,8 @@ def ray(stand_ins):
 
 
 @pytest.fixture(scope="module")
-def alone(sd, photos, tmp_path_factory, team):
-    return train_here(job_for(sd, photos, tmp_path_factory.mktemp("one") / "run", *COMMON), team=team)
+def alone(sd, photos, tmp_path_factory, world):
+    return train_here(job_for(sd, photos, tmp_path_factory.mktemp("one") / "run", *COMMON), world=world)
 
 
 def assert_alike(run, alone):

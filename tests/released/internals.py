@@ -10,14 +10,14 @@ def private_ray():
 
 def train_here(job, stop_after=None):
     """`orchestrator.train` in this process, without Ray. Returns the `Run`."""
-    from tests import helpers
+    from testing import in_process
 
-    return helpers.train_here(job, helpers.Listener(stop_after))
+    return in_process.train_here(job, in_process.Listener(stop_after))
 
 
 def tiny_model(name, folder):
     """Save a model of this family, with any weights."""
-    from benchmarks import families
+    from testing import families
 
     return families.tiny(name, folder)
 
@@ -31,6 +31,6 @@ def listed_file(path, size, version):
 
 def tuning_class():
     """Of what `orchestrator.tune` returns."""
-    from orchestrator.run.tuning import Tuning
+    from orchestrator.api.tuning import Tuning
 
     return Tuning

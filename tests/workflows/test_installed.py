@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.clusters import free_port
-from tests.helpers import ROOT, command, wait_until, write
+from testing.clusters import free_port
+from testing.helpers import ROOT, command, wait_until, write
 
 
 def test_the_wheel_and_a_git_url_install_and_train_from_another_folder(job_file, tmp_path):

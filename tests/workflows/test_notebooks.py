@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.helpers import ROOT
+from testing.helpers import ROOT
 
 NOTHING_LEFT = """
 import psutil

@@ -13,7 +13,7 @@ import torch
 
 from orchestrator import JobError, Stream, Unusable
 from orchestrator.cluster.connection import embedded
-from tests.helpers import write
+from testing.helpers import write
 
 SCRIPT = """
 import json, sys, torch, torch.distributed as dist, orchestrator

@@ -17,15 +17,15 @@ from PIL import Image, ImageColor, ImageDraw
 
 from jobs.draw_shapes import COLOURS, CORNERS
 from orchestrator import Run
-from orchestrator.run import prepare
+from orchestrator.cache import policy, segments
+from orchestrator.cache.client import Cache
+from orchestrator.cache.manager import CacheManager
+from orchestrator.driver import prepare
+from orchestrator.loading.encode import unpacked
+from orchestrator.loading.local import local_stream
 from orchestrator.schedule import Cursor
-from orchestrator.stream.cache import policy, segments
-from orchestrator.stream.cache.client import Cache
-from orchestrator.stream.cache.keeper import Keeper
-from orchestrator.stream.encode import unpacked
-from orchestrator.stream.local import local_stream
-from tests import weights
-from tests.helpers import command, write
+from testing import weights
+from testing.helpers import command, write
 
 SIDE = 64
 SHAPES = ("circle", "square")
@@ -107,16 +107,20 @@ def untrained(base):
 @pytest.fixture(scope="module")
 def cached(run):
     """For each picture's name, the entries that another run of the job would find on disk. Nothing here can encode."""
-    assignment = prepare.prepare(run.job, prepare.output_of(run.job, fresh=False), print, resume=False)
-    plan = prepare.with_encoding(assignment, torch.cuda.is_available(), print).plan
-    keeper, found = Keeper(plan.cache, print), {}
-    batches = (turn.batch for turn in local_stream(plan, Cursor(), cache=Cache(plan.cache, keeper)) if turn.batch)
+    config = prepare.prepare(run.job, prepare.output_of(run.job, fresh=False), print, resume=False)
+    stream_config = prepare.with_encoding(config, torch.cuda.is_available(), print).stream_config
+    manager, found = CacheManager(stream_config.cache, print), {}
+    batches = (
+        micro_step.batch
+        for micro_step in local_stream(stream_config, Cursor(), cache=Cache(stream_config.cache, manager))
+        if micro_step.batch
+    )
     for batch in itertools.islice(batches, PICTURES // BATCH):
         for slot, name in enumerate(batch.ids):
             entries = {kind: own[slot].data for kind, own in batch.entries.items()}
             assert all(entries.values()), f"the cache lacks an entry for {name}"
             found[name] = unpacked(entries["latents"]) | unpacked(entries["text"])
-    keeper.close()
+    manager.close()
     assert len(found) == PICTURES
     return found
 
@@ -146,7 +150,7 @@ def test_each_picture_and_caption_is_encoded_once(run):
     assert (summary["images_encoded"], summary["captions_encoded"]) == (PICTURES, len(CAPTIONS))
     stored = Counter()
     for segment in segments.listed(policy.folder_of(run.job)):
-        stored[segment.shelf.partition("/")[0]] += segment.entries
+        stored[segment.namespace.partition("/")[0]] += segment.entries
     assert stored == {"latents": PICTURES, "text": len(CAPTIONS)}
     if torch.cuda.is_available():
         assert summary["graphed_share"] > 0.95, summary["eager_reason"]

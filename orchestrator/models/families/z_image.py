@@ -35,7 +35,7 @@ class ZImage(Family):
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         import torch
 
-        lengths = inputs["mask"].sum(1).clamp(min=1).tolist()  # a padding slot has no caption at all
+        lengths = inputs["mask"].sum(1).clamp(min=1).tolist()  # a padding row has no caption at all
         captions = [text[:length] for text, length in zip(inputs["text"], lengths, strict=True)]
         outputs = denoiser(list(noisy[:, :, None]), 1 - timesteps, captions, return_dict=False)[0]
         return -torch.stack(outputs)[:, :, 0]

@@ -7,19 +7,19 @@ import os
 import time
 from pathlib import Path
 
-from tests.patching import before, on_import
+from testing.patching import before, on_import
 
 FOLDER = Path(os.environ["SABOTAGE"])
 
 
-def stepper(module):
+def train_step(module):
     def pace(self, *_):
-        if self._team.rank == 0:
+        if self._world.rank == 0:
             with (FOLDER / "steps").open("a") as file:
-                print(self._team.size, file=file)
+                print(self._world.size, file=file)
         time.sleep(0.02 if (FOLDER / "slow-decoder").exists() else 0.2)
 
-    before(module.Stepper, "update", pace)
+    before(module.TrainStep, "update", pace)
 
 
 def storage(module):
@@ -46,8 +46,8 @@ def images(module):
 
 on_import(
     {
-        "orchestrator.training.stepper": stepper,
+        "orchestrator.training.step": train_step,
         "orchestrator.storage.location": storage,
-        "orchestrator.sources.images": images,
+        "orchestrator.sources.images.decoding": images,
     }
 )

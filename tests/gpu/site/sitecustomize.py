@@ -5,8 +5,8 @@ Without a GPU, graphs get the stand-in recorder. With BREAK_FAST_PATHS set, each
 
 import os
 
-from tests.patching import before, on_import
-from tests.stand_in import StandIn
+from testing.patching import before, on_import
+from testing.stand_in import StandIn
 
 BREAKS = bool(os.environ.get("BREAK_FAST_PATHS"))
 
@@ -29,7 +29,7 @@ def graphs(module):
     real = module.recorder_for
     module.recorder_for = lambda device: real(device) or StandIn()
     if BREAKS:
-        before(module.GraphedPass, "_capture", lambda self, *_: is_last_rank() and spoil(self._sums.device))
+        before(module.GraphedPass, "_capture", lambda self, *_: is_last_rank() and spoil(self._flat_grads.device))
 
 
 def compiling(module):
@@ -43,13 +43,13 @@ def exchange(module):
             raise RuntimeError("The hook failed")
 
     if BREAKS:
-        before(module.Exchange, "_send_next", fail)
+        before(module.GradientReducer, "_send_next", fail)
 
 
 on_import(
     {
-        "orchestrator.training.graphs": graphs,
+        "orchestrator.training.speedups.graphs": graphs,
         "orchestrator.models.compiling": compiling,
-        "orchestrator.training.exchange": exchange,
+        "orchestrator.training.distributed.gradient_reducer": exchange,
     }
 )

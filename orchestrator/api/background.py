@@ -1,0 +1,160 @@
+"""A run that goes on beside a notebook. It has a process of its own, so that all it took comes back when it ends."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.api.run import Run
+from orchestrator.driver import prepare
+from orchestrator.errors import JobError, RunError
+from orchestrator.job import Job
+from orchestrator.runfolder import RunFolder
+from orchestrator.telemetry.progress import Console, Progress
+from orchestrator.text import printable
+
+_MESSAGES_SHOWN = 8
+_live: set["Running"] = set()
+
+
+def start(job: Job, *, fresh: bool = False) -> "Running":
+    """As `train`, but it returns at once. When this process ends, the run stops with a checkpoint."""
+    return Running(job, prepare.output_of(job, fresh, taken={one.path for one in list(_live)}))
+
+
+class Running:
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.path, self._folder = str(folder), folder
+        self.messages: list[str] = []
+        """All that `train` would have printed, but for its progress."""
+        self.progress: Progress | None = None
+        """The latest step."""
+        self._line = ""
+        self._outcome: str | Exception | None = None
+        self._ended, self._errors = threading.Event(), tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "orchestrator.api.detached"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env=os.environ | _cluster_of_this_process(),
+            start_new_session=True,  # interrupting a cell stops the watching, and not the run
+        )
+        _live.add(self)
+        self._tell(pickle.dumps((job, folder)))
+        threading.Thread(target=self._listen, daemon=True, name="running").start()
+
+    @property
+    def status(self) -> str:
+        """`starting`, `running`, `finished`, `interrupted` or `failed`."""
+        if not self._ended.is_set():
+            return "running" if self.progress else "starting"
+        return self._outcome if isinstance(self._outcome, str) else "failed"
+
+    @property
+    def run(self) -> Run:
+        """Its folder, with the metrics and the diagnosis so far."""
+        if not self._ended.is_set() and not (self._folder.location / "job.yaml").exists():
+            raise RunError(f"{self.path} has not begun yet. Call watch(until_step=1) first.")
+        return Run(self._folder.location.uri)
+
+    def wait(self, timeout: float | None = None) -> Run:
+        """Until it ends. Raises what `train` would, or `TimeoutError`."""
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"{self.path} is still {self.status}.")
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self.run
+
+    def watch(self, seconds: float | None = None, *, until_step: int | None = None) -> None:
+        """Show its progress until it ends, for some seconds, or up to a step. Raises its fault, if it has one."""
+        deadline, show = time.monotonic() + (float("inf") if seconds is None else seconds), self._display()
+        with suppress(KeyboardInterrupt):
+            while not self._ended.wait(0.25) and time.monotonic() < deadline:
+                if until_step and self.progress and self.progress.step >= until_step:
+                    break
+                show()
+        show()
+        if self._ended.is_set() and isinstance(self._outcome, Exception):
+            raise self._outcome
+
+    def stop(self, *, now: bool = False) -> Run | None:
+        """Stop with a checkpoint, or `now` without. It returns any run once its resources are free."""
+        self._tell(b"!" * (1 + now))
+        self._ended.wait()
+        return self.run if self._folder.is_run() else None
+
+    def __repr__(self) -> str:
+        return printable(f"Running({self.path!r}): {self.status}  {self._line}".rstrip())
+
+    def _repr_html_(self) -> str:
+        from orchestrator.report.templates import render
+
+        error = [str(self._outcome)] * isinstance(self._outcome, Exception)
+        done = 1 if self.status == "finished" else self.progress and self.progress.done
+        lines = [self._line, *self.messages[-_MESSAGES_SHOWN:], *error]
+        return render("card", path=self.path, status=self.status, done=done, lines=lines)
+
+    def _display(self) -> Any:
+        ipython = sys.modules.get("IPython")
+        if ipython and hasattr(ipython.get_ipython(), "kernel"):
+            from IPython.display import display
+
+            handle = display(self, display_id=True)
+            return lambda: handle.update(self)
+        console, said, shown = Console(), 0, None
+
+        def show() -> None:
+            nonlocal said, shown
+            for message in self.messages[said:]:
+                console.say(message)
+                said += 1
+            if self.progress and self.progress is not shown:
+                console.step(shown := self.progress)
+
+        return show
+
+    def _tell(self, data: bytes) -> None:
+        assert self._process.stdin
+        with suppress(OSError, ValueError):  # it has ended
+            self._process.stdin.write(data)
+            self._process.stdin.flush()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        # Not to the pipe's end, which a process that Ray started may keep open.
+        while self._outcome is None and (line := self._process.stdout.readline()):
+            kind, content = json.loads(line)
+            if kind == "say":
+                self.messages.append(content)
+            elif kind == "step":
+                self.progress, self._line = Progress(*content[0]), content[1]
+            else:
+                self._outcome = {"status": str, "JobError": JobError, "RunError": RunError}[kind](content)
+        self._process.wait()
+        if self._outcome is None:
+            self._errors.seek(0)
+            last = self._errors.read().decode(errors="replace").strip().splitlines()[-12:]
+            ending = f"The run's process ended with status {self._process.returncode}. Start it again to carry on."
+            self._outcome = RunError("\n".join([ending, *map(printable, last)]))
+        with suppress(OSError):
+            self._process.__exit__(None, None, None)
+        self._errors.close()
+        _live.discard(self)
+        self._ended.set()
+
+
+def _cluster_of_this_process() -> dict[str, str]:
+    """Where the notebook has joined a cluster, the run joins it too, with the same runtime environment."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return {}
+    context = ray.get_runtime_context()
+    job = json.dumps({"runtime_env": dict(context.runtime_env), "metadata": {}})
+    return {"RAY_ADDRESS": context.gcs_address} | ({"RAY_JOB_CONFIG_JSON_ENV_VAR": job} if context.runtime_env else {})

@@ -1,0 +1,133 @@
+"""`orchestrator cache`: fill a job's cache ahead of training, show it, or prune it."""
+
+import datetime
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from orchestrator.cache import policy, segments
+from orchestrator.cache.client import Cache
+from orchestrator.cluster.capacity import ClusterSnapshot
+from orchestrator.cluster.connection import connected, native_errors_to_sys_stderr
+from orchestrator.cluster.sizing import fit_fill
+from orchestrator.driver import prepare
+from orchestrator.errors import JobError, RunError
+from orchestrator.job import Job
+from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.models.family import Family
+from orchestrator.runfolder import RunFolder
+from orchestrator.schedule import Cursor
+from orchestrator.storage import Location
+from orchestrator.telemetry.log_capture import LogCapture
+from orchestrator.telemetry.progress import Console, duration
+from orchestrator.text import count, size
+
+_SECONDS_BETWEEN_LINES = 10
+_STALE_SECONDS = 3600
+
+
+def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
+    """Encode what the job's run would, and at least one epoch. Returns the images and captions encoded and skipped."""
+    console = Console(quiet=quiet)
+    if not job.cache.enabled:
+        raise JobError("cache.enabled is false, so there is no cache to fill. Set it to true.")
+    folder = RunFolder(Location.parse(job.output).lasting)
+    config = prepare.prepare(job.replace({"cache.write": "always"}), folder, console.say, resume=False)
+    prepare.describe(config, console.say)
+    if not config.family.encoders:
+        console.say(f"{config.family.title} has no frozen encoders, so there is nothing to cache.")
+        return {"images_encoded": 0, "captions_encoded": 0, "skipped": 0}
+
+    with LogCapture().capturing(), connected():
+        from orchestrator.cluster.event_queue import messenger, open_event_queue, relayed
+        from orchestrator.stream.graph import open_stream
+
+        plan, event_queue = fit_fill(job.resources, ClusterSnapshot.first().capacity()), open_event_queue()
+        assert plan.encoders is not None
+        stream_config = prepare.with_encoding(config, plan.gpus_each > 0, console.say).stream_config
+        console.say(f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}")
+        with native_errors_to_sys_stderr():
+            (stream_iterator,) = open_stream(
+                replace(stream_config, filling=True), Cursor(), plan, messenger(event_queue)
+            )
+        cache = stream_iterator.actors.cache()
+        assert cache is not None
+        with relayed(event_queue, console.say), ExitStack() as ending:
+            block_reader = stream_iterator.block_reader()
+            for step in reversed((block_reader.close, stream_iterator.close, block_reader.join, cache.manager.close)):
+                ending.callback(step)
+            return drain(iter(block_reader), cache, console)
+
+
+def drain(micro_steps: Iterator[MicroStep], cache: Cache, console: Console) -> dict[str, int]:
+    """Count the encoded turns as they come."""
+    encoded, skipped = Counter[str](), set[str]()
+    began = said_at = time.monotonic()
+
+    def so_far() -> str:
+        return f"{count(encoded['latents'], 'image')} and {count(encoded['text'], 'caption')}"
+
+    try:
+        for micro_step in micro_steps:
+            if micro_step.error:
+                raise micro_step.error
+            encoded.update(micro_step.batch.encoded if micro_step.batch else {})
+            for skip in [
+                *(micro_step.step.skipped if micro_step.step else ()),
+                *(micro_step.batch.skipped if micro_step.batch else ()),
+            ]:
+                if skip.id not in skipped and len(skipped) < 10:
+                    console.say(f"Skipped {skip.id}: {skip.reason}")
+                skipped.add(skip.id)
+            if time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
+                said_at = time.monotonic()
+                console.say(f"Encoded {so_far()}, at {encoded['latents'] / (said_at - began):.1f} images/s")
+                if cache.manager.is_full():
+                    break
+    except KeyboardInterrupt:
+        raise RunError(f"Stopped after {so_far()}. Run the same command to carry on.") from None
+    cache.manager.commit()
+    ending = "The cache took no more" if cache.manager.is_full() else "The cache is ready"
+    console.say(f"Encoded {so_far()} in {duration(time.monotonic() - began)}, and skipped {len(skipped):,}. {ending}.")
+    return {"images_encoded": encoded["latents"], "captions_encoded": encoded["text"], "skipped": len(skipped)}
+
+
+def show(job: Job) -> list[str]:
+    job, family = prepare.identified(job)
+    folder, own = policy.folder_of(job), _own_namespaces(job, family)
+    stored = segments.listed(folder)
+    index = sum(entry.size for entry in (folder / "index").walk())
+    total = sum(segment.size for segment in stored)
+    lines = [f"{folder}: {size(total)} of {job.cache.max_gb:g} GB allowed, and {size(index)} of indexes"]
+    for namespace, group in itertools.groupby(sorted(stored), lambda segment: segment.namespace):
+        members = list(group)
+        newest = datetime.datetime.fromtimestamp(max(one.milliseconds for one in members) / 1000)
+        entries, taken = sum(one.entries for one in members), size(sum(one.size for one in members))
+        whose = "this job" if namespace in own else "another encoder or precision"
+        lines.append(f"  {namespace:<30} {entries:>10,} entries {taken:>9}  {newest:%Y-%m-%d %H:%M}  {whose}")
+    return lines
+
+
+def prune(job: Job) -> list[str]:
+    """Delete the segments that the job cannot use, then the oldest others until `cache.max_gb` is met."""
+    job, family = prepare.identified(job)
+    folder, own = policy.folder_of(job), _own_namespaces(job, family)
+    room, removed = job.cache.max_gb * 10**9, []
+    for segment in reversed(segments.listed(folder)):
+        if segment.namespace not in own or (room := room - segment.size) < 0:
+            (folder / segment.path).remove()
+            removed.append(segment.size)
+    for kind in segments.KINDS if folder.is_local else ():  # what a killed run was writing
+        for entry in list((folder / kind).walk()):
+            age = time.time() - int(entry.version.rpartition("-")[2] if entry.size else 0) / 10**9
+            if ".segment." in entry.path and entry.path.endswith(".partial") and age > _STALE_SECONDS:
+                (folder / kind / entry.path).remove()
+    return [f"Removed {count(len(removed), 'segment')} ({size(sum(removed))})", *show(job)]
+
+
+def _own_namespaces(job: Job, family: Family) -> set[str]:
+    found = policy.namespaces(family, policy.precisions(job, on_gpu=True))  # the wider of the two choices
+    return {namespace for by_precision in found.values() for namespace in by_precision.values()}

@@ -1,0 +1,64 @@
+"""Runs side by side."""
+
+import os
+from typing import Any
+
+from orchestrator.api.run import Run
+from orchestrator.errors import JobError
+from orchestrator.job.files import flatten
+from orchestrator.text import printable
+
+
+class Comparison:
+    """In a notebook it shows as a table and charts. `pandas.DataFrame(comparison.rows)` works too."""
+
+    def __init__(self, runs: list[Run]) -> None:
+        names = [run.path.rpartition("/")[2] for run in runs]
+        names = names if len(set(names)) == len(names) else [run.path for run in runs]
+        self._metrics = {name: run.metrics for name, run in zip(names, runs, strict=True)}
+        settings = [flatten(run.job.to_dict()) for run in runs]
+        keys = [key for key in {key: None for one in settings for key in one} if key != "output"]
+        differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+        self.rows: list[dict[str, Any]] = [
+            {"run": name, **{key: own.get(key) for key in differing}, **_outcome(run, self._metrics[name])}
+            for name, run, own in zip(names, runs, settings, strict=True)
+        ]
+        """For each run, the settings in which the runs differ, and what came of them."""
+
+    def __repr__(self) -> str:
+        cells = [[printable(str(cell)) for cell in row] for row in (self.rows[0], *(one.values() for one in self.rows))]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+    def _repr_html_(self) -> str:
+        from markupsafe import Markup
+
+        from orchestrator.report import charts
+        from orchestrator.report.templates import render
+
+        metrics = {printable(name): lines for name, lines in self._metrics.items()}
+        figures = {"Loss": charts.loss(metrics), "Throughput": charts.throughput(metrics)}
+        addresses = {title: Markup(charts.as_address(figure)) for title, figure in figures.items()}
+        return render("comparison", rows=self.rows, charts=addresses)
+
+
+def compare(*runs: "Run | str | os.PathLike[str]") -> Comparison:
+    if not runs:
+        raise JobError("There is nothing to compare. Give runs, or their folders.")
+    return Comparison([run if isinstance(run, Run) else Run(run) for run in runs])
+
+
+def _outcome(run: Run, lines: list[dict[str, Any]]) -> dict[str, Any]:
+    summary, steps = run.summary or run.live, [line for line in lines if line["step"]][3:]
+    losses = [line["loss"] for line in lines if line.get("loss") is not None][-50:]
+    held_out = [line["validation_loss"] for line in lines if line.get("validation_loss") is not None]
+    seconds = sum(line["seconds"] for line in steps)
+    return {
+        "status": summary.get("status"),
+        "steps": summary.get("steps"),
+        "images/s": summary.get("samples_per_second"),
+        "data wait": round(sum(line["data_wait_seconds"] for line in steps) / seconds, 3) if seconds else None,
+        "bottleneck": summary.get("bottleneck"),
+        "loss": float(f"{sum(losses) / len(losses):.4g}") if losses else None,
+        "validation loss": float(f"{held_out[-1]:.4g}") if held_out else None,
+    }

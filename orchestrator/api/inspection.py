@@ -1,0 +1,197 @@
+"""What is in a data set, found through the sources, the schedule and the decoder that training uses."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from orchestrator.driver import prepare
+from orchestrator.driver.resolve import loaded
+from orchestrator.errors import JobError, Unusable
+from orchestrator.job import Job
+from orchestrator.loading.config import StreamConfig
+from orchestrator.loading.decode import captioned, pixels_of
+from orchestrator.loading.index import Indexes
+from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule, Settings
+from orchestrator.schedule.buckets import MERGE_KEEPS
+from orchestrator.sources.base import ListingWarnings, Sample, Shard
+from orchestrator.sources.listing import list_data
+from orchestrator.sources.reader import Reader
+from orchestrator.sources.user_stages import Stages
+from orchestrator.storage import Location
+from orchestrator.text import count
+
+NO_MODEL = "(none)"
+_SMALL_SAMPLES, _SMALL_BYTES = 5000, 1 << 30  # up to here, reading every image takes only seconds
+_BAR = 40
+
+Row = dict[str, Any]
+
+
+def config_for(data: str, overrides: Sequence[str]) -> StreamConfig:
+    """`data` is a value for `data.path`, or a job file. Without a model, the buckets are Stable Diffusion's."""
+    is_job = data.lower().endswith((".yaml", ".yml"))
+    settings = {"model": {"path": NO_MODEL}, "data": {"path": data}}
+    job = Job.load(data, overrides) if is_job else Job.from_dict(settings, overrides)
+    return config_of(job, keep_index=job.cache.enabled and bool(is_job or job.cache.path))
+
+
+def config_of(job: Job, keep_index: bool) -> StreamConfig:
+    """For the job's pixels and captions alone, with no encoder."""
+    if job.model.path == NO_MODEL:
+        automatic, multiple = {"resolution": 512, "max_aspect": 4}, 8
+        job = job.replace({f"data.{key}": one for key, one in automatic.items() if getattr(job.data, key) == "auto"})
+        job = job.replace({"data.stages": [loaded(stage) for stage in job.data.stages]})
+    else:
+        job, family = prepare.identified(job)
+        multiple = family.multiple
+    index_folder = Location.parse(job.cache.path, retry_seconds=5) / "index" if keep_index and job.cache.path else None
+    stages = Stages.of(job.data.stages)
+    return StreamConfig(job.data, list_data(job.data), Settings.of(job, multiple), index_folder, stages=stages)
+
+
+@dataclass
+class _Totals:
+    usable: int = 0
+    captioned: int = 0
+    draws: int = 0
+    slots: int = 0
+    buckets: Counter[BucketKey] = field(default_factory=Counter)
+    remarks: ListingWarnings = field(default_factory=ListingWarnings)
+    skipped: ListingWarnings = field(default_factory=ListingWarnings)
+
+
+class Inspection:
+    """Iterate it for a row a sample, in the first epoch's windows. Afterwards `report` sums them up."""
+
+    def __init__(
+        self, config: StreamConfig, in_full: bool = False, preview: Path | None = None, in_threads: bool = True
+    ) -> None:
+        """`in_threads` reads a whole shard ahead, which a caller that wants only a few rows would wait for."""
+        self._in_threads = in_threads and not config.stages.calls
+        self._config, self._preview, self._totals = config, preview, _Totals()
+        self._reader = Reader(config.data, config.listing.datasets, config.largest_sequential)
+        shards = config.listing.shards
+        small = (
+            sum(one.samples for one in shards) <= _SMALL_SAMPLES and sum(one.bytes for one in shards) <= _SMALL_BYTES
+        )
+        nearby = all(source.root.is_local and source.format != "table" for source in self._reader.sources)
+        self._in_full = in_full or preview is not None or (small and nearby)
+        if preview is not None:
+            self._preview = self._preview_folder(preview)
+
+    def __iter__(self) -> Iterator[Row]:
+        config, totals = self._config, self._totals
+        indexes = Indexes(config, self._reader, cache=None)
+        schedule = Schedule(config.settings, config.listing.shards, indexes.get)
+        held_out, seen, number = _drawn(schedule.holdout), set(), 0
+        with ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1))) as threads:
+            for place, shards in enumerate(schedule.windows(epoch=0)):
+                batches = schedule.batches(shards, 0, place, indexes.get(shards))
+                totals.slots += len(batches) * config.settings.micro_batch_size
+                totals.draws += sum(len(batch.draws) for batch in batches)
+                drawn = _drawn(batches) | held_out
+                for shard, samples in zip(shards, indexes.get(shards), strict=True):
+                    if (shard.dataset, shard.name) in seen:  # a repeat
+                        continue
+                    seen.add((shard.dataset, shard.name))
+                    work = [(number + at, shard, one, drawn.get(one.id)) for at, one in enumerate(samples)]
+                    number += len(samples)
+                    for row in (threads.map if self._in_full and self._in_threads else map)(
+                        lambda one: self._row(*one), work
+                    ):
+                        self._count(row)
+                        yield row | {"held_out": row["id"] in held_out}
+
+    def _row(self, number: int, shard: Shard, sample: Sample, drawn: tuple[BucketKey, SampleDraw] | None) -> Row:
+        image = sample.fields.get("image")
+        row: Row = {"id": sample.id, "caption": sample.captions[0] if sample.captions else None}
+        row |= {"width": (image.width or None) if image else None, "height": (image.height or None) if image else None}
+        row |= {"repeats": shard.repeats, "skipped": sample.skipped, "captions": list(sample.captions)}
+        row |= {"bucket": list(drawn[0]) if drawn else None} | ({"preview": None} if self._preview else {})
+        if not drawn:
+            return row
+        try:
+            if self._config.stages.rewrites_captions:
+                row["caption"] = self._config.stages.caption(sample, row["caption"] or "", drawn[1].stage_seed)
+                drawn = drawn[0], captioned(drawn[1], self._config.stages)
+            if not self._in_full:
+                return row
+            files = {name: self._reader.read(shard, picture) for name, picture in sample.fields.items()}
+            conditioning, (bucket, draw) = self._reader.sources[shard.dataset].options.conditioning, drawn
+            pixels, _ = pixels_of(draw, bucket, files, conditioning, self._config.stages)
+        except Unusable as error:
+            return row | {"skipped": str(error)}
+        for name, array in pixels.items() if self._preview else ():
+            stem = f"{number:06d}-{re.sub(r'[^A-Za-z0-9]+', '_', sample.id)[-60:]}"
+            path = Path(self._preview or "", f"{stem}.png" if name == "image" else f"{stem}.{name}.png")
+            Image.fromarray(array).save(path, compress_level=1)
+            row["preview" if name == "image" else f"{name}_preview"] = str(path)
+        return row
+
+    def _count(self, row: Row) -> None:
+        totals = self._totals
+        if row["skipped"]:
+            totals.skipped.add(re.sub(r" \(\S*/.*|^\S+://\S+ ", "", row["skipped"]), row["id"])
+            return
+        bucket = BucketKey(*row["bucket"])
+        totals.usable += 1
+        totals.captioned += bool(row["caption"])
+        totals.buckets[bucket] += 1
+        if not row["caption"]:
+            totals.remarks.add("without a caption", row["id"])
+        if row["width"] < bucket.width or row["height"] < bucket.height:
+            totals.remarks.add("upscaled", row["id"])
+        if math.exp(-abs(BucketKey(row["width"], row["height"]).slant - bucket.slant)) < MERGE_KEEPS:
+            totals.remarks.add(f"heavily cropped, by over {1 - MERGE_KEEPS:.0%}", row["id"])
+
+    @property
+    def usable(self) -> int:
+        return self._totals.usable
+
+    def report(self) -> list[str]:
+        totals, lines = self._totals, []
+        for info in self._config.listing.datasets:
+            lines += [f"{info.root} ({info.format})", *(f"  {note}" for note in info.notes)]
+        skipped = totals.skipped.counts.total()
+        lines += [
+            f"Samples: {totals.usable:,} usable and {skipped:,} skipped; an epoch has {count(totals.draws, 'visit')}",
+            f"Captions: {totals.captioned:,} of {totals.usable:,} ({totals.captioned / max(1, totals.usable):.1%})",
+            f"Padding: {1 - totals.draws / totals.slots if totals.slots else 0:.1%} of the slots, "
+            f"in micro-batches of {self._config.settings.micro_batch_size}",
+            *(line[0].upper() + line[1:] for line in totals.remarks.lines()),
+            "Buckets (width x height):",
+        ]
+        most = max(totals.buckets.values(), default=1)
+        for bucket in sorted(totals.buckets, key=lambda one: (one.slant, one)):
+            bar = "#" * math.ceil(_BAR * totals.buckets[bucket] / most)
+            lines.append(f"  {bucket.width:>5} x {bucket.height:<5} {totals.buckets[bucket]:>9,} {bar}")
+        if skipped:
+            lines += ["Skipped:", *(f"  {line}" for line in totals.skipped.lines())]
+        if not self._in_full:
+            lines.append("Only headers were read. --list reads every image in full, and also finds cut-off files.")
+        return lines
+
+    def _preview_folder(self, wanted: Path) -> Path:
+        folder = Path(os.path.abspath(wanted.expanduser()))
+        for source in self._reader.sources:
+            inside = source.format == "folder" and source.root.is_local and folder.is_relative_to(source.root.path)
+            if inside and Location.parse(source.options.path) == source.root:
+                raise JobError(f"{folder} is inside the data, so previews would become samples. Choose another folder.")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise JobError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from None
+        return folder
+
+
+def _drawn(batches: Sequence[BatchSpec]) -> dict[str, tuple[BucketKey, SampleDraw]]:
+    """Each sample's first visit."""
+    return {draw.sample.id: (batch.bucket, draw) for batch in reversed(batches) for draw in reversed(batch.draws)}

@@ -1,0 +1,166 @@
+"""`orchestrator tune`'s measurements: a search for the largest micro-batch, then some seconds of a real, timed run."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.api.tuning import Prices, Tuning
+from orchestrator.cache import policy
+from orchestrator.cluster.capacity import ClusterSnapshot
+from orchestrator.cluster.connection import connected
+from orchestrator.cluster.sizing import Request, fit, judge
+from orchestrator.driver import prepare
+from orchestrator.errors import JobError, Outage, RunError
+from orchestrator.job import Job
+from orchestrator.runfolder import RunFolder
+from orchestrator.storage import Location
+from orchestrator.telemetry.log_capture import LogCapture
+from orchestrator.telemetry.progress import Console, Progress
+from orchestrator.training.config import WorkerConfig
+
+_LEAST_STEPS = 5
+_SECONDS_BETWEEN_REMARKS = 60
+_UNDISTURBED: dict[str, Any] = {
+    "train.steps": 10**9,
+    "train.checkpoint_every": 10**9,
+    "train.snapshot_every": None,
+    "train.compile": False,
+    "train.overlap": False,
+    "validation.holdout": 0,
+    "validation.images": 0,
+    "resources.max_failures": 0,
+    "cache.enabled": False,
+    "tracking.to": [],
+}
+
+
+class _Messages(Console):
+    def step(self, progress: Progress) -> None:
+        pass
+
+
+def tune(
+    job: Job,
+    *,
+    seconds: float = 15,
+    gpu_price: float | None = None,
+    cpu_price: float | None = None,
+    link_gbps: float | None = None,
+    quiet: bool = False,
+) -> Tuning:
+    """Time each stage of a job for some `seconds`, and leave nothing behind. Prices are for an hour."""
+    if (
+        not seconds > 0
+        or not (link_gbps is None or link_gbps > 0)
+        or not all((one or 0) >= 0 for one in (gpu_price, cpu_price))
+    ):
+        raise JobError("The seconds and the link's speed must be above 0, and prices must not be below it.")
+    console, began = _Messages(quiet=quiet), time.monotonic()
+    real = prepare.prepare(job, RunFolder(Location.parse(job.output).lasting), console.say, resume=False)
+    prepare.describe(real, console.say)
+    with LogCapture().capturing(), connected(), _scratch_beside(real.folder) as folder:
+        from orchestrator.driver.controller import Controller
+
+        snapshot = ClusterSnapshot.first()
+        request = judge(job.resources, real.job.train.micro_batches, snapshot.capacity())
+        precisions = policy.precisions(real.job, request.gpus_each > 0)
+        stream_config = replace(real.stream_config, precisions=precisions, index_folder=folder.location / "index")
+        searched_at, micro = time.monotonic(), real.job.train.micro
+        largest = None if job.train.shard else _largest(replace(real, stream_config=stream_config), request, console)
+        began += time.monotonic() - searched_at
+        if largest is not None and largest < micro:
+            micro = max(size for size in range(1, largest + 1) if real.job.train.batch_size % size == 0)
+
+        # Two workers show the exchange. Sharded ones must be as many as the job needs to fit.
+        now = fit(replace(request, low=1), snapshot.capacity())
+        workers = max(request.low, now.workers if now else 1) if job.train.shard else min(2, now.workers if now else 1)
+        request = replace(request, low=workers, high=workers)
+        if (plan := fit(request, snapshot.capacity())) is not None:
+            request = replace(request, cpus_per_worker=(plan.actors / workers,) * 2, most_encoders=plan.sizes[1])
+        sizes = {"train.micro_batch_size": micro, "train.batch_size": micro * workers, "resources.workers": workers}
+        short = real.job.replace(_UNDISTURBED | sizes)
+        settings = replace(
+            stream_config.settings, steps=10**9, epochs=None, holdout=0, micro_batch_size=micro, micro_batches=workers
+        )
+        config = replace(real, job=short, folder=folder, stream_config=replace(stream_config, settings=settings))
+        folder.launch.write(config.launch.encode())
+
+        def stop_level() -> int:
+            timings = controller.run_timings.settled
+            return 2 * (timings.seconds >= seconds and timings.steps >= _LEAST_STEPS)
+
+        controller = Controller(config, request, snapshot.scaled, console, stop_level, began)
+        try:
+            controller.run()
+        except RunError as error:
+            cause, points_to_log, _ = str(error).partition(" The details are in")  # which goes with the scratch folder
+            raise RunError(cause + " Run 'orchestrator train' to have a log of it." * bool(points_to_log)) from None
+        summary, timings = controller.summary(), controller.run_timings.settled
+    if not timings.steps:
+        raise RunError("The probe was stopped before it had timed a step. Run it again.")
+    return Tuning(
+        real.job.replace({"train.micro_batch_size": micro}),
+        job.train.micro,
+        controller.plan,
+        timings,
+        largest,
+        summary["gradient_bytes"],
+        summary["seconds"]["startup"],
+        policy.count_draws(real.job, real.stream_config.listing),
+        *policy.outlook(real.job, real.family, real.stream_config.listing, precisions[0]),
+        Prices(gpu_price, cpu_price),
+        link_gbps,
+        now.workers if now else workers,
+    )
+
+
+def _search(config: WorkerConfig, gpu_share: float) -> int | Exception:
+    from orchestrator.training.speedups.batch_size_finder import largest_micro_batch
+
+    try:
+        return largest_micro_batch(config, gpu_share)
+    except (JobError, RunError) as error:
+        return error
+
+
+def _largest(config: WorkerConfig, request: Request, console: Console) -> int:
+    import ray
+
+    console.say("Looking for the largest micro-batch that fits.")
+    options: dict[str, Any] = {"num_gpus": request.gpus_each, "num_cpus": 0 if request.gpus_each else 1}
+    options |= {"accelerator_type": request.accelerator_type} if request.accelerator_type else {}
+    search = ray.remote(max_calls=1, max_retries=0, **options)(_search).remote(config, request.gpus_each)
+    while not ray.wait([search], timeout=_SECONDS_BETWEEN_REMARKS)[0]:
+        console.say(f"Still loading the model and searching, or waiting for room for {replace(request, low=1)}.")
+    try:
+        found: int | Exception = ray.get(search)
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+        raise RunError("The probe's process died, perhaps for lack of memory on its node. Use a larger one.") from None
+    if isinstance(found, Exception):
+        raise found
+    if not found:
+        raise JobError(
+            "Not even one sample fits in a worker's memory. Set train.gradient_checkpointing=true, model.quantize or "
+            "train.shard, or lower data.resolution."
+        )
+    return found
+
+
+@contextmanager
+def _scratch_beside(folder: RunFolder) -> Iterator[RunFolder]:
+    """Where every node can see it."""
+    above = folder.location.parent
+    scratch = RunFolder((above if above != folder.location else folder.location) / f".tune-{uuid.uuid4().hex[:8]}")
+    try:
+        with scratch.claimed():
+            yield scratch
+    finally:
+        with suppress(OSError, Outage):
+            if scratch.location.is_local:
+                shutil.rmtree(scratch.location.path)
+            for entry in list(scratch.location.walk()):
+                (scratch.location / entry.path).remove()

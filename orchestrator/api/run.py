@@ -1,0 +1,256 @@
+"""A run as its user sees it, finished or not."""
+
+import io
+import itertools
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from orchestrator.errors import JobError
+from orchestrator.job import Job, Model
+from orchestrator.models import catalog, sampling
+from orchestrator.models.family import Family
+from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
+from orchestrator.runfolder.journal import read_lines
+from orchestrator.seeding import seed_for
+from orchestrator.sources.images import conditioning
+from orchestrator.storage import Location, is_uri, uploads
+
+_FORMATS = {"lora": ("diffusers", "kohya", "merged"), "full": ("diffusers", "merged"), "controlnet": ("diffusers",)}
+
+
+class Run:
+    """A run folder. `orchestrator.train` returns one, and `Run(path)` opens any other."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        location = Location.parse(path)
+        self._folder = RunFolder(location if RunFolder(location).is_run() else location.lasting)
+        if not self._folder.is_run():
+            raise JobError(f"{self._folder} is not a run folder. Give the folder that a job's output names.")
+        self.path = str(self._folder)
+
+    def __repr__(self) -> str:
+        return f"Run({self.path!r})"
+
+    @property
+    def job(self) -> Job:
+        """Every setting, resolved."""
+        return self._folder.read_job()
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """summary.json. Empty while the run trains, and after it was killed."""
+        return self._folder.read_summary() or {}
+
+    @property
+    def live(self) -> dict[str, Any]:
+        """While the run trains, the summary so far, with a diagnosis of the last half minute."""
+        return self._folder.read_live() or {}
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_lines(self._folder.metrics)
+
+    @property
+    def skipped(self) -> list[dict[str, Any]]:
+        return read_lines(self._folder.skipped)
+
+    @property
+    def saved_steps(self) -> list[int]:
+        """The steps that have a snapshot or a checkpoint."""
+        return sorted({*self._folder.snapshots.steps(), *self._folder.checkpoints.steps()})
+
+    def grid(self, step: int | None = None) -> Image.Image:
+        """The samples of a validation, by default the latest. A notebook shows it."""
+        steps = self._folder.grid_steps()
+        if not steps:
+            raise JobError(f"{self.path} has no samples yet. Set validation.prompts or images, or call sample().")
+        if step is not None and step not in steps:
+            raise JobError(f"{self.path} has no samples of step {step}. Choose one of {', '.join(map(str, steps))}.")
+        return Image.open(io.BytesIO(self._folder.grid(steps[-1] if step is None else step).read()))
+
+    def report(self, to: str | os.PathLike[str] | None = None) -> str:
+        """Write report.html, in the run folder or at `to`, and return its path. Only a report is overwritten."""
+        from orchestrator.report.page import page
+
+        target = self._folder.report if to is None else Location.parse(to).lasting
+        if not (self._folder.location / "job.yaml").exists():
+            raise JobError(f"{self.path} has not begun yet. Try again when it has.")
+        try:
+            if to is not None and target.exists():
+                target = target if target.stat() else target / "report.html"
+                if target.exists() and b": run report</title>" not in target.read(0, 4096):
+                    raise JobError(f"{target} exists, and is no report. Choose another file.")
+            target.write(page(self._folder).encode())
+        except OSError as error:
+            raise JobError(
+                f"Cannot write {target}: {error.strerror or error}. Choose another file with --to."
+            ) from None
+        return str(target)
+
+    def _repr_html_(self) -> str:
+        from orchestrator.report.templates import render
+
+        summary = self.summary or self.live
+        lines = [f"Step {summary['steps']}, at {summary['samples_per_second']:.1f} images/s"] if summary else []
+        lines += [summary[key] for key in ("advice", "error") if key in summary]
+        return render("card", path=self.path, status=summary.get("status", "starting"), done=None, lines=lines)
+
+    def pipeline(self, step: int | None = None, *, ema: bool = True) -> Any:
+        """The diffusers pipeline of one of `saved_steps`, of the exported model, or else of the newest checkpoint.
+
+        `ema` chooses the moving average, where the run kept one. On a machine with a GPU it is in bf16, and quantised
+        if the run was, so that it fits the card that trained it.
+        """
+        import torch
+
+        from orchestrator.models import export, trainable
+
+        job, folder = self.job, self._folder
+        model, exported = job.model, self._exported and step is None and ema
+        cuda = torch.cuda.is_available()
+        model = model if cuda else model.model_copy(update={"quantize": "none"})
+
+        def precision_of(family: Family) -> torch.dtype:
+            halves = family.captioned and cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+            return torch.bfloat16 if halves else torch.float32
+
+        if exported and (folder.model / "model_index.json").exists():  # it opens even when its base is gone
+            with folder.model_on_disk() as path:
+                family = self._family(job)
+                return family.pipeline_class().from_pretrained(path, dtype=precision_of(family))
+        if exported:
+            start = {
+                "controlnet_init": folder.model.uri,
+                "lora": model.lora.model_copy(update={"init": folder.model.uri}),
+            }
+            model = model.model_copy(update=start)
+        family = catalog.identify(job.model)
+        precision = precision_of(family)
+        trained = trainable.load(family, model, precision, seed=0)
+        if not exported:
+            export.assign(trainable.trainable_parameters(trained), self._weights(step, ema))
+        encoders = {name: family.load_encoder(name, precision) for name in family.encoders}
+        return trained.eval().to(precision).pipeline(encoders)
+
+    def export(
+        self, to: str | os.PathLike[str], format: str = "diffusers", *, step: int | None = None, ema: bool = True
+    ) -> Path:
+        """Write one of `saved_steps`, by default the newest, to a path that is free.
+
+        `diffusers` is a folder like `model/`, `merged` a whole pipeline, and `kohya` one .safetensors file.
+        """
+        job, target = self.job, Path(uploads.lasting(os.path.abspath(os.path.expanduser(to))))
+        formats = _FORMATS[job.model.method]
+        if format not in formats:
+            raise JobError(f"A run of model.method={job.model.method} exports as {' or '.join(formats)}, not {format}.")
+        if is_uri(os.fspath(to)):
+            raise JobError("An export is written to a disk. Give a path, and upload it from there.")
+        if format == "kohya" and target.suffix != ".safetensors":
+            target /= f"{self._folder.location.name}.safetensors"
+        if target.exists() and not (target.is_dir() and not any(target.iterdir()) and format != "kohya"):
+            raise JobError(f"{target} exists. Choose another path, since nothing is overwritten.")
+
+        from orchestrator.models import export
+
+        catalog.quiet_libraries()
+        family, weights = catalog.identify(job.model), self._weights(step, ema)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+                (new := Path(scratch, "new")).mkdir()
+                export.write(family, job.model, weights, format, job.data.resolutions[0], new)  # type: ignore[arg-type]
+                for file in filter(Path.is_file, new.rglob("*")):
+                    file.chmod(new.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
+                (new / export.KOHYA_FILE if format == "kohya" else new).replace(target)
+        except OSError as error:
+            raise JobError(f"Cannot write {target}: {error.strerror or error}. Choose another path.") from None
+        return target
+
+    def _weights(self, step: int | None, ema: bool) -> Any:
+        from orchestrator.training import state
+
+        kept, checkpoint = self._saved(step)
+        return state.read(
+            kept, checkpoint, state.AVERAGE if ema and state.AVERAGE in checkpoint.files else state.WEIGHTS
+        )
+
+    def _saved(self, step: int | None) -> tuple[Checkpoints, Checkpoint]:
+        folder = self._folder
+        if step is None:
+            if checkpoint := folder.checkpoints.newest(lambda message: None):
+                return folder.checkpoints, checkpoint
+            raise JobError(f"{folder} has neither a model nor a checkpoint yet. Train it first.")
+        for kept in (folder.snapshots, folder.checkpoints):
+            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+                return kept, kept.verified(step)
+        others = ", ".join(str(one) for one in self.saved_steps if one != step) or "none"
+        raise JobError(f"{folder} has no whole snapshot or checkpoint of step {step}. Its other steps are: {others}.")
+
+    @property
+    def _exported(self) -> bool:
+        return self.summary.get("status") == "finished" and self._folder.model.exists()
+
+    def _family(self, job: Job) -> Family:
+        """A whole exported model stands alone, so it opens even when its base is gone."""
+        if self._exported and (self._folder.model / "model_index.json").exists():
+            return catalog.identify(Model(path=self._folder.model.uri))
+        return catalog.identify(job.model)
+
+    def sample(
+        self,
+        to: str | os.PathLike[str],
+        prompts: Sequence[str] = (),
+        *,
+        count: int = 4,
+        steps: int | None = None,
+        guidance: float | None = None,
+        seed: int = 0,
+        step: int | None = None,
+        controls: Sequence[str] = (),
+    ) -> list[Path]:
+        """Write `count` pictures for each prompt and a grid of them into the folder `to`, overwriting nothing."""
+        job = self.job
+        family = self._family(job)
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        if prompts and not family.captioned:
+            raise JobError(f"{family.title} takes no prompt. Leave it out.")
+        controls = controls or (() if prompts else job.validation.controls)
+        if not (prompts := prompts or (job.validation.prompts if family.captioned else [""])):
+            raise JobError(f"{family.title} needs a prompt. Give one with --prompt.")
+        if len(controls) != len(prompts) * bool(family.control):
+            raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
+        side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
+        hints = [conditioning.for_sampling(path, side, kind) for path in controls]
+        folder = Path(uploads.lasting(os.path.abspath(os.path.expanduser(to))))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise JobError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from None
+
+        import torch
+
+        catalog.quiet_libraries()
+        pipeline = self.pipeline(step).to("cuda" if torch.cuda.is_available() else "cpu")
+        wanted = [
+            sampling.SampleRequest(prompt, seed_for(seed, "sample", number), hint)
+            for prompt, hint in itertools.zip_longest(prompts, hints)
+            for number in range(count)
+        ]
+        steps = steps or job.validation.inference_steps
+        guidance = float(job.validation.guidance_scale) if guidance is None else guidance
+        drawn = sampling.generate(family, pipeline, wanted, side, steps, guidance)
+        paths = [_unused(folder, "sample", picture) for picture in drawn]
+        return [*paths, _unused(folder, "grid", sampling.grid(drawn, min(count, 8)))]
+
+
+def _unused(folder: Path, stem: str, picture: Any) -> Path:
+    """Save under the first free name, so that nothing is overwritten."""
+    path = next(path for number in itertools.count() if not (path := folder / f"{stem}-{number:03d}.png").exists())
+    path.write_bytes(sampling.png(picture))
+    return path

@@ -1,0 +1,290 @@
+"""The ordered, resumable stream, for a training loop of the user's own."""
+
+import base64
+import os
+import pickle
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from orchestrator.api import inspection
+from orchestrator.api.stream_session import Ranks, StreamSession, log
+from orchestrator.cache.keys import digest
+from orchestrator.cluster.pool_autoscaler import Load
+from orchestrator.errors import JobError
+from orchestrator.job import Job, code
+from orchestrator.loading.micro_steps import MicroBatch, MicroStep
+from orchestrator.schedule import Cursor
+from orchestrator.sources import files
+from orchestrator.sources.base import FILTERED, ListingWarnings
+from orchestrator.sources.listing import Listing
+from orchestrator.storage import Location
+from orchestrator.storage.credentials import Credentials
+from orchestrator.text import printable
+
+FORMAT_VERSION = 1
+_SKIPS_SHOWN = 10
+_EMPTY_BATCHES_IN_A_ROW = 100
+
+
+class Stream(Iterator[Any]):
+    """Batches from CPU actors, in an order that depends only on the records, the batch size and the seed.
+
+    `records` is anything with a length and an index, or a folder, pattern or URI whose files become records with a
+    `name` and their `data`. `decode` makes a sample of one, and may raise `Unusable` to skip it. `collate` makes a
+    batch of a list of samples, by default as a `DataLoader` does. `batch_size` is for each rank. It runs for `epochs`,
+    or `steps`, or else one epoch.
+    """
+
+    def __init__(
+        self,
+        records: Any,
+        decode: Callable[[Any], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        *,
+        batch_size: int = 8,
+        epochs: int | None = None,
+        steps: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        cpus_per_worker: Any = "auto",
+        prefetch: int = 3,
+    ) -> None:
+        from orchestrator.stream.records import MAX_RECORDS, RecordSchedule, RecordSource
+
+        job = self._prepare("records", batch_size, epochs, steps, seed, cpus_per_worker, prefetch, {})
+        root = None
+        if isinstance(records, str | os.PathLike):
+            root, records = _listed(records)
+        elif not (hasattr(records, "__len__") and hasattr(records, "__getitem__")) or isinstance(records, Mapping):
+            raise JobError(f"The records are a {type(records).__name__}, which has no positions. Give a list of them.")
+        if not 0 < len(records) <= MAX_RECORDS:
+            raise JobError(f"There are {len(records):,} records. Give between 1 and {MAX_RECORDS:,}.")
+        if collate is None:
+            from torch.utils.data import default_collate as collate
+        train = job.train
+        schedule = RecordSchedule(len(records), train.batch_size, train.seed, shuffle, train.epochs, train.steps)
+        packed = code.pack((records, decode, collate), "The records, decode or collate")
+        self._work: Any = RecordSource(schedule, packed, root, Credentials.of_this_process())
+        self._identity |= {"records": len(records), "shuffle": shuffle, "files": root and digest(records).hex()}
+
+    @staticmethod
+    def images(
+        path: Any,
+        *,
+        batch_size: int = 8,
+        epochs: int | None = None,
+        steps: int | None = None,
+        seed: int = 0,
+        cpus_per_worker: Any = "auto",
+        prefetch: int = 3,
+        **data: Any,
+    ) -> "Stream":
+        """Bucketed images from anything that `data.path` takes. `data` has any other keys of that section.
+
+        A batch is a dictionary of `image` and any `control`, as (n, 3, height, width) uint8, `caption`, `id`, `weight`.
+        """
+        return _ImageSource(path, batch_size, epochs, steps, seed, cpus_per_worker, prefetch, data)
+
+    def _prepare(
+        self,
+        path: Any,
+        size: int,
+        epochs: Any,
+        steps: Any,
+        seed: int,
+        cpus: Any,
+        prefetch: int,
+        data: Mapping[str, Any],
+    ) -> Job:
+        """The arguments are checked as the settings of the same names."""
+        train = {"batch_size": size, "micro_batch_size": size, "seed": seed, "steps": steps}
+        self._job = Job(
+            model={"path": inspection.NO_MODEL},
+            data={"path": path, **data},
+            train=train | {"epochs": 1 if epochs is None and steps is None else epochs},
+            resources={"cpus_per_worker": cpus, "prefetch": prefetch},
+        )
+        self._identity: dict[str, Any] = {"batch_size": self._job.train.batch_size, "seed": self._job.train.seed}
+        self._cursor, self._ended = Cursor(), False
+        self._session: StreamSession | None = None
+        self._previous: MicroBatch | None = None
+        self.epoch = 0
+        """Of the latest batch, from 1."""
+        self.weight = 1.0
+        """0 for a batch that only keeps this rank in step with the others, and otherwise 1. Multiply the loss by it."""
+        self.skipped: dict[str, str] = {}
+        """The reason for each record that this rank has skipped."""
+        self.actors = 0
+        self.waited = 0.0
+        """Seconds that the loop has waited for batches after the first."""
+        return self._job
+
+    @property
+    def step(self) -> int:
+        """Of the latest batch, from 1."""
+        return self._cursor.step
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the latest batch, as plain values. It is the same on all ranks."""
+        return {"format_version": FORMAT_VERSION, "cursor": list(self._cursor), "stream": dict(self._identity)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Carry on from there, with any number of ranks."""
+        if not isinstance(state, Mapping) or not {"format_version", "cursor", "stream"} <= state.keys():
+            raise JobError("This is not a stream's state. Give what state_dict() returned.")
+        if state["format_version"] > FORMAT_VERSION:
+            raise JobError("This state was written by a newer orchestrator. Upgrade to carry it on.")
+        before, now = state["stream"], self._identity
+        if changed := [key for key in {**before, **now} if before.get(key) != now.get(key)]:
+            differences = "; ".join(f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed)
+            raise JobError(f"The state is of another stream: {differences}. Restore them, or start without the state.")
+        self.close()
+        self._cursor, self._ended = Cursor(*state["cursor"]), False
+
+    def close(self) -> None:
+        """Give the actors' CPUs back. Iterating again carries on from the same place."""
+        if self._session:
+            self._session = None
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        try:
+            if self._session is None:
+                self._open()
+            while micro_step := self._timed():
+                self._note(micro_step)
+                if batch := self._own_or_spare(micro_step):
+                    self.weight, self._previous, self._empty = float(batch is micro_step.batch), batch, 0
+                    return self._delivered(batch)
+            self._ranks.gather(None)  # rank 0 must not end the stream while another still reads it
+        except BaseException:
+            self.close()
+            raise
+        self._ended = True
+        self.close()
+        raise StopIteration
+
+    def _open(self) -> None:
+        self._ranks = Ranks()
+        self._session = StreamSession(self._ranks, self._job.resources, partial(self._opened, self._ranks.size))
+        self._finalizer = weakref.finalize(self, self._session.close)
+        self._previous = None
+        self._came_at: float | None = None
+        self._empty = 0
+
+    def _opened(self, workers: int, plan: Any, post: Any) -> Any:
+        from orchestrator.stream.graph import open_records
+
+        work = replace(self._work, schedule=replace(self._work.schedule, workers=workers))
+        return open_records(work, self._cursor, plan, post)
+
+    def _delivered(self, batch: MicroBatch) -> Any:
+        return pickle.loads(batch.arrays["packed"])
+
+    def _timed(self) -> MicroStep | None:
+        session, asked = self._session, time.perf_counter()  # a signal handler may close the stream during the wait
+        assert session is not None
+        micro_step = next(
+            (micro_step for micro_step in session.micro_steps if micro_step.step or micro_step.error), None
+        )
+        now = time.perf_counter()
+        if micro_step and not micro_step.error and self._came_at is not None:
+            self.waited += now - asked
+            if self._ranks.rank == 0:  # the others are taken to fare alike
+                spent = {stage: amount * self._ranks.size for stage, amount in micro_step.spent.items()}
+                session.note(Load(1, self._job.train.batch_size, now - self._came_at, now - asked, spent))
+        self._came_at = now
+        return micro_step
+
+    def _note(self, micro_step: MicroStep) -> None:
+        if micro_step.error:
+            raise micro_step.error
+        assert micro_step.step is not None
+        self._cursor, self.epoch, self.actors = micro_step.step.after, micro_step.step.epoch, micro_step.pools[0]
+        skips = [
+            skip
+            for skip in (*micro_step.step.skipped, *(micro_step.batch.skipped if micro_step.batch else ()))
+            if skip.reason != FILTERED
+        ]
+        for skip in skips:
+            if skip.id not in self.skipped and len(self.skipped) < _SKIPS_SHOWN:
+                log.warning(printable(f"Skipped {skip.id}: {skip.reason}"))
+            self.skipped[skip.id] = skip.reason
+        self._empty += bool(micro_step.batch and not _filled(micro_step))
+        if self._empty >= _EMPTY_BATCHES_IN_A_ROW:
+            raise JobError(f"No record of {self._empty} batches in a row could be used. The stream's skipped says why.")
+
+    def _own_or_spare(self, micro_step: MicroStep) -> MicroBatch | None:
+        """Among several ranks, one that has no batch in this step repeats its last, or at first takes another's."""
+        own = _filled(micro_step)
+        if self._ranks.size == 1:
+            return own
+        if self._previous or all(having := self._ranks.gather(own is not None)):
+            return own or self._previous
+        lends = any(having) and having.index(True) == self._ranks.rank
+        lent: MicroBatch | None = next(filter(None, self._ranks.gather(own if lends else None)), None)
+        return own or lent
+
+
+class _ImageSource(Stream):
+    def __init__(self, *arguments: Any) -> None:
+        job = self._prepare(*arguments)
+        self._work = replace(inspection.config_of(job, keep_index=False), credentials=Credentials.of_this_process())
+        settings = self._work.data.model_dump(mode="json", exclude={"path", "max_skipped", "outage_seconds", "stages"})
+        sifting = [call.version for call in self._work.stages.calls if call.kind == "filter" and not call.on_pixels]
+        self._identity |= settings | {
+            "filters": sifting,
+            "path": [info.root for info in self._work.listing.datasets],
+        }
+        self._listing = ""
+
+    def state_dict(self) -> dict[str, Any]:
+        self._listing = self._listing or base64.b64encode(self._work.listing.to_bytes()).decode()
+        return super().state_dict() | {"listing": self._listing}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """With the files that the stream began with, whatever has been added since."""
+        super().load_state_dict(state)
+        self._listing = state["listing"]
+        self._work = replace(self._work, listing=Listing.from_bytes(base64.b64decode(self._listing)))
+
+    def _opened(self, workers: int, plan: Any, post: Any) -> Any:
+        from orchestrator.stream.graph import open_stream
+
+        config = replace(self._work, settings=replace(self._work.settings, micro_batches=workers))
+        return open_stream(config, self._cursor, plan, post, quiet=True)
+
+    def _delivered(self, batch: MicroBatch) -> Any:
+        import torch
+
+        slots = [slot for slot, name in enumerate(batch.ids) if name is not None]
+        arrays = {name: torch.from_numpy(array[slots]) for name, array in batch.arrays.items()}
+        pictures = {name: one.permute(0, 3, 1, 2) for name, one in arrays.items() if name != "weights"}
+        captions, ids = ([column[slot] for slot in slots] for column in (batch.captions, batch.ids))
+        return pictures | {"caption": captions, "id": ids, "weight": arrays["weights"] * self.weight}
+
+
+def _filled(micro_step: MicroStep) -> MicroBatch | None:
+    return micro_step.batch if micro_step.batch and any(name is not None for name in micro_step.batch.ids) else None
+
+
+def _listed(path: str | os.PathLike[str]) -> tuple[Location, Sequence[str]]:
+    location = Location.parse(path)
+    try:
+        root, entries = files.find(location, ListingWarnings())
+    except OSError as error:
+        reason = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be listed ({error})"
+        raise JobError(f"{location} {reason}. Correct the path, or give a list of records.") from None
+    return root, [entry.path for entry in entries]

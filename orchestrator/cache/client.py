@@ -1,0 +1,46 @@
+"""The cache as the stages use it: the cache manager says where an entry lies, and each stage reads it for itself."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
+
+from orchestrator.cache.manager import CacheManager, CacheSettings
+from orchestrator.cache.segments import EntryLocation
+from orchestrator.errors import Outage
+
+
+class _Remote:
+    """A cache manager in an actor, called as if it were here."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __getattr__(self, name: str) -> Any:
+        import ray
+
+        return lambda *arguments: ray.get(getattr(self._actor, name).remote(*arguments))
+
+
+class Cache:
+    def __init__(self, settings: CacheSettings, manager: Any) -> None:
+        """`manager` is a `CacheManager`, or the handle of an actor that is one."""
+        self.settings = settings
+        self.manager = manager if isinstance(manager, CacheManager) else cast(CacheManager, _Remote(manager))
+        self._threads = ThreadPoolExecutor(64, "entries")
+
+    def get(self, wanted: Sequence[tuple[str, bytes, bool]]) -> list[bytes | None]:
+        """The entry for each (kind, key, shared), or None. Entries that many samples share are read only once."""
+        distinct = list(dict.fromkeys(wanted))
+        answers = self.manager.find(distinct) if distinct else []
+        spread = map if self.settings.folder.is_local else self._threads.map
+        found = dict(zip(distinct, spread(self._read, answers), strict=True))
+        # The cache manager judges what could not be read here: it may be damaged, or on a disk that only its node has.
+        if failed := [request for request, data in found.items() if isinstance(data, EntryLocation)]:
+            found.update(zip(failed, self.manager.find([(kind, key, True) for kind, key, _ in failed]), strict=True))
+        return [data if isinstance(data := found[request], bytes) else None for request in wanted]
+
+    def _read(self, answer: bytes | EntryLocation | None) -> bytes | EntryLocation | None:
+        try:
+            return answer.read(self.settings.folder) if isinstance(answer, EntryLocation) else answer
+        except (OSError, Outage, ValueError):
+            return answer

@@ -1,0 +1,129 @@
+"""What a run reads from the cache and adds to it, decided before it starts."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from orchestrator.cache import keys, segments
+from orchestrator.cache.manager import DISK_RESERVE, CacheSettings, free_bytes
+from orchestrator.errors import Outage
+from orchestrator.job import Job
+from orchestrator.models.family import Family
+from orchestrator.sources.listing import Listing
+from orchestrator.storage import Location
+from orchestrator.text import size
+
+ENCODER_OF = {"latents": "vae", "text": "text_encoder"}
+
+
+def precisions(job: Job, on_gpu: bool) -> tuple[str, ...]:
+    """The encoder precisions that a run accepts. An encoder takes the first that its device has.
+
+    fp16 is never chosen unasked, because VAEs overflow in it.
+    """
+    if job.model.encoder_precision != "auto":
+        return (job.model.encoder_precision,)
+    if job.train.precision == "auto" and on_gpu:
+        return ("bf16", "fp32")
+    return ("bf16",) if job.train.precision == "bf16" else ("fp32",)
+
+
+def namespaces(family: Family, accepted: Sequence[str]) -> dict[str, dict[str, str]]:
+    found = {}
+    for kind, encoder in ENCODER_OF.items():
+        if encoder in family.encoders:
+            mark = keys.digest(segments.FORMAT_VERSION, family.title, family.encoder_identity(encoder)).hex()[:16]
+            found[kind] = {precision: f"{kind}/{precision}-{mark}" for precision in accepted}
+    return found
+
+
+def folder_of(job: Job) -> Location:
+    assert job.cache.path is not None, "the job is not resolved"
+    return Location.parse(job.cache.path, retry_seconds=min(5, job.data.outage_seconds))  # encoding again is quicker
+
+
+def variants_of(job: Job) -> int:
+    """The latents that one sample can have."""
+    data = job.data
+    cuts = len(data.resolutions) * (data.crop_variants if data.crop == "random" else 1) * (1 + data.flip)
+    return cuts * math.prod(stage.variants or 1 for stage in data.stages if stage.image)
+
+
+def outlook(job: Job, family: Family, listing: Listing, precision: str) -> tuple[int, int]:
+    """For a run on an empty cache, at most: the visits whose images are decoded, and the bytes that it caches."""
+    draws, limit = count_draws(job, listing), int(job.cache.max_gb * 10**9)
+    if not (job.cache.enabled and job.cache.write != "never" and family.encoders) or _uncached(job):
+        return draws, 0
+    needs = forecast(job, family, listing, precision)
+    first = min(draws, sum(info.samples for info in listing.datasets) * variants_of(job))
+    unkept = max(0, 1 - limit / max(1, needs["latents"]))
+    cached = sum(needs.values()) if sum(needs.values()) <= limit else min(limit, needs["latents"])
+    return first + round(unkept * (draws - first)), cached
+
+
+def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict[str, int]:
+    """The bytes that the run's entries would take, at most, if each sample has one caption."""
+    data, width = job.data, 4 if precision == "fp32" else 2
+    samples = sum(info.samples for info in listing.datasets)
+    draws = max(samples, count_draws(job, listing))
+    copies = 1 + family.draws_latents + (family.control == "latents")
+    values = sum(copies * math.prod(family.latent_shape(side, side)) for side in data.resolutions) / len(
+        data.resolutions
+    )
+    rewritings = math.prod(stage.variants or 1 for stage in data.stages if stage.caption)
+    captions = 1 + rewritings * sum(
+        1 + (info.samples - info.uncaptioned) * (options.shuffle_variants if options.shuffle_tags else 1)
+        if info.captioned is not False
+        else 1
+        for options, info in zip(data.sets, listing.datasets, strict=True)
+    )
+    return {
+        "latents": 0 if _uncached(job) else int(min(draws, samples * variants_of(job)) * values * width),
+        "text": min(draws, captions) * family.text_values * width * ("text_encoder" in family.encoders),
+    }
+
+
+def choose(
+    job: Job, family: Family, listing: Listing, accepted: Sequence[str], say: Callable[[str], None]
+) -> CacheSettings | None:
+    if not (job.cache.enabled and family.encoders):
+        return None
+    folder, own, limit = folder_of(job), namespaces(family, accepted), int(job.cache.max_gb * 10**9)
+    if job.cache.write == "never" or (job.cache.write == "auto" and _is_one_pass(job, listing)):
+        why = "as cache.write is never" if job.cache.write == "never" else "as this run sees each sample once"
+        say(f"Cache: reading {folder}, and adding nothing, {why}")
+        return CacheSettings(folder, own, frozenset(), limit)
+
+    kinds = frozenset(own) - ({"latents"} if _uncached(job) else set())
+    for name in _uncached(job):
+        say(f"Cache: no latents, since the stage {name} draws anew at each visit. To cache them, give it variants.")
+    try:
+        stored, free = segments.listed(folder), free_bytes(folder)
+    except (OSError, Outage):  # the cache manager meets the same fault, and says so
+        stored, free = [], limit + DISK_RESERVE
+    mine = {namespace for by_precision in own.values() for namespace in by_precision.values()}
+    held = sum(segment.size for segment in stored if segment.namespace in mine)  # these may well be this run's entries
+    room = max(0, held + min(limit - sum(segment.size for segment in stored), free - DISK_RESERVE))
+    needs = forecast(job, family, listing, accepted[0])
+    expected = f"Cache: up to {size(needs['latents'])} of latents and {size(needs['text'])} of text in {folder}"
+    if sum(needs.values()) <= room:
+        say(expected)
+        return CacheSettings(folder, own, kinds, limit)
+    extent = "the latents alone" if needs["latents"] <= room else "the latents alone, as far as they fit"
+    say(f"{expected}. With room for {size(room)}, it caches {extent}. Raise cache.max_gb or move cache.path for more.")
+    return CacheSettings(folder, own, kinds & {"latents"}, limit)
+
+
+def _uncached(job: Job) -> list[str]:
+    return [stage.function for stage in job.data.stages if stage.image and not stage.variants]
+
+
+def count_draws(job: Job, listing: Listing) -> int:
+    if job.train.steps:
+        return job.train.steps * job.train.batch_size
+    return (job.train.epochs or 1) * sum(shard.samples * shard.repeats for shard in listing.shards)
+
+
+def _is_one_pass(job: Job, listing: Listing) -> bool:
+    if any(shard.repeats > 1 for shard in listing.shards):
+        return False
+    return job.train.epochs == 1 or count_draws(job, listing) <= sum(one.samples for one in listing.datasets)

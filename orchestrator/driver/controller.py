@@ -1,0 +1,191 @@
+"""Keeping a run alive: one group of workers after another, each from the newest checkpoint, at the size that fits.
+
+Ray Train's own elasticity takes no checkpoint before a resize, and spends the failure budget on lost nodes.
+"""
+
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.cluster.capacity import ClusterSnapshot, Nodes, described, unreachable_nodes
+from orchestrator.cluster.node_requests import NodeRequests
+from orchestrator.cluster.pool_autoscaler import PoolAutoscaler
+from orchestrator.cluster.scaling_policy import ScalingPolicy
+from orchestrator.cluster.sizing import Request, ScalingPlan, fit, shortfall
+from orchestrator.driver.failures import Cause, Failures, cause_of, death_unreported, failed_ranks
+from orchestrator.driver.fallbacks import Fallbacks
+from orchestrator.driver.monitor import GroupResult, WorkerMonitor
+from orchestrator.driver.pools import Pools
+from orchestrator.errors import RunError
+from orchestrator.first_use import FastPath
+from orchestrator.ray_compat import data as ray_data
+from orchestrator.runfolder.folder import stored_fallbacks
+from orchestrator.telemetry.diagnosis import RunContext
+from orchestrator.telemetry.live import Live
+from orchestrator.telemetry.progress import Console, duration
+from orchestrator.telemetry.summary import RunStats, RunTimings, summarise
+from orchestrator.telemetry.timings import RankTimings
+from orchestrator.text import redact
+from orchestrator.training.config import WorkerConfig
+
+_RELEASE_SECONDS = 10
+_SECONDS_BETWEEN_REMARKS = 60
+
+
+class Controller:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        request: Request,
+        scaled: Sequence[Nodes],
+        console: Console,
+        stop_level: Callable[[], int],
+        began: float,
+    ) -> None:
+        """At an `stop_level` of 1 the run stops with a checkpoint, and above it at once."""
+        self._config, self._request, self._console, self._stop_level = config, request, console, stop_level
+        self._node_requests, self._autoscaler, self._scaled = NodeRequests(), PoolAutoscaler(), scaled
+        self._failures = Failures(config.job.resources.max_failures)
+        self._fallbacks = Fallbacks(config.folder, config.fallbacks, console.say)
+        self._first_plan = ScalingPlan(request.low, request.gpus_each, 1, 1, request.encoders)
+        self._monitor: WorkerMonitor | None = None
+        self.run_timings, self._live, self._began = RunTimings(), Live(config.folder, console.say), began
+        self._gone: frozenset[str] = frozenset()
+        self.status, self._error = "failed", ""
+
+    def run(self) -> None:
+        """Returns when the run has finished or was interrupted."""
+        try:
+            self.status = self._run()
+        except Exception as error:
+            self._error = redact(str(error))
+            reached, every = (
+                self._monitor.run_stats.steps if self._monitor else 0,
+                self._config.job.train.checkpoint_every,
+            )
+            passed = (reached - 1) // every * every  # a fault's checkpoint may have taken this one's place in storage
+            self._fallbacks.withdraw(reached, max(passed, self._config.cursor.step))
+            raise
+        finally:
+            self._node_requests.set(())
+            self._live.close()
+
+    @property
+    def plan(self) -> ScalingPlan:
+        return self._monitor.policy.plan if self._monitor else self._first_plan
+
+    def summary(self, timings: RankTimings | None = None) -> dict[str, Any]:
+        config, cache = self._config, self._config.stream_config.cache
+        counts = dict(config.checkpoint.counts if config.checkpoint else {})
+        run_stats = self._monitor.run_stats if self._monitor else RunStats(steps=config.cursor.step, counts=counts)
+        setting = RunContext(config.job, self.plan, caches_latents=bool(cache and "latents" in cache.writes))
+        wall = time.monotonic() - self._began
+        summary = summarise(replace(run_stats, status=self.status), self.run_timings, setting, wall, timings)
+        summary["fallbacks"] = stored_fallbacks(self._fallbacks.kept)
+        return summary | ({"error": self._error} if self._error else {})
+
+    def _lately(self) -> dict[str, Any]:
+        summary = self.summary(recent := self.run_timings.recent)
+        self._console.bottleneck = summary["bottleneck"] if recent.steps else None
+        return summary
+
+    def _snapshot(self) -> ClusterSnapshot:
+        return ClusterSnapshot.take(self._scaled, self._gone)
+
+    def _run(self) -> str:
+        ray_data.start_shared_actors()
+        while plan := self._wait_for_plan():
+            self._config = replace(self._config, fallbacks=dict(self._fallbacks.kept))
+            config, before = self._config, self._snapshot()
+            resumed = f", carrying on from step {config.cursor.step}" if config.checkpoint else ""
+            self._console.say(f"Starting {plan}{resumed}. Output: {config.folder}")
+            policy = ScalingPolicy(self._request, plan, self._autoscaler, config.job.data.outage_seconds)
+            pools = Pools(policy, self._node_requests, self._snapshot, self._console.say)
+            self._monitor = WorkerMonitor(
+                config, pools, self.run_timings, self._fallbacks, self._console, lambda: self._live.update(self._lately)
+            )
+            ending = self._monitor.run(self._stop_level)
+            if ending.kind == "finished":
+                return "finished"
+            if ending.kind == "fault" and ending.error:
+                raise ending.error
+            if self._stop_level():
+                break
+            self._gone = frozenset(unreachable_nodes())
+            checkpoint = config.folder.checkpoints.newest(self._console.say)
+            self._config = replace(config, checkpoint=checkpoint, restarts=config.restarts + 1)
+            if ending.kind == "crash":
+                self._judge(ending, self._monitor, before)
+            self._await_release(policy)
+        return "interrupted"
+
+    def _judge(self, ending: GroupResult, monitor: WorkerMonitor, before: ClusterSnapshot) -> None:
+        assert ending.error is not None
+        policy = monitor.policy
+        traceback.print_exception(ending.error)  # to the log
+        now, placed = self._snapshot(), len(policy.workers) == policy.plan.workers
+        nodes = (
+            [bundle.node for bundle in policy.workers.values()] if placed else list(filter(before.keeps, before.totals))
+        )
+        if not all(map(now.keeps, nodes)):
+            self._console.say("A worker's node is gone.")
+            return
+        cause, step = cause_of(ending.error), self._config.cursor.step
+        open_on = monitor.uses.open_on_each if death_unreported(ending.error) else monitor.uses.open_on
+        if path := open_on(failed_ranks(ending.error, policy.plan.workers)):
+            self._fall_back(path, "a worker failed at the first use", cause, monitor)
+        # Every restart would reach the checkpoint before compiling, however faulty the compiled code.
+        elif self._failures.allow(cause, step, monitor.before_compiling.get(step)):
+            self._console.say(
+                f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}."
+            )
+        elif self._failures.count > 1 and (path := monitor.uses.suspect(cause, policy.plan.gpus_each > 0)):
+            self._fall_back(path, "a failure kept coming back", cause, monitor, suspected=True)
+        else:
+            restarts = min(self._failures.count - 1, self._failures.limit)
+            raise RunError(
+                f"A worker failed: {cause.text} The details are in {self._config.folder.log}. The run has been "
+                f"restarted {restarts} of resources.max_failures={self._failures.limit} times since "
+                "its last checkpoint. Run the same command to carry on from there."
+            )
+
+    def _fall_back(
+        self, path: FastPath, what: str, cause: Cause, monitor: WorkerMonitor, suspected: bool = False
+    ) -> None:
+        """This restart is outside the failure budget. It can come only once for each path."""
+        reason = f"{what} ({cause.text.rstrip('.')})"
+        self._fallbacks.add(path, reason, monitor.run_stats.steps, suspected)
+        self._console.say(f"Restarting without {path.title}, because {reason}.")
+
+    def _await_release(self, policy: ScalingPolicy) -> None:
+        """Ray frees the last group's resources within moments, and the next must not be fitted to less."""
+        bundles, deadline = [*policy.workers.values(), *policy.actors.values()], time.monotonic() + _RELEASE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.3)
+            snapshot = self._snapshot()
+            short = Counter[tuple[str, str]]()
+            for bundle in filter(lambda bundle: snapshot.keeps(bundle.node), bundles):
+                short.update({(bundle.node, "CPU"): bundle.cpus, (bundle.node, "GPU"): bundle.gpus})
+            if all(snapshot.free.get(node, {}).get(name, 0) >= amount - 1e-3 for (node, name), amount in short.items()):
+                return
+
+    def _wait_for_plan(self) -> ScalingPlan | None:
+        """None if the run is interrupted first."""
+        began, remarked = time.monotonic(), None
+        while not self._stop_level():
+            capacity = self._snapshot().capacity(self._node_requests.arrived())
+            if plan := fit(self._request, capacity, self._autoscaler.demand):
+                self._node_requests.set(())
+                return replace(plan, avoid=self._gone)
+            self._node_requests.set(shortfall(self._request, None, capacity))
+            if remarked is None or time.monotonic() - remarked > _SECONDS_BETWEEN_REMARKS:
+                since = f" since {duration(time.monotonic() - began)}" * (remarked is not None)
+                source = "the autoscaler was asked for more" if capacity.scales else "add a node, or end another job"
+                free, remarked = described(capacity.present), time.monotonic()
+                self._console.say(f"Waiting{since} for room for {self._request}. {free} are free; {source}.")
+            time.sleep(1)
+            self._gone = self._gone and frozenset(unreachable_nodes())
+        return None

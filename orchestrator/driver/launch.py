@@ -1,0 +1,144 @@
+"""The command's side of a run: prepare it, claim its folder, have it supervised, and write the summary."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from orchestrator.cluster.capacity import ClusterSnapshot
+from orchestrator.cluster.connection import connected
+from orchestrator.cluster.sizing import judge
+from orchestrator.driver import fallbacks, prepare
+from orchestrator.errors import JobError, Outage, RunError
+from orchestrator.job import Job
+from orchestrator.runfolder import RunFolder
+from orchestrator.sources.listing import list_data
+from orchestrator.storage import Location
+from orchestrator.telemetry.log_capture import LogCapture
+from orchestrator.telemetry.progress import Console, duration
+from orchestrator.text import count
+from orchestrator.training.config import WorkerConfig
+
+
+def launch(
+    job: Job,
+    folder: RunFolder,
+    console: Console,
+    asked_to_stop: Callable[[], int] = lambda: 0,
+    prepared: Callable[[], None] = lambda: None,
+) -> None:
+    """`asked_to_stop` counts as Ctrl-Cs do, from the call of `prepared` on."""
+    began = time.monotonic()
+    with ExitStack() as stack:
+        # A run is claimed before it is read, and a new folder only once the job is known to be sound.
+        holds = stack.enter_context(folder.claimed(console.say)) if folder.is_run() else None
+        config = prepare.prepare(job, folder, console.say)
+        prepared()
+        if _is_complete(config):
+            console.say(
+                f"Nothing was trained: {folder} finished at step {config.cursor.step}{_data_change(config)}. "
+                f"Raise train.{'epochs' if job.train.epochs else 'steps'} to extend it, or use --fresh for another."
+            )
+            return
+
+        log_capture = LogCapture()
+        with log_capture.capturing(), connected(), _counting_signals() as signals:
+            from orchestrator.driver.controller import Controller
+
+            snapshot = ClusterSnapshot.first()
+            request = judge(job.resources, job.train.micro_batches, snapshot.capacity())
+            if holds is None:
+                if folder.is_run():
+                    raise JobError(f"Another run has just begun in {folder}. Choose another output, or use --fresh.")
+                holds = stack.enter_context(folder.claimed(console.say))
+            log_capture.keep_in(folder.log)
+            prepare.describe(config, console.say)
+            config = prepare.with_encoding(config, request.gpus_each > 0, console.say)
+            for remark in (*request.remarks, *fallbacks.remarks(folder)):
+                console.say(remark)
+            if (asked := Location.parse(job.output)) != asked.lasting:
+                console.say("Ray deletes the job's uploaded folder, so the output is kept outside it, on this node.")
+            prepare.begin(config)
+
+            def stop_level() -> int:
+                return signals() + asked_to_stop() if holds() else 2
+
+            controller = Controller(config, request, snapshot.scaled, console, stop_level, began)
+            try:
+                controller.run()
+            finally:
+                console.finish()
+                summary = controller.summary()
+                with suppress(*(Outage, OSError) * (controller.status == "failed")):  # the first fault is the cause
+                    if holds():
+                        folder.write_summary(summary)
+                        _write_report(folder, console)
+            if not holds():
+                raise RunError(f"Another run has taken {folder} over, after this one was silent for too long.")
+    _conclude(summary, config, console)
+
+
+def _write_report(folder: RunFolder, console: Console) -> None:
+    try:
+        from orchestrator.report.page import page
+
+        folder.report.write(page(folder).encode())
+    except Exception as error:  # the model is saved, and a picture is not worth a failed exit status
+        console.say(f"The report could not be written ({error}). Try 'orchestrator report {folder}'.")
+
+
+def _is_complete(config: WorkerConfig) -> bool:
+    summary, cursor, train = config.folder.read_summary(), config.cursor, config.job.train
+    if not summary or (summary["status"], summary["steps"]) != ("finished", cursor.step):
+        return False
+    reached = cursor.step >= train.steps if train.steps else cursor.epoch >= (train.epochs or 0)
+    return reached and config.folder.model.exists()
+
+
+def _data_change(config: WorkerConfig) -> str:
+    try:
+        same = list_data(config.job.data).fingerprint == config.listing
+    except (JobError, RunError):
+        return ", and its data cannot be listed now"
+    return ", and its data is unchanged" if same else ", and its data has changed since"
+
+
+def _conclude(summary: dict[str, Any], config: WorkerConfig, console: Console) -> None:
+    if summary["skipped"]:
+        console.say(f"Skipped {count(summary['skipped'], 'sample')}: see {config.folder.skipped}")
+    if summary["filtered"]:
+        console.say(f"Filters left out {count(summary['filtered'], 'visit')}.")
+    if summary["captions_truncated"]:
+        limit = config.family.caption_tokens
+        console.say(f"Cut {count(summary['captions_truncated'], 'caption')} of the first epoch at {limit} tokens.")
+    for remark in fallbacks.remarks(config.folder):
+        console.say(remark)
+    if summary["status"] != "finished":
+        console.say(f"Stopped at step {summary['steps']}. Run the same command to carry on.")
+        return
+    console.say(
+        f"Finished at step {summary['steps']} in {duration(summary['wall_seconds'])}, "
+        f"at {summary['samples_per_second']:.1f} images/s. {summary['advice']}"
+    )
+    console.say(f"The model is in {config.folder.model}, and the report in {config.folder.report}")
+    if (grid := config.folder.samples / "before-after.png").exists():
+        console.say(f"Samples before and after: {grid}")
+
+
+@contextmanager
+def _counting_signals() -> Iterator[Callable[[], int]]:
+    """Yields the number of Ctrl-Cs and SIGTERMs so far. SIGTERM counts once, as a shell may pass on a second."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    try:
+        yield lambda: received.count(signal.SIGINT) + (signal.SIGTERM in received)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,224 @@
+"""A job against its model: the settings that do not fit it are refused, and every `auto` gets its value."""
+
+import math
+import re
+from importlib.util import find_spec
+from typing import Any
+
+from orchestrator.errors import JobError, missing_extra
+from orchestrator.job import Job, Stage
+from orchestrator.job.code import Code, names_file
+from orchestrator.job.files import flatten
+from orchestrator.models.family import Family
+from orchestrator.models.io.files import ModelFiles
+from orchestrator.models.io.parts import LORA_FILE, lora_file
+from orchestrator.runfolder import RunFolder
+from orchestrator.sources import hub
+from orchestrator.sources.images import conditioning
+from orchestrator.storage import Location
+
+DEFAULT_STEPS = 1000
+_PRODIGY_LEAST_RATE = 0.01
+
+
+def on_earlier_run(job: Job) -> Job:
+    """Where `model.path` is a run, the job with that run's result as its base."""
+    location = Location.parse(job.model.path, retry_seconds=20)
+    try:
+        if location.is_web or not location.exists() or location.stat() is not None:
+            return job
+        folders = (RunFolder(location), *[RunFolder(location.parent)] * (location.name == "model"))
+        folder = next((one for one in folders if one.is_run()), None)
+    except OSError:  # finding the model says what is wrong
+        return job
+    if folder is None:
+        return job
+    if (folder.model / "model_index.json").exists():
+        return job.replace({"model.path": folder.model.uri})
+    if not (folder.model / LORA_FILE).exists():
+        raise JobError(
+            f"model.path {folder} is a run that has not finished, or that trained a ControlNet. Finish it, export one "
+            "of its steps with --format merged, or give a ControlNet as model.controlnet_init."
+        )
+    base = folder.read_job().model
+    changes = {f"model.{key}": getattr(base, key) for key in ("path", "revision", "config", "prediction")}
+    merged = [*base.merge, (folder.model / LORA_FILE).uri, *job.model.merge]
+    return job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
+
+
+def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
+    """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
+    model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
+    scratch = model.from_scratch or family.files.is_config
+    beside = folder.location.parent if folder.location.parent != folder.location else folder.location
+    changes: dict[str, Any] = {
+        "model.path": parts.single.location.uri if parts.single else family.files.path,
+        "model.config": family.files.path if parts.single else None,
+        "model.revision": family.files.revision or family.files.stamp,
+        "model.merge": [file.location.uri for file in parts.merged],
+        "model.from_scratch": scratch,
+        "model.lora.alpha": model.lora.alpha or model.lora.rank,
+        "train.micro_batch_size": train.micro,
+        "validation.controls": [Location.parse(path).uri for path in validation.controls],
+        "cache.path": (
+            Location.parse(job.cache.path).lasting if job.cache.path else beside / ".orchestrator-cache"
+        ).uri,
+        "output": folder.location.uri,
+    }
+    if model.vae:
+        vae = parts.replaced["vae"]
+        pinned = "@".join(filter(None, (vae[0].path, vae[0].revision))) if isinstance(vae, tuple) else vae.location.uri
+        changes["model.vae"] = pinned
+    if model.lora.init:
+        changes["model.lora.init"] = lora_file(model.lora.init, "model.lora.init").location.uri
+    if model.controlnet_init:
+        changes["model.controlnet_init"] = ModelFiles.find(model.controlnet_init, None, "model.controlnet_init").path
+    if isinstance(data.path, str):
+        changes["data.path"] = _absolute(data.path)
+    else:
+        changes["data.path"] = [one.model_dump(exclude_unset=True) | {"path": _absolute(one.path)} for one in data.path]
+    changes["data.stages"] = [loaded(stage) for stage in data.stages]
+    largest = family.resolution if data.resolution == "auto" else max(data.resolutions)
+    automatic = {
+        "model.method": "lora" if family.captioned and not scratch else "full",
+        "data.resolution": family.resolution,
+        "data.max_aspect": max(1, min(family.max_aspect, _widest(family, largest))),
+        "validation.images": 1 if family.captioned else 4 if validation.every else 0,
+        "validation.guidance_scale": family.guidance,
+    }
+    given = flatten(job.to_dict())
+    changes |= {key: value for key, value in automatic.items() if given[key] == "auto"}
+    if train.steps is None and train.epochs is None:
+        changes["train.steps"] = DEFAULT_STEPS
+    job = job.replace(changes)
+    if message := next(iter(_faults(job, family)), None):
+        raise JobError(message)
+    for path in job.validation.controls:
+        conditioning.for_sampling(path, family.multiple, None)
+    return job
+
+
+def loaded(stage: Stage) -> dict[str, Any]:
+    """With its function, and the version of its code."""
+    found = stage.function
+    if not isinstance(found, Code):
+        home, _, name = found.rpartition(":")
+        if names_file(home) and not (file := Location.parse(home)).is_local:
+            raise JobError(f"The stage's file {file} must be on this machine. Download it.")
+        found = Code.named(f"{file.path}:{name}" if names_file(home) else found)
+    return dict(stage) | {stage.kind: found, "version": stage.version if stage.is_pinned else f"auto:{found.digest}"}
+
+
+def _absolute(path: str) -> str:
+    return path if hub.is_name(path) else Location.parse(path).uri
+
+
+def _widest(family: Family, side: int) -> float:
+    """The aspect ratio whose buckets, with their sides rounded up, still fit the model."""
+    return math.floor(100 * min(16, ((family.max_side - family.multiple) / side) ** 2)) / 100
+
+
+def _faults(job: Job, family: Family) -> list[str]:
+    model, data, train, validation, title = job.model, job.data, job.train, job.validation, family.title
+    lora, control = model.method == "lora", model.method == "controlnet"
+    weighted = model.from_scratch or family.has_weights()
+    side = next((side for side in data.resolutions if side % family.multiple), 0)
+    near, largest = max(1, round(side / family.multiple)) * family.multiple, max(data.resolutions)
+    needs = {
+        ("model.quantize", "bitsandbytes", "bitsandbytes"): model.quantize != "none",
+        ("train.optimizer=adamw8bit", "bitsandbytes", "bitsandbytes"): train.optimizer == "adamw8bit",
+        ("train.optimizer=prodigy", "prodigy", "prodigyopt"): train.optimizer == "prodigy",
+        ("tracking.to=wandb", "wandb", "wandb"): "wandb" in job.tracking.to,
+        ("tracking.to=mlflow", "mlflow", "mlflow"): "mlflow" in job.tracking.to,
+        ("data.conditioning=canny", "edges", "cv2"): any(one.conditioning == "canny" for one in data.sets),
+    }
+    checks = [
+        (not weighted, f"The model {family.parts} has no weights. For random ones, set model.from_scratch=true."),
+        (
+            model.from_scratch and model.method != "full",
+            "LoRA and ControlNet adapt a trained model, and this one starts from scratch. Set model.method=full.",
+        ),
+        (
+            validation.prompts and not family.captioned,
+            f"{title} takes no prompts. Remove validation.prompts, and set validation.images instead.",
+        ),
+        (
+            job.resources.encoders != "trainer" and not family.encoders,
+            f"{title} has no frozen encoders for a pool to run. Remove resources.encoders.",
+        ),
+        (train.precision == "fp16" and not family.survives_fp16, f"{title} overflows in fp16. Use bf16 or fp32."),
+        (model.vae and not family.encoders, f"{title} has no VAE. Remove model.vae."),
+        (side, f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}."),
+        (
+            largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)),
+            f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect.",
+        ),
+        (control and not family.control, f"{title} has no ControlNet. Stable Diffusion, SDXL and PixArt have."),
+        (
+            control and not all(one.control or one.conditioning for one in data.sets),
+            "A ControlNet needs control images. Set data.control to paired ones, or data.conditioning to compute them.",
+        ),
+        (
+            any(one.control and one.conditioning for one in data.sets),
+            "Set data.control or data.conditioning, not both.",
+        ),
+        (
+            not control
+            and (model.controlnet_init or validation.controls or any(one.conditioning for one in data.sets)),
+            "data.conditioning, validation.controls and model.controlnet_init need model.method=controlnet.",
+        ),
+        (
+            control and len(validation.controls) != len(validation.prompts),
+            "A ControlNet's validation.prompts need one picture each in validation.controls.",
+        ),
+        (
+            not lora and (model.lora.init or model.lora.text_encoder or model.lora.targets != "auto"),
+            f"model.lora's init, targets and text_encoder need model.method=lora, and it is {model.method}.",
+        ),
+        (model.lora.text_encoder and not family.clip_parts, f"{title} has no CLIP. Remove model.lora.text_encoder."),
+        (
+            model.quantize != "none" and model.method == "full",
+            "model.quantize is for a frozen base. Remove it, or set model.method=lora.",
+        ),
+        (
+            family.flow and (train.min_snr_gamma or model.prediction != "auto"),
+            f"{title} is a flow model. Remove train.min_snr_gamma and model.prediction.",
+        ),
+        (not family.flow and train.timestep_shift != "auto", f"{title} is no flow model. Remove train.timestep_shift."),
+        (
+            train.optimizer == "prodigy" and train.learning_rate < _PRODIGY_LEAST_RATE,
+            "Prodigy finds the rate itself, and multiplies it by train.learning_rate. Set that to 1.",
+        ),
+        (
+            train.shard
+            and (control or model.lora.text_encoder or model.quantize != "none" or train.optimizer != "adamw"),
+            "train.shard works with AdamW, on a full or LoRA denoiser that is not quantised. Remove it, or the other.",
+        ),
+        (
+            (train.shard and True in (train.compile, train.overlap))
+            or (train.compile is True and model.quantize != "none"),
+            "A sharded or quantised model is not compiled, and a sharded one overlaps by itself. Remove train.compile "
+            "and train.overlap.",
+        ),
+        (
+            train.compile is True and family.eager_reason,
+            f"{family.eager_reason}, so it would be compiled anew for each length. Remove train.compile.",
+        ),
+        *(
+            (wanted and not find_spec(module), missing_extra(key, extra))
+            for (key, extra, module), wanted in needs.items()
+        ),
+        *(
+            (not _is_pattern(target), f"model.lora.targets: '{target}' is no valid pattern. Correct it.")
+            for target in (() if model.lora.targets == "auto" else model.lora.targets)
+        ),
+    ]
+    return [message for faulty, message in checks if faulty]
+
+
+def _is_pattern(text: str) -> bool:
+    try:
+        re.compile(text)
+    except re.error:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""From the schedule to decoded and encoded micro-batches, without Ray."""

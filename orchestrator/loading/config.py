@@ -1,0 +1,49 @@
+"""All that a stream is made from. It is plain data, so any process can rebuild any stage from it."""
+
+from dataclasses import dataclass, field, replace
+
+from orchestrator.cache.manager import CacheSettings
+from orchestrator.cache.policy import ENCODER_OF
+from orchestrator.job import Data
+from orchestrator.models.family import Family
+from orchestrator.schedule import Settings
+from orchestrator.sources.base import Shard
+from orchestrator.sources.listing import Listing
+from orchestrator.sources.user_stages import Stages
+from orchestrator.storage import Location
+from orchestrator.storage.credentials import Credentials
+
+
+@dataclass(frozen=True)
+class StreamConfig:
+    data: Data
+    listing: Listing
+    settings: Settings
+    index_folder: Location | None
+    """Where shards' indexes are kept."""
+    needs_captions: bool = False
+    family: Family | None = None
+    precisions: tuple[str, ...] = ("fp32",)
+    """Those that the encoders may run at."""
+    cache: CacheSettings | None = None
+    filling: bool = False
+    """Order only what the cache lacks, for no trainer."""
+    credentials: Credentials = field(default_factory=Credentials)
+    stages: Stages = field(default_factory=Stages)
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of encoder output that each sample needs."""
+        return [kind for kind, encoder in ENCODER_OF.items() if self.family and encoder in self.family.encoders]
+
+    @property
+    def largest_sequential(self) -> Shard | None:
+        return max(
+            (shard for shard in self.listing.shards if shard.sequential), key=lambda one: one.bytes, default=None
+        )
+
+    def without_shards(self) -> "StreamConfig":
+        """For the stages after the schedule, which are told their shards and need only the size of the largest."""
+        return replace(
+            self, listing=Listing(self.listing.datasets, [self.largest_sequential] if self.largest_sequential else [])
+        )

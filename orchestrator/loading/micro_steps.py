@@ -1,0 +1,168 @@
+"""How steps are dealt to the ranks.
+
+In a *turn* each rank gets one micro-batch, or none when the step has run out. A *round* is several turns, which
+travel as one *block* for each rank, because Ray Data moves only so many blocks a second.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.schedule import BatchSpec, Cursor, Skip, Step
+
+MAX_BLOCK_BYTES = 48 << 20
+MAX_BLOCK_IMAGES = 512
+_WARM_SHRINKAGE = 8  # of a sample's bytes, when its latents come in place of its file and pixels
+
+
+class BlockSize(NamedTuple):
+    """How the next blocks are cut."""
+
+    micro_steps: int = 1
+    warm: bool = False
+    """Lately, no image has been opened."""
+
+
+class StageTimings(dict[str, float]):
+    """What the stream spent on a turn: seconds by stage, and `opened` images.
+
+    `resized` marks the first turn from pools of a new size. Timings are shared some steps late, so only this tells
+    which of them holds the wait for those pools to start.
+    """
+
+    def add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self[name] = self.get(name, 0) + amount
+
+    @contextmanager
+    def on(self, stage: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.add(**{stage: time.perf_counter() - began})
+
+    def shared_among(self, micro_steps: list["MicroStep"]) -> list["MicroStep"]:
+        """A block's, as equal parts of its turns'."""
+        parts = {name: amount / len(micro_steps) for name, amount in self.items()}
+        for micro_step in micro_steps:
+            micro_step.spent.add(**parts)
+        return micro_steps
+
+
+class CacheEntry(NamedTuple):
+    """One row's latent moments or text embedding."""
+
+    key: bytes
+    data: bytes | None
+    """As safetensors. None until it is encoded."""
+    cacheable: bool = True
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """A decoded micro-batch. Every list and array has one entry for each row, padding included."""
+
+    arrays: dict[str, Any]
+    """`weights` (0 for padding), and `image` and `control` as (rows, height, width, 3) uint8. There is no
+    `image` when every row has its latents."""
+    ids: Sequence[str | None]
+    """None for padding."""
+    captions: Sequence[str]
+    size: tuple[int, int]
+    """Width and height in pixels."""
+    entries: Mapping[str, Sequence[CacheEntry | None]]
+    """`latents` and `text`, where the model has those encoders. None for padding."""
+    skipped: Sequence[Skip] = ()
+    encoded: Counter[str] = field(default_factory=Counter)
+    """What the encoder pool encoded for it, by kind."""
+    truncated: int = 0
+    """Its captions that are too long for the model. They are counted in the first epoch."""
+
+
+@dataclass(frozen=True)
+class MicroStep:
+    step: Step | None = None
+    """Without its micro-batches. None for the held-out samples, which come before the first step."""
+    position: int = 0
+    """Of the micro-batch in its step."""
+    closes: bool = False
+    """The step's, or the holdout's, last turn."""
+    spec: BatchSpec | None = None
+    batch: MicroBatch | None = None
+    """The order, once it is decoded."""
+    error: JobError | RunError | None = None
+    """Why this step cannot be trained. The run stops with a checkpoint of the step before."""
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """The batch as tensors on the device."""
+    spent: StageTimings = field(default_factory=StageTimings, compare=False)
+    pools: tuple[int, int] = field(default=(0, 0), compare=False)
+    """The decoding and the encoding actors of the execution that it came through."""
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """Rises from each of a rank's turns to the next."""
+        return self.step.number if self.step else 0, self.position
+
+
+def cursor_after(block: Sequence[MicroStep]) -> Cursor | None:
+    """Where the last step that the block completes ends."""
+    return next(
+        (micro_step.step.after for micro_step in reversed(block) if micro_step.closes and micro_step.step), None
+    )
+
+
+class Steps(Protocol):
+    @property
+    def holdout(self) -> Sequence[BatchSpec]: ...
+
+    def steps(self, cursor: Cursor) -> Iterator[Step]: ...
+
+
+def split_steps(schedule: Steps, cursor: Cursor, workers: int, with_holdout: bool = True) -> Iterator[list[MicroStep]]:
+    """Each turn's share for every rank. A fault travels in line, so that all ranks meet it at the same step."""
+    try:
+        if with_holdout:
+            yield from _split_step(None, schedule.holdout, workers)
+        for step in schedule.steps(cursor):
+            yield from _split_step(replace(step, micro_batches=()), step.micro_batches, workers)
+    except (JobError, RunError) as error:
+        yield [MicroStep(closes=True, error=error) for _ in range(workers)]
+
+
+def _split_step(step: Step | None, batches: Sequence[BatchSpec], workers: int) -> Iterator[list[MicroStep]]:
+    brief = step and replace(step, skipped=())
+    for first in range(0, max(1, len(batches)), workers):
+        closes = first + workers >= len(batches)
+        yield [
+            MicroStep(step if closes and position == first else brief, position, closes, spec)
+            for position in range(first, first + workers)
+            for spec in [batches[position] if position < len(batches) else None]
+        ]
+
+
+def block_groups(
+    micro_steps: Iterable[list[MicroStep]], block_size: Callable[[], BlockSize], weigh: Callable[[BatchSpec, bool], int]
+) -> Iterator[list[list[MicroStep]]]:
+    """Each round's block for every rank. `weigh` gives the bytes that an actor holds for a micro-batch."""
+    pending: list[list[MicroStep]] = []
+    size = images = 0
+    for shares in micro_steps:
+        pending.append(shares)
+        most, warm = block_size()
+        size += max(weigh(micro_step.spec, warm) if micro_step.spec else 0 for micro_step in shares)
+        images += max(len(micro_step.spec.draws) if micro_step.spec else 0 for micro_step in shares)
+        if len(pending) >= most or size >= MAX_BLOCK_BYTES or images >= MAX_BLOCK_IMAGES:
+            yield [list(block) for block in zip(*pending, strict=True)]
+            pending, size, images = [], 0, 0
+    if pending:
+        yield [list(block) for block in zip(*pending, strict=True)]
+
+
+def weight_of(spec: BatchSpec, warm: bool, text_bytes: int = 0) -> int:
+    """The files, their pixels and the captions' embeddings, each of `text_bytes`."""
+    pixels = 3 * spec.bucket.width * spec.bucket.height
+    cold = sum(pixels + picture.size for draw in spec.draws for picture in draw.sample.fields.values())
+    return cold // (_WARM_SHRINKAGE if warm else 1) + text_bytes * len(spec.draws)

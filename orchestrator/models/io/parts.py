@@ -1,0 +1,112 @@
+"""A pipeline's parts, and where each comes from: the model's folder, a single file, or a replacement."""
+
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from orchestrator.errors import JobError
+from orchestrator.job import Model
+from orchestrator.models.io.files import ModelFiles
+from orchestrator.models.io.single_file import SingleFile
+from orchestrator.storage import Location
+
+_ONE_FILE = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
+LORA_FILE = "pytorch_lora_weights.safetensors"
+
+
+def is_one_file(path: str) -> bool:
+    return Location.parse(path).name.lower().endswith(_ONE_FILE)
+
+
+def lora_file(path: str, key: str) -> SingleFile:
+    """`path` is the file, or the folder or the run that holds it."""
+    inside = [] if is_one_file(path) else [Location.parse(path) / name for name in (LORA_FILE, f"model/{LORA_FILE}")]
+    return SingleFile.find(next((one.uri for one in inside if one.exists()), path), key)
+
+
+@dataclass(frozen=True)
+class Parts:
+    files: ModelFiles
+    """The configs, and the weights of every part that is not replaced."""
+    index: dict[str, Any]
+    """model_index.json, or a lone denoiser's config."""
+    single: SingleFile | None = None
+    replaced: dict[str, SingleFile | tuple[ModelFiles, str]] = field(default_factory=dict)
+    merged: tuple[SingleFile, ...] = ()
+    """LoRAs that are added into the weights as they load."""
+
+    @staticmethod
+    def find(model: Model) -> "Parts":
+        single, path, expected = None, model.path, None
+        if is_one_file(model.path):
+            single = SingleFile.find(model.path, "model.path")
+            expected, usual = single.layout()
+            if not (path := model.config or usual or ""):
+                raise JobError(
+                    f"{single.location} is Stable Diffusion 2, whose file does not say what it predicts. "
+                    "Set model.config to the diffusers model that it was trained from."
+                )
+        elif model.config:
+            raise JobError("model.config is for a model.path that is a single file. Remove it.")
+        files = ModelFiles.find(path, model.revision, "model.config" if single else "model.path")
+        index = files.config("model_index.json") or files.config("config.json")
+        if index is None:
+            raise JobError(f"The model {files} has no model_index.json. Give a model in diffusers' layout.")
+        if single and index.get("_class_name") != expected:
+            raise JobError(f"{single.location} is for a {expected}, and model.config {files} is not one. Correct it.")
+        replaced: dict[str, Any] = dict.fromkeys(single.parts() & set(index), single) if single else {}
+        if model.vae:
+            replaced["vae"] = _vae(model.vae)
+        return Parts(files, index, single, replaced, tuple(lora_file(one, "model.merge") for one in model.merge))
+
+    def __str__(self) -> str:
+        return str(self.single.location if self.single else self.files)
+
+    def has(self, part: str) -> bool:
+        return isinstance(entry := self.index.get(part), list) and all(entry)
+
+    def config(self, part: str, name: str = "config.json") -> dict[str, Any]:
+        source = self.replaced.get(part)
+        files, folder = source if isinstance(source, tuple) else (self.files, part)
+        if (config := files.config(f"{folder}/{name}".lstrip("/"))) is None:
+            raise JobError(f"The model {files} has no {folder}/{name}. Download the whole model again.")
+        return config
+
+    def identity(self, parts: list[str]) -> str:
+        """Changes whenever the weights or settings of any of them do."""
+        own = [part for part in parts if part not in self.replaced]
+        marks = [self.files.identity(own)] if own else []
+        for part in parts:
+            if isinstance(source := self.replaced.get(part), SingleFile):
+                marks += [source.identity, repr(sorted(self.config(part).items()))]
+            elif source:
+                marks.append(source[0].identity([source[1]]))
+        return "+".join([*marks, *(one.identity for one in self.merged if parts != ["vae"])])
+
+    def class_of(self, part: str) -> Any:
+        library, name = self.index[part]
+        # Only these are imported: a model's files do not get to name code to run.
+        module = import_module(library) if library in ("diffusers", "transformers") else None
+        if (cls := getattr(module, name, None)) is None:
+            raise JobError(f"The {part} of {self} is a {library}.{name}, which is unknown. Upgrade that library.")
+        return cls
+
+    def load(self, part: str, **options: Any) -> Any:
+        source, cls = self.replaced.get(part), self.class_of(part)
+        if isinstance(source, SingleFile):
+            return source.load(cls, part, self.config(part), options["dtype"])
+        files, folder = source or (self.files, part)
+        return files.load(cls, folder, **options)
+
+
+def _vae(path: str) -> SingleFile | tuple[ModelFiles, str]:
+    if is_one_file(path):
+        file = SingleFile.find(path, "model.vae")
+        if "vae" not in file.parts():
+            raise JobError(f"model.vae {file.location} holds no VAE. Correct it.")
+        return file
+    name, _, revision = path.rpartition("@") if "@" in path and "://" not in path else (path, "", "")
+    files = ModelFiles.find(
+        name if revision and not Location.parse(path).exists() else path, revision or None, "model.vae"
+    )
+    return files, "vae" if files.config("model_index.json") else ""

@@ -1,0 +1,140 @@
+"""Checkpoints in one .safetensors file, with the original tensor names, as model sites share them."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import JobError
+from orchestrator.storage import Location
+
+_MAX_HEADER_BYTES = 100 << 20
+_DENOISER = r"(model\.diffusion_model\.)?(input_blocks|double_blocks)\."
+_QUANTISED = re.compile(r"scaled_fp8$|\.(scale_weight|weight_scale|absmax)$")
+_PARTS = {
+    "unet": _DENOISER,
+    "transformer": _DENOISER,
+    "vae": r"(first_stage_model\.|vae\.)?encoder\.conv_in\.",
+    "text_encoder": r"cond_stage_model\.|conditioner\.embedders\.0\.",
+    "text_encoder_2": r"conditioner\.embedders\.1\.",
+}
+# The first pattern that a tensor's name matches gives the kind of pipeline, and the repository with its configs.
+_LAYOUTS = (
+    (r".*lora_(down|A)\.", None, None),
+    (r"(.*\.)?guidance_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-dev"),
+    (r"(.*\.)?vector_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-schnell"),
+    (r"conditioner\.embedders\.1\.", "StableDiffusionXLPipeline", "stabilityai/stable-diffusion-xl-base-1.0"),
+    (r"cond_stage_model\.model\.", "StableDiffusionPipeline", None),  # 2.x may predict either noise or velocity
+    (r"cond_stage_model\.transformer\.", "StableDiffusionPipeline", "stable-diffusion-v1-5/stable-diffusion-v1-5"),
+)
+
+
+@dataclass(frozen=True)
+class SingleFile:
+    """Any one file of weights, on a disk or in storage."""
+
+    location: Location
+    version: str
+
+    @staticmethod
+    def find(path: str, key: str) -> "SingleFile":
+        """`key` is the setting that names it."""
+        location = Location.parse(path, retry_seconds=20)
+        try:
+            entry = location.stat()
+        except FileNotFoundError:
+            raise JobError(f"{key} does not exist: {location}. Correct it.") from None
+        except OSError as error:
+            raise JobError(f"Cannot read {key} {location}: {error}. Check the permissions or credentials.") from None
+        if entry is None or not location.name.endswith(".safetensors"):
+            raise JobError(f"{key} must be a .safetensors file, as other kinds can run code: {location}. Convert it.")
+        file = SingleFile(location, entry.version)
+        length = int.from_bytes(location.read(0, 8), "little")
+        try:
+            ends = [one["data_offsets"][1] for name, one in file.header().items() if name != "__metadata__"]
+            whole = bool(ends) and 8 + length + max(ends) == entry.size
+        except (ValueError, KeyError, TypeError, AttributeError):
+            whole = False
+        if not whole:
+            raise JobError(f"{key} {location} is cut off, or is not a safetensors file. Download it again.")
+        return file
+
+    def header(self) -> dict[str, Any]:
+        length = int.from_bytes(self.location.read(0, 8), "little")
+        header: dict[str, Any] = json.loads(self.location.read(8, min(length, _MAX_HEADER_BYTES)))
+        return header
+
+    def on_disk(self) -> Path:
+        from orchestrator.storage.copies import local_copy
+
+        entry = self.location.stat() if self.location.exists() else None
+        if entry is None or entry.version != self.version:
+            raise JobError(
+                f"{self.location} has changed since the run started, or this node cannot see it. On several nodes, "
+                "keep it in object storage or on a shared file system."
+            )
+        if self.location.is_local:
+            return Path(self.location.path)
+        name = hashlib.sha256(self.identity.encode()).hexdigest()[:32]
+        return local_copy(self.location, f"models/{name}/{self.location.name}")
+
+    @property
+    def identity(self) -> str:
+        return f"{self.location}@{self.version}"
+
+    def parts(self) -> frozenset[str]:
+        names = self.header()
+        return frozenset(part for part, pattern in _PARTS.items() if any(re.match(pattern, name) for name in names))
+
+    def layout(self) -> tuple[str, str | None]:
+        """The pipeline's class, and the repository that has its configs where that is certain."""
+        names = self.header()
+        if any(_QUANTISED.search(name) for name in names):
+            raise JobError(
+                f"model.path {self.location} is quantised with scales of its own. Give the unquantised checkpoint, "
+                "and set model.quantize."
+            )
+        for pattern, pipeline, repository in _LAYOUTS:
+            if any(re.match(pattern, name) for name in names):
+                if pipeline is None:
+                    raise JobError(f"model.path {self.location} is a LoRA. Give it as model.lora.init or model.merge.")
+                return pipeline, repository
+        raise JobError(
+            f"model.path {self.location} is no Stable Diffusion, SDXL or FLUX.1 checkpoint. "
+            "Give other models in diffusers' layout."
+        )
+
+    def scheduler_settings(self) -> dict[str, Any]:
+        """What trainers note in a checkpoint by adding an empty tensor."""
+        marks = {"v_pred": ("prediction_type", "v_prediction"), "ztsnr": ("rescale_betas_zero_snr", True)}
+        names = self.header()
+        return dict(setting for mark, setting in marks.items() if mark in names)
+
+    def load(self, cls: Any, part: str, config: dict[str, Any], dtype: Any) -> Any:
+        import tempfile
+
+        from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
+        from safetensors import safe_open
+
+        with safe_open(self.on_disk(), "pt") as file:
+            names = list(file.keys())
+            if part in ("unet", "transformer"):  # diffusers would take a FLUX file's other parts for stray weights
+                names = [name for name in names if not name.startswith(("vae.", "text_encoders."))]
+            elif part == "vae" and any(name.startswith("vae.") for name in names):
+                names = [name for name in names if name.startswith("vae.")]
+            tensors = {name.removeprefix("vae."): file.get_tensor(name) for name in names}
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            try:
+                if part.startswith("text_encoder"):
+                    loaded = create_diffusers_clip_model_from_ldm(cls, tensors, "", folder, dtype, True)
+                else:
+                    loaded = cls.from_single_file(tensors, config=folder, local_files_only=True, dtype=dtype)
+                if not any(parameter.is_meta for parameter in loaded.parameters()):
+                    return loaded.to(dtype)
+                reason = "some of its weights are missing"
+            except (ValueError, KeyError, RuntimeError) as error:
+                reason = str(error).strip().partition("\n")[0][:300]
+        raise JobError(f"The {part} in {self.location} does not fit its configuration ({reason}). Check model.config.")

@@ -1,0 +1,78 @@
+"""Every format, family, method, objective, field and encoder. To add one, write its file and give it a line here.
+
+Classes are named by string, so that a process imports only those that it uses.
+"""
+
+import pkgutil
+from typing import Any, NamedTuple
+
+
+class FormatEntry(NamedTuple):
+    source: str
+    endings: tuple[str, ...] = ()
+    """Of the files that it is detected by."""
+
+
+class FieldEntry(NamedTuple):
+    field: str
+    paired: str | None = None
+    """For an image that the data pairs with each sample's own: the help of the key `data.NAME`, which locates it."""
+
+
+FORMATS = {
+    "folder": FormatEntry("sources.formats.folder:Folder"),
+    "parquet": FormatEntry("sources.formats.parquet:Parquet", (".parquet", ".pq", ".parq")),
+    "arrow": FormatEntry("sources.formats.arrow:Arrow", (".arrow",)),
+    "webdataset": FormatEntry(
+        "sources.formats.webdataset:WebDataset", (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+    ),
+    "lmdb": FormatEntry("sources.formats.lmdb:Lmdb", ("data.mdb", ".lmdb")),
+    "table": FormatEntry("sources.formats.table:Table", (".jsonl", ".ndjson", ".csv", ".tsv")),
+}
+
+FAMILIES = (
+    "models.families.ddpm:Ddpm",
+    "models.families.stable_diffusion:StableDiffusion",
+    "models.families.sdxl:Sdxl",
+    "models.families.pixart:PixArt",
+    "models.families.sd3:StableDiffusion3",
+    "models.families.flux:Flux",
+    "models.families.flux2_klein:Flux2Klein",
+    "models.families.qwen_image:QwenImage",
+    "models.families.z_image:ZImage",
+    "models.families.sana:Sana",
+)
+
+METHODS = {
+    "full": "models.methods.full:Full",
+    "lora": "models.methods.lora:LoRA",
+    "controlnet": "models.methods.controlnet:ControlNet",
+}
+
+OBJECTIVES = {
+    "diffusion": "models.objectives.diffusion:Diffusion",
+    "flow": "models.objectives.flow:Flow",
+}
+
+# Stored listings hold the paired fields by position, so a new one goes last.
+FIELDS = {
+    "image": FieldEntry("loading.fields.image:Image"),
+    "caption": FieldEntry("loading.fields.caption:Caption"),
+    "weights": FieldEntry("loading.fields.weights:Weights"),
+    "frames": FieldEntry("loading.fields.frames:Frames"),
+    "control": FieldEntry(
+        "loading.fields.control:Control",
+        "Paired control images: a folder with the same file names, a column, or in a tar a suffix.",
+    ),
+}
+
+# Each name is a folder of the cache.
+ENCODERS = {
+    "latents": "models.encoders.latents:Latents",
+    "text": "models.encoders.text:Text",
+}
+
+
+def load(name: str) -> Any:
+    """The class that a line of these tables names."""
+    return pkgutil.resolve_name(f"orchestrator.{name}")

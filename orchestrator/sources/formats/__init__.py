@@ -1,0 +1,1 @@
+"""One file for each format, and the parsers that they share."""

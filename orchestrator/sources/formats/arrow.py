@@ -1,0 +1,79 @@
+"""The Arrow files that Hugging Face's `save_to_disk` writes. A shard is a file."""
+
+import json
+import posixpath
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from orchestrator.errors import JobError, Unusable
+from orchestrator.sources.base import Contents, Keep, ListingWarnings, Record, Shard, Source
+from orchestrator.sources.formats import parquet
+from orchestrator.sources.formats.columns import Columns
+from orchestrator.storage import Entry
+
+
+class Arrow(Source):
+    format = "arrow"
+
+    def scan(self, files: Sequence[Entry], notes: ListingWarnings) -> Contents:
+        if not (files := self._current(files, notes)):
+            return Contents([], None)
+        where = str(self.root / files[0].path)
+        try:
+            with self._stream(files[0].path, files[0].size, 1 << 16) as reader:
+                schema, first = reader.schema, next(iter(reader), None)
+        except Unusable as error:
+            raise JobError(f"{where}: {error}. Replace the file or move it out of the data.") from None
+        chosen = Columns.choose(schema.names, self.options, where, parquet.embedded(schema))
+        row_bytes = max(1, first.nbytes // len(first)) if first else 1
+        shards = [
+            Shard(
+                entry.path,
+                max(1, entry.size // row_bytes),
+                entry.size,
+                Shard.pack(parquet.Rows(*entry, chosen, 0, 0, 0, sys.maxsize)),
+                sequential=True,
+            )
+            for entry in files
+        ]
+        return Contents(shards, chosen.caption is not None, counted=False, columns=schema.names, remarks=[str(chosen)])
+
+    def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
+        rows = parquet.Rows(*shard.spec)
+        self.check_unchanged(rows.path, rows.version)
+        with self._stream(rows.path, rows.size, 8 << 20) as reader:
+            if missing := set(rows.columns) - {None, *reader.schema.names}:
+                raise Unusable(f"it lacks the column '{min(missing)}' that the first file has")
+            yield from parquet.records_of(reader.schema, reader, rows, keep)
+
+    def _current(self, files: Sequence[Entry], notes: ListingWarnings) -> list[Entry]:
+        """Without what `map`, `filter` and earlier saves leave behind. A folder's state.json names its data."""
+        named: dict[str, set[str] | None] = {}
+        for folder in {posixpath.dirname(entry.path) for entry in files}:
+            try:
+                state = json.loads((self.root / folder / "state.json").read())
+                named[folder] = {file["filename"] for file in state["_data_files"]}
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
+                named[folder] = None
+        current = []
+        for entry in files:
+            folder, name = posixpath.split(entry.path)
+            if not name.startswith("cache-") if (names := named[folder]) is None else name in names:
+                current.append(entry)
+            else:
+                notes.add("ignored Arrow files that are not the saved data", entry.path)
+        return current
+
+    @contextmanager
+    def _stream(self, path: str, size: int, block_bytes: int) -> Iterator[pa.RecordBatchStreamReader]:
+        with (self.root / path).open(size, block_bytes) as file:
+            file.seek(8 if file.read(6) == b"ARROW1" else 0)  # the file format is the stream format after a mark
+            try:
+                yield pa.ipc.open_stream(file)
+            except (FileNotFoundError, PermissionError):
+                raise
+            except (pa.ArrowException, OSError) as error:
+                raise Unusable(f"not a readable Arrow file ({error})") from None

@@ -1,0 +1,155 @@
+"""LMDB databases. A shard is a run of keys.
+
+Images are values of their own, with captions under a matching key (`image-01` and `label-01`, `a.jpg` and `a.txt`),
+or share a MessagePack map with their caption. Pickled values are never loaded.
+"""
+
+import hashlib
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator import text
+from orchestrator.errors import JobError, Unusable, missing_extra
+from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source, runs_of
+from orchestrator.sources.formats import columns
+from orchestrator.sources.images import decoding
+from orchestrator.storage import Entry
+from orchestrator.storage.copies import local_copy
+
+_IMAGE_WORDS = ("image", "img", *(suffix[1:] for suffix in decoding.SUFFIXES))
+_CAPTION_WORDS = ("caption", "text", "txt", "prompt", "label")
+_BOOKKEEPING = {"numsamples", "length", "len", "keys", "size", "count", "meta", "metadata"}
+_ROLE_LAST = re.compile(r"(?P<key>.+)[-_./:](?P<role>[^-_./:]+)", re.DOTALL)
+_ROLE_FIRST = re.compile(r"(?P<role>[^-_./:]+)[-_./:](?P<key>.+)", re.DOTALL)
+
+_open: dict[str, tuple[str, Any]] = {}  # a process may open a database only once
+_open_lock = threading.Lock()
+
+
+def _is_map(value: bytes) -> bool:
+    return bool(value) and (0x81 <= value[0] <= 0x8F or value[0] == 0xDE) and not decoding.looks_like_image(value[:16])
+
+
+class Lmdb(Source):
+    format = "lmdb"
+
+    def scan(self, files: Sequence[Entry], notes: ListingWarnings) -> Contents:
+        shards, captioned = [], False
+        for entry in files:
+            with self._database(entry.path, entry.version).begin() as transaction:
+                keys = [key.decode("latin-1") for key in transaction.cursor().iternext(values=False)]
+            samples = self._group(keys, notes)
+            if samples:
+                first = self._get(entry.path, entry.version, samples[0][0])
+                if first[:1] == b"\x80" and first[1:2] in b"\x02\x03\x04\x05":
+                    raise JobError(
+                        f"{self.root / entry.path} holds pickled values, and loading a pickle can run any code. "
+                        "Store each image's encoded bytes as a value, or MessagePack maps."
+                    )
+                captioned |= any(caption for _, caption, _ in samples) or (
+                    _is_map(first) and bool(self._unpacked(first)[1])
+                )
+            for run in runs_of([key for key, _, _ in samples], usual=512):
+                number = run.stop - run.start
+                name = f"{entry.path}/{samples[run.start][0]}"
+                shards.append(
+                    Shard(name, number, entry.size * number // len(samples), Shard.pack([entry, samples[run]]))
+                )
+        return Contents(shards, captioned)
+
+    def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
+        (path, _, version), samples = shard.spec
+        for key, caption_key, control_key in samples:
+            value, captions = self._get(path, version, key), tuple[str, ...]()
+            parts = {"image": f"image:{key}"} | ({"control": f"image:{control_key}"} if control_key else {})
+            if caption_key:
+                captions = columns.captions_of(text.decode(self._get(path, version, caption_key)))
+            elif _is_map(value):
+                found, captions = self._unpacked(value)
+                parts = {name: f"{name}:{key}" for name in found} or parts
+            pictures = {name: ImageRef(path, version, len(value), part=part) for name, part in parts.items()}
+            unpaired = "it has no control image" if self.options.control and "control" not in parts else None
+            shown = key.encode("latin-1").decode(errors="backslashreplace")
+            yield Record(f"{path}/{shown}", captions, pictures, skipped=unpaired)
+
+    def read(self, picture: ImageRef, length: int) -> bytes:
+        name, _, key = picture.part.partition(":")
+        value = self._get(picture.path, picture.version, key)
+        return (self._unpacked(value)[0].get(name, value) if _is_map(value) else value)[:length]
+
+    def _group(self, keys: Sequence[str], notes: ListingWarnings) -> list[tuple[str, str | None, str | None]]:
+        """For each sample, the keys of its image, its caption and its control image."""
+        options = self.options
+        roles = dict.fromkeys([options.image_column] if options.image_column else _IMAGE_WORDS, "image")
+        roles |= dict.fromkeys(_CAPTION_WORDS, "other")
+        roles |= dict.fromkeys([options.caption_column] if options.caption_column else _CAPTION_WORDS, "caption")
+        roles |= {options.control: "control"} if options.control else {}
+        pictures, partners = [], dict[tuple[str, str], str]()
+        for key in keys:
+            matches = [match for pattern in (_ROLE_LAST, _ROLE_FIRST) if (match := pattern.fullmatch(key))]
+            match = next((match for match in matches if match["role"].lower() in roles), None)
+            role, shared = (roles[match["role"].lower()], match["key"]) if match else ("image", key)
+            if role == "other" or (not match and columns.plain(key) in _BOOKKEEPING):
+                notes.add("ignored keys", key)
+            elif role == "image":
+                pictures.append((key, shared))
+            elif (role, shared) not in partners or (match and match["role"].lower() != "label"):
+                partners[role, shared] = key  # beside a caption, a label is a class's number
+        return [
+            (
+                key,
+                partners.get(("caption", shared)) or partners.get(("caption", key)),
+                partners.get(("control", shared)),
+            )
+            for key, shared in pictures
+        ]
+
+    def _unpacked(self, value: bytes) -> tuple[dict[str, bytes], tuple[str, ...]]:
+        import msgpack
+
+        try:
+            raw = msgpack.unpackb(value, strict_map_key=False)
+        except (ValueError, TypeError, msgpack.UnpackException):
+            return {}, ()
+        fields = {key.decode() if isinstance(key, bytes) else str(key): cell for key, cell in raw.items()}
+        binary = [name for name, cell in fields.items() if isinstance(cell, bytes)]
+        chosen = columns.Columns.choose(list(fields), self.options, f"A value in {self.root}", binary)
+        found = {name: fields[column] for name, column in chosen.images.items() if column in binary}
+        return found, columns.captions_of(fields.get(chosen.caption or ""))
+
+    def _get(self, path: str, version: str, key: str) -> bytes:
+        with self._database(path, version).begin() as transaction:
+            value: bytes | None = transaction.get(key.encode("latin-1"))
+        if value is None:
+            raise Unusable("its key is gone from the database")
+        return value
+
+    def _database(self, path: str, version: str) -> Any:
+        try:
+            import lmdb
+        except ImportError:
+            raise JobError(f"{missing_extra('LMDB data', 'lmdb')}.") from None
+        location = self.root / path
+        if location.is_local:
+            self.check_unchanged(path, version)
+        with _open_lock:
+            opened = _open.get(location.uri)
+            if opened is None or opened[0] != version:
+                if opened:
+                    _open.pop(location.uri)[1].close()
+                file = Path(location.path)
+                if not location.is_local:  # the library reads through a memory map, which needs a local file
+                    self.check_unchanged(path, version)
+                    file = local_copy(location, hashlib.sha256(f"{location}@{version}".encode()).hexdigest()[:32])
+                try:
+                    database = lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=False)
+                    if database.stat()["psize"] * (database.info()["last_pgno"] + 1) > file.stat().st_size:
+                        database.close()
+                        raise lmdb.Error("it is cut off")  # reading past a map's end would crash the process
+                except lmdb.Error as error:
+                    raise JobError(f"{location} is not a readable LMDB database ({error}). Copy it again.") from None
+                opened = _open[location.uri] = (version, database)
+            return opened[1]

@@ -1,0 +1,38 @@
+"""Control images that are computed from the training image, after its crop and flip."""
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from orchestrator.errors import JobError, Unusable, missing_extra
+from orchestrator.sources.base import MAX_IMAGE_BYTES
+from orchestrator.sources.images import decoding
+from orchestrator.storage import Location
+
+_CANNY_THRESHOLDS = (100, 200)  # those of the published ControlNets
+_BLUR_RADII_A_SIDE = 64
+
+
+def computed(kind: str, pixels: np.ndarray) -> np.ndarray:
+    """Both are (height, width, 3) uint8."""
+    if kind == "canny":
+        try:
+            import cv2
+        except ImportError:
+            raise JobError(missing_extra("data.conditioning=canny", "edges")) from None
+        cv2.setNumThreads(1)  # an actor has one CPU
+        return np.repeat(cv2.Canny(np.ascontiguousarray(pixels), *_CANNY_THRESHOLDS)[..., None], 3, axis=2)
+    picture = Image.fromarray(pixels)
+    if kind == "gray":
+        return np.asarray(picture.convert("L").convert("RGB"))
+    return np.asarray(picture.filter(ImageFilter.GaussianBlur(min(picture.size) / _BLUR_RADII_A_SIDE)))
+
+
+def for_sampling(path: str, side: int, kind: str | None) -> Image.Image:
+    """A square control image from a file, which with `kind` is an ordinary picture."""
+    location = Location.parse(path)
+    try:
+        pixels = decoding.render(location.read(0, MAX_IMAGE_BYTES), (side, side), 0.5, False, None)
+    except (OSError, Unusable) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise JobError(f"The control image {location} cannot be used ({reason}). Correct the path.") from None
+    return Image.fromarray(computed(kind, pixels) if kind else pixels)

@@ -1,0 +1,209 @@
+"""Encoded bytes to the picture that a viewer shows: upright, 8-bit sRGB, laid on white."""
+
+import functools
+import io
+import math
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageCms, ImageFile, UnidentifiedImageError
+
+from orchestrator.errors import Unusable, missing_extra
+from orchestrator.sources.images.resizing import resized
+
+RENDERING = 2
+"""Part of every cached latent's key. Raise it with any change to the pixels that `render` gives."""
+MAX_PIXELS = 300_000_000
+BACKGROUND = (255, 255, 255)
+SUFFIXES = frozenset(
+    f".{suffix}"
+    for group in ("jpg jpeg jpe jfif mpo", "png apng webp gif bmp", "tif tiff avif heic heif", "jp2 ppm pgm pbm")
+    for suffix in group.split()
+)
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "HEIF")
+_HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_ORIENTATION_TAG = 0x0112
+_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# For each orientation: whether the stored picture's x and y axes run against the upright picture's.
+_REVERSED = {2: (1, 0), 3: (1, 1), 4: (0, 1), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
+
+
+def looks_like_image(head: bytes) -> bool:
+    return (
+        head.startswith(_SIGNATURES)
+        or (head[:4], head[8:12]) == (b"RIFF", b"WEBP")
+        or (head[:2], head[6:10]) == (b"BM", bytes(4))
+        or (head[4:8] == b"ftyp" and head[8:12] in (b"avif", b"avis", *_HEIC_BRANDS))
+    )
+
+
+def upright_size(data: bytes) -> tuple[int, int]:
+    """(width, height) from the header. `data` may be just the start of the file."""
+    with _opened(data) as image:
+        return image.size[::-1] if _orientation(image) >= 5 else image.size
+
+
+def render(
+    data: bytes, size: tuple[int, int], position: float = 0.5, flip: bool = False, like: tuple[int, int] | None = None
+) -> np.ndarray:
+    """Scale the image to cover `size` (width, height) and cut that out, as (height, width, 3) uint8.
+
+    `position` runs from 0, the left or top, to 1 along whichever side is too long. With `like`, the upright size
+    of a paired image, the cut covers the same share of this image as it does of that one.
+    """
+    with _opened(data) as image:
+        orientation = _orientation(image)
+        width, height = size[::-1] if orientation >= 5 else size
+        scale = max(width / image.width, height / image.height)
+        whole = image.size
+        extent: tuple[float, float] = whole
+        # A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size for a fraction of the work.
+        if image.format in ("JPEG", "MPO"):
+            reduced = image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+            extent = reduced[1][2:] if reduced else extent
+        profile = image.info.get("icc_profile")
+        picture = _opaque(image, data, profile)
+        frame = whole if like is None else like[::-1] if orientation >= 5 else like
+        shares = _cut(frame, (width, height), position, _REVERSED.get(orientation, (0, 0)))
+        left, top, right, bottom = (round(share * side, 6) for share, side in zip(shares, 2 * extent, strict=True))
+        box = (left, top, min(right, picture.width), min(bottom, picture.height))
+        picture = resized(picture, (width, height), box)
+        # Turning and colour conversion come last, when the picture is small.
+        picture = _in_srgb(picture, None if image.has_transparency_data else profile)
+    if orientation in _TRANSPOSES:
+        picture = picture.transpose(_TRANSPOSES[orientation])
+    return np.asarray(picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else picture)
+
+
+def crop_corner(frame: tuple[int, int], size: tuple[int, int], position: float) -> tuple[int, int]:
+    """Where the crop starts in the scaled frame. It is in whole pixels, so an image at scale 1 is not blurred."""
+    scale = max(size[0] / frame[0], size[1] / frame[1])
+    left, top = (int(max(0, frame[axis] * scale - size[axis]) * position + 1e-6) for axis in (0, 1))
+    return left, top
+
+
+def _cut(
+    frame: tuple[int, int], size: tuple[int, int], position: float, reversed_axes: tuple[int, int]
+) -> tuple[float, float, float, float]:
+    """The crop's left, top, right and bottom, as shares of the frame's sides."""
+    scale, corner = max(size[0] / frame[0], size[1] / frame[1]), crop_corner(frame, size, position)
+    edges = []
+    for side, wanted, before, backwards in zip(frame, size, corner, reversed_axes, strict=True):
+        start = max(0, side * scale - wanted - before) if backwards else before
+        edges.append((start / (side * scale), (start + wanted) / (side * scale)))
+    (left, right), (top, bottom) = edges
+    return left, top, right, bottom
+
+
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    # Pillow's own limit would refuse a 200-megapixel phone photo; `_opened` applies ours.
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or math.inf, MAX_PIXELS)  # type: ignore[assignment]
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    try:
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    except ImportError:
+        pass
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    too_large = f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels"
+    if not data:
+        raise Unusable("the file is empty")
+    ImageFile.LOAD_TRUNCATED_IMAGES = False  # other libraries switch this on, which pads cut-off files with grey
+    try:
+        with Image.open(io.BytesIO(data), formats=_formats()) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Unusable(too_large)
+            yield image
+    except Image.DecompressionBombError:
+        raise Unusable(too_large) from None
+    except UnidentifiedImageError:
+        if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
+            raise Unusable(missing_extra("HEIC", "heic")) from None
+        raise Unusable("the image's header is damaged" if looks_like_image(data) else "not an image") from None
+    except (Unusable, MemoryError):
+        raise
+    except Exception as error:  # decoders raise whatever the damaged bytes lead them to
+        raise Unusable(f"the image is damaged or cut off ({error})") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # The base method reads the header only; PNG's own decodes the whole file to look further.
+        value = Image.Image.getexif(image).get(_ORIENTATION_TAG)
+    except (OSError, SyntaxError, ValueError, struct.error):
+        return 1
+    return value if isinstance(value, int) and value in _TRANSPOSES else 1
+
+
+def _opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Image:
+    """The image in mode L, RGB or CMYK, with any transparency laid on the background."""
+    key = image.info.get("transparency")
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        image = _deep_grey(image, key)
+    elif image.format == "PNG" and key is not None and image.mode in ("L", "RGB") and data[24] != 8:
+        # Pillow scales these pixels to 8 bits, but leaves their transparent colour at the file's depth.
+        depth = data[24]
+        scaled = [value >> 8 if depth == 16 else value * 255 // (2**depth - 1) for value in np.atleast_1d(key).tolist()]
+        image.load()
+        image.info["transparency"] = tuple(scaled) if image.mode == "RGB" else scaled[0]
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        flat = Image.new("RGB", image.size, BACKGROUND)
+        flat.paste(_in_srgb(layer.convert("L" if image.mode[0] == "L" else "RGB"), profile), mask=layer)
+        return flat
+    if image.mode == "LAB":
+        lab, srgb = ImageCms.createProfile("LAB"), ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(lab, srgb, "LAB", "RGB").apply(image)
+    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("L" if image.mode == "1" else "RGB")
+
+
+def _deep_grey(image: Image.Image, key: object) -> Image.Image:
+    """Pillow's own conversion clips 16-bit and float values at 255, which turns most pictures white."""
+    values = np.asarray(image)
+    white = 65535.0
+    if image.mode == "F":
+        white = next((top for top in (1.0, 255.0) if np.nanmax(values) <= 1.5 * top), white)
+    elif values.max() > white:
+        white = 2.0**31
+    grey = np.nan_to_num(values.astype(np.float32) * np.float32(255 / white) + 0.5).clip(0, 255).astype(np.uint8)
+    if isinstance(key, int):
+        return Image.fromarray(np.dstack([grey, np.where(values == key, 0, 255).astype(np.uint8)]))
+    return Image.fromarray(grey)
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    transform = _transform(profile, image.mode) if profile else None
+    return transform.apply(image) if transform else image if image.mode == "RGB" else image.convert("RGB")
+
+
+@functools.lru_cache(maxsize=32)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if (source.profile.profile_description or "").startswith("sRGB IEC61966"):
+            return None
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ValueError, ImageCms.PyCMSError):  # viewers ignore a damaged or unfitting profile too
+        return None

@@ -1,0 +1,77 @@
+"""Indexes kept between epochs and runs, one small file a shard."""
+
+import gzip
+import hashlib
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from orchestrator.errors import Outage
+from orchestrator.sources.base import ImageRef, Record, Shard, Source
+from orchestrator.storage import Entry, Location
+
+FORMAT_VERSION = 1
+_READING_OPTIONS = {"image_column", "caption_column", "caption_lines", "control"}
+
+Build = Callable[[Shard, Sequence[Record]], list[Record]]
+
+
+class IndexCache:
+    """Losing it costs only time, so a store that fails is passed over."""
+
+    def __init__(self, folder: Location, sources: Sequence[Source]) -> None:
+        self._folder, self._sources = folder, sources
+
+    def get(self, shard: Shard, build: Build) -> list[Record]:
+        """The kept index if it is current, and otherwise what `build` makes of the shard and the old one."""
+        file = self._file(shard)
+        fingerprint, kept = _load(file)
+        if fingerprint == shard.fingerprint and self._settled(shard, kept):
+            return kept
+        records = build(shard, kept)
+        if (fingerprint, kept) != (shard.fingerprint, records) and any(not record.skipped for record in records):
+            stored = {"format_version": FORMAT_VERSION, "fingerprint": shard.fingerprint, "records": records}
+            with suppress(OSError, Outage):
+                file.write(gzip.compress(json.dumps(stored).encode(), 1))
+        return records
+
+    def _settled(self, shard: Shard, records: Sequence[Record]) -> bool:
+        """A skipped file gets another try, and files that only a table names may have changed unseen."""
+        is_folder = self._sources[shard.dataset].format == "folder"
+        for record in records:
+            inside = all(picture.part or picture.offset is not None for picture in record.fields.values())
+            # What is wrong inside an unchanged shard stays wrong, unless a missing decoder is installed.
+            if record.skipped and (not inside or "pip install" in record.skipped):
+                return False
+            if not (inside or is_folder or all(picture.version == "url" for picture in record.fields.values())):
+                return False
+        return True
+
+    def _file(self, shard: Shard) -> Location:
+        source = self._sources[shard.dataset]
+        reading = [str(source.root), source.format, source.options.model_dump(include=_READING_OPTIONS)]
+        return self._folder / f"{_digest(json.dumps(reading, sort_keys=True))}/{_digest(shard.name)}.json.gz"
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=12).hexdigest()
+
+
+def _load(file: Location) -> tuple[str | None, list[Record]]:
+    try:
+        stored = json.loads(gzip.decompress(file.read()))
+        if stored["format_version"] != FORMAT_VERSION:
+            return None, []
+        return stored["fingerprint"], [
+            Record(
+                sample_id,
+                tuple(captions),
+                {name: ImageRef(*picture) for name, picture in pictures.items()},
+                Entry(*caption_file) if caption_file else None,
+                skipped,
+            )
+            for sample_id, captions, pictures, caption_file, skipped in stored["records"]
+        ]
+    except (OSError, Outage, EOFError, zlib.error, ValueError, KeyError, TypeError):
+        return None, []

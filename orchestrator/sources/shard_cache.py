@@ -1,0 +1,85 @@
+"""Held shards: read once from end to end, then served image by image from a temporary file."""
+
+import os
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from orchestrator.errors import RunError, Unusable
+from orchestrator.sources.base import Record, Shard, Source
+
+
+class CachedShard:
+    """One shard's records and images. The file has no name, so it goes with its process, however that ends."""
+
+    def __init__(self, source: Source, shard: Shard) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0) if shard.sequential else None  # noqa: SIM115
+        self._ranges: dict[str, tuple[int, int]] = {}
+        self.bytes = 0
+        self.records: list[Record] = []
+        self.damage: str | None = None
+        try:
+            self.records.extend(source.records(shard, self._keep))
+        except Unusable as error:
+            self.damage = str(error)
+
+    def _keep(self, part: str, data: bytes) -> None:
+        assert self._file is not None, "only a held shard gives up its images"
+        try:
+            if self._file.write(data) < len(data):
+                raise OSError("the disk is full")
+        except OSError as error:
+            raise RunError(
+                f"Cannot hold a shard in {tempfile.gettempdir()} ({error}). "
+                "Lower data.window_mb, or point TMPDIR at a larger disk."
+            ) from None
+        self._ranges[part] = (self.bytes, len(data))
+        self.bytes += len(data)
+
+    def read(self, part: str, length: int) -> bytes:
+        if self._file is None or part not in self._ranges:
+            raise Unusable(self.damage or "it is gone from its shard")
+        offset, size = self._ranges[part]
+        return os.pread(self._file.fileno(), min(length, size), offset)
+
+    def __del__(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+class ShardCache:
+    """The shards used last, up to a number of bytes and of samples. Threads that want one shard share one read."""
+
+    def __init__(self, sources: Sequence[Source], max_bytes: int, max_samples: int) -> None:
+        self._sources, self._max_bytes, self._max_samples = sources, max_bytes, max_samples
+        self._cached: OrderedDict[tuple[int, str], Future[CachedShard]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, shard: Shard) -> CachedShard:
+        key = (shard.dataset, shard.name)
+        with self._lock:
+            missing = key not in self._cached
+            future = self._cached.setdefault(key, Future())
+            self._cached.move_to_end(key)
+        if missing:
+            try:
+                future.set_result(CachedShard(self._sources[shard.dataset], shard))
+            except BaseException as error:
+                with self._lock:
+                    del self._cached[key]
+                future.set_exception(error)
+            self._evict()
+        return future.result()
+
+    def _evict(self) -> None:
+        with self._lock:
+            ready = [(key, future.result()) for key, future in self._cached.items() if future.done()]
+            size = sum(cached.bytes for _, cached in ready)
+            samples = sum(len(cached.records) for _, cached in ready)
+            for key, cached in ready[:-1]:
+                if size <= self._max_bytes and samples <= self._max_samples and len(self._cached) <= 768:  # open files
+                    break
+                del self._cached[key]
+                size, samples = size - cached.bytes, samples - len(cached.records)

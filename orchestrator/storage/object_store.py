@@ -1,0 +1,105 @@
+"""S3, anything that speaks its protocol, and Google Cloud Storage, through pyarrow's file systems."""
+
+import datetime
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+from pyarrow import fs
+
+from orchestrator.errors import JobError
+from orchestrator.storage.backend import Backend, Entry, Transient
+
+TIMEOUT_SECONDS = 30
+_OPTIONS = ("endpoint_override", "region", "scheme", "anonymous")
+_DENIED = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "status 403", "PERMISSION_DENIED")
+_ABSENT = ("NO_SUCH_BUCKET", "NO_SUCH_KEY", "RESOURCE_NOT_FOUND", "NOT_FOUND")
+
+
+@contextmanager
+def _classified() -> Iterator[None]:
+    """pyarrow reports nearly everything as a bare OSError, so the kind of failure is read from its text."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        if any(word in str(error) for word in _DENIED):
+            raise PermissionError(str(error)) from None
+        if any(word in str(error) for word in _ABSENT):
+            raise FileNotFoundError(str(error)) from None
+        raise Transient(str(error)) from None
+
+
+class ObjectStore(Backend):
+    def __init__(self, scheme: str, bucket: str, options: Mapping[str, str]) -> None:
+        if unknown := sorted(set(options) - set(_OPTIONS)):
+            raise JobError(
+                f"'{unknown[0]}' is not an option of {scheme}:// paths, which take {', '.join(_OPTIONS)}. "
+                "Give credentials through the environment."
+            )
+        settings: dict[str, Any] = dict(options)
+        settings["anonymous"] = options.get("anonymous", "").lower() in ("1", "true")
+        self._files = _s3(bucket, settings) if scheme == "s3" else _gcs(settings)
+
+    def stat(self, path: str) -> Entry | None:
+        with _classified():
+            info = self._files.get_file_info(path)
+        if info.type == fs.FileType.NotFound:
+            raise FileNotFoundError(path)
+        return _entry(path, info) if info.is_file else None
+
+    def walk(self, path: str) -> Iterator[Entry]:
+        with _classified():
+            infos = self._files.get_file_info(fs.FileSelector(path, recursive=True))
+        return (_entry(info.path[len(path) + 1 :], info) for info in infos if info.is_file)
+
+    def read(self, path: str, offset: int, length: int | None) -> bytes:
+        with _classified(), self._files.open_input_file(path) as file:
+            left = file.size() - offset
+            wanted = left if length is None else min(length, left)
+            data: bytes = file.read_at(wanted, offset) if wanted > 0 else b""
+        if len(data) < wanted:
+            raise Transient(f"the reply ended after {len(data)} of {wanted} bytes")
+        return data
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        with _classified(), self._files.open_output_stream(path, compression=None) as file:
+            yield file
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            is_file = self.stat(path) is not None
+            with _classified():
+                (self._files.delete_file if is_file else self._files.delete_dir)(path)
+
+
+def _s3(bucket: str, settings: dict[str, Any]) -> fs.FileSystem:
+    environment = os.environ
+    if endpoint := environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL"):
+        settings.setdefault("endpoint_override", endpoint)
+    if "region" not in settings:
+        if "endpoint_override" in settings:
+            settings["region"] = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION") or "us-east-1"
+        else:
+            with _classified():
+                settings["region"] = fs.resolve_s3_region(bucket)
+    return fs.S3FileSystem(
+        **settings,
+        connect_timeout=10,
+        request_timeout=TIMEOUT_SECONDS,
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),  # `Location` does the retrying
+        allow_delayed_open=True,  # a small object is one request, not a three-part upload
+    )
+
+
+def _gcs(settings: dict[str, Any]) -> fs.FileSystem:
+    settings.pop("region", None)
+    return fs.GcsFileSystem(**settings, retry_time_limit=datetime.timedelta(seconds=5))
+
+
+def _entry(path: str, info: fs.FileInfo) -> Entry:
+    # A listing may give milliseconds where a request for one object gives seconds.
+    return Entry(path, info.size, f"{info.size}-{(info.mtime_ns or 0) // 10**9}")

@@ -1,0 +1,174 @@
+"""A rank's end of the stream: every turn once and in order, across the stream's executions."""
+
+import pickle
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from orchestrator.cache.client import Cache
+from orchestrator.cache.manager import CacheSettings
+from orchestrator.cluster.event_queue import Emit
+from orchestrator.errors import Stopped
+from orchestrator.loading.micro_steps import MicroStep, cursor_after
+from orchestrator.loading.prefetcher import Prefetcher
+from orchestrator.stream.blocks import unpack
+from orchestrator.stream.coordinator import BlockAck
+
+_POLL_SECONDS = 0.5
+_STARVED_SECONDS = 3
+_CLOSING_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class StreamActors:
+    """The actors beside the graph. They live on the node that opened it, so the loss of another cannot take them."""
+
+    coordinator: Any
+    servers: Sequence[Any]
+    manager: Any
+    cache_settings: CacheSettings | None
+    post: Emit
+
+    def cache(self) -> Cache | None:
+        return Cache(self.cache_settings, self.manager) if self.cache_settings else None
+
+
+@dataclass(frozen=True)
+class StreamIterator:
+    """It can be sent to its rank."""
+
+    rank: int
+    actors: StreamActors
+
+    def block_reader(self, stopping: Callable[[], bool] = lambda: False) -> "BlockReader":
+        """The stream starts as soon as every rank has called this.
+
+        If no data comes while `stopping` holds, a turn with the fault `Stopped` ends the wait.
+        """
+        return BlockReader(self.rank, self.actors, stopping)
+
+    def micro_steps(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[MicroStep]:
+        """For a process that does not shut Ray down."""
+        return iter(self.block_reader(stopping))
+
+    def close(self) -> None:
+        """End the stream for all ranks, so that the pools' resources come free without this process ending."""
+        self.actors.coordinator.close.remote()
+
+
+class BlockReader:
+    """Before Ray shuts down: `close` this, then close the stream, then `join`.
+
+    Ray Data's iterator calls Ray from our threads as it ends. After a shutdown, that call would start a new Ray.
+    """
+
+    def __init__(self, rank: int, actors: StreamActors, stopping: Callable[[], bool]) -> None:
+        self._rank, self._coordinator, self._post, self._stopping = rank, actors.coordinator, actors.post, stopping
+        self._execution = self._floor = 0
+        self._lock, self._closed = threading.RLock(), False  # garbage collection may call `close` in any thread
+        self._readers: weakref.WeakSet[Prefetcher[Any]] = weakref.WeakSet()
+        self._executions: Prefetcher[tuple[int, Prefetcher[Any]]] = Prefetcher(
+            self._published(), 0
+        )  # last, since its thread uses these
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for reader in self._readers:
+                reader.close()
+
+    def join(self) -> None:
+        """A thread that waits for data ends only once the stream is closed."""
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for reader in list(self._readers):
+            reader.join(max(0, deadline - time.monotonic()))
+
+    def __iter__(self) -> Iterator[MicroStep]:
+        newest, pools = (-1, 0), None
+        try:
+            for block in self._blocks():
+                for micro_step in block:
+                    if micro_step.error or micro_step.place > newest:
+                        if pools not in (None, micro_step.pools):
+                            micro_step.spent.add(resized=1)
+                        newest, pools = micro_step.place, micro_step.pools
+                        yield micro_step
+        except Stopped as stop:
+            yield MicroStep(closes=True, error=stop)
+
+    def _published(self) -> Iterator[tuple[int, Prefetcher[Any]]]:
+        """Each execution starts as soon as it exists, while the one before is still being read."""
+        number = -1
+        while execution := ray.get(self._coordinator.execution.remote(number, self._rank)):
+            number, floor, iterator = execution
+            self._raise_floor(floor)
+            tables = pickle.loads(iterator).iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+            with self._lock:
+                if self._closed:
+                    return
+                self._readers.add(reader := Prefetcher(tables, 1))
+            yield number, reader
+
+    def _raise_floor(self, floor: int) -> None:
+        with self._lock:
+            self._floor = max(self._floor, floor)
+
+    def _blocks(self) -> Iterator[list[MicroStep]]:
+        while execution := self._awaited(self._executions, lambda: False):
+            self._execution, tables = execution
+            try:
+                yield from self._blocks_of(tables)
+            except Stopped:
+                raise
+            except Exception as error:
+                self._check_open()
+                if (floor := ray.get(self._coordinator.broke.remote(self._execution))) is None:
+                    raise
+                print(f"Edition {self._execution} of the stream ended with {error!r}")
+                self._raise_floor(floor)
+            finally:
+                tables.close()
+            if self._execution >= self._floor and ray.get(self._coordinator.is_last.remote(self._execution)):
+                return
+
+    def _blocks_of(self, tables: Prefetcher[Any]) -> Iterator[list[MicroStep]]:
+        number = 0
+        while (table := self._awaited(tables, lambda: self._execution < self._floor)) is not None:
+            address, block = unpack(table)
+            # Ray gives one-row blocks to the ranks in rotation, but does not promise to.
+            if address != (number, self._rank):
+                raise RuntimeError(f"Rank {self._rank} expected round {number} and got (round, rank) {address}.")
+            warm = not any(micro_step.spent.get("opened") for micro_step in block)
+            ack = BlockAck(number, cursor_after(block), len(block), table.nbytes, warm)
+            self._coordinator.reached.remote(self._execution, self._rank, ack)
+            number += 1
+            yield block
+
+    def _awaited(self, items: Prefetcher[Any], superseded: Callable[[], bool]) -> Any:
+        """The next item, or None when there is none to wait for."""
+        began = time.monotonic()
+        while not superseded():
+            with suppress(queue.Empty):
+                try:
+                    return items.take(_POLL_SECONDS)
+                except StopIteration:
+                    return None
+                finally:
+                    self._check_open()
+            if (waited := time.monotonic() - began) > _STARVED_SECONDS:
+                if self._stopping():
+                    raise Stopped("The run was asked to stop while it waited for data.")
+                self._post("hungry", waited)
+        return None
+
+    def _check_open(self) -> None:
+        """Another thread or a signal handler may close this during a wait, which is not the schedule's end."""
+        if self._closed:
+            raise Stopped("The stream was closed while it waited for data.")

@@ -1,0 +1,115 @@
+"""A `Reader` that works through the cluster: shard server actors keep held shards, and tasks index the others."""
+
+import threading
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from orchestrator.cluster.capacity import SIDE_ACTOR
+from orchestrator.errors import JobError, RunError
+from orchestrator.loading.config import StreamConfig
+from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
+from orchestrator.sources.base import ImageRef, Record, Shard
+from orchestrator.sources.reader import Reader
+
+_INDEX_TRIES = 12
+_FEW_SAMPLES = 4096  # starting a process for so few local files takes longer than reading their headers
+
+
+class ShardServer:
+    """It holds nothing that it cannot read again, so it may be killed at any time."""
+
+    def __init__(self, config: StreamConfig, blocks: int) -> None:
+        config.credentials.adopt()
+        lead = (blocks * MAX_BLOCK_BYTES, blocks * MAX_BLOCK_IMAGES)
+        self._reader = Reader(config.data, config.listing.datasets, config.largest_sequential, lead)
+
+    def preload(self, shard: Shard) -> None:
+        self._reader.preload(shard)
+
+    def index(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
+        return self._reader.index(shard, earlier, isolate)
+
+    def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
+        return self._reader.read_all(wanted)
+
+
+def _index(config: StreamConfig, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
+    config.credentials.adopt()
+    return Reader(config.data, config.listing.datasets).index(shard, earlier, isolate)
+
+
+def start_shard_servers(config: StreamConfig, actors: int, blocks_ahead: int, here: dict[str, str]) -> list[Any]:
+    if config.largest_sequential is None:
+        return []
+    server = ray.remote(**SIDE_ACTOR, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
+    count = min(4, 1 + actors // 8)
+    return [server(ShardServer).remote(config.without_shards(), -(-blocks_ahead // count)) for _ in range(count)]
+
+
+class ClusterReader(Reader):
+    def __init__(
+        self, config: StreamConfig, servers: Sequence[Any], tasks: int = 1, coordinator: Any = None, threads: int = 64
+    ) -> None:
+        config.credentials.adopt()
+        super().__init__(config.data, config.listing.datasets, threads=threads)
+        self._config, self._servers, self._coordinator = config.without_shards(), servers, coordinator
+        self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=0)(_index)
+        self._task_slots = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
+
+    def _server(self, shard: Shard) -> int:
+        return zlib.crc32(shard.name.encode(errors="replace")) % len(self._servers)
+
+    def preload(self, shard: Shard) -> None:
+        self._servers[self._server(shard)].preload.remote(shard)
+
+    def index(self, shard: Shard, earlier: Sequence[Record] = (), isolate: bool = False) -> list[Record]:
+        """If a process died over this shard, this one included, the next try takes care."""
+        keys, tries = [("index", shard.dataset, shard.name)], 1
+        isolate = ray.get(self._coordinator.begin.remote(keys))[0] or isolate
+        while True:
+            try:
+                records = self._index_once(shard, earlier, isolate)
+                self._coordinator.finish.remote(keys, {})
+                return records
+            except ray.exceptions.RayError as error:
+                if isinstance(error, ray.exceptions.RayTaskError) or tries == _INDEX_TRIES:
+                    raise
+                time.sleep(min(5, tries))  # a shard server takes a moment to come back
+                isolate, tries = True, tries + 1
+
+    def _index_once(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
+        records: list[Record]
+        if shard.sequential:
+            index = self._servers[self._server(shard)].index.options(max_task_retries=0)
+            records = _result(index.remote(shard, earlier, isolate))
+        elif self._config.listing.datasets[shard.dataset].samples <= _FEW_SAMPLES:
+            records = super().index(shard, earlier, isolate)
+        else:
+            with self._task_slots:
+                records = _result(self._task.remote(self._config, shard, earlier, isolate))
+        return records
+
+    def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
+        places: dict[int, list[int]] = defaultdict(list)
+        for place, (shard, picture) in enumerate(wanted):
+            places[self._server(shard) if shard.sequential and picture.part else -1].append(place)
+        direct = places.pop(-1, [])
+        calls = {one: self._servers[one].read_all.remote([wanted[i] for i in own]) for one, own in places.items()}
+        found = dict(zip(direct, super().read_all([wanted[i] for i in direct]), strict=True))
+        for one, call in calls.items():
+            found.update(zip(places[one], _result(call), strict=True))
+        return [found[place] for place in range(len(wanted))]
+
+
+def _result(call: Any) -> Any:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, JobError | RunError):
+            raise error.cause from None
+        raise

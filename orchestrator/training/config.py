@@ -1,0 +1,48 @@
+"""What a worker is given."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from orchestrator.first_use import FastPath
+from orchestrator.job import Job, Train
+from orchestrator.loading.config import StreamConfig
+from orchestrator.models.family import Family
+from orchestrator.runfolder import Checkpoint, RunFolder
+from orchestrator.runfolder.folder import Fallback
+from orchestrator.schedule import Cursor
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    job: Job
+    """With every `auto` that shapes the run resolved, and every path absolute."""
+    family: Family
+    stream_config: StreamConfig
+    listing: str
+    """The listing's fingerprint."""
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+    restarts: int = 0
+    launch: str = field(default_factory=lambda: uuid.uuid4().hex)
+    fallbacks: dict[FastPath, Fallback] = field(default_factory=dict)
+    """The fast paths that have failed in this run."""
+
+    @property
+    def train(self) -> Train:
+        """The job's section, without those paths. The job itself stays as the user gave it."""
+        return self.job.train.model_copy(update={path.key: path.off for path in self.fallbacks})
+
+    @property
+    def cursor(self) -> Cursor:
+        return self.checkpoint.cursor if self.checkpoint else Cursor()
+
+
+class EventSink(Protocol):
+    """A worker's line to whoever launched it."""
+
+    stop_requested: bool
+    activity: Callable[[], str] | None
+
+    def send(self, kind: str, content: Any) -> None: ...

@@ -1,0 +1,73 @@
+"""FSDP2: each rank holds a share of the denoiser's weights, gradients and optimiser state.
+
+The optimiser and the average work on each rank's own rows as on whole tensors, and a checkpoint holds whole tensors, so
+a run carries on with any number of workers, sharded or not.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from orchestrator.models.trainable import blocks_of, trainable_parameters
+from orchestrator.training.step import Inputs, TrainStep
+
+
+class ShardedTrainStep(TrainStep):
+    """Every forward and backward pass is a collective, so all ranks make equally many."""
+
+    _filler: Inputs | None = None
+
+    def _place(self) -> dict[str, nn.Parameter]:
+        self._eager_reason = "the model is sharded"
+        self._loss_factor = self._world.size  # FSDP averages over the ranks, and the step wants the sum
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self._world.device.type)  # type: ignore[arg-type]
+        reduced = torch.bfloat16 if self._train.compress_gradients == "bf16" else torch.float32
+        policy = MixedPrecisionPolicy(self.precision.dtype, reduced, cast_forward_inputs=False)
+        denoiser = self.model.denoiser
+        for module in (*blocks_of(denoiser), denoiser):
+            sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+            sharded.set_force_sum_reduction_for_comms(True)  # gloo cannot average
+        self._sharded = dict[str, Any](trainable_parameters(self.model))
+        return {name: nn.Parameter(one.detach().to_local()) for name, one in self._sharded.items()}
+
+    def _attach(self, name: str, gradient: Tensor) -> None:
+        super()._attach(name, gradient)
+        self._sharded[name].grad = self._as_sharded(name, gradient)
+
+    def _as_sharded(self, name: str, rows: Tensor) -> DTensor:
+        like = self._sharded[name]
+        return DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+    def whole(self, name: str, own: Tensor) -> Tensor:
+        return self._as_sharded(name, own.detach()).full_tensor() if own.ndim else own
+
+    def share_of(self, whole: Tensor) -> Tensor:
+        if not whole.ndim:
+            return whole
+        rows = -(-len(whole) // self._world.size)
+        return whole[rows * self._world.rank : rows * (self._world.rank + 1)]
+
+    def together(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
+        working, faults = self._world.totals([inputs is not None, failed])
+        if faults or not working:
+            return None, bool(faults)
+        if self._filler is None:
+            on_host = inputs and {name: one.cpu() for name, one in inputs.items()}
+            example: Mapping[str, Tensor] = next(filter(None, self._world.gather(on_host)))
+            weightless = {**example, "weights": torch.zeros_like(example["weights"])}
+            self._filler = {name: one.to(self._world.device, copy=True) for name, one in weightless.items()}
+        return inputs or self._filler, False
+
+    def exchange(self) -> None:
+        self._world.add_up(self.flat_grads[-1:])
+
+    def _norm(self) -> Tensor:
+        squares = super()._norm().square()
+        self._world.add_up(squares)
+        return squares.sqrt()

@@ -1,0 +1,85 @@
+"""What the ranks tell each other once a step, in one small collective on the CPU."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.schedule import Skip
+from orchestrator.sources.base import FILTERED
+from orchestrator.training.distributed.context import DistributedContext
+
+_NUMBERS = (
+    "samples",
+    "unreadable",
+    "micro_batches",
+    "graphed",
+    "images_encoded",
+    "captions_encoded",
+    "truncated",
+    "filtered",
+    "stop",
+    "checkpoint",
+)
+
+
+@dataclass
+class StepStats:
+    """One rank's part in a step, or the sum of all ranks' parts."""
+
+    samples: int = 0
+    unreadable: int = 0
+    micro_batches: int = 0
+    graphed: int = 0
+    images_encoded: int = 0
+    captions_encoded: int = 0
+    truncated: int = 0
+    stop: int = 0
+    """Ranks that were asked to stop."""
+    checkpoint: int = 0
+    """Ranks whose checkpoint timer ran out."""
+    filtered: int = 0
+    pools: tuple[int, int] = (0, 0)
+    ids: list[tuple[int, list[str]]] = field(default_factory=list)
+    """Each micro-batch's position and its samples."""
+    skipped: list[Skip] = field(default_factory=list)
+    error: JobError | RunError | None = None
+
+    def note(self, micro_step: MicroStep) -> None:
+        self.error, self.pools = self.error or micro_step.error, micro_step.pools
+        if micro_step.batch:
+            ids = [one for one in micro_step.batch.ids if one is not None]
+            self.ids.append((micro_step.position, ids))
+            self.samples += len(ids)
+            faulty = [skip for skip in micro_step.batch.skipped if skip.reason != FILTERED]
+            self.unreadable += len(faulty)
+            self.filtered += len(micro_step.batch.skipped) - len(faulty)
+            self.skipped += faulty
+            self.truncated += micro_step.batch.truncated
+            self.note_encoded(micro_step.batch.encoded)
+
+    def note_encoded(self, encoded: Counter[str]) -> None:
+        self.images_encoded += encoded["latents"]
+        self.captions_encoded += encoded["text"]
+
+
+def combined(
+    world: DistributedContext, own: StepStats, timings: Sequence[float], with_ids: bool
+) -> tuple[StepStats, np.ndarray]:
+    """All ranks' share, and each one's `timings`."""
+    news = bool(own.skipped or own.error or with_ids)
+    table = world.table([*(getattr(own, name) for name in _NUMBERS), news, *timings])
+    *numbers, any_news = table[:, : len(_NUMBERS) + 1].sum(axis=0).tolist()
+    everyone = StepStats(pools=own.pools)
+    for name, number in zip(_NUMBERS, numbers, strict=True):
+        setattr(everyone, name, round(number))
+    if any_news:  # objects cost a second and larger collective, so most steps go without
+        for ids, skipped, error in world.gather((own.ids if with_ids else [], own.skipped, own.error)):
+            everyone.ids += ids
+            everyone.skipped += skipped
+            everyone.error = everyone.error or error
+        everyone.ids.sort()
+    return everyone, table[:, len(_NUMBERS) + 1 :]

@@ -1,0 +1,1 @@
+"""Faster ways to run a step, each checked against the plain way."""

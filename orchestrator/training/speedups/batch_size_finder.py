@@ -1,0 +1,115 @@
+"""The largest micro-batch that a worker's memory holds."""
+
+import gc
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import torch
+from torch import Tensor
+
+from orchestrator.errors import JobError
+from orchestrator.loading.encode import Encoder
+from orchestrator.loading.local import local_stream
+from orchestrator.models import catalog, memory, trainable
+from orchestrator.schedule import Cursor
+from orchestrator.training.config import WorkerConfig
+from orchestrator.training.device_prefetcher import DevicePrefetcher
+from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.encoders import Encoders
+from orchestrator.training.precision import Precision
+from orchestrator.training.step import TrainStep
+
+MOST = 1024
+_USABLE = 0.85  # the rest is for other buckets, graphs, NCCL and the batches on their way
+_BACKWARD_FACTOR = 2  # of the saved activations, for the gradients and scratch space beside them
+
+
+def largest(fits: Callable[[int], bool], most: int = MOST) -> int:
+    """0 if not even one fits."""
+    low, high = 0, most + 1
+    while high - low > 1:
+        size = min(max(1, 2 * low), most) if high > most else (low + high) // 2
+        low, high = (size, high) if fits(size) else (low, size)
+    return low
+
+
+def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
+    """On a GPU by trial, with the optimiser's state and any encoders in place. On a CPU, from the saved activations."""
+    job, family, stream_config = config.job, config.family, config.stream_config
+    stream_config.credentials.adopt()
+    catalog.quiet_libraries()
+    cuda = bool(gpu_share) and torch.cuda.is_available()
+    device = torch.device("cuda", 0) if cuda else torch.device("cpu")
+    precision = Precision.choose(job.train.precision, device, family.survives_fp16)
+    if cuda:
+        torch.cuda.set_per_process_memory_fraction(_USABLE * gpu_share)
+    try:
+        encoders = Encoders(Encoder(family, stream_config.precisions, device, None), precision.dtype)
+        inputs = _one_sample(config, encoders, device)
+        for name in family.encoders if job.resources.encoders != "trainer" else ():
+            encoders.encoder.park(name)
+        train = job.train.model_copy(update={"cuda_graphs": False, "compile": False})
+        train_step = TrainStep(
+            trainable.load(family, job.model, precision.dtype, 0), train, precision, DistributedContext(device), print
+        )
+        train_step.add_gradients(inputs)
+        train_step.update(1, rate=0)
+    except RuntimeError as error:
+        if not memory.ran_out(error):
+            raise
+        return 0
+
+    def batch(size: int) -> dict[str, Tensor]:
+        return {name: torch.cat([one] * size) for name, one in inputs.items()}
+
+    def fits_gpu(size: int) -> bool:
+        gc.collect()
+        torch.cuda.empty_cache()
+        try:
+            train_step.add_gradients(batch(size))
+        except RuntimeError as error:
+            # A convolution hides that its workspace did not fit. One sample has run, so the card is not the cause.
+            if not memory.ran_out(error) and "unable to find an engine" not in str(error):
+                raise
+            return False
+        return True
+
+    if cuda:
+        return largest(fits_gpu)
+    each = _BACKWARD_FACTOR * (_saved_bytes(train_step, batch(2)) - _saved_bytes(train_step, batch(1)))
+    room = _USABLE * psutil.virtual_memory().available
+    return largest(lambda size: size * each <= room)
+
+
+def _one_sample(config: WorkerConfig, encoders: Encoders, device: torch.device) -> dict[str, Tensor]:
+    stream_config = config.stream_config
+    settings = replace(
+        stream_config.settings,
+        micro_batch_size=1,
+        micro_batches=1,
+        resolutions=(max(stream_config.settings.resolutions),),
+    )
+    micro_steps = local_stream(
+        replace(stream_config, settings=replace(settings, steps=1000, epochs=None, holdout=0)), Cursor()
+    )
+    with closing(DevicePrefetcher(micro_steps, config.family, 0, device)) as prefetcher:
+        for micro_step in prefetcher:
+            if micro_step.error:
+                raise micro_step.error
+            if micro_step.batch and any(micro_step.batch.ids):
+                return encoders(micro_step)
+    raise JobError("None of the first 1,000 samples can be used. 'orchestrator inspect' lists the reasons.")
+
+
+def _saved_bytes(train_step: TrainStep, inputs: Mapping[str, Tensor]) -> int:
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        train_step.loss_sum(inputs)
+    return sum(saved.values())

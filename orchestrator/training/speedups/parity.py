@@ -1,0 +1,28 @@
+"""Comparing a fast pass with the plain one, in the middle of a step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+PARTS = ("gradient", "loss")
+_COMPARED_VALUES = 1 << 22
+
+
+@contextmanager
+def borrowed(flat_grads: Tensor) -> Iterator[None]:
+    """Earlier micro-batches of this step may have left gradients. They wait on the host, where there is room."""
+    earlier = flat_grads.to("cpu", copy=True) if flat_grads.any() else None
+    yield
+    if earlier is None:
+        flat_grads.zero_()
+    else:
+        flat_grads.copy_(earlier)
+
+
+def outcome(flat_grads: Tensor, reseed: Callable[[], None], run: Callable[[], None]) -> tuple[Tensor, Tensor]:
+    """The `PARTS` that `run` adds to `flat_grads`."""
+    flat_grads.zero_()
+    reseed()
+    run()
+    return flat_grads[: -1 : len(flat_grads) // _COMPARED_VALUES | 1].double(), flat_grads[-1:].double()

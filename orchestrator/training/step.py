@@ -1,0 +1,268 @@
+"""One optimiser step: add up the micro-batches' gradients, exchange them once, and update the weights."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
+from orchestrator.job import Train
+from orchestrator.models.compiling import Compiled, to_channels_last
+from orchestrator.models.objectives import objective_of
+from orchestrator.models.trainable import TrainableModel, trainable_parameters
+from orchestrator.schedule import Step
+from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.distributed.gradient_reducer import GradientReducer
+from orchestrator.training.optimizers import EMA, optimizer_of
+from orchestrator.training.precision import LossScale, Precision
+from orchestrator.training.speedups import graphs, parity
+from orchestrator.training.speedups.graphs import GraphedPass, shapes_of
+
+T = TypeVar("T")
+Inputs = Mapping[str, Tensor]
+_ALIGNMENT = 64  # floats; vectorised kernels want each gradient to start on a boundary
+
+
+def learning_rate(train: Train, step: Step) -> float:
+    """A function of the run's progress alone, so the number of workers and restarts cannot change it."""
+    decay = {"constant": 1, "linear": 1 - step.progress, "cosine": (1 + math.cos(math.pi * step.progress)) / 2}
+    return train.learning_rate * min(1, step.number / max(1, train.warmup_steps)) * decay[train.lr_schedule]
+
+
+class TrainStep:
+    """Nothing here makes the host wait for the GPU, except preparing a bucket, and optimisers other than AdamW."""
+
+    def __init__(
+        self,
+        model: TrainableModel,
+        train: Train,
+        precision: Precision,
+        world: DistributedContext,
+        say: Callable[[str], None],
+    ) -> None:
+        self.model, self.precision, self._train, self._world, self._say = model, precision, train, world, say
+        self._objective = objective_of(model.family, train, world.device)
+        self._eager_reason, self._loss_factor = model.family.eager_reason, 1
+        self.parameters = self._place()
+        self.scale = LossScale(precision)
+        self.optimizer = optimizer_of(train, list(self.parameters.values()))
+        self.ema = EMA(self.parameters, train.ema_decay) if train.ema_decay else None
+
+        # Every gradient is a view of one buffer, whose last element is the loss, so one collective exchanges all.
+        sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in self.parameters.values()]
+        self.flat_grads = torch.zeros(sum(sizes) + 1, device=world.device)
+        self._pieces = dict(zip(self.parameters, self.flat_grads[:-1].split(sizes), strict=True))
+        self._attach_gradients()
+        compress = train.compress_gradients == "bf16"
+        self.reducer = GradientReducer(self.flat_grads, list(self.parameters.values()), sizes, world, compress)
+
+        # A recomputed block must repeat its dropout, which needs the generator's state, which a graph cannot read.
+        self._drops = any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
+        replays_dropout = train.gradient_checkpointing and self._drops
+        if replays_dropout:
+            self._eager_reason = "gradient checkpointing cannot be captured together with dropout"
+        if any(type(module).__name__ == "Linear8bitLt" for module in model.modules()):
+            self._eager_reason = "int8 layers move their bias whenever their input's type changes"
+        for module in model.values() if train.gradient_checkpointing else ():
+            if enable := getattr(module, "enable_gradient_checkpointing", None):  # the CLIPs are too small to matter
+                enable(
+                    partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=replays_dropout)
+                )
+        # Attention's backward pass sums in no fixed order.
+        self.tolerance = tolerance = 5e-3 if precision.name == "fp32" else 5e-2
+        self.compiled = Compiled("the model", tolerance, say)
+        self.graphs: GraphedPass | None = None
+        self._checked_captures = 0
+        self.first_use, self._first_overlap, self._has_overlapped = FirstUse(), ExitStack(), False
+        if train.cuda_graphs and (recorder := graphs.recorder_for(world.device)):
+            self.graphs = GraphedPass(self.add_gradients, self.flat_grads, recorder, tolerance, say)
+            if self._eager_reason:
+                self.graphs.release(self._eager_reason)
+
+    def _place(self) -> dict[str, nn.Parameter]:
+        """Move the model to the device, and return what this rank optimises."""
+        return trainable_parameters(self.model.to(self._world.device))
+
+    def _attach_gradients(self) -> None:
+        self._gradients: list[Tensor] = []
+        for name, parameter in self.parameters.items():
+            self._attach(name, self._pieces[name][: parameter.numel()].as_strided(parameter.shape, parameter.stride()))
+
+    def _attach(self, name: str, gradient: Tensor) -> None:
+        self.parameters[name].grad = gradient
+        self._gradients.append(gradient)
+
+    def compile_for(self, sizes: Collection[tuple[int, ...]]) -> None:
+        """Between two steps: latents of these heights and widths get compiled blocks, in channels-last layout."""
+        if self.compiled.failed or self.compiled.wanted.issuperset(sizes):
+            return
+        if self.graphs:  # they hold the weights' addresses, and the memory that the comparison needs
+            self.graphs.forget()
+        if not self.compiled.wanted and not self._drops:  # a dropout mask is drawn in the order of memory
+            self.use_channels_last()
+        self.compiled.wanted.update(sizes)
+
+    @torch.no_grad()
+    def use_channels_last(self) -> None:
+        for parameter in self.model.parameters():
+            # Only AdamW is known to cope. Its fused kernel needs a weight, its gradient and moments laid out alike.
+            if parameter.ndim == 4 and (not parameter.requires_grad or self._train.optimizer == "adamw"):
+                parameter.data = to_channels_last(parameter.data)
+                if state := self.optimizer.state.get(parameter):
+                    state.update({name: to_channels_last(value) for name, value in state.items()})
+        self._attach_gradients()
+        if self.ema:
+            self.ema.follow_layout(self.parameters)
+
+    def whole(self, name: str, own: Tensor) -> Tensor:
+        """All ranks' parts of a parameter, or of a tensor that is split as it is."""
+        return own
+
+    def share_of(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def together(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
+        """What to pass through the model in this turn, and whether to close the step now for another rank's fault."""
+        return inputs, False
+
+    def loss_sum(self, inputs: Inputs) -> Tensor:
+        """The weighted sum of a micro-batch's losses."""
+
+        def predict(noisy: Tensor, timesteps: Tensor) -> Tensor:
+            with self.precision.autocast():
+                prediction: Tensor = self.model(noisy, timesteps, inputs)
+            return prediction
+
+        timesteps = self._objective.timesteps(inputs["quantiles"], inputs["clean"])
+        return (self._objective.losses(predict, inputs["clean"], inputs["noise"], timesteps) * inputs["weights"]).sum()
+
+    def add_gradients(self, inputs: Inputs) -> None:
+        # A block that is recomputed may compile again, and autograd's own threads lack the compiler's settings.
+        threads = torch.autograd.set_multithreading_enabled(False) if self.compiled.verified else nullcontext()
+        with threads, self.compiled.used_for(shapes_of(inputs)):
+            loss = self.loss_sum(inputs)
+            (loss * (self.scale.factor * self._loss_factor)).backward()
+        self.flat_grads[-1:].add_(loss.detach())
+
+    def is_new(self, inputs: Inputs, last: bool) -> bool:
+        """Whether this micro-batch has one-off work to do first."""
+        graphed = self.graphs is not None and not (last and self.reducer.overlaps) and self.graphs.is_new(inputs)
+        return graphed or self._compiles(inputs)
+
+    def _compiles(self, inputs: Inputs) -> bool:
+        return self.compiled.is_new(tuple(inputs["clean"].shape[-2:]), shapes_of(inputs))
+
+    def accumulate(self, inputs: Inputs, seed: int, last: bool = False) -> bool:
+        """Add a micro-batch, perhaps the step's `last`. `seed` decides its dropout. Returns whether a graph ran."""
+        device = self._world.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+        def reseed() -> None:
+            generator.manual_seed(seed)
+
+        if self._compiles(inputs):
+            if self.graphs and self.compiled.verified:
+                self.graphs.release()
+            elif self.graphs:  # backward passes move to this thread, where the libraries have not been rehearsed
+                self.graphs.forget()
+            trained = [module for name, module in self.model.items() if not name.startswith("text_encoder")]
+            outcome = partial(parity.outcome, self.flat_grads, reseed, partial(self.add_gradients, inputs))
+            names = [f"compiled {one}" for one in parity.PARTS]
+            with parity.borrowed(self.flat_grads):
+                self.compiled.verify(shapes_of(inputs), trained, outcome, names, self.first_use)
+        overlaps = last and self.reducer.overlaps  # a graph's replay tells nobody when a gradient is ready
+        if self.graphs and not overlaps:
+            if self.graphs.will_capture(inputs):
+                return self._capture(self.graphs, inputs, reseed)
+            return self.graphs(inputs, reseed)
+        if self.graphs and self.graphs.captures != self._checked_captures:
+            self._checked_captures = self.graphs.captures
+            if not self._has_room_beside_graphs():  # a pass that fails half sent cannot be tried again
+                self.graphs.release("the overlapped pass needs their memory")
+        reseed()
+        if overlaps:
+            self._begin_overlapping()
+        with self.reducer.overlapping() if overlaps else nullcontext():
+            self.add_gradients(inputs)
+        return False
+
+    def _capture(self, graphed_pass: GraphedPass, inputs: Inputs, reseed: Callable[[], None]) -> bool:
+        """Where compiled blocks cannot be captured, compiling is given up, since graphs gain more."""
+        path = COMPILE if shapes_of(inputs) in self.compiled.verified else GRAPHS
+        # If the capture fails, this includes the eager pass that shows whether the process has survived it.
+        with self.first_use.of(path):
+            graphed = graphed_pass(inputs, reseed)
+        if graphed_pass.failure:
+            self.first_use.failed(path, graphed_pass.failure)
+        if graphed_pass.failure and path == COMPILE:
+            self._say("Trying CUDA graphs again, without compiling.")
+            self.compiled.failed, self.compiled.verified = True, set()
+            graphed_pass.try_again()
+        return graphed
+
+    def _begin_overlapping(self) -> None:
+        """The first use ends with the step's exchange, since the pieces that have left wait for the other ranks'."""
+        if not self._has_overlapped:
+            self._has_overlapped = True
+            self._first_overlap.enter_context(self.first_use.of(OVERLAP))
+
+    def has_room_to_overlap(self) -> bool:
+        """On all ranks."""
+        return not self._world.totals([not self._has_room_beside_graphs()])[0]
+
+    def _has_room_beside_graphs(self) -> bool:
+        """An overlapped pass is eager, so its activations lie beside the graphs' pool."""
+        if not (self.graphs and self.graphs.holds_memory and self._world.device.type == "cuda"):
+            return True
+        torch.cuda.empty_cache()
+        pool = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] >= 1.5 * pool + self.reducer.bytes
+
+    def with_room(self, work: Callable[[], T], recurring: bool = False) -> T:
+        """Do other work on the device. If it runs out of memory, the graphs give theirs up, and it is tried again."""
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            if not (self.graphs and self.graphs.holds_memory):
+                raise
+        self.graphs.release("the encoders need their memory" if recurring else None)
+        return work()
+
+    def exchange(self) -> None:
+        if self.reducer.overlaps:  # also on a rank that had no micro-batch in this step
+            self._begin_overlapping()
+        self.reducer.finish()
+        self._first_overlap.close()
+
+    def _norm(self) -> Tensor:
+        if self._world.device.type == "cuda":  # one kernel; a CPU would sum so many numbers too roughly
+            norm: Tensor = torch.linalg.vector_norm(self.flat_grads[:-1])
+            return norm
+        return torch.nn.utils.get_total_norm(self._gradients)
+
+    @torch.no_grad()
+    def update(self, samples: int, rate: float) -> Tensor:
+        """Apply the mean gradient of `samples` real samples.
+
+        Returns the loss and the gradient's norm before clipping, in a tensor that the device fills when it gets there.
+        """
+        if not samples:
+            return torch.full((2,), math.nan)
+        divisor = samples * self.scale.factor
+        norm = self._norm() / divisor
+        result = torch.stack([self.flat_grads[-1] / samples, norm])
+        clip = (self._train.max_grad_norm / (norm + 1e-6)).clamp(max=1) if self._train.max_grad_norm else 1
+        self.flat_grads.mul_(clip / divisor)
+        overflowed = ~norm.isfinite()
+        self.optimizer.found_inf = overflowed.float()  # AdamW's fused kernel then does nothing, with no wait
+        self.optimizer.param_groups[0]["lr"] = rate
+        if self._train.optimizer == "adamw" or not overflowed:
+            self.optimizer.step()
+        self.scale.update(overflowed)
+        self.flat_grads.zero_()
+        return result.to("cpu", non_blocking=True)

@@ -1,0 +1,82 @@
+"""Two ranks of a gloo group, each in a process that trains one job after another."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from orchestrator.errors import Stopped
+from orchestrator.loading import local
+from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.distributed.gradient_reducer import GradientReducer
+from orchestrator.training.step import TrainStep
+from testing.in_process import train_here
+
+
+class Seen(NamedTuple):
+    held: float
+    """This rank's share of the parameters."""
+    sent_early: list[float]
+    """For each step, the share of the gradient that had left when the backward pass ended."""
+    weights: list[float]
+    """The sum of each trained tensor at the end."""
+
+
+def _join(store, rank):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+
+
+def _train(job, starved_after=None):
+    """The second rank gets no data after the place `starved_after`."""
+    rank, train_steps_made, early = dist.get_rank(), [], []
+    made, whole, finished = TrainStep.__init__, local.local_stream, GradientReducer.finish
+
+    def stream(*arguments):
+        for micro_step in whole(*arguments):
+            yield (
+                MicroStep(closes=True, error=Stopped())
+                if rank and starved_after and micro_step.place > starved_after
+                else micro_step
+            )
+
+    def finish(self):
+        early.append(sum(len(piece) for piece, *_ in self._sent) / len(self._flat_grads))
+        finished(self)
+
+    with (
+        mock.patch.object(
+            TrainStep, "__init__", lambda self, *given: train_steps_made.append(self) or made(self, *given)
+        ),
+        mock.patch.object(GradientReducer, "finish", finish),
+        mock.patch.object(local, "local_stream", stream),
+    ):
+        train_here(job, world=DistributedContext(torch.device("cpu"), rank, 2, dist.new_group(backend="gloo")))
+    parameters = list(train_steps_made[0].model.parameters())
+    own = sum((one.to_local() if hasattr(one, "to_local") else one).numel() for one in parameters)
+    flat_grads = [one.detach().double().sum().item() for one in train_steps_made[0].parameters.values()]
+    return Seen(own / sum(one.numel() for one in parameters), early, flat_grads)
+
+
+@contextmanager
+def pair(store):
+    ranks = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _join, (store, rank)) for rank in range(2)]
+
+    def train(*given):
+        outcomes = [rank.submit(_train, *given) for rank in ranks]
+        assert not wait(outcomes, 300).not_done, "a rank hangs"
+        return [one.result() for one in outcomes]
+
+    try:
+        yield train
+    finally:
+        for rank in ranks:
+            for process in (rank._processes or {}).values():
+                process.kill()

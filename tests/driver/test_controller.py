@@ -1,0 +1,145 @@
+"""The controller's answer to a series of failed groups of workers, without Ray."""
+
+import json
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from orchestrator import RunError
+from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, Nodes
+from orchestrator.cluster.sizing import Request, ScalingPlan
+from orchestrator.driver import controller, prepare
+from orchestrator.driver.monitor import GroupResult, WorkerMonitor
+from orchestrator.first_use import COMPILE, GRAPHS, PINNED
+from orchestrator.runfolder.checkpoints import Checkpoints
+from orchestrator.schedule import Cursor
+from orchestrator.telemetry.progress import Console
+from orchestrator.telemetry.summary import RunStats
+from testing.helpers import job_for
+
+ILLEGAL = RuntimeError("CUDA error: an illegal memory access was encountered")
+CUBLAS = RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
+BUG = ValueError("a bug")
+FAULT = RunError("The loss is not finite.")
+PEER_GONE = RuntimeError("[third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:6")
+DEATH = SimpleNamespace(health_check_failure="The actor died.")
+
+
+def used(*paths):
+    return [("first_use", (0, path, began)) for path in paths for began in (True, False)]
+
+
+def crash(error, events=(), reached=10, checkpointed=0):
+    return error, events, reached, checkpointed
+
+
+@pytest.fixture
+def supervised(ddpm, photos, tmp_path, monkeypatch):
+    """A function from the groups' crashes, after which a group finishes, to the status and the paths that stay off."""
+
+    def supervised(*crashes, gpus=1, workers=1, stored=2):
+        job, left, newest = job_for(ddpm, photos, tmp_path / "run"), list(crashes), defaultdict(int)
+        config = prepare.prepare(job, prepare.output_of(job, False), print)
+
+        def run(monitor, stop_level):
+            if not left:
+                return GroupResult("finished")
+            error, events, reached, newest["step"] = left.pop(0)
+            bundles = [("worker", (rank, Bundle("node", 1, gpus))) for rank in range(workers)]
+            for event in [*bundles, *events, ("tally", RunStats(steps=reached))]:
+                monitor._hear(*event)
+            if isinstance(error, RunError):
+                newest["fault"] = reached  # the workers write a checkpoint as they stop
+                return GroupResult("fault", error)
+            (failed := RuntimeError()).worker_failures = {0: error}
+            return GroupResult("crash", failed)
+
+        def checkpoint(*_):
+            return SimpleNamespace(cursor=Cursor()._replace(step=newest["step"]), counts={})
+
+        monkeypatch.setattr(WorkerMonitor, "run", run)
+        monkeypatch.setattr(Checkpoints, "newest", checkpoint)
+        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"], newest["fault"]][-stored:])
+        monkeypatch.setattr(controller, "unreachable_nodes", set)
+        monkeypatch.setattr(controller.ray_data, "start_shared_actors", mock.Mock())
+        one = controller.Controller(config, Request(1, 1, gpus), (), Console(), lambda: 0, 0)
+        one._snapshot = lambda: ClusterSnapshot({"node": Nodes.of(1, {"CPU": 2, "GPU": gpus})}, {})
+        one._wait_for_plan, one._await_release = lambda: ScalingPlan(workers, gpus, 1, 1), mock.Mock()
+        try:
+            one.run()
+        except RunError as error:
+            assert error is FAULT or "A worker failed" in str(error)
+        assert not left
+        file = tmp_path / "run/fallbacks.json"
+        return one.status, list(json.loads(file.read_text())) if file.exists() else []
+
+    return supervised
+
+
+def test_first_uses_are_outside_the_budget(supervised):
+    opened = [crash(DEATH, [("first_use", (0, path, True))]) for path in (PINNED, GRAPHS)]
+    assert supervised(*opened, *[crash(DEATH)] * 3) == ("finished", ["train.pin_memory", "train.cuda_graphs"])
+
+
+def test_a_first_use_that_was_tried_again_is_over(supervised):
+    assert supervised(crash(BUG, [("first_use", (0, COMPILE, True)), *used(COMPILE)])) == ("finished", [])
+
+
+@pytest.mark.parametrize(
+    ("errors", "gpus", "outcome"),
+    [
+        ([ILLEGAL], 1, ("finished", [])),
+        ([ILLEGAL] * 2, 1, ("finished", ["train.cuda_graphs"])),
+        ([DEATH] * 3, 1, ("finished", [])),
+        ([DEATH] * 4, 1, ("finished", ["train.cuda_graphs"])),
+        ([DEATH, ILLEGAL, DEATH, CUBLAS], 1, ("finished", ["train.cuda_graphs"])),
+        ([DEATH] * 4, 0, ("failed", [])),
+        ([BUG] * 2, 1, ("failed", [])),
+    ],
+)
+def test_a_later_failure_costs_a_path_only_where_it_would_end_the_run(supervised, errors, gpus, outcome):
+    assert supervised(*(crash(error, used(PINNED, GRAPHS)) for error in errors), gpus=gpus) == outcome
+
+
+def test_faulty_compiled_code_is_given_up_though_each_group_reaches_a_checkpoint(supervised):
+    groups = [crash(ILLEGAL, [("compiling", (at, at - 20)), *used(GRAPHS, COMPILE)], at + 5, at) for at in (20, 40)]
+    assert supervised(*groups) == ("finished", ["train.compile"])
+
+
+def test_a_regular_checkpoint_renews_the_budget_also_before_compiling(supervised):
+    later = crash(ILLEGAL, [("compiling", (640, 500)), *used(GRAPHS, COMPILE)], 700, 640)
+    assert supervised(crash(ILLEGAL, used(GRAPHS)), later) == ("finished", [])
+
+
+@pytest.mark.parametrize(("checkpointed", "kept"), [(0, []), (500, ["train.cuda_graphs"])])
+def test_a_suspected_path_stays_off_only_if_the_run_then_reached_a_checkpoint(supervised, checkpointed, kept):
+    afterwards = [crash(BUG, (), checkpointed + 12, checkpointed)] * (2 if checkpointed else 1)
+    assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, *afterwards) == ("failed", kept)
+
+
+@pytest.mark.parametrize(
+    ("checkpointed", "stored", "kept"), [(0, 2, []), (130, 2, ["train.cuda_graphs"]), (500, 1, ["train.cuda_graphs"])]
+)
+def test_the_checkpoints_before_a_fault_count_but_not_its_own(supervised, checkpointed, stored, kept):
+    last = crash(FAULT, (), checkpointed + 12, checkpointed)
+    assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, last, stored=stored) == ("failed", kept)
+
+
+@pytest.mark.parametrize(("reached", "kept"), [(10, []), (11, ["train.cuda_graphs"])])
+def test_a_death_comes_a_step_later_than_the_last_that_was_reported(supervised, reached, kept):
+    died = crash(DEATH, [("first_use", (0, GRAPHS, True))], reached=9)
+    assert supervised(died, crash(FAULT, (), reached)) == ("failed", kept)
+
+
+def test_a_peer_that_is_gone_counts_as_a_death_before_ray_reports_it(supervised):
+    opened = [("first_use", (1, COMPILE, True)), ("first_use", (0, GRAPHS, True))]
+    groups = [crash(PEER_GONE, opened), *[crash(PEER_GONE)] * 3]
+    assert supervised(*groups, workers=2) == ("finished", ["train.compile"])
+
+
+@pytest.mark.parametrize(("compiling", "kept"), [([1], []), ([1, 2], ["train.compile"])])
+def test_a_death_of_an_unknown_rank_costs_only_a_path_that_each_was_trying(supervised, compiling, kept):
+    opened = [("first_use", (rank, COMPILE, True)) for rank in compiling]
+    assert supervised(crash(PEER_GONE, opened), workers=3) == ("finished", kept)

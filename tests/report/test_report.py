@@ -1,0 +1,156 @@
+"""The report, in a real browser, and the trackers, read back with their own libraries."""
+
+import json
+import re
+import shutil
+
+import pytest
+from PIL import Image
+
+import orchestrator
+from orchestrator import JobError, Run
+from testing.helpers import column, command_here, job_for, write, write_folder
+from testing.in_process import Listener, train_here
+
+MARKUP = "<img src=x onerror=\"document.title='run'\"> & $x^$ 狐"
+
+
+@pytest.fixture(scope="module")
+def run(sd, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    write(write_folder(folder / "data", 12) / f"{MARKUP}.png", "no picture")
+    job = job_for(sd, folder / "data", folder / "<b>$fox^$", "validation.holdout=2", "validation.every=3")
+    prompts = [MARKUP, "</li><script>document.title='run'</script>"]
+    return train_here(job.replace({"validation.prompts": prompts, "validation.inference_steps": 1}))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (driver := shutil.which("chromedriver")):
+        pytest.skip("needs Chromium and its driver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    offline = ("--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND")
+    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", *offline):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome
+
+
+def test_the_page_stands_alone_leads_with_the_verdict_and_keeps_text_as_text(run, browser, tmp_path):
+    assert command_here("report", run.path, "--to", tmp_path / "alone.html") == 0
+    browser.get((tmp_path / "alone.html").as_uri())
+    sections = browser.execute_script("return [...document.querySelectorAll('section')].map(one => one.id)")
+    assert sections == ["verdict", "loss", "throughput", "breakdown", "sizes", "buckets", "samples", "skipped"]
+    assert run.summary["advice"] in browser.find_element("id", "verdict").text
+    images = browser.execute_script(
+        "return [...document.images].map(one => [one.src.slice(0, 5), one.naturalWidth > 0])"
+    )
+    assert images == [["data:", True]] * 8
+    assert browser.title == "<b>$fox^$: run report" and not browser.find_elements("css selector", "script, b")
+    assert [item.text for item in browser.find_elements("tag name", "li")] == run.job.validation.prompts
+    assert f"{MARKUP}.png not an image" in browser.find_element("id", "skipped").text
+
+
+@pytest.mark.parametrize(
+    ("state", "words"), [("running", "running."), ("silent", "no sign of life"), ("starting", "before its first step")]
+)
+def test_a_run_in_progress_or_killed_has_a_report(run, tmp_path, state, words):
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    (folder / "summary.json").unlink()
+    if state == "starting":
+        (folder / "metrics.jsonl").unlink()
+    else:
+        write(
+            folder / "live.json",
+            json.dumps(run.summary | {"status": "running"} | ({"time": 0} if state == "silent" else {})),
+        )
+        write(folder / "metrics.jsonl", (folder / "metrics.jsonl").read_text()[:-20])
+    write(folder / "samples/step-00000003.png", "damaged")
+    assert Run(folder).report() == str(folder / "report.html")
+    assert words in (folder / "report.html").read_text()
+
+
+def test_a_report_overwrites_only_a_report(run, tmp_path):
+    assert run.report(tmp_path) == run.report(tmp_path / "report.html")
+    with pytest.raises(JobError, match="is no report"):
+        run.report(write(tmp_path / "notes.html", "mine"))
+    assert (tmp_path / "notes.html").read_text() == "mine"
+
+
+def test_comparing_shows_the_settings_that_differ(run, tmp_path):
+    other = train_here(
+        run.job.replace({"train.learning_rate": 0.01, "validation.prompts": [], "output": tmp_path / "b"})
+    )
+    comparison = orchestrator.compare(run, other.path)
+    assert [row["train.learning_rate"] for row in comparison.rows] == [0.001, 0.01]
+    assert "train.seed" not in comparison.rows[0] and len(repr(comparison).splitlines()) == 3
+    assert set(re.findall(r"<(\w+)", comparison._repr_html_())) == {"table", "tr", "th", "td", "img"}
+    assert "<b>$fox" not in run._repr_html_()
+    assert run.grid().tobytes() == Image.open(f"{run.path}/samples/step-00000006.png").tobytes()
+    with pytest.raises(JobError, match="one of 0, 3, 6"):
+        run.grid(4)
+
+
+def tensorboard(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(str(folder)).Reload()
+
+
+def test_tensorboard_is_on_by_default_and_forgets_the_steps_that_a_kill_undid(run, tmp_path):
+    events = tensorboard(f"{run.path}/tensorboard")
+    assert [one.value for one in events.Scalars("validation_loss")] == pytest.approx(column(run, "validation_loss"))
+    assert [one.step for one in events.ImageSource("samples")] == [0, 3, 6] and events.Scalars("images_per_second")
+
+    job = run.job.replace({"output": tmp_path / "run", "train.checkpoint_every": 4, "validation": None})
+    train_here(job)
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000006")
+    again = train_here(job.replace({"train.steps": 8}))
+    losses = tensorboard(tmp_path / "run/tensorboard").Scalars("loss")
+    assert [one.step for one in losses] == column(again, "step")
+    assert [one.value for one in losses] == pytest.approx(column(again, "loss"))
+
+
+def test_wandb_and_mlflow_keep_one_run_across_a_restart(ddpm, photos, tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb"))
+    more = (
+        "tracking.to=[wandb, mlflow]",
+        "tracking.project=foxes",
+        "validation.images=1",
+        "validation.inference_steps=1",
+    )
+    job, listener = job_for(ddpm, photos, tmp_path / "run", *more), Listener()
+    job = job.replace({"data.stages": [{"filter": lambda url: True, "args": {"url": "https://me:hunter2@a.example"}}]})
+    train_here(job.replace({"train.steps": 3}), listener)
+    run = train_here(job, listener)
+    assert listener.of("say") == [] and not (tmp_path / "run/tensorboard").exists()
+
+    client = mlflow.MlflowClient()
+    (logged,) = client.search_runs([client.get_experiment_by_name("foxes").experiment_id])
+    assert [one.value for one in client.get_metric_history(logged.info.run_id, "loss")] == column(run, "loss")
+    assert (
+        logged.data.params["train.batch_size"] == "4" and len(client.list_artifacts(logged.info.run_id, "samples")) == 3
+    )
+    files = list((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
+    recorded = b"".join(file.read_bytes() for file in files)
+    assert "a.example" in (stages := logged.data.params["data.stages"]) and "hunter2" not in stages
+    assert b"hunter2" not in recorded
+    assert len({file.name for file in files}) == 1 and all(
+        repr(one).encode() in recorded for one in column(run, "loss")
+    )
+
+
+def test_a_tracker_that_fails_costs_only_a_message(ddpm, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://nowhere")
+    listener = Listener()
+    run = train_here(job_for(ddpm, photos, tmp_path / "run", "tracking.to=[tensorboard, mlflow]"), listener)
+    (said,) = listener.of("say")
+    assert said.startswith("Going on without mlflow") and run.summary["status"] == "finished"
+    assert len(tensorboard(tmp_path / "run/tensorboard").Scalars("loss")) == 6

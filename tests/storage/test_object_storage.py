@@ -1,0 +1,147 @@
+"""Data, models and run folders on a real S3 server, without Ray."""
+
+import gzip
+
+import pytest
+
+from orchestrator import JobError
+from orchestrator.errors import Outage
+from orchestrator.storage import Location
+from orchestrator.text import redact
+from testing import datasets_on_disk
+from testing.helpers import assert_within_rounding, captions, epoch_of, job_for, picture, write
+from testing.in_process import Listener, train_here
+from testing.s3 import SECRET
+
+ITEMS = datasets_on_disk.photographs(12, [(96, 64), (64, 64)])
+
+
+@pytest.mark.parametrize("name", datasets_on_disk.WRITERS)
+def test_every_format_reads_alike_from_s3(s3, tmp_path, name):
+    path = datasets_on_disk.WRITERS[name](tmp_path / name, ITEMS, 4)
+    remote = s3.upload(tmp_path / name, f"alike/{name}") + (f"/{path.name}" if path.is_file() else "/")
+    assert epoch_of(remote) == epoch_of(str(path))
+
+
+def test_odd_keys_and_paged_listings(s3, tmp_path):
+    names = ["a b+c.png", "100%25 #1?.png", "猫/[x].png", "zz.png"]
+    for name in names:
+        write(tmp_path / name, picture(0))
+        write((tmp_path / name).with_suffix(".txt"), name)
+    for number in range(1000):  # a page of a listing has 1,000 keys
+        s3.client.put_object(BucketKey="bucket", Key=f"odd/m{number}.json", Body=b"")
+    assert captions(s3.upload(tmp_path, "odd")) == {name: name for name in names}
+
+
+@pytest.mark.parametrize("name", ["parquet", "tars", "compressed_tars"])
+def test_shards_are_read_about_once_an_epoch_over_many_windows(s3, tmp_path, name):
+    path = datasets_on_disk.WRITERS[name](tmp_path / name, datasets_on_disk.photographs(96, [(800, 600)]), 8)
+    stored, remote = sum(file.stat().st_size for file in path.iterdir()), s3.upload(path, f"once/{name}")
+    s3.control()
+    assert len(set(epoch_of(remote, f"data.window_mb={stored / 2**20 / 5.5}"))) == 96
+    assert 0.9 < s3.control()["bytes"] / stored <= 1.2
+
+
+def test_a_whole_run_lives_in_the_bucket_and_holds_no_credential(s3, sd, photos, tmp_path):
+    overrides = (
+        "validation.holdout=2",
+        "validation.prompts=a",
+        "validation.inference_steps=1",
+        "train.checkpoint_every=1",
+    )
+    reference = train_here(job_for(sd, photos, tmp_path / "local", *overrides))
+    job = job_for(s3.upload(sd, "model"), s3.upload(photos, "photos"), "s3://bucket/runs/fox", *overrides)
+    assert train_here(job, Listener(stop_after=1)).summary["status"] == "interrupted"
+    run = train_here(job)
+    assert_within_rounding(run, reference)
+    assert run.pipeline().get_list_adapters()
+
+    files = {
+        entry.path: (Location.parse("s3://bucket/runs") / entry.path).read()
+        for entry in Location.parse("s3://bucket/runs").walk()
+    }
+    assert len({name.split("/")[2] for name in files if "/checkpoints/" in name}) == 3
+    assert "fox/samples/before-after.png" in files and any(
+        name.startswith(".orchestrator-cache/index") for name in files
+    )
+    assert not [
+        name
+        for name, data in files.items()
+        if SECRET.encode() in (gzip.decompress(data) if name.endswith(".gz") else data)
+    ]
+
+
+class Saboteur(Listener):
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def send(self, kind, content):
+        super().send(kind, content)
+        if kind == "step" and content.step == 2:
+            self.action()
+
+
+@pytest.mark.parametrize("status", [503, 403])
+def test_an_outage_stops_the_run_with_a_checkpoint_and_skips_nothing(s3, ddpm, photos, tmp_path, status):
+    reference = train_here(job_for(ddpm, photos, tmp_path / "local", "train.steps=10"))
+    job = job_for(ddpm, s3.upload(photos, "photos"), tmp_path / "run", "train.steps=10", "data.outage_seconds=0.5")
+    listener = Saboteur(lambda: s3.control(status=status))
+    with pytest.raises(Outage, match="same command again"):
+        train_here(job, listener)
+    (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
+    assert int(checkpoint.name[5:]) == listener.of("step")[-1].step
+    s3.control()
+    run = train_here(job)
+    assert run.skipped == []
+    assert_within_rounding(run, reference)
+
+
+def test_a_short_outage_is_waited_out(s3, ddpm, photos, tmp_path):
+    import threading
+
+    def away_for_a_second():
+        s3.control(status=500)
+        threading.Timer(1, s3.control).start()
+
+    job = job_for(ddpm, s3.upload(photos, "photos"), tmp_path / "run", "train.steps=10")
+    run = train_here(job, Saboteur(away_for_a_second))
+    assert (run.summary["status"], run.skipped) == ("finished", [])
+    assert_within_rounding(run, train_here(job_for(ddpm, photos, tmp_path / "local", "train.steps=10")))
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("s3://bucket/nothing", "does not exist"),
+        ("s3://no-such-bucket/x", "does not exist"),
+        ("s3://key:SECRET@bucket/x", "through the environment"),
+        ("s3://bucket/x?secret_key=SECRET", "not an option"),
+    ],
+)
+def test_wrong_addresses(s3, path, message):
+    with pytest.raises(JobError, match=message) as error:
+        captions(path)
+    assert "SECRET" not in str(error.value)
+
+
+def test_an_endpoint_in_the_address(s3, photos, monkeypatch):
+    remote = s3.upload(photos, "photos")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert captions(f"{remote}?endpoint_override={s3.url}") == captions(photos)
+
+
+def test_redaction_keeps_what_is_no_secret():
+    assert (
+        redact("see https://me:pw@host/a?X-Amz-Signature=abc&b=c now")
+        == "see https://***@host/a?X-Amz-Signature=***&b=*** now"
+    )
+    for secret in ("http://h/a?SECRET", "http://h/a?f[k]=SECRET", "http://u:SE/CRET@h/a", "https://SECRET@h/a"):
+        assert "CRET" not in redact(secret) and redact(f"at {secret}. Next").endswith(". Next")
+    for harmless in (
+        "hf://datasets/a/b@main/x",
+        "s3://b/k?region=eu-west-1",
+        "is it 1?x=2",
+        "http://127.0.0.1:9000/a@b",
+    ):
+        assert redact(harmless) == harmless

@@ -1,0 +1,129 @@
+"""Shard servers, index tasks, the cache's cache manager and the encoder pool, on one shared Ray with an S3 server."""
+
+import itertools
+import os
+import pickle
+from unittest import mock
+
+import pytest
+import ray
+
+import orchestrator
+from orchestrator.api.inspection import config_for
+from orchestrator.cache import segments
+from orchestrator.cluster.connection import embedded
+from orchestrator.cluster.event_queue import messenger, open_event_queue
+from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.driver import worker_group
+from orchestrator.loading.local import local_stream
+from orchestrator.loading.micro_steps import BlockSize
+from orchestrator.ray_compat import data as ray_data
+from orchestrator.schedule import Cursor
+from orchestrator.storage import Location
+from orchestrator.stream import graph
+from orchestrator.stream.graph import open_stream
+from testing import datasets_on_disk
+from testing.helpers import assert_within_rounding, command_here, job_for, write
+from testing.in_process import train_here
+
+VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", "train.epochs=3")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(s3_server):
+    with mock.patch.dict(os.environ):
+        os.environ.pop("OMP_NUM_THREADS", None)  # so that the workers choose their threads
+        with embedded(num_cpus=2, num_gpus=0):
+            yield
+
+
+def test_an_encoder_pool_feeds_two_workers_with_everything_on_s3(s3, sd, photos, tmp_path):
+    reference = train_here(job_for(sd, photos, tmp_path / "off", *VARIED, "cache.enabled=false"))
+    pool = ("resources.encoders={actors: 1, gpus: 0}", "resources.workers=2")
+    job = job_for(sd, s3.upload(photos, "photos"), "s3://bucket/runs/pool", *VARIED, *pool)
+    run = orchestrator.train(job, quiet=True)
+    assert_within_rounding(run, reference)
+    assert run.summary["encoders_in_workers"] is False and reference.summary["encoders_in_workers"] is True
+    stored = segments.listed(Location.parse("s3://bucket/runs/.orchestrator-cache"))
+    assert (
+        run.summary["images_encoded"] == sum(one.entries for one in stored if one.namespace.startswith("latents")) <= 46
+    )
+
+    warm = train_here(job.replace({"output": "s3://bucket/runs/warm", "resources.workers": 1}))
+    assert_within_rounding(warm, reference)
+    assert (warm.summary["images_encoded"], warm.summary["encoders_in_workers"]) == (0, False)
+
+
+def test_a_users_number_of_threads_is_told_from_the_one_that_ray_sets():
+    asked = ray.remote(num_cpus=0)(worker_group._threads_are_chosen)
+    assert not ray.get(asked.remote())
+    assert ray.get(asked.options(runtime_env={"env_vars": {"OMP_NUM_THREADS": "1"}}).remote())
+
+
+def test_the_cache_command_leaves_nothing_for_training_to_encode(sd, tmp_path, capsys):
+    items = [*datasets_on_disk.photographs(10, [(48, 32)]), (b"broken", "")]
+    data = datasets_on_disk.parquet(tmp_path / "data", items, 3)
+    job = job_for(sd, data, tmp_path / "runs/a", *VARIED)
+    assert command_here("cache", write(tmp_path / "job.yaml", job.model_dump_json())) == 0
+    said = capsys.readouterr().out
+    assert "Skipped 000006.parquet:4: not an image" in said and "The cache is ready" in said
+    assert not (tmp_path / "runs/a").exists()
+    summary = train_here(job).summary
+    assert (summary["images_encoded"], summary["captions_encoded"]) == (0, 0)
+
+
+def test_mixed_formats_stream_alike_through_tasks_and_a_holder_that_is_killed(s3, tmp_path):
+    items = datasets_on_disk.photographs(50, [(48, 32), (32, 32)])
+    tars = s3.upload(datasets_on_disk.tars(tmp_path / "tars", items * 20, 100), "tars")
+    loose = datasets_on_disk.folder(tmp_path / "loose", items * 84)  # enough to be indexed by tasks
+    options = [f"data.path=[{tars}, {loose}]", "data.resolution=16", "data.window_samples=1000", "train.steps=300"]
+    config = config_for("unused", options)
+    (stream_iterator,) = open_stream(config, Cursor(), ScalingPlan(1, 0, 1, 1))
+    seen = set()
+    for number, (got, expected) in enumerate(
+        zip(stream_iterator.micro_steps(), local_stream(config, Cursor()), strict=True)
+    ):
+        if number == 20:
+            ray.kill(stream_iterator.actors.servers[0], no_restart=False)
+        if expected.batch:
+            assert (got.batch.ids, got.batch.captions) == (expected.batch.ids, expected.batch.captions)
+            assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
+            seen.update(name.partition("/")[0] for name in got.batch.ids if name)
+    stream_iterator.close()
+    assert seen == {"tars", "loose"}
+
+
+def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a_dead_executor(photos, monkeypatch):
+    class Even(graph.StreamCoordinator):
+        """With blocks of two turns at any speed, so that the last execution surely rolls over."""
+
+        async def admit(self, number, group):
+            return (await super().admit(number, group))[0], BlockSize(2)
+
+    monkeypatch.setattr(graph, "StreamCoordinator", Even)
+    monkeypatch.setattr(graph, "BLOCKS_PER_EXECUTION", 64)
+    options = ["data.resolution=16", "validation.holdout=3", "train.batch_size=6", "train.micro_batch_size=2"]
+    config, cursor = config_for(str(photos), [*options, "train.steps=115"]), Cursor(2, 0, 0, 6)
+    event_queue = open_event_queue()
+    stream_iterators = open_stream(config, cursor, ScalingPlan(2, 0, 1, 0.5), messenger(event_queue))
+    coordinator = stream_iterators[0].actors.coordinator
+    streams = [
+        *(one.micro_steps() for one in stream_iterators),
+        *(local_stream(config, cursor, rank, 2) for rank in (0, 1)),
+    ]
+    sizes = []
+    for number, micro_steps in enumerate(zip(*streams, strict=True)):
+        sizes.append((micro_steps[0].pools[0], "resized" in micro_steps[0].spent))
+        if number == 9:
+            coordinator.reopen.remote(ScalingPlan(2, 0, 2, 0.5), False)
+        elif number == 41:
+            coordinator.reopen.remote(ScalingPlan(2, 0, 1, 0.5), True)
+        elif number == 81:
+            ray.kill(ray_data.actor_of(pickle.loads(ray.get(coordinator.execution.remote(-1, 0))[2])))
+        contents = [(one.place, one.closes, one.batch and one.batch.ids) for one in micro_steps]
+        assert contents[:2] == contents[2:]
+    stream_iterators[0].close()
+    opened = [content[1].actors for kind, content in ray.get(event_queue.collect.remote(False)) if kind == "opened"]
+    assert opened[:4] == [1, 2, 1, 1] and len(opened) > 4
+    assert all(resized == (size != before) for (before, _), (size, resized) in itertools.pairwise(sizes))
+    assert any(resized for _, resized in sizes)
