@@ -20,6 +20,7 @@ from orchestrator.stream.iterator import StreamIterator
 from orchestrator.stream.source import ImageSource
 from orchestrator.telemetry.log_capture import LogCapture
 from testing import datasets_on_disk
+from testing.helpers import open_here
 
 RANKS, WARMING, SECONDS = 8, 5, 20
 
@@ -28,7 +29,7 @@ class _Idle(ImageSource):
     def decoder(self, *_: Any) -> Any:
         def decode(block: Sequence[MicroStep], *_: Any) -> list[MicroStep]:
             return [
-                replace(micro_step, spec=None, batch=MicroBatch({}, ids, (), micro_step.spec.bucket, {}))
+                replace(micro_step, spec=None, batch=MicroBatch({}, ids, micro_step.spec.bucket, {}))
                 if micro_step.spec
                 else micro_step
                 for micro_step in block
@@ -38,10 +39,10 @@ class _Idle(ImageSource):
         return decode
 
 
-def _take(stream_iterator: StreamIterator) -> list[float]:
+def _take(iterator: StreamIterator) -> list[float]:
     """The time of day at which each micro-batch came, once the first epoch has indexed the shards."""
     times: list[float] = []
-    for micro_step in stream_iterator.micro_steps():
+    for micro_step in iterator.reader():
         times += [time.time()] * bool(micro_step.batch and micro_step.step.epoch > 1)
         if times and times[-1] > times[0] + WARMING + SECONDS:
             break
@@ -55,11 +56,9 @@ def run(scratch: Path) -> Iterator[Figure]:
         for micro in (8, 1):
             sizes = [f"train.micro_batch_size={micro}", f"train.batch_size={micro * RANKS}", "train.steps=1000000000"]
             config = config_for(str(data), [*sizes, "data.resolution=32", f"cache.path={scratch / 'cache'}"])
-            stream_iterators = graph.open_stream(config, Cursor(), ScalingPlan(RANKS, 0, 2, 1))
-            ranks = ray.get(
-                [ray.remote(num_cpus=0)(_take).remote(stream_iterator) for stream_iterator in stream_iterators]
-            )
-            stream_iterators[0].close()
+            iterators = open_here(config, Cursor(), ScalingPlan(RANKS, 0, 2, 1))
+            ranks = ray.get([ray.remote(num_cpus=0)(_take).remote(iterator) for iterator in iterators])
+            iterators[0].close()
             began, ended = max(times[0] for times in ranks) + WARMING, min(times[-1] for times in ranks)
             rate = sum(began < one <= ended for times in ranks for one in times) / (ended - began)
             figures.append(Figure(f"Micro-batches of {micro}", rate, "a second", at_least=2000))

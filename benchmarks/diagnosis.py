@@ -44,7 +44,7 @@ def _bookkeeping(job: Job, step_seconds: float, ranks: int = 8, steps: int = 200
             timer.switch(phase)
         table = np.array([timings.row_of(timer.lap().seconds())] * ranks)
         timings.RankTimings.of_step(table)
-        autoscaler.note(run_timings.add(pickle.loads(pickle.dumps(table))).load, setting.shape)
+        autoscaler.note(run_timings.add(pickle.loads(pickle.dumps(table))).load, setting.plan)
         if step % max(1, round(5 / step_seconds)) == 0:
             summarise(RunStats(), run_timings, setting, 1, run_timings.recent)
     return (time.process_time() - began) / steps

@@ -12,9 +12,9 @@ from orchestrator.cluster.connection import embedded
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.loading.config import StreamConfig
 from orchestrator.schedule import Cursor, Schedule
-from orchestrator.stream.graph import open_stream
 from orchestrator.telemetry.log_capture import LogCapture
 from testing import datasets_on_disk, s3
+from testing.helpers import open_here
 
 IMAGES = 768
 PAIRS = 3  # taken in turn, because a shared host's speed drifts by more than the margin
@@ -22,13 +22,13 @@ PAIRS = 3  # taken in turn, because a shared host's speed drifts by more than th
 
 def _rate(config: StreamConfig) -> float:
     """Images a second, from the fourth micro-batch to the last."""
-    (stream_iterator,) = open_stream(config, Cursor(), ScalingPlan(1, 0, 1, 1))
+    (iterator,) = open_here(config, Cursor(), ScalingPlan(1, 0, 1, 1))
     arrivals = [
         (time.perf_counter(), sum(map(bool, micro_step.batch.ids)))
-        for micro_step in stream_iterator.micro_steps()
+        for micro_step in iterator.reader()
         if micro_step.batch
     ]
-    stream_iterator.close()
+    iterator.close()
     assert sum(images for _, images in arrivals) == IMAGES
     return sum(images for _, images in arrivals[4:]) / (arrivals[-1][0] - arrivals[3][0])
 

@@ -63,5 +63,5 @@ def run(scratch: Path) -> Iterator[Figure]:
             }
             ratio = _opening(orchestrator.train(job.replace(places), quiet=True).metrics[3:])
             yield Figure(f"{case}, the same from 400 × 300 JPEGs", ratio, "x", at_most=1.1)
-        unexplained = product.summary["seconds"]["other"] / product.summary["wall_seconds"]
-        yield Figure(f"{case}, (b) wall time unexplained", 100 * unexplained, "%", at_most=5)
+        other = product.summary["seconds"]["other"] / product.summary["wall_seconds"]
+        yield Figure(f"{case}, (b) wall time in `other`", 100 * other, "%", at_most=5)

@@ -1,5 +1,5 @@
 # DreamBooth on SDXL: a few pictures of one subject, and pictures of its class as a second data set, which keep the
-# model from forgetting what other dogs look like. Set repeats so that both have about as many visits.
+# model from forgetting what other dogs look like. Set repeats so that both are drawn about as often.
 model:
   path: stabilityai/stable-diffusion-xl-base-1.0
   method: lora

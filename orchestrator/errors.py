@@ -1,8 +1,8 @@
-"""Faults that reach the user as one plain message, which names the cause and the remedy."""
+"""Errors that reach the user as one plain message, which names the cause and the remedy."""
 
 
 class JobError(Exception):
-    """A fault in the job or its data. The command exits with status 2."""
+    """An error in the job or its data. The command exits with status 2."""
 
 
 class RunError(Exception):
@@ -13,8 +13,16 @@ class Outage(RunError):
     """Storage that stayed unreachable through every retry. It says nothing about the file that was asked for."""
 
 
+class WorkerFailure(RunError):
+    """Restarting the workers did not help."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause = cause
+
+
 class Stopped(RunError):
-    """No fault: a stop that was asked for, and that came before the step's data did."""
+    """No failure: a stop that was asked for, and that came before the step's data did."""
 
 
 class Unusable(Exception):

@@ -6,7 +6,9 @@ must know beforehand what a worker is about to try.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from orchestrator.events import Emit, FastPathFailed, FastPathUse
 
 
 class FastPath(NamedTuple):
@@ -33,26 +35,23 @@ class FirstUse:
     """A rank's announcements. Without arguments they go nowhere."""
 
     def __init__(
-        self,
-        send: Callable[[str, Any], None] = lambda kind, content: None,
-        rank: int = 0,
-        synchronize: Callable[[], None] = lambda: None,
+        self, emit: Emit = lambda event: None, rank: int = 0, synchronize: Callable[[], None] = lambda: None
     ) -> None:
         """`synchronize` waits for the work that the calling thread has queued on the device."""
-        self._send, self._rank, self.synchronize = send, rank, synchronize
+        self._emit, self._rank, self.synchronize = emit, rank, synchronize
         self.open: set[FastPath] = set()
 
     @contextmanager
     def of(self, path: FastPath) -> Iterator[None]:
         """After an exception the use stays open, which is how the controller learns whose it was."""
         self.synchronize()  # CUDA reports a kernel's fault late, and an earlier one is not this path's
-        self._send("first_use", (self._rank, path, True))
+        self._emit(FastPathUse(self._rank, path, began=True))
         self.open.add(path)
         yield
         self.synchronize()
         self.open.discard(path)
-        self._send("first_use", (self._rank, path, False))
+        self._emit(FastPathUse(self._rank, path, began=False))
 
     def failed(self, path: FastPath, reason: str) -> None:
         """This process goes on without the path, and later ones do not try it."""
-        self._send("fallback", (path, reason))
+        self._emit(FastPathFailed(path, reason))

@@ -56,10 +56,10 @@ OBJECTIVES = {
 
 # Stored listings hold the paired fields by position, so a new one goes last.
 FIELDS = {
-    "image": FieldEntry("loading.fields.image:Image"),
-    "caption": FieldEntry("loading.fields.caption:Caption"),
-    "weights": FieldEntry("loading.fields.weights:Weights"),
-    "frames": FieldEntry("loading.fields.frames:Frames"),
+    "image": FieldEntry("loading.fields.standard:Image"),
+    "caption": FieldEntry("loading.fields.standard:Caption"),
+    "weights": FieldEntry("loading.fields.standard:Weights"),
+    "frames": FieldEntry("loading.fields.standard:Frames"),
     "control": FieldEntry(
         "loading.fields.control:Control",
         "Paired control images: a folder with the same file names, a column, or in a tar a suffix.",

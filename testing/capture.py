@@ -89,7 +89,7 @@ def meta_train_step(model, train):
     for module in model.to(CPU).modules():
         if type(module).__module__.startswith("bitsandbytes"):
             module.weight = module.weight.to(META)
-    return TrainStep(model, train, precision, DistributedContext(META), print)
+    return TrainStep(model, train, precision, DistributedContext(META))
 
 
 def audit(train_step, train, steps):

@@ -148,8 +148,8 @@ def inspected(data, *overrides, preview=None):
     """The rows of `inspect --list`, by id."""
     from orchestrator.api.inspection import Inspection, config_for
 
-    stream_config = config_for(str(data), ["data.resolution=32", "data.outage_seconds=0.5", *overrides])
-    rows = list(Inspection(stream_config, in_full=True, preview=preview))
+    stream = config_for(str(data), ["data.resolution=32", "data.outage_seconds=0.5", *overrides])
+    rows = list(Inspection(stream, in_full=True, preview=preview))
     assert len({row["id"] for row in rows}) == len(rows)
     return {row["id"]: row for row in rows}
 
@@ -212,3 +212,11 @@ def web_server(folder):
     with server:
         yield server
         server.shutdown()
+
+
+def open_here(config, cursor, plan, emit=lambda event: None):
+    """A stream on Ray, with its own actors on this node."""
+    from orchestrator.cluster.capacity import this_node
+    from orchestrator.stream.graph import open_stream
+
+    return open_stream(config, cursor, plan, this_node(), emit)

@@ -7,7 +7,8 @@ from orchestrator.loading import encode
 from orchestrator.loading.local import local_stream
 from orchestrator.schedule import Cursor
 from orchestrator.training.device_prefetcher import DevicePrefetcher
-from orchestrator.training.encoders import Encoders
+from orchestrator.training.inputs import InputEncoder
+from orchestrator.training.transfer import Transfer
 from testing.helpers import picture, write
 from testing.pipelines import PROMPT, job_of
 
@@ -16,12 +17,14 @@ CPU = torch.device("cpu")
 
 def inputs_of(job):
     """The family, and its first micro-batch as the step gets it, through the stream and the encoders."""
-    config = prepare.prepare(job, prepare.output_of(job, False), print)
+    config = prepare.prepare(job, prepare.output_of(job, False))
     family = config.family
     micro_step = next(
-        one for one in DevicePrefetcher(local_stream(config.stream_config, Cursor()), family, 0, CPU) if one.batch
+        one
+        for one in DevicePrefetcher(local_stream(config.stream, Cursor()), family, job.train, Transfer(CPU))
+        if one.batch
     )
-    return config, micro_step, Encoders(encode.Encoder(family, ["fp32"], CPU, None), torch.float32)(micro_step)
+    return config, micro_step, InputEncoder(encode.Encoder(family, ["fp32"], CPU, None), torch.float32)(micro_step)
 
 
 def one_picture(model, folder, *overrides):

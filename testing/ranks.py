@@ -34,9 +34,9 @@ def _join(store, rank):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
 
 
-def _train(job, starved_after=None):
-    """The second rank gets no data after the place `starved_after`."""
-    rank, train_steps_made, early = dist.get_rank(), [], []
+def _train(job, starved_after=None, all_reduce=True):
+    """Rank 1 gets no data after the place `starved_after`. Without `all_reduce`, each keeps its own gradient."""
+    rank, built, early = dist.get_rank(), [], []
     made, whole, finished = TrainStep.__init__, local.local_stream, GradientReducer.finish
 
     def stream(*arguments):
@@ -49,28 +49,27 @@ def _train(job, starved_after=None):
 
     def finish(self):
         early.append(sum(len(piece) for piece, *_ in self._sent) / len(self._flat_grads))
-        finished(self)
+        if all_reduce:
+            finished(self)
 
     with (
-        mock.patch.object(
-            TrainStep, "__init__", lambda self, *given: train_steps_made.append(self) or made(self, *given)
-        ),
+        mock.patch.object(TrainStep, "__init__", lambda self, *given: built.append(self) or made(self, *given)),
         mock.patch.object(GradientReducer, "finish", finish),
         mock.patch.object(local, "local_stream", stream),
     ):
         train_here(job, world=DistributedContext(torch.device("cpu"), rank, 2, dist.new_group(backend="gloo")))
-    parameters = list(train_steps_made[0].model.parameters())
+    parameters = list(built[0].model.parameters())
     own = sum((one.to_local() if hasattr(one, "to_local") else one).numel() for one in parameters)
-    flat_grads = [one.detach().double().sum().item() for one in train_steps_made[0].parameters.values()]
-    return Seen(own / sum(one.numel() for one in parameters), early, flat_grads)
+    sums = [one.detach().double().sum().item() for one in built[0].parameters.values()]
+    return Seen(own / sum(one.numel() for one in parameters), early, sums)
 
 
 @contextmanager
 def pair(store):
     ranks = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _join, (store, rank)) for rank in range(2)]
 
-    def train(*given):
-        outcomes = [rank.submit(_train, *given) for rank in ranks]
+    def train(*given, **options):
+        outcomes = [rank.submit(_train, *given, **options) for rank in ranks]
         assert not wait(outcomes, 300).not_done, "a rank hangs"
         return [one.result() for one in outcomes]
 

@@ -47,10 +47,10 @@ def train_with(recorder, job, monkeypatch):
 
     def with_graphs(self, *arguments):
         original(self, *arguments)
-        self.graphs = GraphedPass(self.add_gradients, self.flat_grads, recorder, 1e-3, arguments[-1])
+        self.graphs = GraphedPass(self.add_gradients, self.flat_grads, recorder, 1e-3)
 
     monkeypatch.setattr(TrainStep, "__init__", with_graphs)
-    return train_here(job, listener), listener.of("say")
+    return train_here(job, listener), listener.messages
 
 
 def no_compiler(forward):

@@ -9,6 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # before torch loads; teams of threads 
 
 pytest.register_assert_rewrite("testing.helpers")
 
+from orchestrator.logs import shown_by  # noqa: E402
 from testing import helpers  # noqa: E402
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
@@ -90,3 +91,10 @@ def tiny(tmp_path_factory, sd):
     from testing import families
 
     return functools.cache(lambda name: sd if name == "sd" else families.tiny(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def logged():
+    """The messages to the user, from all threads."""
+    with shown_by((messages := []).append, all_threads=True):
+        yield messages

@@ -8,13 +8,14 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from orchestrator.api.run import Run
 from orchestrator.driver import prepare
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
+from orchestrator.ray_compat.core import runtime_env_variable
 from orchestrator.runfolder import RunFolder
 from orchestrator.telemetry.progress import Console, Progress
 from orchestrator.text import printable
@@ -73,7 +74,7 @@ class Running:
         return self.run
 
     def watch(self, seconds: float | None = None, *, until_step: int | None = None) -> None:
-        """Show its progress until it ends, for some seconds, or up to a step. Raises its fault, if it has one."""
+        """Show its progress until it ends, for some seconds, or up to a step. Raises its error, if it has one."""
         deadline, show = time.monotonic() + (float("inf") if seconds is None else seconds), self._display()
         with suppress(KeyboardInterrupt):
             while not self._ended.wait(0.25) and time.monotonic() < deadline:
@@ -86,7 +87,7 @@ class Running:
 
     def stop(self, *, now: bool = False) -> Run | None:
         """Stop with a checkpoint, or `now` without. It returns any run once its resources are free."""
-        self._tell(b"!" * (1 + now))
+        self._tell(b"!!" if now else b"!")
         self._ended.wait()
         return self.run if self._folder.is_run() else None
 
@@ -96,25 +97,25 @@ class Running:
     def _repr_html_(self) -> str:
         from orchestrator.report.templates import render
 
-        error = [str(self._outcome)] * isinstance(self._outcome, Exception)
+        error = [str(self._outcome)] if isinstance(self._outcome, Exception) else []
         done = 1 if self.status == "finished" else self.progress and self.progress.done
         lines = [self._line, *self.messages[-_MESSAGES_SHOWN:], *error]
         return render("card", path=self.path, status=self.status, done=done, lines=lines)
 
-    def _display(self) -> Any:
+    def _display(self) -> Callable[[], None]:
         ipython = sys.modules.get("IPython")
         if ipython and hasattr(ipython.get_ipython(), "kernel"):
             from IPython.display import display
 
             handle = display(self, display_id=True)
             return lambda: handle.update(self)
-        console, said, shown = Console(), 0, None
+        console, logged, shown = Console(), 0, None
 
         def show() -> None:
-            nonlocal said, shown
-            for message in self.messages[said:]:
-                console.say(message)
-                said += 1
+            nonlocal logged, shown
+            for message in self.messages[logged:]:
+                console.log(message)
+                logged += 1
             if self.progress and self.progress is not shown:
                 console.step(shown := self.progress)
 
@@ -131,10 +132,10 @@ class Running:
         # Not to the pipe's end, which a process that Ray started may keep open.
         while self._outcome is None and (line := self._process.stdout.readline()):
             kind, content = json.loads(line)
-            if kind == "say":
+            if kind == "message":
                 self.messages.append(content)
             elif kind == "step":
-                self.progress, self._line = Progress(*content[0]), content[1]
+                self.progress, self._line = Progress(**content[0]), content[1]
             else:
                 self._outcome = {"status": str, "JobError": JobError, "RunError": RunError}[kind](content)
         self._process.wait()
@@ -156,5 +157,6 @@ def _cluster_of_this_process() -> dict[str, str]:
     if ray is None or not ray.is_initialized():
         return {}
     context = ray.get_runtime_context()
-    job = json.dumps({"runtime_env": dict(context.runtime_env), "metadata": {}})
-    return {"RAY_ADDRESS": context.gcs_address} | ({"RAY_JOB_CONFIG_JSON_ENV_VAR": job} if context.runtime_env else {})
+    return {"RAY_ADDRESS": context.gcs_address} | (
+        runtime_env_variable(context.runtime_env) if context.runtime_env else {}
+    )

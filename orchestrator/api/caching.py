@@ -2,21 +2,24 @@
 
 import datetime
 import itertools
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from orchestrator.cache import policy, segments
 from orchestrator.cache.client import Cache
-from orchestrator.cluster.capacity import ClusterSnapshot
+from orchestrator.cluster.capacity import ClusterSnapshot, described, this_node
 from orchestrator.cluster.connection import connected, native_errors_to_sys_stderr
 from orchestrator.cluster.sizing import fit_fill
 from orchestrator.driver import prepare
 from orchestrator.errors import JobError, RunError
+from orchestrator.events import Event, Message, Starved
 from orchestrator.job import Job
 from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.logs import log, shown_by
 from orchestrator.models.family import Family
 from orchestrator.runfolder import RunFolder
 from orchestrator.schedule import Cursor
@@ -26,46 +29,76 @@ from orchestrator.telemetry.progress import Console, duration
 from orchestrator.text import count, size
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_REMARKS = 60
 _STALE_SECONDS = 3600
 
 
 def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
     """Encode what the job's run would, and at least one epoch. Returns the images and captions encoded and skipped."""
-    console = Console(quiet=quiet)
+    with shown_by(show := Console(quiet=quiet).log):
+        return _fill(job, show)
+
+
+def _fill(job: Job, show: Callable[[str], None]) -> dict[str, int]:
     if not job.cache.enabled:
         raise JobError("cache.enabled is false, so there is no cache to fill. Set it to true.")
     folder = RunFolder(Location.parse(job.output).lasting)
-    config = prepare.prepare(job.replace({"cache.write": "always"}), folder, console.say, resume=False)
-    prepare.describe(config, console.say)
+    config = prepare.prepare(job.replace({"cache.write": "always"}), folder, resume=False)
+    prepare.describe(config)
     if not config.family.encoders:
-        console.say(f"{config.family.title} has no frozen encoders, so there is nothing to cache.")
+        log.info(f"{config.family.title} has no frozen encoders, so there is nothing to cache.")
         return {"images_encoded": 0, "captions_encoded": 0, "skipped": 0}
 
     with LogCapture().capturing(), connected():
-        from orchestrator.cluster.event_queue import messenger, open_event_queue, relayed
+        from orchestrator.cluster.event_queue import EventQueue
         from orchestrator.stream.graph import open_stream
 
-        plan, event_queue = fit_fill(job.resources, ClusterSnapshot.first().capacity()), open_event_queue()
-        assert plan.encoders is not None
-        stream_config = prepare.with_encoding(config, plan.gpus_each > 0, console.say).stream_config
-        console.say(f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}")
+        plan, queue = fit_fill(job.resources, ClusterSnapshot.first().capacity()), EventQueue()
+        stream = replace(prepare.with_encoding(config, plan.gpus_each > 0).stream, filling=True)
+        log.info(f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}")
         with native_errors_to_sys_stderr():
-            (stream_iterator,) = open_stream(
-                replace(stream_config, filling=True), Cursor(), plan, messenger(event_queue)
-            )
-        cache = stream_iterator.actors.cache()
+            (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
+        cache = iterator.actors.cache()
         assert cache is not None
-        with relayed(event_queue, console.say), ExitStack() as ending:
-            block_reader = stream_iterator.block_reader()
-            for step in reversed((block_reader.close, stream_iterator.close, block_reader.join, cache.manager.close)):
+        with _showing_events(queue.take, show), ExitStack() as ending:
+            reader = iterator.reader()
+            for step in reversed((reader.close, iterator.close, reader.join, cache.manager.close)):
                 ending.callback(step)
-            return drain(iter(block_reader), cache, console)
+            return drain(iter(reader), cache)
 
 
-def drain(micro_steps: Iterator[MicroStep], cache: Cache, console: Console) -> dict[str, int]:
-    """Count the encoded turns as they come."""
+@contextmanager
+def _showing_events(take: Callable[[], list[Event]], show: Callable[[str], None]) -> Iterator[None]:
+    """Inside, the actors' messages are shown, and so is a long wait for data."""
+    ended = threading.Event()
+
+    def relay() -> None:
+        last, remarked = False, 0.0
+        while not last:
+            last = ended.wait(0.5)
+            for event in take():
+                match event:
+                    case Message(text):
+                        show(text)
+                    case Starved(seconds) if seconds > remarked + _SECONDS_BETWEEN_REMARKS:
+                        remarked, free = seconds, described(ClusterSnapshot.take().capacity().present)
+                        show(f"No data for {seconds:.0f} s: waiting for the actors. The cluster has {free} free.")
+                    case Starved(seconds):
+                        remarked = min(remarked, seconds)
+
+    thread = threading.Thread(target=relay, daemon=True, name="relay")
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def drain(micro_steps: Iterator[MicroStep], cache: Cache) -> dict[str, int]:
+    """Count the encoded micro-batches as they come."""
     encoded, skipped = Counter[str](), set[str]()
-    began = said_at = time.monotonic()
+    began = logged_at = time.monotonic()
 
     def so_far() -> str:
         return f"{count(encoded['latents'], 'image')} and {count(encoded['text'], 'caption')}"
@@ -75,28 +108,25 @@ def drain(micro_steps: Iterator[MicroStep], cache: Cache, console: Console) -> d
             if micro_step.error:
                 raise micro_step.error
             encoded.update(micro_step.batch.encoded if micro_step.batch else {})
-            for skip in [
-                *(micro_step.step.skipped if micro_step.step else ()),
-                *(micro_step.batch.skipped if micro_step.batch else ()),
-            ]:
+            for skip in micro_step.skipped:
                 if skip.id not in skipped and len(skipped) < 10:
-                    console.say(f"Skipped {skip.id}: {skip.reason}")
+                    log.info(f"Skipped {skip.id}: {skip.reason}")
                 skipped.add(skip.id)
-            if time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
-                said_at = time.monotonic()
-                console.say(f"Encoded {so_far()}, at {encoded['latents'] / (said_at - began):.1f} images/s")
+            if time.monotonic() - logged_at > _SECONDS_BETWEEN_LINES:
+                logged_at = time.monotonic()
+                log.info(f"Encoded {so_far()}, at {encoded['latents'] / (logged_at - began):.1f} images/s")
                 if cache.manager.is_full():
                     break
     except KeyboardInterrupt:
         raise RunError(f"Stopped after {so_far()}. Run the same command to carry on.") from None
     cache.manager.commit()
     ending = "The cache took no more" if cache.manager.is_full() else "The cache is ready"
-    console.say(f"Encoded {so_far()} in {duration(time.monotonic() - began)}, and skipped {len(skipped):,}. {ending}.")
+    log.info(f"Encoded {so_far()} in {duration(time.monotonic() - began)}, and skipped {len(skipped):,}. {ending}.")
     return {"images_encoded": encoded["latents"], "captions_encoded": encoded["text"], "skipped": len(skipped)}
 
 
 def show(job: Job) -> list[str]:
-    job, family = prepare.identified(job)
+    job, family = prepare.identify(job)
     folder, own = policy.folder_of(job), _own_namespaces(job, family)
     stored = segments.listed(folder)
     index = sum(entry.size for entry in (folder / "index").walk())
@@ -113,7 +143,7 @@ def show(job: Job) -> list[str]:
 
 def prune(job: Job) -> list[str]:
     """Delete the segments that the job cannot use, then the oldest others until `cache.max_gb` is met."""
-    job, family = prepare.identified(job)
+    job, family = prepare.identify(job)
     folder, own = policy.folder_of(job), _own_namespaces(job, family)
     room, removed = job.cache.max_gb * 10**9, []
     for segment in reversed(segments.listed(folder)):

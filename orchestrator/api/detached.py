@@ -1,4 +1,4 @@
-"""The process of a run in the background. It reads its job, then wishes to stop, and writes events as JSON lines."""
+"""The process of a run in the background. It reads its job, then requests to stop, and writes events as JSON lines."""
 
 import json
 import os
@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
 
 from orchestrator.api.run import Run
 from orchestrator.driver.launch import launch
@@ -22,40 +21,40 @@ class _Relay(Console):
         self._pipe = os.fdopen(os.dup(1), "wb", buffering=0)
         os.dup2(2, 1)  # whatever a library prints stays out of the events
 
-    def say(self, message: str) -> None:
-        self.send("say", printable(message))
+    def log(self, message: str) -> None:
+        self.send("message", printable(message))
 
     def step(self, progress: Progress) -> None:
         super().step(progress)
-        self.send("step", (progress, self.describe()))
+        self.send("step", (vars(progress), self.describe()))
 
-    def send(self, kind: str, content: Any) -> None:
+    def send(self, kind: str, content: object) -> None:
         with suppress(OSError):  # the notebook is gone
             self._pipe.write(json.dumps([kind, content]).encode() + b"\n")
 
 
 def main() -> None:
-    relay, requests, wishes = _Relay(), os.fdopen(os.dup(0), "rb"), list[bytes]()
+    relay, requests, stops = _Relay(), os.fdopen(os.dup(0), "rb"), list[bytes]()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     job, folder = pickle.load(requests)
 
     prepared = threading.Event()
 
     def listen() -> None:
-        while (wish := requests.read(1)) or not wishes:  # the end of the notebook is a wish too
-            wishes.append(wish)
+        while (stop := requests.read(1)) or not stops:  # the end of the notebook counts as one too
+            stops.append(stop)
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
     def interrupt(*_: object) -> None:
-        """Listing data and fetching a model can take long, and look at no wishes."""
+        """Listing data and fetching a model can take long, and look at no requests."""
         if not prepared.is_set():
             prepared.set()
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGUSR1, interrupt)
     try:
-        threading.Thread(target=listen, daemon=True, name="wishes").start()
-        launch(job, folder, relay, lambda: len(wishes), prepared.set)
+        threading.Thread(target=listen, daemon=True, name="stops").start()
+        launch(job, folder, relay, lambda: len(stops), prepared.set)
         relay.send("status", Run(folder.location.uri).summary["status"])
     except KeyboardInterrupt:
         relay.send("status", "interrupted")

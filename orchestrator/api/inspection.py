@@ -13,11 +13,11 @@ from typing import Any
 from PIL import Image
 
 from orchestrator.driver import prepare
-from orchestrator.driver.resolve import loaded
+from orchestrator.driver.resolve import load_stage
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Job
 from orchestrator.loading.config import StreamConfig
-from orchestrator.loading.decode import captioned, pixels_of
+from orchestrator.loading.decode import decode_images, recaption
 from orchestrator.loading.index import Indexes
 from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule, Settings
 from orchestrator.schedule.buckets import MERGE_KEEPS
@@ -48,9 +48,9 @@ def config_of(job: Job, keep_index: bool) -> StreamConfig:
     if job.model.path == NO_MODEL:
         automatic, multiple = {"resolution": 512, "max_aspect": 4}, 8
         job = job.replace({f"data.{key}": one for key, one in automatic.items() if getattr(job.data, key) == "auto"})
-        job = job.replace({"data.stages": [loaded(stage) for stage in job.data.stages]})
+        job = job.replace({"data.stages": [load_stage(stage) for stage in job.data.stages]})
     else:
-        job, family = prepare.identified(job)
+        job, family = prepare.identify(job)
         multiple = family.multiple
     index_folder = Location.parse(job.cache.path, retry_seconds=5) / "index" if keep_index and job.cache.path else None
     stages = Stages.of(job.data.stages)
@@ -62,7 +62,7 @@ class _Totals:
     usable: int = 0
     captioned: int = 0
     draws: int = 0
-    slots: int = 0
+    rows: int = 0
     buckets: Counter[BucketKey] = field(default_factory=Counter)
     remarks: ListingWarnings = field(default_factory=ListingWarnings)
     skipped: ListingWarnings = field(default_factory=ListingWarnings)
@@ -91,13 +91,13 @@ class Inspection:
         config, totals = self._config, self._totals
         indexes = Indexes(config, self._reader, cache=None)
         schedule = Schedule(config.settings, config.listing.shards, indexes.get)
-        held_out, seen, number = _drawn(schedule.holdout), set(), 0
+        held_out, seen, number = _first_draws(schedule.holdout), set(), 0
         with ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1))) as threads:
             for place, shards in enumerate(schedule.windows(epoch=0)):
                 batches = schedule.batches(shards, 0, place, indexes.get(shards))
-                totals.slots += len(batches) * config.settings.micro_batch_size
+                totals.rows += len(batches) * config.settings.micro_batch_size
                 totals.draws += sum(len(batch.draws) for batch in batches)
-                drawn = _drawn(batches) | held_out
+                drawn = _first_draws(batches) | held_out
                 for shard, samples in zip(shards, indexes.get(shards), strict=True):
                     if (shard.dataset, shard.name) in seen:  # a repeat
                         continue
@@ -121,12 +121,12 @@ class Inspection:
         try:
             if self._config.stages.rewrites_captions:
                 row["caption"] = self._config.stages.caption(sample, row["caption"] or "", drawn[1].stage_seed)
-                drawn = drawn[0], captioned(drawn[1], self._config.stages)
+                drawn = drawn[0], recaption(drawn[1], self._config.stages)
             if not self._in_full:
                 return row
-            files = {name: self._reader.read(shard, picture) for name, picture in sample.fields.items()}
-            conditioning, (bucket, draw) = self._reader.sources[shard.dataset].options.conditioning, drawn
-            pixels, _ = pixels_of(draw, bucket, files, conditioning, self._config.stages)
+            files = {name: self._reader.read(shard, ref) for name, ref in sample.fields.items()}
+            options, (bucket, draw) = self._reader.sources[shard.dataset].options, drawn
+            pixels, _ = decode_images(draw, bucket, files, options, self._config.stages)
         except Unusable as error:
             return row | {"skipped": str(error)}
         for name, array in pixels.items() if self._preview else ():
@@ -162,9 +162,9 @@ class Inspection:
             lines += [f"{info.root} ({info.format})", *(f"  {note}" for note in info.notes)]
         skipped = totals.skipped.counts.total()
         lines += [
-            f"Samples: {totals.usable:,} usable and {skipped:,} skipped; an epoch has {count(totals.draws, 'visit')}",
+            f"Samples: {totals.usable:,} usable and {skipped:,} skipped; an epoch has {count(totals.draws, 'draw')}",
             f"Captions: {totals.captioned:,} of {totals.usable:,} ({totals.captioned / max(1, totals.usable):.1%})",
-            f"Padding: {1 - totals.draws / totals.slots if totals.slots else 0:.1%} of the slots, "
+            f"Padding: {1 - totals.draws / totals.rows if totals.rows else 0:.1%} of the rows, "
             f"in micro-batches of {self._config.settings.micro_batch_size}",
             *(line[0].upper() + line[1:] for line in totals.remarks.lines()),
             "Buckets (width x height):",
@@ -192,6 +192,6 @@ class Inspection:
         return folder
 
 
-def _drawn(batches: Sequence[BatchSpec]) -> dict[str, tuple[BucketKey, SampleDraw]]:
-    """Each sample's first visit."""
+def _first_draws(batches: Sequence[BatchSpec]) -> dict[str, tuple[BucketKey, SampleDraw]]:
+    """Each sample's first draw."""
     return {draw.sample.id: (batch.bucket, draw) for batch in reversed(batches) for draw in reversed(batch.draws)}

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 from orchestrator.api.tuning import Prices, Tuning
 from orchestrator.cache import policy
@@ -14,8 +13,9 @@ from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import Request, fit, judge
 from orchestrator.driver import prepare
-from orchestrator.errors import JobError, Outage, RunError
+from orchestrator.errors import JobError, Outage, RunError, WorkerFailure
 from orchestrator.job import Job
+from orchestrator.logs import log, shown_by
 from orchestrator.runfolder import RunFolder
 from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
@@ -24,7 +24,7 @@ from orchestrator.training.config import WorkerConfig
 
 _LEAST_STEPS = 5
 _SECONDS_BETWEEN_REMARKS = 60
-_UNDISTURBED: dict[str, Any] = {
+_UNDISTURBED: dict[str, object] = {
     "train.steps": 10**9,
     "train.checkpoint_every": 10**9,
     "train.snapshot_every": None,
@@ -53,24 +53,26 @@ def tune(
     quiet: bool = False,
 ) -> Tuning:
     """Time each stage of a job for some `seconds`, and leave nothing behind. Prices are for an hour."""
-    if (
-        not seconds > 0
-        or not (link_gbps is None or link_gbps > 0)
-        or not all((one or 0) >= 0 for one in (gpu_price, cpu_price))
-    ):
+    prices = Prices(gpu_price, cpu_price)
+    if not (seconds > 0 and (link_gbps is None or link_gbps > 0) and all((one or 0) >= 0 for one in prices)):
         raise JobError("The seconds and the link's speed must be above 0, and prices must not be below it.")
-    console, began = _Messages(quiet=quiet), time.monotonic()
-    real = prepare.prepare(job, RunFolder(Location.parse(job.output).lasting), console.say, resume=False)
-    prepare.describe(real, console.say)
+    with shown_by((console := _Messages(quiet=quiet)).log):
+        return _measure(job, seconds, prices, link_gbps, console)
+
+
+def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None, console: Console) -> Tuning:
+    began = time.monotonic()
+    real = prepare.prepare(job, RunFolder(Location.parse(job.output).lasting), resume=False)
+    prepare.describe(real)
     with LogCapture().capturing(), connected(), _scratch_beside(real.folder) as folder:
         from orchestrator.driver.controller import Controller
 
         snapshot = ClusterSnapshot.first()
         request = judge(job.resources, real.job.train.micro_batches, snapshot.capacity())
         precisions = policy.precisions(real.job, request.gpus_each > 0)
-        stream_config = replace(real.stream_config, precisions=precisions, index_folder=folder.location / "index")
+        stream = replace(real.stream, precisions=precisions, index_folder=folder.location / "index")
         searched_at, micro = time.monotonic(), real.job.train.micro
-        largest = None if job.train.shard else _largest(replace(real, stream_config=stream_config), request, console)
+        largest = None if job.train.shard else _largest(replace(real, stream=stream), request)
         began += time.monotonic() - searched_at
         if largest is not None and largest < micro:
             micro = max(size for size in range(1, largest + 1) if real.job.train.batch_size % size == 0)
@@ -84,22 +86,21 @@ def tune(
         sizes = {"train.micro_batch_size": micro, "train.batch_size": micro * workers, "resources.workers": workers}
         short = real.job.replace(_UNDISTURBED | sizes)
         settings = replace(
-            stream_config.settings, steps=10**9, epochs=None, holdout=0, micro_batch_size=micro, micro_batches=workers
+            stream.settings, steps=10**9, epochs=None, holdout=0, micro_batch_size=micro, micro_batches=workers
         )
-        config = replace(real, job=short, folder=folder, stream_config=replace(stream_config, settings=settings))
+        config = replace(real, job=short, folder=folder, stream=replace(stream, settings=settings))
         folder.launch.write(config.launch.encode())
 
         def stop_level() -> int:
-            timings = controller.run_timings.settled
-            return 2 * (timings.seconds >= seconds and timings.steps >= _LEAST_STEPS)
+            timings = controller.timings.settled
+            return 2 if timings.seconds >= seconds and timings.steps >= _LEAST_STEPS else 0
 
         controller = Controller(config, request, snapshot.scaled, console, stop_level, began)
         try:
             controller.run()
-        except RunError as error:
-            cause, points_to_log, _ = str(error).partition(" The details are in")  # which goes with the scratch folder
-            raise RunError(cause + " Run 'orchestrator train' to have a log of it." * bool(points_to_log)) from None
-        summary, timings = controller.summary(), controller.run_timings.settled
+        except WorkerFailure as error:  # its log goes with the scratch folder
+            raise RunError(f"{error.cause} Run 'orchestrator train' to have a log of it.") from None
+        summary, timings = controller.summary(), controller.timings.settled
     if not timings.steps:
         raise RunError("The probe was stopped before it had timed a step. Run it again.")
     return Tuning(
@@ -110,9 +111,9 @@ def tune(
         largest,
         summary["gradient_bytes"],
         summary["seconds"]["startup"],
-        policy.count_draws(real.job, real.stream_config.listing),
-        *policy.outlook(real.job, real.family, real.stream_config.listing, precisions[0]),
-        Prices(gpu_price, cpu_price),
+        policy.count_draws(real.job, real.stream.listing),
+        *policy.outlook(real.job, real.family, real.stream.listing, precisions[0]),
+        prices,
         link_gbps,
         now.workers if now else workers,
     )
@@ -127,15 +128,15 @@ def _search(config: WorkerConfig, gpu_share: float) -> int | Exception:
         return error
 
 
-def _largest(config: WorkerConfig, request: Request, console: Console) -> int:
+def _largest(config: WorkerConfig, request: Request) -> int:
     import ray
 
-    console.say("Looking for the largest micro-batch that fits.")
-    options: dict[str, Any] = {"num_gpus": request.gpus_each, "num_cpus": 0 if request.gpus_each else 1}
+    log.info("Looking for the largest micro-batch that fits.")
+    options: dict[str, object] = {"num_gpus": request.gpus_each, "num_cpus": 0 if request.gpus_each else 1}
     options |= {"accelerator_type": request.accelerator_type} if request.accelerator_type else {}
     search = ray.remote(max_calls=1, max_retries=0, **options)(_search).remote(config, request.gpus_each)
     while not ray.wait([search], timeout=_SECONDS_BETWEEN_REMARKS)[0]:
-        console.say(f"Still loading the model and searching, or waiting for room for {replace(request, low=1)}.")
+        log.info(f"Still loading the model and searching, or waiting for room for {replace(request, low=1)}.")
     try:
         found: int | Exception = ray.get(search)
     except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):

@@ -7,21 +7,25 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
+from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
 from orchestrator.models import catalog, sampling
 from orchestrator.models.family import Family
+from orchestrator.models.method import method_of
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location, is_uri, uploads
 
-_FORMATS = {"lora": ("diffusers", "kohya", "merged"), "full": ("diffusers", "merged"), "controlnet": ("diffusers",)}
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+    from torch import Tensor
 
 
 class Run:
@@ -101,7 +105,7 @@ class Run:
         lines += [summary[key] for key in ("advice", "error") if key in summary]
         return render("card", path=self.path, status=summary.get("status", "starting"), done=None, lines=lines)
 
-    def pipeline(self, step: int | None = None, *, ema: bool = True) -> Any:
+    def pipeline(self, step: int | None = None, *, ema: bool = True) -> "DiffusionPipeline":
         """The diffusers pipeline of one of `saved_steps`, of the exported model, or else of the newest checkpoint.
 
         `ema` chooses the moving average, where the run kept one. On a machine with a GPU it is in bf16, and quantised
@@ -124,13 +128,8 @@ class Run:
             with folder.model_on_disk() as path:
                 family = self._family(job)
                 return family.pipeline_class().from_pretrained(path, dtype=precision_of(family))
-        if exported:
-            start = {
-                "controlnet_init": folder.model.uri,
-                "lora": model.lora.model_copy(update={"init": folder.model.uri}),
-            }
-            model = model.model_copy(update=start)
         family = catalog.identify(job.model)
+        model = method_of(family, model).starting_from(folder.model.uri) if exported else model
         precision = precision_of(family)
         trained = trainable.load(family, model, precision, seed=0)
         if not exported:
@@ -146,7 +145,7 @@ class Run:
         `diffusers` is a folder like `model/`, `merged` a whole pipeline, and `kohya` one .safetensors file.
         """
         job, target = self.job, Path(uploads.lasting(os.path.abspath(os.path.expanduser(to))))
-        formats = _FORMATS[job.model.method]
+        formats = registry.load(registry.METHODS[job.model.method]).export_formats
         if format not in formats:
             raise JobError(f"A run of model.method={job.model.method} exports as {' or '.join(formats)}, not {format}.")
         if is_uri(os.fspath(to)):
@@ -164,7 +163,7 @@ class Run:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
                 (new := Path(scratch, "new")).mkdir()
-                export.write(family, job.model, weights, format, job.data.resolutions[0], new)  # type: ignore[arg-type]
+                method_of(family, job.model).export(weights, format, job.data.resolutions[0], new)
                 for file in filter(Path.is_file, new.rglob("*")):
                     file.chmod(new.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
                 (new / export.KOHYA_FILE if format == "kohya" else new).replace(target)
@@ -172,23 +171,22 @@ class Run:
             raise JobError(f"Cannot write {target}: {error.strerror or error}. Choose another path.") from None
         return target
 
-    def _weights(self, step: int | None, ema: bool) -> Any:
-        from orchestrator.training import state
+    def _weights(self, step: int | None, ema: bool) -> "dict[str, Tensor]":
+        from orchestrator.training import state_dict
 
-        kept, checkpoint = self._saved(step)
-        return state.read(
-            kept, checkpoint, state.AVERAGE if ema and state.AVERAGE in checkpoint.files else state.WEIGHTS
-        )
+        saved, checkpoint = self._saved(step)
+        averaged = ema and state_dict.AVERAGE in checkpoint.files
+        return state_dict.read(saved, checkpoint, state_dict.AVERAGE if averaged else state_dict.WEIGHTS)
 
     def _saved(self, step: int | None) -> tuple[Checkpoints, Checkpoint]:
         folder = self._folder
         if step is None:
-            if checkpoint := folder.checkpoints.newest(lambda message: None):
+            if checkpoint := folder.checkpoints.newest():
                 return folder.checkpoints, checkpoint
             raise JobError(f"{folder} has neither a model nor a checkpoint yet. Train it first.")
-        for kept in (folder.snapshots, folder.checkpoints):
+        for saved in (folder.snapshots, folder.checkpoints):
             with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-                return kept, kept.verified(step)
+                return saved, saved.verified(step)
         others = ", ".join(str(one) for one in self.saved_steps if one != step) or "none"
         raise JobError(f"{folder} has no whole snapshot or checkpoint of step {step}. Its other steps are: {others}.")
 
@@ -223,7 +221,7 @@ class Run:
         controls = controls or (() if prompts else job.validation.controls)
         if not (prompts := prompts or (job.validation.prompts if family.captioned else [""])):
             raise JobError(f"{family.title} needs a prompt. Give one with --prompt.")
-        if len(controls) != len(prompts) * bool(family.control):
+        if len(controls) != (len(prompts) if family.control else 0):
             raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
         side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
         hints = [conditioning.for_sampling(path, side, kind) for path in controls]
@@ -249,7 +247,7 @@ class Run:
         return [*paths, _unused(folder, "grid", sampling.grid(drawn, min(count, 8)))]
 
 
-def _unused(folder: Path, stem: str, picture: Any) -> Path:
+def _unused(folder: Path, stem: str, picture: Image.Image) -> Path:
     """Save under the first free name, so that nothing is overwritten."""
     path = next(path for number in itertools.count() if not (path := folder / f"{stem}-{number:03d}.png").exists())
     path.write_bytes(sampling.png(picture))

@@ -7,14 +7,15 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from orchestrator.api import inspection
-from orchestrator.api.stream_session import Ranks, StreamSession, log
+from orchestrator.api.stream_session import StreamSession, logger
 from orchestrator.cache.keys import digest
 from orchestrator.cluster.pool_autoscaler import Load
+from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError
+from orchestrator.events import Emit
 from orchestrator.job import Job, code
 from orchestrator.loading.micro_steps import MicroBatch, MicroStep
 from orchestrator.schedule import Cursor
@@ -24,6 +25,12 @@ from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
 from orchestrator.text import printable
+from orchestrator.training.distributed.context import DistributedContext
+
+if TYPE_CHECKING:
+    from orchestrator.stream.iterator import StreamIterator
+
+Cpus = Literal["auto"] | float | Sequence[float]
 
 FORMAT_VERSION = 1
 _SKIPS_SHOWN = 10
@@ -50,12 +57,12 @@ class Stream(Iterator[Any]):
         steps: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
-        cpus_per_worker: Any = "auto",
+        cpus_per_worker: Cpus = "auto",
         prefetch: int = 3,
     ) -> None:
         from orchestrator.stream.records import MAX_RECORDS, RecordSchedule, RecordSource
 
-        job = self._prepare("records", batch_size, epochs, steps, seed, cpus_per_worker, prefetch, {})
+        job = self._prepare({"path": "records"}, batch_size, epochs, steps, seed, cpus_per_worker, prefetch)
         root = None
         if isinstance(records, str | os.PathLike):
             root, records = _listed(records)
@@ -68,47 +75,49 @@ class Stream(Iterator[Any]):
         train = job.train
         schedule = RecordSchedule(len(records), train.batch_size, train.seed, shuffle, train.epochs, train.steps)
         packed = code.pack((records, decode, collate), "The records, decode or collate")
-        self._work: Any = RecordSource(schedule, packed, root, Credentials.of_this_process())
+        self._source = RecordSource(schedule, packed, root, Credentials.of_this_process())
         self._identity |= {"records": len(records), "shuffle": shuffle, "files": root and digest(records).hex()}
 
     @staticmethod
     def images(
-        path: Any,
+        path: str | os.PathLike[str] | Sequence[object],
         *,
         batch_size: int = 8,
         epochs: int | None = None,
         steps: int | None = None,
         seed: int = 0,
-        cpus_per_worker: Any = "auto",
+        cpus_per_worker: Cpus = "auto",
         prefetch: int = 3,
-        **data: Any,
+        **data: object,
     ) -> "Stream":
         """Bucketed images from anything that `data.path` takes. `data` has any other keys of that section.
 
         A batch is a dictionary of `image` and any `control`, as (n, 3, height, width) uint8, `caption`, `id`, `weight`.
         """
-        return _ImageSource(path, batch_size, epochs, steps, seed, cpus_per_worker, prefetch, data)
+        stream = object.__new__(_ImageStream)
+        stream._prepare({"path": path, **data}, batch_size, epochs, steps, seed, cpus_per_worker, prefetch)
+        stream._list()
+        return stream
 
     def _prepare(
         self,
-        path: Any,
+        data: Mapping[str, object],
         size: int,
-        epochs: Any,
-        steps: Any,
+        epochs: int | None,
+        steps: int | None,
         seed: int,
-        cpus: Any,
+        cpus: Cpus,
         prefetch: int,
-        data: Mapping[str, Any],
     ) -> Job:
         """The arguments are checked as the settings of the same names."""
         train = {"batch_size": size, "micro_batch_size": size, "seed": seed, "steps": steps}
         self._job = Job(
             model={"path": inspection.NO_MODEL},
-            data={"path": path, **data},
+            data=data,
             train=train | {"epochs": 1 if epochs is None and steps is None else epochs},
             resources={"cpus_per_worker": cpus, "prefetch": prefetch},
         )
-        self._identity: dict[str, Any] = {"batch_size": self._job.train.batch_size, "seed": self._job.train.seed}
+        self._identity: dict[str, object] = {"batch_size": self._job.train.batch_size, "seed": self._job.train.seed}
         self._cursor, self._ended = Cursor(), False
         self._session: StreamSession | None = None
         self._previous: MicroBatch | None = None
@@ -163,12 +172,12 @@ class Stream(Iterator[Any]):
         try:
             if self._session is None:
                 self._open()
-            while micro_step := self._timed():
+            while micro_step := self._take():
                 self._note(micro_step)
                 if batch := self._own_or_spare(micro_step):
                     self.weight, self._previous, self._empty = float(batch is micro_step.batch), batch, 0
-                    return self._delivered(batch)
-            self._ranks.gather(None)  # rank 0 must not end the stream while another still reads it
+                    return self._unpack(batch)
+            self._world.gather(None)  # rank 0 must not end the stream while another still reads it
         except BaseException:
             self.close()
             raise
@@ -177,34 +186,32 @@ class Stream(Iterator[Any]):
         raise StopIteration
 
     def _open(self) -> None:
-        self._ranks = Ranks()
-        self._session = StreamSession(self._ranks, self._job.resources, partial(self._opened, self._ranks.size))
+        self._world = DistributedContext.current()
+        if self._world.size == 1 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise JobError("Each rank would get the same batches. Call torch.distributed.init_process_group first.")
+        self._session = StreamSession(self._world, self._job.resources, self._open_stream)
         self._finalizer = weakref.finalize(self, self._session.close)
-        self._previous = None
+        self._previous, self._empty = None, 0
         self._came_at: float | None = None
-        self._empty = 0
 
-    def _opened(self, workers: int, plan: Any, post: Any) -> Any:
+    def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> "list[StreamIterator]":
         from orchestrator.stream.graph import open_records
 
-        work = replace(self._work, schedule=replace(self._work.schedule, workers=workers))
-        return open_records(work, self._cursor, plan, post)
+        return open_records(self._source, self._cursor, plan, node, emit)
 
-    def _delivered(self, batch: MicroBatch) -> Any:
-        return pickle.loads(batch.arrays["packed"])
+    def _unpack(self, batch: MicroBatch) -> object:
+        return pickle.loads(batch.arrays["packed"].data)
 
-    def _timed(self) -> MicroStep | None:
+    def _take(self) -> MicroStep | None:
         session, asked = self._session, time.perf_counter()  # a signal handler may close the stream during the wait
         assert session is not None
-        micro_step = next(
-            (micro_step for micro_step in session.micro_steps if micro_step.step or micro_step.error), None
-        )
+        micro_step = next((one for one in session.micro_steps if one.step or one.error), None)
         now = time.perf_counter()
         if micro_step and not micro_step.error and self._came_at is not None:
             self.waited += now - asked
-            if self._ranks.rank == 0:  # the others are taken to fare alike
-                spent = {stage: amount * self._ranks.size for stage, amount in micro_step.spent.items()}
-                session.note(Load(1, self._job.train.batch_size, now - self._came_at, now - asked, spent))
+            if self._world.rank == 0:  # the others are taken to fare alike
+                spent = {stage: amount * self._world.size for stage, amount in micro_step.spent.items()}
+                session.loads.append(Load(1, self._job.train.batch_size, now - self._came_at, now - asked, spent))
         self._came_at = now
         return micro_step
 
@@ -213,71 +220,62 @@ class Stream(Iterator[Any]):
             raise micro_step.error
         assert micro_step.step is not None
         self._cursor, self.epoch, self.actors = micro_step.step.after, micro_step.step.epoch, micro_step.pools[0]
-        skips = [
-            skip
-            for skip in (*micro_step.step.skipped, *(micro_step.batch.skipped if micro_step.batch else ()))
-            if skip.reason != FILTERED
-        ]
-        for skip in skips:
-            if skip.id not in self.skipped and len(self.skipped) < _SKIPS_SHOWN:
-                log.warning(printable(f"Skipped {skip.id}: {skip.reason}"))
-            self.skipped[skip.id] = skip.reason
-        self._empty += bool(micro_step.batch and not _filled(micro_step))
+        for skip in micro_step.skipped:
+            if skip.reason != FILTERED:
+                if skip.id not in self.skipped and len(self.skipped) < _SKIPS_SHOWN:
+                    logger.warning(printable(f"Skipped {skip.id}: {skip.reason}"))
+                self.skipped[skip.id] = skip.reason
+        self._empty += bool(micro_step.batch and not micro_step.has_samples)
         if self._empty >= _EMPTY_BATCHES_IN_A_ROW:
             raise JobError(f"No record of {self._empty} batches in a row could be used. The stream's skipped says why.")
 
     def _own_or_spare(self, micro_step: MicroStep) -> MicroBatch | None:
         """Among several ranks, one that has no batch in this step repeats its last, or at first takes another's."""
-        own = _filled(micro_step)
-        if self._ranks.size == 1:
+        own = micro_step.batch if micro_step.has_samples else None
+        if self._world.size == 1:
             return own
-        if self._previous or all(having := self._ranks.gather(own is not None)):
+        if self._previous or all(having := self._world.gather(own is not None)):
             return own or self._previous
-        lends = any(having) and having.index(True) == self._ranks.rank
-        lent: MicroBatch | None = next(filter(None, self._ranks.gather(own if lends else None)), None)
+        lends = any(having) and having.index(True) == self._world.rank
+        lent: MicroBatch | None = next(filter(None, self._world.gather(own if lends else None)), None)
         return own or lent
 
 
-class _ImageSource(Stream):
-    def __init__(self, *arguments: Any) -> None:
-        job = self._prepare(*arguments)
-        self._work = replace(inspection.config_of(job, keep_index=False), credentials=Credentials.of_this_process())
-        settings = self._work.data.model_dump(mode="json", exclude={"path", "max_skipped", "outage_seconds", "stages"})
-        sifting = [call.version for call in self._work.stages.calls if call.kind == "filter" and not call.on_pixels]
-        self._identity |= settings | {
-            "filters": sifting,
-            "path": [info.root for info in self._work.listing.datasets],
-        }
-        self._listing = ""
+class _ImageStream(Stream):
+    def _list(self) -> None:
+        config = self._config = inspection.config_of(self._job, keep_index=False)
+        self._credentials, self._listing = Credentials.of_this_process(), ""
+        self._identity |= config.data.model_dump(
+            mode="json", exclude={"path", "max_skipped", "outage_seconds", "stages"}
+        )
+        filters = [call.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
+        self._identity |= {"filters": filters, "path": [info.root for info in config.listing.datasets]}
 
     def state_dict(self) -> dict[str, Any]:
-        self._listing = self._listing or base64.b64encode(self._work.listing.to_bytes()).decode()
+        self._listing = self._listing or base64.b64encode(self._config.listing.to_bytes()).decode()
         return super().state_dict() | {"listing": self._listing}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """With the files that the stream began with, whatever has been added since."""
         super().load_state_dict(state)
         self._listing = state["listing"]
-        self._work = replace(self._work, listing=Listing.from_bytes(base64.b64decode(self._listing)))
+        self._config = replace(self._config, listing=Listing.from_bytes(base64.b64decode(self._listing)))
 
-    def _opened(self, workers: int, plan: Any, post: Any) -> Any:
+    def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> "list[StreamIterator]":
         from orchestrator.stream.graph import open_stream
 
-        config = replace(self._work, settings=replace(self._work.settings, micro_batches=workers))
-        return open_stream(config, self._cursor, plan, post, quiet=True)
+        settings = replace(self._config.settings, micro_batches=plan.workers)
+        config = replace(self._config, settings=settings, credentials=self._credentials)
+        return open_stream(config, self._cursor, plan, node, emit, quiet=True)
 
-    def _delivered(self, batch: MicroBatch) -> Any:
+    def _unpack(self, batch: MicroBatch) -> object:
         import torch
 
-        slots = [slot for slot, name in enumerate(batch.ids) if name is not None]
-        arrays = {name: torch.from_numpy(array[slots]) for name, array in batch.arrays.items()}
-        pictures = {name: one.permute(0, 3, 1, 2) for name, one in arrays.items() if name != "weights"}
-        captions, ids = ([column[slot] for slot in slots] for column in (batch.captions, batch.ids))
-        return pictures | {"caption": captions, "id": ids, "weight": arrays["weights"] * self.weight}
-
-
-def _filled(micro_step: MicroStep) -> MicroBatch | None:
-    return micro_step.batch if micro_step.batch and any(name is not None for name in micro_step.batch.ids) else None
+        rows = [row for row, name in enumerate(batch.ids) if name is not None]
+        tensors = {name: torch.from_numpy(array[rows]) for name, array in batch.arrays.items()}
+        images = {name: one.permute(0, 3, 1, 2) for name, one in tensors.items() if one.ndim == 4}
+        captions, ids = ([column[row] for row in rows] for column in (batch.fields["caption"], batch.ids))
+        return images | {"caption": captions, "id": ids, "weight": tensors["weights"] * self.weight}
 
 
 def _listed(path: str | os.PathLike[str]) -> tuple[Location, Sequence[str]]:

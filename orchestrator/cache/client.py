@@ -2,30 +2,15 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
 
 from orchestrator.cache.manager import CacheManager, CacheSettings
 from orchestrator.cache.segments import EntryLocation
 from orchestrator.errors import Outage
 
 
-class _Remote:
-    """A cache manager in an actor, called as if it were here."""
-
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-
-    def __getattr__(self, name: str) -> Any:
-        import ray
-
-        return lambda *arguments: ray.get(getattr(self._actor, name).remote(*arguments))
-
-
 class Cache:
-    def __init__(self, settings: CacheSettings, manager: Any) -> None:
-        """`manager` is a `CacheManager`, or the handle of an actor that is one."""
-        self.settings = settings
-        self.manager = manager if isinstance(manager, CacheManager) else cast(CacheManager, _Remote(manager))
+    def __init__(self, settings: CacheSettings, manager: CacheManager) -> None:
+        self.settings, self.manager = settings, manager
         self._threads = ThreadPoolExecutor(64, "entries")
 
     def get(self, wanted: Sequence[tuple[str, bytes, bool]]) -> list[bytes | None]:

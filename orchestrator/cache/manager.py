@@ -1,10 +1,10 @@
-"""A run's one cache manager of the cache: it knows where every entry lies, and packs new ones into segments."""
+"""A run's one cache manager: it knows where every entry lies, and packs new ones into segments."""
 
 import shutil
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from pathlib import Path
 from orchestrator.cache import segments
 from orchestrator.cache.segments import EntryLocation, Segment
 from orchestrator.errors import Outage
+from orchestrator.logs import log
 from orchestrator.storage import Location
-from orchestrator.storage.credentials import Credentials
 
 SEGMENT_BYTES = 32 << 20
 COMMIT_SECONDS = 10.0
@@ -28,21 +28,17 @@ _SERVED_BYTES = 256 << 20
 class CacheSettings:
     folder: Location
     namespaces: Mapping[str, Mapping[str, str]]
-    """For `latents` and `text`, the namespace of each precision that the run accepts."""
+    """For each encoder's kind, the namespace of each precision that the run accepts."""
     writes: frozenset[str]
     """The kinds that this run adds to."""
     max_bytes: int
 
 
 class CacheManager:
-    """Safe to share between threads. No fault of the storage leaves it: each costs one warning, and misses."""
+    """Safe to share between threads. No error of the storage leaves it: each costs one warning, and misses."""
 
-    def __init__(
-        self, settings: CacheSettings, say: Callable[[str], None], credentials: Credentials | None = None
-    ) -> None:
-        if credentials:
-            credentials.adopt()
-        self._settings, self._say = settings, say
+    def __init__(self, settings: CacheSettings) -> None:
+        self._settings = settings
         namespaces = [namespace for by_precision in settings.namespaces.values() for namespace in by_precision.values()]
         self._places: dict[str, dict[bytes, EntryLocation]] = {namespace: {} for namespace in namespaces}
         self._waiting: dict[str, dict[bytes, bytes]] = {namespace: {} for namespace in namespaces}
@@ -55,7 +51,7 @@ class CacheManager:
         self._threads = ThreadPoolExecutor(32, "cache")
         self._wake, self._closed = threading.Event(), False
         self._relist()
-        threading.Thread(target=self._commit_now_and_then, daemon=True, name="keeper").start()
+        threading.Thread(target=self._commit_now_and_then, daemon=True, name="cache-commit").start()
 
     def find(self, wanted: Sequence[tuple[str, bytes, bool]]) -> list[bytes | EntryLocation | None]:
         """For each (kind, key, serve): the entry, or its place for the caller to read, or None.
@@ -162,7 +158,7 @@ class CacheManager:
                 cause = "its disk is nearly full" if disk < limit - self._bytes else "it has reached cache.max_gb"
                 self._warn(
                     "full",
-                    f"The cache in {folder} takes no more, because {cause}. The rest is encoded at every visit. "
+                    f"The cache in {folder} takes no more, because {cause}. The rest is encoded at every draw. "
                     "Raise cache.max_gb, move cache.path, or make room with 'orchestrator cache JOB --prune'.",
                 )
             if not fitting:
@@ -174,7 +170,7 @@ class CacheManager:
         except OSError as error:
             self._full = True
             reason = error.strerror or error
-            self._warn("full", f"Cannot write to the cache in {folder} ({reason}). The rest is encoded at every visit.")
+            self._warn("full", f"Cannot write to the cache in {folder} ({reason}). The rest is encoded at every draw.")
             return {}
         self._known.add(segment.path)
         self._bytes += segment.size
@@ -233,7 +229,7 @@ class CacheManager:
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            self._say(message)
+            log.info(message)
 
 
 def free_bytes(folder: Location) -> int:

@@ -1,18 +1,19 @@
 """What a run reads from the cache and adds to it, decided before it starts."""
 
 import math
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Sequence
 
 from orchestrator.cache import keys, segments
 from orchestrator.cache.manager import DISK_RESERVE, CacheSettings, free_bytes
 from orchestrator.errors import Outage
 from orchestrator.job import Job
+from orchestrator.logs import log
+from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family
 from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
 from orchestrator.text import size
-
-ENCODER_OF = {"latents": "vae", "text": "text_encoder"}
 
 
 def precisions(job: Job, on_gpu: bool) -> tuple[str, ...]:
@@ -29,10 +30,9 @@ def precisions(job: Job, on_gpu: bool) -> tuple[str, ...]:
 
 def namespaces(family: Family, accepted: Sequence[str]) -> dict[str, dict[str, str]]:
     found = {}
-    for kind, encoder in ENCODER_OF.items():
-        if encoder in family.encoders:
-            mark = keys.digest(segments.FORMAT_VERSION, family.title, family.encoder_identity(encoder)).hex()[:16]
-            found[kind] = {precision: f"{kind}/{precision}-{mark}" for precision in accepted}
+    for kind, spec in specs_of(family).items():
+        mark = keys.digest(segments.FORMAT_VERSION, family.title, family.encoder_identity(spec.module)).hex()[:16]
+        found[kind] = {precision: f"{kind}/{precision}-{mark}" for precision in accepted}
     return found
 
 
@@ -44,12 +44,12 @@ def folder_of(job: Job) -> Location:
 def variants_of(job: Job) -> int:
     """The latents that one sample can have."""
     data = job.data
-    cuts = len(data.resolutions) * (data.crop_variants if data.crop == "random" else 1) * (1 + data.flip)
+    cuts = len(data.resolutions) * (data.crop_variants if data.crop == "random" else 1) * (2 if data.flip else 1)
     return cuts * math.prod(stage.variants or 1 for stage in data.stages if stage.image)
 
 
 def outlook(job: Job, family: Family, listing: Listing, precision: str) -> tuple[int, int]:
-    """For a run on an empty cache, at most: the visits whose images are decoded, and the bytes that it caches."""
+    """For a run on an empty cache, at most: the draws whose images are decoded, and the bytes that it caches."""
     draws, limit = count_draws(job, listing), int(job.cache.max_gb * 10**9)
     if not (job.cache.enabled and job.cache.write != "never" and family.encoders) or _uncached(job):
         return draws, 0
@@ -65,10 +65,6 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
     data, width = job.data, 4 if precision == "fp32" else 2
     samples = sum(info.samples for info in listing.datasets)
     draws = max(samples, count_draws(job, listing))
-    copies = 1 + family.draws_latents + (family.control == "latents")
-    values = sum(copies * math.prod(family.latent_shape(side, side)) for side in data.resolutions) / len(
-        data.resolutions
-    )
     rewritings = math.prod(stage.variants or 1 for stage in data.stages if stage.caption)
     captions = 1 + rewritings * sum(
         1 + (info.samples - info.uncaptioned) * (options.shuffle_variants if options.shuffle_tags else 1)
@@ -76,41 +72,43 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
         else 1
         for options, info in zip(data.sets, listing.datasets, strict=True)
     )
-    return {
-        "latents": 0 if _uncached(job) else int(min(draws, samples * variants_of(job)) * values * width),
-        "text": min(draws, captions) * family.text_values * width * ("text_encoder" in family.encoders),
-    }
+    needs, images = dict.fromkeys(segments.KINDS, 0), 0 if _uncached(job) else samples * variants_of(job)
+    for kind, spec in specs_of(family).items():
+        values = statistics.mean(map(spec.values, data.resolutions))
+        needs[kind] = int(min(draws, images if spec.reads_images else captions) * values * width)
+    return needs
 
 
-def choose(
-    job: Job, family: Family, listing: Listing, accepted: Sequence[str], say: Callable[[str], None]
-) -> CacheSettings | None:
+def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) -> CacheSettings | None:
     if not (job.cache.enabled and family.encoders):
         return None
     folder, own, limit = folder_of(job), namespaces(family, accepted), int(job.cache.max_gb * 10**9)
     if job.cache.write == "never" or (job.cache.write == "auto" and _is_one_pass(job, listing)):
         why = "as cache.write is never" if job.cache.write == "never" else "as this run sees each sample once"
-        say(f"Cache: reading {folder}, and adding nothing, {why}")
+        log.info(f"Cache: reading {folder}, and adding nothing, {why}")
         return CacheSettings(folder, own, frozenset(), limit)
 
-    kinds = frozenset(own) - ({"latents"} if _uncached(job) else set())
+    of_images = frozenset(kind for kind, spec in specs_of(family).items() if spec.reads_images)
+    kinds = frozenset(own) - of_images if _uncached(job) else frozenset(own)
     for name in _uncached(job):
-        say(f"Cache: no latents, since the stage {name} draws anew at each visit. To cache them, give it variants.")
+        log.info(f"Cache: no latents, since the stage {name} draws anew each time. To cache them, give it variants.")
     try:
         stored, free = segments.listed(folder), free_bytes(folder)
-    except (OSError, Outage):  # the cache manager meets the same fault, and says so
+    except (OSError, Outage):  # the cache manager meets the same error, and says so
         stored, free = [], limit + DISK_RESERVE
     mine = {namespace for by_precision in own.values() for namespace in by_precision.values()}
     held = sum(segment.size for segment in stored if segment.namespace in mine)  # these may well be this run's entries
     room = max(0, held + min(limit - sum(segment.size for segment in stored), free - DISK_RESERVE))
     needs = forecast(job, family, listing, accepted[0])
-    expected = f"Cache: up to {size(needs['latents'])} of latents and {size(needs['text'])} of text in {folder}"
+    expected = f"Cache: up to {' and '.join(f'{size(amount)} of {kind}' for kind, amount in needs.items())} in {folder}"
     if sum(needs.values()) <= room:
-        say(expected)
+        log.info(expected)
         return CacheSettings(folder, own, kinds, limit)
     extent = "the latents alone" if needs["latents"] <= room else "the latents alone, as far as they fit"
-    say(f"{expected}. With room for {size(room)}, it caches {extent}. Raise cache.max_gb or move cache.path for more.")
-    return CacheSettings(folder, own, kinds & {"latents"}, limit)
+    log.info(
+        f"{expected}. With room for {size(room)}, it caches {extent}. Raise cache.max_gb or move cache.path for more."
+    )
+    return CacheSettings(folder, own, kinds & of_images, limit)
 
 
 def _uncached(job: Job) -> list[str]:

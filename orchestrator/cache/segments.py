@@ -12,10 +12,11 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from orchestrator import registry
 from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
-KINDS = ("latents", "text")
+KINDS = tuple(registry.ENCODERS)
 _ROW = struct.Struct("<16sII")
 _FOOTER = struct.Struct("<8sII")  # the mark, the format version, the table's CRC-32
 _MARK = b"ORCHSEG\0"

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from orchestrator.cluster import node_groups
+from orchestrator.ray_compat import core
 from orchestrator.text import count
 
-SIDE_ACTOR: Mapping[str, Any] = {"num_cpus": 0, "enable_task_events": False}
-"""For actors that are called many times a second, since Ray would keep a record of every call."""
 _PROBE_SECONDS = 3
 
 
@@ -75,14 +74,12 @@ class ClusterSnapshot:
 
     @staticmethod
     def take(scaled: Sequence[Nodes] = (), without: Collection[str] = ()) -> "ClusterSnapshot":
-        from ray._private.state import state
-
         totals = {node["NodeID"]: Nodes.of(1, node["Resources"]) for node in _live() if node["NodeID"] not in without}
-        return ClusterSnapshot(totals, state.available_resources_per_node(), set(state.get_draining_nodes()), scaled)
+        return ClusterSnapshot(totals, *core.free_and_draining(), scaled)
 
     @staticmethod
     def first() -> "ClusterSnapshot":
-        """With the autoscaler's groups, which later surveys are given."""
+        """With the autoscaler's groups, which later snapshots are given."""
         return ClusterSnapshot.take([Nodes.of(*group) for group in node_groups.groups()])
 
     def keeps(self, node: str) -> bool:
@@ -118,6 +115,21 @@ def unreachable_nodes() -> set[str]:
     nodes = _live()
     with ThreadPoolExecutor(64) as threads:
         return {node["NodeID"] for node, there in zip(nodes, threads.map(answers, nodes), strict=True) if not there}
+
+
+def this_node() -> str:
+    import ray
+
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def side_actor(cls: type, node: str, restarts: bool = False) -> Any:
+    """An actor class that reserves nothing, on that node. One that `restarts` serves many calls at once."""
+    import ray
+
+    options = {"max_concurrency": 64, "max_restarts": -1, "max_task_retries": -1} if restarts else {}
+    # These actors are called many times a second, and Ray would keep a record of every call.
+    return ray.remote(num_cpus=0, enable_task_events=False, label_selector={"ray.io/node-id": node}, **options)(cls)
 
 
 def _live() -> list[dict[str, Any]]:

@@ -7,10 +7,9 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
-from unittest import mock
 
 from orchestrator.errors import JobError
+from orchestrator.ray_compat import core
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
@@ -19,13 +18,8 @@ _PRIVATE = {
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_TRAIN_METRICS_ENABLED": "0",  # there is no dashboard to show them
 }
-_SYSTEM = {
-    "enable_metrics_collection": False,  # only a dashboard reads these two
-    "task_events_report_interval_ms": 0,
-    "preload_python_modules": ["orchestrator.cluster.preloaded"],
-}
 _TRAIN = {
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the command watches for notices itself
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for notices itself
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
 
@@ -67,31 +61,21 @@ def joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def embedded(**options: Any) -> Iterator[None]:
+def embedded(**options: object) -> Iterator[None]:
     """Ray on this machine alone: on loopback, with no usage statistics and no cloud metadata look-up."""
     from orchestrator.cluster.processes import RayProcesses
 
     with _environment(_PRIVATE):
         import ray
-        from ray._private import node, ray_constants, utils
 
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would exceed.
         base = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")
         folder = tempfile.mkdtemp(prefix="ray-", dir=base)
         processes = RayProcesses()
         try:
-            with (
-                # Ray reads the variable on import, which may have happened earlier.
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-                # Even without a dashboard, this server starts, and asks the metadata addresses which cloud it is on.
-                mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
-                # The autoscaler's monitor and the modules of the dashboard's agent would only delay the start.
-                mock.patch.object(node.Node, "start_monitor", lambda *args, **kwargs: None),
-                mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
-            ):
-                options = {"_temp_dir": folder, "_system_config": dict(_SYSTEM)} | options
+            with core.private_instance(folder, preload="orchestrator.cluster.preloaded") as private:
                 with native_errors_to_sys_stderr(), processes.starting(), _environment(processes.environment):
-                    ray.init("local", include_dashboard=False, logging_level="warning", **options)
+                    ray.init("local", include_dashboard=False, logging_level="warning", **private | options)
                 yield
         finally:
             processes.note_children()

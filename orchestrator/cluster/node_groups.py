@@ -13,25 +13,23 @@ import psutil
 import yaml
 
 from orchestrator.errors import RunError
+from orchestrator.ray_compat import core
 
 NodeGroup = tuple[int, Mapping[str, float]]
 """The most nodes, and each one's resources."""
 _UNBOUNDED = 10**6
-_HEAD = "node:__internal_head__"
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 def groups() -> list[NodeGroup]:
     import ray
-    from ray._private.state import state
 
-    if reported := state.get_cluster_config():
-        found = reported.node_group_configs
-        return [(one.max_count if one.max_count >= 0 else _UNBOUNDED, dict(one.resources)) for one in found]
+    if (reported := core.reported_node_groups()) is not None:
+        return [(most if most >= 0 else _UNBOUNDED, resources) for most, resources in reported]
     context = ray.get_runtime_context()
-    if any(node["NodeID"] == context.get_node_id() and _HEAD in node["Resources"] for node in ray.nodes()):
+    if any(node["NodeID"] == context.get_node_id() and core.HEAD_RESOURCE in node["Resources"] for node in ray.nodes()):
         return _read_on_head(context.get_session_name())
-    task = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_read_on_head)
+    task = ray.remote(num_cpus=0, resources={core.HEAD_RESOURCE: 0.001})(_read_on_head)
     return list(ray.get(task.remote(context.get_session_name())))
 
 
@@ -60,14 +58,10 @@ def _read_from_kubernetes() -> list[NodeGroup]:
     if not (name and _POD_NAMESPACE.exists()):
         return []
     import requests
-    from ray.autoscaler._private.kuberay import autoscaling_config, node_provider
 
     try:
-        resource = node_provider.KubernetesHttpApiClient(_POD_NAMESPACE.read_text().strip()).get(f"rayclusters/{name}")
+        return groups_in(core.kuberay_autoscaling_config(_POD_NAMESPACE.read_text().strip(), name))
     except requests.RequestException as error:
         if getattr(error.response, "status_code", None) in (401, 403, 404):
             return []
         raise RunError(f"Kubernetes did not say which nodes {name} can add ({error}). Run the command again.") from None
-    if not resource["spec"].get("enableInTreeAutoscaling"):
-        return []
-    return groups_in(autoscaling_config._derive_autoscaling_config_from_ray_cr(resource))

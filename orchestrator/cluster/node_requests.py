@@ -5,16 +5,15 @@ requests, end with the job, and hold what arrives until the job can use it.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from orchestrator.cluster.capacity import Bundle
 
 
 class NodeRequests:
     def __init__(self) -> None:
-        self._groups: list[tuple[Mapping[str, float], Any]] = []
+        self._groups: list[tuple[Mapping[str, float], PlacementGroup]] = []
 
     def set(self, bundles: Sequence[Mapping[str, float]]) -> None:
         missing, kept = list(bundles), []

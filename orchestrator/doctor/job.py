@@ -12,6 +12,7 @@ from orchestrator.doctor.machine import free_bytes
 from orchestrator.driver import fallbacks, prepare
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
+from orchestrator.logs import shown_by
 from orchestrator.models.family import Family
 from orchestrator.sources.base import FILTERED, SKIPS_ALWAYS_ALLOWED
 from orchestrator.storage import Location
@@ -24,7 +25,7 @@ _LEAST_FREE_BYTES = 10**9
 def model(job: Job) -> str:
     from safetensors import SafetensorError, safe_open
 
-    job, family = prepare.identified(job)
+    job, family = prepare.identify(job)
     for part in family.text_parts:
         family.tokenizer(part)
     files = _weight_files(family)
@@ -40,7 +41,7 @@ def model(job: Job) -> str:
 
 
 def _weight_files(family: Family) -> list[Path]:
-    """Those in a local folder. A part that has none is a fault."""
+    """Those in a local folder. A part that has none is an error."""
     root = Location.parse(family.files.path)
     if family.files.revision or family.files.is_config or not root.is_local:
         return []
@@ -55,40 +56,39 @@ def _weight_files(family: Family) -> list[Path]:
 
 def data(job: Job) -> str:
     try:
-        job, family = prepare.identified(job)
+        job, family = prepare.identify(job)
     except (JobError, RunError):  # the model's check reports that, and the data can be read without one
         job, family = job.replace({"model.path": NO_MODEL}), None
     config = config_of(job, keep_index=False)
     if family:
         prepare.check_data(job, family, config.listing)
     rows = list(itertools.islice(Inspection(config, in_full=True, in_threads=False), _SAMPLES))
-    faulty = [row for row in rows if row["skipped"] and row["skipped"] != FILTERED]
-    example = f" ({faulty[0]['id']}: {faulty[0]['skipped']})" if faulty else ""
-    if len(faulty) == len(rows) or len(faulty) > max(SKIPS_ALWAYS_ALLOWED, job.data.max_skipped * len(rows)):
-        raise Failed(
-            f"{len(faulty)} of the first {len(rows)} samples cannot be used{example}. 'orchestrator inspect' lists all."
-        )
+    unusable = [row for row in rows if row["skipped"] and row["skipped"] != FILTERED]
+    example = f" ({unusable[0]['id']}: {unusable[0]['skipped']})" if unusable else ""
+    if len(unusable) == len(rows) or len(unusable) > max(SKIPS_ALWAYS_ALLOWED, job.data.max_skipped * len(rows)):
+        found = f"{len(unusable)} of the first {len(rows)} samples cannot be used{example}"
+        raise Failed(f"{found}. 'orchestrator inspect' lists all.")
     datasets = config.listing.datasets
-    listed = "about " * (not all(one.counted for one in datasets)) + count(
-        sum(one.samples for one in datasets), "sample"
-    )
+    listed = count(sum(one.samples for one in datasets), "sample")
+    listed = listed if all(one.counted for one in datasets) else f"about {listed}"
     formats = ", ".join(sorted({one.format for one in datasets}))
-    return f"{listed} ({formats}). Of the first {len(rows)}, {len(rows) - len(faulty)} can be used{example}."
+    return f"{listed} ({formats}). Of the first {len(rows)}, {len(rows) - len(unusable)} can be used{example}."
 
 
 def output(job: Job) -> str:
     folder, remarks = prepare.output_of(job, fresh=False), list[str]()
-    found = [f"{folder} can be written{_tried(folder.location, 'output')}."]
+    found = [f"{folder} can be written{_try_writing(folder.location, 'output')}."]
     if job.cache.enabled and job.cache.path:
         cache = Location.parse(job.cache.path, retry_seconds=5).lasting
-        found.append(f"{cache} can be written{_tried(cache, 'cache.path')}.")
+        found.append(f"{cache} can be written{_try_writing(cache, 'cache.path')}.")
     if folder.is_run() and (folder.checkpoints.steps() or folder.model.exists()):
-        step = prepare.prepare(job, folder, remarks.append).cursor.step
+        with shown_by(remarks.append):
+            step = prepare.prepare(job, folder).cursor.step
         found.append(f"The run there carries on from step {step}.")
     return " ".join([*found, *remarks, *fallbacks.remarks(folder)])
 
 
-def _tried(location: Location, key: str) -> str:
+def _try_writing(location: Location, key: str) -> str:
     """Write a file there, or in the nearest folder above that exists, and remove it. Returns a note on the room."""
     try:
         if not location.is_local:

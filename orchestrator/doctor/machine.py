@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 from orchestrator.doctor.checks import Failed, Skipped
 from orchestrator.job import Job
+from orchestrator.ray_compat import core
 from orchestrator.text import size
 
 _SHOWN = ("orchestrator", "torch", "ray", "diffusers", "transformers", "peft", "accelerate")
@@ -84,9 +85,7 @@ def driver(job: Job | None) -> str:
 def shared_memory(job: Job | None) -> str:
     if sys.platform != "linux":
         raise Skipped("Ray uses /dev/shm only on Linux.")
-    from ray._common.utils import get_system_memory  # it knows a container's limit
-
-    memory = min(get_system_memory(), psutil.virtual_memory().available)
+    memory = min(core.system_memory(), psutil.virtual_memory().available)
     free, wanted = shutil.disk_usage("/dev/shm").free, min(_OBJECT_STORE_SHARE * memory, _ENOUGH_SHARED_BYTES)
     if free < wanted:
         raise Failed(

@@ -20,8 +20,8 @@ def examine(file: Path | None, overrides: Sequence[str], seconds: float, as_json
     except JobError as error:  # the machine can be checked all the same
         unread = [Result("job", "failed", str(error))]
         unread += [Result(check.name, "skipped", "The job cannot be read.") for check in checks.JOB]
-    results = []
-    for result in itertools.chain(processes.results(checks.MACHINE + checks.JOB * bool(job), job, seconds), unread):
+    results, wanted = [], checks.MACHINE + checks.JOB if job else checks.MACHINE
+    for result in itertools.chain(processes.results(wanted, job, seconds), unread):
         results.append(result)
         if not as_json:
             print(result, flush=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
@@ -26,11 +25,11 @@ def require(path: FastPath, job: Job | None, needs_gpu: bool = True) -> None:
         raise Skipped("It needs a GPU.")
 
 
-def _precision_of(job: Job | None) -> dict[str, Any]:
+def _precision_of(job: Job | None) -> dict[str, object]:
     return {"train.precision": job.train.precision if job else "auto"}
 
 
-def _compared(job: Job | None, changes: Mapping[str, Any], tolerance: float | None = None) -> str:
+def _compare(job: Job | None, changes: Mapping[str, object], tolerance: float | None = None) -> str:
     from orchestrator.doctor.tiny import train
 
     device, common = device_for(job), _precision_of(job)
@@ -55,19 +54,19 @@ def precision(job: Job | None) -> str:
 
 def cuda_graphs(job: Job | None) -> str:
     require(GRAPHS, job)
-    return f"Replayed as a graph, {_compared(job, {'train.cuda_graphs': True})}."
+    return f"Replayed as a graph, {_compare(job, {'train.cuda_graphs': True})}."
 
 
 def compiled(job: Job | None) -> str:
     require(COMPILE, job, needs_gpu=False)
     if device_for(job).type != "cuda" and not (job and job.train.compile is True):
         raise Skipped("On CPU, only a job with train.compile=true is compiled.")
-    return f"Compiled, {_compared(job, {'train.compile': True})}."
+    return f"Compiled, {_compare(job, {'train.compile': True})}."
 
 
 def pinned_copy(job: Job | None) -> str:
     require(PINNED, job)
-    return f"Copied from pinned memory, {_compared(job, {'train.pin_memory': True})}."
+    return f"Copied from pinned memory, {_compare(job, {'train.pin_memory': True})}."
 
 
 def quantize(job: Job | None) -> str:
@@ -76,4 +75,4 @@ def quantize(job: Job | None) -> str:
     if not find_spec("bitsandbytes"):
         raise Skipped(f"{missing_extra('model.quantize', 'bitsandbytes')}.")
     kinds = [job.model.quantize] if job else ["nf4", "int8"]
-    return " ".join(f"In {kind}, {_compared(job, {'model.quantize': kind}, _QUANTISING_TOLERANCE)}." for kind in kinds)
+    return " ".join(f"In {kind}, {_compare(job, {'model.quantize': kind}, _QUANTISING_TOLERANCE)}." for kind in kinds)

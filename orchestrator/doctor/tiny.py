@@ -5,23 +5,23 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
 from orchestrator.driver import prepare
-from orchestrator.first_use import FirstUse
 from orchestrator.job import Job
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.local import local_stream
+from orchestrator.logs import shown_by
 from orchestrator.models import catalog, trainable
-from orchestrator.schedule import Cursor
+from orchestrator.schedule import BucketKey, Cursor
 from orchestrator.telemetry.timer import StepTimer
 from orchestrator.training.device_prefetcher import DevicePrefetcher
 from orchestrator.training.distributed.context import DistributedContext
-from orchestrator.training.encoders import Encoders
+from orchestrator.training.inputs import InputEncoder
 from orchestrator.training.loop import train_steps
 from orchestrator.training.precision import Precision
 from orchestrator.training.step import TrainStep
@@ -60,30 +60,22 @@ def _job() -> Job:
     return Job.from_dict(settings, ["train.cuda_graphs=false", "train.compile=false", "train.pin_memory=false"])
 
 
-def train(device: torch.device, changes: Mapping[str, Any]) -> Outcome:
+def train(device: torch.device, changes: Mapping[str, object]) -> Outcome:
     """With no fast path but those in `changes`. Where training would go on without one of them, this raises."""
     job = _job().replace(changes)
-    config = prepare.prepare(job, prepare.output_of(job, fresh=True), print)
+    config = prepare.prepare(job, prepare.output_of(job, fresh=True))
     job, family, remarks = config.job, config.family, list[str]()
     precision = Precision.choose(job.train.precision, device)
-    train_step = TrainStep(
-        trainable.load(family, job.model, precision.dtype, 0),
-        job.train,
-        precision,
-        DistributedContext(device),
-        remarks.append,
-    )
-    if job.train.compile:
-        train_step.compile_for({(_SIDE, _SIDE)})
-    encoders = Encoders(Encoder(family, ["fp32"], device, None), precision.dtype)
-    transfer = Transfer(device, job.train.pin_memory, FirstUse(), remarks.append)
-    with closing(
-        DevicePrefetcher(local_stream(config.stream_config, Cursor()), family, 0, device, transfer=transfer)
-    ) as prefetcher:
-        next(prefetcher)  # the held-out samples, of which there are none
-        steps = list(
-            train_steps(prefetcher, encoders, train_step, lambda own: own, job.train, StepTimer(device.type == "cuda"))
-        )
+    with shown_by(remarks.append, all_threads=True):
+        model = trainable.load(family, job.model, precision.dtype, 0)
+        train_step = TrainStep(model, job.train, precision, DistributedContext(device))
+        train_step.compile_for([BucketKey(_SIDE, _SIDE)] if job.train.compile else [])
+        inputs = InputEncoder(Encoder(family, ["fp32"], device, None), precision.dtype)
+        timer = StepTimer(device.type == "cuda")
+        stream, transfer = local_stream(config.stream, Cursor()), Transfer(device, job.train.pin_memory)
+        with closing(DevicePrefetcher(stream, family, job.train, transfer)) as prefetcher:
+            next(prefetcher)  # the held-out samples, of which there are none
+            steps = list(train_steps(prefetcher, inputs, train_step, lambda own: own, job.train, timer))
     steps[-1].lap.seconds()  # waits for the device
     if remarks:
         raise RuntimeError(remarks[0])

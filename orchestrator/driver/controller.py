@@ -19,8 +19,9 @@ from orchestrator.driver.failures import Cause, Failures, cause_of, death_unrepo
 from orchestrator.driver.fallbacks import Fallbacks
 from orchestrator.driver.monitor import GroupResult, WorkerMonitor
 from orchestrator.driver.pools import Pools
-from orchestrator.errors import RunError
+from orchestrator.errors import WorkerFailure
 from orchestrator.first_use import FastPath
+from orchestrator.logs import log
 from orchestrator.ray_compat import data as ray_data
 from orchestrator.runfolder.folder import stored_fallbacks
 from orchestrator.telemetry.diagnosis import RunContext
@@ -45,14 +46,14 @@ class Controller:
         stop_level: Callable[[], int],
         began: float,
     ) -> None:
-        """At an `stop_level` of 1 the run stops with a checkpoint, and above it at once."""
+        """At a `stop_level` of 1 the run stops with a checkpoint, and above it at once."""
         self._config, self._request, self._console, self._stop_level = config, request, console, stop_level
         self._node_requests, self._autoscaler, self._scaled = NodeRequests(), PoolAutoscaler(), scaled
         self._failures = Failures(config.job.resources.max_failures)
-        self._fallbacks = Fallbacks(config.folder, config.fallbacks, console.say)
+        self._fallbacks = Fallbacks(config.folder, config.fallbacks)
         self._first_plan = ScalingPlan(request.low, request.gpus_each, 1, 1, request.encoders)
         self._monitor: WorkerMonitor | None = None
-        self.run_timings, self._live, self._began = RunTimings(), Live(config.folder, console.say), began
+        self.timings, self._live, self._began = RunTimings(), Live(config.folder), began
         self._gone: frozenset[str] = frozenset()
         self.status, self._error = "failed", ""
 
@@ -66,7 +67,7 @@ class Controller:
                 self._monitor.run_stats.steps if self._monitor else 0,
                 self._config.job.train.checkpoint_every,
             )
-            passed = (reached - 1) // every * every  # a fault's checkpoint may have taken this one's place in storage
+            passed = (reached - 1) // every * every  # an error's checkpoint may have taken this one's place in storage
             self._fallbacks.withdraw(reached, max(passed, self._config.cursor.step))
             raise
         finally:
@@ -77,18 +78,18 @@ class Controller:
     def plan(self) -> ScalingPlan:
         return self._monitor.policy.plan if self._monitor else self._first_plan
 
-    def summary(self, timings: RankTimings | None = None) -> dict[str, Any]:
-        config, cache = self._config, self._config.stream_config.cache
+    def summary(self, recent: RankTimings | None = None) -> dict[str, Any]:
+        config, cache = self._config, self._config.stream.cache
         counts = dict(config.checkpoint.counts if config.checkpoint else {})
         run_stats = self._monitor.run_stats if self._monitor else RunStats(steps=config.cursor.step, counts=counts)
-        setting = RunContext(config.job, self.plan, caches_latents=bool(cache and "latents" in cache.writes))
+        context = RunContext(config.job, self.plan, caches_latents=bool(cache and "latents" in cache.writes))
         wall = time.monotonic() - self._began
-        summary = summarise(replace(run_stats, status=self.status), self.run_timings, setting, wall, timings)
+        summary = summarise(replace(run_stats, status=self.status), self.timings, context, wall, recent)
         summary["fallbacks"] = stored_fallbacks(self._fallbacks.kept)
         return summary | ({"error": self._error} if self._error else {})
 
-    def _lately(self) -> dict[str, Any]:
-        summary = self.summary(recent := self.run_timings.recent)
+    def _recent_summary(self) -> dict[str, Any]:
+        summary = self.summary(recent := self.timings.recent)
         self._console.bottleneck = summary["bottleneck"] if recent.steps else None
         return summary
 
@@ -101,55 +102,59 @@ class Controller:
             self._config = replace(self._config, fallbacks=dict(self._fallbacks.kept))
             config, before = self._config, self._snapshot()
             resumed = f", carrying on from step {config.cursor.step}" if config.checkpoint else ""
-            self._console.say(f"Starting {plan}{resumed}. Output: {config.folder}")
+            log.info(f"Starting {plan}{resumed}. Output: {config.folder}")
             policy = ScalingPolicy(self._request, plan, self._autoscaler, config.job.data.outage_seconds)
-            pools = Pools(policy, self._node_requests, self._snapshot, self._console.say)
+            pools = Pools(policy, self._node_requests, self._snapshot)
             self._monitor = WorkerMonitor(
-                config, pools, self.run_timings, self._fallbacks, self._console, lambda: self._live.update(self._lately)
+                config,
+                pools,
+                self.timings,
+                self._fallbacks,
+                self._console,
+                lambda: self._live.update(self._recent_summary),
             )
-            ending = self._monitor.run(self._stop_level)
-            if ending.kind == "finished":
+            result = self._monitor.run(self._stop_level)
+            if result.kind == "finished":
                 return "finished"
-            if ending.kind == "fault" and ending.error:
-                raise ending.error
+            if result.kind == "failed" and result.error:
+                raise result.error
             if self._stop_level():
                 break
             self._gone = frozenset(unreachable_nodes())
-            checkpoint = config.folder.checkpoints.newest(self._console.say)
+            checkpoint = config.folder.checkpoints.newest()
             self._config = replace(config, checkpoint=checkpoint, restarts=config.restarts + 1)
-            if ending.kind == "crash":
-                self._judge(ending, self._monitor, before)
+            if result.kind == "crashed":
+                self._handle_crash(result, self._monitor, before)
             self._await_release(policy)
         return "interrupted"
 
-    def _judge(self, ending: GroupResult, monitor: WorkerMonitor, before: ClusterSnapshot) -> None:
-        assert ending.error is not None
+    def _handle_crash(self, result: GroupResult, monitor: WorkerMonitor, before: ClusterSnapshot) -> None:
+        assert result.error is not None
         policy = monitor.policy
-        traceback.print_exception(ending.error)  # to the log
+        traceback.print_exception(result.error)  # to the log
         now, placed = self._snapshot(), len(policy.workers) == policy.plan.workers
         nodes = (
             [bundle.node for bundle in policy.workers.values()] if placed else list(filter(before.keeps, before.totals))
         )
         if not all(map(now.keeps, nodes)):
-            self._console.say("A worker's node is gone.")
+            log.info("A worker's node is gone.")
             return
-        cause, step = cause_of(ending.error), self._config.cursor.step
-        open_on = monitor.uses.open_on_each if death_unreported(ending.error) else monitor.uses.open_on
-        if path := open_on(failed_ranks(ending.error, policy.plan.workers)):
+        cause, step = cause_of(result.error), self._config.cursor.step
+        open_on = monitor.uses.open_on_each if death_unreported(result.error) else monitor.uses.open_on
+        if path := open_on(failed_ranks(result.error, policy.plan.workers)):
             self._fall_back(path, "a worker failed at the first use", cause, monitor)
         # Every restart would reach the checkpoint before compiling, however faulty the compiled code.
         elif self._failures.allow(cause, step, monitor.before_compiling.get(step)):
-            self._console.say(
-                f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}."
-            )
+            log.info(f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}.")
         elif self._failures.count > 1 and (path := monitor.uses.suspect(cause, policy.plan.gpus_each > 0)):
             self._fall_back(path, "a failure kept coming back", cause, monitor, suspected=True)
         else:
             restarts = min(self._failures.count - 1, self._failures.limit)
-            raise RunError(
-                f"A worker failed: {cause.text} The details are in {self._config.folder.log}. The run has been "
-                f"restarted {restarts} of resources.max_failures={self._failures.limit} times since "
-                "its last checkpoint. Run the same command to carry on from there."
+            raise WorkerFailure(
+                f"A worker failed: {cause.text}",
+                f"The details are in {self._config.folder.log}. The run has been restarted {restarts} of "
+                f"resources.max_failures={self._failures.limit} times since its last checkpoint. "
+                "Run the same command to carry on from there.",
             )
 
     def _fall_back(
@@ -158,7 +163,7 @@ class Controller:
         """This restart is outside the failure budget. It can come only once for each path."""
         reason = f"{what} ({cause.text.rstrip('.')})"
         self._fallbacks.add(path, reason, monitor.run_stats.steps, suspected)
-        self._console.say(f"Restarting without {path.title}, because {reason}.")
+        log.info(f"Restarting without {path.title}, because {reason}.")
 
     def _await_release(self, policy: ScalingPolicy) -> None:
         """Ray frees the last group's resources within moments, and the next must not be fitted to less."""
@@ -182,10 +187,10 @@ class Controller:
                 return replace(plan, avoid=self._gone)
             self._node_requests.set(shortfall(self._request, None, capacity))
             if remarked is None or time.monotonic() - remarked > _SECONDS_BETWEEN_REMARKS:
-                since = f" since {duration(time.monotonic() - began)}" * (remarked is not None)
+                since = "" if remarked is None else f" since {duration(time.monotonic() - began)}"
                 source = "the autoscaler was asked for more" if capacity.scales else "add a node, or end another job"
                 free, remarked = described(capacity.present), time.monotonic()
-                self._console.say(f"Waiting{since} for room for {self._request}. {free} are free; {source}.")
+                log.info(f"Waiting{since} for room for {self._request}. {free} are free; {source}.")
             time.sleep(1)
             self._gone = self._gone and frozenset(unreachable_nodes())
         return None

@@ -1,7 +1,10 @@
 """Which deaths of a worker are worth a restart."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from orchestrator.ray_compat.core import death_of, worker_failures
 
 
 class Cause(NamedTuple):
@@ -14,10 +17,10 @@ DIED = Cause("its process died.", True)
 _PEER_GONE = re.compile(r"gloo.*Connection (closed|reset) by peer")
 
 
-def failed_first(error: BaseException) -> dict[int, Any]:
+def failed_first(error: BaseException) -> Mapping[int, BaseException]:
     """The errors of a failed group, by rank. When one worker dies the others raise too, so only deaths count then."""
-    errors = getattr(error, "worker_failures", {})
-    return {rank: one for rank, one in errors.items() if hasattr(one, "health_check_failure")} or dict(errors)
+    errors = worker_failures(error)
+    return {rank: one for rank, one in errors.items() if death_of(one) is not None} or errors
 
 
 def death_unreported(error: BaseException) -> bool:
@@ -35,8 +38,8 @@ def cause_of(error: BaseException) -> Cause:
     if death_unreported(error):
         return DIED
     causes = [*failed_first(error).values()] or [error]
-    deaths = [one for one in causes if hasattr(one, "health_check_failure")]
-    if deaths and "memory" not in str(deaths[0].health_check_failure).lower().partition("some common causes")[0]:
+    deaths = [death for death in map(death_of, causes) if death is not None]
+    if deaths and "memory" not in deaths[0].lower().partition("some common causes")[0]:
         return DIED
     if deaths:
         return Cause("its process died, perhaps for lack of memory on its node.", True)

@@ -1,12 +1,13 @@
 """Which fast path a worker's failure is put down to, and the run's record of those that it goes without."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 
 from orchestrator.driver.failures import DIED, Cause
 from orchestrator.errors import Outage
 from orchestrator.first_use import FAST_PATHS, NCCL, FastPath
+from orchestrator.logs import log
 from orchestrator.runfolder.folder import Fallback, RunFolder
 from orchestrator.text import redact
 
@@ -45,8 +46,8 @@ class Uses:
 
 
 class Fallbacks:
-    def __init__(self, folder: RunFolder, earlier: dict[FastPath, Fallback], say: Callable[[str], None]) -> None:
-        self._folder, self._earlier, self._say = folder, earlier, say
+    def __init__(self, folder: RunFolder, earlier: dict[FastPath, Fallback]) -> None:
+        self._folder, self._earlier = folder, earlier
         self.kept = dict(earlier)
         self._suspected: set[FastPath] = set()
 
@@ -58,13 +59,13 @@ class Fallbacks:
             try:
                 self._folder.write_fallbacks(self.kept)
             except (OSError, Outage) as error:  # this launch remembers it all the same
-                self._say(f"{self._folder.fallbacks} could not be written ({error}).")
+                log.info(f"{self._folder.fallbacks} could not be written ({error}).")
 
     def withdraw(self, reached: int, checkpointed: int = 0) -> None:
-        """Call when the run fails. If it got no further without a path than with it, the fault was not that path's.
+        """Call when the run fails. If it got no further without a path than with it, the error was not that path's.
 
         The step of a death varies by chance, so for a suspected path only a later checkpoint counts: the one
-        that it last carried on from, or one that it trained past. A fault writes one of its own at `reached`.
+        that it last carried on from, or one that it trained past. An error writes one of its own at `reached`.
         Steps are reported one late, so a path's `step` may be one less than the workers had reached with it.
         """
         if self._suspected:
@@ -77,7 +78,7 @@ class Fallbacks:
         }
         if kept != self.kept:
             self.kept = kept
-            with suppress(OSError, Outage):  # the run's own fault is the one to report
+            with suppress(OSError, Outage):  # the run's own error is the one to report
                 self._folder.write_fallbacks(kept)
 
 

@@ -1,10 +1,10 @@
-"""The command's side of a run: prepare it, claim its folder, have it supervised, and write the summary."""
+"""A run from start to end: prepare it, claim its folder, hand it to the controller, and write the summary."""
 
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from orchestrator.cluster.capacity import ClusterSnapshot
@@ -13,6 +13,7 @@ from orchestrator.cluster.sizing import judge
 from orchestrator.driver import fallbacks, prepare
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job
+from orchestrator.logs import log, shown_by
 from orchestrator.runfolder import RunFolder
 from orchestrator.sources.listing import list_data
 from orchestrator.storage import Location
@@ -32,12 +33,13 @@ def launch(
     """`asked_to_stop` counts as Ctrl-Cs do, from the call of `prepared` on."""
     began = time.monotonic()
     with ExitStack() as stack:
+        stack.enter_context(shown_by(console.log))
         # A run is claimed before it is read, and a new folder only once the job is known to be sound.
-        holds = stack.enter_context(folder.claimed(console.say)) if folder.is_run() else None
-        config = prepare.prepare(job, folder, console.say)
+        holds = stack.enter_context(folder.claimed()) if folder.is_run() else None
+        config = prepare.prepare(job, folder)
         prepared()
         if _is_complete(config):
-            console.say(
+            log.info(
                 f"Nothing was trained: {folder} finished at step {config.cursor.step}{_data_change(config)}. "
                 f"Raise train.{'epochs' if job.train.epochs else 'steps'} to extend it, or use --fresh for another."
             )
@@ -52,14 +54,14 @@ def launch(
             if holds is None:
                 if folder.is_run():
                     raise JobError(f"Another run has just begun in {folder}. Choose another output, or use --fresh.")
-                holds = stack.enter_context(folder.claimed(console.say))
+                holds = stack.enter_context(folder.claimed())
             log_capture.keep_in(folder.log)
-            prepare.describe(config, console.say)
-            config = prepare.with_encoding(config, request.gpus_each > 0, console.say)
+            prepare.describe(config)
+            config = prepare.with_encoding(config, request.gpus_each > 0)
             for remark in (*request.remarks, *fallbacks.remarks(folder)):
-                console.say(remark)
+                log.info(remark)
             if (asked := Location.parse(job.output)) != asked.lasting:
-                console.say("Ray deletes the job's uploaded folder, so the output is kept outside it, on this node.")
+                log.info("Ray deletes the job's uploaded folder, so the output is kept outside it, on this node.")
             prepare.begin(config)
 
             def stop_level() -> int:
@@ -71,22 +73,24 @@ def launch(
             finally:
                 console.finish()
                 summary = controller.summary()
-                with suppress(*(Outage, OSError) * (controller.status == "failed")):  # the first fault is the cause
+                # After a failure, the first error is the one to report.
+                with suppress(Outage, OSError) if controller.status == "failed" else nullcontext():
                     if holds():
                         folder.write_summary(summary)
-                        _write_report(folder, console)
+                        _write_report(folder)
             if not holds():
                 raise RunError(f"Another run has taken {folder} over, after this one was silent for too long.")
-    _conclude(summary, config, console)
+    with shown_by(console.log):
+        _conclude(summary, config)
 
 
-def _write_report(folder: RunFolder, console: Console) -> None:
+def _write_report(folder: RunFolder) -> None:
     try:
         from orchestrator.report.page import page
 
         folder.report.write(page(folder).encode())
-    except Exception as error:  # the model is saved, and a picture is not worth a failed exit status
-        console.say(f"The report could not be written ({error}). Try 'orchestrator report {folder}'.")
+    except Exception as error:  # the model is saved, and a report is not worth a failed exit status
+        log.info(f"The report could not be written ({error}). Try 'orchestrator report {folder}'.")
 
 
 def _is_complete(config: WorkerConfig) -> bool:
@@ -105,26 +109,26 @@ def _data_change(config: WorkerConfig) -> str:
     return ", and its data is unchanged" if same else ", and its data has changed since"
 
 
-def _conclude(summary: dict[str, Any], config: WorkerConfig, console: Console) -> None:
+def _conclude(summary: dict[str, Any], config: WorkerConfig) -> None:
     if summary["skipped"]:
-        console.say(f"Skipped {count(summary['skipped'], 'sample')}: see {config.folder.skipped}")
+        log.info(f"Skipped {count(summary['skipped'], 'sample')}: see {config.folder.skipped}")
     if summary["filtered"]:
-        console.say(f"Filters left out {count(summary['filtered'], 'visit')}.")
+        log.info(f"Filters left out {count(summary['filtered'], 'draw')}.")
     if summary["captions_truncated"]:
         limit = config.family.caption_tokens
-        console.say(f"Cut {count(summary['captions_truncated'], 'caption')} of the first epoch at {limit} tokens.")
+        log.info(f"Cut {count(summary['captions_truncated'], 'caption')} of the first epoch at {limit} tokens.")
     for remark in fallbacks.remarks(config.folder):
-        console.say(remark)
+        log.info(remark)
     if summary["status"] != "finished":
-        console.say(f"Stopped at step {summary['steps']}. Run the same command to carry on.")
+        log.info(f"Stopped at step {summary['steps']}. Run the same command to carry on.")
         return
-    console.say(
+    log.info(
         f"Finished at step {summary['steps']} in {duration(summary['wall_seconds'])}, "
         f"at {summary['samples_per_second']:.1f} images/s. {summary['advice']}"
     )
-    console.say(f"The model is in {config.folder.model}, and the report in {config.folder.report}")
+    log.info(f"The model is in {config.folder.model}, and the report in {config.folder.report}")
     if (grid := config.folder.samples / "before-after.png").exists():
-        console.say(f"Samples before and after: {grid}")
+        log.info(f"Samples before and after: {grid}")
 
 
 @contextmanager

@@ -1,18 +1,18 @@
-"""Following one group of workers from the command: showing what they report, and steering their size."""
+"""Following one group of workers from the driver: showing what they report, and scaling them."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-import ray
-
+from orchestrator import events
 from orchestrator.cluster.capacity import described
-from orchestrator.cluster.event_queue import open_event_queue
 from orchestrator.driver.fallbacks import Fallbacks, Uses
 from orchestrator.driver.pools import Pools
 from orchestrator.driver.worker_group import WorkerGroup
 from orchestrator.errors import Stopped
+from orchestrator.events import Event
+from orchestrator.logs import log
 from orchestrator.telemetry.progress import Console, Progress, duration
 from orchestrator.telemetry.summary import RunStats, RunTimings
 from orchestrator.training.config import WorkerConfig
@@ -23,8 +23,8 @@ _SECONDS_UNPLACED = 30
 
 @dataclass(frozen=True)
 class GroupResult:
-    kind: Literal["finished", "stopped", "abandoned", "fault", "crash"]
-    """`stopped` has a checkpoint. A `error` is one that the workers explained."""
+    kind: Literal["finished", "stopped", "abandoned", "failed", "crashed"]
+    """`stopped` has a checkpoint. `failed` has an error that the workers explained, and `crashed` any other."""
     error: BaseException | None = None
 
 
@@ -33,12 +33,12 @@ class WorkerMonitor:
         self,
         config: WorkerConfig,
         pools: Pools,
-        run_timings: RunTimings,
+        timings: RunTimings,
         fallbacks: Fallbacks,
         console: Console,
         stepped: Callable[[], None],
     ) -> None:
-        self._config, self._pools, self._run_timings, self._console = config, pools, run_timings, console
+        self._config, self._pools, self._timings, self._console = config, pools, timings, console
         self.policy, self._stepped, self._fallbacks, self.uses = pools.policy, stepped, fallbacks, Uses()
         counts = (config.checkpoint.counts if config.checkpoint else {}) | {"restarts": config.restarts}
         self.run_stats = RunStats(steps=config.cursor.step, counts=counts)
@@ -52,38 +52,37 @@ class WorkerMonitor:
         self._began = self._heard_at = self._remarked_at = self._polled_at = time.monotonic()
 
     def run(self, stop_level: Callable[[], int]) -> GroupResult:
-        """At an `stop_level` of 1 the workers stop with a checkpoint, and above it at once."""
-        event_queue = open_event_queue()
-        self._group = group = WorkerGroup(self._config, self.policy.plan, event_queue)
+        """At a `stop_level` of 1 the workers stop with a checkpoint, and above it at once."""
+        self._group = group = WorkerGroup(self._config, self.policy.plan)
         try:
             abandoned = done = False
             while not done and not (abandoned and group.controller):
-                time.sleep(0.1)
                 done = group.ended.done()
-                for kind, content in ray.get(event_queue.collect.remote(self._stopping)):
-                    self._hear(kind, content)
+                for event in group.poll(self._stopping):
+                    self.handle(event)
                 if stop_level() == 1 and not self._stopping:
                     self._stop("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
                 if not done and not abandoned:
                     abandoned = not self._rescale() or stop_level() > 1 or (self._stopping and not self._training)
                     self._remark_on_silence()
+                if not done:
+                    time.sleep(0.1)
         finally:
             self._pools.release()
-            group.abandon()
-            ray.kill(event_queue)
+            group.shutdown()
         if self._error and not isinstance(self._error, Stopped):
-            return GroupResult("fault", self._error)
+            return GroupResult("failed", self._error)
         if self.run_stats.status == "finished":  # whatever became of the workers afterwards
             return GroupResult("finished")
         if not done:
             return GroupResult("abandoned")
-        return GroupResult("crash", error) if (error := group.ended.exception()) else GroupResult("stopped")
+        return GroupResult("crashed", error) if (error := group.ended.exception()) else GroupResult("stopped")
 
     def _stop(self, message: str) -> None:
         self._stopping = True
         self._pools.release()
         if self._training:
-            self._console.say(message)
+            log.info(message)
 
     def _rescale(self) -> bool:
         """Returns whether the workers can go on."""
@@ -92,50 +91,46 @@ class WorkerMonitor:
             return True
         self._polled_at = now
         if not self.policy.workers and now - self._began > _SECONDS_UNPLACED and self._group.unplaced:
-            self._console.say("The workers' resources went before they could start.")
+            log.info("The workers' resources went before they could start.")
             return False
         decision = self._pools.rescale(self._stopping)
         if decision and decision.kind == "abandon":
-            self._console.say(f"{decision.reason}.")
+            log.info(f"{decision.reason}.")
             return False
         if decision and not self._stopping:
             self._stop(f"{decision.reason}. Taking a checkpoint.")
         return True
 
-    def _hear(self, kind: str, content: Any) -> None:
-        policy = self.policy
-        if kind == "activity":
-            self._activity = content
-        elif kind == "say":
-            self._console.say(content)
-        elif kind == "step":
-            self._step(content)
-        elif kind == "started":
-            self._training = True
-        elif kind == "tally":
-            self.run_stats = content
-        elif kind == "fault" and (self._error is None or isinstance(self._error, Stopped)):
-            self._error = content
-        elif kind == "first_use":
-            self.uses.note(*content)
-        elif kind == "compiling":
-            self.before_compiling[content[0]] = content[1]
-        elif kind == "fallback":
-            self._fallbacks.add(content[0], content[1], self.run_stats.steps)
-        elif kind == "controller":
-            self._group.introduce(content)
-        elif kind == "desk":
-            self._pools.coordinator = content
-        elif kind == "worker":
-            policy.workers[content[0]] = content[1]
-        elif kind == "usage":
-            policy.stepped(self._run_timings.add(*content).load)
-        elif kind == "memory":
-            self._run_timings.memory[content[0]] = content[1]
-        elif kind != "hungry" or self._training:
-            if kind == "opened" and (content[1].sizes != policy.plan.sizes or not content[0]):
-                self._run_timings.restart()
-            self._pools.hear(kind, content)
+    def handle(self, event: Event) -> None:
+        match event:
+            case events.Activity(text):
+                self._activity = text
+            case events.Message(text):
+                log.info(text)
+            case Progress():
+                self._step(event)
+            case RunStats():
+                self.run_stats = event
+            case events.TrainingStarted():
+                self._training = True
+            case events.Failed(error) if self._error is None or isinstance(self._error, Stopped):
+                self._error = error
+            case events.FastPathUse(rank, path, began):
+                self.uses.note(rank, path, began)
+            case events.FastPathFailed(path, reason):
+                self._fallbacks.add(path, reason, self.run_stats.steps)
+            case events.CompileCheckpoint(step, previous_step):
+                self.before_compiling[step] = previous_step
+            case events.WorkerPlaced(rank, bundle):
+                self.policy.workers[rank] = bundle
+            case events.StepTimed(table, last):
+                self.policy.stepped(self._timings.add(table, last).load)
+            case events.GpuMemory(rank, peak_and_total):
+                self._timings.memory[rank] = peak_and_total
+            case events.ExecutionOpened(execution, plan) if plan.sizes != self.policy.plan.sizes or not execution:
+                self._timings.restart()
+        if self._training or not isinstance(event, events.Starved):
+            self._pools.handle(event)
 
     def _step(self, progress: Progress) -> None:
         self._heard_at = self._remarked_at = now = time.monotonic()
@@ -158,4 +153,4 @@ class WorkerMonitor:
             doing += (
                 f" ({started} actors have started, and {described(self._pools.snapshot().capacity().present)} are free)"
             )
-        self._console.say(f"No step for {duration(now - self._heard_at)}: {doing}.")
+        log.info(f"No step for {duration(now - self._heard_at)}: {doing}.")

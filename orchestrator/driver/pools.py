@@ -1,46 +1,46 @@
-"""Steering a stream's pools from what it reports. Training and users' own loops share this."""
+"""Scaling a stream's pools from what it reports. Training and users' own loops share this."""
 
 import time
 from collections.abc import Callable
-from typing import Any
+
+from ray.actor import ActorHandle
 
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.node_requests import NodeRequests
 from orchestrator.cluster.scaling_policy import ScalingDecision, ScalingPolicy
+from orchestrator.events import ActorPlaced, Event, ExecutionOpened, Starved, StreamOpened
+from orchestrator.logs import log
 
 
 class Pools:
-    def __init__(
-        self,
-        policy: ScalingPolicy,
-        node_requests: NodeRequests,
-        snapshot: Callable[[], ClusterSnapshot],
-        say: Callable[[str], None],
-    ) -> None:
-        self.policy, self.snapshot, self._node_requests, self._say = policy, snapshot, node_requests, say
-        self.coordinator: Any = None
+    def __init__(self, policy: ScalingPolicy, requests: NodeRequests, snapshot: Callable[[], ClusterSnapshot]) -> None:
+        self.policy, self.snapshot, self._requests = policy, snapshot, requests
+        self.coordinator: ActorHandle | None = None
         self._execution, self._opened_at = 0, time.monotonic()
 
-    def hear(self, kind: str, content: Any) -> None:
+    def handle(self, event: Event) -> None:
         policy = self.policy
-        if kind == "opened":
-            self._execution, self._opened_at = content[0], time.monotonic()
-            policy.opened(content[1])
-        elif kind == "actor" and content[0] == self._execution:
-            policy.actors[content[1]] = content[2]
-        elif kind == "hungry":  # for any execution, since an older one may still be draining
-            policy.starved_seconds = max(policy.starved_seconds, min(content, time.monotonic() - self._opened_at))
+        match event:
+            case StreamOpened(coordinator):
+                self.coordinator = coordinator
+            case ExecutionOpened(execution, plan):
+                self._execution, self._opened_at = execution, time.monotonic()
+                policy.opened(plan)
+            case ActorPlaced(execution, actor, bundle) if execution == self._execution:
+                policy.actors[actor] = bundle
+            case Starved(seconds):  # for any execution, since an older one may still be draining
+                policy.starved_seconds = max(policy.starved_seconds, min(seconds, time.monotonic() - self._opened_at))
 
     def rescale(self, stopping: bool = False) -> ScalingDecision | None:
-        """Resize the pools if they need it. Returns a move that concerns the workers."""
-        decision = self.policy.decide(self.snapshot(), self._node_requests.arrived(), time.monotonic())
-        self._node_requests.set(() if stopping else self.policy.wanted)
+        """Resize the pools if they need it. Returns a decision that concerns the workers."""
+        decision = self.policy.decide(self.snapshot(), self._requests.arrived(), time.monotonic())
+        self._requests.set(() if stopping else self.policy.wanted)
         if decision is None or decision.plan is None:
             return decision
         if self.coordinator and not stopping:
-            self._say(f"{decision.reason}. Going on with {decision.plan.pools}.")
+            log.info(f"{decision.reason}. Going on with {decision.plan.pools}.")
             self.coordinator.reopen.remote(decision.plan, decision.kind == "rebuild")
         return None
 
     def release(self) -> None:
-        self._node_requests.set(())
+        self._requests.set(())

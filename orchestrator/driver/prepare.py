@@ -1,19 +1,21 @@
-"""From a job to a worker's assignment. Every fault that can be found without Ray or weights is found here."""
+"""From a job to a worker's config. Every error that can be found without Ray or weights is found here."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from orchestrator.cache import policy
-from orchestrator.driver.resolve import on_earlier_run, resolved
+from orchestrator.driver.resolve import on_earlier_run, resolve
 from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.job.files import flatten
 from orchestrator.loading.config import StreamConfig
+from orchestrator.logs import log
 from orchestrator.models import catalog
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_pinned, is_stamp
+from orchestrator.models.method import method_of
 from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule import Settings
@@ -23,9 +25,6 @@ from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
 from orchestrator.text import count
 from orchestrator.training.config import WorkerConfig
-
-Say = Callable[[str], None]
-_METHODS = {"full": "full fine-tune", "lora": "LoRA", "controlnet": "ControlNet"}
 
 # A checkpoint's cursor and tensors mean something else under another value of these.
 _FIXED = (
@@ -56,48 +55,44 @@ def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
     return folder
 
 
-def prepare(job: Job, folder: RunFolder, say: Say, resume: bool = True) -> WorkerConfig:
-    checkpoint = folder.checkpoints.newest(say) if resume and folder.is_run() else None
+def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
+    checkpoint = folder.checkpoints.newest() if resume and folder.is_run() else None
     job = on_earlier_run(job)
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
     if resume and not checkpoint and folder.model.exists():
         raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
-    job = resolved(job, family, folder)
+    job = resolve(job, family, folder)
     if checkpoint:
-        _check_continuation(job, checkpoint, folder, say)
+        _check_continuation(job, checkpoint, folder)
     stages = Stages.of(job.data.stages)
-    listing = _kept_listing(folder, checkpoint) if checkpoint else list_data(job.data)
+    listing = _stored_listing(folder, checkpoint) if checkpoint else list_data(job.data)
     check_data(job, family, listing)
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
     # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
     index_folder = (cache or folder.location) / "index"
     needs_captions = family.captioned and not checkpoint and not stages.rewrites_captions
-    stream_config = StreamConfig(
-        job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family
-    )
-    stream_config = replace(stream_config, credentials=Credentials.of_this_process(), stages=stages)
+    stream = StreamConfig(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
+    stream = replace(stream, credentials=Credentials.of_this_process(), stages=stages)
     restarts = checkpoint.counts.get("restarts", 0) + 1 if checkpoint else 0
     fallbacks = folder.read_fallbacks() if resume and folder.is_run() else {}
-    return WorkerConfig(
-        job, family, stream_config, listing.fingerprint, folder, checkpoint, restarts, fallbacks=fallbacks
-    )
+    return WorkerConfig(job, family, stream, listing.fingerprint, folder, checkpoint, restarts, fallbacks=fallbacks)
 
 
-def identified(job: Job) -> tuple[Job, Family]:
+def identify(job: Job) -> tuple[Job, Family]:
     """The resolved job and its family, for commands that do not train."""
     family = catalog.identify((job := on_earlier_run(job)).model)
-    return resolved(job, family, RunFolder(Location.parse(job.output).lasting)), family
+    return resolve(job, family, RunFolder(Location.parse(job.output).lasting)), family
 
 
-def with_encoding(config: WorkerConfig, on_gpu: bool, say: Say) -> WorkerConfig:
+def with_encoding(config: WorkerConfig, on_gpu: bool) -> WorkerConfig:
     """The encoders' precision and the use of the cache, which depend on whether the cluster has GPUs."""
-    job, stream_config = config.job, config.stream_config
+    job, stream = config.job, config.stream
     precisions = policy.precisions(job, on_gpu)
-    cache = policy.choose(job, config.family, stream_config.listing, precisions, say)
-    return replace(config, stream_config=replace(stream_config, precisions=precisions, cache=cache))
+    cache = policy.choose(job, config.family, stream.listing, precisions)
+    return replace(config, stream=replace(stream, precisions=precisions, cache=cache))
 
 
 def begin(config: WorkerConfig) -> None:
@@ -108,20 +103,22 @@ def begin(config: WorkerConfig) -> None:
     for stale in (folder.location / "summary.json", folder.location / folder.live.name, folder.report):
         stale.remove()
     if config.checkpoint is None:
-        folder.listing.write(config.stream_config.listing.to_bytes())
+        folder.listing.write(config.stream.listing.to_bytes())
 
 
-def describe(config: WorkerConfig, say: Say) -> None:
+def describe(config: WorkerConfig) -> None:
     job, family = config.job, config.family
-    method = "from scratch" if job.model.from_scratch else _METHODS[job.model.method]
-    say(f"Model: {family.parts} ({family.title}, {method})")
-    for info in config.stream_config.listing.datasets:
+    method = "from scratch" if job.model.from_scratch else method_of(family, job.model).title
+    log.info(f"Model: {family.parts} ({family.title}, {method})")
+    for info in config.stream.listing.datasets:
         samples = ("" if info.counted else "about ") + count(info.samples, "sample")
-        say(f"Data: {samples} in {info.root} ({info.format})")
+        log.info(f"Data: {samples} in {info.root} ({info.format})")
         for note in info.notes if config.checkpoint is None else ():
-            say(f"  {note}")
+            log.info(f"  {note}")
         if family.captioned and info.uncaptioned:
-            say(f"  {count(info.uncaptioned, 'sample')} without a caption get data.default_caption, or an empty one")
+            log.info(
+                f"  {count(info.uncaptioned, 'sample')} without a caption get data.default_caption, or an empty one"
+            )
 
 
 def check_data(job: Job, family: Family, listing: Listing) -> None:
@@ -141,7 +138,7 @@ def check_data(job: Job, family: Family, listing: Listing) -> None:
         )
 
 
-def _kept_listing(folder: RunFolder, checkpoint: Checkpoint) -> Listing:
+def _stored_listing(folder: RunFolder, checkpoint: Checkpoint) -> Listing:
     try:
         listing = Listing.from_bytes(folder.listing.read())
         if listing.fingerprint == checkpoint.listing:
@@ -151,7 +148,7 @@ def _kept_listing(folder: RunFolder, checkpoint: Checkpoint) -> Listing:
     raise JobError(f"{folder.listing} is missing or not this run's. Restore it, or start anew with --fresh.")
 
 
-def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, say: Say) -> None:
+def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> None:
     before, now = (
         _comparable(one) for one in (stored_settings(Job.from_dict(checkpoint.settings)), stored_settings(job))
     )
@@ -171,7 +168,7 @@ def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, say
                 )
             elif not stage.filter or before[key].startswith("auto:"):
                 del changes[key]
-                say(f"Changed since the checkpoint: the code of {stage.function}.")
+                log.info(f"Changed since the checkpoint: the code of {stage.function}.")
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]:
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. "
@@ -179,7 +176,7 @@ def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, say
         )
     for key, text in changes.items():
         if key.startswith("train.") and key not in ("train.steps", "train.epochs"):
-            say(f"Changed since the checkpoint: {text}.")
+            log.info(f"Changed since the checkpoint: {text}.")
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,17 @@
 """A job against its model: the settings that do not fit it are refused, and every `auto` gets its value."""
 
 import math
-import re
+from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
 
+from orchestrator import registry
 from orchestrator.errors import JobError, missing_extra
-from orchestrator.job import Job, Stage
+from orchestrator.job import Job, Model, Stage
 from orchestrator.job.code import Code, names_file
 from orchestrator.job.files import flatten
 from orchestrator.models.family import Family
-from orchestrator.models.io.files import ModelFiles
-from orchestrator.models.io.parts import LORA_FILE, lora_file
+from orchestrator.models.io.parts import LORA_FILE
+from orchestrator.models.method import Method, method_of
 from orchestrator.runfolder import RunFolder
 from orchestrator.sources import hub
 from orchestrator.sources.images import conditioning
@@ -27,7 +27,7 @@ def on_earlier_run(job: Job) -> Job:
     try:
         if location.is_web or not location.exists() or location.stat() is not None:
             return job
-        folders = (RunFolder(location), *[RunFolder(location.parent)] * (location.name == "model"))
+        folders = map(RunFolder, (location, location.parent) if location.name == "model" else (location,))
         folder = next((one for one in folders if one.is_run()), None)
     except OSError:  # finding the model says what is wrong
         return job
@@ -46,18 +46,17 @@ def on_earlier_run(job: Job) -> Job:
     return job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
 
 
-def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
+def resolve(job: Job, family: Family, folder: RunFolder) -> Job:
     """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
     beside = folder.location.parent if folder.location.parent != folder.location else folder.location
-    changes: dict[str, Any] = {
+    changes: dict[str, object] = {
         "model.path": parts.single.location.uri if parts.single else family.files.path,
         "model.config": family.files.path if parts.single else None,
         "model.revision": family.files.revision or family.files.stamp,
         "model.merge": [file.location.uri for file in parts.merged],
         "model.from_scratch": scratch,
-        "model.lora.alpha": model.lora.alpha or model.lora.rank,
         "train.micro_batch_size": train.micro,
         "validation.controls": [Location.parse(path).uri for path in validation.controls],
         "cache.path": (
@@ -69,15 +68,13 @@ def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
         vae = parts.replaced["vae"]
         pinned = "@".join(filter(None, (vae[0].path, vae[0].revision))) if isinstance(vae, tuple) else vae.location.uri
         changes["model.vae"] = pinned
-    if model.lora.init:
-        changes["model.lora.init"] = lora_file(model.lora.init, "model.lora.init").location.uri
-    if model.controlnet_init:
-        changes["model.controlnet_init"] = ModelFiles.find(model.controlnet_init, None, "model.controlnet_init").path
+    for method in _methods(family, model):
+        changes |= method.resolve()
     if isinstance(data.path, str):
         changes["data.path"] = _absolute(data.path)
     else:
         changes["data.path"] = [one.model_dump(exclude_unset=True) | {"path": _absolute(one.path)} for one in data.path]
-    changes["data.stages"] = [loaded(stage) for stage in data.stages]
+    changes["data.stages"] = [load_stage(stage) for stage in data.stages]
     largest = family.resolution if data.resolution == "auto" else max(data.resolutions)
     automatic = {
         "model.method": "lora" if family.captioned and not scratch else "full",
@@ -91,14 +88,14 @@ def resolved(job: Job, family: Family, folder: RunFolder) -> Job:
     if train.steps is None and train.epochs is None:
         changes["train.steps"] = DEFAULT_STEPS
     job = job.replace(changes)
-    if message := next(iter(_faults(job, family)), None):
+    if message := next(_check(job, family), None):
         raise JobError(message)
     for path in job.validation.controls:
         conditioning.for_sampling(path, family.multiple, None)
     return job
 
 
-def loaded(stage: Stage) -> dict[str, Any]:
+def load_stage(stage: Stage) -> dict[str, object]:
     """With its function, and the version of its code."""
     found = stage.function
     if not isinstance(found, Code):
@@ -118,107 +115,59 @@ def _widest(family: Family, side: int) -> float:
     return math.floor(100 * min(16, ((family.max_side - family.multiple) / side) ** 2)) / 100
 
 
-def _faults(job: Job, family: Family) -> list[str]:
-    model, data, train, validation, title = job.model, job.data, job.train, job.validation, family.title
-    lora, control = model.method == "lora", model.method == "controlnet"
-    weighted = model.from_scratch or family.has_weights()
-    side = next((side for side in data.resolutions if side % family.multiple), 0)
-    near, largest = max(1, round(side / family.multiple)) * family.multiple, max(data.resolutions)
-    needs = {
-        ("model.quantize", "bitsandbytes", "bitsandbytes"): model.quantize != "none",
-        ("train.optimizer=adamw8bit", "bitsandbytes", "bitsandbytes"): train.optimizer == "adamw8bit",
-        ("train.optimizer=prodigy", "prodigy", "prodigyopt"): train.optimizer == "prodigy",
-        ("tracking.to=wandb", "wandb", "wandb"): "wandb" in job.tracking.to,
-        ("tracking.to=mlflow", "mlflow", "mlflow"): "mlflow" in job.tracking.to,
-        ("data.conditioning=canny", "edges", "cv2"): any(one.conditioning == "canny" for one in data.sets),
-    }
-    checks = [
-        (not weighted, f"The model {family.parts} has no weights. For random ones, set model.from_scratch=true."),
-        (
-            model.from_scratch and model.method != "full",
-            "LoRA and ControlNet adapt a trained model, and this one starts from scratch. Set model.method=full.",
-        ),
-        (
-            validation.prompts and not family.captioned,
-            f"{title} takes no prompts. Remove validation.prompts, and set validation.images instead.",
-        ),
-        (
-            job.resources.encoders != "trainer" and not family.encoders,
-            f"{title} has no frozen encoders for a pool to run. Remove resources.encoders.",
-        ),
-        (train.precision == "fp16" and not family.survives_fp16, f"{title} overflows in fp16. Use bf16 or fp32."),
-        (model.vae and not family.encoders, f"{title} has no VAE. Remove model.vae."),
-        (side, f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}."),
-        (
-            largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)),
-            f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect.",
-        ),
-        (control and not family.control, f"{title} has no ControlNet. Stable Diffusion, SDXL and PixArt have."),
-        (
-            control and not all(one.control or one.conditioning for one in data.sets),
-            "A ControlNet needs control images. Set data.control to paired ones, or data.conditioning to compute them.",
-        ),
-        (
-            any(one.control and one.conditioning for one in data.sets),
-            "Set data.control or data.conditioning, not both.",
-        ),
-        (
-            not control
-            and (model.controlnet_init or validation.controls or any(one.conditioning for one in data.sets)),
-            "data.conditioning, validation.controls and model.controlnet_init need model.method=controlnet.",
-        ),
-        (
-            control and len(validation.controls) != len(validation.prompts),
-            "A ControlNet's validation.prompts need one picture each in validation.controls.",
-        ),
-        (
-            not lora and (model.lora.init or model.lora.text_encoder or model.lora.targets != "auto"),
-            f"model.lora's init, targets and text_encoder need model.method=lora, and it is {model.method}.",
-        ),
-        (model.lora.text_encoder and not family.clip_parts, f"{title} has no CLIP. Remove model.lora.text_encoder."),
-        (
-            model.quantize != "none" and model.method == "full",
-            "model.quantize is for a frozen base. Remove it, or set model.method=lora.",
-        ),
-        (
-            family.flow and (train.min_snr_gamma or model.prediction != "auto"),
-            f"{title} is a flow model. Remove train.min_snr_gamma and model.prediction.",
-        ),
-        (not family.flow and train.timestep_shift != "auto", f"{title} is no flow model. Remove train.timestep_shift."),
-        (
-            train.optimizer == "prodigy" and train.learning_rate < _PRODIGY_LEAST_RATE,
-            "Prodigy finds the rate itself, and multiplies it by train.learning_rate. Set that to 1.",
-        ),
-        (
-            train.shard
-            and (control or model.lora.text_encoder or model.quantize != "none" or train.optimizer != "adamw"),
-            "train.shard works with AdamW, on a full or LoRA denoiser that is not quantised. Remove it, or the other.",
-        ),
-        (
-            (train.shard and True in (train.compile, train.overlap))
-            or (train.compile is True and model.quantize != "none"),
+def _check(job: Job, family: Family) -> Iterator[str]:
+    model, data, train, title = job.model, job.data, job.train, family.title
+    method, quantized, largest = method_of(family, model), model.quantize != "none", max(data.resolutions)
+    if not (model.from_scratch or family.has_weights()):
+        yield f"The model {family.parts} has no weights. For random ones, set model.from_scratch=true."
+    if model.from_scratch and method.freezes_base:
+        yield "LoRA and ControlNet adapt a trained model, and this one starts from scratch. Set model.method=full."
+    if job.validation.prompts and not family.captioned:
+        yield f"{title} takes no prompts. Remove validation.prompts, and set validation.images instead."
+    if job.resources.encoders != "trainer" and not family.encoders:
+        yield f"{title} has no frozen encoders for a pool to run. Remove resources.encoders."
+    if train.precision == "fp16" and not family.survives_fp16:
+        yield f"{title} overflows in fp16. Use bf16 or fp32."
+    if model.vae and not family.encoders:
+        yield f"{title} has no VAE. Remove model.vae."
+    if side := next((side for side in data.resolutions if side % family.multiple), 0):
+        near = max(1, round(side / family.multiple)) * family.multiple
+        yield f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}."
+    if largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)):
+        yield f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect."
+    yield from method.check(job)
+    if any("control" in one.paired and one.conditioning for one in data.sets):
+        yield "Set data.control or data.conditioning, not both."
+    for other in _methods(family, model):
+        yield from other.check_unused(job) if type(other) is not type(method) else ()
+    if quantized and not method.freezes_base:
+        yield "model.quantize is for a frozen base. Remove it, or set model.method=lora."
+    if family.flow and (train.min_snr_gamma or model.prediction != "auto"):
+        yield f"{title} is a flow model. Remove train.min_snr_gamma and model.prediction."
+    if not family.flow and train.timestep_shift != "auto":
+        yield f"{title} is no flow model. Remove train.timestep_shift."
+    if train.optimizer == "prodigy" and train.learning_rate < _PRODIGY_LEAST_RATE:
+        yield "Prodigy finds the rate itself, and multiplies it by train.learning_rate. Set that to 1."
+    if train.shard and (not method.can_shard or family.trains_clips or quantized or train.optimizer != "adamw"):
+        yield "train.shard works with AdamW, on a full or LoRA denoiser that is not quantised. Remove it, or the other."
+    if (train.shard and True in (train.compile, train.overlap)) or (train.compile is True and quantized):
+        yield (
             "A sharded or quantised model is not compiled, and a sharded one overlaps by itself. Remove train.compile "
-            "and train.overlap.",
-        ),
-        (
-            train.compile is True and family.eager_reason,
-            f"{family.eager_reason}, so it would be compiled anew for each length. Remove train.compile.",
-        ),
-        *(
-            (wanted and not find_spec(module), missing_extra(key, extra))
-            for (key, extra, module), wanted in needs.items()
-        ),
-        *(
-            (not _is_pattern(target), f"model.lora.targets: '{target}' is no valid pattern. Correct it.")
-            for target in (() if model.lora.targets == "auto" else model.lora.targets)
-        ),
-    ]
-    return [message for faulty, message in checks if faulty]
+            "and train.overlap."
+        )
+    if train.compile is True and family.eager_reason:
+        yield f"{family.eager_reason}, so it would be compiled anew for each length. Remove train.compile."
+    for key, extra, module, wanted in (
+        ("model.quantize", "bitsandbytes", "bitsandbytes", quantized),
+        ("train.optimizer=adamw8bit", "bitsandbytes", "bitsandbytes", train.optimizer == "adamw8bit"),
+        ("train.optimizer=prodigy", "prodigy", "prodigyopt", train.optimizer == "prodigy"),
+        ("tracking.to=wandb", "wandb", "wandb", "wandb" in job.tracking.to),
+        ("tracking.to=mlflow", "mlflow", "mlflow", "mlflow" in job.tracking.to),
+        ("data.conditioning=canny", "edges", "cv2", any(one.conditioning == "canny" for one in data.sets)),
+    ):
+        if wanted and not find_spec(module):
+            yield missing_extra(key, extra)
 
 
-def _is_pattern(text: str) -> bool:
-    try:
-        re.compile(text)
-    except re.error:
-        return False
-    return True
+def _methods(family: Family, model: Model) -> list[Method]:
+    return [registry.load(name)(family, model) for name in registry.METHODS.values()]

@@ -1,10 +1,11 @@
 """All that a stream is made from. It is plain data, so any process can rebuild any stage from it."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from orchestrator.cache.manager import CacheSettings
-from orchestrator.cache.policy import ENCODER_OF
 from orchestrator.job import Data
+from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
 from orchestrator.schedule import Settings
 from orchestrator.sources.base import Shard
@@ -27,14 +28,18 @@ class StreamConfig:
     """Those that the encoders may run at."""
     cache: CacheSettings | None = None
     filling: bool = False
-    """Order only what the cache lacks, for no trainer."""
+    """Schedule only what the cache lacks, for no trainer."""
     credentials: Credentials = field(default_factory=Credentials)
     stages: Stages = field(default_factory=Stages)
 
+    @cached_property
+    def encoders(self) -> dict[str, EncoderSpec]:
+        return specs_of(self.family)
+
     @property
-    def kinds(self) -> list[str]:
-        """The kinds of encoder output that each sample needs."""
-        return [kind for kind, encoder in ENCODER_OF.items() if self.family and encoder in self.family.encoders]
+    def image_kinds(self) -> list[str]:
+        """The kinds of cache entry for which a sample's files are read."""
+        return [kind for kind, spec in self.encoders.items() if spec.reads_images]
 
     @property
     def largest_sequential(self) -> Shard | None:

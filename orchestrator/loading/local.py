@@ -1,9 +1,9 @@
-"""The stream's stages in one process, without Ray: the same turns, one after another."""
+"""The stream's stages in one process, without Ray: the same micro-steps, one after another."""
 
 from collections.abc import Iterator
 
 from orchestrator.cache.client import Cache
-from orchestrator.loading.batch_sampler import orders
+from orchestrator.loading.batch_sampler import sample_blocks
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import Decoder
 from orchestrator.loading.micro_steps import BlockSize, MicroStep
@@ -16,5 +16,5 @@ def local_stream(
 ) -> Iterator[MicroStep]:
     reader = Reader(config.data, config.listing.datasets, config.largest_sequential)
     decode = Decoder(config, reader, cache)
-    for blocks in orders(config, reader, cache, cursor, workers, lambda: BlockSize(2)):
+    for blocks in sample_blocks(config, reader, cache, cursor, workers, lambda: BlockSize(2)):
         yield from decode(blocks[rank])

@@ -1,7 +1,7 @@
-"""How steps are dealt to the ranks.
+"""How steps are split among the ranks.
 
-In a *turn* each rank gets one micro-batch, or none when the step has run out. A *round* is several turns, which
-travel as one *block* for each rank, because Ray Data moves only so many blocks a second.
+In a micro-step each rank gets one micro-batch, or none when the step has run out. Several of a rank's micro-steps
+travel as one block, because Ray Data moves only so many blocks a second. A block group has one block for each rank.
 """
 
 import time
@@ -9,10 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
 
 from orchestrator.errors import JobError, RunError
-from orchestrator.schedule import BatchSpec, Cursor, Skip, Step
+from orchestrator.schedule import BatchSpec, BucketKey, Cursor, Skip, Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_BLOCK_BYTES = 48 << 20
 MAX_BLOCK_IMAGES = 512
@@ -28,9 +33,9 @@ class BlockSize(NamedTuple):
 
 
 class StageTimings(dict[str, float]):
-    """What the stream spent on a turn: seconds by stage, and `opened` images.
+    """What the stream spent on a micro-step: seconds by stage, and `opened` images.
 
-    `resized` marks the first turn from pools of a new size. Timings are shared some steps late, so only this tells
+    `resized` marks the first from pools of a new size. Timings are shared some steps late, so only this tells
     which of them holds the wait for those pools to start.
     """
 
@@ -44,16 +49,15 @@ class StageTimings(dict[str, float]):
         yield
         self.add(**{stage: time.perf_counter() - began})
 
-    def shared_among(self, micro_steps: list["MicroStep"]) -> list["MicroStep"]:
-        """A block's, as equal parts of its turns'."""
-        parts = {name: amount / len(micro_steps) for name, amount in self.items()}
-        for micro_step in micro_steps:
+    def share_among(self, block: "Block") -> "Block":
+        parts = {name: amount / len(block) for name, amount in self.items()}
+        for micro_step in block:
             micro_step.spent.add(**parts)
-        return micro_steps
+        return block
 
 
 class CacheEntry(NamedTuple):
-    """One row's latent moments or text embedding."""
+    """One row's output of an encoder."""
 
     key: bytes
     data: bytes | None
@@ -65,21 +69,26 @@ class CacheEntry(NamedTuple):
 class MicroBatch:
     """A decoded micro-batch. Every list and array has one entry for each row, padding included."""
 
-    arrays: dict[str, Any]
-    """`weights` (0 for padding), and `image` and `control` as (rows, height, width, 3) uint8. There is no
-    `image` when every row has its latents."""
+    fields: Mapping[str, np.ndarray | list[str]]
+    """Images are (rows, height, width, 3) uint8. A field that no row needed, thanks to the cache, is absent."""
     ids: Sequence[str | None]
     """None for padding."""
-    captions: Sequence[str]
-    size: tuple[int, int]
-    """Width and height in pixels."""
+    bucket: BucketKey
     entries: Mapping[str, Sequence[CacheEntry | None]]
-    """`latents` and `text`, where the model has those encoders. None for padding."""
+    """By the encoder's kind. None for padding."""
     skipped: Sequence[Skip] = ()
     encoded: Counter[str] = field(default_factory=Counter)
     """What the encoder pool encoded for it, by kind."""
     truncated: int = 0
     """Its captions that are too long for the model. They are counted in the first epoch."""
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: one for name, one in self.fields.items() if isinstance(one, np.ndarray)}
+
+    @property
+    def captions(self) -> list[str]:
+        return list(self.fields["caption"])
 
 
 @dataclass(frozen=True)
@@ -89,13 +98,13 @@ class MicroStep:
     position: int = 0
     """Of the micro-batch in its step."""
     closes: bool = False
-    """The step's, or the holdout's, last turn."""
+    """The step's, or the holdout's, last micro-step."""
     spec: BatchSpec | None = None
     batch: MicroBatch | None = None
-    """The order, once it is decoded."""
+    """The spec, once it is decoded."""
     error: JobError | RunError | None = None
     """Why this step cannot be trained. The run stops with a checkpoint of the step before."""
-    inputs: dict[str, Any] = field(default_factory=dict)
+    inputs: "dict[str, Tensor]" = field(default_factory=dict)
     """The batch as tensors on the device."""
     spent: StageTimings = field(default_factory=StageTimings, compare=False)
     pools: tuple[int, int] = field(default=(0, 0), compare=False)
@@ -103,15 +112,24 @@ class MicroStep:
 
     @property
     def place(self) -> tuple[int, int]:
-        """Rises from each of a rank's turns to the next."""
+        """Rises from each of a rank's micro-steps to the next."""
         return self.step.number if self.step else 0, self.position
 
+    @property
+    def has_samples(self) -> bool:
+        return self.batch is not None and any(name is not None for name in self.batch.ids)
 
-def cursor_after(block: Sequence[MicroStep]) -> Cursor | None:
+    @property
+    def skipped(self) -> list[Skip]:
+        return [*(self.step.skipped if self.step else ()), *(self.batch.skipped if self.batch else ())]
+
+
+Block = list[MicroStep]
+
+
+def cursor_after(block: Block) -> Cursor | None:
     """Where the last step that the block completes ends."""
-    return next(
-        (micro_step.step.after for micro_step in reversed(block) if micro_step.closes and micro_step.step), None
-    )
+    return next((one.step.after for one in reversed(block) if one.closes and one.step), None)
 
 
 class Steps(Protocol):
@@ -122,7 +140,7 @@ class Steps(Protocol):
 
 
 def split_steps(schedule: Steps, cursor: Cursor, workers: int, with_holdout: bool = True) -> Iterator[list[MicroStep]]:
-    """Each turn's share for every rank. A fault travels in line, so that all ranks meet it at the same step."""
+    """Each micro-step of all ranks. An error travels in line, so that all ranks meet it at the same step."""
     try:
         if with_holdout:
             yield from _split_step(None, schedule.holdout, workers)
@@ -143,17 +161,17 @@ def _split_step(step: Step | None, batches: Sequence[BatchSpec], workers: int) -
         ]
 
 
-def block_groups(
+def group_blocks(
     micro_steps: Iterable[list[MicroStep]], block_size: Callable[[], BlockSize], weigh: Callable[[BatchSpec, bool], int]
-) -> Iterator[list[list[MicroStep]]]:
-    """Each round's block for every rank. `weigh` gives the bytes that an actor holds for a micro-batch."""
+) -> Iterator[list[Block]]:
+    """Each block group. `weigh` gives the bytes that an actor holds for a micro-batch."""
     pending: list[list[MicroStep]] = []
     size = images = 0
-    for shares in micro_steps:
-        pending.append(shares)
+    for ranks in micro_steps:
+        pending.append(ranks)
         most, warm = block_size()
-        size += max(weigh(micro_step.spec, warm) if micro_step.spec else 0 for micro_step in shares)
-        images += max(len(micro_step.spec.draws) if micro_step.spec else 0 for micro_step in shares)
+        size += max(weigh(micro_step.spec, warm) if micro_step.spec else 0 for micro_step in ranks)
+        images += max(len(micro_step.spec.draws) if micro_step.spec else 0 for micro_step in ranks)
         if len(pending) >= most or size >= MAX_BLOCK_BYTES or images >= MAX_BLOCK_IMAGES:
             yield [list(block) for block in zip(*pending, strict=True)]
             pending, size, images = [], 0, 0
@@ -164,5 +182,5 @@ def block_groups(
 def weight_of(spec: BatchSpec, warm: bool, text_bytes: int = 0) -> int:
     """The files, their pixels and the captions' embeddings, each of `text_bytes`."""
     pixels = 3 * spec.bucket.width * spec.bucket.height
-    cold = sum(pixels + picture.size for draw in spec.draws for picture in draw.sample.fields.values())
+    cold = sum(pixels + ref.size for draw in spec.draws for ref in draw.sample.fields.values())
     return cold // (_WARM_SHRINKAGE if warm else 1) + text_bytes * len(spec.draws)

@@ -1,4 +1,4 @@
-"""Model families, and what trains on them. A family is one file in `families`, plus a line in `catalog`.
+"""Model families, and the methods, objectives and encoders that they train with.
 
 Finding a family and reading its sizes imports neither torch nor diffusers, so a faulty job fails at once.
 """

@@ -1,25 +1,15 @@
-"""The families, and which of them a model belongs to."""
+"""Which family a model belongs to."""
 
 import logging
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 
+from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import Model
-from orchestrator.models.families.ddpm import Ddpm
-from orchestrator.models.families.flux import Flux
-from orchestrator.models.families.flux2_klein import Flux2Klein
-from orchestrator.models.families.pixart import PixArt
-from orchestrator.models.families.qwen_image import QwenImage
-from orchestrator.models.families.sana import Sana
-from orchestrator.models.families.sd3 import StableDiffusion3
-from orchestrator.models.families.sdxl import Sdxl
-from orchestrator.models.families.stable_diffusion import StableDiffusion
-from orchestrator.models.families.z_image import ZImage
 from orchestrator.models.family import Family
 from orchestrator.models.io.parts import Parts
 
-FAMILIES = (Ddpm, StableDiffusion, Sdxl, PixArt, StableDiffusion3, Flux, Flux2Klein, QwenImage, ZImage, Sana)
 ENTRY_POINTS = "orchestrator.families"
 _PREDICTIONS = ("epsilon", "v_prediction", "sample")
 
@@ -36,17 +26,15 @@ def identify(model: Model) -> Family:
         known = ", ".join(family.title for family in _families())
         raise JobError(f"model.path {parts} is a {name}, which cannot be trained. The families are {known}.")
     family = kind(parts, model)
-    if (
-        not family.flow
-        and (prediction := family.scheduler_config.get("prediction_type", "epsilon")) not in _PREDICTIONS
-    ):
+    prediction = family.scheduler_config.get("prediction_type", "epsilon")
+    if not family.flow and prediction not in _PREDICTIONS:
         raise JobError(f"The model {parts} predicts '{prediction}'. Choose one of {', '.join(_PREDICTIONS)}.")
     return family
 
 
 def _families() -> Iterator[type[Family]]:
     """Other packages' are imported only when none of ours fits."""
-    yield from FAMILIES
+    yield from map(registry.load, registry.FAMILIES)
     for point in entry_points(group=ENTRY_POINTS):
         try:
             family = point.load()

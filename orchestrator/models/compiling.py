@@ -4,26 +4,31 @@ Blocks of one class and shape share their compiled code, so this is far quicker 
 """
 
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from orchestrator.first_use import COMPILE, FirstUse
+from orchestrator.logs import log
 from orchestrator.models import memory
 from orchestrator.text import first_line
 
-Outcome = Sequence[Tensor]
+Outcome = Mapping[str, Tensor]
 _VARIANTS = 4096  # of one block's code: each width at each bucket
 
 
-def mismatch(expected: Outcome, got: Outcome, tolerance: float, names: Sequence[str]) -> str | None:
-    for name, wanted, own in zip(names, expected, got, strict=True):
+def mismatch(expected: Outcome, got: Outcome, tolerance: float) -> str | None:
+    for name, tensor in expected.items():
+        wanted, own = (one if one.dtype == torch.float64 else one.float() for one in (tensor, got[name]))
         if not (difference := (own - wanted).norm()) <= tolerance * wanted.norm():
             return f"{name} differed from the eager one by {difference / wanted.norm():.1%}"
     return None
+
+
+def is_finite(outcome: Outcome) -> bool:
+    return all(part.isfinite().all() for part in outcome.values())
 
 
 def to_channels_last(tensor: Tensor) -> Tensor:
@@ -43,7 +48,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
                     yield member
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., object]) -> Callable[..., object]:
     from torch._dynamo import config
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
@@ -56,29 +61,24 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Compiled:
-    def __init__(self, title: str, tolerance: float, say: Callable[[str], None]) -> None:
-        self._title, self._tolerance, self._say = title, tolerance, say
-        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
-        self.wanted: set[tuple[int, ...]] = set()
-        """Heights and widths."""
+    def __init__(self, title: str, tolerance: float) -> None:
+        self._title, self._tolerance = title, tolerance
+        self._forwards: dict[nn.Module, Callable[..., object]] = {}
+        self.wanted: set[Hashable] = set()
+        """The sizes of input to compile for."""
         self.verified: set[Hashable] = set()
         self.failed = False
 
-    def is_new(self, size: tuple[int, ...], shapes: Hashable) -> bool:
+    def is_new(self, size: Hashable, shapes: Hashable) -> bool:
         return size in self.wanted and shapes not in self.verified and not self.failed
 
     def verify(
-        self,
-        shapes: Hashable,
-        modules: Sequence[nn.Module],
-        outcome: Callable[[], Outcome],
-        names: Sequence[str],
-        first_use: FirstUse,
+        self, shapes: Hashable, modules: Sequence[nn.Module], outcome: Callable[[], Outcome], first_use: FirstUse
     ) -> None:
         """Compile for these shapes, and compare. Any failure ends compiling."""
         with first_use.of(COMPILE):
             expected = outcome()  # the first pass in channels-last layout, which has kernels of its own
-            if not all(part.isfinite().all() for part in expected):
+            if not is_finite(expected):
                 return  # an fp16 overflow proves nothing
             lasting = True
             try:
@@ -86,15 +86,15 @@ class Compiled:
                 self._forwards = self._forwards or {block: _compiled(block.forward) for block in blocks}
                 self.verified.add(shapes)
                 with self.used_for(shapes):
-                    reason = mismatch(expected, outcome(), self._tolerance, names)
+                    reason = (differs := mismatch(expected, outcome(), self._tolerance)) and f"compiled {differs}"
             except Exception as error:  # a missing C compiler, an operation that Triton lacks, too little memory
                 reason = f"compiler failed ({first_line(error) or type(error).__name__})"
                 lasting = not memory.ran_out(error)
             if reason:
-                first_use.synchronize()  # raises after a fault that the process cannot survive
+                first_use.synchronize()  # raises after an error that the process cannot survive
                 self.verified.discard(shapes)
                 self.failed = True
-                self._say(f"Going on without compiling {self._title} further, because the {reason}.")
+                log.info(f"Going on without compiling {self._title} further, because the {reason}.")
                 if lasting:
                     first_use.failed(COMPILE, f"the {reason}")
 

@@ -3,10 +3,9 @@
 import json
 import re
 import shutil
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,41 +15,16 @@ from orchestrator.job import Model
 from orchestrator.models import trainable
 from orchestrator.models.family import Family
 from orchestrator.models.io import adapters
-from orchestrator.models.io.adapters import Adapter, Adapters
-from orchestrator.models.io.parts import LORA_FILE
 
-Format = Literal["diffusers", "kohya", "merged"]
 KOHYA_FILE = "lora.safetensors"
 _PLAIN_WEIGHTS = re.compile(r"[^.]+\.(safetensors|bin)")  # and not a variant, as model.fp16.safetensors is
-_DOWN = re.compile(r"(\w+)\.(.+)\.lora_A\.default\.weight")
 
 
-def write(family: Family, model: Model, weights: Mapping[str, Tensor], kind: Format, side: int, folder: Path) -> None:
-    """`folder` is empty. The base is loaded anew, since training may hold it rounded, quantised or sharded."""
-    modules: dict[str, Any]
-    if model.method == "lora":
-        trained = _adapters(weights, model.lora.alpha or model.lora.rank)
-        if kind == "kohya":
-            adapters.write_kohya(family, trained, folder / KOHYA_FILE)
-            return
-        if kind == "diffusers":
-            adapters.write_diffusers(trained, folder / LORA_FILE)
-            if hasattr(family.pipeline_class(), "load_lora_weights"):
-                return
-        modules = {part: family.load(part, torch.float32) for part in trained}
-        for part, module in modules.items():
-            adapters.merge(module, trained[part])
-    else:
-        whole = trainable.load(family, model.model_copy(update={"quantize": "none"}), torch.float32, seed=0)
-        assign(trainable.trainable_parameters(whole), weights)
-        modules = dict(whole.items())
-    if "controlnet" in modules:
-        modules["controlnet"].save_pretrained(folder)
-    elif family.captioned:
-        _write_pipeline(family, modules, folder)
-    else:
-        modules[family.denoiser_folder].register_to_config(sample_size=side)
-        family.pipeline(modules).save_pretrained(folder)
+def modules_with(family: Family, model: Model, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The base is loaded anew, since training may hold it rounded, quantised or sharded."""
+    whole = trainable.load(family, model.model_copy(update={"quantize": "none"}), torch.float32, seed=0)
+    assign(trainable.trainable_parameters(whole), weights)
+    return dict(whole.items())
 
 
 def assign(parameters: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
@@ -60,15 +34,12 @@ def assign(parameters: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> N
         parameter.data.copy_(weights[name])
 
 
-def _adapters(weights: Mapping[str, Tensor], alpha: float) -> dict[str, Adapters]:
-    found: dict[str, Adapters] = defaultdict(dict)
-    for name, down in weights.items():
-        if match := _DOWN.fullmatch(name):
-            found[match[1]][match[2]] = Adapter(down, weights[name.replace(".lora_A.", ".lora_B.")], alpha)
-    return found
-
-
-def _write_pipeline(family: Family, modules: Mapping[str, Any], folder: Path) -> None:
+def write_pipeline(family: Family, modules: Mapping[str, Any], side: int, folder: Path) -> None:
+    """The base, with `modules` in place of its own."""
+    if not family.captioned:
+        modules[family.denoiser_folder].register_to_config(sample_size=side)
+        family.pipeline(modules).save_pretrained(folder)
+        return
     parts, index = family.parts, dict(family.parts.index)
     merged = {part for file in parts.merged for part in adapters.parts_in(family, file)}
     changed = {*modules, *parts.replaced, *merged}
@@ -83,7 +54,7 @@ def _write_pipeline(family: Family, modules: Mapping[str, Any], folder: Path) ->
             (folder / part).mkdir()
             (folder / part / "scheduler_config.json").write_text(json.dumps(family.scheduler_config, indent=2))
         elif plain or (base / part / "preprocessor_config.json").exists():
-            pickles = ["*.bin", "*.bin.index.json"] * any(name.endswith(".safetensors") for name in plain)
+            pickles = ["*.bin", "*.bin.index.json"] if any(name.endswith(".safetensors") for name in plain) else []
             unwanted = shutil.ignore_patterns(".*", "*.fp16[.-]*", "*.bf16[.-]*", *pickles)
             shutil.copytree(base / part, folder / part, ignore=unwanted)
         else:  # an optional part, such as a safety checker, that this node never got

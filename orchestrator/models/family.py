@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import Model
 from orchestrator.models.io.parts import Parts
@@ -63,8 +64,9 @@ class Family(ABC):
 
     def __init__(self, parts: Parts, model: Model) -> None:
         self.parts, self.files = parts, parts.files
-        self.trains_clips = model.lora.text_encoder and model.method in ("auto", "lora")
-        self.control = self.control_kind if model.method == "controlnet" else None
+        self.trains_clips = model.lora.text_encoder
+        fields = () if model.method == "auto" else registry.load(registry.METHODS[model.method]).fields
+        self.control = self.control_kind if "control" in fields else None
         self.embedded_guidance = model.guidance
         self._tokenizers: dict[tuple[str, int], Any] = {}
         self.read_configs()
@@ -94,6 +96,11 @@ class Family(ABC):
     def multiple(self) -> int:
         """An image's sides must be multiples of this."""
         return self.reduction * self.patch
+
+    @property
+    def objective(self) -> str:
+        """Its name in `registry.OBJECTIVES`."""
+        return "flow" if self.flow else "diffusion"
 
     @property
     def captioned(self) -> bool:
@@ -143,7 +150,7 @@ class Family(ABC):
 
     def encoder_identity(self, name: str) -> str:
         if name == "vae":
-            return self.parts.identity([name]) + "+control" * (self.control == "latents")
+            return self.parts.identity([name]) + ("+control" if self.control == "latents" else "")
         return self.parts.identity([*self.text_parts, *map(_tokenizer_of, self.text_parts)])
 
     def tokenizer(self, part: str) -> Any:

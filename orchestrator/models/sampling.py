@@ -2,11 +2,14 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
 from orchestrator.models.family import Family
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
 
 _GAP = 2
 _PIXELS_AT_ONCE = 512 * 512
@@ -19,15 +22,20 @@ class SampleRequest(NamedTuple):
 
 
 def generate(
-    family: Family, pipeline: Any, wanted: Sequence[SampleRequest], side: int, steps: int, guidance: float
+    family: Family,
+    pipeline: "DiffusionPipeline",
+    requests: Sequence[SampleRequest],
+    side: int,
+    steps: int,
+    guidance: float,
 ) -> list[Image.Image]:
     """Small pictures are drawn several at a time."""
     import torch
 
     at_once = max(1, min(16, _PIXELS_AT_ONCE // side**2))
     pictures = []
-    for start in range(0, len(wanted), at_once):
-        prompts, seeds, controls = zip(*wanted[start : start + at_once], strict=True)
+    for start in range(0, len(requests), at_once):
+        prompts, seeds, controls = zip(*requests[start : start + at_once], strict=True)
         options = {"generator": [torch.Generator().manual_seed(seed) for seed in seeds], "num_inference_steps": steps}
         options |= {"image": list(controls)} if controls[0] else {}
         pictures += family.generate(pipeline, prompts, side, guidance, **options)

@@ -9,6 +9,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def normalized(pixels: Tensor) -> Tensor:
+    """(n, height, width, 3) uint8 to (n, 3, height, width) in [-1, 1]."""
+    import torch
+
+    return pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
+
+
 def packed(latents: Tensor) -> Tensor:
     """(n, channels, height, width) to one token for each 2 × 2 patch."""
     import torch

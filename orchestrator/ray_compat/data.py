@@ -1,11 +1,11 @@
-"""What the stream needs of Ray Data's executor, and that has no public call."""
+"""Ray Data: what the stream needs of its executor."""
 
 import os
-from typing import Any
 
 import ray
 from ray._common.usage.usage_lib import usage_stats_enabled
-from ray.data import ExecutionResources
+from ray.actor import ActorHandle
+from ray.data import DataContext, DataIterator, ExecutionResources
 from ray.data._internal.cluster_autoscaler import ClusterAutoscaler
 from ray.data._internal.execution import streaming_executor
 from ray.data._internal.execution.node_trackers.actor_location import get_or_create_actor_location_tracker
@@ -16,7 +16,7 @@ _PLENTY = 10**6
 
 
 class _NoScaling(ClusterAutoscaler):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         memory = ray.cluster_resources().get("object_store_memory", 0)
         self._total = ExecutionResources(cpu=_PLENTY, gpu=_PLENTY, object_store_memory=memory, memory=float(1 << 60))
 
@@ -40,7 +40,7 @@ def leave_scaling_to_us() -> None:
     streaming_executor.create_cluster_autoscaler = _NoScaling
 
 
-def leave_backpressure_to_us(context: Any) -> None:
+def leave_backpressure_to_us(context: DataContext) -> None:
     """A task may be only two blocks ahead of the executor, which looks ten times a second.
 
     That would hold the schedule's one task, and so the whole stream, under 20 blocks a second.
@@ -50,7 +50,7 @@ def leave_backpressure_to_us(context: Any) -> None:
 
 
 def start_shared_actors() -> None:
-    """Call in the command. Ray Data starts actors that never end on the first node that runs a Dataset.
+    """Call in the driver. Ray Data starts actors that never end on the first node that runs a Dataset.
 
     That would be rank 0's, which the autoscaler could then never remove.
     """
@@ -60,13 +60,13 @@ def start_shared_actors() -> None:
         get_or_create_usage_collection_actor()
 
 
-def actor_of(iterator: Any) -> Any:
+def actor_of(iterator: DataIterator) -> ActorHandle:
     """The actor that runs a split's executor. It owns the pools, which end with it."""
     return iterator._coord_actor
 
 
-def silence(actor: Any) -> None:
-    """Its remarks would appear among a user's own output. Its faults reach the ranks, and Ray Data has a log file."""
+def silence(actor: ActorHandle) -> None:
+    """Its remarks would appear among a user's own output. Its errors reach the ranks, and Ray Data has a log file."""
 
     def redirect(_: object) -> None:
         for descriptor in (1, 2):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import JobError
+from orchestrator.logs import log
 from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
 
@@ -47,14 +48,14 @@ class Checkpoints:
         matches = [match for entry in self._folder.walk() if (match := _FOLDER.fullmatch(entry.path))]
         return sorted({int(match[1]) for match in matches if match[2] == "manifest.json" or not complete})
 
-    def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+    def newest(self) -> Checkpoint | None:
         """The newest that is whole. If there are some and none is, the run is not silently begun again."""
         steps = self.steps()
         for step in reversed(steps):
             try:
                 return self.verified(step)
             except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-                warn(f"The checkpoint {self.location(step)} is damaged ({error}), so it is passed over.")
+                log.info(f"The checkpoint {self.location(step)} is damaged ({error}), so it is passed over.")
         if steps:
             raise JobError(f"Every checkpoint in {self._folder} is damaged. Restore one, or start anew with --fresh.")
         return None

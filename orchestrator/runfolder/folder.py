@@ -114,7 +114,7 @@ class RunFolder:
         return folder
 
     @contextmanager
-    def claimed(self, say: Callable[[str], None] = print) -> Iterator[Callable[[], bool]]:
+    def claimed(self) -> Iterator[Callable[[], bool]]:
         """Mark the folder as a run's, and keep other runs out while inside. Yields whether the claim still holds."""
         from filelock import FileLock, Timeout
 
@@ -130,7 +130,7 @@ class RunFolder:
                     stack.enter_context(FileLock(os.path.join(self.location.path, ".lock")).acquire(blocking=False))
                 else:
                     stack.callback(lease.release)
-                    if host := lease.acquire(say):
+                    if host := lease.acquire():
                         raise taken(f", on {host},")
             except Timeout:
                 raise taken() from None

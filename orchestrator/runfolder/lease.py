@@ -10,7 +10,6 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any
 import psutil
 
 from orchestrator.errors import Outage
+from orchestrator.logs import log
 from orchestrator.storage import Location
 
 BEAT_SECONDS = 4.0
@@ -34,14 +34,16 @@ class Lease:
         self.lost = False
         """Another run took this one for dead, and has the output now."""
 
-    def acquire(self, say: Callable[[str], None]) -> str | None:
+    def acquire(self) -> str | None:
         """Returns the host of the live run that has the output, if one has."""
         (self._folder / self._name).write(_record(0))
         self._thread.start()
         others = self._others()
         doubted = {name: record for name, record in others.items() if not _died_here(record)}
         if doubted:
-            say(f"Checking whether the run last seen on {next(iter(doubted.values())).get('host')} is still alive.")
+            log.info(
+                f"Checking whether the run last seen on {next(iter(doubted.values())).get('host')} is still alive."
+            )
         deadline = time.monotonic() + _MISSED_BEATS * BEAT_SECONDS
         while doubted and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)

@@ -8,12 +8,21 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 MERGE_KEEPS = 0.7
-"""A sparse bucket joins a neighbour only if that leaves this share of its pictures uncropped."""
+"""A sparse bucket joins a neighbour only if that leaves this share of its images uncropped."""
 
 
 class BucketKey(NamedTuple):
+    """What a micro-batch's samples share. The keys' order shapes the schedule, and a key enters the cache's."""
+
     width: int
     height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
 
     @property
     def slant(self) -> float:

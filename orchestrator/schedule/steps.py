@@ -18,8 +18,8 @@ _DRAWN = ("size", "crop", "flip", "text", "dropout")
 
 Index = Callable[[Sequence[Shard]], Sequence[Sequence[Sample]]]
 """Gives each shard's samples, unusable ones included."""
-Foresee = Callable[[Sequence[Shard], Callable[[Sequence[Sequence[Sample]]], Sequence["BatchSpec"]]], None]
-"""Hears of a window while the one before it is in use: its shards, and how their samples become micro-batches."""
+Prefetch = Callable[[Sequence[Shard], Callable[[Sequence[Sequence[Sample]]], Sequence["BatchSpec"]]], None]
+"""Is told of a window while the one before it is in use: its shards, and how their samples become micro-batches."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Settings:
     flip: bool = False
     caption_dropout: float = 0
     staged: bool = False
-    """Whether visits need a `stage_seed`."""
+    """Whether draws need a `stage_seed`."""
     holdout: int = 0
     window_samples: int = 16_384
     window_bytes: int = 1 << 30
@@ -92,7 +92,7 @@ class SampleDraw(NamedTuple):
     caption: str
     """Empty for the model's unconditional input."""
     common: bool = False
-    """Other visits in the window have this caption too."""
+    """Other draws in the window have this caption too."""
     stage_seed: int = 0
     """Picks the variants of the user's stages."""
     dropped: bool = False
@@ -144,9 +144,9 @@ class Schedule:
         settings: Settings,
         shards: Sequence[Shard],
         index: Index,
-        foresee: Foresee = lambda shards, batches_of: None,
+        prefetch: Prefetch = lambda shards, batches_of: None,
     ) -> None:
-        self.settings, self._shards, self._index, self._foresee = settings, shards, index, foresee
+        self.settings, self._shards, self._index, self._prefetch = settings, shards, index, prefetch
         self._buckets = [Buckets(side, settings.multiple, settings.max_aspect) for side in settings.resolutions]
 
     def steps(self, cursor: Cursor = Cursor()) -> Iterator[Step]:  # noqa: B008
@@ -233,16 +233,16 @@ class Schedule:
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
 
     def _batched(
-        self, draws: Sequence[SampleDraw], drawn: Sequence[int], ladders: Sequence[Buckets]
+        self, draws: Sequence[SampleDraw], drawn: Sequence[int], bucket_sets: Sequence[Buckets]
     ) -> list[BatchSpec]:
-        """`drawn` gives each visit's resolution, as an index into `ladders`."""
+        """`drawn` gives each draw's resolution, as an index into `bucket_sets`."""
         size = self.settings.micro_batch_size
         shapes = [(image.width, image.height) for draw in draws for image in [draw.sample.fields["image"]]]
         by_bucket: dict[BucketKey, list[SampleDraw]] = defaultdict(list)
-        for resolution, ladder in enumerate(ladders):
-            nearest = {shape: ladder.nearest(*shape) for shape in set(shapes)}
-            # Merging looks at all visits, whatever they drew, so a sample keeps its buckets from epoch to epoch.
-            merged = merge_sparse((nearest[shape] for shape in shapes), size * len(ladders))
+        for resolution, buckets in enumerate(bucket_sets):
+            nearest = {shape: buckets.nearest(*shape) for shape in set(shapes)}
+            # Merging looks at all draws, whatever they drew, so a sample keeps its buckets from epoch to epoch.
+            merged = merge_sparse((nearest[shape] for shape in shapes), size * len(bucket_sets))
             for draw, shape, own in zip(draws, shapes, drawn, strict=True):
                 if own == resolution:
                     by_bucket[merged[nearest[shape]]].append(draw)
@@ -259,7 +259,7 @@ class Schedule:
         current = self.windows(epoch)
         while epochs is None or epoch < epochs:
             following = self.windows(epoch + 1)
-            barren = (first_window, first_batch) == (0, 0)
+            empty = (first_window, first_batch) == (0, 0)
             for number in range(first_window, len(current)):
                 indexes = self._index(current[number])
                 batches = self.batches(current[number], epoch, number, indexes)
@@ -272,17 +272,17 @@ class Schedule:
                     # Not at the window's very start, where reading ahead would delay a run's first step.
                     if position == max(first_batch, len(batches) // 8) and end.epoch != epochs:
                         upcoming = (current if end.window else following)[end.window]
-                        self._foresee(upcoming, partial(self.batches, upcoming, end.epoch, end.window))
+                        self._prefetch(upcoming, partial(self.batches, upcoming, end.epoch, end.window))
                     after = Cursor(0, epoch, number, position + 1) if position + 1 < len(batches) else end
                     done = epoch + (number + position / len(batches)) / len(current)
                     yield _Placed(batches[position], epoch, done, after, indexed, skipped, filtered)
-                    indexed, skipped, filtered, barren = 0, [], 0, False
+                    indexed, skipped, filtered, empty = 0, [], 0, False
                 first_batch = 0
                 if len(skipped) > 2 * self.settings.window_samples + 1000:  # do not search a huge broken set to its end
                     raise _nothing_usable(skipped)
-            if barren and filtered:
+            if empty and filtered:
                 raise JobError("The filters of data.stages leave no sample to train on. Loosen them.")
-            if barren:
+            if empty:
                 raise _nothing_usable(skipped)
             epoch, first_window, current = epoch + 1, 0, following
         unreported += skipped

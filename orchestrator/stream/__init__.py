@@ -1,1 +1,1 @@
-"""From the schedule to each rank's decoded micro-batches: on Ray Data (`graph`), or in one process (`local`)."""
+"""The Ray Data graph that runs `loading` on actors, and brings each rank its micro-batches. Start at `graph`."""

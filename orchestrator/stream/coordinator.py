@@ -42,7 +42,7 @@ def _blocks_a_second(plan: ScalingPlan) -> int:
 class BlockAck(NamedTuple):
     """A rank has taken a block."""
 
-    round: int
+    group: int
     cursor: Cursor | None
     micro_steps: int
     size: int
@@ -72,24 +72,24 @@ class BlockSizer:
         wanted = speed * max(1, plan.workers) / _blocks_a_second(plan)
         recent = [one for _, one in self._taken][-_RECENT_BLOCKS:]
         if not self._micro_steps / _SIZE_SLACK < wanted < self._micro_steps * _SIZE_SLACK:
-            # A burst is no measure of the pace, so blocks grow by steps.
+            # A burst is no measure of the speed, so blocks grow by steps.
             self._micro_steps = max(1, min(round(wanted), 4 * max(one.micro_steps for one in recent)))
         fitting = MAX_BLOCK_BYTES * sum(one.micro_steps for one in recent) // max(1, sum(one.size for one in recent))
         return BlockSize(max(1, min(self._micro_steps, fitting)), all(one.warm for one in recent))
 
 
 @dataclass
-class _Execution:
+class _ExecutionState:
     cursor: Cursor
     plan: ScalingPlan
     limit: int
-    """The first round that may not start yet. Orders are too small for Ray's own backpressure."""
+    """The first block group that may not start yet. Batch specs are too small for Ray's own backpressure."""
     closing: bool = False
     """The limit moves no more, and the execution ends there."""
     last: bool = False
     """It reached the end of the schedule."""
     following: Cursor | None = None
-    """Where the next begins, once all of this one is ordered."""
+    """Where the next begins, once all of this one is scheduled."""
     delivered: set[tuple[int, int]] = field(default_factory=set)
     executor: bytes = b""
     iterators: Sequence[bytes] = ()
@@ -98,7 +98,7 @@ class _Execution:
 class StreamCoordinator:
     def __init__(self, cursor: Cursor, plan: ScalingPlan, most_blocks: float) -> None:
         self._plan, self._most_blocks = plan, most_blocks
-        self._executions = {0: _Execution(cursor, plan, groups_ahead(plan))}
+        self._executions = {0: _ExecutionState(cursor, plan, groups_ahead(plan))}
         self._newest = self._floor = self._breaks = 0
         self._received = [(0, cursor)] * max(1, plan.workers)  # each rank's execution, and its last whole step
         self._closed, self._sizer = False, BlockSizer()
@@ -107,7 +107,7 @@ class StreamCoordinator:
         self._begun: set[Hashable] = set()
         self._quarantined: dict[str, str] = {}
 
-    # For whoever steers the run.
+    # For whoever scales the run.
 
     async def reopen(self, plan: ScalingPlan, at_once: bool) -> None:
         """With `at_once`, what is under way is thrown away. Otherwise ranks train on it while the pools start."""
@@ -146,14 +146,14 @@ class StreamCoordinator:
     # For the schedule's task.
 
     async def admit(self, number: int, group: int) -> tuple[int, BlockSize]:
-        """Wait until a round may start, and return the first that may not, or 0 to end the execution."""
+        """Wait until a block group may start, and return the first that may not, or 0 to end the execution."""
         execution = self._executions.get(number)
         if execution is None or not await self._until(lambda: group < execution.limit or execution.closing):
             return 0, BlockSize()
         return execution.limit if group < execution.limit else 0, self._sizer.block_size(execution.plan)
 
     async def ended(self, number: int, cursor: Cursor | None) -> None:
-        """`cursor` follows the last whole step that was ordered, and is None at the end of the schedule."""
+        """`cursor` follows the last whole step that was scheduled, and is None at the end of the schedule."""
         if number == self._newest and not self._closed:
             self._executions[number].last, self._executions[number].following = cursor is None, cursor
             self._hand_over()
@@ -187,7 +187,7 @@ class StreamCoordinator:
         if rank == 0:
             self._sizer.note(ack, time.monotonic())
         if rank == 0 and (execution := self._executions.get(number)) and not execution.closing:
-            execution.limit = max(execution.limit, ack.round + 1 + groups_ahead(execution.plan))
+            execution.limit = max(execution.limit, ack.group + 1 + groups_ahead(execution.plan))
             if execution.limit * len(self._received) >= self._most_blocks:
                 self._wind_down(execution, stock_up=True)
             self._notify()
@@ -207,7 +207,7 @@ class StreamCoordinator:
     # For decoders. Work that was begun and never finished may have killed whoever began it.
 
     async def begin(self, keys: Collection[Hashable]) -> tuple[bool, Mapping[str, str]]:
-        """Whether to take care with this work, and the samples that are known to crash a decoder."""
+        """Whether to isolate the decoder for this work, and the samples that are known to crash a decoder."""
         suspect = not self._begun.isdisjoint(keys)
         self._begun.update(keys)
         return suspect, self._quarantined
@@ -216,7 +216,7 @@ class StreamCoordinator:
         self._begun.difference_update(keys)
         self._quarantined |= quarantined
 
-    def _wind_down(self, execution: _Execution, stock_up: bool) -> None:
+    def _wind_down(self, execution: _ExecutionState, stock_up: bool) -> None:
         """Pools with time to spare first run ahead by what the ranks will use while the next pools start."""
         if stock_up and not execution.closing:
             execution.limit += _HANDOVER_SECONDS * _blocks_a_second(execution.plan) // len(self._received)
@@ -231,7 +231,7 @@ class StreamCoordinator:
 
     def _add(self, cursor: Cursor) -> None:
         self._newest += 1
-        self._executions[self._newest] = _Execution(cursor, self._plan, groups_ahead(self._plan))
+        self._executions[self._newest] = _ExecutionState(cursor, self._plan, groups_ahead(self._plan))
 
     def _retire(self, below: int) -> None:
         for number in [number for number in self._executions if number < below]:

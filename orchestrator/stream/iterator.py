@@ -1,4 +1,4 @@
-"""A rank's end of the stream: every turn once and in order, across the stream's executions."""
+"""A rank's end of the stream: every micro-step once and in order, across the stream's executions."""
 
 import pickle
 import queue
@@ -8,18 +8,22 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar, cast
 
+import pyarrow as pa
 import ray
+from ray.actor import ActorHandle
 
 from orchestrator.cache.client import Cache
-from orchestrator.cache.manager import CacheSettings
-from orchestrator.cluster.event_queue import Emit
+from orchestrator.cache.manager import CacheManager, CacheSettings
 from orchestrator.errors import Stopped
-from orchestrator.loading.micro_steps import MicroStep, cursor_after
+from orchestrator.events import Emit, Starved
+from orchestrator.loading.micro_steps import Block, MicroStep, cursor_after
 from orchestrator.loading.prefetcher import Prefetcher
 from orchestrator.stream.blocks import unpack
 from orchestrator.stream.coordinator import BlockAck
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 _STARVED_SECONDS = 3
@@ -28,16 +32,27 @@ _CLOSING_SECONDS = 5
 
 @dataclass(frozen=True)
 class StreamActors:
-    """The actors beside the graph. They live on the node that opened it, so the loss of another cannot take them."""
+    """The actors beside the graph. They live on one `node`, so the loss of another cannot take them."""
 
-    coordinator: Any
-    servers: Sequence[Any]
-    manager: Any
-    cache_settings: CacheSettings | None
-    post: Emit
+    node: str
+    emit: Emit
+    coordinator: ActorHandle
+    servers: Sequence[ActorHandle] = ()
+    manager: ActorHandle | None = None
+    cache_settings: CacheSettings | None = None
 
     def cache(self) -> Cache | None:
-        return Cache(self.cache_settings, self.manager) if self.cache_settings else None
+        return Cache(self.cache_settings, cast(CacheManager, _Remote(self.manager))) if self.cache_settings else None
+
+
+class _Remote:
+    """An actor, called as if it were in this process."""
+
+    def __init__(self, actor: ActorHandle) -> None:
+        self._actor = actor
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        return lambda *arguments: ray.get(getattr(self._actor, name).remote(*arguments))
 
 
 @dataclass(frozen=True)
@@ -47,16 +62,12 @@ class StreamIterator:
     rank: int
     actors: StreamActors
 
-    def block_reader(self, stopping: Callable[[], bool] = lambda: False) -> "BlockReader":
+    def reader(self, stopping: Callable[[], bool] = lambda: False) -> "BlockReader":
         """The stream starts as soon as every rank has called this.
 
-        If no data comes while `stopping` holds, a turn with the fault `Stopped` ends the wait.
+        If no data comes while `stopping` holds, a micro-step with the error `Stopped` ends the wait.
         """
         return BlockReader(self.rank, self.actors, stopping)
-
-    def micro_steps(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[MicroStep]:
-        """For a process that does not shut Ray down."""
-        return iter(self.block_reader(stopping))
 
     def close(self) -> None:
         """End the stream for all ranks, so that the pools' resources come free without this process ending."""
@@ -70,12 +81,12 @@ class BlockReader:
     """
 
     def __init__(self, rank: int, actors: StreamActors, stopping: Callable[[], bool]) -> None:
-        self._rank, self._coordinator, self._post, self._stopping = rank, actors.coordinator, actors.post, stopping
+        self._rank, self._coordinator, self._emit, self._stopping = rank, actors.coordinator, actors.emit, stopping
         self._execution = self._floor = 0
         self._lock, self._closed = threading.RLock(), False  # garbage collection may call `close` in any thread
-        self._readers: weakref.WeakSet[Prefetcher[Any]] = weakref.WeakSet()
-        self._executions: Prefetcher[tuple[int, Prefetcher[Any]]] = Prefetcher(
-            self._published(), 0
+        self._readers: weakref.WeakSet[Prefetcher[pa.Table]] = weakref.WeakSet()
+        self._executions: Prefetcher[tuple[int, Prefetcher[pa.Table]]] = Prefetcher(
+            self._follow_executions(), 0
         )  # last, since its thread uses these
 
     def close(self) -> None:
@@ -103,7 +114,7 @@ class BlockReader:
         except Stopped as stop:
             yield MicroStep(closes=True, error=stop)
 
-    def _published(self) -> Iterator[tuple[int, Prefetcher[Any]]]:
+    def _follow_executions(self) -> Iterator[tuple[int, Prefetcher[pa.Table]]]:
         """Each execution starts as soon as it exists, while the one before is still being read."""
         number = -1
         while execution := ray.get(self._coordinator.execution.remote(number, self._rank)):
@@ -120,8 +131,8 @@ class BlockReader:
         with self._lock:
             self._floor = max(self._floor, floor)
 
-    def _blocks(self) -> Iterator[list[MicroStep]]:
-        while execution := self._awaited(self._executions, lambda: False):
+    def _blocks(self) -> Iterator[Block]:
+        while execution := self._wait_for(self._executions, lambda: False):
             self._execution, tables = execution
             try:
                 yield from self._blocks_of(tables)
@@ -131,27 +142,27 @@ class BlockReader:
                 self._check_open()
                 if (floor := ray.get(self._coordinator.broke.remote(self._execution))) is None:
                     raise
-                print(f"Edition {self._execution} of the stream ended with {error!r}")
+                print(f"Execution {self._execution} of the stream ended with {error!r}")
                 self._raise_floor(floor)
             finally:
                 tables.close()
             if self._execution >= self._floor and ray.get(self._coordinator.is_last.remote(self._execution)):
                 return
 
-    def _blocks_of(self, tables: Prefetcher[Any]) -> Iterator[list[MicroStep]]:
+    def _blocks_of(self, tables: Prefetcher[pa.Table]) -> Iterator[Block]:
         number = 0
-        while (table := self._awaited(tables, lambda: self._execution < self._floor)) is not None:
+        while (table := self._wait_for(tables, lambda: self._execution < self._floor)) is not None:
             address, block = unpack(table)
             # Ray gives one-row blocks to the ranks in rotation, but does not promise to.
             if address != (number, self._rank):
-                raise RuntimeError(f"Rank {self._rank} expected round {number} and got (round, rank) {address}.")
+                raise RuntimeError(f"Rank {self._rank} expected block group {number} and got (group, rank) {address}.")
             warm = not any(micro_step.spent.get("opened") for micro_step in block)
             ack = BlockAck(number, cursor_after(block), len(block), table.nbytes, warm)
             self._coordinator.reached.remote(self._execution, self._rank, ack)
             number += 1
             yield block
 
-    def _awaited(self, items: Prefetcher[Any], superseded: Callable[[], bool]) -> Any:
+    def _wait_for(self, items: Prefetcher[T], superseded: Callable[[], bool]) -> T | None:
         """The next item, or None when there is none to wait for."""
         began = time.monotonic()
         while not superseded():
@@ -165,7 +176,7 @@ class BlockReader:
             if (waited := time.monotonic() - began) > _STARVED_SECONDS:
                 if self._stopping():
                     raise Stopped("The run was asked to stop while it waited for data.")
-                self._post("hungry", waited)
+                self._emit(Starved(waited))
         return None
 
     def _check_open(self) -> None:

@@ -11,18 +11,24 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.job import code
-from orchestrator.loading.micro_steps import BlockSize, MicroBatch, MicroStep, StageTimings, block_groups, split_steps
-from orchestrator.schedule import Cursor, Skip, Step
+from orchestrator.loading.micro_steps import (
+    Block,
+    BlockSize,
+    MicroBatch,
+    MicroStep,
+    StageTimings,
+    group_blocks,
+    split_steps,
+)
+from orchestrator.schedule import BatchSpec, BucketKey, Cursor, Skip, Step
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images.isolation import directly
 from orchestrator.sources.user_stages import blamed
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
-from orchestrator.stream.iterator import StreamActors
-from orchestrator.stream.source import BlockGroups, Decode, reading_threads
+from orchestrator.stream.source import DecodeBlock, Execution
 
 MAX_RECORDS = 100_000_000
 """An epoch's order takes 16 bytes for each."""
@@ -52,17 +58,17 @@ class RecordSchedule:
     epochs: int | None = None
     most_steps: int | None = None
     workers: int = 1
-    holdout: Sequence[Any] = ()
+    holdout: Sequence[BatchSpec] = ()
 
     def steps(self, cursor: Cursor) -> Iterator[Step]:
-        orders = self._orders(cursor)
-        groups = iter(lambda: list(itertools.islice(orders, self.workers)), [])
+        specs = self._specs(cursor)
+        groups = iter(lambda: list(itertools.islice(specs, self.workers)), [])
         left = None if self.most_steps is None else max(0, self.most_steps - cursor.step)
         for number, group in enumerate(itertools.islice(groups, left), start=cursor.step + 1):
-            batches: Any = [order for order, _ in group]
+            batches: Any = [spec for spec, _ in group]
             yield Step(number, batches[0].epoch + 1, 0, group[-1][1]._replace(step=number), False, batches)
 
-    def _orders(self, cursor: Cursor) -> Iterator[tuple[RecordBatchSpec, Cursor]]:
+    def _specs(self, cursor: Cursor) -> Iterator[tuple[RecordBatchSpec, Cursor]]:
         size, batches = self.batch_size, -(-self.count // self.batch_size)
         for epoch in itertools.count(cursor.epoch) if self.epochs is None else range(cursor.epoch, self.epochs):
             order = np.arange(self.count)
@@ -84,24 +90,16 @@ class RecordSource:
     """Of the files."""
     credentials: Credentials = field(default_factory=Credentials)
 
-    def block_groups(
-        self,
-        actors: StreamActors,
-        plan: ScalingPlan,
-        cursor: Cursor,
-        block_size: Callable[[], BlockSize],
-        with_holdout: bool,
-    ) -> BlockGroups:
-        return block_groups(
-            split_steps(self.schedule, cursor, plan.workers, with_holdout=False), block_size, lambda order, warm: 0
-        )
+    def block_groups(self, execution: Execution, size: Callable[[], BlockSize]) -> Iterator[list[Block]]:
+        schedule = replace(self.schedule, workers=execution.plan.workers)
+        return group_blocks(split_steps(schedule, execution.cursor, schedule.workers, False), size, lambda *_: 0)
 
-    def decoder(self, actors: StreamActors, plan: ScalingPlan) -> Decode:
+    def decoder(self, execution: Execution) -> DecodeBlock:
         self.credentials.adopt()
-        return RecordDecoder(self, reading_threads(plan))
+        return RecordDecoder(self, execution.reading_threads)
 
 
-def _decoded(packed: bytes, index: int, file: File | None, seed: int, pickled: bool) -> Any:
+def _decode_record(packed: bytes, index: int, file: File | None, seed: int, pickled: bool) -> object:
     records, decode, _ = code.unpack(packed)
     with blamed("Decoding", file.name if file else f"record {index}", seed):
         record = records[index] if file is None else file
@@ -117,15 +115,15 @@ class RecordDecoder:
 
     def __call__(
         self,
-        block: Sequence[MicroStep],
+        block: Block,
         call: Callable[..., Any] = directly,
         quarantined: Mapping[str, str] | None = None,
-    ) -> list[MicroStep]:
-        spent, orders = StageTimings(), list[Any](micro_step.spec for micro_step in block if micro_step.spec)
+    ) -> Block:
+        spent, specs = StageTimings(), list[Any](micro_step.spec for micro_step in block if micro_step.spec)
         try:
             with spent.on("fetch"):
-                indices = [index for order in orders for index in order.draws] if self._records.root else []
-                files = dict(zip(indices, self._threads.map(self._fetched, indices), strict=True))
+                indices = [index for spec in specs for index in spec.draws] if self._records.root else []
+                files = dict(zip(indices, self._threads.map(self._fetch, indices), strict=True))
         except (JobError, RunError) as error:
             return [replace(micro_step, spec=None, error=error) for micro_step in block]
         with self._cpu, spent.on("decode"):
@@ -133,9 +131,9 @@ class RecordDecoder:
                 self._batch(micro_step, files, call, quarantined or {}) if micro_step.spec else micro_step
                 for micro_step in block
             ]
-        return spent.shared_among(micro_steps)
+        return spent.share_among(micro_steps)
 
-    def _fetched(self, index: int) -> File | Unusable:
+    def _fetch(self, index: int) -> File | Unusable:
         root, name = self._records.root, code.unpack(self._records.packed)[0][index]
         assert root is not None
         try:
@@ -152,27 +150,27 @@ class RecordDecoder:
         call: Callable[..., Any],
         quarantined: Mapping[str, str],
     ) -> MicroStep:
-        order: Any = micro_step.spec
+        spec: Any = micro_step.spec
         packed, seed, samples, ids, skipped = self._records.packed, self._records.schedule.seed, [], [], []
         try:
             records, _, collate = code.unpack(packed)
-            for index in order.draws:
+            for index in spec.draws:
                 name, file, apart = records[index] if files else str(index), files.get(index), call is not directly
                 try:
                     if isinstance(file, Unusable) or name in quarantined:
                         raise file if isinstance(file, Unusable) else Unusable(quarantined[name])
-                    sample = call(_decoded, packed, index, file, seed_for(seed, order.epoch, index), apart)
+                    sample = call(_decode_record, packed, index, file, seed_for(seed, spec.epoch, index), apart)
                 except Unusable as error:
                     skipped.append(Skip(name, str(error)))
                 else:
                     samples.append(pickle.loads(sample) if apart else sample)
                     ids.append(name)
-            with blamed("Collating", f"the batch of {', '.join(ids[:4])}", seed_for(seed, order.epoch, *ids)):
+            with blamed("Collating", f"the batch of {', '.join(ids[:4])}", seed_for(seed, spec.epoch, *ids)):
                 batch = cloudpickle.dumps(collate(samples)) if samples else b""
         except (JobError, Unusable) as error:
             return replace(micro_step, spec=None, error=JobError(str(error)))
         return replace(
             micro_step,
             spec=None,
-            batch=MicroBatch({"packed": np.frombuffer(batch, np.uint8)}, ids, (), (0, 0), {}, skipped),
+            batch=MicroBatch({"packed": np.frombuffer(batch, np.uint8)}, ids, BucketKey(0, 0), {}, skipped),
         )

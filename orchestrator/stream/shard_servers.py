@@ -1,4 +1,4 @@
-"""A `Reader` that works through the cluster: shard server actors keep held shards, and tasks index the others."""
+"""A `Reader` that works through the cluster: shard servers cache sequential shards, and tasks index the others."""
 
 import threading
 import time
@@ -8,34 +8,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 
-from orchestrator.cluster.capacity import SIDE_ACTOR
+from orchestrator.cluster.capacity import side_actor
 from orchestrator.errors import JobError, RunError
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
 from orchestrator.sources.base import ImageRef, Record, Shard
 from orchestrator.sources.reader import Reader
+from orchestrator.stream.iterator import StreamActors
 
 _INDEX_TRIES = 12
 _FEW_SAMPLES = 4096  # starting a process for so few local files takes longer than reading their headers
 
 
-class ShardServer:
+class ShardServer(Reader):
     """It holds nothing that it cannot read again, so it may be killed at any time."""
 
     def __init__(self, config: StreamConfig, blocks: int) -> None:
         config.credentials.adopt()
         lead = (blocks * MAX_BLOCK_BYTES, blocks * MAX_BLOCK_IMAGES)
-        self._reader = Reader(config.data, config.listing.datasets, config.largest_sequential, lead)
-
-    def preload(self, shard: Shard) -> None:
-        self._reader.preload(shard)
-
-    def index(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
-        return self._reader.index(shard, earlier, isolate)
-
-    def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
-        return self._reader.read_all(wanted)
+        super().__init__(config.data, config.listing.datasets, config.largest_sequential, lead)
 
 
 def _index(config: StreamConfig, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
@@ -43,21 +36,18 @@ def _index(config: StreamConfig, shard: Shard, earlier: Sequence[Record], isolat
     return Reader(config.data, config.listing.datasets).index(shard, earlier, isolate)
 
 
-def start_shard_servers(config: StreamConfig, actors: int, blocks_ahead: int, here: dict[str, str]) -> list[Any]:
+def start_shard_servers(config: StreamConfig, actors: int, blocks_ahead: int, node: str) -> list[ActorHandle]:
     if config.largest_sequential is None:
         return []
-    server = ray.remote(**SIDE_ACTOR, max_concurrency=64, max_restarts=-1, max_task_retries=-1, label_selector=here)
-    count = min(4, 1 + actors // 8)
-    return [server(ShardServer).remote(config.without_shards(), -(-blocks_ahead // count)) for _ in range(count)]
+    server, count = side_actor(ShardServer, node, restarts=True), min(4, 1 + actors // 8)
+    return [server.remote(config, -(-blocks_ahead // count)) for _ in range(count)]
 
 
 class ClusterReader(Reader):
-    def __init__(
-        self, config: StreamConfig, servers: Sequence[Any], tasks: int = 1, coordinator: Any = None, threads: int = 64
-    ) -> None:
+    def __init__(self, config: StreamConfig, actors: StreamActors, tasks: int = 1, threads: int = 64) -> None:
         config.credentials.adopt()
         super().__init__(config.data, config.listing.datasets, threads=threads)
-        self._config, self._servers, self._coordinator = config.without_shards(), servers, coordinator
+        self._config, self._servers, self._coordinator = config.without_shards(), actors.servers, actors.coordinator
         self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=0)(_index)
         self._task_slots = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
 
@@ -68,7 +58,7 @@ class ClusterReader(Reader):
         self._servers[self._server(shard)].preload.remote(shard)
 
     def index(self, shard: Shard, earlier: Sequence[Record] = (), isolate: bool = False) -> list[Record]:
-        """If a process died over this shard, this one included, the next try takes care."""
+        """If a process died over this shard, this one included, the next try isolates the decoder."""
         keys, tries = [("index", shard.dataset, shard.name)], 1
         isolate = ray.get(self._coordinator.begin.remote(keys))[0] or isolate
         while True:
@@ -96,8 +86,8 @@ class ClusterReader(Reader):
 
     def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
         places: dict[int, list[int]] = defaultdict(list)
-        for place, (shard, picture) in enumerate(wanted):
-            places[self._server(shard) if shard.sequential and picture.part else -1].append(place)
+        for place, (shard, ref) in enumerate(wanted):
+            places[self._server(shard) if shard.sequential and ref.part else -1].append(place)
         direct = places.pop(-1, [])
         calls = {one: self._servers[one].read_all.remote([wanted[i] for i in own]) for one, own in places.items()}
         found = dict(zip(direct, super().read_all([wanted[i] for i in direct]), strict=True))
@@ -106,7 +96,7 @@ class ClusterReader(Reader):
         return [found[place] for place in range(len(wanted))]
 
 
-def _result(call: Any) -> Any:
+def _result(call: ray.ObjectRef) -> Any:
     try:
         return ray.get(call)
     except ray.exceptions.RayTaskError as error:

@@ -1,57 +1,54 @@
 """What a stream carries. The graph knows only `StreamSource`: a job's images, or a user's own records."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from orchestrator.cluster.sizing import ScalingPlan
-from orchestrator.loading.batch_sampler import orders
+from orchestrator.loading.batch_sampler import sample_blocks
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import Decoder
-from orchestrator.loading.micro_steps import BlockSize, MicroStep
+from orchestrator.loading.micro_steps import Block, BlockSize
 from orchestrator.schedule import Cursor
 from orchestrator.stream.iterator import StreamActors
 from orchestrator.stream.shard_servers import ClusterReader
 
-Decode = Callable[[Sequence[MicroStep], Callable[..., Any], Mapping[str, str]], list[MicroStep]]
+DecodeBlock = Callable[[Block, Callable[..., Any], Mapping[str, str]], Block]
 """As `Decoder`."""
-BlockGroups = Iterator[list[list[MicroStep]]]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """One Dataset of a stream, with pools of one size."""
+
+    number: int
+    cursor: Cursor
+    with_holdout: bool
+    plan: ScalingPlan
+    actors: StreamActors
+
+    @property
+    def reading_threads(self) -> int:
+        return min(512, max(64, 16 * self.plan.prefetch))
 
 
 class StreamSource(Protocol):
-    def block_groups(
-        self,
-        actors: StreamActors,
-        plan: ScalingPlan,
-        cursor: Cursor,
-        block_size: Callable[[], BlockSize],
-        with_holdout: bool,
-    ) -> BlockGroups: ...
+    def block_groups(self, execution: Execution, size: Callable[[], BlockSize]) -> Iterator[list[Block]]: ...
 
-    def decoder(self, actors: StreamActors, plan: ScalingPlan) -> Decode: ...
-
-
-def reading_threads(plan: ScalingPlan) -> int:
-    return min(512, max(64, 16 * plan.prefetch))
+    def decoder(self, execution: Execution) -> DecodeBlock: ...
 
 
 @dataclass(frozen=True)
 class ImageSource:
-    stream_config: StreamConfig
+    config: StreamConfig
 
-    def block_groups(
-        self,
-        actors: StreamActors,
-        plan: ScalingPlan,
-        cursor: Cursor,
-        block_size: Callable[[], BlockSize],
-        with_holdout: bool,
-    ) -> BlockGroups:
-        reader = ClusterReader(self.stream_config, actors.servers, min(16, max(2, plan.actors)), actors.coordinator)
-        return orders(
-            self.stream_config, reader, actors.cache(), cursor, max(1, plan.workers), block_size, with_holdout
+    def block_groups(self, execution: Execution, size: Callable[[], BlockSize]) -> Iterator[list[Block]]:
+        actors, workers = execution.actors, max(1, execution.plan.workers)
+        reader = ClusterReader(self.config, actors, tasks=min(16, max(2, execution.plan.actors)))
+        return sample_blocks(
+            self.config, reader, actors.cache(), execution.cursor, workers, size, execution.with_holdout
         )
 
-    def decoder(self, actors: StreamActors, plan: ScalingPlan) -> Decode:
-        reader = ClusterReader(self.stream_config, actors.servers, threads=reading_threads(plan))
-        return Decoder(self.stream_config, reader, actors.cache())
+    def decoder(self, execution: Execution) -> DecodeBlock:
+        reader = ClusterReader(self.config, execution.actors, threads=execution.reading_threads)
+        return Decoder(self.config, reader, execution.actors.cache())

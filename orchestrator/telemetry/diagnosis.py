@@ -57,7 +57,7 @@ class RunContext:
     caches_latents: bool = False
 
 
-def diagnose(timings: RankTimings, setting: RunContext) -> Diagnosis:
+def diagnose(timings: RankTimings, context: RunContext) -> Diagnosis:
     """The largest cost other than the model's arithmetic, if it is notable."""
     if not timings.steps:
         return Diagnosis("compute", "unknown", "No step was timed", "Run for more steps")
@@ -66,19 +66,19 @@ def diagnose(timings: RankTimings, setting: RunContext) -> Diagnosis:
         _input: timings.cost("data_wait"),
         _copy: timings.cost("copy"),
         _encode: timings.cost("encode"),
-        _exchange: timings.cost("exchange") if setting.plan.workers > 1 else 0,
+        _exchange: timings.cost("exchange") if context.plan.workers > 1 else 0,
         _imbalance: timings.cost("imbalance"),
         _checkpoint: timings.cost("checkpoint"),
-        _launch: _launch_seconds(timings, setting),
+        _launch: _launch_seconds(timings, context),
     }
     explain = max(costs, key=costs.__getitem__)
     if costs[explain] < NOTABLE * training:
-        return _compute(timings, setting, (timings.mean("compute") + timings.mean("update")) / training)
-    return explain(timings, setting, min(0.99, costs[explain] / training))
+        return _compute(timings, context, (timings.mean("compute") + timings.mean("update")) / training)
+    return explain(timings, context, min(0.99, costs[explain] / training))
 
 
-def _launch_seconds(timings: RankTimings, setting: RunContext) -> float:
-    if not setting.plan.gpus_each or timings.total("graphed") > timings.total("micro_batches") / 2:
+def _launch_seconds(timings: RankTimings, context: RunContext) -> float:
+    if not context.plan.gpus_each or timings.total("graphed") > timings.total("micro_batches") / 2:
         return 0
     if timings.total("gpu_busy"):
         return float(timings.launch_overhead().mean())
@@ -86,8 +86,8 @@ def _launch_seconds(timings: RankTimings, setting: RunContext) -> float:
     return timings.mean("compute") / 2 if timings.total("launch") > 0.9 * timings.total("compute") else 0
 
 
-def _input(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
-    plan, spent, seconds = setting.plan, timings.spent, timings.seconds
+def _input(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
+    plan, spent, seconds = context.plan, timings.spent, timings.seconds
     fed, waited = max(1e-9, seconds - timings.cost("data_wait")), f"Workers waited for data {share:.0%} of the time"
     working = max(spent["decode"] + spent["stages"], spent["actor_cpu"])
     occupied = actor_seconds(spent, plan.prefetch)
@@ -125,21 +125,21 @@ def _input(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis
     finding = f"{waited}, because {count(plan.actors, 'CPU actor')} cannot keep up with {what}"
     actors = math.ceil(changes["resources.cpus_per_worker"] * plan.workers)
     remedy = _set(changes) + (
-        " on a cluster that has the CPUs" if setting.job.resources.cpus_per_worker == "auto" else ""
+        " on a cluster that has the CPUs" if context.job.resources.cpus_per_worker == "auto" else ""
     )
     return Diagnosis("input", "cpus", finding, remedy, changes, gain(actors), share)
 
 
-def _copy(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
+def _copy(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
     finding = f"Workers waited {share:.0%} of the time for batches that had arrived to reach the device"
     remedy = "Leave each worker two CPUs of its own, by lowering resources.cpus_per_worker"
     return Diagnosis("input", "copy", finding, remedy, share=share)
 
 
-def _encode(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
-    finding, job = f"The frozen encoders took {share:.0%} of the time", setting.job
+def _encode(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
+    finding, job = f"The frozen encoders took {share:.0%} of the time", context.job
     changes: dict[str, Any] = {}
-    if setting.caches_latents:
+    if context.caches_latents:
         remedy = "What they encoded is cached, so run on, or move them off the workers with resources.encoders"
     elif not job.cache.enabled:
         changes = {"cache.enabled": True}
@@ -150,13 +150,13 @@ def _encode(timings: RankTimings, setting: RunContext, share: float) -> Diagnosi
     return Diagnosis("encode", "encoders", finding, remedy, changes, 1 / (1 - share), share)
 
 
-def _exchange(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
-    train, workers, model = setting.job.train, setting.plan.workers, StepModel.of(timings)
+def _exchange(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
+    train, workers, model = context.job.train, context.plan.workers, StepModel.of(timings)
     each = -(-train.micro_batches // workers)
     needed = max(each + 1, model.accumulation(workers))
     changes = {"train.batch_size": needed * workers * train.micro}
     gain = (needed * workers / model.seconds(needed)) / (train.micro_batches / model.seconds(each))
-    volume = f" ({size(setting.gradient_bytes)} a step)" if setting.gradient_bytes else ""
+    volume = f" ({size(context.gradient_bytes)} a step)" if context.gradient_bytes else ""
     finding = f"Exchanging gradients{volume} took {share:.0%} of the time"
     if train.shard:
         return Diagnosis("sync", "exchange", finding, "Raise train.micro_batch_size, or use a faster link", share=share)
@@ -169,8 +169,8 @@ def _exchange(timings: RankTimings, setting: RunContext, share: float) -> Diagno
     return Diagnosis("sync", "exchange", finding, remedy, changes, gain, share)
 
 
-def _imbalance(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
-    train, workers = setting.job.train, setting.plan.workers
+def _imbalance(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
+    train, workers = context.job.train, context.plan.workers
     finding = f"Workers waited for a slower one {share:.0%} of the time"
     if train.micro_batches % workers:
         changes = {"train.batch_size": -(-train.micro_batches // workers) * workers * train.micro}
@@ -184,8 +184,8 @@ def _imbalance(timings: RankTimings, setting: RunContext, share: float) -> Diagn
     return Diagnosis("sync", "slower_rank", f"{finding}: rank {slowest}", remedy, {}, 1 / (1 - share), share)
 
 
-def _checkpoint(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
-    train, factor = setting.job.train, math.ceil(share / (1 - share) / 0.02)
+def _checkpoint(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
+    train, factor = context.job.train, math.ceil(share / (1 - share) / 0.02)
     changes = {"train.checkpoint_every": train.checkpoint_every * factor}
     if timings.seconds / timings.steps * train.checkpoint_every > 60 * train.checkpoint_minutes:
         changes = {"train.checkpoint_minutes": math.ceil(train.checkpoint_minutes * factor)}
@@ -193,26 +193,26 @@ def _checkpoint(timings: RankTimings, setting: RunContext, share: float) -> Diag
     return Diagnosis("checkpoint", "checkpoint", finding, _set(changes), changes, 0.98 / (1 - share), share)
 
 
-def _launch(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
-    finding, train = "The GPU waits for Python to launch kernels", setting.job.train
+def _launch(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
+    finding, train = "The GPU waits for Python to launch kernels", context.job.train
     gain = 1 / (1 - share) if timings.total("gpu_busy") else None
     finding += f" {share:.0%} of the time" if gain else ""
     if not train.cuda_graphs:
         changes = {"train.cuda_graphs": True}
         return Diagnosis("launch", "launch", finding, _set(changes), changes, gain, share)
-    finding += f", and CUDA graphs are off because {setting.eager_reason}" if setting.eager_reason else ""
+    finding += f", and CUDA graphs are off because {context.eager_reason}" if context.eager_reason else ""
     return Diagnosis("launch", "launch", finding, "Raise train.micro_batch_size in a new run", {}, gain, share)
 
 
-def _compute(timings: RankTimings, setting: RunContext, share: float) -> Diagnosis:
+def _compute(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
     finding = f"The model's arithmetic takes {share:.0%} of a step, so more CPUs would not help"
-    train = setting.job.train
+    train = context.job.train
     if train.gradient_checkpointing:  # it repeats the forward pass, which is a quarter of the work
         changes = {"train.gradient_checkpointing": False}
         return Diagnosis(
             "compute", "model", finding, f"{_set(changes)} if memory allows", changes, 1 / (1 - share / 4), share
         )
-    remedy = "Raise resources.workers" if setting.plan.gpus_each else "Use a GPU"
+    remedy = "Raise resources.workers" if context.plan.gpus_each else "Use a GPU"
     return Diagnosis("compute", "model", finding, f"{remedy}, or lower data.resolution", share=share)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.errors import Outage
+from orchestrator.logs import log
 from orchestrator.runfolder import RunFolder
 
 _SECONDS_BETWEEN_WRITES = 5
@@ -15,9 +16,9 @@ _CONFIRMING_SECONDS = 20
 
 
 class Live:
-    def __init__(self, folder: RunFolder, say: Callable[[str], None]) -> None:
-        self._folder, self._say = folder, say
-        self._thread = ThreadPoolExecutor(1, "live")  # slow storage must not keep the command from steering
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._thread = ThreadPoolExecutor(1, "live")  # slow storage must not keep the driver from scaling the run
         self._writing: Future[None] | None = None
         self._written_at = self._since = -math.inf
         self._cause, self._told = "", {"unknown", "model"}
@@ -34,7 +35,7 @@ class Live:
             self._cause, self._since = cause, now
         if cause not in self._told and now - self._since >= _CONFIRMING_SECONDS:
             self._told.add(cause)
-            self._say(latest["advice"])
+            log.info(latest["advice"])
 
     def close(self) -> None:
         self._thread.shutdown()

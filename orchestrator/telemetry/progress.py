@@ -4,15 +4,18 @@ import shutil
 import sys
 import time
 from collections import deque
-from typing import NamedTuple, TextIO
+from dataclasses import dataclass
+from typing import TextIO
 
+from orchestrator.events import Event
 from orchestrator.text import printable
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 _SECONDS_AVERAGED = 30
 
 
-class Progress(NamedTuple):
+@dataclass
+class Progress(Event):
     """One finished step. Times and counts cover all workers."""
 
     step: int
@@ -41,7 +44,7 @@ class Console:
         self._seconds = 0.0
         self.bottleneck: str | None = None
 
-    def say(self, message: str) -> None:
+    def log(self, message: str) -> None:
         self._write(("\r\x1b[K" if self._line else "") + printable(message) + "\n" + self._line)
 
     def step(self, progress: Progress) -> None:

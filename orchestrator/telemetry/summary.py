@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.cluster.pool_autoscaler import actor_seconds
+from orchestrator.events import Event
 from orchestrator.telemetry.diagnosis import Diagnosis, RunContext, diagnose
 from orchestrator.telemetry.timings import RankTimings
 
@@ -19,7 +20,7 @@ _RECENT_SLICES = 6
 
 
 @dataclass
-class RunStats:
+class RunStats(Event):
     """What rank 0 reports beside the timings. Counts cover the whole run."""
 
     status: str = "failed"
@@ -88,14 +89,14 @@ class RunTimings:
 
 
 def summarise(
-    run_stats: RunStats, run_timings: RunTimings, setting: RunContext, wall: float, timings: RankTimings | None = None
+    run_stats: RunStats, run_timings: RunTimings, context: RunContext, wall: float, timings: RankTimings | None = None
 ) -> dict[str, Any]:
     """The diagnosis is of `timings`, by default the steady steps."""
     seconds = RankTimings().phases() | dict(run_timings.phases)
     seconds["startup"] += max(0.0, wall - sum(seconds.values()))  # waiting for, starting and stopping the workers
-    timings, counts, plan = timings if timings and timings.steps else run_timings.steady, run_stats.counts, setting.plan
-    setting = replace(setting, eager_reason=run_stats.eager_reason, gradient_bytes=run_stats.gradient_bytes)
-    found: Diagnosis = diagnose(timings, setting)
+    timings, counts, plan = timings if timings and timings.steps else run_timings.steady, run_stats.counts, context.plan
+    context = replace(context, eager_reason=run_stats.eager_reason, gradient_bytes=run_stats.gradient_bytes)
+    found: Diagnosis = diagnose(timings, context)
     ranks = run_timings.whole.ranks()
     for rank in ranks:
         peak, total = run_timings.memory.get(rank["rank"], (None, None))

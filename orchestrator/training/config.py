@@ -1,9 +1,7 @@
 """What a worker is given."""
 
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 from orchestrator.first_use import FastPath
 from orchestrator.job import Job, Train
@@ -19,7 +17,7 @@ class WorkerConfig:
     job: Job
     """With every `auto` that shapes the run resolved, and every path absolute."""
     family: Family
-    stream_config: StreamConfig
+    stream: StreamConfig
     listing: str
     """The listing's fingerprint."""
     folder: RunFolder
@@ -37,12 +35,3 @@ class WorkerConfig:
     @property
     def cursor(self) -> Cursor:
         return self.checkpoint.cursor if self.checkpoint else Cursor()
-
-
-class EventSink(Protocol):
-    """A worker's line to whoever launched it."""
-
-    stop_requested: bool
-    activity: Callable[[], str] | None
-
-    def send(self, kind: str, content: Any) -> None: ...

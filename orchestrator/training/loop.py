@@ -1,4 +1,4 @@
-"""The training loop. It takes any iterator of turns, so it runs the same with Ray and without."""
+"""The training loop. It takes any iterator of micro-steps, so it runs the same with Ray and without."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -23,25 +23,29 @@ class StepResult(NamedTuple):
     """The loss and the gradient's norm. Valid once `lap` has been read."""
     lap: StepTimes
 
+    @property
+    def final(self) -> bool:
+        return self.step.last or self.stats.stop > 0
+
 
 def train_steps(
     micro_steps: Iterator[MicroStep],
     encode: Callable[[MicroStep], dict[str, Tensor]],
     train_step: TrainStep,
-    agree: Callable[[StepStats], StepStats],
+    reduce_stats: Callable[[StepStats], StepStats],
     train: Train,
     timer: StepTimer,
 ) -> Iterator[StepResult]:
-    """Yields after each optimiser step. A fault on any rank is raised on all, with its step left unapplied."""
+    """Yields after each optimiser step. An error on any rank is raised on all, with its step left unapplied."""
     stats = StepStats()
     for micro_step in micro_steps:
         stats.note(micro_step)
         timer.note(micro_step.spent)
         inputs = None
-        if micro_step.step and micro_step.batch and any(micro_step.batch.ids):
+        if micro_step.step and micro_step.has_samples:
             timer.switch("encode")
             inputs = encode(micro_step)
-        passed, failed = train_step.together(inputs, micro_step.error is not None)
+        passed, failed = train_step.align(inputs, micro_step.error is not None)
         if micro_step.step and passed:
             timer.switch("startup" if train_step.is_new(passed, micro_step.closes) else "compute")
             seed = seed_for(train.seed, "dropout", micro_step.step.number, micro_step.position)
@@ -51,11 +55,10 @@ def train_steps(
             stats.graphed += graphed
         if micro_step.closes or failed:
             timer.switch("sync")
-            train_step.exchange()  # whatever the fault, since other ranks may have begun it
-            timer.note(
-                {"steps": 1, "images": stats.samples, "micro_batches": stats.micro_batches, "graphed": stats.graphed}
-            )
-            everyone, stats = agree(stats), StepStats()
+            train_step.reduce_gradients()  # whatever the error, since other ranks may have begun it
+            counts = {"images": stats.samples, "micro_batches": stats.micro_batches, "graphed": stats.graphed}
+            timer.note({"steps": 1, **counts})
+            everyone, stats = reduce_stats(stats), StepStats()
             if everyone.error:
                 raise everyone.error
             assert micro_step.step is not None

@@ -24,8 +24,8 @@ def optimizer_of(train: Train, parameters: Sequence[Tensor]) -> Any:
         return Adafactor(parameters, rate, weight_decay=decay, scale_parameter=False, relative_step=False)
     from prodigyopt import Prodigy
 
-    careful = {"use_bias_correction": True, "safeguard_warmup": True}  # as its authors advise for diffusion models
-    return Prodigy(parameters, rate, train.betas, eps=train.epsilon, weight_decay=decay, **careful)
+    advised = {"use_bias_correction": True, "safeguard_warmup": True}  # as its authors advise for diffusion models
+    return Prodigy(parameters, rate, train.betas, eps=train.epsilon, weight_decay=decay, **advised)
 
 
 class EMA:
@@ -46,7 +46,7 @@ class EMA:
         torch._foreach_lerp_(list(self.weights.values()), self._live, 1 - decay)
 
     @contextmanager
-    def in_place_of_the_weights(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         """Values are swapped, and not tensors, because CUDA graphs hold the weights' addresses."""
         self._swap()
         try:

@@ -1,8 +1,6 @@
 """The precision of the forward pass, and fp16's loss scale."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -32,7 +30,7 @@ class Precision:
     def dtype(self) -> torch.dtype:
         return DTYPES[self.name]
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> torch.autocast:
         # A cached cast would be recorded once in a CUDA graph, and then never follow its weight.
         enabled = self.name != "fp32"
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
 from orchestrator.job import Train
+from orchestrator.logs import log
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.objectives import objective_of
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
-from orchestrator.schedule import Step
+from orchestrator.schedule import BucketKey, Step
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
+from orchestrator.training.inputs import latent_shape
 from orchestrator.training.optimizers import EMA, optimizer_of
 from orchestrator.training.precision import LossScale, Precision
 from orchestrator.training.speedups import graphs, parity
@@ -37,15 +39,8 @@ def learning_rate(train: Train, step: Step) -> float:
 class TrainStep:
     """Nothing here makes the host wait for the GPU, except preparing a bucket, and optimisers other than AdamW."""
 
-    def __init__(
-        self,
-        model: TrainableModel,
-        train: Train,
-        precision: Precision,
-        world: DistributedContext,
-        say: Callable[[str], None],
-    ) -> None:
-        self.model, self.precision, self._train, self._world, self._say = model, precision, train, world, say
+    def __init__(self, model: TrainableModel, train: Train, precision: Precision, world: DistributedContext) -> None:
+        self.model, self.precision, self._train, self._world = model, precision, train, world
         self._objective = objective_of(model.family, train, world.device)
         self._eager_reason, self._loss_factor = model.family.eager_reason, 1
         self.parameters = self._place()
@@ -75,12 +70,12 @@ class TrainStep:
                 )
         # Attention's backward pass sums in no fixed order.
         self.tolerance = tolerance = 5e-3 if precision.name == "fp32" else 5e-2
-        self.compiled = Compiled("the model", tolerance, say)
+        self.compiled = Compiled("the model", tolerance)
         self.graphs: GraphedPass | None = None
         self._checked_captures = 0
         self.first_use, self._first_overlap, self._has_overlapped = FirstUse(), ExitStack(), False
         if train.cuda_graphs and (recorder := graphs.recorder_for(world.device)):
-            self.graphs = GraphedPass(self.add_gradients, self.flat_grads, recorder, tolerance, say)
+            self.graphs = GraphedPass(self.add_gradients, self.flat_grads, recorder, tolerance)
             if self._eager_reason:
                 self.graphs.release(self._eager_reason)
 
@@ -97,15 +92,17 @@ class TrainStep:
         self.parameters[name].grad = gradient
         self._gradients.append(gradient)
 
-    def compile_for(self, sizes: Collection[tuple[int, ...]]) -> None:
-        """Between two steps: latents of these heights and widths get compiled blocks, in channels-last layout."""
-        if self.compiled.failed or self.compiled.wanted.issuperset(sizes):
-            return
+    def compile_for(self, buckets: Collection[BucketKey]) -> int:
+        """Between two steps: these buckets get compiled blocks, in channels-last layout. Returns how many are new."""
+        sizes = {latent_shape(self.model.family, bucket) for bucket in buckets} - self.compiled.wanted
+        if self.compiled.failed or not sizes:
+            return 0
         if self.graphs:  # they hold the weights' addresses, and the memory that the comparison needs
             self.graphs.forget()
         if not self.compiled.wanted and not self._drops:  # a dropout mask is drawn in the order of memory
             self.use_channels_last()
         self.compiled.wanted.update(sizes)
+        return len(sizes)
 
     @torch.no_grad()
     def use_channels_last(self) -> None:
@@ -119,15 +116,15 @@ class TrainStep:
         if self.ema:
             self.ema.follow_layout(self.parameters)
 
-    def whole(self, name: str, own: Tensor) -> Tensor:
+    def gather_whole(self, name: str, own: Tensor) -> Tensor:
         """All ranks' parts of a parameter, or of a tensor that is split as it is."""
         return own
 
-    def share_of(self, whole: Tensor) -> Tensor:
+    def shard_of(self, whole: Tensor) -> Tensor:
         return whole
 
-    def together(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
-        """What to pass through the model in this turn, and whether to close the step now for another rank's fault."""
+    def align(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
+        """What to pass through the model now, and whether to close the step for another rank's error."""
         return inputs, False
 
     def loss_sum(self, inputs: Inputs) -> Tensor:
@@ -138,8 +135,7 @@ class TrainStep:
                 prediction: Tensor = self.model(noisy, timesteps, inputs)
             return prediction
 
-        timesteps = self._objective.timesteps(inputs["quantiles"], inputs["clean"])
-        return (self._objective.losses(predict, inputs["clean"], inputs["noise"], timesteps) * inputs["weights"]).sum()
+        return (self._objective.loss(predict, inputs) * inputs["weights"]).sum()
 
     def add_gradients(self, inputs: Inputs) -> None:
         # A block that is recomputed may compile again, and autograd's own threads lack the compiler's settings.
@@ -155,7 +151,7 @@ class TrainStep:
         return graphed or self._compiles(inputs)
 
     def _compiles(self, inputs: Inputs) -> bool:
-        return self.compiled.is_new(tuple(inputs["clean"].shape[-2:]), shapes_of(inputs))
+        return self.compiled.is_new(tuple(inputs["clean"].shape[1:]), shapes_of(inputs))
 
     def accumulate(self, inputs: Inputs, seed: int, last: bool = False) -> bool:
         """Add a micro-batch, perhaps the step's `last`. `seed` decides its dropout. Returns whether a graph ran."""
@@ -172,9 +168,8 @@ class TrainStep:
                 self.graphs.forget()
             trained = [module for name, module in self.model.items() if not name.startswith("text_encoder")]
             outcome = partial(parity.outcome, self.flat_grads, reseed, partial(self.add_gradients, inputs))
-            names = [f"compiled {one}" for one in parity.PARTS]
             with parity.borrowed(self.flat_grads):
-                self.compiled.verify(shapes_of(inputs), trained, outcome, names, self.first_use)
+                self.compiled.verify(shapes_of(inputs), trained, outcome, self.first_use)
         overlaps = last and self.reducer.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
             if self.graphs.will_capture(inputs):
@@ -200,7 +195,7 @@ class TrainStep:
         if graphed_pass.failure:
             self.first_use.failed(path, graphed_pass.failure)
         if graphed_pass.failure and path == COMPILE:
-            self._say("Trying CUDA graphs again, without compiling.")
+            log.info("Trying CUDA graphs again, without compiling.")
             self.compiled.failed, self.compiled.verified = True, set()
             graphed_pass.try_again()
         return graphed
@@ -233,7 +228,7 @@ class TrainStep:
         self.graphs.release("the encoders need their memory" if recurring else None)
         return work()
 
-    def exchange(self) -> None:
+    def reduce_gradients(self) -> None:
         if self.reducer.overlaps:  # also on a rank that had no micro-batch in this step
             self._begin_overlapping()
         self.reducer.finish()

@@ -7,11 +7,11 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -19,9 +19,14 @@ from PIL import Image
 from orchestrator.errors import Outage
 from orchestrator.job import Job
 from orchestrator.job.files import flatten
+from orchestrator.logs import log
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder.journal import Line
 from orchestrator.text import redact
+
+if TYPE_CHECKING:
+    from accelerate.tracking import GeneralTracker
 
 _EACH_STEP = ("loss", "grad_norm", "learning_rate", "validation_loss")
 _TIMES = ("data_wait", "encode", "compute", "sync")
@@ -30,26 +35,26 @@ _BACKLOG = 100_000
 _CLOSING_SECONDS = 60
 _FAILURES_IN_A_ROW = 5
 
-Act = Callable[[Any], None]
+Act = Callable[["GeneralTracker"], None]
 
 
-def _shown(setting: Any) -> Any:
+def _redact(setting: object) -> object:
     """A tracker is someone else's server, so no credential goes there, wherever in the job it stands."""
     if isinstance(setting, dict):
-        return {key: _shown(value) for key, value in setting.items()}
+        return {key: _redact(value) for key, value in setting.items()}
     if isinstance(setting, list):
-        return [_shown(value) for value in setting]
+        return [_redact(value) for value in setting]
     return redact(setting) if isinstance(setting, str) else setting
 
 
 class Trackers:
     """Rank 0's. Each tracker has a thread and a queue of its own."""
 
-    def __init__(self, job: Job, folder: RunFolder, step: int, say: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, folder: RunFolder, step: int) -> None:
         """`step` is the one that the run carries on from."""
-        self._job, self._folder, self._step, self._say = job, folder, step, say
+        self._job, self._folder, self._step = job, folder, step
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self._lines: list[Mapping[str, Any]] = []
+        self._lines: list[Line] = []
         self._timed_at = -math.inf
         self._queues: dict[threading.Thread, queue.Queue[Act | None]] = {}
         for name in job.tracking.to:
@@ -62,10 +67,11 @@ class Trackers:
         for thread in self._queues:
             thread.start()
 
-    def log(self, line: Mapping[str, Any]) -> None:
+    def log(self, line: Line) -> None:
         """A line of the metrics. Its timings are averaged over some seconds."""
         values = {name: line[name] for name in _EACH_STEP if name in line and math.isfinite(line[name])}
-        self._lines += [line] * ("seconds" in line)
+        if "seconds" in line:
+            self._lines.append(line)
         if self._lines and time.monotonic() - self._timed_at >= _SECONDS_BETWEEN_TIMINGS:
             lines, self._lines, self._timed_at = self._lines, [], time.monotonic()
             seconds = max(1e-9, sum(one["seconds"] for one in lines))
@@ -73,7 +79,7 @@ class Trackers:
             values |= {"images_per_second": sum(one["images"] for one in lines) / seconds}
             values |= {name: line[name] for name in ("epoch", "workers", "actors")}
 
-        def act(tracker: Any) -> None:
+        def act(tracker: "GeneralTracker") -> None:
             if tracker.name == "wandb":  # its own step cannot go back, as a run does after a kill
                 tracker.log(values | {"step": line["step"]})
             else:
@@ -82,7 +88,7 @@ class Trackers:
         self._put(act)
 
     def show(self, grid: Image.Image, step: int) -> None:
-        def act(tracker: Any) -> None:
+        def act(tracker: "GeneralTracker") -> None:
             if tracker.name == "tensorboard":
                 tracker.log_images({"samples": np.asarray(grid.convert("RGB"))[None]}, step, dataformats="NHWC")
             elif tracker.name == "wandb":
@@ -114,7 +120,7 @@ class Trackers:
 
     def _serve(self, name: str, acts: "queue.Queue[Act | None]") -> None:
         try:
-            tracker, failures = self._started(name), 0
+            tracker, failures = self._start(name), 0
             while act := acts.get():
                 try:
                     act(tracker)
@@ -124,9 +130,9 @@ class Trackers:
                         raise
             tracker.finish()
         except Exception as error:
-            self._say(f"Going on without {name}, which failed ({str(error)[:300]}). metrics.jsonl has every step.")
+            log.info(f"Going on without {name}, which failed ({str(error)[:300]}). metrics.jsonl has every step.")
 
-    def _started(self, name: str) -> Any:
+    def _start(self, name: str) -> "GeneralTracker":
         """A run keeps one identity with each tracker, across restarts."""
         from accelerate import PartialState, tracking
 
@@ -137,8 +143,8 @@ class Trackers:
             tracker = tracking.TensorBoardTracker("tensorboard", local, purge_step=self._step and self._step + 1)
             tracker.start()
             return tracker
-        kept, settings = folder.location / f"trackers/{name}.json", flatten(stored_settings(self._job))
-        known = json.loads(kept.read()) if kept.exists() else {}
+        stored, settings = folder.location / f"trackers/{name}.json", flatten(stored_settings(self._job))
+        known = json.loads(stored.read()) if stored.exists() else {}
         earlier = known.get("id") if known.get("project") == project else None
         if name == "wandb":
             options = {"id": earlier or uuid.uuid4().hex, "name": title, "resume": "allow", "dir": local}
@@ -150,7 +156,7 @@ class Trackers:
             tracker = tracking.MLflowTracker(project, run_id=earlier, run_name=title)
             tracker.start()
             identity = tracker.active_run.info.run_id
-        kept.write(json.dumps({"project": project, "id": identity}).encode())
+        stored.write(json.dumps({"project": project, "id": identity}).encode())
         if name == "wandb" or not earlier:  # MLflow refuses to change a parameter
-            tracker.store_init_configuration({key: _shown(value) for key, value in settings.items()})
+            tracker.store_init_configuration({key: _redact(value) for key, value in settings.items()})
         return tracker

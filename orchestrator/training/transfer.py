@@ -1,6 +1,6 @@
 """Copying a micro-batch to the device, on a stream of its own, while the step before computes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.first_use import PINNED, FirstUse
+from orchestrator.logs import log
 from orchestrator.text import first_line
 from orchestrator.training.speedups.graphs import CAPTURING
 
@@ -30,14 +31,8 @@ def pinned(value: Tensor | np.ndarray) -> Tensor:
 class Transfer:
     """One thread sends, and the loop's thread receives."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        pin_memory: bool = True,
-        first_use: FirstUse | None = None,
-        say: Callable[[str], None] = print,
-    ) -> None:
-        self._device, self._pins, self._first_use, self._say = device, pin_memory, first_use or FirstUse(), say
+    def __init__(self, device: torch.device, pin_memory: bool = True, first_use: FirstUse | None = None) -> None:
+        self._device, self._pins, self._first_use = device, pin_memory, first_use or FirstUse()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._has_pinned = False
 
@@ -71,8 +66,8 @@ class Transfer:
             if self._pins:
                 return {name: pinned(one) for name, one in values.items()}
         except RuntimeError as error:  # WSL and some containers can lock only a little memory
-            torch.cuda.current_stream().synchronize()  # raises if it was a kernel's fault that surfaced here
+            torch.cuda.current_stream().synchronize()  # raises if it was a kernel's error that surfaced here
             self._pins, reason = False, f"pinning memory failed ({first_line(error)})"
-            self._say(f"Going on without pinned copies, because {reason}.")
+            log.info(f"Going on without pinned copies, because {reason}.")
             self._first_use.failed(PINNED, reason)
         return on_host(values)

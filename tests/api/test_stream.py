@@ -34,12 +34,12 @@ def test_every_record_comes_once_an_epoch_whatever_the_workers_before_and_after_
 
 
 def decoded(stream, *how):
-    micro_steps = RecordDecoder(stream._work)(
-        [micro_step for (micro_step,) in split_steps(stream._work.schedule, Cursor(), 1, False)], *how
+    micro_steps = RecordDecoder(stream._source)(
+        [micro_step for (micro_step,) in split_steps(stream._source.schedule, Cursor(), 1, False)], *how
     )
     for error in filter(None, (micro_step.error for micro_step in micro_steps)):
         raise error
-    return [pickle.loads(micro_step.batch.arrays["packed"]) for micro_step in micro_steps], [
+    return [pickle.loads(micro_step.batch.arrays["packed"].data) for micro_step in micro_steps], [
         micro_step.batch.skipped for micro_step in micro_steps
     ]
 
@@ -61,7 +61,7 @@ def test_a_record_that_kills_its_decoder_is_found_and_skipped():
 
 def test_a_stream_that_is_closed_during_a_wait_says_so_and_keeps_its_place(monkeypatch):
     def micro_steps():
-        yield from RecordDecoder(stream._work)(next(iter(split_steps(stream._work.schedule, Cursor(), 1, False))))
+        yield from RecordDecoder(stream._source)(next(iter(split_steps(stream._source.schedule, Cursor(), 1, False))))
         stream.close()  # as a signal handler would
         yield MicroStep(error=Stopped("closed"))
 

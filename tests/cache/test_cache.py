@@ -27,7 +27,6 @@ from orchestrator.sources.images import decoding
 from orchestrator.sources.listing import list_data
 from orchestrator.sources.shard_cache import CachedShard
 from orchestrator.storage import Location
-from orchestrator.telemetry.progress import Console
 from testing import datasets_on_disk
 from testing.helpers import assert_within_rounding, command_here, counting, job_for, picture, write, write_folder
 from testing.in_process import Listener, train_here
@@ -148,7 +147,7 @@ def test_a_one_pass_run_reads_but_writes_only_if_asked(train, tmp_path):
     listener = Listener()
     train("train.steps=2")
     assert encoded(train("train.epochs=1", listener=listener)) == (8, 8)
-    assert segment_files(tmp_path) == [] and "sees each sample once" in listener.notes[0]
+    assert segment_files(tmp_path) == [] and "sees each sample once" in cache_line(listener)
     train("train.epochs=1", "cache.write=always")
     assert encoded(train("train.epochs=1")) == (0, 0)
 
@@ -156,7 +155,9 @@ def test_a_one_pass_run_reads_but_writes_only_if_asked(train, tmp_path):
 def test_the_forecast_is_close_and_text_gives_way_when_both_do_not_fit(train, tmp_path, sd):
     listener = Listener()
     run = train("cache.max_gb=2e-5", "data.max_aspect=1", listener=listener)
-    assert "up to 16.4 kB of latents and 20.5 kB of text" in listener.notes[0] and "latents alone" in listener.notes[0]
+    assert "up to 16.4 kB of latents and 20.5 kB of text" in cache_line(listener) and "latents alone" in cache_line(
+        listener
+    )
     assert sum(file.stat().st_size for file in segment_files(tmp_path, "latents")) == pytest.approx(16_400, rel=0.06)
     assert segment_files(tmp_path, "text") == [] and encoded(run) == (8, 16)
 
@@ -165,12 +166,12 @@ def test_the_size_limit_holds_and_costs_one_warning(train, tmp_path):
     listener = Listener()
     run = train("cache.max_gb=1e-5", listener=listener)
     assert 5000 < sum(file.stat().st_size for file in segment_files(tmp_path)) <= 10_000
-    assert sum("cache.max_gb" in text for text in listener.of("say")) == 1
+    assert sum("cache.max_gb" in text for text in listener.messages) == 1
     assert_within_rounding(run, train("cache.enabled=false"))
 
 
 def test_the_outlook_counts_what_the_size_limit_leaves_to_encode(train):
-    job, family = prepare.identified(train("data.max_aspect=1").job)
+    job, family = prepare.identify(train("data.max_aspect=1").job)
 
     def outlook(limit):
         return policy.outlook(job.replace({"cache.max_gb": limit / 1e9}), family, list_data(job.data), "fp32")
@@ -191,7 +192,7 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(train, tmp_path, monkeyp
     else:
         overrides = [f"cache.path={write(tmp_path / 'file', 'mine')}"]
     assert_within_rounding(train(*overrides, listener=listener), reference)
-    assert len(listener.of("say")) == 1 and "cache" in listener.of("say")[0] and segment_files(tmp_path) == []
+    assert len(listener.messages) == 1 and "cache" in listener.messages[0] and segment_files(tmp_path) == []
 
 
 @pytest.mark.parametrize(("damage", "lost"), [("entry", 1), ("table", 8), ("cut", 8), ("empty", 8)])
@@ -203,10 +204,10 @@ def test_a_damaged_segment_costs_a_warning_and_one_encoding(train, tmp_path, mon
     data[{"entry": 500, "table": -30}.get(damage, 0)] ^= 1
     file.write_bytes({"cut": data[:-100], "empty": b""}.get(damage, data))
     run = train(listener=listener)
-    assert encoded(run) == (lost, 0) and ["is damaged" in text for text in listener.of("say")] == [True]
+    assert encoded(run) == (lost, 0) and ["is damaged" in text for text in listener.messages] == [True]
     assert_within_rounding(run, reference)
     listener = Listener()
-    assert encoded(train(listener=listener)) == (0, 0) and listener.of("say") == []
+    assert encoded(train(listener=listener)) == (0, 0) and listener.messages == []
 
 
 def test_an_overflowing_vae_is_never_cached_and_the_message_names_precision(train, sd, tmp_path):
@@ -231,13 +232,13 @@ def test_encoders_leave_the_device_once_misses_stop_and_after_sampling(train, mo
     assert resident and not any(resident)
 
 
-def test_two_runs_write_one_cache_at_once(tmp_path, monkeypatch):
+def test_two_runs_write_one_cache_at_once(tmp_path, monkeypatch, logged):
     monkeypatch.setattr(manager, "SEGMENT_BYTES", 2000)
     settings = CacheSettings(Location.parse(tmp_path), {"text": {"fp32": "text/fp32-0"}}, frozenset(["text"]), 10**9)
-    entries, said = {b"%016d" % number: bytes([number]) * 300 for number in range(200)}, []
+    entries = {b"%016d" % number: bytes([number]) * 300 for number in range(200)}
 
     def run(keys):
-        own = CacheManager(settings, said.append)
+        own = CacheManager(settings)
         for key in keys:
             own.put([("text", "fp32", key, entries[key])])
         own.close()
@@ -247,10 +248,10 @@ def test_two_runs_write_one_cache_at_once(tmp_path, monkeypatch):
         thread.start()
     for thread in threads:
         thread.join()
-    later = Cache(settings, CacheManager(settings, said.append))
-    assert later.get([("text", key, False) for key in entries]) == list(entries.values()) and said == []
+    later = Cache(settings, CacheManager(settings))
+    assert later.get([("text", key, False) for key in entries]) == list(entries.values()) and logged == []
     shutil.rmtree(tmp_path / "text")  # pruned under a running job
-    assert later.get([("text", key, False) for key in entries]) == [None] * 200 and len(said) == 1
+    assert later.get([("text", key, False) for key in entries]) == [None] * 200 and len(logged) == 1
 
 
 def test_a_warm_epoch_from_s3_reads_the_caches_bytes_about_once(train, tmp_path, s3):
@@ -267,19 +268,21 @@ def test_a_warm_epoch_from_s3_reads_the_caches_bytes_about_once(train, tmp_path,
     s3.control(status=503)
     listener = Listener()
     assert_within_rounding(train(*options, "train.epochs=3", "data.outage_seconds=0.2", listener=listener), cold)
-    assert ["cache cannot be read" in text for text in listener.of("say")] == [True]
+    assert ["cache cannot be read" in text for text in listener.messages] == [True]
+
+
+def cache_line(listener):
+    return next(text for text in listener.shown if text.startswith("Cache:"))
 
 
 def fill_here(job, stop_after=None):
     """What `orchestrator cache` does, with the stream and the pool in this process."""
     job = job.replace({"cache.write": "always"})
-    stream_config = prepare.with_encoding(
-        prepare.prepare(job, prepare.output_of(job, False), print), False, print
-    ).stream_config
-    cache = Cache(stream_config.cache, CacheManager(stream_config.cache, print))
-    encoder = encode.Encoder(stream_config.family, stream_config.precisions, torch.device("cpu"), cache)
-    micro_steps = map(encoder.completed, local_stream(replace(stream_config, filling=True), Cursor(), cache=cache))
-    return caching.drain(itertools.islice(micro_steps, stop_after), cache, Console(quiet=True))
+    stream = prepare.with_encoding(prepare.prepare(job, prepare.output_of(job, False)), False).stream
+    cache = Cache(stream.cache, CacheManager(stream.cache))
+    encoder = encode.Encoder(stream.family, stream.precisions, torch.device("cpu"), cache)
+    micro_steps = map(encoder.complete, local_stream(replace(stream, filling=True), Cursor(), cache=cache))
+    return caching.drain(itertools.islice(micro_steps, stop_after), cache)
 
 
 def test_filling_encodes_what_the_run_will_need_and_carries_on_where_it_stopped(train, sd, tmp_path):

@@ -220,7 +220,6 @@ def test_the_output_is_one_that_train_would_take(ddpm, photos, tmp_path):
 def test_an_output_in_object_storage_is_written_to_and_left_empty(ddpm, photos, s3):
     assert_outcome("output", job_for(ddpm, photos, "s3://bucket/doctor/run"), "passed", "can be written.")
     assert not any(
-        one["Size"] or ".doctor" in one["Key"]
-        for one in s3.client.list_objects_v2(BucketKey="bucket").get("Contents", [])
+        one["Size"] or ".doctor" in one["Key"] for one in s3.client.list_objects_v2(Bucket="bucket").get("Contents", [])
     )
     assert outcome("output", job_for(ddpm, photos, "s3://no-such-bucket/run"))[0] == "failed"

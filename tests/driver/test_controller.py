@@ -12,6 +12,7 @@ from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, Nodes
 from orchestrator.cluster.sizing import Request, ScalingPlan
 from orchestrator.driver import controller, prepare
 from orchestrator.driver.monitor import GroupResult, WorkerMonitor
+from orchestrator.events import CompileCheckpoint, FastPathUse, WorkerPlaced
 from orchestrator.first_use import COMPILE, GRAPHS, PINNED
 from orchestrator.runfolder.checkpoints import Checkpoints
 from orchestrator.schedule import Cursor
@@ -28,7 +29,7 @@ DEATH = SimpleNamespace(health_check_failure="The actor died.")
 
 
 def used(*paths):
-    return [("first_use", (0, path, began)) for path in paths for began in (True, False)]
+    return [FastPathUse(0, path, began) for path in paths for began in (True, False)]
 
 
 def crash(error, events=(), reached=10, checkpointed=0):
@@ -36,25 +37,25 @@ def crash(error, events=(), reached=10, checkpointed=0):
 
 
 @pytest.fixture
-def supervised(ddpm, photos, tmp_path, monkeypatch):
+def controlled(ddpm, photos, tmp_path, monkeypatch):
     """A function from the groups' crashes, after which a group finishes, to the status and the paths that stay off."""
 
-    def supervised(*crashes, gpus=1, workers=1, stored=2):
+    def controlled(*crashes, gpus=1, workers=1, stored=2):
         job, left, newest = job_for(ddpm, photos, tmp_path / "run"), list(crashes), defaultdict(int)
-        config = prepare.prepare(job, prepare.output_of(job, False), print)
+        config = prepare.prepare(job, prepare.output_of(job, False))
 
         def run(monitor, stop_level):
             if not left:
                 return GroupResult("finished")
             error, events, reached, newest["step"] = left.pop(0)
-            bundles = [("worker", (rank, Bundle("node", 1, gpus))) for rank in range(workers)]
-            for event in [*bundles, *events, ("tally", RunStats(steps=reached))]:
-                monitor._hear(*event)
+            bundles = [WorkerPlaced(rank, Bundle("node", 1, gpus)) for rank in range(workers)]
+            for event in [*bundles, *events, RunStats(steps=reached)]:
+                monitor.handle(event)
             if isinstance(error, RunError):
                 newest["fault"] = reached  # the workers write a checkpoint as they stop
-                return GroupResult("fault", error)
+                return GroupResult("failed", error)
             (failed := RuntimeError()).worker_failures = {0: error}
-            return GroupResult("crash", failed)
+            return GroupResult("crashed", failed)
 
         def checkpoint(*_):
             return SimpleNamespace(cursor=Cursor()._replace(step=newest["step"]), counts={})
@@ -75,16 +76,16 @@ def supervised(ddpm, photos, tmp_path, monkeypatch):
         file = tmp_path / "run/fallbacks.json"
         return one.status, list(json.loads(file.read_text())) if file.exists() else []
 
-    return supervised
+    return controlled
 
 
-def test_first_uses_are_outside_the_budget(supervised):
-    opened = [crash(DEATH, [("first_use", (0, path, True))]) for path in (PINNED, GRAPHS)]
-    assert supervised(*opened, *[crash(DEATH)] * 3) == ("finished", ["train.pin_memory", "train.cuda_graphs"])
+def test_first_uses_are_outside_the_budget(controlled):
+    opened = [crash(DEATH, [FastPathUse(0, path, True)]) for path in (PINNED, GRAPHS)]
+    assert controlled(*opened, *[crash(DEATH)] * 3) == ("finished", ["train.pin_memory", "train.cuda_graphs"])
 
 
-def test_a_first_use_that_was_tried_again_is_over(supervised):
-    assert supervised(crash(BUG, [("first_use", (0, COMPILE, True)), *used(COMPILE)])) == ("finished", [])
+def test_a_first_use_that_was_tried_again_is_over(controlled):
+    assert controlled(crash(BUG, [FastPathUse(0, COMPILE, True), *used(COMPILE)])) == ("finished", [])
 
 
 @pytest.mark.parametrize(
@@ -99,47 +100,47 @@ def test_a_first_use_that_was_tried_again_is_over(supervised):
         ([BUG] * 2, 1, ("failed", [])),
     ],
 )
-def test_a_later_failure_costs_a_path_only_where_it_would_end_the_run(supervised, errors, gpus, outcome):
-    assert supervised(*(crash(error, used(PINNED, GRAPHS)) for error in errors), gpus=gpus) == outcome
+def test_a_later_failure_costs_a_path_only_where_it_would_end_the_run(controlled, errors, gpus, outcome):
+    assert controlled(*(crash(error, used(PINNED, GRAPHS)) for error in errors), gpus=gpus) == outcome
 
 
-def test_faulty_compiled_code_is_given_up_though_each_group_reaches_a_checkpoint(supervised):
-    groups = [crash(ILLEGAL, [("compiling", (at, at - 20)), *used(GRAPHS, COMPILE)], at + 5, at) for at in (20, 40)]
-    assert supervised(*groups) == ("finished", ["train.compile"])
+def test_faulty_compiled_code_is_given_up_though_each_group_reaches_a_checkpoint(controlled):
+    groups = [crash(ILLEGAL, [CompileCheckpoint(at, at - 20), *used(GRAPHS, COMPILE)], at + 5, at) for at in (20, 40)]
+    assert controlled(*groups) == ("finished", ["train.compile"])
 
 
-def test_a_regular_checkpoint_renews_the_budget_also_before_compiling(supervised):
-    later = crash(ILLEGAL, [("compiling", (640, 500)), *used(GRAPHS, COMPILE)], 700, 640)
-    assert supervised(crash(ILLEGAL, used(GRAPHS)), later) == ("finished", [])
+def test_a_regular_checkpoint_renews_the_budget_also_before_compiling(controlled):
+    later = crash(ILLEGAL, [CompileCheckpoint(640, 500), *used(GRAPHS, COMPILE)], 700, 640)
+    assert controlled(crash(ILLEGAL, used(GRAPHS)), later) == ("finished", [])
 
 
 @pytest.mark.parametrize(("checkpointed", "kept"), [(0, []), (500, ["train.cuda_graphs"])])
-def test_a_suspected_path_stays_off_only_if_the_run_then_reached_a_checkpoint(supervised, checkpointed, kept):
+def test_a_suspected_path_stays_off_only_if_the_run_then_reached_a_checkpoint(controlled, checkpointed, kept):
     afterwards = [crash(BUG, (), checkpointed + 12, checkpointed)] * (2 if checkpointed else 1)
-    assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, *afterwards) == ("failed", kept)
+    assert controlled(*[crash(DEATH, used(GRAPHS))] * 4, *afterwards) == ("failed", kept)
 
 
 @pytest.mark.parametrize(
     ("checkpointed", "stored", "kept"), [(0, 2, []), (130, 2, ["train.cuda_graphs"]), (500, 1, ["train.cuda_graphs"])]
 )
-def test_the_checkpoints_before_a_fault_count_but_not_its_own(supervised, checkpointed, stored, kept):
+def test_the_checkpoints_before_a_fault_count_but_not_its_own(controlled, checkpointed, stored, kept):
     last = crash(FAULT, (), checkpointed + 12, checkpointed)
-    assert supervised(*[crash(DEATH, used(GRAPHS))] * 4, last, stored=stored) == ("failed", kept)
+    assert controlled(*[crash(DEATH, used(GRAPHS))] * 4, last, stored=stored) == ("failed", kept)
 
 
 @pytest.mark.parametrize(("reached", "kept"), [(10, []), (11, ["train.cuda_graphs"])])
-def test_a_death_comes_a_step_later_than_the_last_that_was_reported(supervised, reached, kept):
-    died = crash(DEATH, [("first_use", (0, GRAPHS, True))], reached=9)
-    assert supervised(died, crash(FAULT, (), reached)) == ("failed", kept)
+def test_a_death_comes_a_step_later_than_the_last_that_was_reported(controlled, reached, kept):
+    died = crash(DEATH, [FastPathUse(0, GRAPHS, True)], reached=9)
+    assert controlled(died, crash(FAULT, (), reached)) == ("failed", kept)
 
 
-def test_a_peer_that_is_gone_counts_as_a_death_before_ray_reports_it(supervised):
-    opened = [("first_use", (1, COMPILE, True)), ("first_use", (0, GRAPHS, True))]
+def test_a_peer_that_is_gone_counts_as_a_death_before_ray_reports_it(controlled):
+    opened = [FastPathUse(1, COMPILE, True), FastPathUse(0, GRAPHS, True)]
     groups = [crash(PEER_GONE, opened), *[crash(PEER_GONE)] * 3]
-    assert supervised(*groups, workers=2) == ("finished", ["train.compile"])
+    assert controlled(*groups, workers=2) == ("finished", ["train.compile"])
 
 
 @pytest.mark.parametrize(("compiling", "kept"), [([1], []), ([1, 2], ["train.compile"])])
-def test_a_death_of_an_unknown_rank_costs_only_a_path_that_each_was_trying(supervised, compiling, kept):
-    opened = [("first_use", (rank, COMPILE, True)) for rank in compiling]
-    assert supervised(crash(PEER_GONE, opened), workers=3) == ("finished", kept)
+def test_a_death_of_an_unknown_rank_costs_only_a_path_that_each_was_trying(controlled, compiling, kept):
+    opened = [FastPathUse(rank, COMPILE, True) for rank in compiling]
+    assert controlled(crash(PEER_GONE, opened), workers=3) == ("finished", kept)

@@ -11,6 +11,7 @@ import torch
 from orchestrator import JobError, Run
 from orchestrator.driver.failures import DIED, Cause, failed_ranks
 from orchestrator.driver.fallbacks import Fallbacks, Uses, remarks
+from orchestrator.events import CompileCheckpoint, FastPathFailed, FastPathUse
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train
 from orchestrator.models import compiling
@@ -40,8 +41,8 @@ def dies(*_):
 
 def uses_of(listener):
     uses = Uses()
-    for event in listener.of("first_use"):
-        uses.note(*event)
+    for event in listener.of(FastPathUse):
+        uses.note(event.rank, event.path, event.began)
     return uses
 
 
@@ -90,14 +91,14 @@ def test_a_later_death_is_no_first_use(ddpm, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(TrainStep, "update", dies)
     with pytest.raises(Died):
         train_here(job_for(ddpm, photos, tmp_path / "run"), listener := Listener())
-    assert listener.of("first_use") == [(0, GRAPHS, True), (0, GRAPHS, False)]
+    assert listener.of(FastPathUse) == [FastPathUse(0, GRAPHS, True), FastPathUse(0, GRAPHS, False)]
 
 
 @pytest.mark.parametrize(("error", "kept"), [(refuses, "capture failed"), (doubles, "differed"), (runs_out, None)])
 def test_a_survived_capture_is_kept_unless_memory_was_short(ddpm, photos, tmp_path, monkeypatch, error, kept):
     monkeypatch.setattr(graphs, "recorder_for", lambda device: StandIn(error))
     train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET), listener := Listener())
-    assert [(path, kept in reason) for path, reason in listener.of("fallback")] == [(GRAPHS, True)] * bool(kept)
+    assert [(one.path, kept in one.reason) for one in listener.of(FastPathFailed)] == [(GRAPHS, True)] * bool(kept)
     assert uses_of(listener).open_on([0]) is None
 
 
@@ -107,7 +108,7 @@ def test_compiled_blocks_that_cannot_be_captured_cost_compiling_and_not_graphs(d
     monkeypatch.setattr(compiling, "_compiled", lambda forward: forward)
     job = job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET, "train.compile=true")
     run = train_here(job, listener := Listener())
-    assert [path for path, _ in listener.of("fallback")] == [COMPILE]
+    assert [one.path for one in listener.of(FastPathFailed)] == [COMPILE]
     assert (run.summary["compiled_shapes"], run.summary["eager_reason"]) == (0, None)
     assert run.summary["graphed_share"] > 0.6
     plain = {"train.compile": False, "train.cuda_graphs": False, "output": str(tmp_path / "plain")}
@@ -125,7 +126,7 @@ def test_a_lack_of_memory_is_the_jobs_fault_unless_it_was_compiling(ddpm, photos
 def test_a_survived_compiler_is_kept(ddpm, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "_compiled", no_compiler)
     train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET, "train.compile=true"), listener := Listener())
-    assert listener.of("fallback") == [(COMPILE, "the compiler failed (Failed to find C compiler.)")]
+    assert listener.of(FastPathFailed) == [FastPathFailed(COMPILE, "the compiler failed (Failed to find C compiler.)")]
 
 
 def test_compiling_in_the_middle_of_a_run_follows_a_checkpoint(ddpm, photos, tmp_path, folder, monkeypatch):
@@ -140,7 +141,7 @@ def test_compiling_in_the_middle_of_a_run_follows_a_checkpoint(ddpm, photos, tmp
     saved = []
     with pytest.raises(Died):
         train_here(job, listener := Listener())
-    assert saved == [3] and listener.of("compiling") == [(3, 0)]
+    assert saved == [3] and listener.of(CompileCheckpoint) == [CompileCheckpoint(3, 0)]
     assert_within_rounding(train_here(job), reference)
 
 
@@ -148,7 +149,7 @@ def test_a_model_that_is_never_compiled_takes_no_checkpoint_for_it(ddpm, photos,
     monkeypatch.setattr(Family, "eager_reason", "its shapes vary")
     monkeypatch.setattr(FastPaths, "after", lambda self, step: {"compute": [step.buckets[0][0]], "encode": []})
     run = train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET), listener := Listener())
-    assert (run.saved_steps, listener.of("compiling")) == ([3], [])
+    assert (run.saved_steps, listener.of(CompileCheckpoint)) == ([3], [])
 
 
 def test_a_kept_fallback_holds_until_its_file_is_deleted(ddpm, photos, tmp_path, folder, monkeypatch):
@@ -160,7 +161,7 @@ def test_a_kept_fallback_holds_until_its_file_is_deleted(ddpm, photos, tmp_path,
 
     summary = train_here(job.replace({"train.steps": 2}), listener := Listener()).summary
     assert (summary["graphed_share"], summary["compiled_shapes"], summary["eager_reason"]) == (0, 0, "it broke")
-    assert not listener.of("first_use") and not listener.of("say")
+    assert not listener.of(FastPathUse) and not listener.messages
     assert "without CUDA graphs (train.cuda_graphs=false), because it broke" in remarks(folder)[1]
 
     folder.fallbacks.remove()
@@ -176,7 +177,7 @@ def test_a_damaged_record_names_the_remedy(folder, tmp_path, content):
 
 
 def test_a_path_without_which_the_run_got_no_further_is_not_kept(folder, tmp_path):
-    fallbacks = Fallbacks(folder, {NCCL: Fallback("an earlier launch's", 90)}, print)
+    fallbacks = Fallbacks(folder, {NCCL: Fallback("an earlier launch's", 90)})
     fallbacks.add(GRAPHS, "first", 10)
     fallbacks.add(GRAPHS, "second", 20)
     fallbacks.add(COMPILE, "at https://user:secret@host/", 40)
@@ -218,21 +219,21 @@ def cuda_streams(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", lambda self, device, **options: moved(self, "meta"))
 
 
-def test_memory_that_cannot_be_pinned_costs_a_message(cuda_streams, monkeypatch):
+def test_memory_that_cannot_be_pinned_costs_a_message(cuda_streams, monkeypatch, logged):
     def pinned(value):
         tried.append(value)
         raise RuntimeError("CUDA error: out of memory\nmore")
 
     monkeypatch.setattr(transfer, "pinned", pinned)
-    tried, said, listener = [], [], Listener()
-    copies = transfer.Transfer(torch.device("cuda", 0), True, FirstUse(listener.send), said.append)
+    tried, listener = [], Listener()
+    copies = transfer.Transfer(torch.device("cuda", 0), True, FirstUse(listener.emit))
     for _ in range(2):
         tensors, _ = copies.send({"image": np.zeros((2, 3), np.uint8), "noise": torch.zeros(2)})
         assert [(one.shape, one.is_meta) for one in tensors.values()] == [((2, 3), True), ((2,), True)]
     reason = "pinning memory failed (CUDA error: out of memory)"
-    assert (len(tried), said) == (1, [f"Going on without pinned copies, because {reason}."])
+    assert (len(tried), logged) == (1, [f"Going on without pinned copies, because {reason}."])
     assert listener.events == [
-        ("first_use", (0, PINNED, True)),
-        ("fallback", (PINNED, reason)),
-        ("first_use", (0, PINNED, False)),
+        FastPathUse(0, PINNED, True),
+        FastPathFailed(PINNED, reason),
+        FastPathUse(0, PINNED, False),
     ]

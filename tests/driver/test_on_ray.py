@@ -12,8 +12,7 @@ from orchestrator.driver import prepare
 from orchestrator.loading.local import local_stream
 from orchestrator.runfolder import Checkpoints
 from orchestrator.schedule import Cursor
-from orchestrator.stream.graph import open_stream
-from testing.helpers import assert_within_rounding, column, encoded, job_for, picture, write, write_folder
+from testing.helpers import assert_within_rounding, column, encoded, job_for, open_here, picture, write, write_folder
 from testing.in_process import train_here
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -31,7 +30,10 @@ def test_one_and_two_workers_train_the_same_lora(sd, photos, tmp_path, capsys):
 
     for run in (one, two):
         seconds = run.summary["seconds"]
+        # `startup` takes whatever was not measured, so this finds only seconds that were counted twice.
         assert sum(seconds.values()) == pytest.approx(run.summary["wall_seconds"], rel=0.01)
+        stepping = sum(seconds[phase] for phase in ("data_wait", "encode", "compute", "sync", "other"))
+        assert stepping >= 0.99 * sum(column(run, "seconds")) / run.summary["workers"]
         assert min(seconds[phase] for phase in ("startup", "encode", "compute", "checkpoint", "validation")) > 0
     out, err = capsys.readouterr()
     assert "step 12/12" in out and "pid=" not in out + err
@@ -70,19 +72,19 @@ def test_a_fault_found_in_the_stream_reaches_the_caller_plainly(ddpm, tmp_path):
 
 def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_path):
     job = job_for(ddpm, photos, tmp_path / "run", "train.steps=100000", "data.flip=true")
-    config = prepare.prepare(job, prepare.output_of(job, False), print).stream_config
-    (stream_iterator,) = open_stream(config, Cursor(), ScalingPlan(1, 0, 2, 0.5))
-    micro_steps = stream_iterator.micro_steps()
+    config = prepare.prepare(job, prepare.output_of(job, False)).stream
+    (iterator,) = open_here(config, Cursor(), ScalingPlan(1, 0, 2, 0.5))
+    micro_steps = iter(iterator.reader())
     for _, got, expected in zip(range(200), micro_steps, local_stream(config, Cursor()), strict=False):
         assert (got.step, got.position, got.closes) == (expected.step, expected.position, expected.closes)
         if got.batch:
             assert got.batch.arrays["image"].dtype == "uint8" and not got.batch.arrays["image"].flags.owndata
             assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
     time.sleep(2)
-    admitted = ray.get(stream_iterator.actors.coordinator.admit.remote(0, 0))[0]
+    admitted = ray.get(iterator.actors.coordinator.admit.remote(0, 0))[0]
     time.sleep(1)
-    assert admitted == ray.get(stream_iterator.actors.coordinator.admit.remote(0, 0))[0] < 200 + 10
-    stream_iterator.close()
+    assert admitted == ray.get(iterator.actors.coordinator.admit.remote(0, 0))[0] < 200 + 10
+    iterator.close()
 
 
 def test_a_fault_on_two_workers_lets_a_slow_checkpoint_finish(ddpm, tmp_path):

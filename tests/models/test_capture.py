@@ -7,20 +7,21 @@ import json
 import random
 import shutil
 from contextlib import closing
-from typing import get_args
 
 import numpy as np
 import pytest
 import torch
 
+from orchestrator import registry
 from orchestrator.driver import prepare
-from orchestrator.job import Job, Model
+from orchestrator.job import Job
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.local import local_stream
 from orchestrator.models import catalog, trainable
 from orchestrator.schedule import Cursor
 from orchestrator.training.device_prefetcher import DevicePrefetcher
-from orchestrator.training.encoders import Encoders
+from orchestrator.training.inputs import InputEncoder
+from orchestrator.training.transfer import Transfer
 from testing import capture, models
 from testing.capture import CPU, META, audit, meta_train_step
 from testing.helpers import picture, write
@@ -47,7 +48,7 @@ METHODS = {
 CHECKPOINTING = "train.gradient_checkpointing=true"
 CASES = [
     pytest.param(family, name, method, id=f"{name}-{method}")
-    for family in catalog.FAMILIES
+    for family in map(registry.load, registry.FAMILIES)
     for name in MODELS.get(family.title, ())
     for method in METHODS
     if {"controlnet": family.control_kind, "text_encoder": family.clip_parts}.get(method, True)
@@ -72,10 +73,12 @@ def prepared(tmp_path_factory):
     @functools.cache
     def steps_of(model, *overrides):
         job = job_of(model, data, tmp_path_factory.mktemp("run"), "train.batch_size=2", "train.steps=2", *overrides)
-        config = prepare.prepare(job, prepare.output_of(job, False), print)
-        encoders = Encoders(Encoder(config.family, ["fp32"], CPU, None), torch.float32)
-        with closing(DevicePrefetcher(local_stream(config.stream_config, Cursor()), config.family, 0, CPU)) as feed:
-            return config, [(micro_step, encoders(micro_step)) for micro_step in feed if micro_step.batch]
+        config = prepare.prepare(job, prepare.output_of(job, False))
+        encoders = InputEncoder(Encoder(config.family, ["fp32"], CPU, None), torch.float32)
+        with closing(
+            DevicePrefetcher(local_stream(config.stream, Cursor()), config.family, job.train, Transfer(CPU))
+        ) as prefetcher:
+            return config, [(micro_step, encoders(micro_step)) for micro_step in prefetcher if micro_step.batch]
 
     def prepared(model, *overrides):
         # These leave the inputs as they are, so the cases share them.
@@ -89,8 +92,8 @@ def prepared(tmp_path_factory):
 
 
 def test_no_family_or_method_is_left_out():
-    assert set(MODELS) == {family.title for family in catalog.FAMILIES}
-    assert set(METHODS) - {"text_encoder"} == set(get_args(Model.model_fields["method"].annotation)) - {"auto"}
+    assert set(MODELS) == {family.title for family in map(registry.load, registry.FAMILIES)}
+    assert set(METHODS) - {"text_encoder"} == set(registry.METHODS)
 
 
 @pytest.mark.parametrize("more", [(), (CHECKPOINTING,)], ids=["plain", "checkpointing"])

@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 
 from orchestrator import Job, JobError
-from orchestrator.loading import encode
 from orchestrator.models import catalog, trainable
 from orchestrator.models.objectives import objective_of
 from orchestrator.training.distributed.context import DistributedContext
@@ -152,10 +151,11 @@ def test_training_lowers_the_loss_and_stock_diffusers_gives_the_trained_output(t
 
 @pytest.mark.parametrize("name", ["pixart-sigma", "qwen-image", "z-image", "sana"])
 def test_masked_text_is_stored_without_its_padding(tiny, tmp_path, name):
-    _, _, inputs = inputs_of(one_picture(tiny(name), tmp_path))
+    config, _, inputs = inputs_of(one_picture(tiny(name), tmp_path))
+    spec = config.stream.encoders["text"]
     row = {key: inputs[key][0] for key in ("text", "mask")}
-    assert len(encode.packed(row)) < row["text"].nbytes / 2
-    torch.testing.assert_close(encode.unpacked(encode.packed(row)), row)
+    assert len(spec.pack(row)) < row["text"].nbytes / 2
+    torch.testing.assert_close(spec.unpack(spec.pack(row)), row)
 
 
 def test_sdxl_is_told_each_images_size_and_the_crop_that_was_cut(tiny, tmp_path):
@@ -246,7 +246,7 @@ def test_a_pass_reads_no_value_on_the_host_unless_its_family_says_so(tiny, tmp_p
     config, _, inputs = inputs_of(one_picture(tiny(name), tmp_path, "model.method=lora", setting, *more))
     job, family, meta = config.job, config.family, torch.device("meta")
     model = trainable.load(family, job.model, torch.float32, 0)
-    train_step = TrainStep(model, job.train, Precision("fp32", CPU), DistributedContext(meta), print)
+    train_step = TrainStep(model, job.train, Precision("fp32", CPU), DistributedContext(meta))
     with pytest.raises((RuntimeError, NotImplementedError)) if family.eager_reason else nullcontext():
         train_step.add_gradients({key: one.to(meta) for key, one in inputs.items()})
     assert (train_step.flat_grads._version > 1) == (family.eager_reason is None)

@@ -28,10 +28,9 @@ def test_min_snr_weights_follow_diffusers_ratios_and_survive_a_ratio_of_zero(sd,
     family.scheduler_config["rescale_betas_zero_snr"] = True
     clean, noise = torch.randn(2, 4, 1, 2, 2, generator=torch.Generator().manual_seed(0))
     timesteps = torch.tensor([0, 100, 600, 999])
+    inputs = {"clean": clean, "noise": noise, "quantiles": (timesteps + 0.5) / 1000}
     weighted, plain = (
-        objective_of(family, Train(min_snr_gamma=gamma), CPU).losses(
-            lambda noisy, _: 0 * noisy, clean, noise, timesteps
-        )
+        objective_of(family, Train(min_snr_gamma=gamma), CPU).loss(lambda noisy, _: 0 * noisy, inputs)
         for gamma in (5, None)
     )
     ratios = compute_snr(DDPMScheduler.from_config(family.scheduler_config), timesteps)
@@ -50,8 +49,12 @@ def test_flow_levels_are_logit_normal_then_shifted_by_the_buckets_size(tiny, pho
     assert (logits.mean().item(), logits.std().item()) == pytest.approx((0.5, 2), abs=0.01)
     flow = objective_of(family, Train(), CPU)
     assert (flow.timesteps(quantiles, large) > flow.timesteps(quantiles, small))[1:].all()
-    clean, noise, level = torch.randn(1, 1, 2, 2), torch.randn(1, 1, 2, 2), torch.tensor([0.3])
-    assert flow.losses(lambda noisy, at: (noisy - clean) / at, clean, noise, level) < 1e-10  # one Euler step reaches it
+    for shape in ((1, 1, 2, 2), (1, 1, 3, 2, 2)):
+        clean, noise = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+        inputs = {"clean": clean, "noise": noise, "quantiles": torch.tensor([0.3])}
+        assert (
+            flow.loss(lambda noisy, at, clean=clean: (noisy - clean) / at, inputs) < 1e-10
+        )  # one Euler step reaches it
 
 
 def test_a_noise_offset_adds_one_constant_to_each_channel(sd, photos, tmp_path, monkeypatch):
@@ -219,7 +222,7 @@ def test_a_grid_that_does_not_fit_costs_a_message_and_not_the_run(sd, photos, tm
     reference = train_here(job.replace({"validation.images": 0, "output": str(tmp_path / "reference")}))
     monkeypatch.setattr(sampling, "generate", mock.Mock(side_effect=torch.OutOfMemoryError))
     assert_within_rounding(train_here(job, listener := Listener()), reference)
-    assert "does not fit in the GPU's memory" in listener.of("say")[0]
+    assert "does not fit in the GPU's memory" in listener.messages[0]
 
 
 def test_a_peft_adapter_keeps_the_alpha_of_its_config(sd, photos, tmp_path):

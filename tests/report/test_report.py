@@ -102,7 +102,7 @@ def tensorboard(folder):
 def test_tensorboard_is_on_by_default_and_forgets_the_steps_that_a_kill_undid(run, tmp_path):
     events = tensorboard(f"{run.path}/tensorboard")
     assert [one.value for one in events.Scalars("validation_loss")] == pytest.approx(column(run, "validation_loss"))
-    assert [one.step for one in events.ImageSource("samples")] == [0, 3, 6] and events.Scalars("images_per_second")
+    assert [one.step for one in events.Images("samples")] == [0, 3, 6] and events.Scalars("images_per_second")
 
     job = run.job.replace({"output": tmp_path / "run", "train.checkpoint_every": 4, "validation": None})
     train_here(job)
@@ -130,7 +130,7 @@ def test_wandb_and_mlflow_keep_one_run_across_a_restart(ddpm, photos, tmp_path, 
     job = job.replace({"data.stages": [{"filter": lambda url: True, "args": {"url": "https://me:hunter2@a.example"}}]})
     train_here(job.replace({"train.steps": 3}), listener)
     run = train_here(job, listener)
-    assert listener.of("say") == [] and not (tmp_path / "run/tensorboard").exists()
+    assert listener.messages == [] and not (tmp_path / "run/tensorboard").exists()
 
     client = mlflow.MlflowClient()
     (logged,) = client.search_runs([client.get_experiment_by_name("foxes").experiment_id])
@@ -151,6 +151,6 @@ def test_a_tracker_that_fails_costs_only_a_message(ddpm, photos, tmp_path, monke
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://nowhere")
     listener = Listener()
     run = train_here(job_for(ddpm, photos, tmp_path / "run", "tracking.to=[tensorboard, mlflow]"), listener)
-    (said,) = listener.of("say")
+    (said,) = listener.messages
     assert said.startswith("Going on without mlflow") and run.summary["status"] == "finished"
     assert len(tensorboard(tmp_path / "run/tensorboard").Scalars("loss")) == 6

@@ -79,15 +79,15 @@ def remote(s3, monkeypatch, tmp_path):
     return RunFolder(Location.parse(f"s3://bucket/leased/{tmp_path.name}"))
 
 
-def test_a_second_live_run_in_object_storage_is_refused(remote):
+def test_a_second_live_run_in_object_storage_is_refused(remote, logged):
     with remote.claimed() as holds:
         with pytest.raises(JobError, match=r"Another run, on .*, is writing to s3://bucket/leased"), remote.claimed():
             pass
         time.sleep(0.5)
         assert holds()
-    said = []
-    with remote.claimed(said.append):
-        assert said == []
+    logged.clear()
+    with remote.claimed():
+        assert logged == []
 
 
 def test_a_silent_run_is_taken_over_and_learns_of_it(remote, monkeypatch):

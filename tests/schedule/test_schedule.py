@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator import JobError
-from orchestrator.loading.micro_steps import MAX_BLOCK_IMAGES, BlockSize, block_groups, split_steps, weight_of
+from orchestrator.loading.micro_steps import MAX_BLOCK_IMAGES, BlockSize, group_blocks, split_steps, weight_of
 from orchestrator.schedule import BucketKey, Buckets, Cursor, Schedule, Settings, windows
 from orchestrator.schedule.buckets import MERGE_KEEPS, merge_sparse
 from orchestrator.sources.base import ImageRef, Sample, Shard
@@ -116,7 +116,7 @@ def test_any_number_of_workers_trains_the_same_micro_batches(world):
     expected = {(0, place): batch for place, batch in enumerate(schedule.holdout)}
     expected |= {(s.number, place): batch for s in schedule.steps() for place, batch in enumerate(s.micro_batches)}
     for workers in range(1, world.settings.micro_batches + 1):
-        sent = list(block_groups(split_steps(world.schedule(), Cursor(), workers), lambda: BlockSize(3), weight_of))
+        sent = list(group_blocks(split_steps(world.schedule(), Cursor(), workers), lambda: BlockSize(3), weight_of))
         assert all(len(blocks) == workers for blocks in sent)
         by_rank = [[micro_step for blocks in sent for micro_step in blocks[rank]] for rank in range(workers)]
         got = [
@@ -188,7 +188,7 @@ def test_parcels_follow_the_pace_and_stay_bounded():
         world = world_of([(0, 1, [(side, side)] * 64)], steps=200, micro_batch_size=8, resolutions=(side,))
         return max(
             len(blocks[0])
-            for blocks in block_groups(split_steps(world.schedule(), Cursor(), 1, False), lambda: block_size, weight_of)
+            for blocks in group_blocks(split_steps(world.schedule(), Cursor(), 1, False), lambda: block_size, weight_of)
         )
 
     assert [longest(BlockSize(micro_steps), 8) for micro_steps in (1, 5, 10**6)] == [1, 5, MAX_BLOCK_IMAGES // 8]

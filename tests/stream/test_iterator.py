@@ -36,19 +36,19 @@ def test_closing_ends_the_iterators_of_all_editions(waiting):
     def unpickled(execution):
         return SimpleNamespace(iter_batches=lambda **_: Tables(execution))
 
-    helpers = mock.Mock()
-    helpers.coordinator.execution.remote.side_effect = [(0, 0, 0), (1, 0, 1), None]
+    actors = mock.Mock()
+    actors.coordinator.execution.remote.side_effect = [(0, 0, 0), (1, 0, 1), None]
     with mock.patch.multiple(
         iterator, ray=SimpleNamespace(get=lambda got: got), pickle=SimpleNamespace(loads=unpickled)
     ):
-        block_reader = iterator.StreamIterator(0, helpers).block_reader()
-        next(micro_steps := iter(block_reader))
+        reader = iterator.StreamIterator(0, actors).reader()
+        next(micro_steps := iter(reader))
         assert begun.acquire(timeout=60) and begun.acquire(timeout=60)
-        block_reader.close()
+        reader.close()
         stream_closed.set()
-        block_reader.join()
+        reader.join()
     assert sorted(ended) == [0, 1]
-    assert isinstance(next(micro_steps).error, Stopped) and not helpers.coordinator.is_last.remote.called
+    assert isinstance(next(micro_steps).error, Stopped) and not actors.coordinator.is_last.remote.called
 
 
 def test_the_receiver_is_whole_before_its_thread_starts(monkeypatch):
@@ -56,6 +56,6 @@ def test_the_receiver_is_whole_before_its_thread_starts(monkeypatch):
         self._raise_floor(3)
         yield from ()
 
-    monkeypatch.setattr(iterator.BlockReader, "_published", published)
+    monkeypatch.setattr(iterator.BlockReader, "_follow_executions", published)
     monkeypatch.setattr(iterator, "Prefetcher", lambda items, depth: list(items))
     assert iterator.BlockReader(0, mock.Mock(), bool)._floor == 3

@@ -12,18 +12,18 @@ import orchestrator
 from orchestrator.api.inspection import config_for
 from orchestrator.cache import segments
 from orchestrator.cluster.connection import embedded
-from orchestrator.cluster.event_queue import messenger, open_event_queue
+from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import ScalingPlan
-from orchestrator.driver import worker_group
+from orchestrator.driver import train_worker
+from orchestrator.events import ExecutionOpened
 from orchestrator.loading.local import local_stream
 from orchestrator.loading.micro_steps import BlockSize
 from orchestrator.ray_compat import data as ray_data
 from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
 from orchestrator.stream import graph
-from orchestrator.stream.graph import open_stream
 from testing import datasets_on_disk
-from testing.helpers import assert_within_rounding, command_here, job_for, write
+from testing.helpers import assert_within_rounding, command_here, job_for, open_here, write
 from testing.in_process import train_here
 
 VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", "train.epochs=3")
@@ -55,7 +55,7 @@ def test_an_encoder_pool_feeds_two_workers_with_everything_on_s3(s3, sd, photos,
 
 
 def test_a_users_number_of_threads_is_told_from_the_one_that_ray_sets():
-    asked = ray.remote(num_cpus=0)(worker_group._threads_are_chosen)
+    asked = ray.remote(num_cpus=0)(train_worker._threads_are_chosen)
     assert not ray.get(asked.remote())
     assert ray.get(asked.options(runtime_env={"env_vars": {"OMP_NUM_THREADS": "1"}}).remote())
 
@@ -78,18 +78,16 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_holder_that_is_killed(s3
     loose = datasets_on_disk.folder(tmp_path / "loose", items * 84)  # enough to be indexed by tasks
     options = [f"data.path=[{tars}, {loose}]", "data.resolution=16", "data.window_samples=1000", "train.steps=300"]
     config = config_for("unused", options)
-    (stream_iterator,) = open_stream(config, Cursor(), ScalingPlan(1, 0, 1, 1))
+    (iterator,) = open_here(config, Cursor(), ScalingPlan(1, 0, 1, 1))
     seen = set()
-    for number, (got, expected) in enumerate(
-        zip(stream_iterator.micro_steps(), local_stream(config, Cursor()), strict=True)
-    ):
+    for number, (got, expected) in enumerate(zip(iter(iterator.reader()), local_stream(config, Cursor()), strict=True)):
         if number == 20:
-            ray.kill(stream_iterator.actors.servers[0], no_restart=False)
+            ray.kill(iterator.actors.servers[0], no_restart=False)
         if expected.batch:
             assert (got.batch.ids, got.batch.captions) == (expected.batch.ids, expected.batch.captions)
             assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
             seen.update(name.partition("/")[0] for name in got.batch.ids if name)
-    stream_iterator.close()
+    iterator.close()
     assert seen == {"tars", "loose"}
 
 
@@ -104,11 +102,11 @@ def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a
     monkeypatch.setattr(graph, "BLOCKS_PER_EXECUTION", 64)
     options = ["data.resolution=16", "validation.holdout=3", "train.batch_size=6", "train.micro_batch_size=2"]
     config, cursor = config_for(str(photos), [*options, "train.steps=115"]), Cursor(2, 0, 0, 6)
-    event_queue = open_event_queue()
-    stream_iterators = open_stream(config, cursor, ScalingPlan(2, 0, 1, 0.5), messenger(event_queue))
-    coordinator = stream_iterators[0].actors.coordinator
+    queue = EventQueue()
+    iterators = open_here(config, cursor, ScalingPlan(2, 0, 1, 0.5), queue.emit)
+    coordinator = iterators[0].actors.coordinator
     streams = [
-        *(one.micro_steps() for one in stream_iterators),
+        *(iter(one.reader()) for one in iterators),
         *(local_stream(config, cursor, rank, 2) for rank in (0, 1)),
     ]
     sizes = []
@@ -122,8 +120,8 @@ def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a
             ray.kill(ray_data.actor_of(pickle.loads(ray.get(coordinator.execution.remote(-1, 0))[2])))
         contents = [(one.place, one.closes, one.batch and one.batch.ids) for one in micro_steps]
         assert contents[:2] == contents[2:]
-    stream_iterators[0].close()
-    opened = [content[1].actors for kind, content in ray.get(event_queue.collect.remote(False)) if kind == "opened"]
+    iterators[0].close()
+    opened = [event.plan.actors for event in queue.take() if isinstance(event, ExecutionOpened)]
     assert opened[:4] == [1, 2, 1, 1] and len(opened) > 4
     assert all(resized == (size != before) for (before, _), (size, resized) in itertools.pairwise(sizes))
     assert any(resized for _, resized in sizes)

@@ -1,6 +1,10 @@
 """Timings to verdicts, advice and forecasts. benchmarks/diagnosis.py does the same with real, slow runs."""
 
+import itertools
+import pkgutil
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +21,7 @@ from orchestrator.telemetry.diagnosis import RunContext, diagnose
 from orchestrator.telemetry.live import Live
 from orchestrator.telemetry.scaling import StepModel
 from orchestrator.telemetry.summary import RunStats, RunTimings, summarise
+from orchestrator.telemetry.timer import StepTimer
 from orchestrator.telemetry.timings import RankTimings, row_of
 from orchestrator.training.speedups.batch_size_finder import largest
 from testing.helpers import job_for
@@ -98,7 +103,9 @@ def test_the_summary_accounts_for_each_rank_and_judges_only_the_present_pools():
         table({"steps": 0, "compute": 0, "checkpoint": 9}, {"steps": 0, "compute": 0, "sync": 9}), last=True
     )
     summary = summarise(RunStats(), run_timings, RunContext(JOB, SHAPE), wall=120)
-    assert summary["bottleneck"] == "compute" and sum(summary["seconds"].values()) == pytest.approx(120)
+    assert summary["bottleneck"] == "compute"
+    measured = {"data_wait": 30.05, "compute": 25, "sync": 34.7, "checkpoint": 4.5}  # means over the two ranks
+    assert {phase: one for phase, one in summary["seconds"].items() if one} == measured | {"startup": 120 - 94.25}
     first, second = (rank["seconds"] for rank in summary["ranks"])
     assert sum(first.values()) == pytest.approx(sum(second.values())) == pytest.approx(94.25)
     assert (first["exchange"], first["slower_rank"], second["slower_rank"], second["copy"]) == (0.15, 0.1, 69, 0.1)
@@ -115,14 +122,52 @@ def test_a_real_run_fills_every_stage_that_it_has(sd, photos, tmp_path):
     assert stepping == pytest.approx(sum(line[part] for line in run.metrics for part in parts), abs=0.005)
 
 
-def test_a_lasting_verdict_is_said_once_and_kept_in_the_run_folder(tmp_path, monkeypatch):
-    folder, said = RunFolder(Location.parse(tmp_path)), []
-    live = Live(folder, said.append)
+@pytest.mark.parametrize(
+    ("phase", "target"),
+    [
+        ("data_wait", "orchestrator.loading.decode.Decoder.__call__"),
+        ("encode", "orchestrator.training.inputs.InputEncoder.__call__"),
+        ("compute", "orchestrator.training.step.TrainStep.add_gradients"),
+        ("sync", "orchestrator.training.step.TrainStep.reduce_gradients"),
+        ("checkpoint", "orchestrator.training.state_dict.writers"),
+        ("validation", "orchestrator.training.callbacks.validation.Validator.loss"),
+    ],
+)
+def test_a_delay_is_charged_to_its_phase(ddpm, photos, tmp_path, monkeypatch, phase, target):
+    """One call makes the timer's clock jump, so that no other phase can have taken as long."""
+    original, ahead, calls = pkgutil.resolve_name(target), [0], itertools.count(1)
+    steps, timers, switch = set(), [], StepTimer.switch
+
+    def switched(timer, new):
+        switch(timer, new)
+        timers.append(timer)
+        if new == "update":
+            steps.add(len(timers))
+
+    def delayed(*arguments, **options):
+        if next(calls) == (3 if phase == "data_wait" else 1):
+            while phase == "data_wait" and not (len(steps) == 1 and timers[-1].phase == phase):
+                time.sleep(0.01)  # until the loop has used up what was prefetched
+            ahead[0] = 1000
+        return original(*arguments, **options)
+
+    clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + ahead[0])
+    for module in ("telemetry.timer", "training.device_prefetcher"):
+        monkeypatch.setattr(f"orchestrator.{module}.time", clock)
+    monkeypatch.setattr(StepTimer, "switch", switched)
+    monkeypatch.setattr(target, delayed)
+    seconds = train_here(job_for(ddpm, photos, tmp_path / "run", "train.steps=4")).summary["seconds"]
+    assert [name for name, one in seconds.items() if one > 900] == [phase]
+
+
+def test_a_lasting_verdict_is_said_once_and_kept_in_the_run_folder(tmp_path, monkeypatch, logged):
+    folder = RunFolder(Location.parse(tmp_path))
+    live = Live(folder)
     for now, cause in enumerate(["storage"] * 10 + ["cpus"] * 100 + ["model"] * 50):
         monkeypatch.setattr("orchestrator.telemetry.live.time.monotonic", lambda now=now: now)
         live.update(lambda cause=cause: {"diagnosis": {"cause": cause}, "advice": cause})
     live._thread.submit(int).result()
-    assert said == ["cpus"] and folder.read_live()["status"] == "running"
+    assert logged == ["cpus"] and folder.read_live()["status"] == "running"
     live.close()
     assert folder.read_live() is None
 

@@ -42,7 +42,7 @@ def test_a_terminal_gets_one_line_that_messages_do_not_break():
     console = Console(stream)
     first, last = steps(2)
     console.step(first)
-    console.say("Skipped \x1b[2J\nbad.png")
+    console.log("Skipped \x1b[2J\nbad.png")
     console.step(last)
     console.finish()
     shown = [line.rpartition("\r\x1b[K")[2] for line in stream.getvalue().split("\n")]

@@ -3,8 +3,8 @@
 import json
 import math
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,14 +13,17 @@ from diffusers import DDPMPipeline, DDPMScheduler, StableDiffusionPipeline
 from PIL import Image
 from safetensors.torch import load_file
 
-from orchestrator import JobError, RunError
+from orchestrator import JobError, Run, RunError
+from orchestrator.job import Train
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.micro_steps import CacheEntry, MicroBatch, MicroStep
 from orchestrator.models import catalog, trainable
-from orchestrator.models.objectives import Diffusion
+from orchestrator.models.objectives.diffusion import Diffusion
 from orchestrator.runfolder import Checkpoints
+from orchestrator.schedule import BucketKey
+from orchestrator.telemetry.progress import Progress
 from orchestrator.training.distributed.context import DistributedContext
-from orchestrator.training.encoders import Encoders
+from orchestrator.training.inputs import InputEncoder
 from orchestrator.training.step import TrainStep
 from testing import models
 from testing.helpers import (
@@ -105,9 +108,9 @@ def test_objectives_agree_with_diffusers_scheduler(prediction):
     scheduler = DDPMScheduler(prediction_type=prediction, beta_schedule="scaled_linear")
     clean, noise, output = torch.randn(3, 4, 2, 5, 5, generator=torch.Generator().manual_seed(0))
     timesteps, given = torch.tensor([0, 10, 500, 999]), []
-    losses = Diffusion.of(scheduler.config).losses(
-        lambda noisy, _: given.append(noisy) or output, clean, noise, timesteps
-    )
+    objective = Diffusion(SimpleNamespace(scheduler_config=scheduler.config, flow=False), Train(), torch.device("cpu"))
+    inputs = {"clean": clean, "noise": noise, "quantiles": (timesteps + 0.5) / 1000}
+    losses = objective.loss(lambda noisy, _: given.append(noisy) or output, inputs)
     target = {"epsilon": noise, "sample": clean, "v_prediction": scheduler.get_velocity(clean, noise, timesteps)}
     torch.testing.assert_close(given[0], scheduler.add_noise(clean, noise, timesteps))
     torch.testing.assert_close(losses, (output - target[prediction]).square().mean((1, 2, 3)))
@@ -119,8 +122,10 @@ def test_the_denoiser_gets_the_text_and_latents_that_the_pipeline_uses(sd, photo
     inputs = dict.fromkeys(("weights", "noise", "quantiles")) | family.tokenize(["a red fox, " * 9])
     inputs["latent_noise"] = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
     inputs["image"] = torch.tensor(np.array(image))[None]
-    batch = MicroBatch({}, ["a"], [""], (16, 16), {kind: [CacheEntry(b"key", None)] for kind in ("latents", "text")})
-    ours = Encoders(Encoder(family, ["fp32"], torch.device("cpu"), None), torch.float32)(
+    batch = MicroBatch(
+        {"caption": [""]}, ["a"], BucketKey(16, 16), {kind: [CacheEntry(b"key", None)] for kind in ("latents", "text")}
+    )
+    ours = InputEncoder(Encoder(family, ["fp32"], torch.device("cpu"), None), torch.float32)(
         MicroStep(batch=batch, inputs=inputs)
     )
     posterior = pipeline.vae.encode(pipeline.image_processor.preprocess(image)).latent_dist
@@ -155,8 +160,8 @@ def test_a_killed_run_carries_on_from_a_whole_checkpoint_with_one_line_a_step(sd
         file.write('{"step": 10, "lo')
     listener = Listener()
     run = train_here(job_for(sd, photos, tmp_path / "killed", *overrides), listener)
-    assert [one.step for one in listener.of("step")] == [7, 8, 9]
-    assert any("step-00000008 is damaged" in text for text in listener.of("say"))
+    assert [one.step for one in listener.of(Progress)] == [7, 8, 9]
+    assert any("step-00000008 is damaged" in text for text in listener.shown)
     assert_within_rounding(run, reference)
 
 
@@ -200,37 +205,23 @@ def test_a_setting_that_would_corrupt_the_run_is_refused_by_name(ddpm, photos, t
         train_here(job_for(ddpm, photos, tmp_path / "run", change))
 
 
-@dataclass(frozen=True)
-class NoExchange(DistributedContext):
-    """The first of two ranks, which learns the step's size but never gets the other's gradients."""
-
-    def add_up(self, tensor):
-        pass
-
-    def totals(self, numbers):
-        return [2 * number for number in numbers]
-
-    def table(self, numbers):
-        return np.array([numbers, numbers], float)
-
-    def gather(self, own):
-        return [own]
-
-
-def test_the_rounding_check_catches_a_missing_exchange_and_a_halved_gradient(ddpm, photos, tmp_path, monkeypatch):
+def test_the_rounding_check_catches_a_missing_exchange_and_a_halved_gradient(
+    on_two_ranks, ddpm, photos, tmp_path, monkeypatch
+):
     reference = train_here(job_for(ddpm, photos, tmp_path / "right", "train.log_samples=false"))
-    alone = NoExchange(torch.device("cpu"), 0, 2)
+    on_two_ranks(job_for(ddpm, photos, tmp_path / "alone", "train.log_samples=false"), all_reduce=False)
+    run = Run(tmp_path / "alone")
+    assert column(run, "step") == column(reference, "step")
     with pytest.raises(AssertionError):
-        run = train_here(job_for(ddpm, photos, tmp_path / "alone", "train.log_samples=false"), world=alone)
         assert_within_rounding(run, reference)
-    monkeypatch.setattr(TrainStep, "exchange", lambda self: self.flat_grads[:-1].mul_(0.5))
+    monkeypatch.setattr(TrainStep, "reduce_gradients", lambda self: self.flat_grads[:-1].mul_(0.5))
     run = train_here(job_for(ddpm, photos, tmp_path / "halved", "train.log_samples=false"))
     with pytest.raises(AssertionError):
         assert_within_rounding(run, reference)
 
 
 def test_gradients_are_exchanged_once_a_step(ddpm, photos, tmp_path):
-    with counting(DistributedContext, "add_up") as exchanges:
+    with counting(DistributedContext, "all_reduce") as exchanges:
         train_here(job_for(ddpm, photos, tmp_path / "run", "train.steps=3", "train.batch_size=8"))
     assert exchanges.call_count == 3
 
@@ -369,7 +360,7 @@ def test_broken_images_are_skipped_and_named_and_the_rest_train(ddpm, tmp_path):
     assert len(run.skipped) == run.summary["skipped"] == 3
     assert (reasons["empty.png"], reasons["page.jpg"]) == ("the file is empty", "not an image")
     assert "cut off" in reasons["cut.jpg"]
-    assert sum("Skipped" in text for text in listener.of("say")) == 3
+    assert sum("Skipped" in text for text in listener.messages) == 3
     assert sorted(one for step in column(run, "samples") for one in step) == sorted(
         [f"00{n}.png" for n in range(6)] * 2
     )

@@ -27,7 +27,7 @@ class Ddpm(Family):
         files, nested = self.files, self.files.config("unet/config.json")
         self.weights_folder = "unet" if nested else ""
         self.denoiser_config = config = nested or self.parts.config("")
-        self.scheduler_config = files.config("scheduler/" * bool(nested) + "scheduler_config.json") or {}
+        self.scheduler_config = files.config(f"{'scheduler/' if nested else ''}scheduler_config.json") or {}
         self.channels, self.reduction = config.get("in_channels", 3), 1
         if self.channels not in (1, 3) or config.get("out_channels", 3) != self.channels:
             raise JobError(f"The model {files} must have 1 or 3 channels in, and as many out. Choose another model.")

@@ -31,7 +31,8 @@ class PixArt(Family):
         self._cleans = all(map(find_spec, ("bs4", "ftfy")))
 
     def encoder_identity(self, name: str) -> str:
-        return super().encoder_identity(name) + f"+{self.caption_tokens}+{self._cleans}" * (name == "text_encoder")
+        suffix = f"+{self.caption_tokens}+{self._cleans}" if name == "text_encoder" else ""
+        return super().encoder_identity(name) + suffix
 
     def encode_captions(
         self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]

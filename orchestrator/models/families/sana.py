@@ -37,15 +37,15 @@ class Sana(Family):
         """The pipeline puts an instruction before a prompt, and none before the unconditional input."""
         import torch
 
-        pipeline, rows = self.pipeline(encoders), dict[int, Any]()
+        pipeline, encoded = self.pipeline(encoders), dict[int, "tuple[Tensor, Tensor]"]()
         for instructed in {bool(caption) for caption in captions}:
-            slots = [slot for slot, caption in enumerate(captions) if bool(caption) == instructed]
+            rows = [row for row, caption in enumerate(captions) if bool(caption) == instructed]
             instruction = self.call_default("complex_human_instruction") if instructed else None
             texts, masks, *_ = pipeline.encode_prompt(
-                [captions[slot] for slot in slots], False, complex_human_instruction=instruction
+                [captions[row] for row in rows], False, complex_human_instruction=instruction
             )
-            rows |= dict(zip(slots, zip(texts, masks, strict=True), strict=True))
-        text, mask = (torch.stack([rows[slot][part] for slot in range(len(captions))]) for part in (0, 1))
+            encoded |= dict(zip(rows, zip(texts, masks, strict=True), strict=True))
+        text, mask = (torch.stack([encoded[row][part] for row in range(len(captions))]) for part in (0, 1))
         return {"text": text * mask[..., None], "mask": mask.bool()}
 
     def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -29,7 +29,7 @@ class Sdxl(StableDiffusion):
 
     def encoder_identity(self, name: str) -> str:
         zeros = name == "text_encoder" and self.parts.index.get("force_zeros_for_empty_prompt", True)
-        return super().encoder_identity(name) + "+zeros" * zeros
+        return super().encoder_identity(name) + ("+zeros" if zeros else "")
 
     def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
         import torch

@@ -5,14 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from orchestrator.errors import JobError
-from orchestrator.models.family import Family
 from orchestrator.models.io.single_file import SingleFile
 
 _METADATA = "lora_adapter_metadata"
@@ -23,6 +22,18 @@ _OWNERS = (
     ("", r"(unet|transformer|diffusion_model|base_model\.model)\.|lora_(unet|transformer)_|"),
 )
 _ROLE = re.compile(r"[._]lora(?:_linear_layer)?[._](?P<matrix>A|B|down|up)(?:\.default)?\.weight")
+
+
+class PipelineLayout(Protocol):
+    """What a LoRA's file is read and written by. A `Family` is one."""
+
+    title: ClassVar[str]
+    kohya_prefix: ClassVar[str]
+    denoiser_folder: str
+    text_parts: tuple[str, ...]
+    clip_parts: tuple[str, ...]
+
+    def pipeline_class(self) -> type: ...
 
 
 class Adapter(NamedTuple):
@@ -44,11 +55,11 @@ def layers_of(module: nn.Module) -> dict[str, nn.Module]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
 
 
-def parts_in(family: Family, file: SingleFile) -> set[str]:
+def parts_in(family: PipelineLayout, file: SingleFile) -> set[str]:
     return {_owner(name)[0] or family.denoiser_folder for name in file.header() if name != "__metadata__"}
 
 
-def read(family: Family, file: SingleFile, part: str, module: Any) -> Adapters:
+def read(family: PipelineLayout, file: SingleFile, part: str, module: nn.Module) -> Adapters:
     """A file's adapters for one part. Whatever in it does not fit that part is an error, and never dropped."""
     owner = "" if part == family.denoiser_folder else part
     tensors = {name: one for name, one in load_file(file.on_disk()).items() if _owner(name)[0] == owner}
@@ -58,12 +69,12 @@ def read(family: Family, file: SingleFile, part: str, module: Any) -> Adapters:
     settings = {name.removeprefix(f"{part}."): one for name, one in stored.items() if name.startswith(f"{part}.")}
     if file.location.name == "adapter_model.safetensors" and (peft := file.location.parent / _PEFT_CONFIG).exists():
         settings = json.loads(peft.read())
-    found = _matched(tensors, module, settings)
+    found = _match(tensors, module, settings)
     if isinstance(found, str) and not owner and hasattr(cls := family.pipeline_class(), "lora_state_dict"):
         try:  # the original models' layer names, which diffusers knows
             converted = cls.lora_state_dict(tensors, unet_config=module.config, return_alphas=True)
             state, alphas = converted[:2] if isinstance(converted, tuple) else (converted, None)
-            found = _matched(state | (alphas or {}), module, settings) if state else found
+            found = _match(state | (alphas or {}), module, settings) if state else found
         except (ValueError, KeyError, NotImplementedError, RuntimeError):
             pass
     if isinstance(found, str):
@@ -80,7 +91,7 @@ def merge(module: nn.Module, adapters: Adapters) -> None:
 
 def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
     """For `load_lora_weights`, which takes alpha from the metadata, and without it would take the rank."""
-    tensors, settings = dict[str, Tensor](), dict[str, Any]()
+    tensors, settings = dict[str, Tensor](), dict[str, object]()
     for part, own in adapters.items():
         for name, adapter in own.items():
             stem = f"{part}.{_canonical(part, name)}"
@@ -91,7 +102,7 @@ def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
     _write(tensors, path, {_METADATA: json.dumps(settings)})
 
 
-def write_kohya(family: Family, adapters: Mapping[str, Adapters], path: Path) -> None:
+def write_kohya(family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path) -> None:
     tensors: dict[str, Tensor] = {}
     first = "lora_te_" if family.text_parts == ("text_encoder",) else "lora_te1_"
     for part, own in adapters.items():
@@ -129,21 +140,21 @@ def _owner(key: str) -> tuple[str, str]:
     return next((part, key[match.end() :]) for part, prefix in _OWNERS if (match := re.match(prefix, key)))
 
 
-def _spelt(name: str) -> str:
+def _normalize(name: str) -> str:
     """The same for every layout's name of a layer."""
     name = name.replace(".", "_").replace("_processor", "").removeprefix("text_model_")
     return re.sub("to_out_0$", "to_out", name)
 
 
-def _matched(tensors: Mapping[str, Any], module: nn.Module, settings: Mapping[str, Any]) -> Adapters | str:
+def _match(tensors: Mapping[str, Tensor], module: nn.Module, settings: Mapping[str, Any]) -> Adapters | str:
     """The adapters, or the first key that does not fit."""
     layers = layers_of(module)
-    names = {_spelt(name): name for name in layers}
-    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    names = {_normalize(name): name for name in layers}
+    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         rest = _owner(key)[1]
         role = _ROLE.search(rest)
-        stem = _spelt(rest[: role.start()] if role else rest.removesuffix(".alpha"))
+        stem = _normalize(rest[: role.start()] if role else rest.removesuffix(".alpha"))
         if stem not in names or not (role or key.endswith(".alpha")):
             return key
         kind = "alpha" if not role or key.endswith(".alpha") else "down" if role["matrix"] in ("A", "down") else "up"

@@ -1,16 +1,24 @@
-"""The ranks of a run, and the few things that they do together."""
+"""The ranks of a run, and their collectives. torch is imported late, since a `Stream` may do without it."""
+
+from __future__ import annotations
 
 import datetime
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import torch
-import torch.distributed as dist
+
+from orchestrator.errors import JobError, RunError
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
+
 TIMEOUT = datetime.timedelta(hours=2)  # above any download, export or retried outage on one rank
 
 
@@ -22,60 +30,88 @@ def avoid_unsupported_links() -> None:
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
 
 
+def _torch() -> Any:
+    import torch
+
+    return torch
+
+
 @dataclass(frozen=True)
 class DistributedContext:
-    device: torch.device
+    device_name: torch.device | str = "cpu"
     rank: int = 0
     size: int = 1
-    hosts: Any = None
-    """A process group on the CPUs, through which ranks agree without waiting for their GPUs."""
+    cpu_group: torch.distributed.ProcessGroup | None = None
+    """Through it, ranks agree without waiting for their GPUs, and before they have chosen one."""
     cores: int = 0
     """The most threads that this rank may choose to compute with, or 0 if their number is not its choice."""
 
     @staticmethod
-    def join(cuda: bool) -> "DistributedContext":
-        """The team of the process group that this process is in."""
+    def current(device: str = "cpu", timeout: datetime.timedelta | None = None) -> DistributedContext:
+        """Of torch.distributed, where this process has set it up."""
+        dist = sys.modules.get("torch.distributed")
+        if dist and dist.is_available() and dist.is_initialized():
+            group = dist.new_group(backend="gloo", timeout=timeout) if dist.get_world_size() > 1 else None
+            return DistributedContext(device, dist.get_rank(), dist.get_world_size(), group)
+        return DistributedContext(device)
+
+    @staticmethod
+    def join(cuda: bool) -> DistributedContext:
+        """For a worker, whose trackers need accelerate's state."""
         from accelerate import Accelerator
 
-        accelerator = Accelerator(cpu=not cuda)  # on CPU, without the flag, every rank would train alone
-        size = dist.get_world_size() if dist.is_initialized() else 1
-        if accelerator.num_processes != size or (accelerator.device.type == "cuda") != cuda:
-            raise RuntimeError(f"accelerate sees {accelerator.num_processes} of {size} ranks, on {accelerator.device}.")
-        device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-        return DistributedContext(
-            device,
-            accelerator.process_index,
-            size,
-            dist.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None,
-        )
+        accelerator = Accelerator(cpu=not cuda)  # on CPU, without the flag, it would take every rank for the first
+        world = DistributedContext.current("cuda" if cuda else "cpu", TIMEOUT)
+        if accelerator.num_processes != world.size or (accelerator.device.type == "cuda") != cuda:
+            seen = f"{accelerator.num_processes} of {world.size} ranks"
+            raise RuntimeError(f"accelerate sees {seen}, on {accelerator.device}.")
+        return world
+
+    @cached_property
+    def device(self) -> torch.device:
+        device: torch.device = _torch().device(self.device_name)
+        return device
 
     def synchronize(self) -> None:
         """Wait for the calling thread's stream. Waiting for the whole device would end another thread's capture."""
         if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+            _torch().cuda.current_stream(self.device).synchronize()
 
-    def add_up(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum over the ranks, in place: accelerate's `reduce` would copy gigabytes of gradients."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            _torch().distributed.all_reduce(tensor)
 
     def totals(self, numbers: Sequence[float]) -> list[float]:
-        if self.size == 1:
-            return list(numbers)
-        tensor = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(tensor, group=self.hosts)
-        return tensor.tolist()
+        sums = np.array(numbers, np.float64)
+        if self.size > 1:
+            _torch().distributed.all_reduce(_torch().from_numpy(sums), group=self.cpu_group)
+        return list(sums.tolist())
 
     def table(self, numbers: Sequence[float]) -> np.ndarray:
         """A row from each rank."""
-        if self.size == 1:
-            return np.array([numbers], np.float64)
-        rows = torch.empty(self.size, len(numbers), dtype=torch.float64)
-        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64), group=self.hosts)
-        return rows.numpy()
+        rows = np.array([numbers] * self.size, np.float64)
+        if self.size > 1:
+            tensor = _torch().from_numpy(rows)
+            _torch().distributed.all_gather(list(tensor), tensor[0].clone(), group=self.cpu_group)
+        return rows
 
     def gather(self, own: T) -> list[T]:
         everyone = [own] * self.size
         if self.size > 1:
-            dist.all_gather_object(everyone, own, group=self.hosts)
+            _torch().distributed.all_gather_object(everyone, own, group=self.cpu_group)
         return everyone
+
+    def broadcast(self, make: Callable[[], T]) -> T:
+        """What rank 0 makes, or on all ranks its error."""
+        outcome: list[Any]
+        try:
+            outcome = [make() if self.rank == 0 else None, None]
+        except (JobError, RunError) as error:
+            outcome = [None, error]
+        if self.size > 1:
+            _torch().distributed.broadcast_object_list(outcome, group=self.cpu_group)
+        if outcome[1]:
+            raise outcome[1]
+        made: T = outcome[0]
+        return made

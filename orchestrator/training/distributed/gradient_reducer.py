@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,11 +38,11 @@ class GradientReducer:
         # Ranks must send their pieces in one order. This guess serves until a backward pass has shown the real one.
         self._order, self._learnt = list(reversed(range(len(self._pieces)))), False
         self._ready: list[int] = []
-        self._sent: list[tuple[Tensor, Tensor, Any]] = []
+        self._sent: list[tuple[Tensor, Tensor, dist.Work | None]] = []
 
     @property
     def bytes(self) -> int:
-        return self._flat_grads.nbytes // (1 + self._compress)
+        return self._flat_grads.nbytes // (2 if self._compress else 1)
 
     @contextmanager
     def overlapping(self) -> Iterator[None]:
@@ -70,7 +69,7 @@ class GradientReducer:
 
     def finish(self) -> None:
         if not (self.overlaps or self._compress):
-            self._world.add_up(self._flat_grads)
+            self._world.all_reduce(self._flat_grads)
             return
         while len(self._sent) < len(self._order):
             self._send_next()
@@ -78,7 +77,7 @@ class GradientReducer:
                 self._receive(len(self._sent) - 2)
         for number in range(len(self._sent)):
             self._receive(number)
-        self._world.add_up(self._flat_grads[-1:])
+        self._world.all_reduce(self._flat_grads[-1:])
         if self.overlaps and not self._learnt and (seen := max(self._world.gather(self._ready), key=len)):
             self._order, self._learnt = [*seen, *(one for one in self._order if one not in seen)], True
         self._sent, self._ready = [], []

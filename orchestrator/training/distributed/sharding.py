@@ -31,7 +31,7 @@ class ShardedTrainStep(TrainStep):
         policy = MixedPrecisionPolicy(self.precision.dtype, reduced, cast_forward_inputs=False)
         denoiser = self.model.denoiser
         for module in (*blocks_of(denoiser), denoiser):
-            sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+            sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
             sharded.set_force_sum_reduction_for_comms(True)  # gloo cannot average
         self._sharded = dict[str, Any](trainable_parameters(self.model))
         return {name: nn.Parameter(one.detach().to_local()) for name, one in self._sharded.items()}
@@ -44,19 +44,19 @@ class ShardedTrainStep(TrainStep):
         like = self._sharded[name]
         return DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
-    def whole(self, name: str, own: Tensor) -> Tensor:
+    def gather_whole(self, name: str, own: Tensor) -> Tensor:
         return self._as_sharded(name, own.detach()).full_tensor() if own.ndim else own
 
-    def share_of(self, whole: Tensor) -> Tensor:
+    def shard_of(self, whole: Tensor) -> Tensor:
         if not whole.ndim:
             return whole
         rows = -(-len(whole) // self._world.size)
         return whole[rows * self._world.rank : rows * (self._world.rank + 1)]
 
-    def together(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
-        working, faults = self._world.totals([inputs is not None, failed])
-        if faults or not working:
-            return None, bool(faults)
+    def align(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
+        working, failures = self._world.totals([inputs is not None, failed])
+        if failures or not working:
+            return None, bool(failures)
         if self._filler is None:
             on_host = inputs and {name: one.cpu() for name, one in inputs.items()}
             example: Mapping[str, Tensor] = next(filter(None, self._world.gather(on_host)))
@@ -64,10 +64,10 @@ class ShardedTrainStep(TrainStep):
             self._filler = {name: one.to(self._world.device, copy=True) for name, one in weightless.items()}
         return inputs or self._filler, False
 
-    def exchange(self) -> None:
-        self._world.add_up(self.flat_grads[-1:])
+    def reduce_gradients(self) -> None:
+        self._world.all_reduce(self.flat_grads[-1:])
 
     def _norm(self) -> Tensor:
         squares = super()._norm().square()
-        self._world.add_up(squares)
+        self._world.all_reduce(squares)
         return squares.sqrt()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 
@@ -11,19 +11,6 @@ from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.schedule import Skip
 from orchestrator.sources.base import FILTERED
 from orchestrator.training.distributed.context import DistributedContext
-
-_NUMBERS = (
-    "samples",
-    "unreadable",
-    "micro_batches",
-    "graphed",
-    "images_encoded",
-    "captions_encoded",
-    "truncated",
-    "filtered",
-    "stop",
-    "checkpoint",
-)
 
 
 @dataclass
@@ -54,10 +41,10 @@ class StepStats:
             ids = [one for one in micro_step.batch.ids if one is not None]
             self.ids.append((micro_step.position, ids))
             self.samples += len(ids)
-            faulty = [skip for skip in micro_step.batch.skipped if skip.reason != FILTERED]
-            self.unreadable += len(faulty)
-            self.filtered += len(micro_step.batch.skipped) - len(faulty)
-            self.skipped += faulty
+            unusable = [skip for skip in micro_step.batch.skipped if skip.reason != FILTERED]
+            self.unreadable += len(unusable)
+            self.filtered += len(micro_step.batch.skipped) - len(unusable)
+            self.skipped += unusable
             self.truncated += micro_step.batch.truncated
             self.note_encoded(micro_step.batch.encoded)
 
@@ -66,10 +53,13 @@ class StepStats:
         self.captions_encoded += encoded["text"]
 
 
-def combined(
+_NUMBERS = [one.name for one in fields(StepStats) if one.type is int]
+
+
+def all_reduce(
     world: DistributedContext, own: StepStats, timings: Sequence[float], with_ids: bool
 ) -> tuple[StepStats, np.ndarray]:
-    """All ranks' share, and each one's `timings`."""
+    """The sum of all ranks' stats, and each one's `timings`."""
     news = bool(own.skipped or own.error or with_ids)
     table = world.table([*(getattr(own, name) for name in _NUMBERS), news, *timings])
     *numbers, any_news = table[:, : len(_NUMBERS) + 1].sum(axis=0).tolist()

@@ -17,9 +17,10 @@ from orchestrator.schedule import Cursor
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.device_prefetcher import DevicePrefetcher
 from orchestrator.training.distributed.context import DistributedContext
-from orchestrator.training.encoders import Encoders
+from orchestrator.training.inputs import InputEncoder
 from orchestrator.training.precision import Precision
 from orchestrator.training.step import TrainStep
+from orchestrator.training.transfer import Transfer
 
 MOST = 1024
 _USABLE = 0.85  # the rest is for other buckets, graphs, NCCL and the batches on their way
@@ -37,8 +38,8 @@ def largest(fits: Callable[[int], bool], most: int = MOST) -> int:
 
 def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
     """On a GPU by trial, with the optimiser's state and any encoders in place. On a CPU, from the saved activations."""
-    job, family, stream_config = config.job, config.family, config.stream_config
-    stream_config.credentials.adopt()
+    job, family, stream = config.job, config.family, config.stream
+    stream.credentials.adopt()
     catalog.quiet_libraries()
     cuda = bool(gpu_share) and torch.cuda.is_available()
     device = torch.device("cuda", 0) if cuda else torch.device("cpu")
@@ -46,13 +47,13 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
     if cuda:
         torch.cuda.set_per_process_memory_fraction(_USABLE * gpu_share)
     try:
-        encoders = Encoders(Encoder(family, stream_config.precisions, device, None), precision.dtype)
+        encoders = InputEncoder(Encoder(family, stream.precisions, device, None), precision.dtype)
         inputs = _one_sample(config, encoders, device)
         for name in family.encoders if job.resources.encoders != "trainer" else ():
             encoders.encoder.park(name)
         train = job.train.model_copy(update={"cuda_graphs": False, "compile": False})
         train_step = TrainStep(
-            trainable.load(family, job.model, precision.dtype, 0), train, precision, DistributedContext(device), print
+            trainable.load(family, job.model, precision.dtype, 0), train, precision, DistributedContext(device)
         )
         train_step.add_gradients(inputs)
         train_step.update(1, rate=0)
@@ -83,22 +84,22 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
     return largest(lambda size: size * each <= room)
 
 
-def _one_sample(config: WorkerConfig, encoders: Encoders, device: torch.device) -> dict[str, Tensor]:
-    stream_config = config.stream_config
+def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.device) -> dict[str, Tensor]:
+    stream = config.stream
     settings = replace(
-        stream_config.settings,
+        stream.settings,
         micro_batch_size=1,
         micro_batches=1,
-        resolutions=(max(stream_config.settings.resolutions),),
+        resolutions=(max(stream.settings.resolutions),),
     )
     micro_steps = local_stream(
-        replace(stream_config, settings=replace(settings, steps=1000, epochs=None, holdout=0)), Cursor()
+        replace(stream, settings=replace(settings, steps=1000, epochs=None, holdout=0)), Cursor()
     )
-    with closing(DevicePrefetcher(micro_steps, config.family, 0, device)) as prefetcher:
+    with closing(DevicePrefetcher(micro_steps, config.family, config.train, Transfer(device))) as prefetcher:
         for micro_step in prefetcher:
             if micro_step.error:
                 raise micro_step.error
-            if micro_step.batch and any(micro_step.batch.ids):
+            if micro_step.has_samples:
                 return encoders(micro_step)
     raise JobError("None of the first 1,000 samples can be used. 'orchestrator inspect' lists the reasons.")
 

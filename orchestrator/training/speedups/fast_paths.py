@@ -33,7 +33,8 @@ class OverlapTrial:
         self._steps: list[RankTimings] = []
 
     def note(self, timings: RankTimings) -> None:
-        self._steps += [timings] * (timings.steps == 1 and not timings.total("startup") and not self.over)
+        if timings.steps == 1 and not timings.total("startup") and not self.over:
+            self._steps.append(timings)
         if len(self._steps) < _LAG_STEPS + _TRIAL_STEPS:
             return
         timed, self._steps = self._steps[_LAG_STEPS:], []
@@ -136,9 +137,8 @@ class FastPaths:
         return self.trial.overlaps if self.trial else self._always_overlaps
 
     def note(self, table: np.ndarray) -> None:
-        self._tables += [table] * bool(
-            self._compile_policy or self.thread_trial or (self.trial and not self.trial.over)
-        )
+        if self._compile_policy or self.thread_trial or (self.trial and not self.trial.over):
+            self._tables.append(table)
 
     def after(self, step: Step) -> dict[str, Collection[BucketKey]]:
         """Call between two steps. Returns what to compile from now on."""

@@ -7,13 +7,14 @@ outputs. Nothing in the pool outlives a replay, so all graphs can share one pool
 import gc
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from orchestrator.logs import log
 from orchestrator.models import memory
-from orchestrator.models.compiling import mismatch
+from orchestrator.models.compiling import is_finite, mismatch
 from orchestrator.text import first_line
 from orchestrator.training.speedups import parity
 
@@ -58,7 +59,7 @@ class CudaRecorder:
         graph = torch.cuda.CUDAGraph()
         gc.disable()  # collecting an old graph or a compiled kernel calls CUDA in ways that would end the capture
         try:
-            # `thread_local` lets the feed's thread and NCCL's watchdog go on calling CUDA meanwhile.
+            # `thread_local` lets the prefetcher's thread and NCCL's watchdog go on calling CUDA meanwhile.
             with CAPTURING, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 run()
         except torch.OutOfMemoryError:  # the allocator refused, and the capture itself has ended in good order
@@ -70,7 +71,7 @@ class CudaRecorder:
         return graph.replay
 
     def reset(self) -> None:
-        torch.cuda.current_stream().synchronize()  # raises after a fault that the process cannot survive
+        torch.cuda.current_stream().synchronize()  # raises after an error that the process cannot survive
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.empty_cache()
 
@@ -80,21 +81,13 @@ def recorder_for(device: torch.device) -> Recorder | None:
 
 
 class GraphedPass:
-    """Runs a pass as a graph where that is proven equal to running it eagerly, and eagerly otherwise."""
+    """Runs a pass as a graph where that is verified equal to running it eagerly, and eagerly otherwise."""
 
-    def __init__(
-        self, eager: Pass, flat_grads: Tensor, recorder: Recorder, tolerance: float, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, eager: Pass, flat_grads: Tensor, recorder: Recorder, tolerance: float) -> None:
         """`eager` adds its gradients to `flat_grads`, and its loss to the last element."""
-        self._eager, self._flat_grads, self._recorder, self._tolerance, self._say = (
-            eager,
-            flat_grads,
-            recorder,
-            tolerance,
-            say,
-        )
-        self._graphs: dict[Any, tuple[dict[str, Tensor], Callable[[], None]]] = {}
-        self._verified: set[Any] = set()
+        self._eager, self._flat_grads, self._recorder, self._tolerance = (eager, flat_grads, recorder, tolerance)
+        self._graphs: dict[Hashable, tuple[dict[str, Tensor], Callable[[], None]]] = {}
+        self._verified: set[Hashable] = set()
         self.eager_reason: str | None = None
         self.failure: str | None = None
         """The `eager_reason`, where it would hold on a larger GPU too."""
@@ -110,7 +103,7 @@ class GraphedPass:
         self._recorder.reset()
         if eager_reason:
             self.eager_reason = eager_reason
-            self._say(f"Going on without CUDA graphs, because {eager_reason}.")
+            log.info(f"Going on without CUDA graphs, because {eager_reason}.")
 
     def forget(self) -> None:
         """The pass has changed, so every graph must be captured and compared again."""
@@ -145,7 +138,7 @@ class GraphedPass:
         replay()
         return True
 
-    def _capture(self, shapes: Any, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> None:
+    def _capture(self, shapes: Hashable, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> None:
         again = True
         while again:
             again, reason = False, None
@@ -161,14 +154,16 @@ class GraphedPass:
             if again or reason:
                 self.release(reason)
 
-    def _capture_and_compare(self, shapes: Any, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> str | None:
+    def _capture_and_compare(
+        self, shapes: Hashable, inputs: Mapping[str, Tensor], reseed: Callable[[], None]
+    ) -> str | None:
         fixed = {name: tensor.clone() for name, tensor in inputs.items()}
         if shapes in self._verified:
             self._graphs[shapes] = (fixed, self._recorder.capture(lambda: self._eager(fixed)))
             return None
 
         expected = parity.outcome(self._flat_grads, reseed, lambda: self._recorder.rehearse(lambda: self._eager(fixed)))
-        if not all(part.isfinite().all() for part in expected):
+        if not is_finite(expected):
             return None  # an fp16 overflow proves nothing; the bucket's next micro-batch tries again
         # The graph is recorded on other values than it is checked on, so one that kept a value is found out.
         for tensor in fixed.values():
@@ -176,9 +171,7 @@ class GraphedPass:
         replay = self._recorder.capture(lambda: self._eager(fixed))
         for name, tensor in inputs.items():
             fixed[name].copy_(tensor)
-        if reason := mismatch(
-            expected, parity.outcome(self._flat_grads, reseed, replay), self._tolerance, parity.PARTS
-        ):
+        if reason := mismatch(expected, parity.outcome(self._flat_grads, reseed, replay), self._tolerance):
             return f"the graph's {reason}"
         self._graphs[shapes] = (fixed, replay)
         self._verified.add(shapes)

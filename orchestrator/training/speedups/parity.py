@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-PARTS = ("gradient", "loss")
 _COMPARED_VALUES = 1 << 22
 
 
@@ -20,9 +19,10 @@ def borrowed(flat_grads: Tensor) -> Iterator[None]:
         flat_grads.copy_(earlier)
 
 
-def outcome(flat_grads: Tensor, reseed: Callable[[], None], run: Callable[[], None]) -> tuple[Tensor, Tensor]:
-    """The `PARTS` that `run` adds to `flat_grads`."""
+def outcome(flat_grads: Tensor, reseed: Callable[[], None], run: Callable[[], None]) -> dict[str, Tensor]:
+    """The gradient and the loss that `run` adds to `flat_grads`."""
     flat_grads.zero_()
     reseed()
     run()
-    return flat_grads[: -1 : len(flat_grads) // _COMPARED_VALUES | 1].double(), flat_grads[-1:].double()
+    sampled = flat_grads[: -1 : len(flat_grads) // _COMPARED_VALUES | 1]
+    return {"gradient": sampled.double(), "loss": flat_grads[-1:].double()}

@@ -43,7 +43,7 @@ def test_every_family_has_blocks_and_trains_alike_in_the_other_layout(calls, tin
             train_here(job)
         return
     run = train_here(job, listener)
-    assert run.summary["compiled_shapes"] and not any("without" in text for text in listener.of("say"))
+    assert run.summary["compiled_shapes"] and not any("without" in text for text in listener.messages)
     assert any("Transformer" in block for block in calls)
     assert_within_rounding(run, plain(job, tmp_path))
 
@@ -82,7 +82,7 @@ def test_a_failing_or_wrong_compiler_costs_a_message(compiler, words, sd, photos
     monkeypatch.setattr(compiling, "_compiled", compiler)
     job, listener = job_of(sd, photos, tmp_path / "run", *SHORT, "train.compile=true"), Listener()
     run = train_here(job, listener)
-    failures = [text for text in listener.of("say") if "without compiling" in text]
+    failures = [text for text in listener.messages if "without compiling" in text]
     assert len(failures) == 2 and all(words in text for text in failures)  # the VAE's and the model's
     assert run.summary["compiled_shapes"] == 0
     assert_within_rounding(run, plain(job, tmp_path))

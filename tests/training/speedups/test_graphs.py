@@ -1,4 +1,8 @@
-"""The fast step's bookkeeping, against a stand-in recorder. Real captures are in tests/gpu."""
+"""The bookkeeping of CUDA graphs, against a stand-in recorder.
+
+It replays the eager function, so it cannot show a value that a capture would freeze. The capture audit looks for those,
+and real captures are in tests/gpu.
+"""
 
 import gc
 from contextlib import nullcontext
@@ -11,12 +15,13 @@ from orchestrator.driver import prepare
 from orchestrator.loading.local import local_stream
 from orchestrator.models import catalog, trainable
 from orchestrator.schedule import Cursor
+from orchestrator.training.callbacks.validation import Validator
 from orchestrator.training.device_prefetcher import DevicePrefetcher
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.precision import Precision
 from orchestrator.training.speedups import graphs
 from orchestrator.training.step import TrainStep
-from orchestrator.training.validation import Validator
+from orchestrator.training.transfer import Transfer
 from testing.helpers import assert_within_rounding, column, job_for
 from testing.in_process import train_here
 from testing.stand_in import BUCKETS, StandIn, doubles, refuses, runs_out, train_with
@@ -56,7 +61,7 @@ def test_the_captured_pass_reads_no_value_on_the_host(sd, photos, tmp_path, over
     job = job_for(sd, photos, tmp_path, "model.method=lora", *overrides)
     family, meta = catalog.identify(job.model), torch.device("meta")
     model = trainable.load(family, job.model, torch.float32, 0)
-    train_step = TrainStep(model, job.train, Precision("fp32", torch.device("cpu")), DistributedContext(meta), print)
+    train_step = TrainStep(model, job.train, Precision("fp32", torch.device("cpu")), DistributedContext(meta))
     shapes = {"clean": (2, 4, 8, 8), "noise": (2, 4, 8, 8), "quantiles": (2,), "weights": (2,), "text": (2, 16, 32)}
     before = train_step.flat_grads._version
     train_step.add_gradients({name: torch.empty(shape, device=meta) for name, shape in shapes.items()})
@@ -117,14 +122,14 @@ def test_int8_runs_eagerly(tiny, photos, tmp_path, monkeypatch):
 
 
 def test_a_batchs_noise_ignores_the_default_type_that_a_loading_model_sets(sd, photos, tmp_path):
-    job = job_for(sd, photos, tmp_path / "run", "train.steps=1")
-    config = prepare.prepare(job, prepare.output_of(job, False), print)
+    job = job_for(sd, photos, tmp_path / "run", "train.steps=1", "train.noise_offset=0.1")
+    config = prepare.prepare(job, prepare.output_of(job, False))
 
     def inputs():
-        micro_steps = local_stream(config.stream_config, Cursor())
+        micro_steps = local_stream(config.stream, Cursor())
         return [
             micro_step.inputs
-            for micro_step in DevicePrefetcher(micro_steps, config.family, 0, torch.device("cpu"), noise_offset=0.1)
+            for micro_step in DevicePrefetcher(micro_steps, config.family, job.train, Transfer(torch.device("cpu")))
         ]
 
     expected = inputs()

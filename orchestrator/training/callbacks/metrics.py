@@ -1,4 +1,4 @@
-"""The books of a run: its metrics, its skipped samples, its counts and its seconds.
+"""A run's metrics, its skipped samples, its counts and its seconds.
 
 Every rank keeps the counts, so all reach the same verdicts; only rank 0 writes.
 """
@@ -7,22 +7,24 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
 from orchestrator.errors import JobError, RunError
-from orchestrator.job import Job
-from orchestrator.runfolder import Checkpoint, Journal, RunFolder
+from orchestrator.events import GpuMemory, StepTimed
+from orchestrator.first_use import GRAPHS
+from orchestrator.logs import log
+from orchestrator.runfolder import Journal
 from orchestrator.runfolder.journal import Line, read_lines
 from orchestrator.schedule import Skip, Step
 from orchestrator.sources.base import SKIPS_ALWAYS_ALLOWED
 from orchestrator.telemetry import timings
 from orchestrator.telemetry.gpu import Gpu
 from orchestrator.telemetry.progress import Progress
-from orchestrator.telemetry.summary import BUCKET
+from orchestrator.telemetry.summary import BUCKET, RunStats
 from orchestrator.telemetry.timer import StepTimes
-from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.distributed.step_stats import StepStats
 from orchestrator.training.loop import StepResult
 from orchestrator.training.trackers import Trackers
@@ -36,19 +38,17 @@ _STEP_PHASES = {
     "sync": ("sync",),
 }
 _WARMING_STEPS = 3
+_SECONDS_BETWEEN_REPORTS = 2
 
 
-class MetricsLogger:
-    def __init__(
-        self,
-        job: Job,
-        folder: RunFolder,
-        checkpoint: Checkpoint | None,
-        world: DistributedContext,
-        send: Callable[[str, Any], None],
-    ) -> None:
-        self._job, self._folder, self._world, self._send = job, folder, world, send
+class MetricsLogger(Callback):
+    def __init__(self, state: TrainState) -> None:
+        super().__init__(state)
+        checkpoint, folder, world = state.config.checkpoint, self.folder, self.world
+        self._pending: StepResult | None = None
+        self._reported_at = -math.inf
         self.counts = Counter(checkpoint.counts if checkpoint else {})
+        self.counts["restarts"] = state.config.restarts
         self.gpu = Gpu(world.device)
         self.trackers: Trackers | None = None
         self._unshared = Counter[str]()
@@ -65,25 +65,56 @@ class MetricsLogger:
                 Journal(folder.metrics, lambda line: line["step"] <= last),
                 Journal(folder.skipped, lambda line: checkpoint is not None),
             ]
-            self.trackers = Trackers(job, folder, max(0, last), lambda text: send("say", text))
+            self.trackers = Trackers(self.job, folder, max(0, last))
         self._known_skips = len(self.skipped)
 
-    @property
-    def samples_per_second(self) -> float:
-        """Over the steps after the first few, without validation, checkpoints and steps that capture or compile."""
-        return self._steady_samples / self._steady_seconds if self._steady_seconds else self._rate
+    def on_step_end(self, result: StepResult) -> None:
+        self._pending = result
+        self.count(result.stats, result.step)
+        if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            self.report(RunStats(encoders_in_workers=self.state.inputs.encoder.has_encoded))
+
+    def flush(self, validate: Callable[[], float | None] = lambda: None) -> None:
+        """Write the latest step's line. This waits for the device to finish that step, so it is done a step late."""
+        result, self._pending, encoder = self._pending, None, self.state.inputs.encoder
+        if result is None:
+            return
+        try:
+            line = self._line_of(result)
+        except RunError as error:  # all ranks found the step not finite, and an encoder on one may know why
+            with suppress(RunError):
+                encoder.flush()
+            self.state.shared_error = next(filter(None, self.world.gather(encoder.error)), error)
+            raise self.state.shared_error from None
+        self.write(line if (loss := validate()) is None else line | {"validation_loss": loss})
+
+    def report(self, stats: RunStats) -> None:
+        state, step, self._reported_at = self.state, self.state.train_step, time.monotonic()
+        if memory := self.gpu.memory():
+            state.events.emit(GpuMemory(self.world.rank, memory))
+        if self.world.rank == 0:
+            stats.steps, stats.counts, stats.skipped = state.cursor.step, dict(self.counts), len(self.skipped)
+            # Over the steps after the first few, without validation, checkpoints and steps that capture or compile.
+            seconds = self._steady_seconds
+            stats.samples_per_second = self._steady_samples / seconds if seconds else self._rate
+            fallback = state.config.fallbacks.get(GRAPHS)
+            stats.eager_reason = step.graphs.eager_reason if step.graphs else fallback and fallback.reason
+            stats.gradient_bytes, stats.compiled = step.reducer.bytes, len(step.compiled.verified)
+            way = "sharded" if state.sharded else "overlapped" if step.reducer.overlaps else "plain"
+            stats.exchange, stats.precision = way if self.world.size > 1 else None, step.precision.name
+            state.events.emit(stats)
 
     def count(self, stats: StepStats, step: Step | None = None) -> None:
-        """What is known as soon as a step is queued. Without a step, the share is the holdout's."""
+        """What is known as soon as a step is queued. Without a step, the stats are the holdout's."""
         self.counts.update(images_encoded=stats.images_encoded, captions_encoded=stats.captions_encoded)
         if step:
             self.counts.update(samples=stats.samples, micro_batches=stats.micro_batches, graphed=stats.graphed)
             self.counts.update(unreadable=stats.unreadable, indexed=step.indexed, unindexed=len(step.skipped))
             if stats.truncated and not self.counts["truncated"] and self._journals:
-                self._send("say", "Some captions are too long for the model, and are cut. The summary counts them.")
+                log.info("Some captions are too long for the model, and are cut. The summary counts them.")
             self.counts.update(truncated=stats.truncated, filtered=stats.filtered + step.filtered)
-            for (width, height), samples in step.buckets:
-                self.counts[f"{BUCKET}{width}x{height}"] += samples
+            for bucket, samples in step.buckets:
+                self.counts[f"{BUCKET}{bucket}"] += samples
         self._skip([*(step.skipped if step else ()), *stats.skipped])
 
     def _skip(self, skips: Iterable[Skip]) -> None:
@@ -92,20 +123,20 @@ class MetricsLogger:
                 self.skipped[skip.id] = skip.reason
                 self._journals[1].add(skip._asdict())
                 if (new := len(self.skipped) - self._known_skips) <= _SKIPS_SHOWN:
-                    self._send("say", f"Skipped {skip.id}: {skip.reason}")
+                    log.info(f"Skipped {skip.id}: {skip.reason}")
                 elif new == _SKIPS_SHOWN + 1:
-                    self._send("say", f"More samples are skipped; {self._folder.skipped} names them all.")
+                    log.info(f"More samples are skipped; {self.folder.skipped} names them all.")
 
     def too_many_skips(self) -> JobError | None:
-        counts, limit = self.counts, self._job.data.max_skipped
+        counts, limit = self.counts, self.job.data.max_skipped
         readable = counts["samples"] / max(1, counts["samples"] + counts["unreadable"]) if counts["unreadable"] else 1
-        stats = 1 - (1 - counts["unindexed"] / max(1, counts["indexed"])) * readable
-        if len(self.skipped) <= SKIPS_ALWAYS_ALLOWED or stats <= limit:
+        share = 1 - (1 - counts["unindexed"] / max(1, counts["indexed"])) * readable
+        if len(self.skipped) <= SKIPS_ALWAYS_ALLOWED or share <= limit:
             return None
         sample, reason = next(reversed(self.skipped.items()))
         return JobError(
-            f"{stats:.0%} of the samples so far could not be used ({sample}: {reason}), which is over data.max_skipped "
-            f"({limit:g}). {self._folder.skipped} names them. Mend them or raise the limit, then run the same command."
+            f"{share:.0%} of the samples so far could not be used ({sample}: {reason}), which is over data.max_skipped "
+            f"({limit:g}). {self.folder.skipped} names them. Mend them or raise the limit, then run the same command."
         )
 
     def time(self, lap: StepTimes) -> dict[str, float]:
@@ -114,21 +145,22 @@ class MetricsLogger:
         self._unshared.update(seconds)
         return seconds
 
-    def timings(self) -> list[float]:
+    def take_timings(self) -> list[float]:
         """This rank's, since it was last asked."""
         row, self._unshared = timings.row_of(self._unshared), Counter()
         return row
 
-    def shared(self, table: np.ndarray, last: bool = False) -> None:
-        """All ranks' timings."""
+    def emit_timings(self, table: np.ndarray | None = None, last: bool = False) -> None:
+        """Of all ranks. Without a table, they gather one first."""
+        table = self.world.table(self.take_timings()) if table is None else table
         if self._journals and table.any():
-            self._send("usage", (table, last))
-            self._waited = timings.RankTimings.of_step(table).cost("data_wait") if self._world.size > 1 else 0
+            self.state.events.emit(StepTimed(table, last))
+            self._waited = timings.RankTimings.of_step(table).cost("data_wait") if self.world.size > 1 else 0
 
-    def settle(self, trained: StepResult, scaled: bool) -> Line:
-        """A step's line. This waits for the device to finish that step, so it is called a step late."""
-        seconds, step, samples = self.time(trained.lap), trained.step, trained.stats.samples
-        loss, norm = trained.result.tolist()
+    def _line_of(self, result: StepResult) -> Line:
+        seconds, step, samples = self.time(result.lap), result.step, result.stats.samples
+        scaled = self.state.train_step.scale.active
+        loss, norm = result.result.tolist()
         parts = {phase: sum(seconds[one] for one in joined) for phase, joined in _STEP_PHASES.items()}
         took = sum(parts.values()) + seconds["other"]
         self._rate = samples / max(took, 1e-9)
@@ -145,24 +177,18 @@ class MetricsLogger:
                 f"Lower train.learning_rate, or {remedy}."
             )
         if self._journals:
-            waited = parts["data_wait"] if self._world.size == 1 else min(took, self._waited)
+            waited = parts["data_wait"] if self.world.size == 1 else min(took, self._waited)
             shown = loss if math.isfinite(loss) else None
-            steps = self._job.train.steps
+            steps = self.job.train.steps
             progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last)
-            self._send("step", progress)
+            self.state.events.emit(progress)
         line: Line = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
-        line |= {
-            "learning_rate": trained.rate,
-            "workers": self._world.size,
-            "actors": trained.stats.pools[0],
-            "encoder_actors": trained.stats.pools[1],
-            "time": round(time.time(), 3),
-            "images": samples,
-            "seconds": round(took, 6),
-        }
+        line |= {"learning_rate": result.rate, "workers": self.world.size}
+        line |= {"actors": result.stats.pools[0], "encoder_actors": result.stats.pools[1]}
+        line |= {"time": round(time.time(), 3), "images": samples, "seconds": round(took, 6)}
         line |= {f"{phase}_seconds": round(part, 6) for phase, part in parts.items()}
-        if self._job.train.log_samples:
-            line["samples"] = [one for _, ids in trained.stats.ids for one in ids]
+        if self.job.train.log_samples:
+            line["samples"] = [one for _, ids in result.stats.ids for one in ids]
         return line
 
     def write(self, line: Line) -> None:

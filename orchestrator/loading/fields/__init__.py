@@ -1,0 +1,81 @@
+"""The named parts of a sample. A field is one file here, and a line in `registry.FIELDS`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from orchestrator import registry
+from orchestrator.cache import keys
+from orchestrator.job import DataSet
+from orchestrator.models.family import Family
+from orchestrator.schedule import BucketKey, SampleDraw
+from orchestrator.sources.base import Source
+from orchestrator.sources.images import decoding
+from orchestrator.sources.user_stages import Stages
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Field:
+    """What no encoder reads reaches the objective and `Family.predict` as `inputs[name]`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def is_read_by(self, family: Family) -> bool:
+        return True
+
+    def value(self, draw: SampleDraw, bucket: BucketKey) -> np.ndarray | str | None:
+        """Of a field that needs no file."""
+        return None
+
+    def collate(self, values: Sequence[np.ndarray | str | None]) -> np.ndarray | list[str] | None:
+        """A value for each row. A row without one gets zeros."""
+        rows = {row: one for row, one in enumerate(values) if isinstance(one, np.ndarray)}
+        if (first := next(iter(rows.values()), None)) is None:
+            return None
+        stacked = np.zeros((len(values), *first.shape), first.dtype)
+        for row, array in rows.items():
+            stacked[row] = array
+        return stacked
+
+    def cache_key(self, draw: SampleDraw, bucket: BucketKey, source: Source, stages: Stages) -> bytes:
+        """All that an encoder's output for this field depends on, beside the encoder."""
+        return keys.latent_key(source, draw, bucket, stages)
+
+    def to_input(self, collated: Tensor) -> Tensor:
+        return collated
+
+
+class ImageField(Field):
+    """A file of the sample, cropped and flipped as its image is. The model gets (n, 3, height, width) in [0, 1]."""
+
+    def decode(self, data: bytes, draw: SampleDraw, bucket: BucketKey, like: tuple[int, int] | None) -> np.ndarray:
+        """To (height, width, 3) uint8. For a paired file, `like` is the size of the sample's image."""
+        return decoding.render(data, bucket.size, draw.crop, draw.flip, like)
+
+    def compute(self, image: np.ndarray, options: DataSet) -> np.ndarray | None:
+        """In place of a file, from the image as the user's stages left it."""
+        return None
+
+    def needs_image(self, options: DataSet, stages: Stages) -> bool:
+        """Whether the image must be decoded for it, even where the image's latents are cached."""
+        return any(self.name in call.takes for call in stages.calls)
+
+    def to_input(self, collated: Tensor) -> Tensor:
+        return collated.permute(0, 3, 1, 2).contiguous() / 255
+
+
+@functools.cache
+def all_fields() -> dict[str, Field]:
+    return {name: registry.load(entry.field)(name) for name, entry in registry.FIELDS.items()}
+
+
+@functools.cache
+def image_fields() -> dict[str, ImageField]:
+    return {name: field for name, field in all_fields().items() if isinstance(field, ImageField)}

@@ -1,0 +1,30 @@
+"""The messages of a run to its user. Whoever starts the work chooses where they are shown."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# A hierarchy of its own, so that a program's settings for `logging` neither hide nor repeat the messages.
+log = logging.Manager(logging.RootLogger(logging.INFO)).getLogger("orchestrator")
+
+
+class CallbackHandler(logging.Handler):
+    def __init__(self, show: Callable[[str], object]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(record.getMessage())
+
+
+@contextmanager
+def shown_by(show: Callable[[str], object], all_threads: bool = False) -> Iterator[None]:
+    """By default only this thread's messages, since another thread may be launching another run."""
+    handler, thread = CallbackHandler(show), threading.get_ident()
+    handler.addFilter(lambda record: all_threads or record.thread == thread)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,71 @@
+"""What is trained, and how it is exported. A method is one file in `methods`, and a line in `registry.METHODS`.
+
+A job is checked before torch is imported, so a method imports it late.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from orchestrator import registry
+from orchestrator.job import Job, Model, Train
+from orchestrator.models.family import Family
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype, nn
+
+
+class Method(ABC):
+    title: ClassVar[str]
+    export_formats: ClassVar[tuple[str, ...]]
+    fields: ClassVar[tuple[str, ...]] = ()
+    """Those that the model reads only under this method."""
+    freezes_base: ClassVar[bool] = True
+    can_shard: ClassVar[bool] = True
+
+    def __init__(self, family: Family, model: Model) -> None:
+        self.family, self.model = family, model
+
+    def check(self, job: Job) -> Iterator[str]:
+        """What keeps the job from running with this method."""
+        yield from ()
+
+    def check_unused(self, job: Job) -> Iterator[str]:
+        """For a job that has another method: the settings that need this one."""
+        yield from ()
+
+    def resolve(self) -> dict[str, object]:
+        """Its own settings, as the run folder keeps them."""
+        return {}
+
+    def memory_remedies(self, train: Train, workers: int) -> list[str]:
+        return []
+
+    def load_base(self, frozen: dtype) -> dict[str, nn.Module]:
+        """The pretrained parts that a step runs, by their names in the pipeline."""
+        import torch
+
+        return {self.family.denoiser_folder: self.family.load(self.family.denoiser_folder, torch.float32)}
+
+    @abstractmethod
+    def build(self, modules: dict[str, nn.Module], frozen: dtype) -> None:
+        """Add to the base, and freeze what does not train. Weights that train are fp32, and the rest `frozen`."""
+
+    def predict(self, modules: nn.ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self.family.predict(modules[self.family.denoiser_folder], noisy, timesteps, inputs)
+
+    @abstractmethod
+    def export(self, weights: Mapping[str, Tensor], format: str, side: int, folder: Path) -> None:
+        """A checkpoint's weights, into an empty folder. `side` is the resolution that they were trained at."""
+
+    def starting_from(self, exported: str) -> Model:
+        """The settings under which the model is built with the weights of an export that is no whole pipeline."""
+        return self.model
+
+
+def method_of(family: Family, model: Model) -> Method:
+    method: Method = registry.load(registry.METHODS["full" if model.method == "auto" else model.method])(family, model)
+    return method

@@ -1,0 +1,66 @@
+"""A ControlNet beside the frozen denoiser. The family says what kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.errors import JobError
+from orchestrator.job import Job, Model
+from orchestrator.models.io.files import ModelFiles
+from orchestrator.models.method import Method
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype, nn
+
+
+class ControlNet(Method):
+    title, export_formats, fields, can_shard = "ControlNet", ("diffusers",), ("control",), False
+
+    def check(self, job: Job) -> Iterator[str]:
+        if not self.family.control:
+            yield f"{self.family.title} has no ControlNet. Stable Diffusion, SDXL and PixArt have."
+        if not all("control" in one.paired or one.conditioning for one in job.data.sets):
+            remedy = "Set data.control to paired ones, or data.conditioning to compute them"
+            yield f"A ControlNet needs control images. {remedy}."
+        if len(job.validation.controls) != len(job.validation.prompts):
+            yield "A ControlNet's validation.prompts need one picture each in validation.controls."
+
+    def check_unused(self, job: Job) -> Iterator[str]:
+        if self.model.controlnet_init or job.validation.controls or any(one.conditioning for one in job.data.sets):
+            yield "data.conditioning, validation.controls and model.controlnet_init need model.method=controlnet."
+
+    def resolve(self) -> dict[str, object]:
+        path = self.model.controlnet_init
+        return {"model.controlnet_init": path and ModelFiles.find(path, None, "model.controlnet_init").path}
+
+    def build(self, modules: dict[str, nn.Module], frozen: dtype) -> None:
+        from torch import nn
+
+        denoiser, path = modules[self.family.denoiser_folder], self.model.controlnet_init
+        modules["controlnet"] = self._load(path) if path else self.family.new_controlnet(denoiser)
+        nn.Module.to(denoiser.requires_grad_(False), frozen)  # only now, so that the copy is of unrounded weights
+
+    def _load(self, path: str) -> nn.Module:
+        import torch
+
+        files = ModelFiles.find(path, None, "model.controlnet_init")
+        folder, cls = "" if files.config("config.json") else "model", self.family.controlnet_class()
+        if (files.config(f"{folder}/config.json".lstrip("/")) or {}).get("_class_name") != cls.__name__:
+            raise JobError(f"model.controlnet_init {files} is not a {cls.__name__}. Correct it.")
+        return files.load(cls, folder, dtype=torch.float32)
+
+    def predict(self, modules: nn.ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        denoiser = self.family.controlled(
+            modules[self.family.denoiser_folder], modules["controlnet"], inputs["control"]
+        )
+        return self.family.predict(denoiser, noisy, timesteps, inputs)
+
+    def export(self, weights: Mapping[str, Tensor], format: str, side: int, folder: Path) -> None:
+        from orchestrator.models import export
+
+        export.modules_with(self.family, self.model, weights)["controlnet"].save_pretrained(folder)
+
+    def starting_from(self, exported: str) -> Model:
+        return self.model.model_copy(update={"controlnet_init": exported})

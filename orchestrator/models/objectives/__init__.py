@@ -1,0 +1,60 @@
+"""What the denoiser is asked to predict. An objective is one file here, and a line in `registry.OBJECTIVES`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from orchestrator import registry
+from orchestrator.job import Train
+from orchestrator.models.family import Family
+
+Predict = Callable[[Tensor, Tensor], Tensor]
+"""From noisy latents and their timesteps to the model's prediction."""
+
+
+class Objective(ABC):
+    def __init__(self, family: Family, train: Train, device: torch.device) -> None:
+        self.family, self.train = family, train
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensor]:
+        """A micro-batch's randomness, on the CPU, because GPUs of different sizes draw differently.
+
+        A resumed run must draw what it would have, so the order of these draws is fixed.
+        """
+        # The type is named because the libraries change the whole process's default while they load a model.
+        uniform, normal = (partial(one, generator=generator, dtype=torch.float32) for one in (torch.rand, torch.randn))
+        drawn = {"quantiles": uniform(shape[0]), "noise": normal(shape)}
+        if self.family.draws_latents:
+            drawn["latent_noise"] = normal(shape)
+        if self.train.noise_offset:
+            drawn["noise"] += self.train.noise_offset * broadcast(normal(shape[:2]), drawn["noise"])
+        return drawn
+
+    def levels(self, quantiles: Tensor) -> Tensor:
+        """The noise levels in [0, 1] at these quantiles of the job's distribution."""
+        train = self.train
+        if train.timesteps == "uniform" or (train.timesteps == "auto" and not self.family.flow):
+            return quantiles
+        standard = torch.erfinv(2 * quantiles.clamp(1e-6, 1 - 1e-6) - 1) * 2**0.5
+        return torch.sigmoid(train.logit_mean + train.logit_std * standard)
+
+    @abstractmethod
+    def loss(self, predict: Predict, inputs: Mapping[str, Tensor]) -> Tensor:
+        """For each sample, from the `clean` latents and what `draw` gave. It must not make the host wait."""
+
+
+def objective_of(family: Family, train: Train, device: torch.device) -> Objective:
+    objective: Objective = registry.load(registry.OBJECTIVES[family.objective])(family, train, device)
+    return objective
+
+
+def broadcast(values: Tensor, like: Tensor) -> Tensor:
+    """With the trailing dimensions of `like`, each of size 1."""
+    return values.view(*values.shape, *[1] * (like.ndim - values.ndim))
+
+
+def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
+    return (prediction.float() - target).square().mean(dim=tuple(range(1, target.ndim)))

@@ -1,0 +1,19 @@
+"""A straight path from the image, at level 0, to noise, at level 1. The target is its velocity."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from orchestrator.models.objectives import Objective, Predict, broadcast, squared_error
+
+
+class Flow(Objective):
+    def timesteps(self, quantiles: Tensor, clean: Tensor) -> Tensor:
+        levels, shift = self.levels(quantiles), self.train.timestep_shift
+        shift = self.family.shift(*clean.shape[-2:]) if shift == "auto" else shift
+        return shift * levels / (1 + (shift - 1) * levels)
+
+    def loss(self, predict: Predict, inputs: Mapping[str, Tensor]) -> Tensor:
+        clean, noise, timesteps = inputs["clean"], inputs["noise"], self.timesteps(inputs["quantiles"], inputs["clean"])
+        level = broadcast(timesteps, clean)
+        return squared_error(predict((1 - level) * clean + level * noise, timesteps), noise - clean)

@@ -1,0 +1,41 @@
+"""What happens between the steps. Every rank calls each callback, in the order of the list in `worker`."""
+
+from dataclasses import dataclass
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.events import EventSink
+from orchestrator.schedule import Cursor
+from orchestrator.telemetry.timer import StepTimer
+from orchestrator.training.config import WorkerConfig
+from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.inputs import InputEncoder
+from orchestrator.training.loop import StepResult
+from orchestrator.training.step import TrainStep
+
+
+@dataclass
+class TrainState:
+    config: WorkerConfig
+    world: DistributedContext
+    events: EventSink
+    train_step: TrainStep
+    inputs: InputEncoder
+    timer: StepTimer
+    cursor: Cursor
+    sharded: bool
+    shared_error: JobError | RunError | None = None
+    """One that all ranks know of."""
+
+
+class Callback:
+    def __init__(self, state: TrainState) -> None:
+        self.state, self.job, self.folder, self.world = state, state.config.job, state.config.folder, state.world
+
+    def on_train_begin(self) -> None:
+        pass
+
+    def on_step_end(self, result: StepResult) -> None:
+        pass
+
+    def on_train_end(self, finished: bool) -> None:
+        pass

@@ -1,0 +1,66 @@
+"""A micro-batch to the denoiser's inputs: what came from the cache or the pool, and the rest encoded here."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.loading.encode import Encoder, Outputs, missing
+from orchestrator.loading.fields import all_fields
+from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.models.family import Family
+from orchestrator.schedule import BucketKey
+
+
+def latent_shape(family: Family, bucket: BucketKey) -> tuple[int, ...]:
+    return family.latent_shape(bucket.height, bucket.width)
+
+
+def stack(outputs: Mapping[int, Outputs], rows: int, device: torch.device | None = None) -> Outputs:
+    """Some rows' outputs as one tensor for each name, with zeros in the other rows."""
+    result = {}
+    for name, example in next(iter(outputs.values())).items():
+        zeros = torch.zeros_like(example, device=device) if len(outputs) < rows else example
+        column = [outputs[row][name] if row in outputs else zeros for row in range(rows)]
+        result[name] = torch.stack([one.to(device, non_blocking=True) for one in column])
+    return result
+
+
+class InputEncoder:
+    def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
+        """`dtype` is the denoiser's. Text gets it whatever encoded it, so that a bucket has one graph."""
+        self.encoder, self._family, self._dtype = encoder, encoder.family, dtype
+
+    @torch.no_grad()
+    def __call__(self, micro_step: MicroStep) -> dict[str, Tensor]:
+        batch, inputs, outputs, fields = micro_step.batch, micro_step.inputs, dict[str, Tensor](), all_fields()
+        assert batch is not None
+        self.encoder.tick()
+        for kind, entries in batch.entries.items():
+            known = {name.partition(".")[2]: one for name, one in inputs.items() if name.startswith(f"{kind}.")}
+            if missing(entries):
+                rows = {row: {name: one[row] for name, one in known.items()} for row in range(len(entries)) if known}
+                known = stack(rows | self.encoder.rows(kind, batch, inputs), len(entries), self.encoder.device)
+            outputs |= known
+        moments = outputs.pop("moments", None)
+        result = {name: one.to(self._dtype) if one.is_floating_point() else one for name, one in outputs.items()}
+        for name, one in inputs.items():
+            if name in fields:
+                if fields[name].is_read_by(self._family) and name not in self.encoder.encoded_images:
+                    result[name] = fields[name].to_input(one)
+            elif "." not in name or (name.startswith("tokens.") and self._family.trains_clips):
+                result[name] = one  # what the objective drew, and the tokens for the CLIPs that train
+        encoded = result.pop("image") if moments is None else moments
+        result["clean"] = self._family.latents(encoded, result.pop("latent_noise", None))
+        return result
+
+    @contextmanager
+    def borrowed(self) -> Iterator[dict[str, nn.Module]]:
+        """All encoders on the device, for sampling. Those that were not there leave again."""
+        absent = [name for name in self._family.encoders if name not in self.encoder.on_device]
+        try:
+            yield {name: self.encoder.module(name) for name in self._family.encoders}
+        finally:
+            for name in absent:
+                self.encoder.park(name)
