@@ -19,6 +19,8 @@ class FieldEntry(NamedTuple):
     """For an image that the data pairs with each sample's own: the help of the key `data.NAME`, which locates it."""
 
 
+# Where a folder has the files of several, a later line outranks an earlier one. Tables may only describe other files,
+# so Parquet and `table` yield to all.
 FORMATS = {
     "folder": FormatEntry("sources.formats.folder:Folder"),
     "parquet": FormatEntry("sources.formats.parquet:Parquet", (".parquet", ".pq", ".parq")),

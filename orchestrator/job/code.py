@@ -39,7 +39,7 @@ class Code(str):
     digest: str
 
     @staticmethod
-    def of(function: Callable[..., Any], name: str | None = None) -> "Code":
+    def of(function: Callable[..., object], name: str | None = None) -> "Code":
         label = getattr(function, "__qualname__", type(function).__qualname__)
         code, walk = Code(name or FROM_PYTHON + label), _Walk()
         code.packed = pack(function, f"The function {code}")
@@ -72,12 +72,12 @@ def names_file(home: str) -> bool:
     return home.lower().endswith(".py")
 
 
-def pack(value: Any, title: str) -> bytes:
+def pack(value: object, title: str) -> bytes:
     """A pickle that holds the user's own modules too, so that only installed libraries must be on each node."""
     import cloudpickle
 
     class Packer(cloudpickle.Pickler):
-        def reducer_override(self, one: Any) -> Any:
+        def reducer_override(self, one: object) -> object:
             name = one.__name__ if isinstance(one, types.ModuleType) else getattr(one, "__module__", None)
             module = sys.modules.get(name) if isinstance(name, str) else None
             if module and name not in cloudpickle.list_registry_pickle_by_value() and _is_own_source(module):
@@ -131,9 +131,9 @@ class _Walk:
 
     def __init__(self) -> None:
         self.hash = hashlib.blake2b(digest_size=8)
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, object] = {}
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
         if isinstance(value, _PLAIN):
             self.hash.update(value if isinstance(value, bytes) else ascii(value).encode())
         elif isinstance(value, tuple) or id(value) not in self._seen:
@@ -143,7 +143,7 @@ class _Walk:
                 self.add(part)
         self.hash.update(b";")
 
-    def _parts(self, value: Any) -> list[Any]:
+    def _parts(self, value: Any) -> list[object]:
         if isinstance(value, types.CodeType):
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
         if isinstance(value, types.ModuleType):
@@ -180,7 +180,7 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _members(home: type | types.ModuleType) -> list[tuple[str, Any]]:
+def _members(home: type | types.ModuleType) -> list[tuple[str, object]]:
     """Without what Python itself keeps there, such as paths and line numbers."""
     return sorted(
         (key, one)

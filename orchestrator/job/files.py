@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,11 @@ class _Bare(str):
 class _Loader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to convert, so `007` and `no` can be captions and `1e-4` a number."""
 
-    def construct_scalar(self, node: Any) -> str:
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
         written = super().construct_scalar(node)
-        return _Bare(written) if node.style is None and _LITERAL.fullmatch(written) else written
+        return _Bare(written) if getattr(node, "style", "") is None and _LITERAL.fullmatch(written) else written
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -53,10 +53,13 @@ def read(path: Path) -> dict[str, Any]:
         raise JobError(f"Cannot read the job file {path}: {error.strerror}. Give the path of a YAML file.") from None
     if len(data) > MAX_JOB_BYTES:
         raise JobError(f"{path} is over 1 MB, which is too large for a job file. Give the path of a YAML file.")
-    return parse(text.decode(data), str(path))
+    try:
+        return parse(text.decode(data), str(path))
+    except UnicodeError:
+        raise JobError(f"{path} is not a YAML file in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
 
 
-def parse(content: str, name: str) -> dict[str, Any]:
+def parse(content: str, name: str) -> dict[str, object]:
     try:
         settings = yaml.load(_PASTED_SPACES.sub(lambda match: match[0].replace("\xa0", " "), content), _Loader)
     except yaml.MarkedYAMLError as error:
@@ -64,15 +67,15 @@ def parse(content: str, name: str) -> dict[str, Any]:
         hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else _QUOTING
         raise JobError(f"{name}, line {line}, is not valid YAML: {error.problem}. {hint}") from None
     except (yaml.YAMLError, RecursionError):
-        raise JobError(f"{name} is not a YAML file. Give the path of a job file.") from None
+        raise JobError(f"{name} is not a YAML file. Give the path of a job file, saved as UTF-8.") from None
     if settings is not None and not isinstance(settings, dict):
         raise JobError(f"{name} must hold keys and values, such as 'model: {{path: ...}}'.")
     plain = {key: value for key, value in (settings or {}).items() if "." not in key}
     return changed(plain, {key: value for key, value in (settings or {}).items() if "." in key})  # train.steps: 5
 
 
-def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    result = _sections_copied(settings)
+def overridden(settings: Mapping[str, object], overrides: Sequence[str]) -> dict[str, Any]:
+    result = _copy_sections(settings)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, value = override.partition("=")
         if not equals or not key.strip():
@@ -81,14 +84,14 @@ def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[st
     return result
 
 
-def changed(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = _sections_copied(settings)
+def changed(settings: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:
+    result = _copy_sections(settings)
     for key, value in changes.items():
         _assign(result, key, value)
     return result
 
 
-def typed(value: Any) -> Any:
+def typed(value: object) -> object:
     """For values that no schema converts: bare numbers, `true` and `false` become what they spell."""
     if isinstance(value, Mapping):
         return {key: typed(one) for key, one in value.items()}
@@ -97,18 +100,18 @@ def typed(value: Any) -> Any:
     return json.loads(value) if isinstance(value, _Bare) else value
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flatten(settings: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, object] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat
 
 
-def _sections_copied(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _sections_copied(one) if isinstance(one, Mapping) else one for key, one in settings.items()}
+def _copy_sections(settings: Mapping[str, object]) -> dict[str, Any]:
+    return {key: _copy_sections(one) if isinstance(one, Mapping) else one for key, one in settings.items()}
 
 
-def _value(written: str) -> Any:
+def _value(written: str) -> object:
     """Lists, mappings and quoted strings are YAML. Anything else is itself, colons and `#` included."""
     stripped = written.strip()
     if stripped in ("", "null"):
@@ -121,7 +124,7 @@ def _value(written: str) -> Any:
     return written
 
 
-def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+def _assign(settings: dict[str, Any], key: str, value: object) -> None:
     *parents, leaf = key.split(".")
     section = settings
     for depth, parent in enumerate(parents, start=1):

@@ -3,10 +3,13 @@
 import difflib
 import reprlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
 
 _EXPECTED = {
     "int_parsing": "a whole number",
@@ -45,7 +48,7 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     if unknown := [problem for problem in problems if problem["type"] == "extra_forbidden"]:
         return " ".join(_unknown(problem["loc"], keys) for problem in unknown[:3])
     names = {part for key in keys for part in key.split(".")}
-    by_key: dict[str, list[Any]] = {}
+    by_key: dict[str, list[ErrorDetails]] = {}
     for problem in problems:
         # The location also names the branches of unions, which users never wrote.
         by_key.setdefault(".".join(str(part) for part in problem["loc"] if part in names), []).append(problem)
@@ -78,7 +81,7 @@ def _unknown(location: tuple[int | str, ...], keys: list[str]) -> str:
     return f"Unknown key {written}. {hint}"
 
 
-def _invalid(key: str, problems: list[Any], keys: list[str]) -> str:
+def _invalid(key: str, problems: list["ErrorDetails"], keys: list[str]) -> str:
     for problem in problems:
         if problem["type"] == "value_error":
             reason = str(problem["ctx"]["error"])

@@ -6,15 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from orchestrator import registry
 from orchestrator.errors import JobError
@@ -22,11 +14,11 @@ from orchestrator.job import files, messages
 from orchestrator.job.code import Code
 
 
-def _path_as_text(value: Any) -> Any:
+def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -36,12 +28,20 @@ def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
-def _function(value: Any) -> str:
+def _function(value: object) -> str:
     if callable(value):
         return Code.of(value)
     if not isinstance(value, str) or not all(value.rpartition(":")):
         raise ValueError("name a function as file.py:function or module:function")
     return value
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is no known encoding. Name one such as shift_jis, gbk or cp1251") from None
+    return name
 
 
 Auto = Literal["auto"]
@@ -58,11 +58,11 @@ PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 
 
 class Section(pydantic.BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_means_default(cls, given: Any) -> Any:
+    def _empty_means_default(cls, given: object) -> object:
         if not isinstance(given, Mapping):
             return given
         return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
@@ -118,7 +118,7 @@ class _FixedDataOptions(Section):
     format: Literal["auto", *registry.FORMATS, "hub"] = "auto"  # type: ignore[valid-type]
     """Overrides the detected format."""
     repeats: Count = 1
-    """Visits to each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
+    """Draws of each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
     kohya_folders: bool = True
     """Take repeats and a caption from folders named like `10_name`."""
     weight: Positive = 1.0
@@ -128,11 +128,11 @@ class _FixedDataOptions(Section):
     default_caption: str | None = None
     """Caption of the samples that have none."""
     caption_lines: bool = False
-    """Read each line of a caption file as a caption of its own. One is drawn at each visit."""
+    """Read each line of a caption file as a caption of its own. Each draw of the sample picks one."""
     trigger_word: str | None = None
     """Replaces `[trigger]` in a caption, and leads every caption that does not have it."""
     shuffle_tags: bool = False
-    """Draw each visit's caption from a few orders of its comma-separated tags."""
+    """Have each draw pick from a few orders of the caption's comma-separated tags."""
     keep_tags: Natural = 0
     """Leading tags that a shuffle leaves in place."""
     shuffle_variants: Annotated[int, Field(ge=2, le=64)] = 4
@@ -141,6 +141,9 @@ class _FixedDataOptions(Section):
     """The column, or in a tar the suffix, that holds the images. Unset, it is detected."""
     caption_column: str | None = None
     """The column, or in a tar the suffix or JSON key, that holds the captions. Unset, it is detected."""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """Of the captions, metadata files and tables, by Python's name for it, such as `shift_jis`. Unset, each is read as
+    UTF-8, as UTF-16 if it has a byte order mark, or else as Windows-1252."""
     conditioning: Literal["canny", "gray", "blur"] | None = None
     """In place of `control`, compute each control image from its training image, on the CPU actors."""
     skip_unreachable: bool = False
@@ -153,14 +156,14 @@ class _FixedDataOptions(Section):
     @property
     def paired(self) -> dict[str, str]:
         """Where the data keeps each paired field that it has, such as `control`."""
-        return {name: where for name in _PAIRED if (where := getattr(self, name))}
+        return {name: where for name in PAIRED_FIELDS if (where := getattr(self, name))}
 
 
-_PAIRED = {name: one.paired for name, one in registry.FIELDS.items() if one.paired}
+PAIRED_FIELDS = {name: one.paired for name, one in registry.FIELDS.items() if one.paired}
 if TYPE_CHECKING:
     DataOptions = _FixedDataOptions
 else:
-    _keys = {name: (PathText | None, Field(None, description=text)) for name, text in _PAIRED.items()}
+    _keys = {name: (PathText | None, Field(None, description=text)) for name, text in PAIRED_FIELDS.items()}
     DataOptions = pydantic.create_model("DataOptions", __base__=_FixedDataOptions, **_keys)
 
 
@@ -169,7 +172,7 @@ class DataSet(DataOptions):
     """As `data.path`."""
 
 
-def _as_data_set(value: Any) -> Any:
+def _as_data_set(value: object) -> object:
     return {"path": value} if isinstance(value, str | os.PathLike) else value
 
 
@@ -210,7 +213,7 @@ class Data(DataOptions):
     """A folder, file, pattern, URI or hub data set, or a list of them. An item of the list may be a mapping with
     `path` and any of the keys above."""
     resolution: Auto | Side | Annotated[list[Side], Field(min_length=1)] = "auto"
-    """Buckets have about this number squared in pixels. With a list, each visit draws one. `auto` is the model's."""
+    """Buckets have about this number squared in pixels. With a list, each draw picks one. `auto` is the model's."""
     max_aspect: Auto | Annotated[float, Field(ge=1, le=16)] = "auto"
     """Long side over short side of the most extreme bucket; 1 gives squares. `auto` is 4, and 1 for DDPM."""
     crop: Literal["center", "random"] = "center"
@@ -218,9 +221,9 @@ class Data(DataOptions):
     crop_variants: Annotated[int, Field(ge=2, le=1024)] = 5
     """Evenly spaced positions that a random crop draws from."""
     flip: bool = False
-    """Mirror half of the visits."""
+    """Mirror half of the draws."""
     caption_dropout: Share = 0
-    """Share of visits that get the model's unconditional input in place of their caption."""
+    """Share of draws that get the model's unconditional input in place of their caption."""
     stages: list[Stage] = []  # noqa: RUF012
     """[Your functions](own-code.md), such as `[{filter: mine.py:is_sharp}, {image: mine.py:jitter, variants: 4}]`."""
     max_skipped: Share = 0.2
@@ -228,7 +231,7 @@ class Data(DataOptions):
     window_samples: Count = 16_384
     """Samples that are indexed and shuffled together."""
     window_mb: Positive = 1024
-    """Megabytes of Parquet or tar shards that are held and shuffled together."""
+    """Megabytes of Parquet or tar shards that are kept in temporary files and shuffled together."""
     outage_seconds: NonNegative = 120
     """How long unreachable storage is retried before the run stops with a checkpoint."""
 
@@ -237,8 +240,8 @@ class Data(DataOptions):
         """The data sets, each with the section's options wherever it gives none of its own."""
         shared = {name: getattr(self, name) for name in DataOptions.model_fields}
         if isinstance(self.path, str):
-            return [DataSet(path=self.path, **shared)]
-        return [DataSet(**(shared | item.model_dump(exclude_unset=True))) for item in self.path]
+            return [DataSet(**shared | {"path": self.path})]
+        return [DataSet(**shared | item.model_dump(exclude_unset=True)) for item in self.path]
 
     @property
     def resolutions(self) -> tuple[int, ...]:
@@ -356,7 +359,7 @@ class Validation(Section):
     guidance_scale: Auto | NonNegative = "auto"
     """Guidance for prompts. `auto` is the family's usual one."""
     controls: Annotated[list[PathText], BeforeValidator(_as_list)] = []
-    """For a ControlNet, a picture for each prompt: a control image or, with `data.conditioning`, an ordinary one."""
+    """For a ControlNet, an image for each prompt: a control image or, with `data.conditioning`, an ordinary one."""
 
 
 class Cache(Section):

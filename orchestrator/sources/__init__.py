@@ -1,1 +1,1 @@
-"""Data as users keep it, turned into shards and samples. A format is one file here, plus a line in `formats`."""
+"""Users' data, turned into shards and samples. A format is a file in `formats`, and a line in `registry`."""

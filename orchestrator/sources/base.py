@@ -5,20 +5,21 @@ import json
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.job import DataSet
+from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.storage import Entry, Location, is_uri
 
-MAX_CAPTION_CHARACTERS = 65_536
 MAX_IMAGE_BYTES = 1 << 30
 SKIPS_ALWAYS_ALLOWED = 10
 """Whatever data.max_skipped is."""
 FILTERED = "a filter of data.stages left it out"
-"""A reason to skip a sample that is no fault, so such samples are only counted."""
+"""A reason to skip a sample that is no error, so such samples are only counted."""
 
+T = TypeVar("T")
 Packed = bytes
 
 
@@ -34,10 +35,15 @@ class ImageRef(NamedTuple):
     offset: int | None = None
     """Where the image starts, in a file that holds more."""
     part: str = ""
-    """Its name in a held shard or a database."""
+    """Its name in a sequential shard or a database."""
     width: int = 0
     """Upright, in pixels; 0 until it is indexed."""
     height: int = 0
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether it lies inside a shard, and is no file of its own."""
+        return bool(self.part) or self.offset is not None
 
 
 class Record(NamedTuple):
@@ -46,9 +52,11 @@ class Record(NamedTuple):
     id: str
     captions: tuple[str, ...]
     fields: dict[str, ImageRef]
-    """`image`, and `control` where there are pairs."""
+    """`image`, and the paired fields."""
     caption_file: Entry | None = None
     skipped: str | None = None
+    recoded: str | None = None
+    """The text file that the captions are from, if it is not UTF-8 and `data.encoding` is unset."""
 
 
 class Sample(NamedTuple):
@@ -57,6 +65,7 @@ class Sample(NamedTuple):
     weight: float
     fields: dict[str, ImageRef]
     skipped: str | None = None
+    recoded: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +82,11 @@ class Shard:
     sequential: bool = False
     """It can only be read from end to end, so a shard server keeps it while its samples are drawn."""
     dataset: int = 0
+    recoded: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """`Record.recoded` by id, for captions that the spec holds. Here it leaves the fingerprint alone."""
 
     @staticmethod
-    def pack(spec: Any) -> Packed:
+    def pack(spec: object) -> Packed:
         return zlib.compress(json.dumps(spec, separators=(",", ":")).encode(), 1)
 
     @property
@@ -93,16 +104,21 @@ class ListingWarnings:
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=dict)
+    about_captions: set[str] = field(default_factory=set)
+    """The remarks that may explain why captions are missing."""
 
-    def add(self, remark: str, example: str) -> None:
+    def add(self, remark: str, example: str, about_captions: bool = False) -> None:
         self.counts[remark] += 1
         if self.counts[remark] <= 3:
             self.examples.setdefault(remark, []).append(example)
+        if about_captions:
+            self.about_captions.add(remark)
 
-    def lines(self) -> list[str]:
+    def lines(self, only_captions: bool = False) -> list[str]:
         return [
-            f"{remark}: {number:,} ({', '.join(self.examples[remark])}{', ...' * (number > 3)})"
+            f"{remark}: {number:,} ({', '.join(self.examples[remark])}{', ...' if number > 3 else ''})"
             for remark, number in sorted(self.counts.items())
+            if remark in self.about_captions or not only_captions
         ]
 
 
@@ -120,22 +136,27 @@ class Contents:
 
 
 Keep = Callable[[str, bytes], None]
-"""Takes an image out of a held shard, under the name that its `Picture.part` gives."""
+"""Takes an image out of a sequential shard, under the name that its `ImageRef.part` gives."""
 
 
+class FileChanged(FileNotFoundError):
+    """The version that was listed is gone."""
+
+
+@dataclass(eq=False, repr=False)
 class Source(ABC):
-    format: ClassVar[str]
-
-    def __init__(self, options: DataSet, root: Location) -> None:
-        self.options, self.root = options, root
+    format: str
+    """Its name in `registry.FORMATS`."""
+    options: DataSet
+    root: Location
 
     @abstractmethod
-    def scan(self, files: Sequence[Entry], notes: ListingWarnings) -> Contents:
+    def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
         """Cut the listed files into shards, reading as little as the format allows."""
 
     @abstractmethod
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
-        """A shard's samples, in a fixed order. The indexer reads the sizes and caption files that they lack."""
+        """A shard's samples, in a fixed order. `Reader` adds sizes and caption files, and skips the unpaired."""
 
     def locate(self, path: str) -> Location:
         if path.startswith("/") and self.root.is_web:
@@ -145,19 +166,32 @@ class Source(ABC):
             return Location.parse(path, min(self.root.retry_seconds, 1) if brief else self.root.retry_seconds)
         return self.root / path
 
-    def read(self, picture: ImageRef, length: int) -> bytes:
-        """The first `length` bytes of an image that is not in a held shard."""
-        location = self.locate(picture.path)
-        if picture.offset is None:
+    def read(self, ref: ImageRef, length: int) -> bytes:
+        """The first `length` bytes of an image that is not in a sequential shard."""
+        location = self.locate(ref.path)
+        if ref.offset is None:
             return location.read(0, length)
-        self.check_unchanged(picture.path, picture.version)
-        return location.read(picture.offset, min(length, picture.size))
+        self.check_unchanged(ref.path, ref.version)
+        return location.read(ref.offset, min(length, ref.size))
 
     def check_unchanged(self, path: str, version: str) -> None:
         """Positions in a rewritten file would pair images with the wrong captions."""
         entry = self.locate(path).stat()
         if entry is None or entry.version != version:
-            raise FileNotFoundError(f"{path} changed after it was listed")
+            raise FileChanged(f"{path} changed after it was listed")
+
+
+def by_position(paired: Mapping[str, T]) -> list[T | None]:
+    """Paired fields as specs store them. Unset ones at the end take no place, so a new field changes no fingerprint."""
+    values = [paired.get(name) for name in PAIRED_FIELDS]
+    while len(values) > 1 and values[-1] is None:
+        values.pop()
+    return values
+
+
+def by_name(values: Sequence[T | None]) -> dict[str, T]:
+    """Undoes `by_position`."""
+    return {name: value for name, value in zip(PAIRED_FIELDS, values, strict=False) if value}
 
 
 def runs_of(names: Sequence[str], usual: int = 128) -> Iterator[slice]:

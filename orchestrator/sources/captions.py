@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from orchestrator.job import DataSet
 
+MAX_CAPTION_CHARACTERS = 65_536
+MAX_CAPTION_BYTES = 4 * MAX_CAPTION_CHARACTERS + 4
 _PLACEHOLDER = "[trigger]"
 
 
 def variants(written: Sequence[str], options: DataSet) -> tuple[str, ...]:
-    """Every caption that a visit may draw. They do not depend on the seed, so all runs share their cache entries."""
+    """Every caption that a draw may pick. They do not depend on the seed, so all runs share their cache entries."""
     if not written and options.default_caption is not None:
         written = [options.default_caption]
     if not written and (options.caption_prefix or options.trigger_word):
@@ -19,13 +21,13 @@ def variants(written: Sequence[str], options: DataSet) -> tuple[str, ...]:
     prefix += " " if prefix and not prefix[-1].isspace() else ""
     orders = range(options.shuffle_variants if options.shuffle_tags else 1)
     return tuple(
-        _triggered((prefix + _shuffled(caption, options.keep_tags, order)).strip(), options.trigger_word)
+        _add_trigger((prefix + _shuffle(caption, options.keep_tags, order)).strip(), options.trigger_word)
         for caption in written
         for order in orders
     )
 
 
-def _shuffled(caption: str, keep: int, order: int) -> str:
+def _shuffle(caption: str, keep: int, order: int) -> str:
     """Order 0 is the caption as written."""
     tags = [tag.strip() for tag in caption.split(",") if tag.strip()] if order else []
     if len(tags) - keep < 2:
@@ -37,7 +39,7 @@ def _shuffled(caption: str, keep: int, order: int) -> str:
     return ", ".join(tags[:keep] + sorted(tags[keep:], key=rank))
 
 
-def _triggered(caption: str, word: str | None) -> str:
+def _add_trigger(caption: str, word: str | None) -> str:
     if not word:
         return caption
     caption = caption.replace(_PLACEHOLDER, word)

@@ -23,7 +23,7 @@ def is_junk(path: str) -> bool:
     return _JUNK.search(f"/{path}") is not None
 
 
-def find(location: Location, notes: ListingWarnings) -> tuple[Location, list[Entry]]:
+def find(location: Location, warnings: ListingWarnings) -> tuple[Location, list[Entry]]:
     """The folder that the files are relative to, and the files, sorted. Raises `FileNotFoundError` for none."""
     parts = location.path.split("/")
     special = [index for index, part in enumerate(parts) if _BRACES.search(part) or _WILDCARD.search(part)]
@@ -34,7 +34,7 @@ def find(location: Location, notes: ListingWarnings) -> tuple[Location, list[Ent
             raise
     else:
         if entry is None:
-            return location, _tidy(sorted(location.walk()), notes)
+            return location, _tidy(sorted(location.walk()), warnings)
         return location.parent, [entry._replace(path=location.name)]
 
     # A folder's own name may hold brackets, so the pattern starts at the first part that does not exist as written.
@@ -46,11 +46,11 @@ def find(location: Location, notes: ListingWarnings) -> tuple[Location, list[Ent
     root = replace(location, path="/".join(parts[:start]) or "/")
     patterns = list(dict.fromkeys(_expand("/".join(parts[start:]))))
     if any(_WILDCARD.search(pattern) for pattern in patterns):
-        files = _tidy([entry for entry in sorted(root.walk()) if any(matches(entry.path, p) for p in patterns)], notes)
-        if not files:
+        matching = [entry for entry in sorted(root.walk()) if any(matches(entry.path, one) for one in patterns)]
+        if not (files := _tidy(matching, warnings)):
             raise FileNotFoundError(location.path)
         return root, files
-    return root, sorted(_named(root, patterns))
+    return root, sorted(_stat_all(root, patterns))
 
 
 def matches(path: str, pattern: str) -> bool:
@@ -82,7 +82,7 @@ def _expand(pattern: str) -> Iterator[str]:
     return ("".join(pieces) + pattern[end:] for pieces in itertools.product(*choices))
 
 
-def _named(root: Location, names: list[str]) -> Iterator[Entry]:
+def _stat_all(root: Location, names: list[str]) -> Iterator[Entry]:
     def files_of(name: str) -> list[Entry]:
         try:
             entry = (root / name).stat()
@@ -90,25 +90,23 @@ def _named(root: Location, names: list[str]) -> Iterator[Entry]:
             raise JobError(f"data.path names {root / name}, which does not exist. Correct the pattern.") from None
         if entry:
             return [entry._replace(path=name)]
-        return [
-            inner._replace(path=f"{name}/{inner.path}") for inner in (root / name).walk() if not is_junk(inner.path)
-        ]
+        return [one._replace(path=f"{name}/{one.path}") for one in (root / name).walk() if not is_junk(one.path)]
 
     with ThreadPoolExecutor(32) as threads:
         for start in range(0, len(names), 1024):  # in portions, so that a wrong range fails at once
             yield from itertools.chain.from_iterable(threads.map(files_of, names[start : start + 1024]))
 
 
-def _tidy(files: list[Entry], notes: ListingWarnings) -> list[Entry]:
+def _tidy(files: list[Entry], warnings: ListingWarnings) -> list[Entry]:
     # A run folder inside the data holds sample grids, which must not be trained on.
     marked = [posixpath.dirname(entry.path) for entry in files if entry.path.endswith("/.orchestrator-run")]
     runs = tuple(f"{folder}/" for folder in marked)
-    kept = []
+    wanted = []
     for entry in files:
-        if runs and entry.path.startswith(runs):
-            notes.add("ignored files in run folders", entry.path)
+        if entry.path.startswith(runs):
+            warnings.add("ignored files in run folders", entry.path)
         elif is_junk(entry.path):
-            notes.add("ignored hidden or system files", entry.path)
+            warnings.add("ignored hidden or system files", entry.path)
         else:
-            kept.append(entry)
-    return kept
+            wanted.append(entry)
+    return wanted

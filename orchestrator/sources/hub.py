@@ -30,7 +30,7 @@ def is_name(path: str) -> bool:
     return _NAME.fullmatch(path) is not None and not os.path.lexists(path.partition("/")[0])
 
 
-def pinned(name: str) -> str:
+def pin(name: str) -> str:
     """The data set's hf:// address at its present commit, so that a run is not changed by a later upload."""
     from huggingface_hub import HfApi, errors
 
@@ -47,7 +47,7 @@ def pinned(name: str) -> str:
     return f"hf://datasets/{repository}@{commit}"
 
 
-def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: ListingWarnings) -> list[Entry] | None:
+def of_card(root: Location, files: Sequence[Entry], options: DataSet, warnings: ListingWarnings) -> list[Entry] | None:
     """The files that the data set's card assigns to the job's subset and split, if the card assigns any."""
     configs = _configs(root) if any(entry.path == "README.md" for entry in files) else []
     if not configs:
@@ -62,9 +62,9 @@ def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: Li
 
     config = by_name[subset]
     folder = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
-    listed = config.get("data_files")
-    if listed is None:
-        return of_split([entry for entry in files if entry.path.startswith(folder)], options, root, notes, names=True)
+    if (listed := config.get("data_files")) is None:
+        files = [entry for entry in files if entry.path.startswith(folder)]
+        return of_split(root, files, options, warnings, names=True, strict=False)
     if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):
         listed = {item.get("split"): item.get("path") for item in listed}
     splits = listed if isinstance(listed, dict) else {"train": listed}
@@ -72,13 +72,12 @@ def declared(root: Location, files: Sequence[Entry], options: DataSet, notes: Li
     if split not in splits:
         raise JobError(f"{root} has the splits {', '.join(map(str, splits))}. Choose one with data.split.")
     patterns = splits[split] if isinstance(splits[split], list) else [splits[split]]
-    return _keep(
-        files, [any(matches(entry.path, f"{folder}{one}") for one in patterns) for entry in files], split, notes
-    )
+    inside = [any(matches(entry.path, f"{folder}{one}") for one in patterns) for entry in files]
+    return _select(files, inside, split, warnings)
 
 
 def of_split(
-    files: Sequence[Entry], options: DataSet, root: Location, notes: ListingWarnings, names: bool, strict: bool = False
+    root: Location, files: Sequence[Entry], options: DataSet, warnings: ListingWarnings, names: bool, strict: bool
 ) -> list[Entry]:
     """The files of the job's split, going by folder names and, if `names`, by file names such as train-00000."""
 
@@ -98,24 +97,24 @@ def of_split(
     if not (options.split or strict):  # otherwise only what is named as another split is left out
         others = {word for name, group in _SPLITS.items() if name != "train" for word in group}
         inside = [chosen or not words(entry) & others for entry, chosen in zip(files, inside, strict=True)]
-    return _keep(files, inside, split, notes)
+    return _select(files, inside, split, warnings)
 
 
-def _keep(files: Sequence[Entry], chosen: Sequence[bool], split: str, notes: ListingWarnings) -> list[Entry]:
-    kept = []
+def _select(files: Sequence[Entry], chosen: Sequence[bool], split: str, warnings: ListingWarnings) -> list[Entry]:
+    selected = []
     for entry, inside in zip(files, chosen, strict=True):
         if inside or entry.path.startswith("metadata."):
-            kept.append(entry)
+            selected.append(entry)
         elif entry.path != "README.md":
-            notes.add(f"ignored files outside the split '{split}'", entry.path)
-    return kept
+            warnings.add(f"ignored files outside the split '{split}'", entry.path)
+    return selected
 
 
 def _configs(root: Location) -> list[dict[str, Any]]:
-    match = re.match(r"\s*---\n(.*?)\n---", text.decode((root / "README.md").read(0, 8 << 20)), re.DOTALL)
     try:
+        match = re.match(r"\s*---\n(.*?)\n---", text.decode((root / "README.md").read(0, 8 << 20)), re.DOTALL)
         card = yaml.safe_load(match[1]) if match else None
-    except yaml.YAMLError:
+    except (UnicodeError, yaml.YAMLError):
         return []
     configs = card.get("configs") if isinstance(card, dict) else None
     return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []

@@ -1,4 +1,4 @@
-"""Indexes kept between epochs and runs, one small file a shard."""
+"""Indexes stored between epochs and runs, one small file a shard."""
 
 import gzip
 import hashlib
@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from orchestrator.errors import Outage
-from orchestrator.sources.base import ImageRef, Record, Shard, Source
+from orchestrator.job.schema import PAIRED_FIELDS
+from orchestrator.sources.base import ImageRef, Record, Shard, Source, by_position
+from orchestrator.sources.images.decoding import NEEDS_HEIC
 from orchestrator.storage import Entry, Location
 
 FORMAT_VERSION = 1
-_READING_OPTIONS = {"image_column", "caption_column", "caption_lines", "control"}
+_READING_OPTIONS = {"image_column", "caption_column", "caption_lines"}
 
 Build = Callable[[Shard, Sequence[Record]], list[Record]]
 
@@ -24,33 +26,37 @@ class IndexCache:
         self._folder, self._sources = folder, sources
 
     def get(self, shard: Shard, build: Build) -> list[Record]:
-        """The kept index if it is current, and otherwise what `build` makes of the shard and the old one."""
+        """The stored index if it is current, and otherwise what `build` makes of the shard and the old one."""
         file = self._file(shard)
-        fingerprint, kept = _load(file)
-        if fingerprint == shard.fingerprint and self._settled(shard, kept):
-            return kept
-        records = build(shard, kept)
-        if (fingerprint, kept) != (shard.fingerprint, records) and any(not record.skipped for record in records):
+        fingerprint, earlier = _load(file)
+        if fingerprint == shard.fingerprint and self._is_settled(shard, earlier):
+            return earlier
+        records = build(shard, earlier)
+        if (fingerprint, earlier) != (shard.fingerprint, records) and any(not record.skipped for record in records):
             stored = {"format_version": FORMAT_VERSION, "fingerprint": shard.fingerprint, "records": records}
             with suppress(OSError, Outage):
                 file.write(gzip.compress(json.dumps(stored).encode(), 1))
         return records
 
-    def _settled(self, shard: Shard, records: Sequence[Record]) -> bool:
+    def _is_settled(self, shard: Shard, records: Sequence[Record]) -> bool:
         """A skipped file gets another try, and files that only a table names may have changed unseen."""
         is_folder = self._sources[shard.dataset].format == "folder"
         for record in records:
-            inside = all(picture.part or picture.offset is not None for picture in record.fields.values())
+            inside = all(ref.is_embedded for ref in record.fields.values())
             # What is wrong inside an unchanged shard stays wrong, unless a missing decoder is installed.
-            if record.skipped and (not inside or "pip install" in record.skipped):
+            if record.skipped and (not inside or record.skipped.endswith(NEEDS_HEIC)):
                 return False
-            if not (inside or is_folder or all(picture.version == "url" for picture in record.fields.values())):
+            if not (inside or is_folder or all(ref.version == "url" for ref in record.fields.values())):
                 return False
         return True
 
     def _file(self, shard: Shard) -> Location:
         source = self._sources[shard.dataset]
-        reading = [str(source.root), source.format, source.options.model_dump(include=_READING_OPTIONS)]
+        options = source.options.model_dump(include=_READING_OPTIONS)
+        options.update(zip(PAIRED_FIELDS, by_position(source.options.paired), strict=False))
+        if source.options.encoding:
+            options["encoding"] = source.options.encoding
+        reading = [str(source.root), source.format, options]
         return self._folder / f"{_digest(json.dumps(reading, sort_keys=True))}/{_digest(shard.name)}.json.gz"
 
 
@@ -63,15 +69,10 @@ def _load(file: Location) -> tuple[str | None, list[Record]]:
         stored = json.loads(gzip.decompress(file.read()))
         if stored["format_version"] != FORMAT_VERSION:
             return None, []
-        return stored["fingerprint"], [
-            Record(
-                sample_id,
-                tuple(captions),
-                {name: ImageRef(*picture) for name, picture in pictures.items()},
-                Entry(*caption_file) if caption_file else None,
-                skipped,
-            )
-            for sample_id, captions, pictures, caption_file, skipped in stored["records"]
-        ]
+        records = []
+        for sample_id, captions, fields, file, *rest in stored["records"]:
+            refs = {name: ImageRef(*ref) for name, ref in fields.items()}
+            records.append(Record(sample_id, tuple(captions), refs, Entry(*file) if file else None, *rest))
+        return stored["fingerprint"], records
     except (OSError, Outage, EOFError, zlib.error, ValueError, KeyError, TypeError):
         return None, []

@@ -1,4 +1,4 @@
-"""The shards of a job's data sets. A run lists them once and keeps the result."""
+"""The shards of a job's data sets. A run lists them once and stores the result."""
 
 import base64
 import gzip
@@ -32,6 +32,8 @@ class DatasetInfo:
     notes: Sequence[str]
     uncaptioned: int = 0
     """Samples that the listing already shows to have no caption."""
+    caption_warnings: Sequence[str] = ()
+    """Those of `notes` that may explain why."""
 
 
 @dataclass(frozen=True)
@@ -98,48 +100,44 @@ def uncaptioned(info: DatasetInfo) -> JobError:
     }.get(info.format, "Add a column called text")
     if info.columns:
         remedy = f"Name one of its columns ({', '.join(info.columns)}) in data.caption_column"
-    unmatched = [note for note in info.notes if note.startswith(("metadata rows", "caption files", "ignored tables"))]
-    return JobError(
-        f"The model needs captions, and {info.root} has none{''.join(f'; {note}' for note in unmatched)}. "
-        f"{remedy}, or set data.default_caption."
-    )
+    seen = "".join(f"; {line}" for line in info.caption_warnings)
+    return JobError(f"The model needs captions, and {info.root} has none{seen}. {remedy}, or set data.default_caption.")
 
 
 def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Shard]]:
-    notes = ListingWarnings()
+    warnings = ListingWarnings()
     on_hub = hub.is_name(options.path)
-    location = Location.parse(hub.pinned(options.path) if on_hub else options.path, retry_seconds)
-    root, found = files.find(location, notes)
+    location = Location.parse(hub.pin(options.path) if on_hub else options.path, retry_seconds)
+    root, found = files.find(location, warnings)
     if len(found) == 1 and root == location.parent and found[0].path == location.name and root != location:
         name, found = detection.of_one_file(root, found[0], options)
     else:
         whole = root == location  # a pattern has already chosen its files
         # `save_to_disk` and the hub name every file after its split, so there a stranger's name is a split too.
         strict = any(re.search(r"-\d{5}-of-\d{5}", entry.path) for entry in found[:1000])
-        declared = hub.declared(root, found, options, notes) if whole else None
-        name, found = detection.of_files(root, found if declared is None else declared, options, notes)
+        declared = hub.of_card(root, found, options, warnings) if whole else None
+        name, found = detection.of_files(root, found if declared is None else declared, options, warnings)
         by_convention = name != "folder" or on_hub or options.format == "hub"
         if declared is None and (options.split or (whole and by_convention)):
-            found = hub.of_split(found, options, root, notes, names=name != "folder", strict=strict)
+            found = hub.of_split(root, found, options, warnings, names=name != "folder", strict=strict)
         elif name == "folder" and {"train", "test"} <= {entry.path.partition("/")[0] for entry in found}:
-            notes.add("folders that are trained on too, unless data.split=train is set", "test")
+            warnings.add("folders that are trained on too, unless data.split=train is set", "test")
         if name == "folder" and not whole and not root.is_web:
             found = detection.with_captions(root, found)
-    contents = detection.source_for(name, options, root).scan(found, notes) if found else None
+    contents = detection.source_for(name, options, root).scan(found, warnings) if found else None
     if contents is None or not contents.shards:
-        seen = "".join(f"; {line}" for line in notes.lines())
+        seen = "".join(f"; {line}" for line in warnings.lines())
         remedy = "Give a folder with images or shards in it" if name == "folder" else f"Add samples to its {name} files"
         raise JobError(f"data.path holds no images: {location}{seen}. {remedy}.")
-    samples = sum(shard.samples for shard in contents.shards)
-    stored_root = str(replace(root, query=""))
     info = DatasetInfo(
         name,
-        stored_root,
-        samples,
+        str(replace(root, query="")),
+        sum(shard.samples for shard in contents.shards),
         contents.counted,
         contents.captioned,
         contents.columns,
-        [*contents.remarks, *notes.lines()],
+        [*contents.remarks, *warnings.lines()],
         contents.uncaptioned,
+        warnings.lines(only_captions=True),
     )
     return info, contents.shards

@@ -12,8 +12,8 @@ from functools import partial
 from orchestrator import text
 from orchestrator.errors import JobError, Outage, RunError, Unusable
 from orchestrator.job import Data
-from orchestrator.sources.base import MAX_CAPTION_CHARACTERS, MAX_IMAGE_BYTES, ImageRef, Record, Sample, Shard, Source
-from orchestrator.sources.captions import variants
+from orchestrator.sources.base import MAX_IMAGE_BYTES, FileChanged, ImageRef, Record, Sample, Shard, Source
+from orchestrator.sources.captions import MAX_CAPTION_BYTES, MAX_CAPTION_CHARACTERS, variants
 from orchestrator.sources.formats import columns
 from orchestrator.sources.images import decoding
 from orchestrator.sources.images.isolation import Isolated
@@ -39,7 +39,7 @@ class Reader:
         lead: tuple[int, int] = (0, 0),
         threads: int = 64,
     ) -> None:
-        """`largest` is the largest held shard. `lead` is the bytes and samples that may be ordered and not yet read."""
+        """`largest` is of the sequential shards. `lead` is the bytes and samples that may be scheduled and unread."""
         self.sources = open_sources(data, datasets)
         self._shard_cache = ShardCache(
             self.sources,
@@ -52,35 +52,32 @@ class Reader:
         self._labels = [""] if len(names) == 1 else [f"{n if unique else i + 1}/" for i, n in enumerate(names)]
 
     def preload(self, shard: Shard) -> None:
-        """Read a held shard ahead of its use. Its faults are met again, and reported, when its images are read."""
-        with suppress(Unusable, Outage), self._classified(shard, None):
+        """Read a sequential shard ahead of use. Its errors are met again, and reported, when its images are read."""
+        with suppress(Unusable, Outage), self._classify(shard, None):
             self._shard_cache.get(shard)
 
-    def read(self, shard: Shard, picture: ImageRef, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
-        return self._read(shard, picture, length, lambda: self._shard_cache.get(shard))
+    def read(self, shard: Shard, ref: ImageRef, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
+        return self._read(shard, ref, length, lambda: self._shard_cache.get(shard))
 
     def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
-        """Several images at once. One that cannot be read leaves its fault in its place."""
-        held = {shard for shard, picture in wanted if shard.sequential and picture.part}
-        shard_cache = {shard: self._threads.submit(self._shard_cache.get, shard) for shard in held}
+        """Several images at once. One that cannot be read leaves its error in its place."""
+        sequential = {shard for shard, ref in wanted if shard.sequential and ref.part}
+        loading = {shard: self._threads.submit(self._shard_cache.get, shard) for shard in sequential}
         outages: list[Exception] = []
 
         def attempt(request: tuple[Shard, ImageRef]) -> bytes | Exception:
             if outages:  # one has waited long enough for all
                 return outages[0]
             try:
-                return self._read(*request, MAX_IMAGE_BYTES + 1, lambda: shard_cache[request[0]].result())
+                return self._read(*request, MAX_IMAGE_BYTES + 1, lambda: loading[request[0]].result())
             except Unusable as error:
                 return error
             except (JobError, RunError) as error:
                 outages.append(error)
                 return error
 
-        # Small files on a disk, and held images, come faster than a thread can be handed the work.
-        quick = [
-            bool(picture.part) or (0 < picture.size < 1 << 16 and self._is_local(shard, picture))
-            for shard, picture in wanted
-        ]
+        # Small files on a disk, and those of sequential shards, come faster than a thread can be handed the work.
+        quick = [bool(ref.part) or (0 < ref.size < 1 << 16 and self._is_local(shard, ref)) for shard, ref in wanted]
         started = [None if now else self._threads.submit(attempt, one) for one, now in zip(wanted, quick, strict=True)]
         return [future.result() if future else attempt(one) for one, future in zip(wanted, started, strict=True)]
 
@@ -88,19 +85,19 @@ class Reader:
         """Whether each image is still the one that was listed. Shards are checked whenever they are read."""
 
         def check(request: tuple[Shard, ImageRef]) -> bool:
-            shard, picture = request
-            if picture.part or picture.offset is not None or picture.version == "url":
+            shard, ref = request
+            if ref.is_embedded or ref.version == "url":
                 return True
             try:
-                entry = replace(self.sources[shard.dataset].locate(picture.path), retry_seconds=0).stat()
+                entry = replace(self.sources[shard.dataset].locate(ref.path), retry_seconds=0).stat()
             except (OSError, JobError, Outage):
                 return False
-            return entry is not None and entry.version == picture.version
+            return entry is not None and entry.version == ref.version
 
         return list((map if all(self._is_local(*one) for one in wanted) else self._threads.map)(check, wanted))
 
-    def _is_local(self, shard: Shard, picture: ImageRef) -> bool:
-        return self.sources[shard.dataset].root.is_local and not is_uri(picture.path)
+    def _is_local(self, shard: Shard, ref: ImageRef) -> bool:
+        return self.sources[shard.dataset].root.is_local and not is_uri(ref.path)
 
     def index(self, shard: Shard, earlier: Sequence[Record] = (), isolate: bool = False) -> list[Record]:
         """A shard's records with their sizes and captions. What is unchanged since `earlier` is not read again.
@@ -109,7 +106,7 @@ class Reader:
         """
         source = self.sources[shard.dataset]
         try:
-            with self._classified(shard, None):
+            with self._classify(shard, None):
                 cached = self._shard_cache.get(shard) if shard.sequential else CachedShard(source, shard)
         except Unusable as error:
             return list(earlier) or [Record(shard.name, (), {}, skipped=f"the shard cannot be read: {error}")]
@@ -118,16 +115,16 @@ class Reader:
         known = {record.id: record for record in earlier if not record.skipped}
 
         def complete(record: Record) -> Record:
+            if record.skipped:
+                return record
             try:
-                return (
-                    record if record.skipped else self._complete(shard, record, known.get(record.id), cached, measure)
-                )
+                return self._complete(shard, record, known.get(record.id), cached, measure)
             except Unusable as error:
                 return record._replace(skipped=str(error), captions=tuple(one[:1000] for one in record.captions))
 
         # Threads hide the latency of a network; on a disk they would only contend for the interpreter.
-        loose = [picture for record in cached.records for picture in record.fields.values() if not picture.part]
-        distant = not all(self._is_local(shard, picture) for picture in loose)
+        loose = [ref for record in cached.records for ref in record.fields.values() if not ref.part]
+        distant = not all(self._is_local(shard, ref) for ref in loose)
         with isolated:
             records = list((self._threads.map if distant else map)(complete, cached.records))
         if cached.damage:
@@ -137,89 +134,94 @@ class Reader:
     def samples(self, shard: Shard, records: Sequence[Record]) -> list[Sample]:
         """Records with the data set's options applied."""
         options, label = self.sources[shard.dataset].options, self._labels[shard.dataset]
-        return [
-            Sample(label + one.id, variants(one.captions, options), options.weight, one.fields, one.skipped)
-            for one in records
-        ]
+        samples = []
+        for one in records:
+            captions, recoded = variants(one.captions, options), one.recoded or shard.recoded.get(one.id)
+            samples.append(
+                Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded and label + recoded)
+            )
+        return samples
 
     def _complete(
         self, shard: Shard, record: Record, earlier: Record | None, cached: CachedShard, measure: Measure
     ) -> Record:
-        source, captions = self.sources[shard.dataset], record.captions
+        source = self.sources[shard.dataset]
+        if unpaired := [name for name in source.options.paired if name not in record.fields]:
+            raise Unusable(f"it has no {unpaired[0]} image")
         if file := record.caption_file:
             if earlier and earlier.caption_file == file:
-                captions = earlier.captions
-            elif file.size > 4 * MAX_CAPTION_CHARACTERS + 4:
+                record = record._replace(captions=earlier.captions, recoded=earlier.recoded)
+            elif file.size > MAX_CAPTION_BYTES:
                 raise Unusable(_LONG_CAPTION)
             else:
-                with self._classified(shard, ImageRef(file.path), "its caption file"):
-                    written = text.decode(source.locate(file.path).read(0, 4 * MAX_CAPTION_CHARACTERS + 4), strict=True)
-                captions = columns.captions_of(written.split("\n") if source.options.caption_lines else written)
-        if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in captions):
+                with self._classify(shard, ImageRef(file.path), "its caption file"):
+                    data = source.locate(file.path).read(0, MAX_CAPTION_BYTES)
+                record = columns.file_captions(data, file.path, source.options).add_to(record)
+        if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in record.captions):
             raise Unusable(_LONG_CAPTION)
         before: Mapping[str, ImageRef] = earlier.fields if earlier else {}
-        pictures = {}
-        for name, picture in record.fields.items():
+        refs = {}
+        for name, ref in record.fields.items():
             try:
-                pictures[name] = self._measured(shard, picture, before.get(name), cached, measure)
+                refs[name] = self._measure(shard, ref, before.get(name), cached, measure)
             except Unusable as error:
                 raise Unusable(f"{name} image: {error}" if name != "image" else str(error)) from None
-        return Record(record.id, captions, pictures, record.caption_file)
+        return record._replace(fields=refs)
 
-    def _measured(
-        self, shard: Shard, picture: ImageRef, earlier: ImageRef | None, cached: CachedShard, measure: Measure
+    def _measure(
+        self, shard: Shard, ref: ImageRef, earlier: ImageRef | None, cached: CachedShard, measure: Measure
     ) -> ImageRef:
-        if not picture.version:
-            with self._classified(shard, picture):
-                entry = self.sources[shard.dataset].locate(picture.path).stat()
+        if not ref.version:
+            with self._classify(shard, ref):
+                entry = self.sources[shard.dataset].locate(ref.path).stat()
             if entry is None:
-                raise Unusable(f"{text.redact(picture.path)} is a folder")
-            picture = picture._replace(version=entry.version, size=entry.size)
-        if picture.width and not self._is_local(shard, picture):
-            return picture
-        picture = picture._replace(width=0, height=0)  # a header on a disk is cheap, and knows of rotation
-        if earlier and earlier._replace(width=0, height=0) == picture:
+                raise Unusable(f"{text.redact(ref.path)} is a folder")
+            ref = ref._replace(version=entry.version, size=entry.size)
+        if ref.width and not self._is_local(shard, ref):
+            return ref
+        ref = ref._replace(width=0, height=0)  # a header on a disk is cheap, and knows of rotation
+        if earlier and earlier._replace(width=0, height=0) == ref:
             return earlier
         for length in _HEADER_BYTES:
-            head = self._read(shard, picture, length, lambda: cached)
+            head = self._read(shard, ref, length, lambda: cached)
             try:
                 width, height = measure(head)
                 break
-            except Unusable as error:
-                if len(head) < length or length == MAX_IMAGE_BYTES or not str(error).startswith("the image"):
+            except decoding.Damaged:
+                if len(head) < length or length == MAX_IMAGE_BYTES:
                     raise
-        return picture._replace(width=width, height=height)
+        return ref._replace(width=width, height=height)
 
-    def _read(self, shard: Shard, picture: ImageRef, length: int, cached: Callable[[], CachedShard]) -> bytes:
-        if picture.size > MAX_IMAGE_BYTES:
+    def _read(self, shard: Shard, ref: ImageRef, length: int, cached: Callable[[], CachedShard]) -> bytes:
+        if ref.size > MAX_IMAGE_BYTES:
             raise Unusable(_LARGE_FILE)
-        with self._classified(shard, picture):
-            if shard.sequential and picture.part:
-                return cached().read(picture.part, length)
-            data = self.sources[shard.dataset].read(picture, length)
+        with self._classify(shard, ref):
+            if shard.sequential and ref.part:
+                return cached().read(ref.part, length)
+            data = self.sources[shard.dataset].read(ref, length)
         if len(data) > MAX_IMAGE_BYTES:
             raise Unusable(_LARGE_FILE)
         return data
 
     @contextmanager
-    def _classified(self, shard: Shard, picture: ImageRef | None, what: str = "the file") -> Iterator[None]:
+    def _classify(self, shard: Shard, ref: ImageRef | None, what: str = "the file") -> Iterator[None]:
         source = self.sources[shard.dataset]
-        is_url = picture is not None and picture.version == "url"
+        url = ref.path if ref and ref.version == "url" else None
         try:
             yield
         except Outage as error:
-            if is_url and picture and source.options.skip_unreachable:
-                raise Unusable(f"{text.redact(picture.path)} does not answer") from None
-            hint = " To skip the images of dead hosts, set data.skip_unreachable=true." if is_url else ""
+            if url and source.options.skip_unreachable:
+                raise Unusable(f"{text.redact(url)} does not answer") from None
+            hint = " To skip the images of dead hosts, set data.skip_unreachable=true." if url else ""
             raise Outage(f"{error}{hint}") from None
         except JobError as error:
-            if picture is None or picture.part:
+            if ref is None or ref.part:
                 raise
             raise Unusable(str(error)) from None  # a cell with an address of no known kind
         except (OSError, ValueError) as error:
-            if is_url and picture:
-                raise Unusable(f"{text.redact(picture.path)}: {error}") from None
-            raise _verdict(source, source.locate(picture.path) if picture else source.root, error, what) from None
+            if url:
+                raise Unusable(f"{text.redact(url)}: {error}") from None
+            raise _verdict(source, source.locate(ref.path) if ref else source.root, error, what) from None
 
 
 def _verdict(source: Source, location: Location, error: Exception, what: str) -> Exception:
@@ -235,5 +237,5 @@ def _verdict(source: Source, location: Location, error: Exception, what: str) ->
                 f"{source.root} is gone or empty on this node. Put it back, or keep the data where every node "
                 "can read it, and run the same command again."
             )
-        return Unusable(str(error) if "changed after" in str(error) else f"{what} is missing ({location})")
+        return Unusable(str(error) if isinstance(error, FileChanged) else f"{what} is missing ({location})")
     return Unusable(f"{what} cannot be read ({getattr(error, 'strerror', None) or error})")

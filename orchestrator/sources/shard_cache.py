@@ -1,4 +1,4 @@
-"""Held shards: read once from end to end, then served image by image from a temporary file."""
+"""Sequential shards: read once from end to end, then served image by image from a temporary file."""
 
 import os
 import tempfile
@@ -26,13 +26,13 @@ class CachedShard:
             self.damage = str(error)
 
     def _keep(self, part: str, data: bytes) -> None:
-        assert self._file is not None, "only a held shard gives up its images"
+        assert self._file is not None, "only a sequential shard gives up its images"
         try:
             if self._file.write(data) < len(data):
                 raise OSError("the disk is full")
         except OSError as error:
             raise RunError(
-                f"Cannot hold a shard in {tempfile.gettempdir()} ({error}). "
+                f"Cannot store a shard in {tempfile.gettempdir()} ({error}). "
                 "Lower data.window_mb, or point TMPDIR at a larger disk."
             ) from None
         self._ranges[part] = (self.bytes, len(data))

@@ -8,21 +8,22 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Stage, code
+from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
-from orchestrator.sources.base import FILTERED, MAX_CAPTION_CHARACTERS, Sample
+from orchestrator.sources.base import FILTERED, Sample
+from orchestrator.sources.captions import MAX_CAPTION_CHARACTERS
 
 _FACTS = ("id", "width", "height", "rng")
 _OFFERED = {
     "filter": ("image", "caption", "id", "width", "height"),
     "caption": _FACTS,
-    "image": ("caption", "control", *_FACTS),
+    "image": ("caption", *PAIRED_FIELDS, *_FACTS),
 }
 
 
@@ -55,9 +56,9 @@ class Call:
     name: str
     packed: bytes
     version: str
-    args: Mapping[str, Any]
+    args: Mapping[str, object]
     takes: tuple[str, ...]
-    """Which of the things on offer it has parameters for."""
+    """Which of the things on offer it has parameters for, in their order."""
     variants: int | None
 
     @staticmethod
@@ -65,18 +66,18 @@ class Call:
         found = stage.function
         assert isinstance(found, code.Code), "the job is not resolved"
         function, offered = code.unpack(found.packed), _OFFERED[stage.kind]
-        leading = [None] * (stage.kind != "filter")
+        leading = [] if stage.kind == "filter" else [None]
         try:
             signature = inspect.signature(getattr(function, "forward", function))
         except ValueError:  # a built-in that does not tell
             takes: tuple[str, ...] = ()
         else:
             names = list(signature.parameters)[len(leading) :]
-            takes = tuple(name for name in offered if name in names and name not in stage.args)
+            takes = tuple(name for name in names if name in offered and name not in stage.args)
             try:
                 signature.bind(*leading, **dict.fromkeys(takes), **stage.args)
             except TypeError as error:
-                first = f"the {stage.kind} first, then " * len(leading)
+                first = f"the {stage.kind} first, then " if leading else ""
                 raise JobError(
                     f"The stage {found} cannot be called ({error}). Let it take {first}any of {', '.join(offered)} "
                     "by name, and the keys of its args."
@@ -91,21 +92,21 @@ class Call:
         own = seed_for(stage_seed, place) if stage_seed else 0
         return own % self.variants if self.variants else own
 
-    def __call__(self, sample: Sample, seed: int, *leading: Any, **more: Any) -> Any:
-        picture = sample.fields["image"]
-        offered = {"id": sample.id, "width": picture.width, "height": picture.height, **more}
+    def __call__(self, sample: Sample, seed: int, *leading: object, **more: object) -> object:
+        ref = sample.fields["image"]
+        offered = {"id": sample.id, "width": ref.width, "height": ref.height, **more}
         offered |= {"rng": np.random.default_rng(seed)} if "rng" in self.takes else {}
         function = code.unpack(self.packed)
         with blamed(f"The stage {self.name}", sample.id, seed):
             return function(*leading, **{name: offered[name] for name in self.takes}, **self.args)
 
-    def keeps(self, sample: Sample, seed: int, **more: Any) -> bool:
+    def keeps(self, sample: Sample, seed: int, **more: object) -> bool:
         verdict = self(sample, seed, **more)
         if not isinstance(verdict, bool | np.bool_) and getattr(verdict, "shape", None) != ():
-            raise self.returned(verdict, sample, "True or False")
+            raise self.complaint(verdict, sample, "True or False")
         return bool(verdict)
 
-    def returned(self, value: Any, sample: Sample, wanted: str) -> JobError:
+    def complaint(self, value: object, sample: Sample, wanted: str) -> JobError:
         shape = value.shape if hasattr(value, "shape") else value.size if isinstance(value, Image.Image) else ""
         found = f"{type(value).__name__} {shape}".strip()
         return JobError(f"The stage {self.name} returned {found} for {sample.id}. Have it return {wanted}.")
@@ -126,7 +127,7 @@ class Stages:
     def rewrites_captions(self) -> bool:
         return any(call.kind == "caption" for call in self.calls)
 
-    def key(self, sample: Sample, caption: str, stage_seed: int) -> list[tuple[Any, ...]]:
+    def key(self, sample: Sample, caption: str, stage_seed: int) -> list[tuple[object, ...]]:
         """All that the stages add to what a latent depends on."""
         return [
             (
@@ -153,9 +154,10 @@ class Stages:
     def caption(self, sample: Sample, caption: str, stage_seed: int) -> str:
         for place, call in enumerate(self.calls):
             if call.kind == "caption":
-                caption = call(sample, self._seed(call, place, sample, stage_seed), caption)
-                if not isinstance(caption, str) or len(caption) > MAX_CAPTION_CHARACTERS:
-                    raise call.returned(caption, sample, f"text of up to {MAX_CAPTION_CHARACTERS:,} characters")
+                result = call(sample, self._seed(call, place, sample, stage_seed), caption)
+                if not isinstance(result, str) or len(result) > MAX_CAPTION_CHARACTERS:
+                    raise call.complaint(result, sample, f"text of up to {MAX_CAPTION_CHARACTERS:,} characters")
+                caption = result
         return caption
 
     def pixels(
@@ -169,16 +171,18 @@ class Stages:
                 if not call.keeps(sample, seed, image=image, caption=caption):
                     raise Unusable(FILTERED)
                 continue
-            paired = "control" in call.takes and "control" in arrays
-            control = Image.fromarray(arrays["control"]) if paired else None
-            result = call(sample, seed, image, caption=caption, control=control)
-            if "control" in call.takes and not (isinstance(result, tuple) and len(result) == 2):
-                raise call.returned(result, sample, "the image and the control image")
-            results = result[: 1 + paired] if "control" in call.takes else [result]
-            for name, one in zip(("image", "control"), results, strict=False):
+            names = [name for name in call.takes if name in PAIRED_FIELDS]
+            paired = {name: Image.fromarray(arrays[name]) if name in arrays else None for name in names}
+            result = call(sample, seed, image, caption=caption, **paired)
+            results = result if names and isinstance(result, tuple) else (result,)
+            if len(results) != 1 + len(names):
+                raise call.complaint(result, sample, " and ".join(["the image", *map("the {} image".format, names)]))
+            for name, one in zip(["image", *names], results, strict=True):
+                if name not in arrays:
+                    continue
                 array = np.asarray(one.convert("RGB")) if isinstance(one, Image.Image) else one
                 if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (arrays[name].shape, np.uint8):
-                    raise call.returned(one, sample, f"a PIL image or uint8 array of the same size, {image.size}")
+                    raise call.complaint(one, sample, f"a PIL image or uint8 array of the same size, {image.size}")
                 arrays = arrays | {name: array}
         return arrays
 

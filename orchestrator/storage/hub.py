@@ -10,7 +10,7 @@ from orchestrator.storage.backend import Backend, Entry, Transient
 
 
 @contextmanager
-def _classified() -> Iterator[None]:
+def _classify() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -31,18 +31,19 @@ class Hub(Backend):
         self._files = HfFileSystem()
 
     def stat(self, path: str) -> Entry | None:
-        with _classified():
+        with _classify():
             info = self._files.info(path)
         return _entry(path, info) if info["type"] == "file" else None
 
     def walk(self, path: str) -> Iterator[Entry]:
-        with _classified():
+        with _classify():
             root = self._files.info(path)["name"].rstrip("/")
-            infos: Any = self._files.find(path, detail=True)
+            infos = self._files.find(path, detail=True)
+        assert isinstance(infos, dict)
         return (_entry(name[len(root) + 1 :], info) for name, info in infos.items())
 
     def read(self, path: str, offset: int, length: int | None) -> bytes:
-        with _classified(), self._files.open(path, "rb", cache_type="none") as file:
+        with _classify(), self._files.open(path, "rb", cache_type="none") as file:
             file.seek(offset)
             data: bytes = file.read(-1 if length is None else length)
         return data

@@ -1,18 +1,20 @@
 """A path or URI, with retried operations on it."""
 
 import errno
+import functools
 import io
 import os
 import random
 import re
 import shutil
 import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import parse_qsl, quote
+
+import tenacity
 
 from orchestrator.errors import JobError, Outage
 from orchestrator.storage import uploads
@@ -23,11 +25,11 @@ T = TypeVar("T")
 _URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://(.*)", re.DOTALL)
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf", "http": "http", "https": "https"}
 _BLOCK_BYTES = 8 << 20
+_BACK_OFF = tenacity.wait_exponential(multiplier=0.1, max=5)
 _JITTER = random.SystemRandom()  # a user's stage in another thread may be drawing from the global generator
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE)  # network mounts fail like this
 
-_backends: dict[tuple[str, ...], Backend] = {}
-_backends_lock = threading.Lock()
+_connecting = threading.Lock()
 
 
 def is_uri(text: str) -> bool:
@@ -78,7 +80,8 @@ class Location:
 
     @property
     def uri(self) -> str:
-        return f"{self.scheme}://{self.path}{'?' * bool(self.query)}{self.query}" if self.scheme else self.path
+        query = f"?{self.query}" if self.query else ""
+        return f"{self.scheme}://{self.path}{query}" if self.scheme else self.path
 
     @property
     def is_local(self) -> bool:
@@ -104,7 +107,7 @@ class Location:
 
     def stat(self) -> Entry | None:
         """The file here, or None for a folder. Raises `FileNotFoundError` for neither."""
-        return self._retried(lambda backend, path: backend.stat(path))
+        return self._retry(lambda backend, path: backend.stat(path))
 
     def exists(self) -> bool:
         try:
@@ -116,14 +119,14 @@ class Location:
     def walk(self) -> Iterator[Entry]:
         """Every file below this folder, in no order. A missing folder has none."""
         try:
-            yield from self._retried(lambda backend, path: backend.walk(path))
+            yield from self._retry(lambda backend, path: backend.walk(path))
         except FileNotFoundError:
             return
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         if length == 0:
             return b""
-        return self._retried(lambda backend, path: backend.read(path, offset, length))
+        return self._retry(lambda backend, path: backend.read(path, offset, length))
 
     def open(self, size: int | None = None, block_bytes: int = _BLOCK_BYTES) -> BinaryIO:
         """A seekable file. A remote one is read in blocks, each retried alone; 0 reads only what is asked for."""
@@ -142,52 +145,62 @@ class Location:
             with backend.create(path) as file:
                 file.write(data)
 
-        self._retried(put)
+        self._retry(put)
 
     def upload(self, local: Path) -> None:
         def put(backend: Backend, path: str) -> None:
             with local.open("rb") as source, backend.create(path) as file:
                 shutil.copyfileobj(source, file, _BLOCK_BYTES)
 
-        self._retried(put)
+        self._retry(put)
 
     def download(self, local: Path) -> None:
         with self.open() as source, Disk().create(str(local)) as file:
             shutil.copyfileobj(source, file, _BLOCK_BYTES)
 
     def remove(self) -> None:
-        self._retried(lambda backend, path: backend.remove(path))
+        self._retry(lambda backend, path: backend.remove(path))
 
-    def _retried(self, action: Callable[[Backend, str], T]) -> T:
-        deadline, pause = time.monotonic() + self.retry_seconds, 0.1
-        while True:
+    def _retry(self, action: Callable[[Backend, str], T]) -> T:
+        if self.is_local:  # setting tenacity up takes longer than reading a small file
             try:
-                return action(self._backend(), self.uri if self.is_web else self.path)
-            except (Transient, OSError) as error:
-                if isinstance(error, OSError) and error.errno not in _PASSING:
+                return action(Disk(), self.path)
+            except OSError as error:
+                if not _may_pass(error):
                     raise
-                if time.monotonic() >= deadline:
-                    raise Outage(
-                        f"{self} was unreachable for {self.retry_seconds:g} s ({redact(str(error))}). "
-                        "Run the same command again when it is back."
-                    ) from None
-                time.sleep(min(pause * _JITTER.uniform(0.5, 1.5), max(0.0, deadline - time.monotonic())))
-                pause = min(2 * pause, 5)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=tenacity.stop_after_delay(self.retry_seconds),
+            wait=self._pause,
+        )
+        try:
+            return retrying(lambda: action(self._backend(), self.uri if self.is_web else self.path))
+        except tenacity.RetryError as error:
+            raise Outage(
+                f"{self} was unreachable for {self.retry_seconds:g} s ({redact(str(error.last_attempt.exception()))}). "
+                "Run the same command again when it is back."
+            ) from None
+
+    def _pause(self, state: tenacity.RetryCallState) -> float:
+        left = max(0.0, self.retry_seconds - (state.seconds_since_start or 0))
+        return min(_BACK_OFF(state) * _JITTER.uniform(0.5, 1.5), left)
 
     def _backend(self) -> Backend:
         if self.is_local:
             return Disk()
-        bucket = self.path.partition("/")[0]
-        key: tuple[str, ...] = (self.scheme,)
-        if self.scheme in ("s3", "gs"):
-            key += (bucket, self.query, os.environ.get("AWS_ENDPOINT_URL", ""))
-        with _backends_lock:
-            if key not in _backends:
-                _backends[key] = _connect(self.scheme, bucket, self.query)
-            return _backends[key]
+        with _connecting:
+            if self.scheme not in ("s3", "gs"):
+                return _connect(self.scheme)
+            return _connect(self.scheme, self.path.partition("/")[0], self.query, os.environ.get("AWS_ENDPOINT_URL"))
 
 
-def _connect(scheme: str, bucket: str, query: str) -> Backend:
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, Transient) or (isinstance(error, OSError) and error.errno in _PASSING)
+
+
+@functools.cache
+def _connect(scheme: str, bucket: str = "", query: str = "", endpoint: str | None = None) -> Backend:
+    """`endpoint` only tells connections apart."""
     if scheme == "hf":
         from orchestrator.storage.hub import Hub
 
@@ -226,8 +239,7 @@ class _Ranges(io.RawIOBase):
         self._position += len(data)
         return data
 
-    def readall(self) -> bytes:
-        return self.read()
+    readall = read
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))

@@ -4,7 +4,7 @@ import datetime
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from pyarrow import fs
 
@@ -18,7 +18,7 @@ _ABSENT = ("NO_SUCH_BUCKET", "NO_SUCH_KEY", "RESOURCE_NOT_FOUND", "NOT_FOUND")
 
 
 @contextmanager
-def _classified() -> Iterator[None]:
+def _classify() -> Iterator[None]:
     """pyarrow reports nearly everything as a bare OSError, so the kind of failure is read from its text."""
     try:
         yield
@@ -39,24 +39,26 @@ class ObjectStore(Backend):
                 f"'{unknown[0]}' is not an option of {scheme}:// paths, which take {', '.join(_OPTIONS)}. "
                 "Give credentials through the environment."
             )
-        settings: dict[str, Any] = dict(options)
-        settings["anonymous"] = options.get("anonymous", "").lower() in ("1", "true")
+        settings: dict[str, str | bool] = {
+            **options,
+            "anonymous": options.get("anonymous", "").lower() in ("1", "true"),
+        }
         self._files = _s3(bucket, settings) if scheme == "s3" else _gcs(settings)
 
     def stat(self, path: str) -> Entry | None:
-        with _classified():
+        with _classify():
             info = self._files.get_file_info(path)
         if info.type == fs.FileType.NotFound:
             raise FileNotFoundError(path)
         return _entry(path, info) if info.is_file else None
 
     def walk(self, path: str) -> Iterator[Entry]:
-        with _classified():
+        with _classify():
             infos = self._files.get_file_info(fs.FileSelector(path, recursive=True))
         return (_entry(info.path[len(path) + 1 :], info) for info in infos if info.is_file)
 
     def read(self, path: str, offset: int, length: int | None) -> bytes:
-        with _classified(), self._files.open_input_file(path) as file:
+        with _classify(), self._files.open_input_file(path) as file:
             left = file.size() - offset
             wanted = left if length is None else min(length, left)
             data: bytes = file.read_at(wanted, offset) if wanted > 0 else b""
@@ -66,17 +68,17 @@ class ObjectStore(Backend):
 
     @contextmanager
     def create(self, path: str) -> Iterator[BinaryIO]:
-        with _classified(), self._files.open_output_stream(path, compression=None) as file:
+        with _classify(), self._files.open_output_stream(path, compression=None) as file:
             yield file
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
             is_file = self.stat(path) is not None
-            with _classified():
+            with _classify():
                 (self._files.delete_file if is_file else self._files.delete_dir)(path)
 
 
-def _s3(bucket: str, settings: dict[str, Any]) -> fs.FileSystem:
+def _s3(bucket: str, settings: dict[str, str | bool]) -> fs.FileSystem:
     environment = os.environ
     if endpoint := environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL"):
         settings.setdefault("endpoint_override", endpoint)
@@ -84,7 +86,7 @@ def _s3(bucket: str, settings: dict[str, Any]) -> fs.FileSystem:
         if "endpoint_override" in settings:
             settings["region"] = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION") or "us-east-1"
         else:
-            with _classified():
+            with _classify():
                 settings["region"] = fs.resolve_s3_region(bucket)
     return fs.S3FileSystem(
         **settings,
@@ -95,7 +97,7 @@ def _s3(bucket: str, settings: dict[str, Any]) -> fs.FileSystem:
     )
 
 
-def _gcs(settings: dict[str, Any]) -> fs.FileSystem:
+def _gcs(settings: dict[str, str | bool]) -> fs.FileSystem:
     settings.pop("region", None)
     return fs.GcsFileSystem(**settings, retry_time_limit=datetime.timedelta(seconds=5))
 

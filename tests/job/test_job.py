@@ -46,7 +46,7 @@ def test_text_stays_text(tmp_path, text):
         assert load(tmp_path, MINIMAL + f"  default_caption: {text}\n").data.default_caption == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_job_reads_alike_however_it_was_saved(tmp_path, encoding):
     content = (MINIMAL + "  default_caption: café\n").replace("\n", "\r\n")
     assert load(tmp_path, codecs.encode(content, encoding)).data.default_caption == "café"
@@ -81,6 +81,8 @@ def test_an_empty_section_has_its_defaults(tmp_path):
         ("resources.workers=two", "must be 'auto' or a whole number or a pair"),
         ("resources.workers=2", "has work for only 1. Raise train.batch_size to 16"),
         ("train.micro_batch_size=3", "train.batch_size (8) must be a multiple of train.micro_batch_size (3)."),
+        ("data.encoding=klingon", "data.encoding: 'klingon' is no known encoding. Name one such as shift_jis"),
+        ("data.path=[{path: a, encoding: base64}]", "'base64' is no known encoding."),
         ("data.path=", "data.path is required."),
         ("data.path.x=1", "data.path is a value"),
         ("train.steps", "Write key=value"),
@@ -104,9 +106,11 @@ def test_a_bad_setting_is_named_with_its_remedy(tmp_path, override, message):
         ("model: m\ndata: {path: d}", "model is 'm', but must be a section"),
         ("model: {pth: m}\ndata: {path: d}", "Did you mean model.path"),
         (b"\x89PNG\r\n\x1a\n\x01\x02", "not a YAML file"),
+        (MINIMAL.encode("utf-16-le"), "saved as UTF-8"),
+        ((MINIMAL + "  default_caption: 猫、犬").encode("shift_jis"), "Save it as UTF-8"),
         ("#" * 2**21, "over 1 MB"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_file_is_explained(tmp_path, content, message):
     with pytest.raises(JobError, match=message):

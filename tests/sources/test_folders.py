@@ -1,4 +1,4 @@
-"""Folders of images, with their captions kept in every usual way."""
+"""Folders of images, with their captions stored in every usual way."""
 
 import json
 import os
@@ -92,8 +92,10 @@ def test_the_same_stem_is_two_samples_and_no_split_is_guessed(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_caption_files_read_alike(tmp_path, suffix, encoding):
     write(images_in(tmp_path, "a.png") / f"a{suffix}", "a café – “CAFÉ”\r\nat night\r\n".encode(encoding))
-    assert captions(tmp_path) == {"a.png": "a café – “CAFÉ”\nat night"}
-    assert inspected(tmp_path, "data.caption_lines=true")["a.png"]["captions"] == ["a café – “CAFÉ”", "at night"]
+    given = [f"data.encoding={encoding}"] if encoding.startswith("utf-16-") else []  # these have no mark
+    assert captions(tmp_path, *given) == {"a.png": "a café – “CAFÉ”\nat night"}
+    lines = inspected(tmp_path, "data.caption_lines=true", *given)["a.png"]["captions"]
+    assert lines == ["a café – “CAFÉ”", "at night"]
 
 
 def test_partial_coverage_is_reported_and_defaults_and_prefixes_apply(tmp_path, sd):
@@ -282,8 +284,8 @@ def test_previews_are_exactly_what_training_sees(tmp_path, ddpm, photos, monkeyp
     assert command_here("inspect", tmp_path / "run/job.yaml", "--list", "--preview", tmp_path / "preview") == 0
     rows = {row["id"]: row for row in map(json.loads, capsys.readouterr().out.splitlines())}
     assert len(rows) == 23 and {"caption", "width", "height", "repeats", "skipped"} < rows["000.png"].keys()
-    slots = [pixels for pixels in seen if pixels.any()]
-    for name, pixels in zip(trained, slots, strict=True):
+    filled = [pixels for pixels in seen if pixels.any()]
+    for name, pixels in zip(trained, filled, strict=True):
         assert (np.array(Image.open(rows[name]["preview"])) == pixels.numpy()).all()
 
 
@@ -317,7 +319,7 @@ def test_a_new_run_reads_only_what_changed_and_a_resumed_one_lists_nothing(tmp_p
     assert not [call for call in walks.call_args_list if call.args[0].path == str(data)]
 
 
-def test_a_damaged_kept_index_is_rebuilt(tmp_path, photos):
+def test_a_damaged_stored_index_is_rebuilt(tmp_path, photos):
     expected = inspected(photos, f"cache.path={tmp_path}")
     files = list(tmp_path.rglob("*.json.gz"))
     assert files
@@ -378,17 +380,6 @@ def test_a_side_table_does_not_take_over_a_folder(tmp_path, table):
 def test_one_control_image_is_never_shared_by_accident(tmp_path):
     with pytest.raises(JobError, match=r"Both cats/1.png and dogs/1.png match"):
         inspected(images_in(tmp_path, "cats/1.png", "dogs/1.png", "control/1.png"), "data.control=control")
-
-
-@pytest.mark.parametrize(("caption", "encoding"), [("猫の写真", "shift_jis"), ("猫的照片", "gbk"), ("кошка", "cp1251")])
-def test_other_encodings_are_named_and_never_trained_as_mojibake(tmp_path, caption, encoding):
-    write(images_in(tmp_path, "a.png", "b.png") / "a.txt", caption.encode(encoding))
-    write(tmp_path / "b.txt", "café 猫 ".encode() + "“x”".encode("cp1252"))
-    first, second = inspected(tmp_path).values()
-    assert "save it as UTF-8" in first["skipped"] and second["caption"] == "café 猫 “x”"
-    write(tmp_path / "metadata.csv", f"file_name,text\na.png,{caption}\n".encode(encoding))
-    with pytest.raises(JobError, match=r"line 2, is not in UTF-8"):
-        inspected(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Image files, however they were saved, become the picture that a viewer shows."""
+"""Image files, however they were saved, become the image that a viewer shows."""
 
 import io
 import json
@@ -21,7 +21,7 @@ from testing.helpers import difference, encoded, inspected, picture, real_images
 
 pillow_heif.register_heif_opener()
 UPRIGHT = picture(1, (96, 48))
-# What a camera stores so that each orientation shows the upright picture.
+# What a camera stores so that each orientation shows the upright image.
 STORED = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}
 
 
@@ -177,9 +177,9 @@ def test_real_photographs():
 
 def test_real_rotated_photographs(tmp_path):
     rows = inspected(real_images("exif-orientation"), "data.resolution=256", preview=tmp_path)
-    pictures = [Image.open(row["preview"]) for row in rows.values()]
+    previews = [Image.open(row["preview"]) for row in rows.values()]
     assert len(rows) == 9 and {(row["width"], row["height"]) for row in rows.values()} == {(1800, 1200)}
-    assert max(difference(one, pictures[1]) for one in pictures) < 10
+    assert max(difference(one, previews[1]) for one in previews) < 10
 
 
 def test_the_png_suite():
@@ -199,8 +199,8 @@ def test_a_decoder_that_keeps_freed_memory_needs_no_new_pages(tmp_path):
     Image.effect_noise((2000, 1500), 40).convert("RGB").save(tmp_path / "a.jpg")
     script = """
 import resource, sys
-from orchestrator.sources import images
-from orchestrator.stream import allocator
+from orchestrator.loading import allocator
+from orchestrator.sources.images import decoding
 allocator.keep_freed_memory()
 data = open(sys.argv[1], "rb").read()
 for _ in range(4):

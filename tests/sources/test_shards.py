@@ -7,7 +7,6 @@ import pickle
 import sys
 import tarfile
 
-import lmdb
 import msgpack
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,6 +22,7 @@ from orchestrator.sources.shard_cache import CachedShard, ShardCache
 from testing import datasets_on_disk
 from testing.helpers import captions, counting, encoded, epoch_of, inspected, job_for, picture, report, write
 from testing.in_process import train_here
+from tests.sources.containers import database, tar_of
 
 ITEMS = datasets_on_disk.photographs(20, [(96, 64), (64, 96), (64, 64)])
 A, B, C = (encoded(picture(number, (32 + number, 32))) for number in range(3))
@@ -73,15 +73,15 @@ def test_a_large_row_group_is_read_in_small_pieces(tmp_path, monkeypatch):
         {"image": [A + bytes(20_000) + b"%d" % n for n in range(2000)], "text": list(map(str, range(2000)))}
     )
     pq.write_table(table, tmp_path / "a.parquet", compression=None, use_dictionary=False, write_batch_size=8)
-    config, kept, allocated = config_for(str(tmp_path), []), {}, []
+    config, taken, allocated = config_for(str(tmp_path), []), {}, []
     source, before = Reader(config.data, config.listing.datasets).sources[0], pa.total_allocated_bytes()
 
     def keep(part, data):
-        kept[part] = data[len(A) + 20_000 :].decode()
+        taken[part] = data[len(A) + 20_000 :].decode()
         allocated.append(pa.total_allocated_bytes() - before)
 
     records = [record for shard in config.listing.shards for record in source.records(shard, keep)]
-    assert [(kept[one.fields["image"].part], *one.captions) for one in records] == [
+    assert [(taken[one.fields["image"].part], *one.captions) for one in records] == [
         (str(n), str(n)) for n in range(2000)
     ]
     assert len(config.listing.shards) == 2 and max(allocated) < table.nbytes / 8
@@ -105,16 +105,6 @@ def test_ambiguous_or_missing_columns_are_listed(tmp_path, sd):
     assert widths_and_captions(tmp_path, "data.control=left", "data.caption_column=label") == [(33, "x")]
     with pytest.raises(JobError, match=r"columns \(left, right, label\) in data.caption_column"):
         train_here(job_for(sd, tmp_path, tmp_path / "run", "data.image_column=left"))
-
-
-def tar_of(*members):
-    file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode="w") as tar:
-        for name, content in members:
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            tar.addfile(info, io.BytesIO(content))
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -210,7 +200,7 @@ def test_a_backup_archive_does_not_hide_the_images_beside_it(tmp_path):
     assert list(inspected(tmp_path, "data.format=webdataset")) == ["backup.tar/a.png"]
 
 
-def test_holders_keep_a_bounded_number_of_bytes(tmp_path):
+def test_the_shard_cache_keeps_a_bounded_number_of_bytes(tmp_path):
     config = config_for(str(datasets_on_disk.parquet(tmp_path / "set", [ITEMS[0]] * 8, 2)), [])
     first, second, third, _ = config.listing.shards
     shard_cache = ShardCache(Reader(config.data, config.listing.datasets).sources, 4 * len(ITEMS[0][0]), 1000)
@@ -218,13 +208,6 @@ def test_holders_keep_a_bounded_number_of_bytes(tmp_path):
         for shard in (first, second, first, third, first, second):
             shard_cache.get(shard)
     assert [call.args[2] for call in reads.call_args_list] == [first, second, third, second]
-
-
-def database(path, values, **options):
-    with lmdb.open(str(path), **options) as opened, opened.begin(write=True) as transaction:
-        for key, value in values.items():
-            transaction.put(key.encode(), value)
-    return path
 
 
 @pytest.mark.parametrize(
@@ -245,7 +228,7 @@ def test_lmdb_layouts(tmp_path, values):
     assert widths_and_captions(database(tmp_path / "one.db", values, subdir=False)) == [(32, "one"), (33, "two")]
 
 
-def test_lmdb_faults(tmp_path, monkeypatch):
+def test_lmdb_errors(tmp_path, monkeypatch):
     assert widths_and_captions(database(tmp_path / "lsun", {"9f3a": A, "c2e1": b"?"})) == [(32, None), "not an image"]
     with pytest.raises(JobError, match="pickled"):
         inspected(database(tmp_path / "pickles", {"0": pickle.dumps((A, "one"))}))

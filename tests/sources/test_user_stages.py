@@ -48,7 +48,7 @@ def mine(tmp_path, monkeypatch):
 
 
 def streamed(data, *stages, workers=1, **options):
-    """Each visit's id, caption and pixels, in the order of training."""
+    """Each draw's id, caption and pixels, in the order of training."""
     settings = {"path": data, "resolution": 16, "stages": list(stages), **options}
     train = {"epochs": 4, "batch_size": 4, "micro_batch_size": 2}
     config = config_of(Job(model={"path": NO_MODEL}, data=settings, train=train), keep_index=False)
@@ -63,9 +63,9 @@ def streamed(data, *stages, workers=1, **options):
         if micro_step.batch
     ]
     return [
-        (name, batch.captions[slot], batch.arrays["image"][slot].tobytes())
+        (name, batch.captions[row], batch.arrays["image"][row].tobytes())
         for batch in batches
-        for slot, name in enumerate(batch.ids)
+        for row, name in enumerate(batch.ids)
         if name
     ]
 
@@ -74,7 +74,7 @@ def tint(image, rng):
     return Image.new("RGB", image.size, (random.randrange(256), np.random.randint(256), int(rng.integers(256))))
 
 
-def test_randomness_depends_on_the_visit_and_not_on_the_workers(photos):
+def test_randomness_depends_on_the_draw_and_not_on_the_workers(photos):
     fresh, two = (streamed(photos, {"image": tint, "variants": variants}) for variants in (None, 2))
     assert fresh == streamed(photos, {"image": tint}, workers=2)
     assert len(set(fresh)) == 4 * 23 and 23 < len(set(two)) <= 2 * 23
@@ -109,7 +109,7 @@ def test_a_retried_read_leaves_the_generator_of_a_running_stage_alone(s3):
     assert drawn == random.Random(1).random()
 
 
-def test_filters_leave_samples_out_without_counting_as_faults(ddpm, photos, tmp_path):
+def test_filters_leave_samples_out_without_counting_as_errors(ddpm, photos, tmp_path):
     stages = [{"filter": lambda width, height: width == height}, {"filter": lambda image, id: id != "003.png"}]
     job = job_for(ddpm, photos, tmp_path / "run", "train.epochs=2").replace({"data.stages": stages})
     run = train_here(job)
@@ -192,7 +192,7 @@ def test_a_filter_that_draws_keeps_the_same_samples_on_every_rank_and_restart(ph
         ("def f(image):\n from helper_of_mine import K\n return K", "K = {}"),
     ],
 )
-def test_the_digest_follows_private_members_held_modules_and_late_imports(source, helper, tmp_path):
+def test_the_digest_follows_private_members_bound_modules_and_late_imports(source, helper, tmp_path):
     def digest(number, folder):
         sys.modules.pop("helper_of_mine", None)
         write(tmp_path / folder / "helper_of_mine.py", helper.format(number))
@@ -283,10 +283,10 @@ def test_unusable_skips_one_sample(photos):
         ({"image": "python:tint"}, "passed from Python"),
         ({"image": tint, "filter": tint}, "one of the keys"),
         ({"imgae": tint}, "Did you mean data.stages.image"),
-        ({"image": lambda image, held=(x for x in ()): image}, "cannot be sent"),
+        ({"image": lambda image, source=(x for x in ()): image}, "cannot be sent"),
     ],
 )
-def test_a_faulty_stage_is_named_with_its_remedy(photos, stage, message):
+def test_a_broken_stage_is_named_with_its_remedy(photos, stage, message):
     with pytest.raises(JobError, match=message):
         streamed(photos, stage)
 

@@ -1,12 +1,16 @@
 """Data, models and run folders on a real S3 server, without Ray."""
 
+import errno
 import gzip
+import threading
+from unittest import mock
 
 import pytest
 
 from orchestrator import JobError
 from orchestrator.errors import Outage
 from orchestrator.storage import Location
+from orchestrator.storage.backend import Disk
 from orchestrator.text import redact
 from testing import datasets_on_disk
 from testing.helpers import assert_within_rounding, captions, epoch_of, job_for, picture, write
@@ -29,7 +33,7 @@ def test_odd_keys_and_paged_listings(s3, tmp_path):
         write(tmp_path / name, picture(0))
         write((tmp_path / name).with_suffix(".txt"), name)
     for number in range(1000):  # a page of a listing has 1,000 keys
-        s3.client.put_object(BucketKey="bucket", Key=f"odd/m{number}.json", Body=b"")
+        s3.client.put_object(Bucket="bucket", Key=f"odd/m{number}.json", Body=b"")
     assert captions(s3.upload(tmp_path, "odd")) == {name: name for name in names}
 
 
@@ -82,9 +86,13 @@ class Saboteur(Listener):
             self.action()
 
 
+@pytest.fixture(scope="module")
+def reference(ddpm, photos, tmp_path_factory):
+    return train_here(job_for(ddpm, photos, tmp_path_factory.mktemp("local") / "run", "train.steps=10"))
+
+
 @pytest.mark.parametrize("status", [503, 403])
-def test_an_outage_stops_the_run_with_a_checkpoint_and_skips_nothing(s3, ddpm, photos, tmp_path, status):
-    reference = train_here(job_for(ddpm, photos, tmp_path / "local", "train.steps=10"))
+def test_an_outage_stops_the_run_with_a_checkpoint_and_skips_nothing(s3, ddpm, photos, reference, tmp_path, status):
     job = job_for(ddpm, s3.upload(photos, "photos"), tmp_path / "run", "train.steps=10", "data.outage_seconds=0.5")
     listener = Saboteur(lambda: s3.control(status=status))
     with pytest.raises(Outage, match="same command again"):
@@ -97,9 +105,7 @@ def test_an_outage_stops_the_run_with_a_checkpoint_and_skips_nothing(s3, ddpm, p
     assert_within_rounding(run, reference)
 
 
-def test_a_short_outage_is_waited_out(s3, ddpm, photos, tmp_path):
-    import threading
-
+def test_a_short_outage_is_waited_out(s3, ddpm, photos, reference, tmp_path):
     def away_for_a_second():
         s3.control(status=500)
         threading.Timer(1, s3.control).start()
@@ -107,7 +113,7 @@ def test_a_short_outage_is_waited_out(s3, ddpm, photos, tmp_path):
     job = job_for(ddpm, s3.upload(photos, "photos"), tmp_path / "run", "train.steps=10")
     run = train_here(job, Saboteur(away_for_a_second))
     assert (run.summary["status"], run.skipped) == ("finished", [])
-    assert_within_rounding(run, train_here(job_for(ddpm, photos, tmp_path / "local", "train.steps=10")))
+    assert_within_rounding(run, reference)
 
 
 @pytest.mark.parametrize(
@@ -145,3 +151,16 @@ def test_redaction_keeps_what_is_no_secret():
         "http://127.0.0.1:9000/a@b",
     ):
         assert redact(harmless) == harmless
+
+
+def test_a_network_mount_is_retried_with_growing_pauses_and_other_errors_are_not(tmp_path):
+    location, stale = Location.parse(tmp_path / "a"), OSError(errno.ESTALE, "stale")
+    with mock.patch.object(Disk, "read", side_effect=[stale] * 9 + [b"back"]), mock.patch("time.sleep") as sleep:
+        assert location.read() == b"back"
+    pauses = [call.args[0] for call in sleep.call_args_list]
+    for pause, usual in zip(pauses, (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5), strict=True):
+        assert 0.5 * usual <= pause <= 1.5 * usual
+    with mock.patch.object(Disk, "read", side_effect=stale), pytest.raises(Outage, match=r"for 0.05 s \(.*stale\)"):
+        Location.parse(tmp_path / "a", 0.05).read()
+    with pytest.raises(FileNotFoundError):
+        location.read()

@@ -16,10 +16,8 @@ from orchestrator.storage import Entry
 
 
 class Arrow(Source):
-    format = "arrow"
-
-    def scan(self, files: Sequence[Entry], notes: ListingWarnings) -> Contents:
-        if not (files := self._current(files, notes)):
+    def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
+        if not (files := self._current(files, warnings)):
             return Contents([], None)
         where = str(self.root / files[0].path)
         try:
@@ -29,27 +27,21 @@ class Arrow(Source):
             raise JobError(f"{where}: {error}. Replace the file or move it out of the data.") from None
         chosen = Columns.choose(schema.names, self.options, where, parquet.embedded(schema))
         row_bytes = max(1, first.nbytes // len(first)) if first else 1
-        shards = [
-            Shard(
-                entry.path,
-                max(1, entry.size // row_bytes),
-                entry.size,
-                Shard.pack(parquet.Rows(*entry, chosen, 0, 0, 0, sys.maxsize)),
-                sequential=True,
-            )
-            for entry in files
-        ]
+        shards = []
+        for entry in files:
+            spec = Shard.pack(parquet.Rows(*entry, chosen.to_spec(), 0, 0, 0, sys.maxsize))
+            shards.append(Shard(entry.path, max(1, entry.size // row_bytes), entry.size, spec, sequential=True))
         return Contents(shards, chosen.caption is not None, counted=False, columns=schema.names, remarks=[str(chosen)])
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         rows = parquet.Rows(*shard.spec)
         self.check_unchanged(rows.path, rows.version)
         with self._stream(rows.path, rows.size, 8 << 20) as reader:
-            if missing := set(rows.columns) - {None, *reader.schema.names}:
+            if missing := set(filter(None, rows.columns)) - set(reader.schema.names):
                 raise Unusable(f"it lacks the column '{min(missing)}' that the first file has")
-            yield from parquet.records_of(reader.schema, reader, rows, keep)
+            yield from parquet.records_of(reader.schema, reader, rows, keep, self.options.encoding)
 
-    def _current(self, files: Sequence[Entry], notes: ListingWarnings) -> list[Entry]:
+    def _current(self, files: Sequence[Entry], warnings: ListingWarnings) -> list[Entry]:
         """Without what `map`, `filter` and earlier saves leave behind. A folder's state.json names its data."""
         named: dict[str, set[str] | None] = {}
         for folder in {posixpath.dirname(entry.path) for entry in files}:
@@ -64,16 +56,12 @@ class Arrow(Source):
             if not name.startswith("cache-") if (names := named[folder]) is None else name in names:
                 current.append(entry)
             else:
-                notes.add("ignored Arrow files that are not the saved data", entry.path)
+                warnings.add("ignored Arrow files that are not the saved data", entry.path)
         return current
 
     @contextmanager
     def _stream(self, path: str, size: int, block_bytes: int) -> Iterator[pa.RecordBatchStreamReader]:
         with (self.root / path).open(size, block_bytes) as file:
             file.seek(8 if file.read(6) == b"ARROW1" else 0)  # the file format is the stream format after a mark
-            try:
+            with parquet.damage_as("not a readable Arrow file"):
                 yield pa.ipc.open_stream(file)
-            except (FileNotFoundError, PermissionError):
-                raise
-            except (pa.ArrowException, OSError) as error:
-                raise Unusable(f"not a readable Arrow file ({error})") from None

@@ -1,13 +1,14 @@
-"""Which column of a table holds what, and how its cells become captions and pictures."""
+"""Which column of a table holds what, and how its cells become a record."""
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
-from orchestrator.sources.base import ImageRef
+from orchestrator.sources.base import ImageRef, Record, by_name, by_position
 from orchestrator.storage import is_uri
 
 # Within a group the names are equally likely, so two of them in one table are ambiguous.
@@ -32,15 +33,13 @@ def named(names: Iterable[str], wanted: str) -> str | None:
     return wanted if wanted in names else next((name for name in names if plain(name) == plain(wanted)), None)
 
 
-def _pick(
-    names: Sequence[str], chosen: str | None, groups: Sequence[Sequence[str]], setting: str, where: str
-) -> str | None:
-    if chosen is not None:
-        if (found := named(names, chosen)) is None:
-            raise JobError(
-                f"{setting} is '{chosen}', but {where} has the columns {', '.join(names)}. Name one of them."
-            )
-        return found
+def _require(names: Sequence[str], chosen: str, setting: str, where: str) -> str:
+    if (found := named(names, chosen)) is None:
+        raise JobError(f"{setting} is '{chosen}', but {where} has the columns {', '.join(names)}. Name one of them.")
+    return found
+
+
+def _guess(names: Sequence[str], groups: Sequence[Sequence[str]], setting: str, where: str) -> str | None:
     for group in groups:
         matches = [name for name in names if plain(name) in group]
         if len(matches) > len(set(matches)):
@@ -56,15 +55,17 @@ def _pick(
 
 
 def caption_column(names: Sequence[str], chosen: str | None, where: str) -> str | None:
-    return _pick(names, chosen, _CAPTIONS, "data.caption_column", where)
+    setting = "data.caption_column"
+    return _guess(names, _CAPTIONS, setting, where) if chosen is None else _require(names, chosen, setting, where)
 
 
 def image_column(names: Sequence[str], chosen: str | None, where: str, embedded: Sequence[str] = ()) -> str:
     """`embedded` are the columns whose type can hold an image's bytes; they come before names and addresses."""
     setting = "data.image_column"
-    found = _pick(embedded, None, _FILES, setting, where) if chosen is None else None
-    found = found or _pick(names, chosen, _FILES, setting, where)
-    found = found or _pick(embedded, None, [[plain(name) for name in embedded]], setting, where)
+    if chosen is not None:
+        return _require(names, chosen, setting, where)
+    found = _guess(embedded, _FILES, setting, where) or _guess(names, _FILES, setting, where)
+    found = found or _guess(embedded, [[plain(name) for name in embedded]], setting, where)
     if found is None and any(re.search(r"://|\.(jpe?g|png|webp)$", name, re.IGNORECASE) for name in names):
         raise JobError(f"{where} starts with data, not with column names. Add a first line such as file_name,text.")
     if found is None:
@@ -75,35 +76,94 @@ def image_column(names: Sequence[str], chosen: str | None, where: str, embedded:
     return found
 
 
+class Captions(NamedTuple):
+    """What a cell or a file says. The last two are as in `Record`."""
+
+    texts: tuple[str, ...] = ()
+    recoded: str | None = None
+    skipped: str | None = None
+
+    def add_to(self, record: Record) -> Record:
+        return record._replace(captions=self.texts, recoded=self.recoded, skipped=self.skipped or record.skipped)
+
+
+def captions_of(cell: object, file: str, encoding: str | None, recoded: bool = False) -> Captions:
+    """None for a blank cell, and several for a list. `recoded` is for a cell whose `file` is already decoded."""
+    try:
+        found = [text.read(one, encoding) if isinstance(one, bytes) else (str(one), recoded) for one in _values(cell)]
+    except UnicodeError as error:
+        return Captions(skipped=f"its caption is {error}")
+    texts = tuple(caption for one, _ in found if (caption := text.with_plain_newlines(one).strip()))
+    return Captions(texts, file if texts and any(recoded for _, recoded in found) else None)
+
+
+def file_captions(data: bytes, file: str, options: DataSet) -> Captions:
+    whole = captions_of(data, file, options.encoding)
+    if options.caption_lines and whole.texts:
+        return captions_of(whole.texts[0].split("\n"), file, None, bool(whole.recoded))
+    return whole
+
+
+def _values(cell: object) -> Iterator[object]:
+    if isinstance(cell, list | tuple):
+        for item in cell:
+            yield from _values(item)
+    elif isinstance(cell, Mapping):
+        yield from _values(next((cell[key] for key in cell if plain(key) in (*_CAPTIONS[0], "raw")), None))
+    elif cell is not None and cell == cell:  # NaN is how pandas writes a blank
+        yield cell
+
+
 class Columns(NamedTuple):
     """The columns in use. Absent ones are None."""
 
     image: str
     caption: str | None
-    control: str | None
+    paired: dict[str, str]
     width: str | None
     height: str | None
 
     @staticmethod
     def choose(names: Sequence[str], options: DataSet, where: str, embedded: Sequence[str] = ()) -> "Columns":
-        control = _pick(names, options.control, (), "data.control", where)
-        return Columns(
-            image_column(names, options.image_column, where, [name for name in embedded if name != control]),
-            caption_column(names, options.caption_column, where),
-            control,
-            named(names, "width"),
-            named(names, "height"),
-        )
+        paired = {field: _require(names, column, f"data.{field}", where) for field, column in options.paired.items()}
+        unpaired = [name for name in embedded if name not in paired.values()]
+        image = image_column(names, options.image_column, where, unpaired)
+        caption = caption_column(names, options.caption_column, where)
+        return Columns(image, caption, paired, named(names, "width"), named(names, "height"))
+
+    def to_spec(self) -> list[str | None]:
+        first, *further = by_position(self.paired)
+        return [self.image, self.caption, first, self.width, self.height, *further]
+
+    @staticmethod
+    def from_spec(spec: Sequence[str | None]) -> "Columns":
+        image, caption, first, width, height, *further = spec
+        return Columns(str(image), caption, by_name([first, *further]), width, height)
 
     @property
     def images(self) -> dict[str, str]:
-        return {"image": self.image} | ({"control": self.control} if self.control else {})
+        return {"image": self.image} | self.paired
 
     def __str__(self) -> str:
         captions = f"captions from '{self.caption}'" if self.caption else "no caption column"
         return f"images from '{self.image}' (data.image_column), {captions} (data.caption_column)"
 
-    def size(self, row: Mapping[str, Any]) -> tuple[int, int]:
+    def record(self, table: str, index: int, row: Mapping[str, object], captions: Captions) -> Record:
+        """A row's cells of images hold paths, URLs or an `ImageRef`."""
+        fields, skipped = {}, captions.skipped
+        for name, column in self.images.items():
+            if isinstance(cell := row.get(column), ImageRef):
+                fields[name] = cell
+            elif isinstance(cell, str) and cell.strip():
+                path, (width, height) = path_of(cell, table), self._size(row) if name == "image" else (0, 0)
+                # A URL is its own identity; a file's version is read when it is indexed.
+                version = "url" if path.lower().startswith(("http://", "https://")) else ""
+                fields[name] = ImageRef(path, version, width=width, height=height)
+            else:
+                skipped = f"the row's '{column}' holds no image"
+        return Record(f"{table}:{index}", captions.texts, fields, None, skipped, captions.recoded)
+
+    def _size(self, row: Mapping[str, Any]) -> tuple[int, int]:
         """The row's stated width and height, or zeros."""
         try:
             width, height = int(float(row[self.width or ""])), int(float(row[self.height or ""]))
@@ -112,31 +172,8 @@ class Columns(NamedTuple):
         return (width, height) if width > 0 and height > 0 else (0, 0)
 
 
-def captions_of(cell: Any) -> tuple[str, ...]:
-    """A cell's captions: none for a blank one, several for a list."""
-    if isinstance(cell, list | tuple):
-        return tuple(caption for item in cell for caption in captions_of(item))
-    if isinstance(cell, Mapping):
-        return next((captions_of(cell[key]) for key in cell if plain(key) in (*_CAPTIONS[0], "raw")), ())
-    if isinstance(cell, bytes):
-        cell = cell.decode(errors="replace")
-    if cell is None or cell != cell:  # NaN is how pandas writes a blank
-        return ()
-    caption = str(cell).replace("\r\n", "\n").replace("\r", "\n").strip()
-    return (caption,) if caption else ()
-
-
 def path_of(cell: str, table: str) -> str:
     """A path in a table, made relative to the data set's root. `table` is the table's own path."""
-    cell = cell.strip()
-    return (
-        cell if is_uri(cell) else posixpath.normpath(posixpath.join(posixpath.dirname(table), cell.replace("\\", "/")))
-    )
-
-
-def linked(cell: str, table: str, size: tuple[int, int]) -> ImageRef:
-    """The picture that a cell names. A URL is its own identity; a file's version is read when it is indexed."""
-    path = path_of(cell, table)
-    return ImageRef(
-        path, "url" if path.lower().startswith(("http://", "https://")) else "", width=size[0], height=size[1]
-    )
+    if is_uri(cell := cell.strip()):
+        return cell
+    return posixpath.normpath(posixpath.join(posixpath.dirname(table), cell.replace("\\", "/")))

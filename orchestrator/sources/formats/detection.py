@@ -1,31 +1,21 @@
-"""The formats, and which of them a list of files is in."""
+"""Which of `registry.FORMATS` a list of files is in."""
 
 import posixpath
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import PurePosixPath
 
+from orchestrator import registry
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import DataSet
 from orchestrator.sources.base import ListingWarnings, Source
-from orchestrator.sources.formats import columns, metadata, rows, webdataset
+from orchestrator.sources.formats import columns, metadata
 from orchestrator.sources.formats.folder import CAPTION_SUFFIXES, suffix_of
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry, Location
 
-# Each format's class, in the module of the format's name, and the endings of its files.
-_FORMATS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "folder": ("Folder", ()),
-    "lmdb": ("Lmdb", ("data.mdb", ".lmdb")),
-    "webdataset": ("WebDataset", webdataset.SUFFIXES),
-    "parquet": ("Parquet", (".parquet", ".pq", ".parq")),
-    "arrow": ("Arrow", (".arrow",)),
-    "table": ("Table", rows.SUFFIXES),
-}
-
 
 def source_for(name: str, options: DataSet, root: Location) -> Source:
-    source: Source = getattr(import_module(f"orchestrator.sources.formats.{name}"), _FORMATS[name][0])(options, root)
+    source: Source = registry.load(registry.FORMATS[name].source)(name, options, root)
     return source
 
 
@@ -44,7 +34,7 @@ def of_one_file(root: Location, entry: Entry, options: DataSet) -> tuple[str, li
         return "webdataset", [entry]
     if b"\xde\xc0\xef\xbe" in head[:32]:
         return "lmdb", [entry]
-    for name, (_, endings) in _FORMATS.items():
+    for name, (_, endings) in reversed(registry.FORMATS.items()):
         if entry.path.lower().endswith((*endings, ".txt") if name == "table" else endings):
             return name, [entry]
     advice = "Unpack it and give the folder" if head.startswith((b"PK", b"7z", b"Rar!")) else "Give a folder of images"
@@ -54,52 +44,44 @@ def of_one_file(root: Location, entry: Entry, options: DataSet) -> tuple[str, li
 
 
 def of_files(
-    root: Location, files: Sequence[Entry], options: DataSet, notes: ListingWarnings
+    root: Location, files: Sequence[Entry], options: DataSet, warnings: ListingWarnings
 ) -> tuple[str, list[Entry]]:
     """The format of a folder's files, and those of them that belong to it."""
-    any_ending = tuple(ending for _, endings in _FORMATS.values() for ending in endings)
+    endings = {name: one.endings for name, one in registry.FORMATS.items() if one.endings}
+    any_ending = sum(endings.values(), ())
     containers = [entry for entry in files if entry.path.lower().endswith(any_ending)]
-    by_format = {
-        name: [entry for entry in containers if entry.path.lower().endswith(endings)]
-        for name, (_, endings) in _FORMATS.items()
-        if endings
-    }
+    by_format = {name: [one for one in containers if one.path.lower().endswith(endings[name])] for name in endings}
     name = _detect(root, files, by_format) if options.format in ("auto", "hub") else options.format
     if name == "folder":
         return name, list(files)
-    chosen = set(by_format[name])
-    if not chosen:
-        raise JobError(
-            f"data.format is {name}, but no file in {root} ends in {' or '.join(_FORMATS[name][1])}. Correct it."
-        )
+    if not (chosen := set(by_format[name])):
+        wanted = " or ".join(endings[name])
+        raise JobError(f"data.format is {name}, but no file in {root} ends in {wanted}. Correct it.")
     for entry in files:
         if entry not in chosen and not entry.path.endswith("lock.mdb"):
-            notes.add(f"files not read as {name} shards", entry.path)
+            warnings.add(f"files not read as {name} shards", entry.path)
     return name, by_format[name]
 
 
 def _detect(root: Location, files: Sequence[Entry], by_format: dict[str, list[Entry]]) -> str:
     loose = sum(suffix_of(entry.path) in decoding.SUFFIXES for entry in files)
     # A folder of images may hold an archive of itself, and a folder of shards a preview.
-    for name in ("lmdb", "webdataset", "arrow"):
-        if by_format[name] and (len(by_format[name]) > loose or _outweigh(by_format[name], files, loose)):
+    for name, shards in reversed(by_format.items()):
+        if name not in ("parquet", "table") and shards and (len(shards) > loose or _outweigh(shards, files, loose)):
             return name
     tables = [entry for entry in by_format["parquet"] if not (loose and metadata.is_metadata(entry.path))]
     captioned = any(suffix_of(entry.path) in CAPTION_SUFFIXES for entry in files) if tables else False
     if tables and (not loose or _describes_images(root, tables[0], captioned)):
         return "parquet"
-    return "table" if by_format["table"] and not loose and not _has_other_files(files, by_format) else "folder"
-
-
-def _has_other_files(files: Sequence[Entry], by_format: dict[str, list[Entry]]) -> bool:
-    """A metadata file among files with odd suffixes describes those files."""
-    return len(files) > len(by_format["table"]) + 1 and any(metadata.is_metadata(entry.path) for entry in files)
+    # A metadata file among files with odd suffixes describes those files.
+    others = len(files) > len(by_format["table"]) + 1 and any(metadata.is_metadata(entry.path) for entry in files)
+    return "table" if by_format["table"] and not loose and not others else "folder"
 
 
 def _outweigh(shards: Sequence[Entry], files: Sequence[Entry], loose: int) -> bool:
     """A few previews, far smaller than the shards."""
-    pictures = sum(entry.size for entry in files if suffix_of(entry.path) in decoding.SUFFIXES)
-    return loose <= 3 and sum(entry.size for entry in shards) > 20 * pictures + 20_000
+    image_bytes = sum(entry.size for entry in files if suffix_of(entry.path) in decoding.SUFFIXES)
+    return loose <= 3 and sum(entry.size for entry in shards) > 20 * image_bytes + 20_000
 
 
 def _describes_images(root: Location, entry: Entry, captioned: bool) -> bool:

@@ -9,15 +9,21 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from orchestrator import text
+import msgpack
+
 from orchestrator.errors import JobError, Unusable, missing_extra
-from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source, runs_of
+from orchestrator.sources import base
+from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
 from orchestrator.sources.formats import columns
+from orchestrator.sources.formats.columns import Captions, Columns
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry
 from orchestrator.storage.copies import local_copy
+
+if TYPE_CHECKING:
+    import lmdb
 
 _IMAGE_WORDS = ("image", "img", *(suffix[1:] for suffix in decoding.SUFFIXES))
 _CAPTION_WORDS = ("caption", "text", "txt", "prompt", "label")
@@ -25,7 +31,7 @@ _BOOKKEEPING = {"numsamples", "length", "len", "keys", "size", "count", "meta", 
 _ROLE_LAST = re.compile(r"(?P<key>.+)[-_./:](?P<role>[^-_./:]+)", re.DOTALL)
 _ROLE_FIRST = re.compile(r"(?P<role>[^-_./:]+)[-_./:](?P<key>.+)", re.DOTALL)
 
-_open: dict[str, tuple[str, Any]] = {}  # a process may open a database only once
+_open: dict[str, tuple[str, "lmdb.Environment"]] = {}  # a process may open a database only once
 _open_lock = threading.Lock()
 
 
@@ -33,15 +39,17 @@ def _is_map(value: bytes) -> bool:
     return bool(value) and (0x81 <= value[0] <= 0x8F or value[0] == 0xDE) and not decoding.looks_like_image(value[:16])
 
 
-class Lmdb(Source):
-    format = "lmdb"
+def _name_of(path: str, key: str) -> str:
+    return f"{path}/{key.encode('latin-1').decode(errors='backslashreplace')}"
 
-    def scan(self, files: Sequence[Entry], notes: ListingWarnings) -> Contents:
+
+class Lmdb(Source):
+    def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
         shards, captioned = [], False
         for entry in files:
             with self._database(entry.path, entry.version).begin() as transaction:
                 keys = [key.decode("latin-1") for key in transaction.cursor().iternext(values=False)]
-            samples = self._group(keys, notes)
+            samples = self._group(keys, warnings)
             if samples:
                 first = self._get(entry.path, entry.version, samples[0][0])
                 if first[:1] == b"\x80" and first[1:2] in b"\x02\x03\x04\x05":
@@ -49,76 +57,70 @@ class Lmdb(Source):
                         f"{self.root / entry.path} holds pickled values, and loading a pickle can run any code. "
                         "Store each image's encoded bytes as a value, or MessagePack maps."
                     )
-                captioned |= any(caption for _, caption, _ in samples) or (
-                    _is_map(first) and bool(self._unpacked(first)[1])
-                )
-            for run in runs_of([key for key, _, _ in samples], usual=512):
-                number = run.stop - run.start
-                name = f"{entry.path}/{samples[run.start][0]}"
-                shards.append(
-                    Shard(name, number, entry.size * number // len(samples), Shard.pack([entry, samples[run]]))
-                )
+                captioned |= any(others[0] for _, others in samples) or self._unpack(first, "")[1] != Captions()
+            for run in base.runs_of([key for key, _ in samples], usual=512):
+                name, number = f"{entry.path}/{samples[run.start][0]}", run.stop - run.start
+                spec = Shard.pack([entry, [[key, *others] for key, others in samples[run]]])
+                shards.append(Shard(name, number, entry.size * number // len(samples), spec))
         return Contents(shards, captioned)
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         (path, _, version), samples = shard.spec
-        for key, caption_key, control_key in samples:
-            value, captions = self._get(path, version, key), tuple[str, ...]()
-            parts = {"image": f"image:{key}"} | ({"control": f"image:{control_key}"} if control_key else {})
+        for key, caption_key, *paired in samples:
+            value, sample_id = self._get(path, version, key), _name_of(path, key)
+            parts = {name: f"image:{own}" for name, own in ({"image": key} | base.by_name(paired)).items()}
             if caption_key:
-                captions = columns.captions_of(text.decode(self._get(path, version, caption_key)))
-            elif _is_map(value):
-                found, captions = self._unpacked(value)
+                written = self._get(path, version, caption_key)
+                captions = columns.captions_of(written, _name_of(path, caption_key), self.options.encoding)
+            else:
+                found, captions = self._unpack(value, sample_id)
                 parts = {name: f"{name}:{key}" for name in found} or parts
-            pictures = {name: ImageRef(path, version, len(value), part=part) for name, part in parts.items()}
-            unpaired = "it has no control image" if self.options.control and "control" not in parts else None
-            shown = key.encode("latin-1").decode(errors="backslashreplace")
-            yield Record(f"{path}/{shown}", captions, pictures, skipped=unpaired)
+            fields = {name: ImageRef(path, version, len(value), part=part) for name, part in parts.items()}
+            yield captions.add_to(Record(sample_id, (), fields))
 
-    def read(self, picture: ImageRef, length: int) -> bytes:
-        name, _, key = picture.part.partition(":")
-        value = self._get(picture.path, picture.version, key)
-        return (self._unpacked(value)[0].get(name, value) if _is_map(value) else value)[:length]
+    def read(self, ref: ImageRef, length: int) -> bytes:
+        name, _, key = ref.part.partition(":")
+        value = self._get(ref.path, ref.version, key)
+        return self._unpack(value, key)[0].get(name, value)[:length]
 
-    def _group(self, keys: Sequence[str], notes: ListingWarnings) -> list[tuple[str, str | None, str | None]]:
-        """For each sample, the keys of its image, its caption and its control image."""
+    def _group(self, keys: Sequence[str], warnings: ListingWarnings) -> list[tuple[str, list[str | None]]]:
+        """For each sample, the key of its image, and those of its caption and its paired images."""
         options = self.options
         roles = dict.fromkeys([options.image_column] if options.image_column else _IMAGE_WORDS, "image")
         roles |= dict.fromkeys(_CAPTION_WORDS, "other")
         roles |= dict.fromkeys([options.caption_column] if options.caption_column else _CAPTION_WORDS, "caption")
-        roles |= {options.control: "control"} if options.control else {}
-        pictures, partners = [], dict[tuple[str, str], str]()
+        roles |= {role: name for name, role in options.paired.items()}
+        images, partners = [], dict[tuple[str, str], str]()
         for key in keys:
             matches = [match for pattern in (_ROLE_LAST, _ROLE_FIRST) if (match := pattern.fullmatch(key))]
             match = next((match for match in matches if match["role"].lower() in roles), None)
             role, shared = (roles[match["role"].lower()], match["key"]) if match else ("image", key)
             if role == "other" or (not match and columns.plain(key) in _BOOKKEEPING):
-                notes.add("ignored keys", key)
+                warnings.add("ignored keys", key)
             elif role == "image":
-                pictures.append((key, shared))
+                images.append((key, shared))
             elif (role, shared) not in partners or (match and match["role"].lower() != "label"):
                 partners[role, shared] = key  # beside a caption, a label is a class's number
-        return [
-            (
-                key,
-                partners.get(("caption", shared)) or partners.get(("caption", key)),
-                partners.get(("control", shared)),
-            )
-            for key, shared in pictures
-        ]
+        samples, names = [], list(options.paired)
+        for key, shared in images:
+            caption = partners.get(("caption", shared)) or partners.get(("caption", key))
+            paired = base.by_position({name: partners.get((name, shared)) for name in names})
+            samples.append((key, [caption, *paired]))
+        return samples
 
-    def _unpacked(self, value: bytes) -> tuple[dict[str, bytes], tuple[str, ...]]:
-        import msgpack
-
+    def _unpack(self, value: bytes, sample_id: str) -> tuple[dict[str, bytes], Captions]:
+        """The images and captions of a MessagePack map. Any other value has none."""
+        if not _is_map(value):
+            return {}, Captions()
         try:
             raw = msgpack.unpackb(value, strict_map_key=False)
         except (ValueError, TypeError, msgpack.UnpackException):
-            return {}, ()
+            return {}, Captions()
         fields = {key.decode() if isinstance(key, bytes) else str(key): cell for key, cell in raw.items()}
         binary = [name for name, cell in fields.items() if isinstance(cell, bytes)]
-        chosen = columns.Columns.choose(list(fields), self.options, f"A value in {self.root}", binary)
+        chosen = Columns.choose(list(fields), self.options, f"A value in {self.root}", binary)
         found = {name: fields[column] for name, column in chosen.images.items() if column in binary}
-        return found, columns.captions_of(fields.get(chosen.caption or ""))
+        return found, columns.captions_of(fields.get(chosen.caption or ""), sample_id, self.options.encoding)
 
     def _get(self, path: str, version: str, key: str) -> bytes:
         with self._database(path, version).begin() as transaction:
@@ -127,7 +129,7 @@ class Lmdb(Source):
             raise Unusable("its key is gone from the database")
         return value
 
-    def _database(self, path: str, version: str) -> Any:
+    def _database(self, path: str, version: str) -> "lmdb.Environment":
         try:
             import lmdb
         except ImportError:

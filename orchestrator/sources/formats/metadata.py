@@ -28,11 +28,13 @@ class Metadata:
     """Keyed by the images' listed paths."""
 
     captions: dict[str, list[str]] = field(default_factory=dict)
-    controls: dict[str, str] = field(default_factory=dict)
+    recoded: dict[str, str] = field(default_factory=dict)
+    """As `Record.recoded`."""
+    paired: dict[str, dict[str, Entry]] = field(default_factory=dict)
+    """For each paired field that a column names, the images' partners."""
     companions: set[str] = field(default_factory=set)
     """Images that another column names, such as conditioning images. They are not samples."""
     columns: list[str] = field(default_factory=list)
-    has_control: bool = False
 
 
 class _Finder:
@@ -60,7 +62,7 @@ class _Finder:
 
 
 def read(
-    root: Location, tables: Sequence[Entry], files: Mapping[str, Entry], options: DataSet, notes: ListingWarnings
+    root: Location, tables: Sequence[Entry], files: Mapping[str, Entry], options: DataSet, warnings: ListingWarnings
 ) -> Metadata:
     metadata, find = Metadata(), _Finder(root, files)
     described_in: dict[str, str] = {}
@@ -68,39 +70,45 @@ def read(
         location = root / table.path
         names, table_rows = _table(location, table.size, options)
         if not names:
-            notes.add("empty metadata files", table.path)
+            warnings.add("empty metadata files", table.path)
             continue
         metadata.columns += [name for name in names if name not in metadata.columns]
         image = columns.image_column(names, options.image_column, str(location))
         caption = columns.caption_column(names, options.caption_column, str(location))
-        control = columns.named(names, options.control) if options.control else None
+        paired = {name: column for name, where in options.paired.items() if (column := columns.named(names, where))}
         others = [name for name in names if name != image and columns.plain(name).endswith(("filename", "image"))]
-        metadata.has_control |= control is not None
+        partners = [(metadata.paired.setdefault(name, {}), column) for name, column in paired.items()]
         for row in table_rows:
             if (path := find(_cell(row, image), table.path)) is None:
-                notes.add("metadata rows that match no file", f"{table.path}: {str(_cell(row, image))[:200]}")
+                example = f"{table.path}: {str(_cell(row, image))[:200]}"
+                warnings.add("metadata rows that match no file", example, about_captions=True)
                 continue
             if len(tables) > 1 and described_in.setdefault(path, table.path) != table.path:
-                notes.add("images that two metadata files describe, which get the captions of both", path)
+                warnings.add("images that two metadata files describe, which get the captions of both", path)
+            found = columns.captions_of(_cell(row, caption), table.path, options.encoding, row.recoded)
+            if found.skipped:
+                raise JobError(f"{location} describes {path}, but {found.skipped}.")
+            if found.recoded:
+                metadata.recoded[path] = found.recoded
             known = metadata.captions.setdefault(path, [])
-            known += [one for one in columns.captions_of(_cell(row, caption)) if one not in known]
-            for name in [*others, control] if control else others:
-                if companion := find(_cell(row, name), table.path):
-                    metadata.companions.add(companion)
-                    if name == control:
-                        metadata.controls[path] = companion
+            known += [one for one in found.texts if one not in known]
+            metadata.companions.update(filter(None, (find(_cell(row, name), table.path) for name in others)))
+            for images, column in partners:
+                if partner := find(_cell(row, column), table.path):
+                    metadata.companions.add(partner)
+                    images[path] = files[partner]
     metadata.companions -= metadata.captions.keys()
     return metadata
 
 
 def _cell(row: rows.Row, name: str | None) -> object:
-    return row[name] if name in row else row.get(columns.named(row, name) or "") if name else None
+    return row.cells.get(name if name in row.cells else columns.named(row.cells, name) or "") if name else None
 
 
 def _table(location: Location, size: int, options: DataSet) -> tuple[list[str], Iterator[rows.Row]]:
     if not location.name.lower().endswith(".parquet"):
-        layout = rows.layout_of(location, [options.image_column, options.caption_column])
-        return [name for name in layout.names if name], (row for row, _, _ in rows.rows(location, layout, 8 << 20))
+        layout = rows.layout_of(location, options)
+        return [name for name in layout.names if name], rows.read(location, layout, options.encoding, 8 << 20)
 
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -110,4 +118,4 @@ def _table(location: Location, size: int, options: DataSet) -> tuple[list[str], 
             table = pq.ParquetFile(file).read(use_threads=False)
     except pa.ArrowException as error:
         raise JobError(f"{location} is not a readable Parquet file ({error}). Write it again or remove it.") from None
-    return table.column_names, (row for batch in table.to_batches(4096) for row in batch.to_pylist())
+    return table.column_names, (rows.Row(row) for batch in table.to_batches(4096) for row in batch.to_pylist())

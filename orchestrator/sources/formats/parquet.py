@@ -4,7 +4,9 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -27,7 +29,7 @@ class Rows(NamedTuple):
     path: str
     size: int
     version: str
-    columns: Sequence[Any]
+    columns: Sequence[str | None]
     group: int
     first: int
     """The number, in the file, of the group's first row."""
@@ -48,15 +50,21 @@ def embedded(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if holds_bytes(field.type)]
 
 
-@functools.lru_cache(maxsize=64)
-def footer(location: Location, size: int, version: str) -> pq.FileMetaData:
+@contextmanager
+def damage_as(reason: str) -> Iterator[None]:
+    """pyarrow raises a bare OSError for damaged content too."""
     try:
-        with location.open(size, block_bytes=0) as file:
-            return pq.read_metadata(file)
+        yield
     except (FileNotFoundError, PermissionError):
         raise
     except (pa.ArrowException, OSError) as error:
-        raise Unusable(f"not a readable Parquet file ({error})") from None
+        raise Unusable(f"{reason} ({' '.join(str(error).split())})") from None
+
+
+@functools.lru_cache(maxsize=64)
+def footer(location: Location, size: int, version: str) -> pq.FileMetaData:
+    with damage_as("not a readable Parquet file"), location.open(size, block_bytes=0) as file:
+        return pq.read_metadata(file)
 
 
 def _class_names(schema: pa.Schema, column: str | None) -> dict[int, str]:
@@ -67,42 +75,34 @@ def _class_names(schema: pa.Schema, column: str | None) -> dict[int, str]:
         return {}
 
 
-def records_of(schema: pa.Schema, batches: Iterable[pa.RecordBatch], rows: Rows, keep: Keep) -> Iterator[Record]:
-    chosen, number = Columns(*rows.columns), rows.first
+def records_of(
+    schema: pa.Schema, batches: Iterable[pa.RecordBatch], rows: Rows, keep: Keep, encoding: str | None
+) -> Iterator[Record]:
+    chosen, number = Columns.from_spec(rows.columns), rows.first
     classes = _class_names(schema, chosen.caption)
     for batch in batches:
         start, stop = max(0, rows.start - number), min(len(batch), rows.stop - number)
         for index, row in enumerate(batch.slice(start, max(0, stop - start)).to_pylist(), start=number + start):
-            pictures, skipped = {}, None
-            for name, column in chosen.images.items():
-                cell = row[column]
-                if isinstance(cell, dict):
-                    cell = cell.get("bytes") or cell.get("path") or cell.get("url")
+            caption = row.get(chosen.caption)
+            captions = columns.captions_of(classes.get(caption) if classes else caption, rows.path, encoding)
+            for column in chosen.images.values():
+                if isinstance(cell := row[column], dict):
+                    cell = row[column] = cell.get("bytes") or cell.get("path") or cell.get("url")
                 if isinstance(cell, bytes) and cell:
                     keep(f"{index}/{column}", cell)
-                    pictures[name] = ImageRef(rows.path, rows.version, len(cell), part=f"{index}/{column}")
-                elif isinstance(cell, str) and cell.strip():
-                    pictures[name] = columns.linked(cell, rows.path, chosen.size(row) if name == "image" else (0, 0))
-                else:
-                    skipped = f"the row's '{column}' holds no image"
-            caption = row.get(chosen.caption)
-            captions = columns.captions_of(classes.get(caption) if classes else caption)
-            yield Record(f"{rows.path}:{index}", captions, pictures, skipped=skipped)
+                    row[column] = ImageRef(rows.path, rows.version, len(cell), part=f"{index}/{column}")
+            yield chosen.record(rows.path, index, row, captions)
         number += len(batch)
         if number >= rows.stop:
             return
 
 
 class Parquet(Source):
-    format = "parquet"
-
-    def scan(self, files: Sequence[Entry], notes: ListingWarnings) -> Contents:
+    def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
         with ThreadPoolExecutor(32) as threads:
             parts = list(threads.map(self._scan_file, files))
         shards = [shard for part in parts for shard in part.shards]
-        return Contents(
-            shards, any(part.captioned for part in parts), columns=parts[0].columns, remarks=parts[0].remarks
-        )
+        return replace(parts[0], shards=shards, captioned=any(part.captioned for part in parts))
 
     def _scan_file(self, entry: Entry) -> Contents:
         location = self.root / entry.path
@@ -119,11 +119,9 @@ class Parquet(Source):
             group = metadata.row_group(number)
             for start in range(first, first + group.num_rows, most):
                 stop = min(start + most, first + group.num_rows)
-                rows = Rows(*entry, chosen, number, first, start, stop)
+                spec = Shard.pack(Rows(*entry, chosen.to_spec(), number, first, start, stop))
                 size = group.total_byte_size * (stop - start) // group.num_rows
-                shards.append(
-                    Shard(f"{entry.path}:{start}", stop - start, size, Shard.pack(rows), sequential=sequential)
-                )
+                shards.append(Shard(f"{entry.path}:{start}", stop - start, size, spec, sequential=sequential))
             first += group.num_rows
         return Contents(shards, chosen.caption is not None, columns=schema.names, remarks=[str(chosen)])
 
@@ -137,10 +135,6 @@ class Parquet(Source):
             reader = pq.ParquetFile(file, metadata=metadata, buffer_size=_READ_BYTES, pre_buffer=False)
             batch_size = max(1, min(1024, _READ_BYTES * shard.samples // max(1, shard.bytes)))
             wanted = [name for name in dict.fromkeys(rows.columns) if name]
-            try:
+            with damage_as("the row group is damaged"):
                 batches = reader.iter_batches(batch_size, [rows.group], wanted, False)
-                yield from records_of(reader.schema_arrow, batches, rows, keep)
-            except (FileNotFoundError, PermissionError):
-                raise
-            except (pa.ArrowException, OSError) as error:
-                raise Unusable(f"the row group is damaged ({' '.join(str(error).split())})") from None
+                yield from records_of(reader.schema_arrow, batches, rows, keep, self.options.encoding)

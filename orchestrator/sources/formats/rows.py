@@ -1,6 +1,7 @@
 """Rows of CSV and JSON Lines files, however a spreadsheet or a script saved them. Cells stay text."""
 
 import ast
+import codecs
 import csv
 import io
 import itertools
@@ -8,29 +9,38 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from orchestrator import text
+from orchestrator import registry, text
 from orchestrator.errors import JobError
+from orchestrator.job import DataSet
 from orchestrator.sources.formats import columns
 from orchestrator.storage import Location
 
 MAX_LINE_CHARACTERS = 1 << 20
-SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+SUFFIXES = registry.FORMATS["table"].endings
 _HEAD_BYTES = 1 << 18
+_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # the mark of UTF-16 starts that of UTF-32
+_NOT_CAPTIONS = ("filename", "image", "url", "path")
 _DELIMITERS = ",;\t|"
 _BARE_URL = re.compile(r"(?!.*\.[a-z]{3,4}[,;|])https?://\S+", re.IGNORECASE)  # with no second cell after its suffix
 _LIST = re.compile(r"""\[(['"]).*['"]\]""", re.DOTALL)
 
-Row = dict[str, Any]
+
+class Row(NamedTuple):
+    cells: dict[str, object]
+    recoded: bool = False
+    end: int = 0
+    """The byte offset after it."""
+    line: int = 0
+    """Its last line's number."""
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a file's rows are written. It is small, so a shard can carry it and start reading in the middle."""
 
     encoding: str
+    """By which lines are cut: one of `_WIDE`, or `utf-8` for all others, whose lines are then decoded one by one."""
     delimiter: str
     """Empty for JSON Lines."""
     names: Sequence[str]
@@ -41,56 +51,60 @@ class Layout:
 
 
 class _Lines:
-    """A file's lines from a byte offset, with the position after the last one given."""
+    """A file's lines from the layout's start, with the position after the last one given."""
 
-    def __init__(self, location: Location, encoding: str, offset: int, number: int, block_bytes: int) -> None:
-        file = location.open(block_bytes=block_bytes)
-        file.seek(offset)
-        self._errors = "surrogateescape" if encoding == "utf-8" else "replace"
-        self._file = io.TextIOWrapper(file, encoding, self._errors, newline="")
-        self._location, self._encoding = location, encoding
-        self.offset, self.number, self.last = offset, number, ""
-
-    def __enter__(self) -> "_Lines":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
+    def __init__(self, location: Location, layout: Layout, encoding: str | None, block_bytes: int) -> None:
+        self.location, self.layout, self._encoding, self._block_bytes = location, layout, encoding, block_bytes
+        self.offset, self.number, self.last, self.recoded = layout.start, layout.line, "", False
 
     def __iter__(self) -> Iterator[str]:
-        while line := self._file.readline(MAX_LINE_CHARACTERS + 1):
-            self.number += 1
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise JobError(
-                    f"{self._location}, line {self.number}, is over the limit of {MAX_LINE_CHARACTERS:,} characters. "
-                    "Shorten it, and write one row a line."
-                )
-            raw = line.encode(self._encoding, self._errors)
-            self.offset += len(raw)
-            try:
-                self.last = text.mended(line, strict=True).lstrip("\ufeff")
-            except UnicodeError as error:
-                raise JobError(f"{self._location}, line {self.number}, is {error}.") from None
-            yield self.last
+        wide = self.layout.encoding in _WIDE
+        errors = "replace" if wide else "surrogateescape"
+        binary = self.location.open(block_bytes=self._block_bytes)
+        binary.seek(self.offset)
+        with io.TextIOWrapper(binary, self.layout.encoding, errors, newline="") as file:
+            while line := file.readline(MAX_LINE_CHARACTERS + 1):
+                self.number += 1
+                if len(line) > MAX_LINE_CHARACTERS:
+                    limit = f"{MAX_LINE_CHARACTERS:,} characters"
+                    raise self.error(f"is over the limit of {limit}. Shorten it, and write one row a line.")
+                if self.number == 1 and "\0" in line:
+                    raise self.error("has zero bytes, as UTF-16 does. Save it as UTF-8, or set data.encoding.")
+                raw, recoded = line.encode(self.layout.encoding, errors), wide and not self._encoding
+                if not wide and (self._encoding or not raw.isascii()):
+                    try:
+                        line, recoded = text.read(raw, self._encoding)
+                    except UnicodeError as error:
+                        raise self.error(f"is {error}.") from None
+                self.offset += len(raw)
+                self.recoded |= recoded
+                self.last = line.lstrip("\ufeff")
+                yield self.last
+
+    def error(self, message: str, number: int | None = None) -> JobError:
+        return JobError(f"{self.location}, line {number or self.number}, {message}")
 
 
-def layout_of(location: Location, wanted: Sequence[str | None] = ()) -> Layout:
-    """Find the encoding, the delimiter and the header. `wanted` are column names that the job gives."""
-    head = location.read(0, 1024)
-    encoding = text.encoding_of(head) or "utf-8"
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if head[0] == 0xFF else "-be"
-    encoding = encoding.removesuffix("-sig")
+def _line_encoding(head: bytes, given: str | None) -> str:
+    """Reading starts in the middle of a file, where no mark tells the byte order."""
+    allowed = [name for name in _WIDE if not given or name.startswith(codecs.lookup(given).name)]
+    marked = [name for name in allowed if head.startswith("\ufeff".encode(name))]
+    return marked[0] if marked else allowed[0] if given and allowed else "utf-8"
+
+
+def layout_of(location: Location, options: DataSet) -> Layout:
+    """Find the delimiter and the header."""
+    encoding = _line_encoding(location.read(0, 4), options.encoding)
+    whole = Layout(encoding, "", (), 0, 0)
     if location.name.lower().endswith((".jsonl", ".ndjson")):
-        probe = Layout(encoding, "", (), 0, 0)
-        names = {name: None for row, _, _ in itertools.islice(rows(location, probe), 1000) for name in row}
-        return Layout(encoding, "", list(names), 0, 0)
+        first = itertools.islice(read(location, whole, options.encoding), 1000)
+        return whole._replace(names=list({name: None for row in first for name in row.cells}))
 
-    with _Lines(location, encoding, 0, 0, _HEAD_BYTES) as lines:
-        top = [(line, lines.offset, lines.number) for line in itertools.islice(lines, 50) if line.strip()]
+    lines = _Lines(location, whole, options.encoding, _HEAD_BYTES)
+    top = [(line, lines.offset, lines.number) for line in itertools.islice(lines, 50) if line.strip()]
     if top and _BARE_URL.fullmatch(top[0][0].strip()):
         return Layout(encoding, "\t", ["url"], 0, 0)  # a bare list of addresses
-    known = columns.KNOWN | {columns.plain(name) for name in wanted if name}
+    known = columns.KNOWN | {columns.plain(name) for name in (options.image_column, options.caption_column) if name}
     best, layout = (-1, 0), Layout(encoding, ",", [], 0, 0)
     # The header is the first line that names the most known columns; a title above it names fewer.
     for (line, offset, number), delimiter in itertools.product(top, _DELIMITERS):
@@ -102,14 +116,15 @@ def layout_of(location: Location, wanted: Sequence[str | None] = ()) -> Layout:
     return layout
 
 
-def rows(location: Location, layout: Layout, block_bytes: int = _HEAD_BYTES) -> Iterator[tuple[Row, int, int]]:
-    """Each row that is not blank, with the byte offset and the line number at which it ends."""
-    with _Lines(location, layout.encoding, layout.start, layout.line, block_bytes) as lines:
-        for row in _delimited(lines, layout, location) if layout.delimiter else _json(lines, location):
-            yield row, lines.offset, lines.number
+def read(location: Location, layout: Layout, encoding: str | None, block_bytes: int = _HEAD_BYTES) -> Iterator[Row]:
+    """Each row that is not blank. `encoding` is `data.encoding`."""
+    lines = _Lines(location, layout, encoding, block_bytes)
+    for cells in _csv(lines) if layout.delimiter else _json(lines):
+        yield Row(cells, lines.recoded, lines.offset, lines.number)
+        lines.recoded = False
 
 
-def _json(lines: _Lines, location: Location) -> Iterator[Row]:
+def _json(lines: _Lines) -> Iterator[dict[str, object]]:
     for line in lines:
         if not line.strip("\x1a \t\r\n"):
             continue
@@ -119,13 +134,13 @@ def _json(lines: _Lines, location: Location) -> Iterator[Row]:
             row = getattr(error, "msg", "nested too deeply")
         if not isinstance(row, dict):
             detail = f" ({row})" if isinstance(row, str) else ""
-            raise JobError(f"{location}, line {lines.number}, is not a JSON object{detail}. Write one {{...}} a line.")
+            raise lines.error(f"is not a JSON object{detail}. Write one {{...}} a line.")
         yield row
 
 
-def _delimited(lines: _Lines, layout: Layout, location: Location) -> Iterator[Row]:
+def _csv(lines: _Lines) -> Iterator[dict[str, object]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    names, delimiter = list(layout.names), layout.delimiter
+    names, delimiter = list(lines.layout.names), lines.layout.delimiter
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
     while True:
@@ -135,32 +150,23 @@ def _delimited(lines: _Lines, layout: Layout, location: Location) -> Iterator[Ro
         except StopIteration:
             return
         except csv.Error:
-            cells = _unquoted(lines.last, delimiter) if lines.number == first else []
+            cells = _split_loosely(lines.last, delimiter) if lines.number == first else []
             if not cells or "".join(cells).count('"') % 2:
-                raise JobError(
-                    f"{location}, line {first}, opens a quotation that does not close where its cell ends. "
-                    'Put the whole cell in quotes and double the ones inside ("").'
-                ) from None
+                fix = 'Put the whole cell in quotes and double the ones inside ("").'
+                raise lines.error(f"opens a quotation that does not close where its cell ends. {fix}", first) from None
         if any(cell.strip() for cell in cells[width:]):
             # A hand-written file leaves the commas of its last column unquoted. Anywhere else they are ambiguous.
             rest = lines.last.partition(delimiter)[2]
-            is_caption = width == len(names) == 2 and columns.plain(names[1]) not in (
-                "filename",
-                "image",
-                "url",
-                "path",
-            )
+            is_caption = width == len(names) == 2 and columns.plain(names[1]) not in _NOT_CAPTIONS
             if not is_caption or lines.number != first or rest.lstrip().startswith('"') or lines.last.startswith('"'):
-                raise JobError(
-                    f"{location}, line {first}, has more cells than the {width} named columns. "
-                    f"Put cells that contain {delimiter!r} in quotes, and name every column."
-                )
+                fix = f"Put cells that contain {delimiter!r} in quotes, and name every column."
+                raise lines.error(f"has more cells than the {width} named columns. {fix}", first)
             cells = [cells[0], rest]
         if any(cell.strip("\x1a \t\xa0") for cell in cells) and [cell.strip() for cell in cells] != names:
-            yield {name: _listed(cell) for name, cell in zip(names, cells, strict=False) if name}
+            yield {name: _parse_list(cell) for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _listed(cell: str) -> str | list[str]:
+def _parse_list(cell: str) -> str | list[str]:
     """pandas writes a list of captions as ['a cat', 'a pet']."""
     if _LIST.fullmatch(cell):
         with suppress(ValueError, SyntaxError, RecursionError):
@@ -169,7 +175,7 @@ def _listed(cell: str) -> str | list[str]:
     return cell
 
 
-def _unquoted(line: str, delimiter: str) -> list[str]:
+def _split_loosely(line: str, delimiter: str) -> list[str]:
     """A line whose quotation marks are part of its text, as in: a.png,"Open" sign."""
     if '\\"' in line:
         return next(csv.reader([line], delimiter=delimiter, escapechar="\\", skipinitialspace=delimiter != "\t"))

@@ -1,6 +1,5 @@
 """A CSV, TSV or JSON Lines table of image URLs or paths. A shard is a run of rows."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -13,37 +12,30 @@ _SHARD_ROWS = 1024
 
 
 class Table(Source):
-    format = "table"
-
-    def scan(self, files: Sequence[Entry], notes: ListingWarnings) -> Contents:
+    def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
         shards, captioned, names, remarks = [], False, [], []
         for entry in files:
             location = self.root / entry.path
-            layout = rows.layout_of(location, [self.options.image_column, self.options.caption_column])
+            layout = rows.layout_of(location, self.options)
             if not (names := [name for name in layout.names if name]):
                 continue
             chosen = Columns.choose(names, self.options, str(location))
             remarks.append(str(chosen))
             captioned |= chosen.caption is not None
             # Shards hold byte offsets and not the rows, so a listing is small and holds no signed address.
-            remaining, first = rows.rows(location, layout, 8 << 20), 0
+            remaining, first = rows.read(location, layout, self.options.encoding, 8 << 20), 0
             while run := list(itertools.islice(remaining, _SHARD_ROWS)):
-                _, end, line = run[-1]
-                spec = Shard.pack([entry, chosen, dataclasses.asdict(layout), first])
+                end, line = run[-1].end, run[-1].line
+                spec = Shard.pack([entry, chosen.to_spec(), layout._asdict(), first])
                 shards.append(Shard(f"{entry.path}:{first}", len(run), end - layout.start, spec))
-                layout, first = dataclasses.replace(layout, start=end, line=line), first + len(run)
+                layout, first = layout._replace(start=end, line=line), first + len(run)
         return Contents(shards, captioned, columns=names, remarks=remarks[:1])
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         (path, _, version), names, layout, first = shard.spec
-        chosen = Columns(*names)
+        chosen, encoding = Columns.from_spec(names), self.options.encoding
         self.check_unchanged(path, version)
-        run = itertools.islice(rows.rows(self.root / path, rows.Layout(**layout)), shard.samples)
-        for index, (row, _, _) in enumerate(run, start=first):
-            pictures, skipped = {}, None
-            for name, column in chosen.images.items():
-                if isinstance(cell := row.get(column), str) and cell.strip():
-                    pictures[name] = columns.linked(cell, path, chosen.size(row) if name == "image" else (0, 0))
-                else:
-                    skipped = f"the row's '{column}' holds no image"
-            yield Record(f"{path}:{index}", columns.captions_of(row.get(chosen.caption or "")), pictures, None, skipped)
+        run = itertools.islice(rows.read(self.root / path, rows.Layout(**layout), encoding), shard.samples)
+        for index, row in enumerate(run, start=first):
+            captions = columns.captions_of(row.cells.get(chosen.caption or ""), path, encoding, row.recoded)
+            yield chosen.record(path, index, row.cells, captions)

@@ -21,14 +21,14 @@ def computed(kind: str, pixels: np.ndarray) -> np.ndarray:
             raise JobError(missing_extra("data.conditioning=canny", "edges")) from None
         cv2.setNumThreads(1)  # an actor has one CPU
         return np.repeat(cv2.Canny(np.ascontiguousarray(pixels), *_CANNY_THRESHOLDS)[..., None], 3, axis=2)
-    picture = Image.fromarray(pixels)
+    image = Image.fromarray(pixels)
     if kind == "gray":
-        return np.asarray(picture.convert("L").convert("RGB"))
-    return np.asarray(picture.filter(ImageFilter.GaussianBlur(min(picture.size) / _BLUR_RADII_A_SIDE)))
+        return np.asarray(image.convert("L").convert("RGB"))
+    return np.asarray(image.filter(ImageFilter.GaussianBlur(min(image.size) / _BLUR_RADII_A_SIDE)))
 
 
 def for_sampling(path: str, side: int, kind: str | None) -> Image.Image:
-    """A square control image from a file, which with `kind` is an ordinary picture."""
+    """A square control image from a file, which with `kind` is an ordinary image."""
     location = Location.parse(path)
     try:
         pixels = decoding.render(location.read(0, MAX_IMAGE_BYTES), (side, side), 0.5, False, None)

@@ -1,4 +1,4 @@
-"""Encoded bytes to the picture that a viewer shows: upright, 8-bit sRGB, laid on white."""
+"""Encoded bytes to the image that a viewer shows: upright, 8-bit sRGB, laid on white."""
 
 import functools
 import io
@@ -12,12 +12,14 @@ import numpy as np
 from PIL import Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from orchestrator.errors import Unusable, missing_extra
-from orchestrator.sources.images.resizing import resized
+from orchestrator.sources.images.resizing import resize
 
 RENDERING = 2
 """Part of every cached latent's key. Raise it with any change to the pixels that `render` gives."""
 MAX_PIXELS = 300_000_000
 BACKGROUND = (255, 255, 255)
+NEEDS_HEIC = missing_extra("HEIC", "heic")
+"""A reason to skip that stored indexes hold, and by which they know to try again."""
 SUFFIXES = frozenset(
     f".{suffix}"
     for group in ("jpg jpeg jpe jfif mpo", "png apng webp gif bmp", "tif tiff avif heic heif", "jp2 ppm pgm pbm")
@@ -37,8 +39,12 @@ _TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# For each orientation: whether the stored picture's x and y axes run against the upright picture's.
+# For each orientation: whether the stored image's x and y axes run against the upright image's.
 _REVERSED = {2: (1, 0), 3: (1, 1), 4: (0, 1), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
+
+
+class Damaged(Unusable):
+    """An image that does not decode, perhaps because only its start was given."""
 
 
 def looks_like_image(head: bytes) -> bool:
@@ -52,7 +58,7 @@ def looks_like_image(head: bytes) -> bool:
 
 def upright_size(data: bytes) -> tuple[int, int]:
     """(width, height) from the header. `data` may be just the start of the file."""
-    with _opened(data) as image:
+    with _open(data) as image:
         return image.size[::-1] if _orientation(image) >= 5 else image.size
 
 
@@ -64,7 +70,7 @@ def render(
     `position` runs from 0, the left or top, to 1 along whichever side is too long. With `like`, the upright size
     of a paired image, the cut covers the same share of this image as it does of that one.
     """
-    with _opened(data) as image:
+    with _open(data) as image:
         orientation = _orientation(image)
         width, height = size[::-1] if orientation >= 5 else size
         scale = max(width / image.width, height / image.height)
@@ -75,17 +81,17 @@ def render(
             reduced = image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
             extent = reduced[1][2:] if reduced else extent
         profile = image.info.get("icc_profile")
-        picture = _opaque(image, data, profile)
+        result = _opaque(image, data, profile)
         frame = whole if like is None else like[::-1] if orientation >= 5 else like
         shares = _cut(frame, (width, height), position, _REVERSED.get(orientation, (0, 0)))
         left, top, right, bottom = (round(share * side, 6) for share, side in zip(shares, 2 * extent, strict=True))
-        box = (left, top, min(right, picture.width), min(bottom, picture.height))
-        picture = resized(picture, (width, height), box)
-        # Turning and colour conversion come last, when the picture is small.
-        picture = _in_srgb(picture, None if image.has_transparency_data else profile)
+        box = (left, top, min(right, result.width), min(bottom, result.height))
+        result = resize(result, (width, height), box)
+        # Turning and colour conversion come last, when the image is small.
+        result = _in_srgb(result, None if image.has_transparency_data else profile)
     if orientation in _TRANSPOSES:
-        picture = picture.transpose(_TRANSPOSES[orientation])
-    return np.asarray(picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else picture)
+        result = result.transpose(_TRANSPOSES[orientation])
+    return np.asarray(result.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else result)
 
 
 def crop_corner(frame: tuple[int, int], size: tuple[int, int], position: float) -> tuple[int, int]:
@@ -110,7 +116,7 @@ def _cut(
 
 @functools.cache
 def _formats() -> tuple[str, ...]:
-    # Pillow's own limit would refuse a 200-megapixel phone photo; `_opened` applies ours.
+    # Pillow's own limit would refuse a 200-megapixel phone photo; `_open` applies ours.
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or math.inf, MAX_PIXELS)  # type: ignore[assignment]
     warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
@@ -124,7 +130,7 @@ def _formats() -> tuple[str, ...]:
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _open(data: bytes) -> Iterator[Image.Image]:
     too_large = f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels"
     if not data:
         raise Unusable("the file is empty")
@@ -138,12 +144,12 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise Unusable(too_large) from None
     except UnidentifiedImageError:
         if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
-            raise Unusable(missing_extra("HEIC", "heic")) from None
-        raise Unusable("the image's header is damaged" if looks_like_image(data) else "not an image") from None
+            raise Unusable(NEEDS_HEIC) from None
+        raise Damaged("the image's header is damaged") if looks_like_image(data) else Unusable("not an image") from None
     except (Unusable, MemoryError):
         raise
     except Exception as error:  # decoders raise whatever the damaged bytes lead them to
-        raise Unusable(f"the image is damaged or cut off ({error})") from None
+        raise Damaged(f"the image is damaged or cut off ({error})") from None
 
 
 def _orientation(image: Image.Image) -> int:
@@ -180,7 +186,7 @@ def _opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Ima
 
 
 def _deep_grey(image: Image.Image, key: object) -> Image.Image:
-    """Pillow's own conversion clips 16-bit and float values at 255, which turns most pictures white."""
+    """Pillow's own conversion clips 16-bit and float values at 255, which turns most images white."""
     values = np.asarray(image)
     white = 65535.0
     if image.mode == "F":

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import IO, Self, TypeVar
 
 from orchestrator.errors import Unusable
 
@@ -18,7 +18,7 @@ HANGS = "it hangs the image decoder"
 TIMEOUT_SECONDS = 120
 
 
-def directly(function: Callable[..., T], *arguments: Any) -> T:
+def directly(function: Callable[..., T], *arguments: object) -> T:
     return function(*arguments)
 
 
@@ -39,19 +39,21 @@ class Isolated:
             with suppress(OSError):
                 child.__exit__(None, None, None)
 
-    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+    def __call__(self, function: Callable[..., T], *arguments: object) -> T:
         with self._lock:
             for _ in range(2):  # one death could be anyone's doing
-                if (outcome := self._call(function, arguments)) is not None:
-                    result: T
-                    result, error = outcome
-                    if error:
-                        raise error
-                    return result
-                self.__exit__()
+                try:
+                    outcome: T | Exception = pickle.load(self._send(function, arguments))
+                except (EOFError, pickle.UnpicklingError):
+                    self.__exit__()
+                    continue
+                if isinstance(outcome, Exception):
+                    raise outcome
+                return outcome
         raise Unusable(CRASHES)
 
-    def _call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None] | None:
+    def _send(self, function: Callable[..., object], arguments: tuple[object, ...]) -> IO[bytes]:
+        """Returns the pipe, once the reply or its end is there to be read."""
         if self._child is None:
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             pipe = subprocess.PIPE
@@ -67,11 +69,7 @@ class Isolated:
         if not select.select([replies], [], [], TIMEOUT_SECONDS)[0]:
             self.__exit__()
             raise Unusable(HANGS)
-        try:
-            outcome: tuple[Any, Exception | None] = pickle.load(replies)
-        except (EOFError, pickle.UnpicklingError):
-            return None
-        return outcome
+        return replies
 
 
 def _serve() -> None:
@@ -84,9 +82,9 @@ def _serve() -> None:
             return
         os.write(replies.fileno(), b".")
         try:
-            outcome = (function(*arguments), None)
+            outcome = function(*arguments)
         except Exception as error:
-            outcome = (None, error)  # type: ignore[assignment]
+            outcome = error
         pickle.dump(outcome, replies)
         replies.flush()
 
