@@ -27,7 +27,8 @@ def read(data: bytes, encoding: str | None = None) -> tuple[str, bool]:
     ).best()
     if match is None:
         raise UnicodeError("not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8, or set data.encoding")
-    return str(match), match.encoding != "utf_8" or b"\0" in data  # UTF-16 without its mark can pass for UTF-8
+    # UTF-16 without its mark can pass for UTF-8, with zeros between its letters.
+    return str(match), match.encoding != "utf_8" or b"\0" in data.rstrip(b"\0")
 
 
 def decode(data: bytes) -> str:

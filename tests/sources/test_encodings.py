@@ -82,7 +82,7 @@ def test_usual_encodings_read_alike_and_all_but_utf8_are_named(tmp_path, place, 
 @pytest.mark.parametrize("place", FILES + TABLES)
 @pytest.mark.parametrize(
     ("caption", "encoding"),
-    [("猫の写真", "shift_jis"), ("猫的照片", "gbk"), ("кошка", "cp1251"), ("a", "utf-16-le"), ("é", "utf-16-be")],
+    [("猫の写真", "shift_jis"), ("猫的照片", "gbk"), ("кошка", "cp1251"), ("ab", "utf-16-le"), ("é", "utf-16-be")],
 )
 def test_other_encodings_never_pass_unnamed_and_data_encoding_reads_them(tmp_path, place, caption, encoding):
     path = data_with(tmp_path, place, caption, encoding)

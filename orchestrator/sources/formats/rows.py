@@ -22,6 +22,7 @@ SUFFIXES = registry.FORMATS["table"].endings
 _HEAD_BYTES = 1 << 18
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # the mark of UTF-16 starts that of UTF-32
 _NOT_CAPTIONS = ("filename", "image", "url", "path")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of such bytes
 _DELIMITERS = ",;\t|"
 _BARE_URL = re.compile(r"(?!.*\.[a-z]{3,4}[,;|])https?://\S+", re.IGNORECASE)  # with no second cell after its suffix
 _LIST = re.compile(r"""\[(['"]).*['"]\]""", re.DOTALL)
@@ -68,10 +69,10 @@ class _Lines:
                 if len(line) > MAX_LINE_CHARACTERS:
                     limit = f"{MAX_LINE_CHARACTERS:,} characters"
                     raise self.error(f"is over the limit of {limit}. Shorten it, and write one row a line.")
-                if self.number == 1 and "\0" in line:
+                if self.number == 1 and "\0" in line[:2]:
                     raise self.error("has zero bytes, as UTF-16 does. Save it as UTF-8, or set data.encoding.")
                 raw, recoded = line.encode(self.layout.encoding, errors), wide and not self._encoding
-                if not wide and (self._encoding or not raw.isascii()):
+                if not wide and (self._encoding or _NOT_UTF8.search(line)):
                     try:
                         line, recoded = text.read(raw, self._encoding)
                     except UnicodeError as error:
