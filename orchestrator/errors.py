@@ -9,16 +9,20 @@ class RunError(Exception):
     """A run that could not go on, for a known reason outside the job. The command exits with status 1."""
 
 
-class Outage(RunError):
+class ExplainedError(RunError):
+    """Its `reason` can be shown where its remedy does not apply."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(f"{reason} {remedy}".strip())
+        self.reason = reason
+
+
+class Outage(ExplainedError):
     """Storage that stayed unreachable through every retry. It says nothing about the file that was asked for."""
 
 
-class WorkerFailure(RunError):
+class WorkerFailure(ExplainedError):
     """Restarting the workers did not help."""
-
-    def __init__(self, cause: str, remedy: str = "") -> None:
-        super().__init__(f"{cause} {remedy}".strip())
-        self.cause = cause
 
 
 class Stopped(RunError):

@@ -22,6 +22,7 @@ from orchestrator.loading.index import Indexes
 from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule, Settings
 from orchestrator.schedule.buckets import MERGE_KEEPS
 from orchestrator.sources.base import ListingWarnings, Sample, Shard
+from orchestrator.sources.captions import recoded_files, recoded_warning
 from orchestrator.sources.listing import list_data
 from orchestrator.sources.reader import Reader
 from orchestrator.sources.user_stages import Stages
@@ -64,6 +65,7 @@ class _Totals:
     draws: int = 0
     rows: int = 0
     buckets: Counter[BucketKey] = field(default_factory=Counter)
+    recoded: dict[str, str] = field(default_factory=dict)
     remarks: ListingWarnings = field(default_factory=ListingWarnings)
     skipped: ListingWarnings = field(default_factory=ListingWarnings)
 
@@ -104,6 +106,7 @@ class Inspection:
                     seen.add((shard.dataset, shard.name))
                     work = [(number + at, shard, one, drawn.get(one.id)) for at, one in enumerate(samples)]
                     number += len(samples)
+                    totals.recoded |= recoded_files(samples)
                     for row in (threads.map if self._in_full and self._in_threads else map)(
                         lambda one: self._row(*one), work
                     ):
@@ -167,6 +170,7 @@ class Inspection:
             f"Padding: {1 - totals.draws / totals.rows if totals.rows else 0:.1%} of the rows, "
             f"in micro-batches of {self._config.settings.micro_batch_size}",
             *(line[0].upper() + line[1:] for line in totals.remarks.lines()),
+            *([recoded_warning(totals.recoded)] if totals.recoded else []),
             "Buckets (width x height):",
         ]
         most = max(totals.buckets.values(), default=1)

@@ -99,7 +99,7 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None, 
         try:
             controller.run()
         except WorkerFailure as error:  # its log goes with the scratch folder
-            raise RunError(f"{error.cause} Run 'orchestrator train' to have a log of it.") from None
+            raise RunError(f"{error.reason} Run 'orchestrator train' to have a log of it.") from None
         summary, timings = controller.summary(), controller.timings.settled
     if not timings.steps:
         raise RunError("The probe was stopped before it had timed a step. Run it again.")

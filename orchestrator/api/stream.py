@@ -21,6 +21,7 @@ from orchestrator.loading.micro_steps import MicroBatch, MicroStep
 from orchestrator.schedule import Cursor
 from orchestrator.sources import files
 from orchestrator.sources.base import FILTERED, ListingWarnings
+from orchestrator.sources.captions import recoded_warning
 from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
@@ -220,6 +221,8 @@ class Stream(Iterator[Any]):
             raise micro_step.error
         assert micro_step.step is not None
         self._cursor, self.epoch, self.actors = micro_step.step.after, micro_step.step.epoch, micro_step.pools[0]
+        if micro_step.step.recoded:
+            logger.warning(printable(recoded_warning(micro_step.step.recoded)))
         for skip in micro_step.skipped:
             if skip.reason != FILTERED:
                 if skip.id not in self.skipped and len(self.skipped) < _SKIPS_SHOWN:

@@ -223,7 +223,7 @@ class CacheManager:
 
     def _away(self, error: Exception) -> None:
         self._away_until = time.monotonic() + _RELIST_SECONDS
-        reason = str(error).partition(" Run the same")[0].rstrip(".")
+        reason = (error.reason if isinstance(error, Outage) else str(error)).rstrip(".")
         self._warn("away", f"The cache cannot be read ({reason}). Until it can, samples are encoded again.")
 
     def _warn(self, topic: str, message: str) -> None:

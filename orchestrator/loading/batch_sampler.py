@@ -46,7 +46,7 @@ class _Misses:
         try:
             yield from self._micro_steps(None, schedule.holdout)
             for step in schedule.steps():
-                yield from self._micro_steps(replace(step, micro_batches=()), step.micro_batches)
+                yield from self._micro_steps(replace(step, micro_batches=(), recoded={}), step.micro_batches)
                 settings, after = self._config.settings, step.after
                 if after.epoch >= (settings.epochs or 1) and after.step >= (settings.steps or 0):
                     return

@@ -151,7 +151,7 @@ def split_steps(schedule: Steps, cursor: Cursor, workers: int, with_holdout: boo
 
 
 def _split_step(step: Step | None, batches: Sequence[BatchSpec], workers: int) -> Iterator[list[MicroStep]]:
-    brief = step and replace(step, skipped=())
+    brief = step and replace(step, skipped=(), recoded={})
     for first in range(0, max(1, len(batches)), workers):
         closes = first + workers >= len(batches)
         yield [

@@ -17,12 +17,13 @@ from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.first_use import FAST_PATHS, FastPath
 from orchestrator.job import Job, files
+from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.runfolder.checkpoints import Checkpoints
 from orchestrator.runfolder.lease import Lease
 from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
-_ADDRESSES = ("path", "control", "controls", "output", "config", "vae", "merge", "init", "controlnet_init")
+_ADDRESSES = ("path", *PAIRED_FIELDS, "controls", "output", "config", "vae", "merge", "init", "controlnet_init")
 MARKER = ".orchestrator-run"
 
 
@@ -69,6 +70,7 @@ class RunFolder:
         """Names the latest launch, so that a worker can tell this folder from an old copy on its own disk."""
         self.metrics = location / "metrics.jsonl"
         self.skipped = location / "skipped.jsonl"
+        self.not_utf8 = location / "not_utf8.jsonl"
         self.listing = location / "listing.json.gz"
         self.fallbacks = location / "fallbacks.json"
         self.samples = location / "samples"

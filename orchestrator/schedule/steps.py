@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from orchestrator.schedule import windows
 from orchestrator.schedule.buckets import BucketKey, Buckets, merge_sparse
 from orchestrator.seeding import permutation, random_ints, seed_for
 from orchestrator.sources.base import FILTERED, Sample, Shard
+from orchestrator.sources.captions import recoded_files
 
 _DRAWN = ("size", "crop", "flip", "text", "dropout")
 
@@ -126,6 +127,8 @@ class Step:
     """Samples of those windows that the user's filters left out."""
     buckets: Sequence[tuple[BucketKey, int]] = ()
     """Each micro-batch's bucket and samples."""
+    recoded: Mapping[str, str] = field(default_factory=dict)
+    """In the first epoch, those windows' caption files that were not UTF-8, with a caption as it was read."""
 
 
 class _Placed(NamedTuple):
@@ -136,6 +139,7 @@ class _Placed(NamedTuple):
     indexed: int
     skipped: Sequence[Skip]
     filtered: int
+    recoded: Mapping[str, str]
 
 
 class Schedule:
@@ -255,7 +259,7 @@ class Schedule:
     def _placed(self, cursor: Cursor, unreported: list[Skip]) -> Iterator[_Placed]:
         _, epoch, first_window, first_batch = cursor
         epochs = self.settings.epochs
-        indexed, skipped, filtered = 0, list[Skip](), 0
+        indexed, skipped, filtered, recoded = 0, list[Skip](), 0, dict[str, str]()
         current = self.windows(epoch)
         while epochs is None or epoch < epochs:
             following = self.windows(epoch + 1)
@@ -267,6 +271,7 @@ class Schedule:
                 left = [Skip(one.id, one.skipped) for samples in indexes for one in samples if one.skipped]
                 skipped = skipped + [skip for skip in left if skip.reason != FILTERED]
                 filtered += sum(skip.reason == FILTERED for skip in left)
+                recoded |= {} if epoch else recoded_files(itertools.chain(*indexes))
                 end = Cursor(0, epoch, number + 1) if number + 1 < len(current) else Cursor(0, epoch + 1)
                 for position in range(first_batch, len(batches)):
                     # Not at the window's very start, where reading ahead would delay a run's first step.
@@ -275,8 +280,8 @@ class Schedule:
                         self._prefetch(upcoming, partial(self.batches, upcoming, end.epoch, end.window))
                     after = Cursor(0, epoch, number, position + 1) if position + 1 < len(batches) else end
                     done = epoch + (number + position / len(batches)) / len(current)
-                    yield _Placed(batches[position], epoch, done, after, indexed, skipped, filtered)
-                    indexed, skipped, filtered, empty = 0, [], 0, False
+                    yield _Placed(batches[position], epoch, done, after, indexed, skipped, filtered, recoded)
+                    indexed, skipped, filtered, recoded, empty = 0, [], 0, {}, False
                 first_batch = 0
                 if len(skipped) > 2 * self.settings.window_samples + 1000:  # do not search a huge broken set to its end
                     raise _nothing_usable(skipped)
@@ -301,6 +306,7 @@ class Schedule:
             sum(placed.epoch == 0 for placed in group),
             sum(placed.filtered for placed in group),
             [(placed.batch.bucket, len(placed.batch.draws)) for placed in group],
+            {file: caption for placed in group for file, caption in placed.recoded.items()},
         )
 
 

@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from orchestrator.job import DataSet
+from orchestrator.sources.base import Sample
 
 MAX_CAPTION_CHARACTERS = 65_536
 MAX_CAPTION_BYTES = 4 * MAX_CAPTION_CHARACTERS + 4
@@ -46,3 +47,14 @@ def _add_trigger(caption: str, word: str | None) -> str:
     if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", caption):
         return caption
     return f"{word}, {caption}" if caption else word
+
+
+def recoded_files(samples: Iterable[Sample]) -> dict[str, str]:
+    """The files that were not UTF-8, each with a caption as it was read."""
+    return {one.recoded: "".join(one.captions[:1])[:200] for one in samples if one.recoded}
+
+
+def recoded_warning(files: Mapping[str, str]) -> str:
+    name, caption = next(iter(files.items()))
+    example = f"{name} was read as '{caption}'"
+    return f"Caption files that are not UTF-8: {len(files):,}. {example}; if that is wrong, set data.encoding."

@@ -177,8 +177,8 @@ class Location:
             return retrying(lambda: action(self._backend(), self.uri if self.is_web else self.path))
         except tenacity.RetryError as error:
             raise Outage(
-                f"{self} was unreachable for {self.retry_seconds:g} s ({redact(str(error.last_attempt.exception()))}). "
-                "Run the same command again when it is back."
+                f"{self} was unreachable for {self.retry_seconds:g} s ({redact(str(error.last_attempt.exception()))}).",
+                "Run the same command again when it is back.",
             ) from None
 
     def _pause(self, state: tenacity.RetryCallState) -> float:

@@ -111,6 +111,7 @@ def summarise(
         "images_encoded": counts.get("images_encoded", 0),
         "captions_encoded": counts.get("captions_encoded", 0),
         "captions_truncated": counts.get("truncated", 0),
+        "files_not_utf8": counts.get("not_utf8", 0),
         "graphed_share": counts.get("graphed", 0) / max(1, counts.get("micro_batches", 0)),
         "samples_per_second": round(run_stats.samples_per_second or timings.total("images") / timings.seconds, 3),
         "seconds": {phase: round(value, 3) for phase, value in seconds.items()},

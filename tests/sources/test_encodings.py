@@ -15,7 +15,8 @@ from orchestrator.sources.index_cache import IndexCache
 from orchestrator.sources.listing import Listing, list_data
 from orchestrator.sources.reader import Reader
 from orchestrator.storage import Location
-from testing.helpers import encoded, picture, write
+from testing.helpers import encoded, job_for, picture, report, write, write_folder
+from testing.in_process import Listener, train_here
 from tests.sources.containers import database, tar_of
 
 IMAGE = encoded(picture(0))
@@ -140,3 +141,17 @@ def test_an_index_without_recoded_loads_and_a_missing_decoder_gets_another_try(t
         stored["records"][0][4:] = [reason]
         file.write_bytes(gzip.compress(json.dumps(stored).encode()))
         assert samples_of(path, tmp_path / ".cache")[0].skipped == expected
+
+
+def test_inspect_and_the_summary_count_each_file_that_was_not_utf8_once(ddpm, tmp_path):
+    data = write_folder(tmp_path / "data/2_twice", 6)
+    write(data / "001.txt", "café".encode("cp1252"))
+    write(data / "004.txt", "café".encode("utf-16"))
+    warning = "Caption files that are not UTF-8: 2. 001.txt was read as 'café'; if that is wrong, set data.encoding."
+    assert warning in report(data) and "UTF-8" not in report(write_folder(tmp_path / "plain", 2))
+
+    job, first, second = job_for(ddpm, data, tmp_path / "run"), Listener(stop_after=1), Listener()
+    assert train_here(job, first).summary["files_not_utf8"] == train_here(job, second).summary["files_not_utf8"] == 2
+    assert [text.startswith(warning) for text in first.messages + second.messages] == [True]
+    lines = (tmp_path / "run/not_utf8.jsonl").read_text().splitlines()
+    assert list(map(json.loads, lines)) == [{"file": name, "caption": "café"} for name in ("001.txt", "004.txt")]

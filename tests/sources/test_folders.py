@@ -140,7 +140,7 @@ def test_kohya_folders_at_either_level(tmp_path):
     }
     inner = inspected(f"{tmp_path}/10_sks dog/", "data.repeats=2")["a.png"]
     assert (inner["repeats"], inner["caption"]) == (20, "sks dog")
-    assert "an epoch has 23 visits" in report(tmp_path)
+    assert "an epoch has 23 draws" in report(tmp_path)
 
 
 EXPECTED = {"set/a.png": "007", "set/sub/b.png": "NA", "set/c.png": "null", "set/é.png": 'a café, "open"; late'}
@@ -270,7 +270,6 @@ def test_control_images_get_the_same_crop_and_flip(tmp_path, where):
 
 
 def test_previews_are_exactly_what_training_sees(tmp_path, ddpm, photos, monkeypatch, capsys):
-    from orchestrator.training.encoders import Encoders
 
     seen, original = [], Encoders.__call__
     monkeypatch.setattr(

@@ -11,6 +11,7 @@ from orchestrator import JobError
 from orchestrator.errors import Outage
 from orchestrator.storage import Location
 from orchestrator.storage.backend import Disk
+from orchestrator.telemetry.progress import Progress
 from orchestrator.text import redact
 from testing import datasets_on_disk
 from testing.helpers import assert_within_rounding, captions, epoch_of, job_for, picture, write
@@ -80,9 +81,9 @@ class Saboteur(Listener):
         super().__init__()
         self.action = action
 
-    def send(self, kind, content):
-        super().send(kind, content)
-        if kind == "step" and content.step == 2:
+    def emit(self, event):
+        super().emit(event)
+        if isinstance(event, Progress) and event.step == 2:
             self.action()
 
 
@@ -98,7 +99,7 @@ def test_an_outage_stops_the_run_with_a_checkpoint_and_skips_nothing(s3, ddpm, p
     with pytest.raises(Outage, match="same command again"):
         train_here(job, listener)
     (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
-    assert int(checkpoint.name[5:]) == listener.of("step")[-1].step
+    assert int(checkpoint.name[5:]) == listener.of(Progress)[-1].step
     s3.control()
     run = train_here(job)
     assert run.skipped == []

@@ -6,7 +6,7 @@ Every rank keeps the counts, so all reach the same verdicts; only rank 0 writes.
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -19,6 +19,7 @@ from orchestrator.runfolder import Journal
 from orchestrator.runfolder.journal import Line, read_lines
 from orchestrator.schedule import Skip, Step
 from orchestrator.sources.base import SKIPS_ALWAYS_ALLOWED
+from orchestrator.sources.captions import recoded_warning
 from orchestrator.telemetry import timings
 from orchestrator.telemetry.gpu import Gpu
 from orchestrator.telemetry.progress import Progress
@@ -67,6 +68,9 @@ class MetricsLogger(Callback):
             ]
             self.trackers = Trackers(self.job, folder, max(0, last))
         self._known_skips = len(self.skipped)
+        self._recoded = (
+            {line["file"] for line in read_lines(folder.not_utf8)} if self._journals and checkpoint else set()
+        )
 
     def on_step_end(self, result: StepResult) -> None:
         self._pending = result
@@ -115,7 +119,19 @@ class MetricsLogger(Callback):
             self.counts.update(truncated=stats.truncated, filtered=stats.filtered + step.filtered)
             for bucket, samples in step.buckets:
                 self.counts[f"{BUCKET}{bucket}"] += samples
+        if step and step.recoded and self._journals:
+            self._note_recoded(step.recoded)
         self._skip([*(step.skipped if step else ()), *stats.skipped])
+
+    def _note_recoded(self, files: Mapping[str, str]) -> None:
+        if not self._recoded:
+            log.info(f"{recoded_warning(files)} {self.folder.not_utf8} lists them all.")
+        if len(self._journals) == 2:
+            self._journals.append(Journal(self.folder.not_utf8, lambda line: line["file"] in self._recoded))
+        for file in [file for file in files if file not in self._recoded]:
+            self._recoded.add(file)
+            self._journals[2].add({"file": file, "caption": files[file]})
+        self.counts["not_utf8"] = len(self._recoded)
 
     def _skip(self, skips: Iterable[Skip]) -> None:
         for skip in skips if self._journals else ():
