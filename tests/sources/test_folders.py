@@ -271,9 +271,9 @@ def test_control_images_get_the_same_crop_and_flip(tmp_path, where):
 
 def test_previews_are_exactly_what_training_sees(tmp_path, ddpm, photos, monkeypatch, capsys):
 
-    seen, original = [], Encoders.__call__
+    seen, original = [], InputEncoder.__call__
     monkeypatch.setattr(
-        Encoders,
+        InputEncoder,
         "__call__",
         lambda self, micro_step: seen.extend(micro_step.inputs["image"]) or original(self, micro_step),
     )
