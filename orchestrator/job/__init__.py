@@ -1,31 +1,3 @@
 """The typed job: its schema, and how files and `key=value` overrides become one."""
 
-from orchestrator.job.schema import (
-    Cache,
-    Data,
-    DataSet,
-    EncoderPool,
-    Job,
-    Lora,
-    Model,
-    Resources,
-    Stage,
-    Tracking,
-    Train,
-    Validation,
-)
-
-__all__ = [
-    "Cache",
-    "Data",
-    "DataSet",
-    "EncoderPool",
-    "Job",
-    "Lora",
-    "Model",
-    "Resources",
-    "Stage",
-    "Tracking",
-    "Train",
-    "Validation",
-]
+from orchestrator.job.schema import *  # noqa: F403

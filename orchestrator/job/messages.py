@@ -12,20 +12,13 @@ if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
 _EXPECTED = {
-    "int_parsing": "a whole number",
-    "int_type": "a whole number",
-    "int_from_float": "a whole number",
-    "float_parsing": "a number",
-    "float_type": "a number",
-    "bool_parsing": "true or false",
-    "bool_type": "true or false",
+    **dict.fromkeys(("int_parsing", "int_type", "int_from_float"), "a whole number"),
+    **dict.fromkeys(("float_parsing", "float_type"), "a number"),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "true or false"),
+    **dict.fromkeys(("tuple_type", "too_long", "missing"), "a pair such as [1, 2]"),
+    **dict.fromkeys(("model_type", "dict_type"), "a section with keys under it"),
     "string_type": "text",
     "list_type": "a list",
-    "tuple_type": "a pair such as [1, 2]",
-    "too_long": "a pair such as [1, 2]",
-    "missing": "a pair such as [1, 2]",
-    "model_type": "a section with keys under it",
-    "dict_type": "a section with keys under it",
     "string_pattern_mismatch": "up to 128 letters, digits, spaces, dots and dashes",
 }
 

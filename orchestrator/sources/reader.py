@@ -137,9 +137,8 @@ class Reader:
         samples = []
         for one in records:
             captions, recoded = variants(one.captions, options), one.recoded or shard.recoded.get(one.id)
-            samples.append(
-                Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded and label + recoded)
-            )
+            recoded = recoded and label + recoded
+            samples.append(Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded))
         return samples
 
     def _complete(

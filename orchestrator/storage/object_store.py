@@ -39,10 +39,8 @@ class ObjectStore(Backend):
                 f"'{unknown[0]}' is not an option of {scheme}:// paths, which take {', '.join(_OPTIONS)}. "
                 "Give credentials through the environment."
             )
-        settings: dict[str, str | bool] = {
-            **options,
-            "anonymous": options.get("anonymous", "").lower() in ("1", "true"),
-        }
+        anonymous = options.get("anonymous", "").lower() in ("1", "true")
+        settings: dict[str, str | bool] = {**options, "anonymous": anonymous}
         self._files = _s3(bucket, settings) if scheme == "s3" else _gcs(settings)
 
     def stat(self, path: str) -> Entry | None:

@@ -13,6 +13,7 @@ from PIL import Image
 from orchestrator import JobError
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Location
+from orchestrator.training.inputs import InputEncoder
 from testing.helpers import (
     captions,
     column,
