@@ -1,11 +1,12 @@
 """The runner of `make gpu-check` and `make gpu-bench`, and what their rehearsal cannot run."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
-from benchmarks import __main__ as benchmarks
 from testing import families, gpu
 from testing.helpers import ROOT, write
 
@@ -58,7 +59,9 @@ def test_parts_are_ended_at_their_limit_and_keep_their_figures(tmp_path):
 def test_every_gpu_test_is_in_a_check_and_every_part_is_a_case():
     files = {ROOT / arguments[0] for arguments in gpu.CHECKS.values()}
     assert set(ROOT.glob("tests/gpu/test_*.py")) <= files and all(file.exists() for file in files)
-    assert set(gpu.PARTS.values()) <= {*benchmarks.CASES, *benchmarks.PARTS}
+    # The command runs nothing if a case is unknown, and names the first such in alphabetical order.
+    arguments = [sys.executable, "-m", "benchmarks", *gpu.PARTS.values(), "~last"]
+    assert "no case is called ~last\n" in subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True).stderr
 
 
 @pytest.mark.parametrize(("name", "part", "billions"), [("sdxl", "unet", 2.57), ("flux", "transformer", 11.9)])
