@@ -22,13 +22,13 @@ def possible() -> bool:
 
 
 @contextmanager
-def inside(server: subprocess.Popen) -> Iterator[None]:
-    """This thread, and what it starts, uses the network of the process `server`."""
+def inside(host: subprocess.Popen) -> Iterator[None]:
+    """This thread, and what it starts, uses the network of the process `host`."""
 
     def enter(namespace) -> None:
         assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
 
-    with open("/proc/thread-self/ns/net") as own, open(f"/proc/{server.pid}/ns/net") as other:
+    with open("/proc/thread-self/ns/net") as own, open(f"/proc/{host.pid}/ns/net") as other:
         enter(other)
         try:
             yield
@@ -43,8 +43,8 @@ class Link:
     def limit(self, megabits: float) -> None:
         """A second, in each direction."""
         burst = max(80_000, round(megabits * 250))  # bytes: two milliseconds' worth, and over one offloaded packet
-        for server in (self.head, self.other):
-            with inside(server):
+        for host in (self.head, self.other):
+            with inside(host):
                 queue = f"tbf rate {round(megabits * 1000)}kbit burst {burst} latency 400ms"
                 subprocess.run(f"tc qdisc replace dev lan root {queue}".split(), check=True)
 
@@ -58,19 +58,19 @@ class Link:
 def two_hosts() -> Iterator[Link]:
     """Inside, this thread is on the head's network."""
     with ExitStack() as stack:
-        servers = []
+        hosts = []
         for _ in range(2):
-            server = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            servers.append(stack.enter_context(server))
-            os.write(server.stdin.fileno(), b".")
-            server.stdout.read(1)  # it has its namespace by now
-        stack.enter_context(inside(servers[0]))
-        subprocess.run(f"ip link add lan type veth peer name lan netns {servers[1].pid}".split(), check=True)
-        for server, address in zip(servers, (HEAD, OTHER), strict=True):
-            with inside(server):
+            host = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            hosts.append(stack.enter_context(host))
+            os.write(host.stdin.fileno(), b".")
+            host.stdout.read(1)  # it has its namespace by now
+        stack.enter_context(inside(hosts[0]))
+        subprocess.run(f"ip link add lan type veth peer name lan netns {hosts[1].pid}".split(), check=True)
+        for host, address in zip(hosts, (HEAD, OTHER), strict=True):
+            with inside(host):
                 for change in (f"address add {address}/24 dev lan", "link set lan up", "link set lo up"):
                     subprocess.run(["ip", *change.split()], check=True)
-        yield Link(*servers)
+        yield Link(*hosts)
 
 
 @contextmanager

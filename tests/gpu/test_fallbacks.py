@@ -22,7 +22,9 @@ def test_a_crashed_compiler_a_spoilt_capture_and_a_failed_overlap_each_cost_one_
     first = command(*arguments, "train.steps=3", env=broken, timeout=1200)
     assert first.returncode == 0, first.stdout + first.stderr
     restarts = re.findall(r"Restarting without (.*), because a worker failed at the first use \((.*)\)\.", first.stdout)
-    spoilt = ["CUDA error: device-side assert triggered"] + ["its process died"] * CUDA  # a destructor may abort
+    spoilt = ["CUDA error: device-side assert triggered"]
+    if CUDA:
+        spoilt.append("its process died")  # a destructor may abort
     assert [path for path, _ in restarts] == ["compiling", "CUDA graphs", "the overlapped exchange"]
     assert (restarts[0][1], restarts[2][1]) == ("its process died", "The hook failed") and restarts[1][1] in spoilt
     kept = json.loads((tmp_path / "run/fallbacks.json").read_text())

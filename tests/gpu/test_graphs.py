@@ -32,14 +32,14 @@ def test_real_graphs_follow_the_eager_step(sd, photos, tmp_path, world, precisio
 
 def test_a_batch_that_waits_on_the_device_is_not_overwritten(world):
     """The consumer's stream is kept busy, so the copies run far ahead of it and reuse whatever memory they may."""
-    transfer, flat_grads = Transfer(world.device), []
+    transfer, sums = Transfer(world.device), []
     for number in range(64):
         tensors, arrived = transfer.send({"image": np.full(1 << 20, number, np.uint8)})
         if arrived:
             transfer.receive(tensors, arrived)
             torch.cuda._sleep(10**7)
-        flat_grads.append(tensors["image"].sum())
-    assert torch.stack(flat_grads).tolist() == [number << 20 for number in range(64)]
+        sums.append(tensors["image"].sum())
+    assert torch.stack(sums).tolist() == [number << 20 for number in range(64)]
 
 
 def test_compiled_blocks_replay_as_a_graph(sd, photos, tmp_path, world, monkeypatch):

@@ -38,13 +38,13 @@ TRAIN |= {"learning_rate": 3e-3, "lr_schedule": "linear", "warmup_steps": 10}
 
 def write_shapes(folder):
     """Two pictures for each caption. All are off centre, so that a mirrored or misplaced latent shows."""
-    chance = random.Random(0)
+    generator = random.Random(0)
     for number in range(PICTURES):
         caption = CAPTIONS[number // 2]
         colour, shape = caption.split()
-        circle = (SIDE / 2 + (4 if number % 2 else -4), SIDE / 2 + chance.uniform(-4, 4), chance.uniform(24, 27))
+        circle = (SIDE / 2 + (4 if number % 2 else -4), SIDE / 2 + generator.uniform(-4, 4), generator.uniform(24, 27))
         image = Image.new("RGB", (SIDE, SIDE), "white")
-        ImageDraw.Draw(image).regular_polygon(circle, CORNERS[shape], chance.uniform(0, 360), fill=COLOURS[colour])
+        ImageDraw.Draw(image).regular_polygon(circle, CORNERS[shape], generator.uniform(0, 360), fill=COLOURS[colour])
         write(folder / f"{number:03d}.png", image)
         write(folder / f"{number:03d}.txt", caption)
     return folder
@@ -116,8 +116,8 @@ def cached(run):
         if micro_step.batch
     )
     for batch in itertools.islice(batches, PICTURES // BATCH):
-        for slot, name in enumerate(batch.ids):
-            entries = {kind: own[slot].data for kind, own in batch.entries.items()}
+        for row, name in enumerate(batch.ids):
+            entries = {kind: own[row].data for kind, own in batch.entries.items()}
             assert all(entries.values()), f"the cache lacks an entry for {name}"
             found[name] = unpacked(entries["latents"]) | unpacked(entries["text"])
     manager.close()

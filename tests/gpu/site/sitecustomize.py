@@ -37,7 +37,7 @@ def compiling(module):
         module._compiled = lambda forward: os.abort() if is_last_rank() else forward
 
 
-def exchange(module):
+def gradient_reducer(module):
     def fail(self):
         if is_last_rank():
             raise RuntimeError("The hook failed")
@@ -50,6 +50,6 @@ on_import(
     {
         "orchestrator.training.speedups.graphs": graphs,
         "orchestrator.models.compiling": compiling,
-        "orchestrator.training.distributed.gradient_reducer": exchange,
+        "orchestrator.training.distributed.gradient_reducer": gradient_reducer,
     }
 )
