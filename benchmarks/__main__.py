@@ -1,11 +1,14 @@
 """python -m benchmarks [CASE ...] prints a table of figures, and exits with 1 if one misses its target."""
 
 import argparse
+import gc
 import os
 import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
+
+from benchmarks.harness import rehearsing
 
 CASES = (
     *("targets", "training", "caching", "decoding", "input_bound", "full_cpus", "start", "ceiling", "exchange"),
@@ -25,6 +28,8 @@ def main() -> None:
     if unknown := set(cases) - {*CASES, *PARTS}:
         parser.error(f"no case is called {min(unknown)}")
     os.environ |= {"DIFFUSERS_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": "1"}
+    if rehearsing():  # which is mostly imports, and a fifth of those is collecting
+        gc.set_threshold(50_000)
     import torch
 
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
@@ -37,6 +42,7 @@ def main() -> None:
             for figure in case.run(Path(scratch), *parts):
                 print(figure, flush=True)
                 missed |= figure.missed
+    gc.freeze()  # or leaving takes seconds
     sys.exit(int(missed))
 
 

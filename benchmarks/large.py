@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import Figure, apart, not_run, rehearsing, summary_of
+from benchmarks.harness import Figure, not_run, rehearsing, summary_of
+from benchmarks.timed import undisturbed
 from orchestrator import Job
 from testing import datasets_on_disk, families
 
@@ -27,11 +28,12 @@ def run(scratch: Path, *parts: str) -> Iterator[Figure]:
     build, size = (families.tiny, (64, 48)) if rehearsing() else (families.full_size, (2000, 1500))
     data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(16, [size]))
     for name in parts or ("sdxl", "flux"):
-        places = [f"model.path={apart(build, name, scratch / name)}", f"data.path={data}"]
+        places = [f"model.path={undisturbed(build, name, scratch / name)}", f"data.path={data}"]
         short = ["train.steps=12", "validation.prompts=[a fox]", "validation.inference_steps=4"]
-        short += ["train.steps=2", "data.resolution=16"] * rehearsing()
+        if rehearsing():
+            short += ["train.steps=2", "data.resolution=16"]
         job = Job.load(JOBS / f"{name}-lora.yaml", [*places, *short, f"output={scratch / f'run-{name}'}"])
-        summary, peak = apart(_train, job)
+        summary, peak = undisturbed(_train, job)
         yield Figure(f"{name} LoRA, decoding in the same process", summary["samples_per_second"], "images/s")
         yield Figure(f"{name} LoRA, peak memory reserved, sampling included", peak / 1e9, "GB")
         yield Figure(f"{name} LoRA, micro-batches replayed as graphs", 100 * summary["graphed_share"], "%")

@@ -11,7 +11,7 @@ import torch
 import orchestrator
 from benchmarks import replay, timed, usual
 from benchmarks.harness import Figure, apart, rehearsing, summary_of
-from orchestrator import Job
+from orchestrator import Job, Run
 from orchestrator.schedule.buckets import Buckets
 from testing import datasets_on_disk, families, models
 
@@ -19,14 +19,25 @@ IMAGES = 16 if rehearsing() else 96
 # Of three megapixels each, one for each of the eleven buckets at 576 px. There are only nine at 512.
 _SCALE = 0.25 if rehearsing() else 3
 SHAPES = [(int(_SCALE * width), int(_SCALE * height)) for width, height in Buckets(576, 64, 5).sizes]
+# Starting Ray's processes is most of a rehearsed run. These two outputs cover a LoRA and a full model, both batch
+# sizes, one bucket and many; the others train in this process.
+_REHEARSED_ON_RAY = ("sdxl-lora", "many")
+
+
+def _train(job: Job) -> Run:
+    if rehearsing() and Path(job.output).name not in _REHEARSED_ON_RAY:
+        summary_of(job)
+        return Run(job.output)
+    return orchestrator.train(job, quiet=True)
 
 
 def _warm(job: Job, steps: int) -> tuple[list[dict], dict[str, Any]]:
     """The last `steps` lines of a run whose cache an earlier one filled, after its first epoch has met every bucket."""
-    apart(summary_of, job.replace({"train.epochs": 2, "train.compile": False, "output": f"{job.output}-cold"}))
+    cold = job.replace({"train.epochs": 2, "train.compile": False, "output": f"{job.output}-cold"})
+    timed.undisturbed(summary_of, cold)
     epoch = len(list(Path(job.data.path).glob("*.jpg"))) // job.train.batch_size
-    run = orchestrator.train(job.replace({"train.steps": 2 * epoch + steps}), quiet=True)
-    assert run.summary["images_encoded"] == 0 and not run.summary["fallbacks"], run.summary
+    run = _train(job.replace({"train.steps": 2 * epoch + steps}))
+    assert run.summary["images_encoded"] == 0 and not run.summary.get("fallbacks"), run.summary
     return run.metrics[-steps:], run.summary
 
 
@@ -42,7 +53,8 @@ class _Bench:
 
     @functools.cached_property
     def model(self) -> Path:
-        return models.stable_diffusion(self.scratch / "model", "sd15" if self.cuda else "small")
+        size = "sd15" if self.cuda else "light" if rehearsing() else "small"
+        return models.stable_diffusion(self.scratch / "model", size)
 
     def target(self, value: float) -> float | None:
         return value if self.cuda else None
@@ -65,12 +77,13 @@ class _Bench:
         yield Figure(f"{name}: replayed as graphs", 100 * summary["graphed_share"], "%", self.target(95))
         utilisation = summary["ranks"][0]["gpu_utilisation"] or 0
         yield Figure(f"{name}: GPU utilisation", 100 * utilisation, "%", self.target(95))
-        replayed = apart(replay.images_per_second, job.replace({"output": self.scratch / "replay"}), min(60, steps))
+        again = job.replace({"output": self.scratch / "replay"})
+        replayed = timed.undisturbed(replay.images_per_second, again, min(60, steps))
         yield Figure(f"{name}: over replaying batches", rate / replayed, "x", self.target(0.97))
 
     def against_the_usual(self, method: str, batch: int, over: float) -> Iterator[Figure]:
         recipe = (self.side, batch, self.baseline_steps, self.loaders, method)
-        rates = apart(usual.images_per_second, self.model, self.data, *recipe)
+        rates = timed.undisturbed(usual.images_per_second, self.model, self.data, *recipe)
         job = self.job(f"{method}-{batch}", self.model, method, batch)
         yield from self.figures(f"{method}, batch {batch}", job, self.steps, max(rates.values()), over)
 
@@ -90,8 +103,8 @@ class _Bench:
 
     def sdxl(self) -> Iterator[Figure]:
         build, side = (families.full_size, 1024) if self.cuda else (families.tiny, 32)
-        model = apart(build, "sdxl", self.scratch / "sdxl")
-        ends = apart(usual.encode_first, model, self.data, side, 1, 1, self.loaders[-1])[8:]
+        model = apart(build, "sdxl", self.scratch / "sdxl")  # in a rehearsal too, so that one runs `apart` itself
+        ends = timed.undisturbed(usual.encode_first, model, self.data, side, 1, 1, self.loaders[-1])[8:]
         job = self.job("sdxl-lora", model, "lora", 1).replace({"data.resolution": side})
         yield from self.figures("SDXL lora, batch 1", job, self.steps // 4, (len(ends) - 1) / (ends[-1] - ends[0]), 2)
 

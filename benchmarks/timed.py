@@ -1,13 +1,25 @@
 """Runs that last for some seconds, and the figures of their metrics."""
 
+import pickle
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import orchestrator
+from benchmarks.harness import apart, rehearsing
 from orchestrator import Job, Run, Running
 
+T = TypeVar("T")
 _WARM_STEP = 4
+
+
+def undisturbed(function: Callable[..., T], *arguments: object) -> T:
+    """`apart`, for a figure's sake. A rehearsal's figures mean nothing, so it only pickles what would be sent."""
+    if not rehearsing():
+        return apart(function, *arguments)
+    function, arguments = pickle.loads(pickle.dumps((function, arguments)))
+    return pickle.loads(pickle.dumps(function(*arguments)))
 
 
 @contextmanager
