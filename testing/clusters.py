@@ -18,6 +18,8 @@ import psutil
 
 T = TypeVar("T")
 RAY = str(Path(sys.executable).with_name("ray"))
+WAIT_SECONDS = 360
+"""Only a hang takes this long, even where other tests leave a cluster half a core to start on."""
 _STORE_BYTES = 200 << 20
 _START = [RAY, "start", "--block", "--num-gpus=0", f"--object-store-memory={_STORE_BYTES}"]
 _START += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
@@ -47,7 +49,7 @@ class Program:
     def output(self) -> str:
         return self._log.read_text(errors="replace")
 
-    def until(self, condition: Callable[[], T], seconds: float = 180) -> T:
+    def until(self, condition: Callable[[], T], seconds: float = WAIT_SECONDS) -> T:
         """Wait for something that should happen while this runs."""
         deadline = time.monotonic() + seconds
         while True:
@@ -66,7 +68,8 @@ class Program:
         found = []
         for member in self._family():
             with suppress(psutil.Error):
-                found += [member] * (title in " ".join(member.cmdline()))
+                if title in " ".join(member.cmdline()):
+                    found.append(member)
         return found
 
     def interrupt(self) -> None:
@@ -159,9 +162,11 @@ def cluster(host: str = "127.0.0.1", **environment: str) -> Iterator[Cluster]:
 
 
 def _serve(address: str, cpus: str) -> None:
+    from ray._private import utils
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
+    utils.get_dashboard_dependency_error = ImportError  # the node's agent then loads none of the dashboard's modules
     ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0, "dashboard_agent_listen_port": 0}
     resources = {"num_cpus": int(cpus), "num_gpus": 0, "object_store_memory": _STORE_BYTES}
     node = Node(RayParams(gcs_address=address, include_log_monitor=False, **ports, **resources), head=False)

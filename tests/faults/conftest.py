@@ -11,6 +11,13 @@ from testing.in_process import train_here
 
 ENDLESS = ("train.steps=1000000", "train.batch_size=6", "train.learning_rate=1e-4", "train.checkpoint_every=20")
 VARIED = ("data.crop=random", "data.flip=true", "train.warmup_steps=5")
+LEAD = 40  # more steps than the stream has ready
+
+
+def sabotaged(folder):
+    """The environment of processes whose faults are switched on by files in `folder`."""
+    site = Path(__file__).with_name("site")
+    return {"SABOTAGE": str(folder), "PYTHONPATH": f"{site}{os.pathsep}{site.parents[2]}"}
 
 
 class Trial:
@@ -19,9 +26,14 @@ class Trial:
     def __init__(self, folder, model, data):
         self.folder, self.job = folder, job_for(model, data, folder / "reference", *ENDLESS, *VARIED)
         self.file = write(folder / "job.yaml", self.job.model_dump_json())
-        site = Path(__file__).with_name("site")
-        self.environment = {"SABOTAGE": str(folder), "PYTHONPATH": f"{site}{os.pathsep}{site.parents[2]}"}
+        self.environment = sabotaged(folder)
         write(folder / "steps", "")
+        self.set_pace(0.2)
+
+    def set_pace(self, seconds):
+        """How long each optimiser update sleeps. Call it before a run starts."""
+        self.pace = seconds
+        write(self.folder / "pace", str(seconds))
 
     @property
     def steps(self):
@@ -37,15 +49,27 @@ class Trial:
         assert command.process.wait(120) == 1, command.output
         assert "Run the same command to carry on" in command.output and "Traceback" not in command.output
 
-    def check(self, output, status="interrupted"):
+    def check(self, output, status="interrupted", resumed_at=0):
+        """`resumed_at` is the step that the last command began at. The summary's seconds are that command's."""
         run = Run(output)
         summary = run.summary
         assert summary["status"] == status
+        # Seconds that no phase measured count as `startup`, so the sum can only show those that were counted twice.
         assert sum(summary["seconds"].values()) == pytest.approx(summary["wall_seconds"], rel=0.01)
+        assert summary["seconds"]["compute"] >= self.pace * (summary["steps"] - resumed_at) > 0, summary["seconds"]
         reference = train_here(self.job.replace({"train.steps": summary["steps"]}))
         assert_within_rounding(run, reference)
         assert summary["samples"] == reference.summary["samples"]
         return run
+
+
+@pytest.fixture(scope="session")
+def ddpm(tmp_path_factory):
+    """A single level, since each of hundreds of steps is computed twice. Its dropout shows a seed that went astray."""
+    from testing import models
+
+    level = {"block_out_channels": (8,), "down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    return models.ddpm(tmp_path_factory.mktemp("ddpm"), dropout=0.1, mid_block_type=None, **level)
 
 
 @pytest.fixture
@@ -54,9 +78,9 @@ def trial(tmp_path, ddpm, photos):
 
 
 @pytest.fixture
-def cluster(trial):
-    """Its nodes have no credentials: those reach them from the command."""
-    with clusters.cluster(**trial.environment) as made:
+def cluster(tmp_path):
+    """For a trial in `tmp_path`. Its nodes have no credentials: those reach them from the command."""
+    with clusters.cluster(**sabotaged(tmp_path)) as made:
         for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
             made.environment.pop(name, None)
         made.environment["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -3,16 +3,29 @@
 import itertools
 import sys
 
+import pytest
 import yaml
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
-from testing import models
-from testing.helpers import column, write
+from testing import clusters, datasets_on_disk, models
+from testing.helpers import SHAPES, column, write
 from tests.faults import servers
+from tests.faults.conftest import LEAD, Trial
+
+SHARD_SERVER = "ray::ShardServer"
 
 
-def test_one_then_three_workers_then_two_on_a_spot_notice_with_a_private_model(trial, cluster, ddpm, tmp_path):
-    pinned, later = "a" * 40, "b" * 40
+@pytest.fixture
+def trial_on_shards(tmp_path, ddpm):
+    """Compressed tars have no random access, so a shard server reads them."""
+    shards = datasets_on_disk.compressed_tars(tmp_path / "shards", datasets_on_disk.photographs(23, SHAPES), 8)
+    return Trial(tmp_path, ddpm, shards)
+
+
+def test_a_shard_server_dies_then_three_workers_then_two_on_a_spot_notice_with_a_private_model(
+    trial_on_shards, cluster, ddpm, tmp_path
+):
+    trial, pinned, later = trial_on_shards, "a" * 40, "b" * 40
     commits = {pinned: ddpm}
     with servers.hub(commits) as hub, servers.metadata() as metadata:
         cluster.environment |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hf")}
@@ -22,6 +35,12 @@ def test_one_then_three_workers_then_two_on_a_spot_notice_with_a_private_model(t
         command = cluster.command("train", trial.file, *places, *size, HF_TOKEN=servers.TOKEN)
         trial.goes_on(command, workers=1)
         assert "at most that many of 8 workers" in command.output
+
+        _, node = cluster.hosting(SHARD_SERVER)
+        (server,) = node.titled(SHARD_SERVER)
+        server.kill()
+        trial.goes_on(command, LEAD, workers=1)
+        assert len(node.titled(SHARD_SERVER)) == 1 and command.output.count("Starting") == 1
 
         commits[later] = models.ddpm(tmp_path / "later", layers_per_block=2)
         cluster.add(2, HF_HOME=str(tmp_path / "hf-2"))
@@ -93,6 +112,7 @@ def test_the_autoscaler_adds_cpu_nodes_for_a_starved_job_and_gpu_nodes_only_for_
         return [",GPU,1" in line for line in raylets if f"--node_id={FAKE_HEAD_NODE_ID}" not in line]
 
     write(tmp_path / "slow-decoder", "")
+    trial.set_pace(0.02)
     command = cluster.command("train", trial.file, f"output={tmp_path / 'run'}", "resources.gpus_per_worker=0")
     command.says("Waiting for room for 1 CPU worker. 0 GPUs and 0 CPUs are free; the autoscaler was asked for more.")
     trial.goes_on(command)
@@ -107,6 +127,6 @@ def test_the_autoscaler_adds_cpu_nodes_for_a_starved_job_and_gpu_nodes_only_for_
     head.until(lambda: nodes() == [], seconds=90)
 
     command = cluster.command("train", trial.file, f"output={tmp_path / 'gpu'}")
-    assert command.process.wait(180) == 2 and nodes() == [True]
+    assert command.process.wait(clusters.WAIT_SECONDS) == 2 and nodes() == [True]
     assert "Waiting for room for 1 GPU worker" in command.output and "This node has a GPU, but torch" in command.output
     assert command.output.count("Starting") == 1 and "CPU worker" not in command.output

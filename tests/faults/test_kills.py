@@ -4,10 +4,9 @@ import time
 
 from testing import clusters
 from testing.helpers import column, encoded, picture, write, write_folder
-from tests.faults.conftest import Trial
+from tests.faults.conftest import LEAD, Trial
 
-DECODER, WORKER, RANK_0 = "MapBatches(Decode)", "RayTrainWorker", "ray::Desk"
-LEAD = 40  # more steps than the stream has ready
+DECODER, WORKER, RANK_0 = "MapBatches(Decode)", "RayTrainWorker", "ray::StreamCoordinator"
 
 
 def test_a_decode_actor_then_s3_for_20_seconds_then_the_only_cpu_node(trial, cluster, s3, keys, photos):
@@ -35,6 +34,8 @@ def test_a_decode_actor_then_s3_for_20_seconds_then_the_only_cpu_node(trial, clu
     trial.stop(command)
     run = trial.check("s3://bucket/runs/actors")
     assert (run.summary["restarts"], run.skipped, len(trial.steps)) == (0, [], run.summary["steps"])
+    seconds = run.summary["seconds"]
+    assert seconds["data_wait"] + seconds["checkpoint"] >= 2, seconds  # the stall, less the step that it began in
 
 
 def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, cluster, s3, keys):
@@ -43,7 +44,7 @@ def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, clust
     command = cluster.command(*arguments, **keys)
     trial.goes_on(command, 25, workers=2)
     second = cluster.command(*arguments, **keys)
-    assert second.process.wait(60) == 2 and "is writing to s3://bucket/runs/workers" in second.output
+    assert second.process.wait(180) == 2 and "is writing to s3://bucket/runs/workers" in second.output
 
     (other,) = [node for node in cluster.nodes.values() if node.titled(WORKER) and not node.titled(RANK_0)]
     other.titled(WORKER)[0].kill()
@@ -58,17 +59,18 @@ def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, clust
     cluster.programs[0].until(lambda: not cluster.hosting(WORKER))
     (trial.folder / "stall-checkpoint").unlink()
     torn = (trial.folder / "stalled").read_text()
-    stored = s3.client.list_objects_v2(BucketKey="bucket", Prefix=f"runs/workers/checkpoints/{torn}/")["Contents"]
+    stored = s3.client.list_objects_v2(Bucket="bucket", Prefix=f"runs/workers/checkpoints/{torn}/")["Contents"]
     assert [one["Key"].rpartition("/")[2] for one in stored if one["Size"]] == ["weights.safetensors"]
 
     command = cluster.command(*arguments, "resources.max_failures=0", **keys)
-    command.says(f"carrying on from step {int(torn.removeprefix('step-')) - 20}.")
+    resumed_at = int(torn.removeprefix("step-")) - 20
+    command.says(f"carrying on from step {resumed_at}.")
     trial.goes_on(command, 25, workers=2)
     cluster.hosting(RANK_0)[1].kill()
     command.says("A worker's node is gone")
     trial.goes_on(command, workers=1)
     trial.stop(command)
-    run = trial.check("s3://bucket/runs/workers")
+    run = trial.check("s3://bucket/runs/workers", resumed_at=resumed_at)
     assert run.summary["restarts"] == 3 and column(run, "workers")[-1] == 1
 
 

@@ -44,7 +44,7 @@ def test_submit_stop_and_submit_again_with_data_and_output_on_s3(other_host, tri
 
         data = f"data.path={store.upload(photos, 'photos')}"
         local = submit("local", "output=runs/fox")
-        assert local.process.wait(180) != 0 and "exit code 2" in local.output, local.output
+        assert local.process.wait(clusters.WAIT_SECONDS) != 0 and "exit code 2" in local.output, local.output
         assert "cannot see the output" in local.output and "Restart" not in local.output
         assert (cluster.folder / "orchestrator-outputs/runs/fox/job.yaml").exists()
 
@@ -57,12 +57,12 @@ def test_submit_stop_and_submit_again_with_data_and_output_on_s3(other_host, tri
 
         write(project / "notes.txt", "another upload, which Ray unpacks under another name")
         second = submit("second", "output=s3://bucket/runs/fox", f"train.steps={stopped + 10}")
-        assert second.process.wait(180) == 0, second.output
+        assert second.process.wait(clusters.WAIT_SECONDS) == 0, second.output
         assert (
             f"carrying on from step {stopped}." in second.output and f"Finished at step {stopped + 10}" in second.output
         )
         assert "pid=" not in second.output and s3.SECRET not in second.output
         store.download("runs/fox", tmp_path / "run")
 
-    assert set(column(trial.check(tmp_path / "run", "finished"), "workers")) == {2}
+    assert set(column(trial.check(tmp_path / "run", "finished", resumed_at=stopped), "workers")) == {2}
     assert (tmp_path / "run/model/model_index.json").exists()

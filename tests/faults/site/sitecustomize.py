@@ -1,6 +1,7 @@
 """Loaded by every process of a fault test. It paces the steps, so that a fault lands mid-run, and injects faults.
 
-Files in the folder SABOTAGE switch the faults on, and `steps` there gets a line for each step of rank 0.
+Files in the folder SABOTAGE switch the faults on. `pace` there holds the seconds that each optimiser update sleeps, and
+`steps` gets a line for each step of rank 0.
 """
 
 import os
@@ -17,7 +18,7 @@ def train_step(module):
         if self._world.rank == 0:
             with (FOLDER / "steps").open("a") as file:
                 print(self._world.size, file=file)
-        time.sleep(0.02 if (FOLDER / "slow-decoder").exists() else 0.2)
+        time.sleep(float((FOLDER / "pace").read_text()))
 
     before(module.TrainStep, "update", pace)
 
