@@ -13,9 +13,11 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -q orchestrator
+	$(BIN)/pip install --quiet --no-compile $$(grep '^torch==' constraints.txt)
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# On every core, where pip takes one. Some packages ship files that do not compile.
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib >/dev/null 2>&1 || true
+	$(BIN)/python -m compileall -q orchestrator testing benchmarks
 	touch $@
 
 demo: setup
@@ -25,11 +27,12 @@ demo: setup
 test: setup
 	$(ISOLATE) $(BIN)/pytest -q $(SIDE_BY_SIDE)
 
+# TESTS names some of their files, in place of all.
 test-workflows: setup
-	$(ISOLATE) $(BIN)/pytest -q tests/workflows
+	$(ISOLATE) $(BIN)/pytest -q $(or $(TESTS),tests/workflows)
 
 test-faults: setup
-	$(ISOLATE) $(BIN)/pytest -q tests/faults
+	$(ISOLATE) $(BIN)/pytest -q $(or $(TESTS),tests/faults)
 
 # These install nothing, so that they work without a network. Without .venv they take the Python that is there.
 GPU = $(ISOLATE) $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m testing.gpu
