@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.cache import segments
-from orchestrator.cache.segments import EntryLocation, Segment
+from orchestrator.cache.segments import EntryLocation, Locations, Segment
 from orchestrator.errors import Outage
 from orchestrator.logs import log
 from orchestrator.storage import Location
@@ -40,7 +40,7 @@ class CacheManager:
     def __init__(self, settings: CacheSettings) -> None:
         self._settings = settings
         namespaces = [namespace for by_precision in settings.namespaces.values() for namespace in by_precision.values()]
-        self._places: dict[str, dict[bytes, EntryLocation]] = {namespace: {} for namespace in namespaces}
+        self._locations: dict[str, Locations] = {namespace: {} for namespace in namespaces}
         self._waiting: dict[str, dict[bytes, bytes]] = {namespace: {} for namespace in namespaces}
         self._served: OrderedDict[EntryLocation, Future[bytes | None]] = OrderedDict()
         self._known: set[str] = set()
@@ -54,7 +54,7 @@ class CacheManager:
         threading.Thread(target=self._commit_now_and_then, daemon=True, name="cache-commit").start()
 
     def find(self, wanted: Sequence[tuple[str, bytes, bool]]) -> list[bytes | EntryLocation | None]:
-        """For each (kind, key, serve): the entry, or its place for the caller to read, or None.
+        """For each (kind, key, serve): the entry, or its location for the caller to read, or None.
 
         With `serve`, the cache manager reads the entry itself and remembers it: for those that many samples share, and
         those that the caller could not read.
@@ -62,9 +62,9 @@ class CacheManager:
         with self._lock:
             found = [self._lookup(kind, key) for kind, key, _ in wanted]
             reads = {
-                at: self._serving(place, key)
-                for at, (place, (_, key, serve)) in enumerate(zip(found, wanted, strict=True))
-                if serve and isinstance(place, EntryLocation)
+                at: self._serve(location, key)
+                for at, (location, (_, key, serve)) in enumerate(zip(found, wanted, strict=True))
+                if serve and isinstance(location, EntryLocation)
             }
         return [reads[at].result() if at in reads else one for at, one in enumerate(found)]
 
@@ -100,9 +100,9 @@ class CacheManager:
                     while backlog and size < SEGMENT_BYTES:
                         key, entries[key] = backlog.pop()
                         size += len(entries[key])
-                    places = self._write(namespace, entries)
+                    locations = self._write(namespace, entries)
                     with self._lock:
-                        self._places[namespace] |= places
+                        self._locations[namespace] |= locations
                         for key in entries:
                             del waiting[key]
                         self._waiting_bytes -= size
@@ -115,34 +115,34 @@ class CacheManager:
     def _lookup(self, kind: str, key: bytes) -> bytes | EntryLocation | None:
         reachable = time.monotonic() >= self._away_until
         for namespace in self._settings.namespaces[kind].values():
-            if found := self._waiting[namespace].get(key) or (reachable and self._places[namespace].get(key)):
+            if found := self._waiting[namespace].get(key) or (reachable and self._locations[namespace].get(key)):
                 return found
         return None
 
-    def _serving(self, place: EntryLocation, key: bytes) -> "Future[bytes | None]":
-        if place not in self._served:
-            self._served[place] = self._threads.submit(self._read, place, key)
-            self._served_bytes += place.length
-        self._served.move_to_end(place)
+    def _serve(self, location: EntryLocation, key: bytes) -> "Future[bytes | None]":
+        if location not in self._served:
+            self._served[location] = self._threads.submit(self._read, location, key)
+            self._served_bytes += location.length
+        self._served.move_to_end(location)
         while self._served_bytes > _SERVED_BYTES and len(self._served) > 1:
             self._served_bytes -= self._served.popitem(last=False)[0].length
-        return self._served[place]
+        return self._served[location]
 
-    def _read(self, place: EntryLocation, key: bytes) -> bytes | None:
+    def _read(self, location: EntryLocation, key: bytes) -> bytes | None:
         try:
-            return place.read(self._settings.folder)
+            return location.read(self._settings.folder)
         except Outage as error:
-            self._away(error)
+            self._back_off(error)
         except (OSError, ValueError) as error:
-            self._damaged(place.path, "it is gone" if isinstance(error, FileNotFoundError) else error)
+            self._warn_damaged(location.path, "it is gone" if isinstance(error, FileNotFoundError) else error)
             with self._lock:
-                self._places[place.path.rpartition("/")[0]].pop(key, None)
+                self._locations[location.path.rpartition("/")[0]].pop(key, None)
         with self._lock:
-            if self._served.pop(place, None):
-                self._served_bytes -= place.length
+            if self._served.pop(location, None):
+                self._served_bytes -= location.length
         return None
 
-    def _write(self, namespace: str, entries: dict[bytes, bytes]) -> dict[bytes, EntryLocation]:
+    def _write(self, namespace: str, entries: dict[bytes, bytes]) -> Locations:
         """Write what there is room for."""
         folder, limit = self._settings.folder, self._settings.max_bytes
         if self._full or time.monotonic() < self._away_until:
@@ -154,55 +154,49 @@ class CacheManager:
                 if (room := room - len(data) - segments.ROW_BYTES) >= 0:
                     fitting[key] = data
             if len(fitting) < len(entries):
-                self._full = True
                 cause = "its disk is nearly full" if disk < limit - self._bytes else "it has reached cache.max_gb"
-                self._warn(
-                    "full",
-                    f"The cache in {folder} takes no more, because {cause}. The rest is encoded at every draw. "
-                    "Raise cache.max_gb, move cache.path, or make room with 'orchestrator cache JOB --prune'.",
-                )
+                remedy = "Raise cache.max_gb, move cache.path, or make room with 'orchestrator cache JOB --prune'."
+                self._stop_writing(f"The cache in {folder} takes no more, because {cause}.", remedy)
             if not fitting:
                 return {}
-            segment, places = segments.write(folder, namespace, fitting)
+            segment, locations = segments.write(folder, namespace, fitting)
         except Outage as error:
-            self._away(error)
+            self._back_off(error)
             return {}
         except OSError as error:
-            self._full = True
-            reason = error.strerror or error
-            self._warn("full", f"Cannot write to the cache in {folder} ({reason}). The rest is encoded at every draw.")
+            self._stop_writing(f"Cannot write to the cache in {folder} ({error.strerror or error}).")
             return {}
         self._known.add(segment.path)
         self._bytes += segment.size
-        return places
+        return locations
 
     def _relist(self) -> None:
         """Learn of the segments that earlier runs, and other runs just now, have written."""
         try:
             found = segments.listed(self._settings.folder)
         except (OSError, Outage) as error:
-            self._away(error)
+            self._back_off(error)
             return
         self._bytes = sum(segment.size for segment in found)
-        new = [segment for segment in found if segment.namespace in self._places and segment.path not in self._known]
+        new = [segment for segment in found if segment.namespace in self._locations and segment.path not in self._known]
         # Oldest first, so that an entry which was encoded again wins over its damaged copy.
-        for segment, places in zip(new, self._threads.map(self._table, new), strict=True):
+        for segment, locations in zip(new, self._threads.map(self._table, new), strict=True):
             with self._lock:
-                self._places[segment.namespace] |= places
+                self._locations[segment.namespace] |= locations
 
-    def _table(self, segment: Segment) -> dict[bytes, EntryLocation]:
+    def _table(self, segment: Segment) -> Locations:
         try:
-            places = segments.places(self._settings.folder, segment)
+            locations = segments.locations(self._settings.folder, segment)
             self._known.add(segment.path)
-            return places
+            return locations
         except ValueError as error:
-            self._damaged(segment.path, error)
+            self._warn_damaged(segment.path, error)
             with suppress(OSError, Outage):
                 (self._settings.folder / segment.path).remove()
         except FileNotFoundError:  # pruned since the listing
             pass
         except (OSError, Outage) as error:
-            self._away(error)
+            self._back_off(error)
         return {}
 
     def _commit_now_and_then(self) -> None:
@@ -218,10 +212,14 @@ class CacheManager:
                     self._relist()
                 listed_at = time.monotonic()
 
-    def _damaged(self, path: str, reason: object) -> None:
+    def _stop_writing(self, cause: str, *remedy: str) -> None:
+        self._full = True
+        self._warn("full", " ".join([cause, "The rest is encoded at every draw.", *remedy]))
+
+    def _warn_damaged(self, path: str, reason: object) -> None:
         self._warn("damage", f"The cache segment {path} is damaged ({reason}). What it lost is encoded again.")
 
-    def _away(self, error: Exception) -> None:
+    def _back_off(self, error: Exception) -> None:
         self._away_until = time.monotonic() + _RELIST_SECONDS
         reason = (error.reason if isinstance(error, Outage) else str(error)).rstrip(".")
         self._warn("away", f"The cache cannot be read ({reason}). Until it can, samples are encoded again.")

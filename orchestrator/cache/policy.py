@@ -31,7 +31,7 @@ def precisions(job: Job, on_gpu: bool) -> tuple[str, ...]:
 def namespaces(family: Family, accepted: Sequence[str]) -> dict[str, dict[str, str]]:
     found = {}
     for kind, spec in specs_of(family).items():
-        mark = keys.digest(segments.FORMAT_VERSION, family.title, family.encoder_identity(spec.module)).hex()[:16]
+        mark = keys.digest(segments.FORMAT_VERSION, family.title, spec.identity()).hex()[:16]
         found[kind] = {precision: f"{kind}/{precision}-{mark}" for precision in accepted}
     return found
 
@@ -51,7 +51,7 @@ def variants_of(job: Job) -> int:
 def outlook(job: Job, family: Family, listing: Listing, precision: str) -> tuple[int, int]:
     """For a run on an empty cache, at most: the draws whose images are decoded, and the bytes that it caches."""
     draws, limit = count_draws(job, listing), int(job.cache.max_gb * 10**9)
-    if not (job.cache.enabled and job.cache.write != "never" and family.encoders) or _uncached(job):
+    if not (job.cache.enabled and job.cache.write != "never" and family.encoders) or _uncached_stages(job):
         return draws, 0
     needs = forecast(job, family, listing, precision)
     first = min(draws, sum(info.samples for info in listing.datasets) * variants_of(job))
@@ -66,13 +66,12 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
     samples = sum(info.samples for info in listing.datasets)
     draws = max(samples, count_draws(job, listing))
     rewritings = math.prod(stage.variants or 1 for stage in data.stages if stage.caption)
-    captions = 1 + rewritings * sum(
-        1 + (info.samples - info.uncaptioned) * (options.shuffle_variants if options.shuffle_tags else 1)
-        if info.captioned is not False
-        else 1
-        for options, info in zip(data.sets, listing.datasets, strict=True)
-    )
-    needs, images = dict.fromkeys(segments.KINDS, 0), 0 if _uncached(job) else samples * variants_of(job)
+    captions = 1 + rewritings * len(data.sets)
+    for options, info in zip(data.sets, listing.datasets, strict=True):
+        if info.captioned is not False:
+            shuffles = options.shuffle_variants if options.shuffle_tags else 1
+            captions += rewritings * shuffles * (info.samples - info.uncaptioned)
+    needs, images = dict.fromkeys(segments.KINDS, 0), 0 if _uncached_stages(job) else samples * variants_of(job)
     for kind, spec in specs_of(family).items():
         values = statistics.mean(map(spec.values, data.resolutions))
         needs[kind] = int(min(draws, images if spec.reads_images else captions) * values * width)
@@ -89,29 +88,28 @@ def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) 
         return CacheSettings(folder, own, frozenset(), limit)
 
     of_images = frozenset(kind for kind, spec in specs_of(family).items() if spec.reads_images)
-    kinds = frozenset(own) - of_images if _uncached(job) else frozenset(own)
-    for name in _uncached(job):
+    kinds = frozenset(own) - of_images if _uncached_stages(job) else frozenset(own)
+    for name in _uncached_stages(job):
         log.info(f"Cache: no latents, since the stage {name} draws anew each time. To cache them, give it variants.")
     try:
         stored, free = segments.listed(folder), free_bytes(folder)
     except (OSError, Outage):  # the cache manager meets the same error, and says so
         stored, free = [], limit + DISK_RESERVE
     mine = {namespace for by_precision in own.values() for namespace in by_precision.values()}
-    held = sum(segment.size for segment in stored if segment.namespace in mine)  # these may well be this run's entries
-    room = max(0, held + min(limit - sum(segment.size for segment in stored), free - DISK_RESERVE))
+    reused = sum(segment.size for segment in stored if segment.namespace in mine)  # may well be this run's entries
+    room = max(0, reused + min(limit - sum(segment.size for segment in stored), free - DISK_RESERVE))
     needs = forecast(job, family, listing, accepted[0])
     expected = f"Cache: up to {' and '.join(f'{size(amount)} of {kind}' for kind, amount in needs.items())} in {folder}"
     if sum(needs.values()) <= room:
         log.info(expected)
         return CacheSettings(folder, own, kinds, limit)
     extent = "the latents alone" if needs["latents"] <= room else "the latents alone, as far as they fit"
-    log.info(
-        f"{expected}. With room for {size(room)}, it caches {extent}. Raise cache.max_gb or move cache.path for more."
-    )
+    remedy = "Raise cache.max_gb or move cache.path for more"
+    log.info(f"{expected}. With room for {size(room)}, it caches {extent}. {remedy}.")
     return CacheSettings(folder, own, kinds & of_images, limit)
 
 
-def _uncached(job: Job) -> list[str]:
+def _uncached_stages(job: Job) -> list[str]:
     return [stage.function for stage in job.data.stages if stage.image and not stage.variants]
 
 

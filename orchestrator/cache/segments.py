@@ -9,7 +9,7 @@ import struct
 import time
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from orchestrator import registry
@@ -40,8 +40,6 @@ class Segment(NamedTuple):
 
 
 class EntryLocation(NamedTuple):
-    """Where an entry lies."""
-
     path: str
     offset: int
     length: int
@@ -54,36 +52,38 @@ class EntryLocation(NamedTuple):
         return data
 
 
+Locations = dict[bytes, EntryLocation]
+
+
 def listed(folder: Location) -> list[Segment]:
     """Oldest first."""
     found = (Segment.at(f"{kind}/{entry.path}", entry.size) for kind in KINDS for entry in (folder / kind).walk())
     return sorted((segment for segment in found if segment), key=lambda segment: segment.milliseconds)
 
 
-def write(
-    folder: Location, namespace: str, entries: Mapping[bytes, bytes]
-) -> tuple[Segment, dict[bytes, EntryLocation]]:
+def write(folder: Location, namespace: str, entries: Mapping[bytes, bytes]) -> tuple[Segment, Locations]:
     table = b"".join(_ROW.pack(key, len(data), zlib.crc32(data)) for key, data in entries.items())
     content = b"".join([*entries.values(), table, _FOOTER.pack(_MARK, FORMAT_VERSION, zlib.crc32(table))])
     path = f"{namespace}/{time.time_ns() // 10**6:013d}-{uuid.uuid4().hex[:8]}-{len(entries)}.segment"
     (folder / path).write(content)
     segment = Segment.at(path, len(content))
     assert segment is not None
-    return segment, dict(_places(path, table))
+    return segment, _locations(path, table)
 
 
-def places(folder: Location, segment: Segment) -> dict[bytes, EntryLocation]:
+def locations(folder: Location, segment: Segment) -> Locations:
     """Raises `ValueError` for a damaged segment."""
     length = segment.entries * _ROW.size + _FOOTER.size
     tail = (folder / segment.path).read(segment.size - length, length) if length <= segment.size else b""
     table = tail[: -_FOOTER.size]
     if tail[-_FOOTER.size :] != _FOOTER.pack(_MARK, FORMAT_VERSION, zlib.crc32(table)):
         raise ValueError("its table does not match its checksum")
-    return dict(_places(segment.path, table))
+    return _locations(segment.path, table)
 
 
-def _places(path: str, table: bytes) -> Iterator[tuple[bytes, EntryLocation]]:
-    offset = 0
+def _locations(path: str, table: bytes) -> Locations:
+    found, offset = {}, 0
     for key, length, checksum in _ROW.iter_unpack(table):
-        yield key, EntryLocation(path, offset, length, checksum)
+        found[key] = EntryLocation(path, offset, length, checksum)
         offset += length
+    return found

@@ -57,10 +57,10 @@ class _Misses:
         if step and step.skipped:
             yield MicroStep(step, -1)
         for position, batch in enumerate(batches):
-            if draws := self._lacking(batch):
+            if draws := self._uncached_draws(batch):
                 yield MicroStep(step and replace(step, skipped=()), position, spec=BatchSpec(batch.bucket, draws))
 
-    def _lacking(self, batch: BatchSpec) -> list[SampleDraw]:
+    def _uncached_draws(self, batch: BatchSpec) -> list[SampleDraw]:
         config, writes = self._config, self._cache.settings.writes
         if config.stages.rewrites_captions:  # only the actors learn these keys, and they too pass over what is cached
             return list(batch.draws)

@@ -43,12 +43,10 @@ class StreamConfig:
 
     @property
     def largest_sequential(self) -> Shard | None:
-        return max(
-            (shard for shard in self.listing.shards if shard.sequential), key=lambda one: one.bytes, default=None
-        )
+        sequential = [shard for shard in self.listing.shards if shard.sequential]
+        return max(sequential, key=lambda one: one.bytes, default=None)
 
     def without_shards(self) -> "StreamConfig":
         """For the stages after the schedule, which are told their shards and need only the size of the largest."""
-        return replace(
-            self, listing=Listing(self.listing.datasets, [self.largest_sequential] if self.largest_sequential else [])
-        )
+        largest = self.largest_sequential
+        return replace(self, listing=Listing(self.listing.datasets, [largest] if largest else []))

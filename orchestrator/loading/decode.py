@@ -13,7 +13,7 @@ from orchestrator.cache.client import Cache
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.job import DataSet
 from orchestrator.loading.config import StreamConfig
-from orchestrator.loading.fields import all_fields, image_fields
+from orchestrator.loading.fields import Value, all_fields, image_fields
 from orchestrator.loading.micro_steps import Block, CacheEntry, MicroBatch, MicroStep, StageTimings
 from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Skip
 from orchestrator.sources.images import decoding
@@ -23,6 +23,7 @@ from orchestrator.sources.user_stages import Stages
 
 Files = Mapping[str, bytes | Exception]
 Entries = dict[str, CacheEntry]
+Decode = Callable[[SampleDraw, BucketKey, Files], dict[str, Value]]
 
 
 def decode_images(
@@ -77,7 +78,7 @@ class Decoder:
         spent = StageTimings()
         refused: dict[str, Exception] = {name: Unusable(reason) for name, reason in (quarantined or {}).items()}
 
-        def decode(draw: SampleDraw, bucket: BucketKey, files: Files) -> dict[str, np.ndarray | str | None]:
+        def decode(draw: SampleDraw, bucket: BucketKey, files: Files) -> dict[str, Value]:
             if draw.sample.id in refused:
                 raise refused[draw.sample.id]
             values = {name: field.value(draw, bucket) for name, field in self._read.items()}
@@ -118,7 +119,7 @@ class Decoder:
         entries = (CacheEntry(key, data) for (_, key, _), data in zip(wanted, found, strict=True))
         return [{kind: next(entries) for kind in self._encoders} for _ in draws]
 
-    def _needed(self, draw: SampleDraw, entries: Entries) -> list[str]:
+    def _files_to_read(self, draw: SampleDraw, entries: Entries) -> list[str]:
         """The sample's files, without those that every encoder which reads them has cached."""
         hits, misses = set[str](), set[str]()
         for kind, entry in entries.items():
@@ -133,7 +134,7 @@ class Decoder:
         wanted = [
             (at, name, (draw.shard, draw.sample.fields[name]))
             for at, draw in enumerate(draws)
-            for name in self._needed(draw, entries[at])
+            for name in self._files_to_read(draw, entries[at])
         ]
         files: list[dict[str, bytes | Exception]] = [{} for _ in draws]
         for (at, name, _), data in zip(wanted, self._reader.read_all([one for *_, one in wanted]), strict=True):
@@ -148,15 +149,11 @@ class Decoder:
         return files
 
     def _collate(
-        self,
-        micro_step: MicroStep,
-        spec: BatchSpec,
-        rows: Iterator[tuple[Entries, Files]],
-        decode: Callable[[SampleDraw, BucketKey, Files], dict[str, np.ndarray | str | None]],
+        self, micro_step: MicroStep, spec: BatchSpec, rows: Iterator[tuple[Entries, Files]], decode: Decode
     ) -> MicroStep:
         size, own, skipped = self._config.settings.micro_batch_size, [next(rows) for _ in spec.draws], []
         ids: list[str | None] = [None] * size
-        values = defaultdict[str, list[np.ndarray | str | None]](lambda: [None] * size)
+        values = defaultdict[str, list[Value]](lambda: [None] * size)
         entries: dict[str, list[CacheEntry | None]] = {kind: [None] * size for kind in self._encoders}
         for row, (draw, (found, files)) in enumerate(zip(spec.draws, own, strict=True)):
             try:

@@ -3,12 +3,12 @@
 import queue
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from orchestrator.cache.client import Cache
 from orchestrator.errors import JobError, RunError
@@ -17,12 +17,10 @@ from orchestrator.loading.micro_steps import CacheEntry, MicroBatch, MicroStep
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
+from orchestrator.models.types import Inputs, Tensors
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _IDLE_MICRO_BATCHES = 64
-
-Outputs = dict[str, Tensor]
-"""An encoder's tensors, by name."""
 
 
 def keep_to_one_core() -> None:
@@ -53,10 +51,8 @@ class Encoder:
         self.error: RunError | None = None
         self._modules: dict[str, nn.Module] = {}
         self._idle: dict[str, int] = {}  # for those on the device
-        self._unsent: dict[tuple[str, bytes], Outputs] = {}
-        self._outbox: queue.Queue[tuple[EncoderSpec, list[bytes | None], Outputs, torch.cuda.Event | None]] = (
-            queue.Queue(16)
-        )
+        self._unsent: dict[tuple[str, bytes], Tensors] = {}
+        self._outbox = queue.Queue[tuple[EncoderSpec, list[bytes | None], Tensors, torch.cuda.Event | None]](16)
         torch.get_num_threads()  # settles this thread's number, before the helper sets its own
         threading.Thread(target=self._send, daemon=True, name="encoded").start()
 
@@ -66,7 +62,9 @@ class Encoder:
 
     def module(self, name: str) -> nn.Module:
         if name not in self._modules:
-            self._modules[name] = self.family.load_encoder(name, DTYPES[self.precision]).requires_grad_(False).eval()
+            own = (spec.load for spec in self.specs.values() if spec.module == name)
+            load = next(own, partial(self.family.load_encoder, name))
+            self._modules[name] = load(DTYPES[self.precision]).requires_grad_(False).eval()
         if name not in self._idle:
             self._modules[name].to(self.device)
         self._idle[name] = 0
@@ -84,7 +82,7 @@ class Encoder:
             if self._idle[name] > _IDLE_MICRO_BATCHES:
                 self.park(name)
 
-    def rows(self, kind: str, batch: MicroBatch, inputs: Mapping[str, Tensor]) -> dict[int, Outputs]:
+    def rows(self, kind: str, batch: MicroBatch, inputs: Inputs) -> dict[int, Tensors]:
         """The outputs for the rows that came without an entry. `inputs` has the fields and the tokens of all rows."""
         spec, entries = self.specs[kind], batch.entries[kind]
         keys = {row: entry.key for row in missing(entries) if (entry := entries[row])}
@@ -133,9 +131,7 @@ class Encoder:
             raise self.error
 
     @torch.no_grad()
-    def _encode(
-        self, spec: EncoderSpec, rows: Sequence[int], batch: MicroBatch, inputs: Mapping[str, Tensor]
-    ) -> Outputs:
+    def _encode(self, spec: EncoderSpec, rows: Sequence[int], batch: MicroBatch, inputs: Inputs) -> Tensors:
         self.encoded[spec.kind] += len(rows)
         self.has_encoded = True
         module, whole, captions = self.module(spec.module), len(rows) == len(batch.ids), batch.captions

@@ -1,13 +1,14 @@
 """The schedule's view of the shards: indexes built when they are first needed, a window ahead of training."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
-from orchestrator.schedule import BatchSpec, Schedule
+from orchestrator.schedule import Schedule
+from orchestrator.schedule.steps import BatchesOf
 from orchestrator.sources.base import Sample, Shard
 from orchestrator.sources.index_cache import IndexCache
 from orchestrator.sources.listing import uncaptioned
@@ -31,9 +32,7 @@ class Indexes:
         # A caption file or column may turn out blank, so only a listing that also found gaps is taken at its word.
         self._unsure = {number for number, info in enumerate(config.listing.datasets) if not info.uncaptioned}
 
-    def prefetch(
-        self, shards: Sequence[Shard], batches_of: Callable[[list[list[Sample]]], Sequence[BatchSpec]]
-    ) -> None:
+    def prefetch(self, shards: Sequence[Shard], batches_of: BatchesOf) -> None:
         """Index a window, and have its sequential shards read, unless the cache has all that it needs of them."""
         new = {shard for shard in shards if shard.sequential and (shard.dataset, shard.name) not in self._known}
         indexes = self._start(shards)
@@ -64,9 +63,9 @@ class Indexes:
         return [self._known[shard.dataset, shard.name] for shard in shards]
 
     def get(self, shards: Sequence[Shard]) -> list[list[Sample]]:
-        self._start(shards)
-        self._known = {key: self._known[key] for shard in shards for key in [(shard.dataset, shard.name)]}
-        indexes = [self._known[shard.dataset, shard.name].result() for shard in shards]
+        started = self._start(shards)
+        self._known = {(shard.dataset, shard.name): index for shard, index in zip(shards, started, strict=True)}
+        indexes = [index.result() for index in started]
         if self._config.needs_captions and self._unsure:
             self._check_captions(shards, indexes)
         return indexes

@@ -9,15 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from orchestrator.errors import JobError, RunError
+from orchestrator.models.types import Tensors
 from orchestrator.schedule import BatchSpec, BucketKey, Cursor, Skip, Step
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 MAX_BLOCK_BYTES = 48 << 20
 MAX_BLOCK_IMAGES = 512
@@ -104,7 +102,7 @@ class MicroStep:
     """The spec, once it is decoded."""
     error: JobError | RunError | None = None
     """Why this step cannot be trained. The run stops with a checkpoint of the step before."""
-    inputs: "dict[str, Tensor]" = field(default_factory=dict)
+    inputs: Tensors = field(default_factory=dict)
     """The batch as tensors on the device."""
     spent: StageTimings = field(default_factory=StageTimings, compare=False)
     pools: tuple[int, int] = field(default=(0, 0), compare=False)

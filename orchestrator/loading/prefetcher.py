@@ -16,7 +16,7 @@ class Prefetcher(Iterator[T]):
         self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
         self._closed = False
         self._end: BaseException | None = None
-        self._thread = threading.Thread(target=self._fill, args=(items,), daemon=True, name="ahead")
+        self._thread = threading.Thread(target=self._fill, args=(items,), daemon=True, name="prefetch")
         self._thread.start()
 
     def _fill(self, items: Iterable[T]) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from importlib import import_module
 from importlib.metadata import entry_points
 
 from orchestrator import registry
@@ -17,9 +18,8 @@ _PREDICTIONS = ("epsilon", "v_prediction", "sample")
 def identify(model: Model) -> Family:
     """The model's family, from its configs alone."""
     parts = Parts.find(model)
-    lone_unet = (
-        parts.files.is_config and "cross_attention_dim" not in parts.index and "block_out_channels" in parts.index
-    )
+    config = parts.index if parts.files.is_config else {}
+    lone_unet = "block_out_channels" in config and "cross_attention_dim" not in config
     name = parts.index.get("_class_name", "UNet2DModel" if lone_unet else "model of no stated class")
     kind = next((family for family in _families() if name in family.pipelines), None)
     if kind is None:
@@ -48,11 +48,6 @@ def _families() -> Iterator[type[Family]]:
 def quiet_libraries() -> None:
     """Keep diffusers' and transformers' progress bars and advice off the user's terminal."""
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # on CUDA, it warns at every int8 product in bf16
-    import transformers
-
-    transformers.utils.logging.set_verbosity_error()
-    transformers.utils.logging.disable_progress_bar()
-    import diffusers
-
-    diffusers.utils.logging.set_verbosity_error()
-    diffusers.utils.logging.disable_progress_bar()
+    for library in map(import_module, ("transformers", "diffusers")):
+        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_progress_bar()

@@ -19,11 +19,11 @@ Outcome = Mapping[str, Tensor]
 _VARIANTS = 4096  # of one block's code: each width at each bucket
 
 
-def mismatch(expected: Outcome, got: Outcome, tolerance: float) -> str | None:
+def mismatch(expected: Outcome, got: Outcome, tolerance: float, whose: str) -> str | None:
     for name, tensor in expected.items():
         wanted, own = (one if one.dtype == torch.float64 else one.float() for one in (tensor, got[name]))
         if not (difference := (own - wanted).norm()) <= tolerance * wanted.norm():
-            return f"{name} differed from the eager one by {difference / wanted.norm():.1%}"
+            return f"{whose} {name} differed from the eager one by {difference / wanted.norm():.1%}"
     return None
 
 
@@ -79,14 +79,14 @@ class Compiled:
         with first_use.of(COMPILE):
             expected = outcome()  # the first pass in channels-last layout, which has kernels of its own
             if not is_finite(expected):
-                return  # an fp16 overflow proves nothing
+                return  # an fp16 overflow shows nothing
             lasting = True
             try:
                 blocks = [block for module in modules for block in _blocks(module)]
                 self._forwards = self._forwards or {block: _compiled(block.forward) for block in blocks}
                 self.verified.add(shapes)
                 with self.used_for(shapes):
-                    reason = (differs := mismatch(expected, outcome(), self._tolerance)) and f"compiled {differs}"
+                    reason = mismatch(expected, outcome(), self._tolerance, "compiled")
             except Exception as error:  # a missing C compiler, an operation that Triton lacks, too little memory
                 reason = f"compiler failed ({first_line(error) or type(error).__name__})"
                 lasting = not memory.ran_out(error)

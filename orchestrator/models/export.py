@@ -5,36 +5,35 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from orchestrator.errors import JobError
 from orchestrator.job import Model
-from orchestrator.models import trainable
+from orchestrator.lazy import torch
 from orchestrator.models.family import Family
 from orchestrator.models.io import adapters
+from orchestrator.models.types import Inputs, ModelMixin
 
 KOHYA_FILE = "lora.safetensors"
 _PLAIN_WEIGHTS = re.compile(r"[^.]+\.(safetensors|bin)")  # and not a variant, as model.fp16.safetensors is
 
 
-def modules_with(family: Family, model: Model, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+def modules_with(family: Family, model: Model, weights: Inputs) -> dict[str, ModelMixin]:
     """The base is loaded anew, since training may hold it rounded, quantised or sharded."""
+    from orchestrator.models import trainable  # which imports torch
+
     whole = trainable.load(family, model.model_copy(update={"quantize": "none"}), torch.float32, seed=0)
     assign(trainable.trainable_parameters(whole), weights)
     return dict(whole.items())
 
 
-def assign(parameters: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+def assign(parameters: Inputs, weights: Inputs) -> None:
     if {name: one.shape for name, one in weights.items()} != {name: one.shape for name, one in parameters.items()}:
         raise JobError("The model is not the one that this run was trained from. Restore it, or use --fresh.")
     for name, parameter in parameters.items():
         parameter.data.copy_(weights[name])
 
 
-def write_pipeline(family: Family, modules: Mapping[str, Any], side: int, folder: Path) -> None:
+def write_pipeline(family: Family, modules: Mapping[str, ModelMixin], side: int, folder: Path) -> None:
     """The base, with `modules` in place of its own."""
     if not family.captioned:
         modules[family.denoiser_folder].register_to_config(sample_size=side)

@@ -3,22 +3,33 @@
 The defaults are those of a latent text-to-image pipeline in diffusers' layout, so a family states only what differs.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar
+
+from PIL.Image import Image
 
 from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import Model
+from orchestrator.lazy import diffusers, torch
+from orchestrator.models.io import adapters
 from orchestrator.models.io.parts import Parts
-
-if TYPE_CHECKING:
-    from torch import Tensor, dtype, nn
+from orchestrator.models.types import (
+    Config,
+    DiffusionPipeline,
+    Inputs,
+    ModelMixin,
+    Module,
+    ModuleDict,
+    PreTrainedTokenizerBase,
+    Tensor,
+    Tensors,
+    dtype,
+)
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 
@@ -50,7 +61,7 @@ class Family(ABC):
     max_aspect: ClassVar[float] = 4
     max_side: float = math.inf
     halves_frozen_weights: ClassVar[bool] = True
-    """Whether a frozen denoiser is held at the training precision."""
+    """Whether a frozen denoiser is kept at the training precision."""
     survives_fp16: ClassVar[bool] = True
     eager_reason: ClassVar[str | None] = None
     """Why its step cannot be captured as a CUDA graph, where that is known."""
@@ -61,6 +72,8 @@ class Family(ABC):
     """The side, in pixels, that the model was made for."""
     text_values: int = 0
     """Numbers in one encoded caption, at most."""
+    text_width: ClassVar[tuple[str, int] | None] = None
+    """The key of the denoiser's config that has the numbers for each token, and its default. It sets `text_values`."""
 
     def __init__(self, parts: Parts, model: Model) -> None:
         self.parts, self.files = parts, parts.files
@@ -68,12 +81,12 @@ class Family(ABC):
         fields = () if model.method == "auto" else registry.load(registry.METHODS[model.method]).fields
         self.control = self.control_kind if "control" in fields else None
         self.embedded_guidance = model.guidance
-        self._tokenizers: dict[tuple[str, int], Any] = {}
+        self._tokenizers: dict[tuple[str, int], PreTrainedTokenizerBase] = {}
         self.read_configs()
         self.scheduler_config |= parts.single.scheduler_settings() if parts.single else {}
         self.scheduler_config |= {} if model.prediction == "auto" else {"prediction_type": model.prediction}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_tokenizers": {}}
 
     def read_configs(self) -> None:
@@ -82,13 +95,15 @@ class Family(ABC):
         self.vae_config = self.parts.config("vae")
         self.text_parts = tuple(filter(self.parts.has, self.text_parts))
         self.channels, self.reduction = self.vae_shape(self.vae_config)
+        if self.text_width:
+            self.text_values = self.caption_tokens * self.denoiser_config.get(*self.text_width)
         if self.denoiser_config.get("in_channels", self.channels) not in (self.channels, self.channels * 4):
             raise JobError(
                 f"The denoiser of {self.parts} does not take its VAE's {self.channels} channels. It is for inpainting "
                 "or editing, or model.vae is another family's. Choose a text-to-image model."
             )
 
-    def vae_shape(self, config: Mapping[str, Any]) -> tuple[int, int]:
+    def vae_shape(self, config: Config) -> tuple[int, int]:
         """The latents' channels, and the pixels along a side of one."""
         return config.get("latent_channels", 4), 2 ** (len(config["block_out_channels"]) - 1)
 
@@ -118,42 +133,35 @@ class Family(ABC):
 
     # Loading.
 
-    def pipeline_class(self) -> Any:
-        import diffusers
-
+    def pipeline_class(self) -> type[DiffusionPipeline]:
         return getattr(diffusers, self.parts.index["_class_name"])
 
-    def denoiser_class(self) -> Any:
+    def denoiser_class(self) -> type[ModelMixin]:
         return self.parts.class_of(self.denoiser_folder)
 
     def has_weights(self) -> bool:
         return self.denoiser_folder in self.parts.replaced or not self.files.lacks_weights(self.denoiser_folder)
 
-    def load_weights(self, part: str, precision: dtype) -> Any:
+    def load_weights(self, part: str, precision: dtype) -> ModelMixin:
         return self.parts.load(part, dtype=precision)
 
-    def load(self, part: str, precision: dtype) -> Any:
-        from orchestrator.models.io import adapters
-
+    def load(self, part: str, precision: dtype) -> ModelMixin:
         module = self.load_weights(part, precision)
         for file in self.parts.merged if part != "vae" else ():
             adapters.merge(module, adapters.read(self, file, part, module))
         return module
 
-    def load_encoder(self, name: str, precision: dtype) -> nn.Module:
-        from torch import nn
-
+    def load_encoder(self, name: str, precision: dtype) -> Module:
         if name == "vae":
-            vae: nn.Module = self.load(name, precision)
-            return vae
-        return nn.ModuleDict({part: self.load(part, precision) for part in self.text_parts})
+            return self.load(name, precision)
+        return torch.nn.ModuleDict({part: self.load(part, precision) for part in self.text_parts})
 
     def encoder_identity(self, name: str) -> str:
         if name == "vae":
             return self.parts.identity([name]) + ("+control" if self.control == "latents" else "")
         return self.parts.identity([*self.text_parts, *map(_tokenizer_of, self.text_parts)])
 
-    def tokenizer(self, part: str) -> Any:
+    def tokenizer(self, part: str) -> PreTrainedTokenizerBase:
         """Each thread has its own, because padding and truncation are a tokenizer's state."""
         if (key := (part, threading.get_ident())) not in self._tokenizers:
             self._tokenizers[key] = self.parts.load(_tokenizer_of(part))
@@ -161,10 +169,8 @@ class Family(ABC):
 
     # Encoding.
 
-    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
+    def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
         """Pixels (n, 3, height, width) in [-1, 1] to normalised moments: the mean, and any deviation after it."""
-        import torch
-
         posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
         scale = vae.config.scaling_factor
         mean = (posterior.mean.float() - (vae.config.get("shift_factor") or 0)) * scale
@@ -178,14 +184,13 @@ class Family(ABC):
         mean, deviation = encoded.float().chunk(2, dim=1)
         return mean + deviation * noise
 
-    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
+    def tokenize(self, captions: Sequence[str]) -> Tensors:
         """What `encode_captions` and `with_clips` read, named `tokens.*`. It is made off the step's path."""
         return {f"tokens.{part}": self.padded_tokens(part, captions)["input_ids"] for part in self.clip_parts}
 
-    def padded_tokens(self, part: str, captions: Sequence[str], length: int | None = None) -> Mapping[str, Tensor]:
+    def padded_tokens(self, part: str, captions: Sequence[str], length: int | None = None) -> Inputs:
         options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
-        tokens: Mapping[str, Tensor] = self.tokenizer(part)(list(captions), **options)
-        return tokens
+        return self.tokenizer(part)(list(captions), **options)
 
     def count_truncated(self, captions: Sequence[str]) -> int:
         if not (self.text_parts and captions):
@@ -204,13 +209,11 @@ class Family(ABC):
         messages = [{"role": "user", "content": caption}]
         return str(self.tokenizer("text_encoder").apply_chat_template(messages, **options))
 
-    def encode_captions(
-        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         """At a fixed length: `text`, and any `pooled` and `mask`. An empty caption is the unconditional input."""
         return self.with_clips(encoders, tokens)
 
-    def with_clips(self, clips: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def with_clips(self, clips: ModuleDict, inputs: Inputs) -> Tensors:
         """The encoded caption's parts that come from the CLIPs, which may be frozen or in training."""
         raise NotImplementedError(f"{self.title} has no CLIP")
 
@@ -231,48 +234,49 @@ class Family(ABC):
         return float(low + (high - low) * (tokens - few) / (many - few))
 
     @abstractmethod
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         """The objective's target, as the denoiser sees it. For a flow, `timesteps` are noise levels in (0, 1)."""
 
-    def controlnet_class(self) -> Any:
+    def controlnet_class(self) -> type[ModelMixin]:
         raise NotImplementedError(f"{self.title} has no ControlNet")
 
-    def new_controlnet(self, denoiser: Any) -> nn.Module:
+    def new_controlnet(self, denoiser: ModelMixin) -> Module:
         raise NotImplementedError(f"{self.title} has no ControlNet")
 
-    def controlled(self, denoiser: Any, controlnet: Any, control: Tensor) -> Callable[..., Any]:
+    def controlled(self, denoiser: ModelMixin, controlnet: ModelMixin, control: Tensor) -> Callable[..., object]:
         """The denoiser under a ControlNet, to be called as it is."""
         raise NotImplementedError(f"{self.title} has no ControlNet")
 
     # Sampling.
 
-    def pipeline(self, modules: Mapping[str, Any], cls: Any = None) -> Any:
+    def pipeline(self, modules: Mapping[str, ModelMixin], cls: type | None = None) -> DiffusionPipeline:
         """diffusers' own pipeline around parts that are already loaded. Those not given are None."""
         cls, index = cls or self.pipeline_class(), self.parts.index
         given = {_tokenizer_of(part): self.tokenizer(part) for part in self.text_parts} | dict(modules)
         given["scheduler"] = self.parts.class_of("scheduler").from_config(self.scheduler_config)
         flags = {name: value for name, value in index.items() if isinstance(value, bool)}
-        flags |= {"requires_safety_checker": False}
+        given = flags | {"requires_safety_checker": False} | given
         arguments = {}
         for name, parameter in inspect.signature(cls).parameters.items():
-            required = parameter.default is parameter.empty
-            if required or name in given or name in flags:
-                arguments[name] = (flags | given).get(name)
+            if parameter.default is parameter.empty or name in given:
+                arguments[name] = given.get(name)
         pipeline = cls(**arguments)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
-    def generate(self, pipeline: Any, prompts: Sequence[str], side: int, guidance: float, **options: Any) -> list[Any]:
+    def generate(
+        self, pipeline: DiffusionPipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
+    ) -> list[Image]:
         """One PIL image for each prompt. `options` are the generators, the steps, and a ControlNet's `image`."""
         multiple = max(8, self.multiple)
         side = max(multiple, side // multiple * multiple)
         options |= self.sampling_options(len(prompts), guidance)
         return list(pipeline(prompt=list(prompts), height=side, width=side, **options).images)
 
-    def sampling_options(self, prompts: int, guidance: float) -> dict[str, Any]:
+    def sampling_options(self, prompts: int, guidance: float) -> dict[str, object]:
         return {"guidance_scale": guidance}
 
-    def call_default(self, name: str) -> Any:
+    def call_default(self, name: str) -> object:
         """What the pipeline uses unless told otherwise, which is often not what its `encode_prompt` does."""
         return inspect.signature(self.pipeline_class().__call__).parameters[name].default
 

@@ -1,21 +1,18 @@
 """What is trained, and how it is exported. A method is one file in `methods`, and a line in `registry.METHODS`.
 
-A job is checked before torch is imported, so a method imports it late.
+A job is checked before torch is imported, so a method takes it from `lazy`.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from orchestrator import registry
 from orchestrator.job import Job, Model, Train
+from orchestrator.lazy import torch
 from orchestrator.models.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor, dtype, nn
+from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
 
 
 class Method(ABC):
@@ -44,21 +41,19 @@ class Method(ABC):
     def memory_remedies(self, train: Train, workers: int) -> list[str]:
         return []
 
-    def load_base(self, frozen: dtype) -> dict[str, nn.Module]:
+    def load_base(self, frozen: dtype) -> dict[str, Module]:
         """The pretrained parts that a step runs, by their names in the pipeline."""
-        import torch
-
         return {self.family.denoiser_folder: self.family.load(self.family.denoiser_folder, torch.float32)}
 
     @abstractmethod
-    def build(self, modules: dict[str, nn.Module], frozen: dtype) -> None:
+    def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         """Add to the base, and freeze what does not train. Weights that train are fp32, and the rest `frozen`."""
 
-    def predict(self, modules: nn.ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         return self.family.predict(modules[self.family.denoiser_folder], noisy, timesteps, inputs)
 
     @abstractmethod
-    def export(self, weights: Mapping[str, Tensor], format: str, side: int, folder: Path) -> None:
+    def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         """A checkpoint's weights, into an empty folder. `side` is the resolution that they were trained at."""
 
     def starting_from(self, exported: str) -> Model:
@@ -67,5 +62,4 @@ class Method(ABC):
 
 
 def method_of(family: Family, model: Model) -> Method:
-    method: Method = registry.load(registry.METHODS["full" if model.method == "auto" else model.method])(family, model)
-    return method
+    return registry.load(registry.METHODS["full" if model.method == "auto" else model.method])(family, model)

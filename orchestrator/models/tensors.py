@@ -1,54 +1,39 @@
 """Small shapings that several families share. None copies from the host, which a CUDA graph could not replay."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from orchestrator.lazy import torch
+from orchestrator.models.types import Tensor, Tensors
 
 
 def normalized(pixels: Tensor) -> Tensor:
     """(n, height, width, 3) uint8 to (n, 3, height, width) in [-1, 1]."""
-    import torch
-
     return pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
 
 
 def packed(latents: Tensor) -> Tensor:
     """(n, channels, height, width) to one token for each 2 × 2 patch."""
-    import torch
-
     return torch.nn.functional.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
 
 
 def unpacked(tokens: Tensor, like: Tensor) -> Tensor:
-    import torch
-
     patches = tokens.transpose(1, 2).unflatten(2, (like.shape[2] // 2, like.shape[3] // 2))
     return torch.nn.functional.pixel_shuffle(patches, 2)
 
 
 def positions(sizes: Sequence[int], like: Tensor) -> Tensor:
     """The coordinates of every point of a grid, one row each."""
-    import torch
-
     axes = [torch.arange(size, device=like.device, dtype=torch.float32) for size in sizes]
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)
 
 
 def constants(values: Sequence[float], like: Tensor) -> Tensor:
     """The same row for each sample."""
-    import torch
-
     return torch.stack([torch.full((len(like),), float(value), device=like.device) for value in values], dim=1)
 
 
-def masked(texts: Sequence[Tensor], length: int) -> dict[str, Tensor]:
+def masked(texts: Sequence[Tensor], length: int) -> Tensors:
     """Captions of any length as `text` and `mask` of one, with zeros after each."""
-    import torch
-
     text = torch.stack([torch.nn.functional.pad(one[:length], (0, 0, 0, length - len(one[:length]))) for one in texts])
     steps = torch.arange(length, device=text.device)
     return {"text": text, "mask": torch.stack([steps < len(one) for one in texts])}

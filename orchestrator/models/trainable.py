@@ -1,7 +1,6 @@
 """All that a step runs: the denoiser, and what the method adds to it."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +9,8 @@ from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Model
 from orchestrator.models.family import Family
 from orchestrator.models.method import Method, method_of
+from orchestrator.models.types import DiffusionPipeline
 from orchestrator.seeding import GLOBAL_GENERATORS
-
-if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline
 
 
 class TrainableModel(nn.ModuleDict):
@@ -30,7 +27,7 @@ class TrainableModel(nn.ModuleDict):
     def forward(self, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         return self.method.predict(self, noisy, timesteps, inputs)
 
-    def pipeline(self, encoders: Mapping[str, nn.Module]) -> "DiffusionPipeline":
+    def pipeline(self, encoders: Mapping[str, nn.Module]) -> DiffusionPipeline:
         """With the family's frozen encoders, already loaded."""
         frozen = dict(encoders["text_encoder"].named_children()) if "text_encoder" in encoders else {}
         frozen |= {"vae": encoders["vae"]} if "vae" in encoders else {}

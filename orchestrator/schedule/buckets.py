@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -52,9 +52,7 @@ class Buckets:
 
 def merge_sparse(wanted: Iterable[BucketKey], enough: int) -> dict[BucketKey, BucketKey]:
     """Where each bucket's samples go. One with fewer than `enough` joins a neighbour that has room in its padding."""
-    counts: dict[BucketKey, int] = defaultdict(int)
-    for bucket in wanted:
-        counts[bucket] += 1
+    counts = Counter(wanted)
     members = {bucket: [bucket] for bucket in counts}
 
     def distance(bucket: BucketKey, target: BucketKey) -> float:

@@ -19,7 +19,8 @@ _DRAWN = ("size", "crop", "flip", "text", "dropout")
 
 Index = Callable[[Sequence[Shard]], Sequence[Sequence[Sample]]]
 """Gives each shard's samples, unusable ones included."""
-Prefetch = Callable[[Sequence[Shard], Callable[[Sequence[Sequence[Sample]]], Sequence["BatchSpec"]]], None]
+BatchesOf = Callable[[Sequence[Sequence[Sample]]], Sequence["BatchSpec"]]
+Prefetch = Callable[[Sequence[Shard], BatchesOf], None]
 """Is told of a window while the one before it is in use: its shards, and how their samples become micro-batches."""
 
 
@@ -144,11 +145,7 @@ class _Placed(NamedTuple):
 
 class Schedule:
     def __init__(
-        self,
-        settings: Settings,
-        shards: Sequence[Shard],
-        index: Index,
-        prefetch: Prefetch = lambda shards, batches_of: None,
+        self, settings: Settings, shards: Sequence[Shard], index: Index, prefetch: Prefetch = lambda *_: None
     ) -> None:
         self.settings, self._shards, self._index, self._prefetch = settings, shards, index, prefetch
         self._buckets = [Buckets(side, settings.multiple, settings.max_aspect) for side in settings.resolutions]
@@ -159,7 +156,7 @@ class Schedule:
         if settings.steps is not None and cursor.step >= settings.steps:
             return
         unreported: list[Skip] = []  # from windows that end the run and have nothing usable
-        placed = self._placed(cursor, unreported)
+        placed = self._place_batches(cursor, unreported)
         groups = iter(lambda: list(itertools.islice(placed, settings.micro_batches)), [])
         steps = (self._step(number, group) for number, group in enumerate(groups, start=cursor.step + 1))
         if settings.steps is not None:
@@ -193,7 +190,7 @@ class Schedule:
             )
         candidates.sort(key=lambda draw: seed_for(settings.seed, "holdout", draw.sample.id))
         chosen = candidates[: settings.holdout]
-        return self._batched(chosen, [0] * len(chosen), self._buckets[:1])
+        return self._batch(chosen, [0] * len(chosen), self._buckets[:1])
 
     def _fits_half_a_window(self, shards: Sequence[Shard]) -> bool:
         sequential_bytes = sum(shard.bytes for shard in shards if shard.sequential)
@@ -225,20 +222,13 @@ class Schedule:
         staged = random_ints(len(usable), *key, "stages") if settings.staged else [0] * len(usable)
         times = Counter(captions)
         positions = [crop % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5 for crop in crops]
-        draws = [
-            SampleDraw(
-                sample, shard, position, settings.flip and flip % 2 == 1, caption, times[caption] > 1, stage_seed, drop
-            )
-            for (sample, shard), position, flip, caption, stage_seed, drop in zip(
-                shuffled, positions, flips, captions, staged, dropped, strict=True
-            )
-        ]
-        batches = self._batched(draws, [size % len(self._buckets) for size in sizes], self._buckets)
+        flipped = [settings.flip and flip % 2 == 1 for flip in flips]
+        variants = zip(positions, flipped, captions, [times[one] > 1 for one in captions], staged, dropped, strict=True)
+        draws = [SampleDraw(*pair, *variant) for pair, variant in zip(shuffled, variants, strict=True)]
+        batches = self._batch(draws, [size % len(self._buckets) for size in sizes], self._buckets)
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
 
-    def _batched(
-        self, draws: Sequence[SampleDraw], drawn: Sequence[int], bucket_sets: Sequence[Buckets]
-    ) -> list[BatchSpec]:
+    def _batch(self, draws: Sequence[SampleDraw], drawn: Sequence[int], bucket_sets: list[Buckets]) -> list[BatchSpec]:
         """`drawn` gives each draw's resolution, as an index into `bucket_sets`."""
         size = self.settings.micro_batch_size
         shapes = [(image.width, image.height) for draw in draws for image in [draw.sample.fields["image"]]]
@@ -256,7 +246,7 @@ class Schedule:
             for start in range(0, len(members), size)
         ]
 
-    def _placed(self, cursor: Cursor, unreported: list[Skip]) -> Iterator[_Placed]:
+    def _place_batches(self, cursor: Cursor, unreported: list[Skip]) -> Iterator[_Placed]:
         _, epoch, first_window, first_batch = cursor
         epochs = self.settings.epochs
         indexed, skipped, filtered, recoded = 0, list[Skip](), 0, dict[str, str]()

@@ -24,7 +24,7 @@ def shard_order(shards: Sequence[Shard], *key: int | str) -> list[int]:
 def cut(shards: Sequence[Shard], order: Sequence[int], max_samples: int, max_bytes: int) -> list[list[int]]:
     """Windows of about equal size, so that the last is no sliver of mostly padding.
 
-    Only held shards count by their bytes. Others are read sample by sample, and cost only their index.
+    Only sequential shards count by their bytes. Others are read sample by sample, and cost only their index.
     """
     sizes = [
         max(shards[number].samples / max_samples, shards[number].bytes / max_bytes if shards[number].sequential else 0)

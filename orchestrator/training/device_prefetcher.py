@@ -57,13 +57,14 @@ class DevicePrefetcher(Iterator[MicroStep]):
         generator = torch.Generator().manual_seed(seed_for(self._seed, *micro_step.place))
         drawn = self._objective.draw((len(batch.ids), *latent_shape(family, batch.bucket)), generator)
         inputs: dict[str, Tensor | np.ndarray] = {**batch.arrays, **drawn}
-        inputs |= family.tokenize(batch.captions) if family.trains_clips else {}
         for kind, entries in batch.entries.items():
             spec = self._specs[kind]
             if rows := {row: spec.unpack(one.data) for row, one in enumerate(entries) if one and one.data}:
                 inputs |= {f"{kind}.{name}": tensor for name, tensor in stack(rows, len(entries)).items()}
-            if missing(entries) and not family.trains_clips:
+            if missing(entries):
                 inputs |= spec.tokenize(batch.captions)
+        if family.trains_clips and not missing(batch.entries.get("text", ())):
+            inputs |= family.tokenize(batch.captions)
         first_epoch = step is not None and micro_step.position < step.in_first_epoch
         truncated = family.count_truncated([one for one in batch.captions if one and first_epoch])
         # Without its arrays, which frees the object store. The held-out samples wait on the host.

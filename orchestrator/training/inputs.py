@@ -6,10 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from orchestrator.loading.encode import Encoder, Outputs, missing
+from orchestrator.loading.encode import Encoder, missing
 from orchestrator.loading.fields import all_fields
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.models.family import Family
+from orchestrator.models.types import Tensors
 from orchestrator.schedule import BucketKey
 
 
@@ -17,7 +18,7 @@ def latent_shape(family: Family, bucket: BucketKey) -> tuple[int, ...]:
     return family.latent_shape(bucket.height, bucket.width)
 
 
-def stack(outputs: Mapping[int, Outputs], rows: int, device: torch.device | None = None) -> Outputs:
+def stack(outputs: Mapping[int, Tensors], rows: int, device: torch.device | None = None) -> Tensors:
     """Some rows' outputs as one tensor for each name, with zeros in the other rows."""
     result = {}
     for name, example in next(iter(outputs.values())).items():
@@ -48,6 +49,7 @@ class InputEncoder:
         for name, one in inputs.items():
             if name in fields:
                 if fields[name].is_read_by(self._family) and name not in self.encoder.encoded_images:
+                    assert name not in result, f"the field {name} has the name of an encoder's output"
                     result[name] = fields[name].to_input(one)
             elif "." not in name or (name.startswith("tokens.") and self._family.trains_clips):
                 result[name] = one  # what the objective drew, and the tokens for the CLIPs that train
@@ -56,7 +58,7 @@ class InputEncoder:
         return result
 
     @contextmanager
-    def borrowed(self) -> Iterator[dict[str, nn.Module]]:
+    def all_on_device(self) -> Iterator[dict[str, nn.Module]]:
         """All encoders on the device, for sampling. Those that were not there leave again."""
         absent = [name for name in self._family.encoders if name not in self.encoder.on_device]
         try:

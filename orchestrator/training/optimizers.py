@@ -56,6 +56,6 @@ class EMA:
 
     def _swap(self) -> None:
         for live, ema in zip(self._live, self.weights.values(), strict=True):
-            held = live.clone()
+            saved = live.clone()
             live.copy_(ema)
-            ema.copy_(held)
+            ema.copy_(saved)

@@ -20,9 +20,8 @@ class Precision:
         cuda = device.type == "cuda"
         has_bf16 = not cuda or torch.cuda.is_bf16_supported(including_emulation=False)
         if wanted == "bf16" and not has_bf16:
-            raise JobError(
-                f"train.precision is bf16, which a {torch.cuda.get_device_name(device)} lacks. Use fp16 or auto."
-            )
+            name = torch.cuda.get_device_name(device)
+            raise JobError(f"train.precision is bf16, which a {name} lacks. Use fp16 or auto.")
         automatic = "fp32" if not cuda else "bf16" if has_bf16 else "fp16" if survives_fp16 else "fp32"
         return Precision(automatic if wanted == "auto" else wanted, device)
 

@@ -1,7 +1,7 @@
 """One optimiser step: add up the micro-batches' gradients, exchange them once, and update the weights."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import TypeVar
@@ -16,6 +16,7 @@ from orchestrator.logs import log
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.objectives import objective_of
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
+from orchestrator.models.types import Inputs
 from orchestrator.schedule import BucketKey, Step
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
@@ -26,7 +27,6 @@ from orchestrator.training.speedups import graphs, parity
 from orchestrator.training.speedups.graphs import GraphedPass, shapes_of
 
 T = TypeVar("T")
-Inputs = Mapping[str, Tensor]
 _ALIGNMENT = 64  # floats; vectorised kernels want each gradient to start on a boundary
 
 
@@ -63,11 +63,10 @@ class TrainStep:
             self._eager_reason = "gradient checkpointing cannot be captured together with dropout"
         if any(type(module).__name__ == "Linear8bitLt" for module in model.modules()):
             self._eager_reason = "int8 layers move their bias whenever their input's type changes"
+        checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=replays_dropout)
         for module in model.values() if train.gradient_checkpointing else ():
             if enable := getattr(module, "enable_gradient_checkpointing", None):  # the CLIPs are too small to matter
-                enable(
-                    partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=replays_dropout)
-                )
+                enable(checkpoint)
         # Attention's backward pass sums in no fixed order.
         self.tolerance = tolerance = 5e-3 if precision.name == "fp32" else 5e-2
         self.compiled = Compiled("the model", tolerance)
@@ -132,8 +131,7 @@ class TrainStep:
 
         def predict(noisy: Tensor, timesteps: Tensor) -> Tensor:
             with self.precision.autocast():
-                prediction: Tensor = self.model(noisy, timesteps, inputs)
-            return prediction
+                return self.model(noisy, timesteps, inputs)
 
         return (self._objective.loss(predict, inputs) * inputs["weights"]).sum()
 
@@ -157,10 +155,7 @@ class TrainStep:
         """Add a micro-batch, perhaps the step's `last`. `seed` decides its dropout. Returns whether a graph ran."""
         device = self._world.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-        def reseed() -> None:
-            generator.manual_seed(seed)
-
+        reseed = partial(generator.manual_seed, seed)
         if self._compiles(inputs):
             if self.graphs and self.compiled.verified:
                 self.graphs.release()
@@ -168,7 +163,7 @@ class TrainStep:
                 self.graphs.forget()
             trained = [module for name, module in self.model.items() if not name.startswith("text_encoder")]
             outcome = partial(parity.outcome, self.flat_grads, reseed, partial(self.add_gradients, inputs))
-            with parity.borrowed(self.flat_grads):
+            with parity.preserve(self.flat_grads):
                 self.compiled.verify(shapes_of(inputs), trained, outcome, self.first_use)
         overlaps = last and self.reducer.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
@@ -186,7 +181,7 @@ class TrainStep:
             self.add_gradients(inputs)
         return False
 
-    def _capture(self, graphed_pass: GraphedPass, inputs: Inputs, reseed: Callable[[], None]) -> bool:
+    def _capture(self, graphed_pass: GraphedPass, inputs: Inputs, reseed: Callable[[], object]) -> bool:
         """Where compiled blocks cannot be captured, compiling is given up, since graphs gain more."""
         path = COMPILE if shapes_of(inputs) in self.compiled.verified else GRAPHS
         # If the capture fails, this includes the eager pass that shows whether the process has survived it.
@@ -236,8 +231,7 @@ class TrainStep:
 
     def _norm(self) -> Tensor:
         if self._world.device.type == "cuda":  # one kernel; a CPU would sum so many numbers too roughly
-            norm: Tensor = torch.linalg.vector_norm(self.flat_grads[:-1])
-            return norm
+            return torch.linalg.vector_norm(self.flat_grads[:-1])
         return torch.nn.utils.get_total_norm(self._gradients)
 
     @torch.no_grad()

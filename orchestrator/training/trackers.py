@@ -57,11 +57,10 @@ class Trackers:
         self._lines: list[Line] = []
         self._timed_at = -math.inf
         self._queues: dict[threading.Thread, queue.Queue[Act | None]] = {}
-        for name in job.tracking.to:
+        for name in dict.fromkeys(job.tracking.to):
             with suppress(ImportError):  # here, since two threads must not import at once; `_serve` tells of a failure
                 import_module("accelerate.tracking")
                 import_module("torch.utils.tensorboard" if name == "tensorboard" else name)
-        for name in dict.fromkeys(job.tracking.to):
             acts: queue.Queue[Act | None] = queue.Queue()
             self._queues[threading.Thread(target=self._serve, args=(name, acts), daemon=True, name=name)] = acts
         for thread in self._queues:

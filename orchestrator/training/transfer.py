@@ -42,12 +42,12 @@ class Transfer:
             return on_host(values), None
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):  # a new thread starts on the first GPU
             with self._first_use.of(PINNED) if self._pins and not self._has_pinned else nullcontext():
-                staged = self._staged(values)
+                staged = self._stage(values)
                 try:
-                    moved = self._moved(staged)
+                    moved = self._move(staged)
                 except torch.OutOfMemoryError:
                     with CAPTURING:
-                        moved = self._moved(staged)
+                        moved = self._move(staged)
             self._has_pinned = True
             return moved, self._stream.record_event()
 
@@ -57,11 +57,11 @@ class Transfer:
         for tensor in tensors.values():
             tensor.record_stream(stream)  # or the allocator could hand its memory to the next copy too early
 
-    def _moved(self, staged: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _move(self, staged: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """torch does not reuse a pinned buffer until the copies that read it have ended."""
         return {name: one.to(self._device, non_blocking=self._pins) for name, one in staged.items()}
 
-    def _staged(self, values: Values) -> dict[str, Tensor]:
+    def _stage(self, values: Values) -> dict[str, Tensor]:
         try:
             if self._pins:
                 return {name: pinned(one) for name, one in values.items()}

@@ -1,10 +1,7 @@
 """The named parts of a sample. A field is one file here, and a line in `registry.FIELDS`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,13 +9,13 @@ from orchestrator import registry
 from orchestrator.cache import keys
 from orchestrator.job import DataSet
 from orchestrator.models.family import Family
+from orchestrator.models.types import Tensor
 from orchestrator.schedule import BucketKey, SampleDraw
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import decoding
 from orchestrator.sources.user_stages import Stages
 
-if TYPE_CHECKING:
-    from torch import Tensor
+Value = np.ndarray | str | None
 
 
 class Field:
@@ -30,11 +27,11 @@ class Field:
     def is_read_by(self, family: Family) -> bool:
         return True
 
-    def value(self, draw: SampleDraw, bucket: BucketKey) -> np.ndarray | str | None:
+    def value(self, draw: SampleDraw, bucket: BucketKey) -> Value:
         """Of a field that needs no file."""
         return None
 
-    def collate(self, values: Sequence[np.ndarray | str | None]) -> np.ndarray | list[str] | None:
+    def collate(self, values: Sequence[Value]) -> np.ndarray | list[str] | None:
         """A value for each row. A row without one gets zeros."""
         rows = {row: one for row, one in enumerate(values) if isinstance(one, np.ndarray)}
         if (first := next(iter(rows.values()), None)) is None:

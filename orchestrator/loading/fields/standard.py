@@ -1,25 +1,22 @@
 """The fields that every sample has."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from orchestrator.cache import keys
-from orchestrator.loading.fields import Field, ImageField
+from orchestrator.loading.fields import Field, ImageField, Value
 from orchestrator.models.family import Family
 from orchestrator.models.tensors import normalized
+from orchestrator.models.types import Tensor
 from orchestrator.schedule import BucketKey, SampleDraw
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import decoding
 from orchestrator.sources.user_stages import Stages
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 
 class Image(ImageField):
-    def to_input(self, collated: "Tensor") -> "Tensor":
+    def to_input(self, collated: Tensor) -> Tensor:
         return normalized(collated)
 
 
@@ -27,7 +24,7 @@ class Caption(Field):
     def value(self, draw: SampleDraw, bucket: BucketKey) -> str:
         return draw.caption
 
-    def collate(self, values: Sequence[np.ndarray | str | None]) -> list[str]:
+    def collate(self, values: Sequence[Value]) -> list[str]:
         return [one if isinstance(one, str) else "" for one in values]
 
     def cache_key(self, draw: SampleDraw, bucket: BucketKey, source: Source, stages: Stages) -> bytes:

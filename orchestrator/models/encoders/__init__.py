@@ -1,23 +1,18 @@
 """Frozen encoders, whose outputs are cached. An encoder is one file here, and a line in `registry.ENCODERS`."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from orchestrator import registry
 from orchestrator.models.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+from orchestrator.models.types import Inputs, ModelMixin, Module, Tensors, dtype
 
 
 class EncoderSpec(ABC):
     """It needs no torch until it encodes, so that the decoding actors can look its outputs up."""
 
     module: str
-    """Its name in `Family.encoders`, by which the family loads and identifies it."""
+    """The name of its weights. For one that is not in `Family.encoders`, override the three methods that follow."""
     title: str
     fields: tuple[str, ...]
     """Those that it reads. The first gives the cache key."""
@@ -25,31 +20,41 @@ class EncoderSpec(ABC):
     def __init__(self, kind: str, family: Family) -> None:
         self.kind, self.family = kind, family
 
+    def is_used(self) -> bool:
+        return self.module in self.family.encoders
+
+    def load(self, precision: dtype) -> Module:
+        return self.family.load_encoder(self.module, precision)
+
+    def identity(self) -> str:
+        """It must change whenever the outputs would."""
+        return self.family.encoder_identity(self.module)
+
     @property
     def reads_images(self) -> bool:
         return "caption" not in self.fields
 
-    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
+    def tokenize(self, captions: Sequence[str]) -> Tensors:
         """What `encode` reads beside the fields, named `tokens.*`. It is made off the step's path."""
         return {}
 
     @abstractmethod
-    def encode(self, module: nn.Module, inputs: Mapping[str, Tensor], captions: Sequence[str]) -> dict[str, Tensor]:
+    def encode(self, module: ModelMixin, inputs: Inputs, captions: Sequence[str]) -> Tensors:
         """The outputs by name, with a row for each sample."""
 
     @abstractmethod
     def values(self, side: int) -> int:
         """The numbers in one sample's outputs at this resolution, at most."""
 
-    def compiled_part(self, module: nn.Module) -> nn.Module | None:
+    def compiled_part(self, module: Module) -> Module | None:
         return None
 
-    def pack(self, row: dict[str, Tensor]) -> bytes:
+    def pack(self, row: Tensors) -> bytes:
         import safetensors.torch
 
         return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in row.items()})
 
-    def unpack(self, data: bytes) -> dict[str, Tensor]:
+    def unpack(self, data: bytes) -> Tensors:
         import safetensors.torch
 
         return safetensors.torch.load(data)
@@ -57,5 +62,5 @@ class EncoderSpec(ABC):
 
 def specs_of(family: Family | None) -> dict[str, EncoderSpec]:
     """The family's encoders, by their kind of cache entry."""
-    classes = {kind: registry.load(name) for kind, name in registry.ENCODERS.items()}
-    return {kind: cls(kind, family) for kind, cls in classes.items() if family and cls.module in family.encoders}
+    specs = [registry.load(name)(kind, family) for kind, name in registry.ENCODERS.items() if family]
+    return {spec.kind: spec for spec in specs if spec.is_used()}

@@ -1,32 +1,27 @@
 """All of a family's text encoders together. Text that has a mask is stored without its padding."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from orchestrator.models.encoders import EncoderSpec
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+from orchestrator.models.types import Inputs, ModuleDict, Tensors
 
 
 class Text(EncoderSpec):
     module, title, fields = "text_encoder", "text encoder", ("caption",)
 
-    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
+    def tokenize(self, captions: Sequence[str]) -> Tensors:
         return self.family.tokenize(captions)
 
-    def encode(self, module: nn.Module, inputs: Mapping[str, Tensor], captions: Sequence[str]) -> dict[str, Tensor]:
+    def encode(self, module: ModuleDict, inputs: Inputs, captions: Sequence[str]) -> Tensors:
         return self.family.encode_captions(module, captions, inputs)
 
     def values(self, side: int) -> int:
         return self.family.text_values
 
-    def pack(self, row: dict[str, Tensor]) -> bytes:
+    def pack(self, row: Tensors) -> bytes:
         return super().pack(row | {"text": row["text"][row["mask"]]} if "mask" in row else row)
 
-    def unpack(self, data: bytes) -> dict[str, Tensor]:
+    def unpack(self, data: bytes) -> Tensors:
         row = super().unpack(data)
         if "mask" in row:
             valid, mask = row["text"], row["mask"]

@@ -1,22 +1,20 @@
 """Unconditional DDPM: a UNet2DModel that denoises pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+
+from PIL.Image import Image
 
 from orchestrator.errors import JobError
+from orchestrator.lazy import diffusers
 from orchestrator.models.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor, dtype
+from orchestrator.models.types import DiffusionPipeline, Inputs, ModelMixin, Tensor, dtype
 
 
 class Ddpm(Family):
     title = "DDPM"
     pipelines = ("DDPMPipeline", "DDIMPipeline", "UNet2DModel")
     denoiser_folder = "unet"
-    text_parts = ()
+    text_parts = encoders = ()
     flow = draws_latents = False
     kohya_prefix = "lora_unet_"
     max_aspect = 1  # its pipeline draws one size only
@@ -37,24 +35,16 @@ class Ddpm(Family):
         self.resolution = size if isinstance(size, int) else min(size)
         self.patch = 2 ** (len(config.get("block_out_channels", range(4))) - 1)
 
-    @property
-    def encoders(self) -> tuple[str, ...]:
-        return ()
+    def pipeline_class(self) -> type[DiffusionPipeline]:
+        return diffusers.DDPMPipeline
 
-    def pipeline_class(self) -> Any:
-        from diffusers import DDPMPipeline
-
-        return DDPMPipeline
-
-    def denoiser_class(self) -> Any:
-        from diffusers import UNet2DModel
-
-        return UNet2DModel
+    def denoiser_class(self) -> type[ModelMixin]:
+        return diffusers.UNet2DModel
 
     def has_weights(self) -> bool:
         return not self.files.lacks_weights(self.weights_folder)
 
-    def load_weights(self, part: str, precision: dtype) -> Any:
+    def load_weights(self, part: str, precision: dtype) -> ModelMixin:
         return self.files.load(self.denoiser_class(), self.weights_folder, dtype=precision)
 
     def latents(self, encoded: Tensor, noise: Tensor | None) -> Tensor:
@@ -63,20 +53,18 @@ class Ddpm(Family):
         red, green, blue = encoded.split(1, dim=1)
         return 0.299 * red + 0.587 * green + 0.114 * blue
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        prediction: Tensor = denoiser(noisy, timesteps, return_dict=False)[0]
-        return prediction
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        return denoiser(noisy, timesteps, return_dict=False)[0]
 
-    def pipeline(self, modules: Mapping[str, Any], cls: Any = None) -> Any:
-        from diffusers import DDPMScheduler
+    def pipeline(self, modules: Mapping[str, ModelMixin], cls: type | None = None) -> DiffusionPipeline:
+        scheduler = diffusers.DDPMScheduler.from_config(self.scheduler_config)
+        return self.pipeline_class()(unet=modules["unet"], scheduler=scheduler)
 
-        return self.pipeline_class()(unet=modules["unet"], scheduler=DDPMScheduler.from_config(self.scheduler_config))
-
-    def generate(self, pipeline: Any, prompts: Sequence[str], side: int, guidance: float, **options: Any) -> list[Any]:
-        from diffusers import DDIMPipeline
-
+    def generate(
+        self, pipeline: DiffusionPipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
+    ) -> list[Image]:
         # DDIM gets a fair picture from a few dozen steps, where DDPM's own sampler wants hundreds.
-        fast = DDIMPipeline(unet=pipeline.unet, scheduler=pipeline.scheduler)
+        fast = diffusers.DDIMPipeline(unet=pipeline.unet, scheduler=pipeline.scheduler)
         fast.set_progress_bar_config(disable=True)
         pipeline.unet.register_to_config(sample_size=side)
         return list(fast(len(prompts), use_clipped_model_output=True, output_type="pil", **options).images)

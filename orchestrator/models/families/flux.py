@@ -1,16 +1,11 @@
 """FLUX.1: a flow transformer on packed latents, with T5 and CLIP's pooled output."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 from orchestrator.models import tensors
 from orchestrator.models.families.sd3 import JOINT_ATTENTION
 from orchestrator.models.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 
 class Flux(Family):
@@ -21,24 +16,19 @@ class Flux(Family):
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     kohya_prefix = "lora_transformer_"
     guidance = 3.5
+    text_width = ("joint_attention_dim", 4096)
 
-    def read_configs(self) -> None:
-        super().read_configs()
-        self.text_values = self.caption_tokens * self.denoiser_config.get("joint_attention_dim", 4096)
-
-    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
+    def tokenize(self, captions: Sequence[str]) -> Tensors:
         t5 = self.padded_tokens("text_encoder_2", captions, self.caption_tokens)["input_ids"]
         return super().tokenize(captions) | {"tokens.t5": t5}
 
-    def encode_captions(
-        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         return {"text": encoders["text_encoder_2"](tokens["tokens.t5"])[0]} | self.with_clips(encoders, tokens)
 
-    def with_clips(self, clips: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def with_clips(self, clips: ModuleDict, inputs: Inputs) -> Tensors:
         return {"pooled": clips["text_encoder"](inputs["tokens.text_encoder"]).pooler_output}
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         distilled = self.denoiser_config.get("guidance_embeds")
         tokens = denoiser(
             hidden_states=tensors.packed(noisy),

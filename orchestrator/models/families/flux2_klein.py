@@ -1,15 +1,11 @@
 """FLUX.2 klein: a flow transformer on patched, batch-normalised latents, with three layers of Qwen3."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
+from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.family import ATTENTION, Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from orchestrator.models.types import Config, Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 _SAMPLING_STEPS = 50  # its shift depends on them; this is the pipeline's default
 
@@ -21,29 +17,22 @@ class Flux2Klein(Family):
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
     kohya_prefix = "lora_transformer_"
     guidance = 4.0
+    text_width = ("joint_attention_dim", 7680)
 
-    def read_configs(self) -> None:
-        super().read_configs()
-        self.text_values = self.caption_tokens * self.denoiser_config.get("joint_attention_dim", 7680)
-
-    def vae_shape(self, config: Mapping[str, Any]) -> tuple[int, int]:
+    def vae_shape(self, config: Config) -> tuple[int, int]:
         channels, reduction = super().vae_shape(config)
         return 4 * channels, 2 * reduction
 
-    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
-        import torch
-
+    def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
         patches = torch.nn.functional.pixel_unshuffle(vae.encode(pixels.to(vae.dtype)).latent_dist.mean.float(), 2)
         spread = (vae.bn.running_var.float() + vae.config.batch_norm_eps).sqrt()
-        latents: Tensor = (patches - vae.bn.running_mean[:, None, None]) / spread[:, None, None]
+        latents = (patches - vae.bn.running_mean[:, None, None]) / spread[:, None, None]
         return latents.to(vae.dtype)
 
     def templated(self, caption: str) -> str:
         return self.as_chat(caption, thinking=False)
 
-    def encode_captions(
-        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         layers = self.call_default("text_encoder_out_layers")
         return {"text": self.pipeline(encoders).encode_prompt(list(captions), text_encoder_out_layers=layers)[0]}
 
@@ -52,9 +41,9 @@ class Flux2Klein(Family):
 
         return float(compute_empirical_mu(height * width, _SAMPLING_STEPS))
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         (count, _, height, width), text = noisy.shape, inputs["text"]
-        tokens: Tensor = denoiser(
+        tokens = denoiser(
             hidden_states=noisy.flatten(2).transpose(1, 2),
             timestep=timesteps,
             guidance=None,

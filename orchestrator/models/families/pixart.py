@@ -1,17 +1,12 @@
 """PixArt-α and PixArt-Σ: a transformer that predicts noise, with T5."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
 
 from orchestrator.models import tensors
 from orchestrator.models.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+from orchestrator.models.types import DiffusionPipeline, Inputs, ModelMixin, Module, ModuleDict, Tensor, Tensors
 
 
 class PixArt(Family):
@@ -34,19 +29,17 @@ class PixArt(Family):
         suffix = f"+{self.caption_tokens}+{self._cleans}" if name == "text_encoder" else ""
         return super().encoder_identity(name) + suffix
 
-    def encode_captions(
-        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         text, mask, *_ = self.pipeline(encoders).encode_prompt(
             list(captions), False, clean_caption=self._cleans, max_sequence_length=self.caption_tokens
         )
         return {"text": text * mask[..., None], "mask": mask.bool()}
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         height, width = (side * self.reduction for side in noisy.shape[2:])
         sizes = {"resolution": (height, width), "aspect_ratio": (height / width,)}
         added = {name: tensors.constants(one, noisy) if self._reads_size else None for name, one in sizes.items()}
-        prediction: Tensor = denoiser(
+        prediction = denoiser(
             noisy,
             encoder_hidden_states=inputs["text"],
             encoder_attention_mask=inputs["mask"],
@@ -56,19 +49,18 @@ class PixArt(Family):
         )[0]
         return prediction[:, : self.channels]  # the rest is a learned variance
 
-    def controlnet_class(self) -> Any:
+    def controlnet_class(self) -> type[ModelMixin]:
         from orchestrator.models.families.pixart_control import PixArtControlNet
 
         return PixArtControlNet
 
-    def new_controlnet(self, denoiser: Any) -> nn.Module:
-        controlnet: nn.Module = self.controlnet_class().from_transformer(denoiser)
-        return controlnet
+    def new_controlnet(self, denoiser: ModelMixin) -> Module:
+        return self.controlnet_class().from_transformer(denoiser)
 
-    def controlled(self, denoiser: Any, controlnet: Any, control: Tensor) -> Callable[..., Any]:
+    def controlled(self, denoiser: ModelMixin, controlnet: ModelMixin, control: Tensor) -> Callable[..., object]:
         return partial(controlnet, denoiser, control)
 
-    def pipeline(self, modules: Mapping[str, Any], cls: Any = None) -> Any:
+    def pipeline(self, modules: Mapping[str, ModelMixin], cls: type | None = None) -> DiffusionPipeline:
         pipeline = super().pipeline(modules, cls)
         if "controlnet" not in modules:
             return pipeline
@@ -76,5 +68,5 @@ class PixArt(Family):
 
         return PixArtControlNetPipeline(pipeline, modules["controlnet"])
 
-    def sampling_options(self, prompts: int, guidance: float) -> dict[str, Any]:
+    def sampling_options(self, prompts: int, guidance: float) -> dict[str, object]:
         return {"guidance_scale": guidance, "use_resolution_binning": False, "clean_caption": self._cleans}

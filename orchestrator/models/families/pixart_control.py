@@ -8,9 +8,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from diffusers import ModelMixin, PixArtTransformer2DModel
+from diffusers import DiffusionPipeline, ImagePipelineOutput, ModelMixin, PixArtTransformer2DModel
 from diffusers.configuration_utils import ConfigMixin, register_to_config
+from diffusers.image_processor import PipelineImageInput
 from torch import Tensor, nn
+
+from orchestrator.models.types import Config
 
 _COPIED_BLOCKS = 13  # of 28, as in the paper
 
@@ -26,7 +29,7 @@ class PixArtControlNet(ModelMixin, ConfigMixin):
     _supports_gradient_checkpointing = True
 
     @register_to_config
-    def __init__(self, transformer_config: dict[str, Any], copied_blocks: int) -> None:
+    def __init__(self, transformer_config: Config, copied_blocks: int) -> None:
         super().__init__()
         first = PixArtTransformer2DModel.from_config(transformer_config | {"num_layers": copied_blocks})
         self.blocks = first.transformer_blocks
@@ -35,7 +38,7 @@ class PixArtControlNet(ModelMixin, ConfigMixin):
         self.gradient_checkpointing = False
 
     @classmethod
-    def from_transformer(cls, transformer: Any) -> "PixArtControlNet":
+    def from_transformer(cls, transformer: PixArtTransformer2DModel) -> "PixArtControlNet":
         config = {name: value for name, value in transformer.config.items() if not name.startswith("_")}
         controlnet = cls(config, max(1, min(_COPIED_BLOCKS, len(transformer.transformer_blocks) - 1)))
         for copy, block in zip(controlnet.blocks, transformer.transformer_blocks, strict=False):
@@ -44,13 +47,13 @@ class PixArtControlNet(ModelMixin, ConfigMixin):
 
     def forward(
         self,
-        transformer: Any,
+        transformer: PixArtTransformer2DModel,
         control: Tensor,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor,
         encoder_attention_mask: Tensor,
         timestep: Tensor,
-        added_cond_kwargs: dict[str, Any],
+        added_cond_kwargs: dict[str, Tensor | None],
         return_dict: bool = False,
     ) -> tuple[Tensor]:
         """The transformer's own output, under `control`, which are latents of the size of `hidden_states`."""
@@ -65,8 +68,7 @@ class PixArtControlNet(ModelMixin, ConfigMixin):
         def through(block: nn.Module, states: Tensor) -> Tensor:
             arguments = (states, None, text, bias, time)
             recomputed = self.gradient_checkpointing and torch.is_grad_enabled()
-            result: Tensor = self._gradient_checkpointing_func(block, *arguments) if recomputed else block(*arguments)
-            return result
+            return self._gradient_checkpointing_func(block, *arguments) if recomputed else block(*arguments)
 
         hint = tokens + self.entry(hint)
         for number, block in enumerate(transformer.transformer_blocks):
@@ -82,26 +84,31 @@ class PixArtControlNet(ModelMixin, ConfigMixin):
 
 
 class PixArtControlNetPipeline:
-    """A stock PixArt pipeline whose call also takes `image`: one control picture, or one for each prompt."""
+    """A stock PixArt pipeline whose call also takes `image`: one control image, or one for each prompt."""
 
-    def __init__(self, pipeline: Any, controlnet: PixArtControlNet) -> None:
+    def __init__(self, pipeline: DiffusionPipeline, controlnet: PixArtControlNet) -> None:
         self.pipeline, self.controlnet = pipeline, controlnet
 
-    def to(self, *arguments: Any) -> "PixArtControlNetPipeline":
+    def to(self, *arguments: object) -> "PixArtControlNetPipeline":
         self.pipeline.to(*arguments)
         self.controlnet.to(*arguments)
         return self
 
     @torch.no_grad()
     def __call__(
-        self, prompt: Any, image: Any, height: int | None = None, width: int | None = None, **options: Any
-    ) -> Any:
+        self,
+        prompt: str | list[str],
+        image: PipelineImageInput,
+        height: int | None = None,
+        width: int | None = None,
+        **options: Any,
+    ) -> ImagePipelineOutput:
         pipeline, vae = self.pipeline, self.pipeline.vae
         pixels = pipeline.image_processor.preprocess(image, height, width).to(vae.device, vae.dtype)
         control = vae.encode(pixels).latent_dist.mean * vae.config.scaling_factor
         control = control.repeat_interleave(options.get("num_images_per_prompt", 1), dim=0)
 
-        def forward(latents: Tensor, **inputs: Any) -> Any:
+        def forward(latents: Tensor, **inputs: object) -> tuple[Tensor]:
             repeated = control.repeat(len(latents) // len(control), 1, 1, 1)  # guidance doubles the batch
             return self.controlnet(pipeline.transformer, repeated, latents, **inputs)
 

@@ -1,15 +1,11 @@
 """Qwen-Image: a flow transformer on a video VAE's packed latents, with Qwen2.5-VL."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
+from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from orchestrator.models.types import Config, Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 _NEGATIVE = " "  # the pipeline guides only when it is given a negative prompt, and this is the customary one
 
@@ -20,36 +16,28 @@ class QwenImage(Family):
     kohya_prefix = "lora_unet_"
     guidance = 4.0
     eager_reason = "Qwen-Image cuts each batch to its longest caption"
+    text_width = ("joint_attention_dim", 3584)
 
-    def read_configs(self) -> None:
-        super().read_configs()
-        self.text_values = self.caption_tokens * self.denoiser_config.get("joint_attention_dim", 3584)
-
-    def vae_shape(self, config: Mapping[str, Any]) -> tuple[int, int]:
+    def vae_shape(self, config: Config) -> tuple[int, int]:
         return config.get("z_dim", 16), 2 ** len(config.get("temperal_downsample", range(3)))
 
-    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
-        import torch
-
+    def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
         posterior = vae.encode(pixels.to(vae.dtype)[:, :, None]).latent_dist
         statistics = (vae.config.latents_mean, vae.config.latents_std)
         centre, spread = (tensors.constants(one, pixels)[..., None, None] for one in statistics)
-        return torch.cat([(posterior.mean[:, :, 0] - centre) / spread, posterior.std[:, :, 0] / spread], 1).to(
-            vae.dtype
-        )
+        mean, deviation = posterior.mean[:, :, 0], posterior.std[:, :, 0]
+        return torch.cat([(mean - centre) / spread, deviation / spread], 1).to(vae.dtype)
 
     def templated(self, caption: str) -> str:
         return f"{caption}<|im_end|>\n<|im_start|>assistant\n"  # the template's beginning is dropped
 
-    def encode_captions(
-        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         prompts = [caption or _NEGATIVE for caption in captions]
         text, mask = self.pipeline(encoders).encode_prompt(prompts, max_sequence_length=self.caption_tokens)
         rows = list(text) if mask is None else [one[kept.bool()] for one, kept in zip(text, mask, strict=True)]
         return tensors.masked(rows, self.caption_tokens)
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         distilled, length = self.denoiser_config.get("guidance_embeds"), int(inputs["mask"].sum(1).max().clamp(min=1))
         tokens = denoiser(
             hidden_states=tensors.packed(noisy),
@@ -62,7 +50,7 @@ class QwenImage(Family):
         )[0]
         return tensors.unpacked(tokens, noisy)
 
-    def sampling_options(self, prompts: int, guidance: float) -> dict[str, Any]:
+    def sampling_options(self, prompts: int, guidance: float) -> dict[str, object]:
         if self.denoiser_config.get("guidance_embeds"):
             return {"guidance_scale": guidance, "true_cfg_scale": 1}
         return {"true_cfg_scale": guidance, "negative_prompt": [_NEGATIVE] * prompts}

@@ -1,14 +1,12 @@
 """Sana: a linear-attention flow transformer on a deep-compression autoencoder's latents, with Gemma 2."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from PIL.Image import Image
 
+from orchestrator.lazy import torch
 from orchestrator.models.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from orchestrator.models.types import Config, DiffusionPipeline, Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 
 class Sana(Family):
@@ -17,39 +15,34 @@ class Sana(Family):
     caption_tokens, draws_latents = 300, False
     survives_fp16 = False  # autocast lowers the sums of its linear attention, which then overflow
     lora_targets = ("to_q", "to_k", "to_v")
+    text_width = ("caption_channels", 2304)
 
     def read_configs(self) -> None:
         super().read_configs()
         config = self.denoiser_config
         self.patch, self.resolution = config.get("patch_size", 1), config.get("sample_size", 32) * self.reduction
-        self.text_values = self.caption_tokens * config.get("caption_channels", 2304)
 
-    def vae_shape(self, config: Mapping[str, Any]) -> tuple[int, int]:
+    def vae_shape(self, config: Config) -> tuple[int, int]:
         return config.get("latent_channels", 32), 2 ** (len(config["encoder_block_out_channels"]) - 1)
 
-    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
-        latents: Tensor = vae.encode(pixels.to(vae.dtype)).latent.float() * vae.config.scaling_factor
+    def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
+        latents = vae.encode(pixels.to(vae.dtype)).latent.float() * vae.config.scaling_factor
         return latents.to(vae.dtype)
 
-    def encode_captions(
-        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         """The pipeline puts an instruction before a prompt, and none before the unconditional input."""
-        import torch
-
-        pipeline, encoded = self.pipeline(encoders), dict[int, "tuple[Tensor, Tensor]"]()
+        pipeline, encoded = self.pipeline(encoders), dict[int, tuple[Tensor, Tensor]]()
         for instructed in {bool(caption) for caption in captions}:
             rows = [row for row, caption in enumerate(captions) if bool(caption) == instructed]
             instruction = self.call_default("complex_human_instruction") if instructed else None
-            texts, masks, *_ = pipeline.encode_prompt(
-                [captions[row] for row in rows], False, complex_human_instruction=instruction
-            )
+            prompts = [captions[row] for row in rows]
+            texts, masks, *_ = pipeline.encode_prompt(prompts, False, complex_human_instruction=instruction)
             encoded |= dict(zip(rows, zip(texts, masks, strict=True), strict=True))
         text, mask = (torch.stack([encoded[row][part] for row in range(len(captions))]) for part in (0, 1))
         return {"text": text * mask[..., None], "mask": mask.bool()}
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        prediction: Tensor = denoiser(
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        prediction = denoiser(
             noisy,
             encoder_hidden_states=inputs["text"],
             encoder_attention_mask=inputs["mask"],
@@ -58,8 +51,10 @@ class Sana(Family):
         )[0]
         return prediction[:, : self.channels]
 
-    def generate(self, pipeline: Any, prompts: Sequence[str], side: int, guidance: float, **options: Any) -> list[Any]:
+    def generate(
+        self, pipeline: DiffusionPipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
+    ) -> list[Image]:
         return super().generate(pipeline, prompts, max(32, side // 32 * 32), guidance, **options)
 
-    def sampling_options(self, prompts: int, guidance: float) -> dict[str, Any]:
+    def sampling_options(self, prompts: int, guidance: float) -> dict[str, object]:
         return {"guidance_scale": guidance, "use_resolution_binning": False}

@@ -1,14 +1,10 @@
 """Stable Diffusion 3 and 3.5: a flow transformer with two CLIPs and, where the model has it, T5."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
+from orchestrator.lazy import torch
 from orchestrator.models.family import ATTENTION, Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 _T5, _T5_TOKENS = "text_encoder_3", 256
@@ -32,19 +28,15 @@ class StableDiffusion3(Family):
         self.resolution = config.get("sample_size", 128) * self.reduction
         self.max_side = config.get("pos_embed_max_size", 96) * self.multiple
 
-    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
+    def tokenize(self, captions: Sequence[str]) -> Tensors:
         t5 = {"tokens.t5": self.padded_tokens(_T5, captions, _T5_TOKENS)["input_ids"]} if _T5 in self.text_parts else {}
         return super().tokenize(captions) | t5
 
-    def encode_captions(
-        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         t5 = {"text": encoders[_T5](tokens["tokens.t5"])[0]} if _T5 in self.text_parts else {}
         return self.with_clips(encoders, {**tokens, **t5})
 
-    def with_clips(self, clips: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        import torch
-
+    def with_clips(self, clips: ModuleDict, inputs: Inputs) -> Tensors:
         outputs = [clips[part](inputs[f"tokens.{part}"], output_hidden_states=True) for part in self.clip_parts]
         clip = torch.cat([one.hidden_states[-2] for one in outputs], dim=-1)
         clip = torch.nn.functional.pad(clip, (0, self._width - clip.shape[-1]))
@@ -52,12 +44,11 @@ class StableDiffusion3(Family):
         pooled = torch.cat([one.text_embeds for one in outputs], dim=-1)
         return {"text": torch.cat([clip, t5.to(clip.dtype)], dim=1), "pooled": pooled}
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        prediction: Tensor = denoiser(
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        return denoiser(
             hidden_states=noisy,
             timestep=1000 * timesteps,
             encoder_hidden_states=inputs["text"],
             pooled_projections=inputs["pooled"],
             return_dict=False,
         )[0]
-        return prediction

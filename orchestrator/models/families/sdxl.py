@@ -1,16 +1,12 @@
 """SDXL: Stable Diffusion with two CLIPs, told each image's true size and crop."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 from orchestrator.errors import JobError
+from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.families.stable_diffusion import StableDiffusion
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 
 class Sdxl(StableDiffusion):
@@ -31,38 +27,27 @@ class Sdxl(StableDiffusion):
         zeros = name == "text_encoder" and self.parts.index.get("force_zeros_for_empty_prompt", True)
         return super().encoder_identity(name) + ("+zeros" if zeros else "")
 
-    def encode_images(self, vae: Any, pixels: Tensor) -> Tensor:
-        import torch
-
-        if not (vae.config.get("latents_mean") and vae.config.get("latents_std")):
+    def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
+        statistics = [vae.config.get(name) for name in ("latents_mean", "latents_std")]
+        if not all(statistics):
             return super().encode_images(vae, pixels)
         posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
-        centre, spread = (tensors.constants(vae.config[name], pixels)[..., None, None] for name in _STATISTICS)
+        centre, spread = (tensors.constants(one, pixels)[..., None, None] for one in statistics)
         scale = vae.config.scaling_factor / spread
         return torch.cat([(posterior.mean - centre) * scale, posterior.std * scale], 1).to(vae.dtype)
 
-    def tokenize(self, captions: Sequence[str]) -> dict[str, Tensor]:
-        import torch
-
+    def tokenize(self, captions: Sequence[str]) -> Tensors:
         zeros = self.parts.index.get("force_zeros_for_empty_prompt", True)
         return super().tokenize(captions) | {"tokens.kept": torch.tensor([bool(one) or not zeros for one in captions])}
 
-    def with_clips(self, clips: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        import torch
-
+    def with_clips(self, clips: ModuleDict, inputs: Inputs) -> Tensors:
         outputs = [clips[part](inputs[f"tokens.{part}"], output_hidden_states=True) for part in self.clip_parts]
         text, kept = torch.cat([one.hidden_states[-2] for one in outputs], dim=-1), inputs["tokens.kept"]
         return {"text": text * kept[:, None, None], "pooled": outputs[-1].text_embeds * kept[:, None]}
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        import torch
-
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         target = tensors.constants([side * self.reduction for side in noisy.shape[2:]], noisy)
         added = {"text_embeds": inputs["pooled"], "time_ids": torch.cat([inputs["frames"].float(), target], dim=1)}
-        prediction: Tensor = denoiser(
+        return denoiser(
             noisy, timesteps, encoder_hidden_states=inputs["text"], added_cond_kwargs=added, return_dict=False
         )[0]
-        return prediction
-
-
-_STATISTICS = ("latents_mean", "latents_std")

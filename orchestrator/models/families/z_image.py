@@ -1,15 +1,11 @@
 """Z-Image: a flow transformer that counts time and velocity the other way round, with Qwen3."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
+from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.family import Family
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 
 class ZImage(Family):
@@ -18,23 +14,16 @@ class ZImage(Family):
     draws_latents = False
     guidance = 4.0
     eager_reason = "Z-Image takes each caption at its own length"
-
-    def read_configs(self) -> None:
-        super().read_configs()
-        self.text_values = self.caption_tokens * self.denoiser_config.get("cap_feat_dim", 2560)
+    text_width = ("cap_feat_dim", 2560)
 
     def templated(self, caption: str) -> str:
         return self.as_chat(caption, thinking=True)
 
-    def encode_captions(
-        self, encoders: Any, captions: Sequence[str], tokens: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         texts, _ = self.pipeline(encoders).encode_prompt(list(captions), do_classifier_free_guidance=False)
         return tensors.masked(texts, self.caption_tokens)
 
-    def predict(self, denoiser: Any, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        import torch
-
+    def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         lengths = inputs["mask"].sum(1).clamp(min=1).tolist()  # a padding row has no caption at all
         captions = [text[:length] for text, length in zip(inputs["text"], lengths, strict=True)]
         outputs = denoiser(list(noisy[:, :, None]), 1 - timesteps, captions, return_dict=False)[0]

@@ -5,14 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
-
-import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from typing import ClassVar, NamedTuple, Protocol
 
 from orchestrator.errors import JobError
+from orchestrator.lazy import torch
 from orchestrator.models.io.single_file import SingleFile
+from orchestrator.models.types import Config, Module, Tensor
 
 _METADATA = "lora_adapter_metadata"
 _PEFT_CONFIG = "adapter_config.json"  # where peft keeps alpha
@@ -51,16 +49,19 @@ Adapters = dict[str, Adapter]
 """Of one part, by the name of the layer."""
 
 
-def layers_of(module: nn.Module) -> dict[str, nn.Module]:
-    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+def layers_of(module: Module) -> dict[str, Module]:
+    kinds = (torch.nn.Linear, torch.nn.Conv2d)
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, kinds)}
 
 
 def parts_in(family: PipelineLayout, file: SingleFile) -> set[str]:
     return {_owner(name)[0] or family.denoiser_folder for name in file.header() if name != "__metadata__"}
 
 
-def read(family: PipelineLayout, file: SingleFile, part: str, module: nn.Module) -> Adapters:
+def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) -> Adapters:
     """A file's adapters for one part. Whatever in it does not fit that part is an error, and never dropped."""
+    from safetensors.torch import load_file
+
     owner = "" if part == family.denoiser_folder else part
     tensors = {name: one for name, one in load_file(file.on_disk()).items() if _owner(name)[0] == owner}
     if strays := parts_in(family, file) - {family.denoiser_folder, *family.clip_parts}:
@@ -82,7 +83,7 @@ def read(family: PipelineLayout, file: SingleFile, part: str, module: nn.Module)
     return found
 
 
-def merge(module: nn.Module, adapters: Adapters) -> None:
+def merge(module: Module, adapters: Adapters) -> None:
     for name, adapter in adapters.items():
         weight = module.get_parameter(f"{name}.weight")
         change = adapter.scale * adapter.up.float().flatten(1) @ adapter.down.float().flatten(1)
@@ -111,16 +112,14 @@ def write_kohya(family: PipelineLayout, adapters: Mapping[str, Adapters], path: 
             stem = prefix + (_canonical(part, name).replace(".", "_") if prefix.endswith("_") else name)
             tensors |= {f"{stem}.lora_down.weight": adapter.down, f"{stem}.lora_up.weight": adapter.up}
             tensors[f"{stem}.alpha"] = torch.tensor(float(adapter.alpha))
-    notes = {
-        "ss_network_module": "networks.lora",
-        "ss_network_dim": len(adapter.down),
-        "ss_network_alpha": adapter.alpha,
-    }
-    _write(tensors, path, {key: str(value) for key, value in notes.items()})
+    sizes = {"ss_network_dim": str(len(adapter.down)), "ss_network_alpha": str(adapter.alpha)}
+    _write(tensors, path, {"ss_network_module": "networks.lora", **sizes})
 
 
 def _write(tensors: dict[str, Tensor], path: Path, notes: dict[str, str]) -> None:
     """safetensors orders the notes at random. Sorted, the same weights give the same file, and so the same hash."""
+    from safetensors.torch import save_file
+
     save_file(tensors, path, {"format": "pt"} | notes)
     with path.open("r+b") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -146,7 +145,7 @@ def _normalize(name: str) -> str:
     return re.sub("to_out_0$", "to_out", name)
 
 
-def _match(tensors: Mapping[str, Tensor], module: nn.Module, settings: Mapping[str, Any]) -> Adapters | str:
+def _match(tensors: Mapping[str, Tensor], module: Module, settings: Config) -> Adapters | str:
     """The adapters, or the first key that does not fit."""
     layers = layers_of(module)
     names = {_normalize(name): name for name in layers}
@@ -164,9 +163,8 @@ def _match(tensors: Mapping[str, Tensor], module: nn.Module, settings: Mapping[s
         down, up, weight = own.get("down"), own.get("up"), layers[name].get_parameter("weight")
         if down is None or up is None or (len(up), down[0].numel()) != (len(weight), weight[0].numel()):
             return name
-        special = [
-            one for key, one in settings.get("alpha_pattern", {}).items() if re.fullmatch(rf"(.*\.)?{key}", name)
-        ]
+        patterns = settings.get("alpha_pattern", {})
+        special = [one for key, one in patterns.items() if re.fullmatch(rf"(.*\.)?{key}", name)]
         alpha = float(own.get("alpha", (*special, settings.get("lora_alpha", len(down)))[0]))
         adapters[name] = Adapter(down, up, alpha * len(down) ** 0.5 if settings.get("use_rslora") else alpha)
     return adapters

@@ -8,11 +8,13 @@ import socket
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from orchestrator import text
 from orchestrator.errors import JobError
+from orchestrator.lazy import diffusers
+from orchestrator.models.types import Config, ModelMixin
 from orchestrator.storage import Entry, Location, is_uri
+from orchestrator.storage.copies import copies_folder, local_copy
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WEIGHTS = (".safetensors", ".bin")
@@ -31,23 +33,17 @@ class ModelFiles:
         """`key` is the setting that names it."""
         if not is_uri(path) and _HUB_NAME.fullmatch(path) and not os.path.lexists(path):
             return ModelFiles(path, _commit(path, revision, key))
-        location = Location.parse(path, retry_seconds=20)
-        try:
-            entry = location.stat()
-        except FileNotFoundError:
-            raise JobError(f"{key} does not exist: {location}. Give a hub id or a diffusers folder.") from None
-        except OSError as error:
-            raise JobError(f"Cannot read {key} {location}: {error}. Check the permissions or credentials.") from None
+        location, entry = locate(path, key, "Give a hub id or a diffusers folder")
         if entry is not None and not location.name.endswith(".json"):
             raise JobError(f"{key} {location} is no model. Give a hub id, a diffusers folder or a .safetensors file.")
         if location.is_local or entry is not None:
             return ModelFiles(location.uri)
-        files = ModelFiles(location.uri, stamp=revision if is_stamp(revision) else _stamp(_listed(location)))
+        files = ModelFiles(location.uri, stamp=revision if is_stamp(revision) else _stamp(_list(location)))
         files._entries()
         return files
 
     def _entries(self) -> list[Entry]:
-        entries = _listed(Location.parse(self.path))
+        entries = _list(Location.parse(self.path))
         if self.stamp not in (None, now := _stamp(entries)):
             raise JobError(
                 f"The model {self} has changed since this run began. If it was only uploaded again, set "
@@ -59,7 +55,7 @@ class ModelFiles:
     def is_config(self) -> bool:
         return self.revision is None and self.path.partition("?")[0].endswith(".json")
 
-    def config(self, name: str) -> dict[str, Any] | None:
+    def config(self, name: str) -> Config | None:
         """A JSON file of the model, or None where there is none. A lone config file answers to `config.json`."""
         try:
             if self.revision:
@@ -100,7 +96,7 @@ class ModelFiles:
                         digest.update(entry.path.encode() + hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
-    def load(self, cls: Any, subfolder: str, **options: Any) -> Any:
+    def load(self, cls: type[ModelMixin], subfolder: str, **options: object) -> ModelMixin:
         """`cls.from_pretrained` on one component. Only that component is downloaded, and only once a node."""
         path = self.path if self.revision else str(self._on_disk(subfolder))
         errors = []
@@ -119,9 +115,8 @@ class ModelFiles:
     def folder(self, without: Collection[str] = ()) -> Path:
         """The pipeline's files on this node. The weights of the parts `without` may be missing."""
         if self.revision:
-            from diffusers import DiffusionPipeline
-
-            return Path(DiffusionPipeline.download(self.path, revision=self.revision, **dict.fromkeys(without)))
+            absent = dict.fromkeys(without)
+            return Path(diffusers.DiffusionPipeline.download(self.path, revision=self.revision, **absent))
         return self._on_disk("")
 
     def _on_disk(self, subfolder: str) -> Path:
@@ -133,8 +128,6 @@ class ModelFiles:
                     "on the hub, in object storage or on a shared file system."
                 )
             return Path(root.path)
-        from orchestrator.storage.copies import copies_folder, local_copy
-
         entries = self._entries()
         name = f"models/{hashlib.sha256(repr((str(root), entries)).encode()).hexdigest()[:32]}"
         for entry in entries:
@@ -146,6 +139,17 @@ class ModelFiles:
         return text.redact(self.path)
 
 
+def locate(path: str, key: str, remedy: str) -> tuple[Location, Entry | None]:
+    """What the setting `key` names, with no entry for a folder. `remedy` is for one that does not exist."""
+    location = Location.parse(path, retry_seconds=20)
+    try:
+        return location, location.stat()
+    except FileNotFoundError:
+        raise JobError(f"{key} does not exist: {location}. {remedy}.") from None
+    except OSError as error:
+        raise JobError(f"Cannot read {key} {location}: {error}. Check the permissions or credentials.") from None
+
+
 def is_stamp(revision: str | None) -> bool:
     return (revision or "").startswith("listing-")
 
@@ -154,7 +158,7 @@ def is_pinned(revision: str | None) -> bool:
     return is_stamp(revision) or re.fullmatch("[0-9a-f]{40}", revision or "") is not None
 
 
-def _listed(root: Location) -> list[Entry]:
+def _list(root: Location) -> list[Entry]:
     """Without the model card and the like, which may change at will."""
     return sorted(entry for entry in root.walk() if "/" in entry.path or entry.path.endswith((".json", *_WEIGHTS)))
 

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
 
 from orchestrator.errors import JobError
 from orchestrator.job import Model
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.io.single_file import SingleFile
+from orchestrator.models.types import Config, ModelMixin, dtype
 from orchestrator.storage import Location
 
 _ONE_FILE = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 LORA_FILE = "pytorch_lora_weights.safetensors"
+Source = SingleFile | tuple[ModelFiles, str]
 
 
 def is_one_file(path: str) -> bool:
@@ -28,10 +29,10 @@ def lora_file(path: str, key: str) -> SingleFile:
 class Parts:
     files: ModelFiles
     """The configs, and the weights of every part that is not replaced."""
-    index: dict[str, Any]
+    index: Config
     """model_index.json, or a lone denoiser's config."""
     single: SingleFile | None = None
-    replaced: dict[str, SingleFile | tuple[ModelFiles, str]] = field(default_factory=dict)
+    replaced: dict[str, Source] = field(default_factory=dict)
     merged: tuple[SingleFile, ...] = ()
     """LoRAs that are added into the weights as they load."""
 
@@ -54,7 +55,7 @@ class Parts:
             raise JobError(f"The model {files} has no model_index.json. Give a model in diffusers' layout.")
         if single and index.get("_class_name") != expected:
             raise JobError(f"{single.location} is for a {expected}, and model.config {files} is not one. Correct it.")
-        replaced: dict[str, Any] = dict.fromkeys(single.parts() & set(index), single) if single else {}
+        replaced: dict[str, Source] = dict.fromkeys(single.parts() & set(index), single) if single else {}
         if model.vae:
             replaced["vae"] = _vae(model.vae)
         return Parts(files, index, single, replaced, tuple(lora_file(one, "model.merge") for one in model.merge))
@@ -65,7 +66,7 @@ class Parts:
     def has(self, part: str) -> bool:
         return isinstance(entry := self.index.get(part), list) and all(entry)
 
-    def config(self, part: str, name: str = "config.json") -> dict[str, Any]:
+    def config(self, part: str, name: str = "config.json") -> Config:
         source = self.replaced.get(part)
         files, folder = source if isinstance(source, tuple) else (self.files, part)
         if (config := files.config(f"{folder}/{name}".lstrip("/"))) is None:
@@ -83,7 +84,7 @@ class Parts:
                 marks.append(source[0].identity([source[1]]))
         return "+".join([*marks, *(one.identity for one in self.merged if parts != ["vae"])])
 
-    def class_of(self, part: str) -> Any:
+    def class_of(self, part: str) -> type[ModelMixin]:
         library, name = self.index[part]
         # Only these are imported: a model's files do not get to name code to run.
         module = import_module(library) if library in ("diffusers", "transformers") else None
@@ -91,7 +92,7 @@ class Parts:
             raise JobError(f"The {part} of {self} is a {library}.{name}, which is unknown. Upgrade that library.")
         return cls
 
-    def load(self, part: str, **options: Any) -> Any:
+    def load(self, part: str, **options: dtype) -> ModelMixin:
         source, cls = self.replaced.get(part), self.class_of(part)
         if isinstance(source, SingleFile):
             return source.load(cls, part, self.config(part), options["dtype"])
@@ -99,14 +100,13 @@ class Parts:
         return files.load(cls, folder, **options)
 
 
-def _vae(path: str) -> SingleFile | tuple[ModelFiles, str]:
+def _vae(path: str) -> Source:
     if is_one_file(path):
         file = SingleFile.find(path, "model.vae")
         if "vae" not in file.parts():
             raise JobError(f"model.vae {file.location} holds no VAE. Correct it.")
         return file
     name, _, revision = path.rpartition("@") if "@" in path and "://" not in path else (path, "", "")
-    files = ModelFiles.find(
-        name if revision and not Location.parse(path).exists() else path, revision or None, "model.vae"
-    )
+    pinned = revision and not Location.parse(path).exists()
+    files = ModelFiles.find(name if pinned else path, revision or None, "model.vae")
     return files, "vae" if files.config("model_index.json") else ""

@@ -3,12 +3,15 @@
 import hashlib
 import json
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from orchestrator.errors import JobError
+from orchestrator.models.io.files import locate
+from orchestrator.models.types import Config, ModelMixin, dtype
 from orchestrator.storage import Location
+from orchestrator.storage.copies import local_copy
 
 _MAX_HEADER_BYTES = 100 << 20
 _DENOISER = r"(model\.diffusion_model\.)?(input_blocks|double_blocks)\."
@@ -41,13 +44,7 @@ class SingleFile:
     @staticmethod
     def find(path: str, key: str) -> "SingleFile":
         """`key` is the setting that names it."""
-        location = Location.parse(path, retry_seconds=20)
-        try:
-            entry = location.stat()
-        except FileNotFoundError:
-            raise JobError(f"{key} does not exist: {location}. Correct it.") from None
-        except OSError as error:
-            raise JobError(f"Cannot read {key} {location}: {error}. Check the permissions or credentials.") from None
+        location, entry = locate(path, key, "Correct it")
         if entry is None or not location.name.endswith(".safetensors"):
             raise JobError(f"{key} must be a .safetensors file, as other kinds can run code: {location}. Convert it.")
         file = SingleFile(location, entry.version)
@@ -61,14 +58,11 @@ class SingleFile:
             raise JobError(f"{key} {location} is cut off, or is not a safetensors file. Download it again.")
         return file
 
-    def header(self) -> dict[str, Any]:
+    def header(self) -> Config:
         length = int.from_bytes(self.location.read(0, 8), "little")
-        header: dict[str, Any] = json.loads(self.location.read(8, min(length, _MAX_HEADER_BYTES)))
-        return header
+        return json.loads(self.location.read(8, min(length, _MAX_HEADER_BYTES)))
 
     def on_disk(self) -> Path:
-        from orchestrator.storage.copies import local_copy
-
         entry = self.location.stat() if self.location.exists() else None
         if entry is None or entry.version != self.version:
             raise JobError(
@@ -106,15 +100,13 @@ class SingleFile:
             "Give other models in diffusers' layout."
         )
 
-    def scheduler_settings(self) -> dict[str, Any]:
+    def scheduler_settings(self) -> Config:
         """What trainers note in a checkpoint by adding an empty tensor."""
         marks = {"v_pred": ("prediction_type", "v_prediction"), "ztsnr": ("rescale_betas_zero_snr", True)}
         names = self.header()
         return dict(setting for mark, setting in marks.items() if mark in names)
 
-    def load(self, cls: Any, part: str, config: dict[str, Any], dtype: Any) -> Any:
-        import tempfile
-
+    def load(self, cls: type[ModelMixin], part: str, config: Config, precision: dtype) -> ModelMixin:
         from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
         from safetensors import safe_open
 
@@ -129,11 +121,11 @@ class SingleFile:
             Path(folder, "config.json").write_text(json.dumps(config))
             try:
                 if part.startswith("text_encoder"):
-                    loaded = create_diffusers_clip_model_from_ldm(cls, tensors, "", folder, dtype, True)
+                    loaded = create_diffusers_clip_model_from_ldm(cls, tensors, "", folder, precision, True)
                 else:
-                    loaded = cls.from_single_file(tensors, config=folder, local_files_only=True, dtype=dtype)
+                    loaded = cls.from_single_file(tensors, config=folder, local_files_only=True, dtype=precision)
                 if not any(parameter.is_meta for parameter in loaded.parameters()):
-                    return loaded.to(dtype)
+                    return loaded.to(precision)
                 reason = "some of its weights are missing"
             except (ValueError, KeyError, RuntimeError) as error:
                 reason = str(error).strip().partition("\n")[0][:300]

@@ -1,18 +1,15 @@
 """A ControlNet beside the frozen denoiser. The family says what kind."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
+from orchestrator.lazy import torch
+from orchestrator.models import export
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.method import Method
-
-if TYPE_CHECKING:
-    from torch import Tensor, dtype, nn
+from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
 
 
 class ControlNet(Method):
@@ -35,31 +32,24 @@ class ControlNet(Method):
         path = self.model.controlnet_init
         return {"model.controlnet_init": path and ModelFiles.find(path, None, "model.controlnet_init").path}
 
-    def build(self, modules: dict[str, nn.Module], frozen: dtype) -> None:
-        from torch import nn
-
+    def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         denoiser, path = modules[self.family.denoiser_folder], self.model.controlnet_init
         modules["controlnet"] = self._load(path) if path else self.family.new_controlnet(denoiser)
-        nn.Module.to(denoiser.requires_grad_(False), frozen)  # only now, so that the copy is of unrounded weights
+        torch.nn.Module.to(denoiser.requires_grad_(False), frozen)  # only now, so that the copy is of unrounded weights
 
-    def _load(self, path: str) -> nn.Module:
-        import torch
-
+    def _load(self, path: str) -> Module:
         files = ModelFiles.find(path, None, "model.controlnet_init")
         folder, cls = "" if files.config("config.json") else "model", self.family.controlnet_class()
         if (files.config(f"{folder}/config.json".lstrip("/")) or {}).get("_class_name") != cls.__name__:
             raise JobError(f"model.controlnet_init {files} is not a {cls.__name__}. Correct it.")
         return files.load(cls, folder, dtype=torch.float32)
 
-    def predict(self, modules: nn.ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        denoiser = self.family.controlled(
-            modules[self.family.denoiser_folder], modules["controlnet"], inputs["control"]
-        )
-        return self.family.predict(denoiser, noisy, timesteps, inputs)
+    def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        family = self.family
+        denoiser = family.controlled(modules[family.denoiser_folder], modules["controlnet"], inputs["control"])
+        return family.predict(denoiser, noisy, timesteps, inputs)
 
-    def export(self, weights: Mapping[str, Tensor], format: str, side: int, folder: Path) -> None:
-        from orchestrator.models import export
-
+    def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         export.modules_with(self.family, self.model, weights)["controlnet"].save_pretrained(folder)
 
     def starting_from(self, exported: str) -> Model:

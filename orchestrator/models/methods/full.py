@@ -1,16 +1,11 @@
 """Every weight of the denoiser."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orchestrator.job import Train
+from orchestrator.models import export
 from orchestrator.models.method import Method
-
-if TYPE_CHECKING:
-    from torch import Tensor, dtype, nn
+from orchestrator.models.types import Inputs, Module, dtype
 
 
 class Full(Method):
@@ -19,10 +14,8 @@ class Full(Method):
     def memory_remedies(self, train: Train, workers: int) -> list[str]:
         return ["set train.shard=true"] if workers > 1 and not train.shard else []
 
-    def build(self, modules: dict[str, nn.Module], frozen: dtype) -> None:
+    def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         pass
 
-    def export(self, weights: Mapping[str, Tensor], format: str, side: int, folder: Path) -> None:
-        from orchestrator.models import export
-
+    def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         export.write_pipeline(self.family, export.modules_with(self.family, self.model, weights), side, folder)

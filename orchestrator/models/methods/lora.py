@@ -1,20 +1,19 @@
 """Low-rank adapters on the frozen denoiser, and on request on its CLIPs."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model, Train
+from orchestrator.lazy import torch
+from orchestrator.models import export
+from orchestrator.models.io import adapters
 from orchestrator.models.io.parts import LORA_FILE, lora_file
 from orchestrator.models.method import Method
-
-if TYPE_CHECKING:
-    from torch import Tensor, dtype, nn
+from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
 
 _CLIP_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj")
 _DOWN = re.compile(r"(\w+)\.(.+)\.lora_A\.default\.weight")
@@ -45,15 +44,12 @@ class LoRA(Method):
     def memory_remedies(self, train: Train, workers: int) -> list[str]:
         return [] if self.model.quantize == "nf4" or train.shard else ["set model.quantize=nf4"]
 
-    def load_base(self, frozen: dtype) -> dict[str, nn.Module]:
+    def load_base(self, frozen: dtype) -> dict[str, Module]:
         clips = self.family.clip_parts if self.family.trains_clips else ()
         return {part: self.family.load(part, frozen) for part in (self.family.denoiser_folder, *clips)}
 
-    def build(self, modules: dict[str, nn.Module], frozen: dtype) -> None:
+    def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         from peft import LoraConfig, inject_adapter_in_model
-
-        from orchestrator.models.io import adapters
-        from orchestrator.models.trainable import trainable_parameters
 
         family, lora = self.family, self.model.lora
         file, alpha = lora_file(lora.init, "model.lora.init") if lora.init else None, lora.alpha or lora.rank
@@ -70,7 +66,7 @@ class LoRA(Method):
             sizes = {"r": lora.rank, "lora_alpha": alpha, "target_modules": "|".join(map(re.escape, sorted(targets)))}
             config = LoraConfig(**sizes, lora_dropout=lora.dropout, init_lora_weights="gaussian")
             inject_adapter_in_model(config, module.requires_grad_(False))
-            for parameter in trainable_parameters(module).values():
+            for parameter in (one for one in module.parameters() if one.requires_grad):
                 parameter.data = parameter.data.float()
             for name in targets:
                 layer: Any = module.get_submodule(name)
@@ -82,17 +78,12 @@ class LoRA(Method):
                     down[:own] = adapter.down.view_as(down[:own])
                     up[:, :own] = adapter.up.float().view_as(up[:, :own]) * (adapter.scale / (alpha / lora.rank))
 
-    def predict(self, modules: nn.ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         if self.family.trains_clips:
             inputs = {**inputs, **self.family.with_clips(modules, inputs)}
         return super().predict(modules, noisy, timesteps, inputs)
 
-    def export(self, weights: Mapping[str, Tensor], format: str, side: int, folder: Path) -> None:
-        import torch
-
-        from orchestrator.models import export
-        from orchestrator.models.io import adapters
-
+    def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         family, lora, trained = self.family, self.model.lora, defaultdict[str, adapters.Adapters](dict)
         for name, down in weights.items():
             if match := _DOWN.fullmatch(name):
@@ -112,17 +103,14 @@ class LoRA(Method):
         return self.model.model_copy(update={"lora": self.model.lora.model_copy(update={"init": exported})})
 
 
-def _targets(module: nn.Module, wanted: Sequence[str], strict: bool) -> set[str]:
-    from torch import nn
-
-    from orchestrator.models.io import adapters
+def _targets(module: Module, wanted: Sequence[str], strict: bool) -> set[str]:
     from orchestrator.models.trainable import blocks_of
 
     layers, chosen = adapters.layers_of(module), set[str]()
     for target in wanted:
         if target == "all-linear":
-            inside = {layer for block in blocks_of(module) for layer in block.modules() if isinstance(layer, nn.Linear)}
-            own = {name for name, layer in layers.items() if layer in inside}
+            inside = {layer for block in blocks_of(module) for layer in block.modules()}
+            own = {name for name, layer in layers.items() if layer in inside and isinstance(layer, torch.nn.Linear)}
         else:
             own = {name for name in layers if re.fullmatch(rf"(.*\.)?(?:{target})", name)}
         if strict and not own:

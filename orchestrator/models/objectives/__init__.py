@@ -47,8 +47,7 @@ class Objective(ABC):
 
 
 def objective_of(family: Family, train: Train, device: torch.device) -> Objective:
-    objective: Objective = registry.load(registry.OBJECTIVES[family.objective])(family, train, device)
-    return objective
+    return registry.load(registry.OBJECTIVES[family.objective])(family, train, device)
 
 
 def broadcast(values: Tensor, like: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from orchestrator.training.loop import StepResult
 class Checkpointer(Callback):
     def __init__(self, state: TrainState, metrics: MetricsLogger) -> None:
         super().__init__(state)
-        self._metrics, self._thread = metrics, ThreadPoolExecutor(1, "checkpoint")
+        self.metrics, self._thread = metrics, ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self.saved_step, self._saved_at = state.cursor.step, time.monotonic()
         cache, keep = state.inputs.encoder.cache, self.job.train.keep_checkpoints
@@ -36,8 +36,8 @@ class Checkpointer(Callback):
 
     def on_step_end(self, result: StepResult) -> None:
         if result.final:  # the last checkpoint is no part of any step
-            self._metrics.flush()
-            self._metrics.emit_timings()
+            self.metrics.flush()
+            self.metrics.emit_timings()
         due = result.step.number % self.job.train.checkpoint_every == 0 or self._snapshot_due
         if due or result.final or result.stats.checkpoint:
             self.save()
@@ -46,8 +46,8 @@ class Checkpointer(Callback):
         self.wait()  # its copy and the export's would be in the host's memory together
 
     def save(self) -> None:
-        self._metrics.flush()
-        state, counts = self.state, dict(self._metrics.counts)
+        self.metrics.flush()
+        state, counts = self.state, dict(self.metrics.counts)
         if (self.world.rank == 0 or state.sharded) and state.cursor.step > self.saved_step and counts.get("samples"):
             with state.timer.during("checkpoint"):
                 self.wait()
@@ -56,7 +56,7 @@ class Checkpointer(Callback):
                 writers = state_dict.writers(state.train_step, keep=self.world.rank == 0)
 
                 def write() -> None:
-                    self._metrics.save()  # so that the lines which lead up to the checkpoint are durable
+                    self.metrics.save()  # so that the lines which lead up to the checkpoint are durable
                     if snapshot:  # first, or a kill between the two would leave a gap among the snapshots
                         weights = {file: one for file, one in writers.items() if file != state_dict.OPTIMIZER}
                         self.folder.snapshots.write(checkpoint, weights, keep=None)
@@ -85,15 +85,15 @@ class Checkpointer(Callback):
 class Exporter(Callback):
     def __init__(self, state: TrainState, metrics: MetricsLogger) -> None:
         super().__init__(state)
-        self._metrics = metrics
+        self.metrics = metrics
 
     def on_train_end(self, finished: bool) -> None:
         step, first = self.state.train_step, self.world.rank == 0
         if not (finished and (first or self.state.sharded)):
             return
         weights = state_dict.on_host(step, step.ema.weights if step.ema else step.parameters, first)
-        if first and not self._metrics.counts["samples"]:
-            sample, reason = next(iter(self._metrics.skipped.items()))
+        if first and not self.metrics.counts["samples"]:
+            sample, reason = next(iter(self.metrics.skipped.items()))
             raise JobError(f"No sample could be used ({sample}: {reason}). {self.folder.skipped} lists every reason.")
         if first:
             with self.folder.new_model() as folder:

@@ -52,25 +52,22 @@ class MetricsLogger(Callback):
         self.counts["restarts"] = state.config.restarts
         self.gpu = Gpu(world.device)
         self.trackers: Trackers | None = None
-        self._unshared = Counter[str]()
+        self._unsent_timings = Counter[str]()
         self._waited = 0.0
         self.skipped: dict[str, str] = {}
+        self._recoded: set[str] = set()
         self._timed_steps = self._steady_samples = self._overflows = 0
         self._steady_seconds = self._rate = 0.0
-        self._journals: list[Journal] = []
+        self._journals: dict[str, Journal] = {}
         if world.rank == 0:
             if checkpoint:
                 self.skipped = {line["id"]: line["reason"] for line in read_lines(folder.skipped)}
+                self._recoded = {line["file"] for line in read_lines(folder.not_utf8)}
             last = checkpoint.cursor.step if checkpoint else -1
-            self._journals = [
-                Journal(folder.metrics, lambda line: line["step"] <= last),
-                Journal(folder.skipped, lambda line: checkpoint is not None),
-            ]
+            self._journals["metrics"] = Journal(folder.metrics, lambda line: line["step"] <= last)
+            self._journals["skipped"] = Journal(folder.skipped, lambda line: checkpoint is not None)
             self.trackers = Trackers(self.job, folder, max(0, last))
         self._known_skips = len(self.skipped)
-        self._recoded = (
-            {line["file"] for line in read_lines(folder.not_utf8)} if self._journals and checkpoint else set()
-        )
 
     def on_step_end(self, result: StepResult) -> None:
         self._pending = result
@@ -114,30 +111,30 @@ class MetricsLogger(Callback):
         if step:
             self.counts.update(samples=stats.samples, micro_batches=stats.micro_batches, graphed=stats.graphed)
             self.counts.update(unreadable=stats.unreadable, indexed=step.indexed, unindexed=len(step.skipped))
-            if stats.truncated and not self.counts["truncated"] and self._journals:
+            if stats.truncated and not self.counts["truncated"] and self.world.rank == 0:
                 log.info("Some captions are too long for the model, and are cut. The summary counts them.")
             self.counts.update(truncated=stats.truncated, filtered=stats.filtered + step.filtered)
             for bucket, samples in step.buckets:
                 self.counts[f"{BUCKET}{bucket}"] += samples
-        if step and step.recoded and self._journals:
+        if step and step.recoded and self.world.rank == 0:
             self._note_recoded(step.recoded)
         self._skip([*(step.skipped if step else ()), *stats.skipped])
 
     def _note_recoded(self, files: Mapping[str, str]) -> None:
         if not self._recoded:
             log.info(f"{recoded_warning(files)} {self.folder.not_utf8} lists them all.")
-        if len(self._journals) == 2:
-            self._journals.append(Journal(self.folder.not_utf8, lambda line: line["file"] in self._recoded))
+        if "not_utf8" not in self._journals:
+            self._journals["not_utf8"] = Journal(self.folder.not_utf8, lambda line: line["file"] in self._recoded)
         for file in [file for file in files if file not in self._recoded]:
             self._recoded.add(file)
-            self._journals[2].add({"file": file, "caption": files[file]})
+            self._journals["not_utf8"].add({"file": file, "caption": files[file]})
         self.counts["not_utf8"] = len(self._recoded)
 
     def _skip(self, skips: Iterable[Skip]) -> None:
-        for skip in skips if self._journals else ():
+        for skip in skips if self.world.rank == 0 else ():
             if skip.id not in self.skipped:
                 self.skipped[skip.id] = skip.reason
-                self._journals[1].add(skip._asdict())
+                self._journals["skipped"].add(skip._asdict())
                 if (new := len(self.skipped) - self._known_skips) <= _SKIPS_SHOWN:
                     log.info(f"Skipped {skip.id}: {skip.reason}")
                 elif new == _SKIPS_SHOWN + 1:
@@ -146,30 +143,30 @@ class MetricsLogger(Callback):
     def too_many_skips(self) -> JobError | None:
         counts, limit = self.counts, self.job.data.max_skipped
         readable = counts["samples"] / max(1, counts["samples"] + counts["unreadable"]) if counts["unreadable"] else 1
-        share = 1 - (1 - counts["unindexed"] / max(1, counts["indexed"])) * readable
-        if len(self.skipped) <= SKIPS_ALWAYS_ALLOWED or share <= limit:
+        lost = 1 - (1 - counts["unindexed"] / max(1, counts["indexed"])) * readable
+        if len(self.skipped) <= SKIPS_ALWAYS_ALLOWED or lost <= limit:
             return None
         sample, reason = next(reversed(self.skipped.items()))
         return JobError(
-            f"{share:.0%} of the samples so far could not be used ({sample}: {reason}), which is over data.max_skipped "
+            f"{lost:.0%} of the samples so far could not be used ({sample}: {reason}), which is over data.max_skipped "
             f"({limit:g}). {self.folder.skipped} names them. Mend them or raise the limit, then run the same command."
         )
 
     def time(self, lap: StepTimes) -> dict[str, float]:
         seconds = lap.seconds()
         seconds["gpu_busy"] = self.gpu.utilisation * sum(seconds[name] for name in timings.ON_DUTY)
-        self._unshared.update(seconds)
+        self._unsent_timings.update(seconds)
         return seconds
 
     def take_timings(self) -> list[float]:
         """This rank's, since it was last asked."""
-        row, self._unshared = timings.row_of(self._unshared), Counter()
+        row, self._unsent_timings = timings.row_of(self._unsent_timings), Counter()
         return row
 
     def emit_timings(self, table: np.ndarray | None = None, last: bool = False) -> None:
         """Of all ranks. Without a table, they gather one first."""
         table = self.world.table(self.take_timings()) if table is None else table
-        if self._journals and table.any():
+        if self.world.rank == 0 and table.any():
             self.state.events.emit(StepTimed(table, last))
             self._waited = timings.RankTimings.of_step(table).cost("data_wait") if self.world.size > 1 else 0
 
@@ -192,7 +189,7 @@ class MetricsLogger(Callback):
                 f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step.number}. "
                 f"Lower train.learning_rate, or {remedy}."
             )
-        if self._journals:
+        if self.world.rank == 0:
             waited = parts["data_wait"] if self.world.size == 1 else min(took, self._waited)
             shown = loss if math.isfinite(loss) else None
             steps = self.job.train.steps
@@ -209,11 +206,11 @@ class MetricsLogger(Callback):
 
     def write(self, line: Line) -> None:
         if self.trackers:
-            self._journals[0].add(line)
+            self._journals["metrics"].add(line)
             self.trackers.log(line)
 
     def save(self) -> None:
-        for journal in self._journals:
+        for journal in list(self._journals.values()):  # the loop's thread may add one meanwhile
             journal.save()
         if self.trackers:
             self.trackers.save()
@@ -221,7 +218,7 @@ class MetricsLogger(Callback):
     def close(self) -> None:
         self.gpu.close()
         try:
-            for journal in self._journals:
+            for journal in self._journals.values():
                 journal.close()
         finally:
             if self.trackers:

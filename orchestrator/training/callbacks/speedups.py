@@ -35,6 +35,7 @@ class Speedups(Callback):
         if buckets and self._can_compile:
             if new := {(phase, one) for phase, own in buckets.items() for one in own} - self._compiling:
                 self._compiling |= new
+                self._checkpointer.metrics.flush()
                 state.events.emit(CompileCheckpoint(state.cursor.step, self._checkpointer.saved_step))
                 self._checkpointer.save()  # so that a compiler which ends the process costs no step
                 with state.timer.during("checkpoint"):

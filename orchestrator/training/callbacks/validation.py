@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from PIL import Image
@@ -16,6 +15,7 @@ from orchestrator.errors import Outage
 from orchestrator.logs import log
 from orchestrator.models import sampling
 from orchestrator.models.sampling import SampleRequest
+from orchestrator.models.types import ModelMixin
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
 from orchestrator.training.callbacks import Callback, TrainState
@@ -58,7 +58,7 @@ class Validator(Callback):
             try:
                 if self.world.rank == 0 and grid is not None:
                     self._save(grid, self.state.cursor.step)
-            except (OSError, Outage) as error:  # no picture is worth the steps since the last checkpoint
+            except (OSError, Outage) as error:  # no grid is worth the steps since the last checkpoint
                 log.info(f"The sample grid could not be saved ({error}).")
         return loss
 
@@ -98,7 +98,7 @@ class Validator(Callback):
             return None
         world, settings = self.world, self.job.validation
         requests = self._requests[world.rank :: world.size]
-        if self.job.train.shard:  # each pass is a collective, so a rank with fewer pictures draws a spare one
+        if self.job.train.shard:  # each pass is a collective, so a rank with fewer images draws a spare one
             requests += self._requests[: len(self._requests[:: world.size]) - len(requests)]
         try:
             drawn = self._train_step.with_room(partial(self._draw, requests)) if requests else []
@@ -118,13 +118,12 @@ class Validator(Callback):
         settings, side, precision = self.job.validation, self.job.data.resolutions[0], self._train_step.precision
         if precision.name == "fp32":  # the pipeline's latents take the encoders' precision, which may be lower
             precision = replace(precision, name=self._inputs.encoder.precision if self._family.encoders else "fp32")
-        with self._evaluating(), self._inputs.borrowed() as encoders, precision.autocast(), ExitStack() as stack:
+        with self._evaluating(), self._inputs.all_on_device() as encoders, precision.autocast(), ExitStack() as stack:
             if precision.name == "fp16":
                 _keep_precision(encoders, stack)
             pipeline = self._train_step.model.pipeline(encoders)
-            return sampling.generate(
-                self._family, pipeline, requests, side, settings.inference_steps, float(settings.guidance_scale)
-            )
+            steps, guidance = settings.inference_steps, float(settings.guidance_scale)
+            return sampling.generate(self._family, pipeline, requests, side, steps, guidance)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -140,13 +139,11 @@ class Validator(Callback):
 def _keep_precision(encoders: Mapping[str, torch.nn.Module], stack: ExitStack) -> None:
     """Until the stack closes, the encoders run outside autocast, since VAEs and T5 overflow in fp16."""
 
-    def guard(module: Any, name: str) -> None:
+    def guard(module: ModelMixin, name: str) -> None:
         method = getattr(module, name)
 
         def call(*given: object, **options: object) -> object:
-            cast = [
-                one.to(module.dtype) if isinstance(one, Tensor) and one.is_floating_point() else one for one in given
-            ]
+            cast = [one.to(module.dtype) if torch.is_tensor(one) and one.is_floating_point() else one for one in given]
             with torch.autocast(module.device.type, enabled=False):
                 return method(*cast, **options)
 

@@ -8,14 +8,12 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from orchestrator.errors import JobError, RunError
-
-if TYPE_CHECKING:
-    import torch
+from orchestrator.lazy import torch
 
 T = TypeVar("T")
 
@@ -28,12 +26,6 @@ def avoid_unsupported_links() -> None:
 
     if not check_cuda_p2p_ib_support():
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
-
-
-def _torch() -> Any:
-    import torch
-
-    return torch
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,7 @@ class DistributedContext:
         from accelerate import Accelerator
 
         accelerator = Accelerator(cpu=not cuda)  # on CPU, without the flag, it would take every rank for the first
-        world = DistributedContext.current("cuda" if cuda else "cpu", TIMEOUT)
+        world = DistributedContext.current(f"cuda:{torch.cuda.current_device()}" if cuda else "cpu", TIMEOUT)
         if accelerator.num_processes != world.size or (accelerator.device.type == "cuda") != cuda:
             seen = f"{accelerator.num_processes} of {world.size} ranks"
             raise RuntimeError(f"accelerate sees {seen}, on {accelerator.device}.")
@@ -69,37 +61,36 @@ class DistributedContext:
 
     @cached_property
     def device(self) -> torch.device:
-        device: torch.device = _torch().device(self.device_name)
-        return device
+        return torch.device(self.device_name)
 
     def synchronize(self) -> None:
         """Wait for the calling thread's stream. Waiting for the whole device would end another thread's capture."""
         if self.device.type == "cuda":
-            _torch().cuda.current_stream(self.device).synchronize()
+            torch.cuda.current_stream(self.device).synchronize()
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum over the ranks, in place: accelerate's `reduce` would copy gigabytes of gradients."""
         if self.size > 1:
-            _torch().distributed.all_reduce(tensor)
+            torch.distributed.all_reduce(tensor)
 
     def totals(self, numbers: Sequence[float]) -> list[float]:
         sums = np.array(numbers, np.float64)
         if self.size > 1:
-            _torch().distributed.all_reduce(_torch().from_numpy(sums), group=self.cpu_group)
+            torch.distributed.all_reduce(torch.from_numpy(sums), group=self.cpu_group)
         return list(sums.tolist())
 
     def table(self, numbers: Sequence[float]) -> np.ndarray:
         """A row from each rank."""
         rows = np.array([numbers] * self.size, np.float64)
         if self.size > 1:
-            tensor = _torch().from_numpy(rows)
-            _torch().distributed.all_gather(list(tensor), tensor[0].clone(), group=self.cpu_group)
+            tensor = torch.from_numpy(rows)
+            torch.distributed.all_gather(list(tensor), tensor[0].clone(), group=self.cpu_group)
         return rows
 
     def gather(self, own: T) -> list[T]:
         everyone = [own] * self.size
         if self.size > 1:
-            _torch().distributed.all_gather_object(everyone, own, group=self.cpu_group)
+            torch.distributed.all_gather_object(everyone, own, group=self.cpu_group)
         return everyone
 
     def broadcast(self, make: Callable[[], T]) -> T:
@@ -110,8 +101,7 @@ class DistributedContext:
         except (JobError, RunError) as error:
             outcome = [None, error]
         if self.size > 1:
-            _torch().distributed.broadcast_object_list(outcome, group=self.cpu_group)
+            torch.distributed.broadcast_object_list(outcome, group=self.cpu_group)
         if outcome[1]:
             raise outcome[1]
-        made: T = outcome[0]
-        return made
+        return outcome[0]

@@ -1,6 +1,6 @@
 """Summing the gradient buffer over the ranks: at once, or in pieces that leave while the backward pass goes on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,12 +16,7 @@ _MOST_FLOATS_A_PIECE = 1 << 24
 
 class GradientReducer:
     def __init__(
-        self,
-        flat_grads: Tensor,
-        parameters: Sequence[Tensor],
-        sizes: Sequence[int],
-        world: DistributedContext,
-        compress: bool,
+        self, flat_grads: Tensor, parameters: list[Tensor], sizes: list[int], world: DistributedContext, compress: bool
     ) -> None:
         """Each parameter's gradient takes its size of `flat_grads`, in order, and the loss comes last."""
         self._flat_grads, self._world, self._compress = flat_grads, world, compress and world.size > 1

@@ -1,10 +1,9 @@
-"""FSDP2: each rank holds a share of the denoiser's weights, gradients and optimiser state.
+"""FSDP2: each rank holds a part of the denoiser's weights, gradients and optimiser state.
 
 The optimiser and the average work on each rank's own rows as on whole tensors, and a checkpoint holds whole tensors, so
 a run carries on with any number of workers, sharded or not.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from orchestrator.models.trainable import blocks_of, trainable_parameters
-from orchestrator.training.step import Inputs, TrainStep
+from orchestrator.models.types import Inputs
+from orchestrator.training.step import TrainStep
 
 
 class ShardedTrainStep(TrainStep):
@@ -59,7 +59,7 @@ class ShardedTrainStep(TrainStep):
             return None, bool(failures)
         if self._filler is None:
             on_host = inputs and {name: one.cpu() for name, one in inputs.items()}
-            example: Mapping[str, Tensor] = next(filter(None, self._world.gather(on_host)))
+            example: Inputs = next(filter(None, self._world.gather(on_host)))
             weightless = {**example, "weights": torch.zeros_like(example["weights"])}
             self._filler = {name: one.to(self._world.device, copy=True) for name, one in weightless.items()}
         return inputs or self._filler, False

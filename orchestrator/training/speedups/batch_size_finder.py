@@ -52,9 +52,8 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
         for name in family.encoders if job.resources.encoders != "trainer" else ():
             encoders.encoder.park(name)
         train = job.train.model_copy(update={"cuda_graphs": False, "compile": False})
-        train_step = TrainStep(
-            trainable.load(family, job.model, precision.dtype, 0), train, precision, DistributedContext(device)
-        )
+        model = trainable.load(family, job.model, precision.dtype, 0)
+        train_step = TrainStep(model, train, precision, DistributedContext(device))
         train_step.add_gradients(inputs)
         train_step.update(1, rate=0)
     except RuntimeError as error:
@@ -85,16 +84,9 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
 
 
 def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.device) -> dict[str, Tensor]:
-    stream = config.stream
-    settings = replace(
-        stream.settings,
-        micro_batch_size=1,
-        micro_batches=1,
-        resolutions=(max(stream.settings.resolutions),),
-    )
-    micro_steps = local_stream(
-        replace(stream, settings=replace(settings, steps=1000, epochs=None, holdout=0)), Cursor()
-    )
+    settings = replace(config.stream.settings, micro_batch_size=1, micro_batches=1, steps=1000, epochs=None, holdout=0)
+    settings = replace(settings, resolutions=(max(settings.resolutions),))
+    micro_steps = local_stream(replace(config.stream, settings=settings), Cursor())
     with closing(DevicePrefetcher(micro_steps, config.family, config.train, Transfer(device))) as prefetcher:
         for micro_step in prefetcher:
             if micro_step.error:

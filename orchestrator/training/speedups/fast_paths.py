@@ -66,10 +66,10 @@ class ThreadTrial:
         self._timings += timings
         if self._timings.steps >= _TRIAL_STEPS and self._timings.seconds >= _TRIAL_SECONDS:
             timed, self._timings = self._timings, RankTimings()
-            if (threads := self._choice(timed)) != self.threads:
+            if (threads := self._choose(timed)) != self.threads:
                 self.threads, self._lag = threads, _LAG_STEPS
 
-    def _choice(self, timed: RankTimings) -> int:
+    def _choose(self, timed: RankTimings) -> int:
         images = max(1, timed.total("images"))
         seconds, decoding = timed.seconds / images, timed.total("actor_cpu") / images
         if self._before:
@@ -96,7 +96,7 @@ class CompilePolicy:
         if not timings.total("startup"):
             self._timings += timings
 
-    def repaying(self, step: Step) -> dict[str, Collection[BucketKey]]:
+    def worth_compiling(self, step: Step) -> dict[str, Collection[BucketKey]]:
         """The buckets in which the rest of the run repays compiling, for `compute` and for `encode`."""
         self._first_progress = self._first_progress if self._steps else step.progress
         self._steps += 1
@@ -107,20 +107,11 @@ class CompilePolicy:
         left = (self._steps - 1) * (1 - step.progress) / (step.progress - self._first_progress)
         timings, self._timings = self._timings, RankTimings()
 
-        def saved(phase: str, bucket: BucketKey) -> float:
-            return (
-                COMPILE_SAVES
-                * timings.mean(phase)
-                / timings.steps
-                * left
-                * self._buckets[bucket]
-                / self._buckets.total()
-            )
-
-        return {
-            phase: [bucket for bucket in self._buckets if saved(phase, bucket) > COMPILE_SECONDS]
-            for phase in ("compute", "encode")
-        }
+        buckets: dict[str, Collection[BucketKey]] = {}
+        for phase in ("compute", "encode"):
+            saved = COMPILE_SAVES * timings.mean(phase) / timings.steps * left / self._buckets.total()
+            buckets[phase] = [bucket for bucket, times in self._buckets.items() if saved * times > COMPILE_SECONDS]
+        return buckets
 
 
 class FastPaths:
@@ -144,11 +135,9 @@ class FastPaths:
         """Call between two steps. Returns what to compile from now on."""
         for timings in map(RankTimings.of_step, self._tables):
             # One trial at a time, or each would take the other's gain for its own.
-            for watcher in (
-                self._compile_policy,
-                self.trial if self.trial and not self.trial.over else self.thread_trial,
-            ):
+            trial = self.trial if self.trial and not self.trial.over else self.thread_trial
+            for watcher in (self._compile_policy, trial):
                 if watcher:
                     watcher.note(timings)
         self._tables = []
-        return self._compile_policy.repaying(step) if self._compile_policy else {}
+        return self._compile_policy.worth_compiling(step) if self._compile_policy else {}

@@ -6,8 +6,7 @@ outputs. Nothing in the pool outlives a replay, so all graphs can share one pool
 
 import gc
 import threading
-from collections.abc import Callable, Hashable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -15,27 +14,17 @@ from torch import Tensor
 from orchestrator.logs import log
 from orchestrator.models import memory
 from orchestrator.models.compiling import is_finite, mismatch
+from orchestrator.models.types import Inputs
 from orchestrator.text import first_line
 from orchestrator.training.speedups import parity
 
-Pass = Callable[[Mapping[str, Tensor]], None]
+Pass = Callable[[Inputs], None]
 CAPTURING = threading.Lock()
-"""Held during a capture, when the allocator cannot free its cached blocks for another thread."""
+"""Locked during a capture, when the allocator cannot free its cached blocks for another thread."""
 
 
-def shapes_of(inputs: Mapping[str, Tensor]) -> Hashable:
+def shapes_of(inputs: Inputs) -> Hashable:
     return tuple((name, tensor.shape, tensor.dtype) for name, tensor in sorted(inputs.items()))
-
-
-class Recorder(Protocol):
-    def rehearse(self, run: Callable[[], None]) -> None:
-        """Run eagerly, under the conditions of a capture."""
-
-    def capture(self, run: Callable[[], object]) -> Callable[[], None]:
-        """Record `run` without executing it, and return its replay."""
-
-    def reset(self) -> None:
-        """Free what the graphs held."""
 
 
 class BrokenCapture(Exception):
@@ -48,6 +37,7 @@ class CudaRecorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def rehearse(self, run: Callable[[], None]) -> None:
+        """Run eagerly, under the conditions of a capture."""
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
@@ -56,6 +46,7 @@ class CudaRecorder:
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def capture(self, run: Callable[[], object]) -> Callable[[], None]:
+        """Record `run` without executing it, and return its replay."""
         graph = torch.cuda.CUDAGraph()
         gc.disable()  # collecting an old graph or a compiled kernel calls CUDA in ways that would end the capture
         try:
@@ -71,21 +62,22 @@ class CudaRecorder:
         return graph.replay
 
     def reset(self) -> None:
+        """Free the graphs' memory."""
         torch.cuda.current_stream().synchronize()  # raises after an error that the process cannot survive
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.empty_cache()
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
+def recorder_for(device: torch.device) -> CudaRecorder | None:
     return CudaRecorder(device) if device.type == "cuda" else None
 
 
 class GraphedPass:
     """Runs a pass as a graph where that is verified equal to running it eagerly, and eagerly otherwise."""
 
-    def __init__(self, eager: Pass, flat_grads: Tensor, recorder: Recorder, tolerance: float) -> None:
+    def __init__(self, eager: Pass, flat_grads: Tensor, recorder: CudaRecorder, tolerance: float) -> None:
         """`eager` adds its gradients to `flat_grads`, and its loss to the last element."""
-        self._eager, self._flat_grads, self._recorder, self._tolerance = (eager, flat_grads, recorder, tolerance)
+        self._eager, self._flat_grads, self._recorder, self._tolerance = eager, flat_grads, recorder, tolerance
         self._graphs: dict[Hashable, tuple[dict[str, Tensor], Callable[[], None]]] = {}
         self._verified: set[Hashable] = set()
         self.eager_reason: str | None = None
@@ -115,17 +107,17 @@ class GraphedPass:
         self.eager_reason = self.failure = None
         self.forget()
 
-    def is_new(self, inputs: Mapping[str, Tensor]) -> bool:
+    def is_new(self, inputs: Inputs) -> bool:
         return self.eager_reason is None and shapes_of(inputs) not in self._verified
 
-    def will_capture(self, inputs: Mapping[str, Tensor]) -> bool:
+    def will_capture(self, inputs: Inputs) -> bool:
         return self.eager_reason is None and shapes_of(inputs) not in self._graphs
 
-    def __call__(self, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> bool:
+    def __call__(self, inputs: Inputs, reseed: Callable[[], object]) -> bool:
         """Returns whether a graph ran."""
         shapes = shapes_of(inputs)
         if self.will_capture(inputs):
-            with parity.borrowed(self._flat_grads):
+            with parity.preserve(self._flat_grads):
                 self._capture(shapes, inputs, reseed)
             self.captures += 1
         reseed()
@@ -138,7 +130,7 @@ class GraphedPass:
         replay()
         return True
 
-    def _capture(self, shapes: Hashable, inputs: Mapping[str, Tensor], reseed: Callable[[], None]) -> None:
+    def _capture(self, shapes: Hashable, inputs: Inputs, reseed: Callable[[], object]) -> None:
         again = True
         while again:
             again, reason = False, None
@@ -154,9 +146,7 @@ class GraphedPass:
             if again or reason:
                 self.release(reason)
 
-    def _capture_and_compare(
-        self, shapes: Hashable, inputs: Mapping[str, Tensor], reseed: Callable[[], None]
-    ) -> str | None:
+    def _capture_and_compare(self, shapes: Hashable, inputs: Inputs, reseed: Callable[[], object]) -> str | None:
         fixed = {name: tensor.clone() for name, tensor in inputs.items()}
         if shapes in self._verified:
             self._graphs[shapes] = (fixed, self._recorder.capture(lambda: self._eager(fixed)))
@@ -164,15 +154,16 @@ class GraphedPass:
 
         expected = parity.outcome(self._flat_grads, reseed, lambda: self._recorder.rehearse(lambda: self._eager(fixed)))
         if not is_finite(expected):
-            return None  # an fp16 overflow proves nothing; the bucket's next micro-batch tries again
+            return None  # an fp16 overflow shows nothing; the bucket's next micro-batch tries again
         # The graph is recorded on other values than it is checked on, so one that kept a value is found out.
         for tensor in fixed.values():
             tensor.zero_()
         replay = self._recorder.capture(lambda: self._eager(fixed))
         for name, tensor in inputs.items():
             fixed[name].copy_(tensor)
-        if reason := mismatch(expected, parity.outcome(self._flat_grads, reseed, replay), self._tolerance):
-            return f"the graph's {reason}"
+        got = parity.outcome(self._flat_grads, reseed, replay)
+        if reason := mismatch(expected, got, self._tolerance, "the graph's"):
+            return reason
         self._graphs[shapes] = (fixed, replay)
         self._verified.add(shapes)
         return None

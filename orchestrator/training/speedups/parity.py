@@ -9,7 +9,7 @@ _COMPARED_VALUES = 1 << 22
 
 
 @contextmanager
-def borrowed(flat_grads: Tensor) -> Iterator[None]:
+def preserve(flat_grads: Tensor) -> Iterator[None]:
     """Earlier micro-batches of this step may have left gradients. They wait on the host, where there is room."""
     earlier = flat_grads.to("cpu", copy=True) if flat_grads.any() else None
     yield
@@ -19,7 +19,7 @@ def borrowed(flat_grads: Tensor) -> Iterator[None]:
         flat_grads.copy_(earlier)
 
 
-def outcome(flat_grads: Tensor, reseed: Callable[[], None], run: Callable[[], None]) -> dict[str, Tensor]:
+def outcome(flat_grads: Tensor, reseed: Callable[[], object], run: Callable[[], None]) -> dict[str, Tensor]:
     """The gradient and the loss that `run` adds to `flat_grads`."""
     flat_grads.zero_()
     reseed()
