@@ -93,7 +93,7 @@ def meta_train_step(model, train):
 
 
 def audit(train_step, train, steps):
-    """The findings, in order. `steps` are two turns of one bucket that each make a step, with their inputs."""
+    """The findings, in order. `steps` are two micro-steps of one bucket that each make a step, with their inputs."""
     micro_steps, batches = zip(*steps, strict=True)
     assert [micro_step.closes for micro_step in micro_steps] == [True, True] and shapes_of(batches[0]) == shapes_of(
         batches[1]
@@ -181,7 +181,7 @@ def _is_mask(index):
 
 
 def _is_masked_fill(op, args):
-    """`tensor[mask] = number`, which torch turns into `masked_fill_`."""
+    """`tensor[mask] = number`, which torch makes into `masked_fill_`."""
     if op.overloadpacket not in _INDEX_PUTS:
         return False
     indices, value = [one for one in args[1] if one is not None], args[2]

@@ -1,5 +1,7 @@
 """A job's first micro-batch, as the step gets it."""
 
+from contextlib import closing
+
 import torch
 
 from orchestrator.driver import prepare
@@ -19,11 +21,8 @@ def inputs_of(job):
     """The family, and its first micro-batch as the step gets it, through the stream and the encoders."""
     config = prepare.prepare(job, prepare.output_of(job, False))
     family = config.family
-    micro_step = next(
-        one
-        for one in DevicePrefetcher(local_stream(config.stream, Cursor()), family, job.train, Transfer(CPU))
-        if one.batch
-    )
+    with closing(DevicePrefetcher(local_stream(config.stream, Cursor()), family, job.train, Transfer(CPU))) as ready:
+        micro_step = next(one for one in ready if one.batch)
     return config, micro_step, InputEncoder(encode.Encoder(family, ["fp32"], CPU, None), torch.float32)(micro_step)
 
 

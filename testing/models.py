@@ -43,22 +43,25 @@ _SIZES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def stable_diffusion(folder: Path, size: str = "tiny", prediction: str = "epsilon") -> Path:
-    """`sd15` is Stable Diffusion 1.5's architecture. The tokenizer knows single letters only."""
+def stable_diffusion(folder: Path, size: str = "tiny", prediction: str = "epsilon", **settings: Any) -> Path:
+    """`sd15` is Stable Diffusion 1.5's architecture. The tokenizer knows single letters only.
+
+    `settings` replace the UNet's.
+    """
     unet, vae, text = _SIZES[size]
     torch.manual_seed(0)
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
     length = 16 if size in ("tiny", "light") else 77
     levels, vae_levels = len(unet["block_out_channels"]), len(vae["block_out_channels"])
+    unet = unet | {
+        "down_block_types": (*[_ATTENDING_DOWN] * (levels - 1), "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", *[_ATTENDING_UP] * (levels - 1)),
+        "cross_attention_dim": text["hidden_size"],
+        "attention_head_dim": 8 if size == "sd15" else 2,
+    }
     StableDiffusionPipeline(
-        unet=UNet2DConditionModel(
-            down_block_types=(*[_ATTENDING_DOWN] * (levels - 1), "DownBlock2D"),
-            up_block_types=("UpBlock2D", *[_ATTENDING_UP] * (levels - 1)),
-            cross_attention_dim=text["hidden_size"],
-            attention_head_dim=8 if size == "sd15" else 2,
-            **unet,
-        ),
+        unet=UNet2DConditionModel(**unet | settings),
         vae=AutoencoderKL(
             down_block_types=("DownEncoderBlock2D",) * vae_levels,
             up_block_types=("UpDecoderBlock2D",) * vae_levels,
@@ -103,7 +106,13 @@ def ddpm(folder: Path, **settings: Any) -> Path:
     return folder
 
 
-def one_block(folder: Path, side: int = 8, width: int = 8) -> Path:
+def one_block(folder: Path, side: int = 8, width: int = 8, **settings: Any) -> Path:
     """The smallest DDPM."""
     blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "mid_block_type": None}
-    return ddpm(folder, sample_size=side, block_out_channels=(width,), **blocks)
+    return ddpm(folder, sample_size=side, block_out_channels=(width,), **blocks, **settings)
+
+
+def one_attention(folder: Path) -> Path:
+    """The tiny Stable Diffusion with the smallest UNet that still reads the text."""
+    blocks = {"down_block_types": (_ATTENDING_DOWN,), "up_block_types": ("UpBlock2D",), "mid_block_type": None}
+    return stable_diffusion(folder, block_out_channels=(16,), **blocks)

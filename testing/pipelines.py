@@ -9,13 +9,27 @@ import torch
 
 from testing.families import BUILDERS
 from testing.helpers import job_for
+from testing.in_process import train_here
 
 FAMILIES = ["sd", *BUILDERS]
 PROMPT, HEIGHT, WIDTH = "A red Fox", 32, 64
+_REFERENCES = {}
+
+
+def untracked(model, data, output, *overrides):
+    return job_for(model, data, output, "tracking.to=[]", *overrides)
 
 
 def job_of(model, data, output, *overrides):
-    return job_for(model, data, output, "data.resolution=16", "cache.enabled=false", *overrides)
+    return untracked(model, data, output, "data.resolution=16", "cache.enabled=false", *overrides)
+
+
+def reference_for(job):
+    """The job's run, beside its output. Tests with the same settings share one, and must not change it."""
+    key = repr(job.to_dict() | {"output": None})
+    if key not in _REFERENCES:
+        _REFERENCES[key] = train_here(job.replace({"output": f"{job.output}-reference"}))
+    return _REFERENCES[key]
 
 
 def stock(path, cls=diffusers.DiffusionPipeline, **parts):

@@ -20,10 +20,10 @@ from testing.in_process import train_here
 
 
 class Seen(NamedTuple):
-    held: float
-    """This rank's share of the parameters."""
+    fraction: float
+    """Of the parameters, on this rank."""
     sent_early: list[float]
-    """For each step, the share of the gradient that had left when the backward pass ended."""
+    """For each step, the fraction of the gradient that had left when the backward pass ended."""
     weights: list[float]
     """The sum of each trained tensor at the end."""
 

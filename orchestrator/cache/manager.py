@@ -61,11 +61,10 @@ class CacheManager:
         """
         with self._lock:
             found = [self._lookup(kind, key) for kind, key, _ in wanted]
-            reads = {
-                at: self._serve(location, key)
-                for at, (location, (_, key, serve)) in enumerate(zip(found, wanted, strict=True))
-                if serve and isinstance(location, EntryLocation)
-            }
+            reads = {}
+            for at, (location, (_, key, serve)) in enumerate(zip(found, wanted, strict=True)):
+                if serve and isinstance(location, EntryLocation):
+                    reads[at] = self._serve(location, key)
         return [reads[at].result() if at in reads else one for at, one in enumerate(found)]
 
     def has(self, wanted: Sequence[tuple[str, bytes]]) -> list[bool]:

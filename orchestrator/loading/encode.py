@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
 
 from orchestrator.cache.client import Cache
 from orchestrator.errors import JobError, RunError
@@ -17,7 +16,7 @@ from orchestrator.loading.micro_steps import CacheEntry, MicroBatch, MicroStep
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
-from orchestrator.models.types import Inputs, Tensors
+from orchestrator.models.types import Inputs, Module, Tensors
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _IDLE_MICRO_BATCHES = 64
@@ -49,7 +48,7 @@ class Encoder:
         self.specs = specs_of(family)
         self.encoded_images = {name for spec in self.specs.values() if spec.reads_images for name in spec.fields}
         self.error: RunError | None = None
-        self._modules: dict[str, nn.Module] = {}
+        self._modules: dict[str, Module] = {}
         self._idle: dict[str, int] = {}  # for those on the device
         self._unsent: dict[tuple[str, bytes], Tensors] = {}
         self._outbox = queue.Queue[tuple[EncoderSpec, list[bytes | None], Tensors, torch.cuda.Event | None]](16)
@@ -60,7 +59,7 @@ class Encoder:
     def on_device(self) -> list[str]:
         return sorted(self._idle)
 
-    def module(self, name: str) -> nn.Module:
+    def module(self, name: str) -> Module:
         if name not in self._modules:
             own = (spec.load for spec in self.specs.values() if spec.module == name)
             load = next(own, partial(self.family.load_encoder, name))

@@ -1,13 +1,13 @@
 """The schedule's view of the shards: indexes built when they are first needed, a window ahead of training."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
-from orchestrator.schedule import Schedule
+from orchestrator.schedule import BatchSpec, Schedule
 from orchestrator.schedule.steps import BatchesOf
 from orchestrator.sources.base import Sample, Shard
 from orchestrator.sources.index_cache import IndexCache
@@ -36,25 +36,18 @@ class Indexes:
         """Index a window, and have its sequential shards read, unless the cache has all that it needs of them."""
         new = {shard for shard in shards if shard.sequential and (shard.dataset, shard.name) not in self._known}
         indexes = self._start(shards)
-
-        def preload() -> None:
-            lacking = new
-            if self._cache and (kinds := self._config.image_kinds):
-                wanted = [
-                    (draw.shard, key)
-                    for spec in batches_of([index.result() for index in indexes])
-                    for draw in spec.draws
-                    if draw.shard in new
-                    for key in cache_keys(self._config, self._reader, draw, spec.bucket)
-                    if key[0] in kinds
-                ]
-                cached = self._cache.manager.has([key for _, key in wanted])
-                lacking = {shard for (shard, _), there in zip(wanted, cached, strict=True) if not there}
-            for shard in lacking:
-                self._reader.preload(shard)
-
         if new:
-            self._preloader.submit(preload)
+            self._preloader.submit(self._preload, new, lambda: batches_of([index.result() for index in indexes]))
+
+    def _preload(self, shards: set[Shard], batches: Callable[[], Sequence[BatchSpec]]) -> None:
+        if self._cache and (kinds := self._config.image_kinds):
+            draws = [(draw, spec.bucket) for spec in batches() for draw in spec.draws if draw.shard in shards]
+            keys = [(one[0].shard, key) for one in draws for key in cache_keys(self._config, self._reader, *one)]
+            wanted = [(shard, key) for shard, key in keys if key[0] in kinds]
+            cached = self._cache.manager.has([key for _, key in wanted])
+            shards = {shard for (shard, _), there in zip(wanted, cached, strict=True) if not there}
+        for shard in shards:
+            self._reader.preload(shard)
 
     def _start(self, shards: Sequence[Shard]) -> list[Future[list[Sample]]]:
         for shard in shards:

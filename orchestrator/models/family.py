@@ -18,20 +18,10 @@ from orchestrator.job import Model
 from orchestrator.lazy import diffusers, torch
 from orchestrator.models.io import adapters
 from orchestrator.models.io.parts import Parts
-from orchestrator.models.types import (
-    Config,
-    DiffusionPipeline,
-    Inputs,
-    ModelMixin,
-    Module,
-    ModuleDict,
-    PreTrainedTokenizerBase,
-    Tensor,
-    Tensors,
-    dtype,
-)
+from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+Modules = Mapping[str, ModelMixin] | ModuleDict
 
 
 class Family(ABC):
@@ -81,7 +71,7 @@ class Family(ABC):
         fields = () if model.method == "auto" else registry.load(registry.METHODS[model.method]).fields
         self.control = self.control_kind if "control" in fields else None
         self.embedded_guidance = model.guidance
-        self._tokenizers: dict[tuple[str, int], PreTrainedTokenizerBase] = {}
+        self._tokenizers: dict[tuple[str, int], Tokenizer] = {}
         self.read_configs()
         self.scheduler_config |= parts.single.scheduler_settings() if parts.single else {}
         self.scheduler_config |= {} if model.prediction == "auto" else {"prediction_type": model.prediction}
@@ -103,7 +93,7 @@ class Family(ABC):
                 "or editing, or model.vae is another family's. Choose a text-to-image model."
             )
 
-    def vae_shape(self, config: Config) -> tuple[int, int]:
+    def vae_shape(self, config: Json) -> tuple[int, int]:
         """The latents' channels, and the pixels along a side of one."""
         return config.get("latent_channels", 4), 2 ** (len(config["block_out_channels"]) - 1)
 
@@ -133,7 +123,7 @@ class Family(ABC):
 
     # Loading.
 
-    def pipeline_class(self) -> type[DiffusionPipeline]:
+    def pipeline_class(self) -> type[Pipeline]:
         return getattr(diffusers, self.parts.index["_class_name"])
 
     def denoiser_class(self) -> type[ModelMixin]:
@@ -151,7 +141,7 @@ class Family(ABC):
             adapters.merge(module, adapters.read(self, file, part, module))
         return module
 
-    def load_encoder(self, name: str, precision: dtype) -> Module:
+    def load_encoder(self, name: str, precision: dtype) -> ModelMixin | ModuleDict:
         if name == "vae":
             return self.load(name, precision)
         return torch.nn.ModuleDict({part: self.load(part, precision) for part in self.text_parts})
@@ -161,7 +151,7 @@ class Family(ABC):
             return self.parts.identity([name]) + ("+control" if self.control == "latents" else "")
         return self.parts.identity([*self.text_parts, *map(_tokenizer_of, self.text_parts)])
 
-    def tokenizer(self, part: str) -> PreTrainedTokenizerBase:
+    def tokenizer(self, part: str) -> Tokenizer:
         """Each thread has its own, because padding and truncation are a tokenizer's state."""
         if (key := (part, threading.get_ident())) not in self._tokenizers:
             self._tokenizers[key] = self.parts.load(_tokenizer_of(part))
@@ -240,7 +230,7 @@ class Family(ABC):
     def controlnet_class(self) -> type[ModelMixin]:
         raise NotImplementedError(f"{self.title} has no ControlNet")
 
-    def new_controlnet(self, denoiser: ModelMixin) -> Module:
+    def new_controlnet(self, denoiser: ModelMixin) -> ModelMixin:
         raise NotImplementedError(f"{self.title} has no ControlNet")
 
     def controlled(self, denoiser: ModelMixin, controlnet: ModelMixin, control: Tensor) -> Callable[..., object]:
@@ -249,23 +239,21 @@ class Family(ABC):
 
     # Sampling.
 
-    def pipeline(self, modules: Mapping[str, ModelMixin], cls: type | None = None) -> DiffusionPipeline:
+    def pipeline(self, modules: Modules, cls: type | None = None) -> Pipeline:
         """diffusers' own pipeline around parts that are already loaded. Those not given are None."""
         cls, index = cls or self.pipeline_class(), self.parts.index
-        given = {_tokenizer_of(part): self.tokenizer(part) for part in self.text_parts} | dict(modules)
+        given = {_tokenizer_of(part): self.tokenizer(part) for part in self.text_parts} | dict(modules.items())
         given["scheduler"] = self.parts.class_of("scheduler").from_config(self.scheduler_config)
         flags = {name: value for name, value in index.items() if isinstance(value, bool)}
-        given = flags | {"requires_safety_checker": False} | given
-        arguments = {}
-        for name, parameter in inspect.signature(cls).parameters.items():
-            if parameter.default is parameter.empty or name in given:
-                arguments[name] = given.get(name)
-        pipeline = cls(**arguments)
+        given = {**flags, "requires_safety_checker": False, **given}
+        taken = inspect.signature(cls).parameters
+        required = {name: None for name, parameter in taken.items() if parameter.default is parameter.empty}
+        pipeline = cls(**required | {name: one for name, one in given.items() if name in taken})
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
     def generate(
-        self, pipeline: DiffusionPipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
+        self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
     ) -> list[Image]:
         """One PIL image for each prompt. `options` are the generators, the steps, and a ControlNet's `image`."""
         multiple = max(8, self.multiple)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from orchestrator.lazy import torch
 from orchestrator.models.family import Family
-from orchestrator.models.types import DiffusionPipeline
+from orchestrator.models.types import Pipeline
 
 _GAP = 2
 _PIXELS_AT_ONCE = 512 * 512
@@ -21,12 +21,7 @@ class SampleRequest(NamedTuple):
 
 
 def generate(
-    family: Family,
-    pipeline: DiffusionPipeline,
-    requests: Sequence[SampleRequest],
-    side: int,
-    steps: int,
-    guidance: float,
+    family: Family, pipeline: Pipeline, requests: Sequence[SampleRequest], side: int, steps: int, guidance: float
 ) -> list[Image.Image]:
     """Small images are drawn several at a time."""
     at_once = max(1, min(16, _PIXELS_AT_ONCE // side**2))

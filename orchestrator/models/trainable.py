@@ -9,7 +9,7 @@ from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Model
 from orchestrator.models.family import Family
 from orchestrator.models.method import Method, method_of
-from orchestrator.models.types import DiffusionPipeline
+from orchestrator.models.types import Inputs, Pipeline
 from orchestrator.seeding import GLOBAL_GENERATORS
 
 
@@ -24,10 +24,10 @@ class TrainableModel(nn.ModuleDict):
     def denoiser(self) -> nn.Module:
         return self[self.family.denoiser_folder]
 
-    def forward(self, noisy: Tensor, timesteps: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    def forward(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         return self.method.predict(self, noisy, timesteps, inputs)
 
-    def pipeline(self, encoders: Mapping[str, nn.Module]) -> DiffusionPipeline:
+    def pipeline(self, encoders: Mapping[str, nn.Module]) -> Pipeline:
         """With the family's frozen encoders, already loaded."""
         frozen = dict(encoders["text_encoder"].named_children()) if "text_encoder" in encoders else {}
         frozen |= {"vae": encoders["vae"]} if "vae" in encoders else {}

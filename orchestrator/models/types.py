@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline, ModelMixin
+    from diffusers import DiffusionPipeline as Pipeline
+    from diffusers import ModelMixin
     from torch import Tensor, dtype
     from torch.nn import Module, ModuleDict
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 else:
-    DiffusionPipeline = ModelMixin = Tensor = dtype = Module = ModuleDict = PreTrainedTokenizerBase = Any
+    Pipeline = ModelMixin = Tensor = dtype = Module = ModuleDict = Tokenizer = Any
 
-Config = dict[str, Any]
-"""As a model's JSON files hold it."""
+Json = dict[str, Any]
+"""A model's config, or a file's header."""
 Inputs = Mapping[str, Tensor]
 Tensors = dict[str, Tensor]
 
-__all__ = ["DiffusionPipeline", "ModelMixin", "Module", "ModuleDict", "PreTrainedTokenizerBase", "Tensor", "dtype"]
+__all__ = ["ModelMixin", "Module", "ModuleDict", "Pipeline", "Tensor", "Tokenizer", "dtype"]

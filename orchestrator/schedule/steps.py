@@ -114,7 +114,7 @@ class Step:
     epoch: int
     """Of its first micro-batch, from 1."""
     progress: float
-    """The share of the run that lies before it."""
+    """The fraction of the run that lies before it."""
     after: Cursor
     last: bool
     micro_batches: Sequence[BatchSpec]
@@ -184,10 +184,8 @@ class Schedule:
                 usable = (sample for sample in samples if not sample.skipped)
                 candidates += [SampleDraw(sample, shard, 0.5, False, (*sample.captions, "")[0]) for sample in usable]
         if len(candidates) <= settings.holdout:
-            raise JobError(
-                f"validation.holdout is {settings.holdout}, but the data has {len(candidates)} usable samples, "
-                "which leaves none to train on. Lower it."
-            )
+            cause = f"validation.holdout is {settings.holdout}, but the data has {len(candidates)} usable samples"
+            raise JobError(f"{cause}, which leaves none to train on. Lower it.")
         candidates.sort(key=lambda draw: seed_for(settings.seed, "holdout", draw.sample.id))
         chosen = candidates[: settings.holdout]
         return self._batch(chosen, [0] * len(chosen), self._buckets[:1])

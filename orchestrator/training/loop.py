@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torch import Tensor
-
 from orchestrator.job import Train
 from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.models.types import Tensor, Tensors
 from orchestrator.schedule import Step
 from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
 from orchestrator.telemetry.timer import StepTimer, StepTimes
@@ -30,7 +29,7 @@ class StepResult(NamedTuple):
 
 def train_steps(
     micro_steps: Iterator[MicroStep],
-    encode: Callable[[MicroStep], dict[str, Tensor]],
+    encode: Callable[[MicroStep], Tensors],
     train_step: TrainStep,
     reduce_stats: Callable[[StepStats], StepStats],
     train: Train,

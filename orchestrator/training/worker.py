@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-import torch
-
 from orchestrator.cache.client import Cache
 from orchestrator.errors import JobError, RunError
 from orchestrator.events import EventSink, Failed, TrainingStarted
@@ -14,6 +12,7 @@ from orchestrator.loading.encode import Encoder
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.models import memory, trainable
 from orchestrator.models.method import method_of
+from orchestrator.models.types import Tensors
 from orchestrator.seeding import seed_for
 from orchestrator.telemetry.summary import RunStats
 from orchestrator.telemetry.timer import StepTimer
@@ -25,9 +24,8 @@ from orchestrator.training.callbacks.speedups import Speedups
 from orchestrator.training.callbacks.validation import Validator
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.device_prefetcher import DevicePrefetcher
-from orchestrator.training.distributed import step_stats
 from orchestrator.training.distributed.context import DistributedContext
-from orchestrator.training.distributed.step_stats import StepStats
+from orchestrator.training.distributed.step_stats import StepStats, all_reduce
 from orchestrator.training.inputs import InputEncoder
 from orchestrator.training.loop import StepResult, train_steps
 from orchestrator.training.precision import Precision
@@ -69,12 +67,9 @@ def work(
     except RuntimeError as error:
         if not memory.ran_out(error) or first_use.open & {COMPILE, OVERLAP}:  # the run may fit without these
             raise
-        general = {
-            "set train.gradient_checkpointing=true": not train.gradient_checkpointing,
-            f"lower train.micro_batch_size from {train.micro}": train.micro > 1,
-            "set train.overlap=false": train.overlap is True,
-        }
-        remedies = [remedy for remedy, helps in general.items() if helps]
+        remedies = [] if train.gradient_checkpointing else ["set train.gradient_checkpointing=true"]
+        remedies += [f"lower train.micro_batch_size from {train.micro}"] if train.micro > 1 else []
+        remedies += ["set train.overlap=false"] if train.overlap is True else []
         remedies += method_of(config.family, config.job.model).memory_remedies(train, world.size)
         advice = ", or ".join([*remedies, "lower data.resolution"])
         raise JobError(f"The GPU ran out of memory. To fit, {advice}.") from None
@@ -144,7 +139,7 @@ class _Worker:
     def _steps(self, micro_steps: Iterator[MicroStep]) -> Iterator[StepResult]:
         state = self.state
 
-        def encode(micro_step: MicroStep) -> dict[str, torch.Tensor]:
+        def encode(micro_step: MicroStep) -> Tensors:
             return state.train_step.with_room(lambda: state.inputs(micro_step), recurring=True)
 
         try:
@@ -154,7 +149,7 @@ class _Worker:
                 self.checkpointer.save()
             raise
 
-    def _encode_holdout(self, micro_steps: Iterator[MicroStep]) -> list[tuple[int, dict[str, torch.Tensor]]]:
+    def _encode_holdout(self, micro_steps: Iterator[MicroStep]) -> list[tuple[int, Tensors]]:
         batches, own = [], StepStats()
         for micro_step in micro_steps:
             own.note(micro_step)
@@ -180,7 +175,7 @@ class _Worker:
             own.error = own.error or self.metrics.too_many_skips()
             self.checkpointer.raise_if_failed()
         with_ids = self.state.config.job.train.log_samples
-        everyone, timings = step_stats.all_reduce(self.world, own, self.metrics.take_timings(), with_ids)
+        everyone, timings = all_reduce(self.world, own, self.metrics.take_timings(), with_ids)
         self.metrics.emit_timings(timings)
         self.speedups.fast_paths.note(timings)
         self.state.shared_error = everyone.error

@@ -1,66 +1,28 @@
-"""Encode once: the cache's keys, limits and faults, with the stream in this process."""
+"""Encode once: the cache's keys, limits and failures, with the stream in this process."""
 
-import itertools
 import shutil
 import threading
-from dataclasses import replace
 
 import pytest
-import torch
 from diffusers import StableDiffusionPipeline
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator import RunError
-from orchestrator.api import caching
 from orchestrator.cache import manager, policy, segments
 from orchestrator.cache.client import Cache
 from orchestrator.cache.manager import CacheManager, CacheSettings
 from orchestrator.driver import prepare
 from orchestrator.job import DataSet
-from orchestrator.loading import encode
-from orchestrator.loading.local import local_stream
 from orchestrator.models.families.stable_diffusion import StableDiffusion
-from orchestrator.schedule import Cursor
 from orchestrator.sources.captions import variants
 from orchestrator.sources.images import decoding
 from orchestrator.sources.listing import list_data
 from orchestrator.sources.shard_cache import CachedShard
 from orchestrator.storage import Location
 from testing import datasets_on_disk
-from testing.helpers import assert_within_rounding, command_here, counting, job_for, picture, write, write_folder
-from testing.in_process import Listener, train_here
-
-VARIED = (
-    "data.crop=random",
-    "data.crop_variants=2",
-    "data.flip=true",
-    "data.resolution=[16,32]",
-    "data.caption_dropout=0.2",
-)
-VARIED += ("data.shuffle_tags=true", "data.trigger_word=sks", "validation.holdout=2")
-
-
-@pytest.fixture
-def train(sd, tmp_path):
-    """Each call is a new run of two epochs over `tmp_path/data`, sharing the default cache."""
-    write_folder(tmp_path / "data", 8)
-    runs = []
-
-    def another(*overrides, listener=None):
-        job = job_for(sd, tmp_path / "data", tmp_path / f"runs/{len(runs)}", "train.epochs=2", *overrides)
-        runs.append(job)
-        return train_here(job, listener)
-
-    return another
-
-
-def encoded(run):
-    return run.summary["images_encoded"], run.summary["captions_encoded"]
-
-
-def segment_files(tmp_path, kind="*"):
-    return sorted(tmp_path.glob(f"runs/.orchestrator-cache/{kind}/*/*.segment"))
+from testing.helpers import assert_within_rounding, command_here, counting, picture, write, write_folder
+from testing.in_process import Listener
+from tests.cache.runs import VARIED, encoded, segment_files
 
 
 def test_off_cold_and_warm_train_the_same_weights(train, tmp_path):
@@ -93,7 +55,7 @@ def test_only_what_changed_is_encoded_again(train, tmp_path):
     assert_within_rounding(edited, train("cache.enabled=false"))
 
 
-def test_keys_cover_size_crop_flip_weights_and_precision(train, sd, tmp_path):
+def test_keys_cover_size_crop_flip_weights_and_precision(train, least_sd, tmp_path):
     square = "data.max_aspect=1"
     assert encoded(train(square)) == (8, 8)
     assert encoded(train(square, "data.resolution=32")) == (8, 0)
@@ -102,9 +64,9 @@ def test_keys_cover_size_crop_flip_weights_and_precision(train, sd, tmp_path):
     assert encoded(train(square, "data.crop=random", "data.crop_variants=3", "train.epochs=14")) == (10, 0)
     assert encoded(train(square, "train.precision=bf16")) == (8, 8)
 
-    pipeline = StableDiffusionPipeline.from_pretrained(sd)
+    pipeline = StableDiffusionPipeline.from_pretrained(least_sd)
     pipeline.unet.conv_in.bias.data += 1
-    pipeline.unet.save_pretrained(shutil.copytree(sd, tmp_path / "other") / "unet")
+    pipeline.unet.save_pretrained(shutil.copytree(least_sd, tmp_path / "other") / "unet")
     assert encoded(train(square, f"model.path={tmp_path / 'other'}")) == (0, 0)
     for part, expected in (("vae", (8, 0)), ("text_encoder", (0, 8))):
         next(getattr(pipeline, part).parameters()).data += 0.01
@@ -152,12 +114,11 @@ def test_a_one_pass_run_reads_but_writes_only_if_asked(train, tmp_path):
     assert encoded(train("train.epochs=1")) == (0, 0)
 
 
-def test_the_forecast_is_close_and_text_gives_way_when_both_do_not_fit(train, tmp_path, sd):
+def test_the_forecast_is_close_and_text_gives_way_when_both_do_not_fit(train, tmp_path, least_sd):
     listener = Listener()
     run = train("cache.max_gb=2e-5", "data.max_aspect=1", listener=listener)
-    assert "up to 16.4 kB of latents and 20.5 kB of text" in cache_line(listener) and "latents alone" in cache_line(
-        listener
-    )
+    assert "up to 16.4 kB of latents and 20.5 kB of text" in cache_line(listener)
+    assert "latents alone" in cache_line(listener)
     assert sum(file.stat().st_size for file in segment_files(tmp_path, "latents")) == pytest.approx(16_400, rel=0.06)
     assert segment_files(tmp_path, "text") == [] and encoded(run) == (8, 16)
 
@@ -210,28 +171,6 @@ def test_a_damaged_segment_costs_a_warning_and_one_encoding(train, tmp_path, mon
     assert encoded(train(listener=listener)) == (0, 0) and listener.messages == []
 
 
-def test_an_overflowing_vae_is_never_cached_and_the_message_names_precision(train, sd, tmp_path):
-    pipeline = StableDiffusionPipeline.from_pretrained(sd)
-    pipeline.vae.encoder.conv_in.weight.data *= 3e5
-    pipeline.save_pretrained(tmp_path / "loud")
-    common = (f"model.path={tmp_path / 'loud'}", "train.precision=fp16")
-    with pytest.raises(RunError, match=r"VAE .* not finite at fp16 precision. Set model.encoder_precision=fp32"):
-        train(*common, "model.encoder_precision=fp16")
-    assert segment_files(tmp_path, "latents") == []
-    assert train(*common).summary["status"] == "finished"
-
-
-def test_encoders_leave_the_device_once_misses_stop_and_after_sampling(train, monkeypatch):
-    monkeypatch.setattr(encode, "_IDLE_MICRO_BATCHES", 3)
-    resident, original = [], encode.Encoder.tick
-    monkeypatch.setattr(encode.Encoder, "tick", lambda self: (original(self), resident.append(self.on_device)))
-    train("train.epochs=3")
-    assert resident[1] == ["text_encoder", "vae"] and resident[-1] == []
-    resident.clear()
-    train("validation.prompts=a", "validation.inference_steps=1", "validation.every=1")
-    assert resident and not any(resident)
-
-
 def test_two_runs_write_one_cache_at_once(tmp_path, monkeypatch, logged):
     monkeypatch.setattr(manager, "SEGMENT_BYTES", 2000)
     settings = CacheSettings(Location.parse(tmp_path), {"text": {"fp32": "text/fp32-0"}}, frozenset(["text"]), 10**9)
@@ -275,26 +214,6 @@ def cache_line(listener):
     return next(text for text in listener.shown if text.startswith("Cache:"))
 
 
-def fill_here(job, stop_after=None):
-    """What `orchestrator cache` does, with the stream and the pool in this process."""
-    job = job.replace({"cache.write": "always"})
-    stream = prepare.with_encoding(prepare.prepare(job, prepare.output_of(job, False)), False).stream
-    cache = Cache(stream.cache, CacheManager(stream.cache))
-    encoder = encode.Encoder(stream.family, stream.precisions, torch.device("cpu"), cache)
-    micro_steps = map(encoder.complete, local_stream(replace(stream, filling=True), Cursor(), cache=cache))
-    return caching.drain(itertools.islice(micro_steps, stop_after), cache)
-
-
-def test_filling_encodes_what_the_run_will_need_and_carries_on_where_it_stopped(train, sd, tmp_path):
-    options = (*VARIED, "train.steps=9")
-    job = job_for(sd, tmp_path / "data", tmp_path / "runs/later", *options)
-    needed = encoded(train(*options, f"cache.path={tmp_path / 'another'}"))
-    first, rest = fill_here(job, stop_after=3), fill_here(job)
-    assert 0 < first["images_encoded"] < needed[0] == first["images_encoded"] + rest["images_encoded"]
-    assert fill_here(job)["images_encoded"] == 0 and encoded(train(*options)) == (0, 0)
-    assert fill_here(job.replace({"train.steps": 1, "data.resolution": 8}))["images_encoded"] == 8
-
-
 def test_show_and_prune(train, tmp_path, capsys):
     job = f"{train().path}/job.yaml"
     train("train.precision=bf16")
@@ -315,23 +234,7 @@ def test_the_stored_format_is_stable(tmp_path):
     segment, _ = segments.write(folder, "text/fp32-0", {b"k" * 16: b"abc"})
     expected = b"abc" + b"k" * 16 + bytes.fromhex("03000000c2412435") + b"ORCHSEG\0\1\0\0\0"
     assert (folder / segment.path).read()[:-4] == expected
-    assert segments.places(folder, *segments.listed(folder))[b"k" * 16].read(folder) == b"abc"
-
-
-def test_dropped_captions_become_the_pipelines_unconditional_input(train, sd, monkeypatch):
-    from orchestrator.training.step import TrainStep
-
-    texts, original = [], TrainStep.accumulate
-
-    def watched(self, inputs, *more):
-        texts.extend(inputs["text"][inputs["weights"] > 0])
-        return original(self, inputs, *more)
-
-    monkeypatch.setattr(TrainStep, "accumulate", watched)
-    train("data.caption_dropout=0.25", "data.trigger_word=sks", "train.epochs=12")
-    unconditional = StableDiffusionPipeline.from_pretrained(sd).encode_prompt("a", "cpu", 1, True)[1][0]
-    dropped = sum(torch.allclose(text, unconditional, atol=1e-5) for text in texts)
-    assert len(texts) == 96 and 12 <= dropped <= 36
+    assert segments.locations(folder, *segments.listed(folder))[b"k" * 16].read(folder) == b"abc"
 
 
 @given(st.lists(st.text("abc d", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=8), st.integers(0, 3))

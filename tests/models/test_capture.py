@@ -1,4 +1,4 @@
-"""Every family and method under the capture audit, and the audit itself against planted faults."""
+"""Every family and method under the capture audit, and the audit itself against planted errors."""
 
 import functools
 import inspect
@@ -63,7 +63,7 @@ def model_of(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
-    """A function from a model and overrides to a stepper on meta, the job's `train`, and its first two steps."""
+    """A function from a model and overrides to a `TrainStep` on meta, the job's `train`, and its first two steps."""
     catalog.quiet_libraries()
     data = tmp_path_factory.mktemp("wide")
     for number in range(4):
@@ -133,7 +133,7 @@ def test_int8_runs_eagerly_for_a_reason_that_only_autocast_shows(prepared, model
     assert audit(train_step, train, steps) == [] and "int8" in train_step._eager_reason
 
 
-def test_checkpointing_with_dropout_cannot_be_captured_as_the_stepper_says(prepared, model_of):
+def test_checkpointing_with_dropout_cannot_be_captured_as_the_step_says(prepared, model_of):
     train_step, train, steps = prepared(model_of("flux"), "model.lora.dropout=0.1", CHECKPOINTING)
     assert "dropout" in train_step._eager_reason
     assert {finding.kind for finding in audit(train_step, train, steps)} == {capture.GENERATOR_STATE}
@@ -164,7 +164,7 @@ def test_a_step_can_be_captured_with_other_configs(prepared, model_of, tmp_path,
 
 @pytest.fixture(scope="module")
 def planted(prepared, tmp_path_factory):
-    """A function that audits a step whose prediction goes through `fault(prediction, stepper)`."""
+    """A function that audits a step whose prediction goes through `error(prediction, train_step)`."""
     model = models.one_block(tmp_path_factory.mktemp("one_block"))
 
     def planted(error):
@@ -192,7 +192,7 @@ def rate(train_step):
 
 
 TABLE, COUNT = torch.ones(16), itertools.count()
-FAULTS = {
+PLANTED = {
     capture.SYNCHRONISATION: {
         "item": ("_local_scalar_dense", lambda x, _: x * x.sum().item()),
         "bool": ("_local_scalar_dense", lambda x, _: x if x.isfinite().all() else -x),
@@ -239,9 +239,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in FAULTS for name in FAULTS[kind]])
-def test_a_planted_fault_is_found_with_its_op_and_line(planted, kind, name):
-    op, error = FAULTS[kind][name]
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in PLANTED for name in PLANTED[kind]])
+def test_a_planted_error_is_found_with_its_op_and_line(planted, kind, name):
+    op, error = PLANTED[kind][name]
     line = assign.__code__.co_firstlineno + 2 if "assignment" in name else error.__code__.co_firstlineno
     first = planted(error)[0]
     assert (first.kind, first.line) == (kind, f"{__file__}:{line}") and op in first.op

@@ -119,6 +119,7 @@ def test_training_lowers_the_loss_and_stock_diffusers_gives_the_trained_output(t
     base, rate = tiny(name), {"lora": 1e-2, "full": 3e-3}[method]
     settings = (f"model.method={method}", "model.lora={rank: 2, alpha: 8}", f"train.learning_rate={rate}")
     settings += (
+        "train.micro_batch_size=4",
         "validation.holdout=4",
         "cache.enabled=true",
         "cache.write=always",
@@ -156,20 +157,6 @@ def test_masked_text_is_stored_without_its_padding(tiny, tmp_path, name):
     row = {key: inputs[key][0] for key in ("text", "mask")}
     assert len(spec.pack(row)) < row["text"].nbytes / 2
     torch.testing.assert_close(spec.unpack(spec.pack(row)), row)
-
-
-def test_sdxl_is_told_each_images_size_and_the_crop_that_was_cut(tiny, tmp_path):
-    ramp = np.broadcast_to(np.arange(0, 240, 2, dtype=np.uint8)[None, :, None], (40, 120, 3))  # brightness is position
-    write(tmp_path / "data/a.png", Image.fromarray(ramp.copy()))
-    varied = ("data.default_caption=a", "data.max_aspect=1", "data.crop=random", "data.flip=true", "data.repeats=16")
-    job = job_of(
-        tiny("sdxl"), tmp_path / "data", tmp_path / "run", *varied, "train.batch_size=16", "train.micro_batch_size=16"
-    )
-    _, micro_step, inputs = inputs_of(job)
-    assert inputs["frames"][:, :3].tolist() == [[40, 120, 0]] * 16 and len(set(inputs["frames"][:, 3].tolist())) > 2
-    for (*_, left), pixels in zip(inputs["frames"].tolist(), micro_step.inputs["image"][:, 0, :, 0].int(), strict=True):
-        first = 239 - pixels[0] if pixels[0] > pixels[-1] else pixels[0]  # in the picture as flipped
-        assert abs(first / 5 - left) < 1.5  # 48 pixels wide once scaled, over 240 levels
 
 
 def test_sd3_keeps_its_buckets_within_its_position_table_and_trains_without_t5(tiny, photos, tmp_path):
@@ -214,6 +201,7 @@ def test_each_ready_job_trains_its_family(tiny, photos, tmp_path, file):
     assert job.model.path.count("/") == 1 and job.data.resolution % 64 == 0
     sets = [one.model_dump(exclude_unset=True) | {"path": str(photos)} for one in job.data.sets]
     small = {"model.path": str(tiny(name)), "data.path": sets, "data.resolution": 16, "validation.images": 0}
+    small |= {"tracking.to": []}
     run = train_here(job.replace(small | {"train.steps": 1, "output": str(tmp_path / "run")}))
     assert run.summary["status"] == "finished" and run.metrics[0]["grad_norm"] > 0
 
@@ -229,9 +217,9 @@ HALVED += [("sd3", "model.lora.text_encoder=true"), ("flux", "model.quantize=nf4
 
 @pytest.mark.parametrize(("name", "setting"), HALVED)
 def test_bf16_as_on_a_gpu_trains_and_draws_close_to_fp32(tiny, photos, tmp_path, name, setting):
-    more = ("data.conditioning=gray", f"validation.controls={photos / '000.png'}") * ("controlnet" in setting)
+    more = ("data.conditioning=gray", f"validation.controls={photos / '000.png'}") if "controlnet" in setting else ()
     job = job_of(tiny(name), photos, tmp_path / "fp32", setting, *more, "train.steps=1", "validation.prompts=a")
-    job = job.replace({"validation.inference_steps": 1})
+    job = job.replace({"validation.inference_steps": 1, "train.batch_size": 2})
     halved = train_here(job.replace({"train.precision": "bf16", "output": str(tmp_path / "bf16")}))
     whole = train_here(job.replace({"validation.images": 0}))
     assert column(halved, "loss") == pytest.approx(column(whole, "loss"), rel=0.05)
@@ -242,7 +230,7 @@ def test_bf16_as_on_a_gpu_trains_and_draws_close_to_fp32(tiny, photos, tmp_path,
 @pytest.mark.parametrize(("name", "setting"), [case for case in HALVED if "quantize" not in case[1]])
 def test_a_pass_reads_no_value_on_the_host_unless_its_family_says_so(tiny, tmp_path, name, setting):
     """Meta tensors have no values, so any `.item()` or branch on one, which would break a graph's capture, raises."""
-    more = ("data.conditioning=gray",) * ("controlnet" in setting)
+    more = ("data.conditioning=gray",) if "controlnet" in setting else ()
     config, _, inputs = inputs_of(one_picture(tiny(name), tmp_path, "model.method=lora", setting, *more))
     job, family, meta = config.job, config.family, torch.device("meta")
     model = trainable.load(family, job.model, torch.float32, 0)

@@ -16,7 +16,7 @@ from testing.in_process import train_here
 from testing.inputs import inputs_of, one_picture
 from testing.pipelines import FAMILIES, HEIGHT, WIDTH, drawn, job_of, stock
 
-LORA = ("model.lora={rank: 2, alpha: 8}", "train.learning_rate=1e-2", "train.steps=3")
+LORA = ("model.lora={rank: 2, alpha: 8}", "train.learning_rate=1e-2", "train.steps=3", "train.micro_batch_size=4")
 
 
 def assert_alike(pipeline, run, base, **options):
@@ -107,8 +107,10 @@ def test_chosen_targets_alone_are_adapted_and_load(sd, photos, tmp_path, targets
     assert_alike(loaded(sd, file), run, sd)
 
 
-def test_export_takes_any_kept_step_with_or_without_the_average_and_overwrites_nothing(sd, photos, tmp_path, capsys):
-    job = job_of(sd, photos, tmp_path / "run", *LORA, "train.ema_decay=0.2", "train.snapshot_every=1")
+def test_export_takes_any_kept_step_with_or_without_the_average_and_overwrites_nothing(
+    least_sd, photos, tmp_path, capsys
+):
+    job = job_of(least_sd, photos, tmp_path / "run", *LORA, "train.ema_decay=0.2", "train.snapshot_every=1")
     run = train_here(job)
 
     def exported(*options):
@@ -155,6 +157,7 @@ def test_a_controlnet_starts_as_the_base_learns_and_loads(tiny, photos, tmp_path
         "model.method=controlnet",
         "train.learning_rate=3e-3",
         "train.steps=8",
+        "train.micro_batch_size=4",
         "validation.holdout=4",
     )
     settings += ("cache.enabled=true", "train.gradient_checkpointing=true", "validation.inference_steps=2")
@@ -162,7 +165,9 @@ def test_a_controlnet_starts_as_the_base_learns_and_loads(tiny, photos, tmp_path
     job = job_of(base, photos, tmp_path / "run", *settings)
     run = train_here(job)
     before, after = column(run, "validation_loss")
-    plain = train_here(job_of(base, photos, tmp_path / "plain", "validation.holdout=4", "train.steps=1"))
+    plain = train_here(
+        job_of(base, photos, tmp_path / "plain", "validation.holdout=4", "train.steps=1", "train.micro_batch_size=4")
+    )
     assert after < before == pytest.approx(column(plain, "validation_loss")[0], rel=1e-5)
 
     if name.startswith("pixart"):
@@ -207,12 +212,12 @@ def test_edges_are_found_after_the_crop_and_shown_by_inspect(tmp_path):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_controlnet_trains_on_top_of_an_earlier_run(sd, photos, tmp_path, method):
-    clips = ("model.lora.text_encoder=true",) * (method == "lora")
+    clips = ("model.lora.text_encoder=true",) if method == "lora" else ()
     earlier = train_here(
         job_of(sd, photos, tmp_path / "earlier", *LORA, *clips, f"model.method={method}", "validation.holdout=4")
     )
     settings = ("model.method=controlnet", "data.conditioning=blur", "validation.holdout=4", "train.steps=1")
-    job = job_of(earlier.path, photos, tmp_path / "run", *settings)
+    job = job_of(earlier.path, photos, tmp_path / "run", *settings, "train.micro_batch_size=4")
     first, *_ = column(train_here(job), "validation_loss")
     assert first == pytest.approx(column(earlier, "validation_loss")[-1], rel=1e-4)
     assert first != pytest.approx(column(earlier, "validation_loss")[0], rel=1e-3)

@@ -18,7 +18,7 @@ from orchestrator.models import catalog, sampling, trainable
 from orchestrator.models.objectives import objective_of
 from testing.helpers import assert_within_rounding, column, write, write_folder
 from testing.in_process import Listener, train_here
-from testing.inputs import CPU, inputs_of
+from testing.inputs import CPU
 from testing.pipelines import job_of, stock
 
 
@@ -57,13 +57,13 @@ def test_flow_levels_are_logit_normal_then_shifted_by_the_buckets_size(tiny, pho
         )  # one Euler step reaches it
 
 
-def test_a_noise_offset_adds_one_constant_to_each_channel(sd, photos, tmp_path, monkeypatch):
+def test_a_noise_offset_adds_one_constant_to_each_channel(least_sd, photos, tmp_path, monkeypatch):
     from orchestrator.training.step import TrainStep
 
     seen, original = [], TrainStep.accumulate
     monkeypatch.setattr(TrainStep, "accumulate", lambda self, *given: seen.append(given[0]) or original(self, *given))
     for offset in (0, 0.1):
-        train_here(job_of(sd, photos, tmp_path / str(offset), "train.steps=1", f"train.noise_offset={offset}"))
+        train_here(job_of(least_sd, photos, tmp_path / str(offset), "train.steps=1", f"train.noise_offset={offset}"))
     added = seen[2]["noise"] - seen[0]["noise"]
     assert added.std((2, 3)).max() < 1e-6 and 0.03 < added.std() < 0.3
 
@@ -113,10 +113,10 @@ def test_a_quantised_base_is_smaller_close_and_trains_a_lora_for_the_whole_one(t
     stock(base).load_lora_weights(tmp_path / "run/model", weight_name="pytorch_lora_weights.safetensors")
 
 
-def test_a_replacement_vae_is_used_keyed_apart_and_exported(sd, photos, tmp_path):
+def test_a_replacement_vae_is_used_keyed_apart_and_exported(least_sd, photos, tmp_path):
     torch.manual_seed(1)
-    (other := AutoencoderKL.from_config(AutoencoderKL.load_config(sd / "vae"))).save_pretrained(tmp_path / "vae")
-    job = job_of(sd, photos, tmp_path / "own", "model.method=full", "cache.enabled=true", "train.epochs=2")
+    (other := AutoencoderKL.from_config(AutoencoderKL.load_config(least_sd / "vae"))).save_pretrained(tmp_path / "vae")
+    job = job_of(least_sd, photos, tmp_path / "own", "model.method=full", "cache.enabled=true", "train.epochs=2")
     own, replaced = (
         train_here(job),
         train_here(job.replace({"model.vae": str(tmp_path / "vae"), "output": str(tmp_path / "run")})),
@@ -132,18 +132,6 @@ def test_captions_beyond_the_models_length_are_counted_once(tiny, tmp_path, name
     for number, letters in enumerate((fits - 1, fits + 1, fits + 50)):
         write(data / f"00{number}.txt", "x" * letters)
     assert train_here(job_of(tiny(name), data, tmp_path / "run", "train.epochs=2")).summary["captions_truncated"] == 2
-
-
-def test_class_images_weigh_what_their_data_set_says(sd, photos, tmp_path):
-    subject = write_folder(tmp_path / "subject", 1)
-    sets = [{"path": str(subject), "repeats": 23}, {"path": str(photos), "weight": 0.25}]
-    whole = ("data.max_aspect=1", "train.batch_size=46", "train.micro_batch_size=46")
-    _, micro_step, inputs = inputs_of(job_of(sd, sets, tmp_path / "run", *whole))
-    weights = {
-        (name.startswith("subject"), one)
-        for name, one in zip(micro_step.batch.ids, inputs["weights"].tolist(), strict=True)
-    }
-    assert weights == {(True, 1), (False, 0.25)}
 
 
 @pytest.mark.parametrize(
@@ -182,14 +170,14 @@ def test_a_models_files_cannot_name_a_module_to_import(sd, photos, tmp_path):
         train_here(job_of(index.parent, photos, tmp_path / "run"))
 
 
-def test_a_model_with_only_fp16_files_trains_and_exports_whole(sd, photos, tmp_path):
-    stock(sd).save_pretrained(tmp_path / "model", variant="fp16")
+def test_a_model_with_only_fp16_files_trains_and_exports_whole(least_sd, photos, tmp_path):
+    stock(least_sd).save_pretrained(tmp_path / "model", variant="fp16")
     index = tmp_path / "model/model_index.json"
     checker = {"safety_checker": ["stable_diffusion", "StableDiffusionSafetyChecker"]}  # named, and never downloaded
     write(index, json.dumps(json.loads(index.read_text()) | checker))
     train_here(job_of(tmp_path / "model", photos, tmp_path / "run", "model.method=full", "train.steps=1"))
     exported = stock(tmp_path / "run/model")
-    torch.testing.assert_close(exported.text_encoder.state_dict(), stock(sd).text_encoder.state_dict())
+    torch.testing.assert_close(exported.text_encoder.state_dict(), stock(least_sd).text_encoder.state_dict())
 
 
 def test_a_tokenizer_that_is_a_sentencepiece_model_alone_loads(tiny, photos, tmp_path):
@@ -207,9 +195,9 @@ def test_a_tokenizer_that_is_a_sentencepiece_model_alone_loads(tiny, photos, tmp
     assert tokenizer.decode(tokenizer("picture 7").input_ids, skip_special_tokens=True) == "picture 7"
 
 
-def test_under_fp16_a_grids_vae_keeps_its_own_precision(sd, photos, tmp_path):
-    model = shutil.copytree(sd, tmp_path / "model")
-    vae = AutoencoderKL.from_pretrained(sd / "vae")
+def test_under_fp16_a_grids_vae_keeps_its_own_precision(least_sd, photos, tmp_path):
+    model = shutil.copytree(least_sd, tmp_path / "model")
+    vae = AutoencoderKL.from_pretrained(least_sd / "vae")
     vae.decoder.conv_in.weight.data *= 1e7  # beyond fp16, as SDXL's is; the normalisation after it undoes this
     vae.save_pretrained(model / "vae")
     grid = ("validation.prompts=a", "validation.inference_steps=1", "train.precision=fp16", "train.steps=1")
@@ -217,8 +205,8 @@ def test_under_fp16_a_grids_vae_keeps_its_own_precision(sd, photos, tmp_path):
     assert len(Image.open(tmp_path / "run/samples/step-00000001.png").getcolors()) > 10
 
 
-def test_a_grid_that_does_not_fit_costs_a_message_and_not_the_run(sd, photos, tmp_path, monkeypatch):
-    job = job_of(sd, photos, tmp_path / "run", "model.lora.dropout=0.3", "validation={prompts: a, every: 2}")
+def test_a_grid_that_does_not_fit_costs_a_message_and_not_the_run(least_sd, photos, tmp_path, monkeypatch):
+    job = job_of(least_sd, photos, tmp_path / "run", "model.lora.dropout=0.3", "validation={prompts: a, every: 2}")
     reference = train_here(job.replace({"validation.images": 0, "output": str(tmp_path / "reference")}))
     monkeypatch.setattr(sampling, "generate", mock.Mock(side_effect=torch.OutOfMemoryError))
     assert_within_rounding(train_here(job, listener := Listener()), reference)

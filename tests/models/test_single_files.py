@@ -34,14 +34,14 @@ def unet_of(unet):
     """For two levels of one layer each."""
     inside = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
     inside |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
-    slot = {"resnets": 0, "attentions": 1}
+    index = {"resnets": 0, "attentions": 1}
     rules = [
         (rf"(resnets\.\d)\.({'|'.join(inside)})", lambda m: f"{m[1]}.{inside[m[2]]}"),
         (r"down_blocks\.0\.downsamplers\.0\.conv", "input_blocks.2.0.op"),
-        (r"down_blocks\.(\d)\.(\w+)\.0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{slot[m[2]]}"),
+        (r"down_blocks\.(\d)\.(\w+)\.0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{index[m[2]]}"),
         (r"up_blocks\.0\.upsamplers\.0", f"output_blocks.1.{1 + hasattr(unet.up_blocks[0], 'attentions')}"),
-        (r"up_blocks\.(\d)\.(\w+)\.(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{slot[m[2]]}"),
-        (r"mid_block\.(\w+)\.(\d)", lambda m: f"middle_block.{slot[m[1]] + 2 * int(m[2])}"),
+        (r"up_blocks\.(\d)\.(\w+)\.(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{index[m[2]]}"),
+        (r"mid_block\.(\w+)\.(\d)", lambda m: f"middle_block.{index[m[1]] + 2 * int(m[2])}"),
         (r"^time_embedding\.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
         (r"^add_embedding\.linear_(\d)", lambda m: f"label_emb.0.{2 * int(m[1]) - 2}"),
         *{"^conv_in": "input_blocks.0.0", "^conv_norm_out": "out.0", "^conv_out": "out.2"}.items(),

@@ -3,76 +3,15 @@
 import math
 import statistics
 from collections import Counter
-from dataclasses import dataclass, replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator import JobError
-from orchestrator.loading.micro_steps import MAX_BLOCK_IMAGES, BlockSize, group_blocks, split_steps, weight_of
-from orchestrator.schedule import BucketKey, Buckets, Cursor, Schedule, Settings, windows
+from orchestrator.schedule import BucketKey, Buckets, Cursor, windows
 from orchestrator.schedule.buckets import MERGE_KEEPS, merge_sparse
-from orchestrator.sources.base import ImageRef, Sample, Shard
-
-SIZES = [(100, 100), (160, 90), (90, 160), (120, 90), (4000, 10), (3, 3), (101, 99)]
-
-
-@dataclass
-class World:
-    settings: Settings
-    shards: list
-    samples: dict
-
-    def schedule(self, log=None, **changes):
-        def index(shards):
-            if log is not None:
-                log.extend(shard.name for shard in shards)
-            return [self.samples[shard.name] for shard in shards]
-
-        return Schedule(replace(self.settings, **changes), self.shards, index)
-
-
-def world_of(layout, **settings):
-    """`layout` has, for each shard: its data set, its repeats, and each sample's size (None for a broken one)."""
-    shards, samples = [], {}
-    for number, (dataset, repeats, sizes) in enumerate(layout):
-        name = f"s{number}"
-        shards.append(Shard(name, len(sizes), 100 * len(sizes), b"", repeats, number % 2 == 0, dataset))
-        samples[name] = [
-            Sample(f"{name}/{i}", ("a", "b"), 1, {"image": ImageRef("", width=size[0], height=size[1])})
-            if size
-            else Sample(f"{name}/{i}", (), 1, {}, "broken")
-            for i, size in enumerate(sizes)
-        ]
-    return World(Settings(**settings), shards, samples)
-
-
-@st.composite
-def worlds(draw):
-    sizes = st.lists(st.sampled_from([*SIZES, None]), max_size=7)
-    layout = draw(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 3), sizes), max_size=6))
-    return world_of(
-        [(0, 1, SIZES[:4]), *layout],
-        seed=draw(st.integers(0, 2**40)),
-        epochs=draw(st.integers(1, 3)),
-        micro_batch_size=draw(st.integers(1, 4)),
-        micro_batches=draw(st.integers(1, 5)),
-        resolutions=draw(st.sampled_from([(64,), (32, 64)])),
-        crops=draw(st.sampled_from([1, 3])),
-        flip=draw(st.booleans()),
-        holdout=draw(st.integers(0, 3)),
-        window_samples=draw(st.sampled_from([3, 10, 1000])),
-        window_bytes=draw(st.sampled_from([500, 10**9])),
-    )
-
-
-def ids(batches):
-    return [draw.sample.id for batch in batches for draw in batch.draws]
-
-
-def essence(step):
-    return step.number, step.epoch, step.progress, step.after, step.last, step.micro_batches
+from tests.schedule.worlds import essence, ids, world_of, worlds
 
 
 @given(worlds())
@@ -86,9 +25,9 @@ def test_every_sample_comes_once_an_epoch_times_its_repeats(world):
     }
 
     steps = list(schedule.steps())
-    visited = ids(batch for step in steps for batch in step.micro_batches)
+    drawn = ids(batch for step in steps for batch in step.micro_batches)
     size = sum(epoch.values())
-    assert [Counter(visited[start : start + size]) for start in range(0, len(visited), size)] == (
+    assert [Counter(drawn[start : start + size]) for start in range(0, len(drawn), size)] == (
         [epoch] * world.settings.epochs
     )
     assert {skip.id for step in steps for skip in step.skipped} == {one.id for one, _ in everything if one.skipped}
@@ -107,31 +46,6 @@ def test_restoring_at_every_position_gives_the_same_steps(world, by_steps):
     for step in steps:
         restored = world.schedule(**changes).steps(Cursor(*step.after))
         assert [essence(one) for one in restored] == [essence(one) for one in steps[step.number :]]
-
-
-@settings(max_examples=40)
-@given(worlds())
-def test_any_number_of_workers_trains_the_same_micro_batches(world):
-    schedule = world.schedule()
-    expected = {(0, place): batch for place, batch in enumerate(schedule.holdout)}
-    expected |= {(s.number, place): batch for s in schedule.steps() for place, batch in enumerate(s.micro_batches)}
-    for workers in range(1, world.settings.micro_batches + 1):
-        sent = list(group_blocks(split_steps(world.schedule(), Cursor(), workers), lambda: BlockSize(3), weight_of))
-        assert all(len(blocks) == workers for blocks in sent)
-        by_rank = [[micro_step for blocks in sent for micro_step in blocks[rank]] for rank in range(workers)]
-        got = [
-            ((micro_step.step.number if micro_step.step else 0, micro_step.position), micro_step.spec)
-            for micro_steps in by_rank
-            for micro_step in micro_steps
-            if micro_step.spec
-        ]
-        assert len(got) == len(expected) and dict(got) == expected
-        # Each rank closes each step once, or a collective would hang.
-        for micro_steps in by_rank:
-            closed = [
-                micro_step.step.number if micro_step.step else 0 for micro_step in micro_steps if micro_step.closes
-            ]
-            assert closed == list(range(max(number for number, _ in expected) + 1))
 
 
 @given(worlds())
@@ -181,18 +95,6 @@ def test_data_sets_are_spread_over_the_epoch():
     places = [at for at, number in enumerate(windows.shard_order(world.shards, 0)) if number >= 90]
     assert len(places) == 10
     assert {later - earlier for earlier, later in zip(places, places[1:])} <= {9, 10, 11}  # noqa: B905, RUF007
-
-
-def test_parcels_follow_the_pace_and_stay_bounded():
-    def longest(block_size, side):
-        world = world_of([(0, 1, [(side, side)] * 64)], steps=200, micro_batch_size=8, resolutions=(side,))
-        return max(
-            len(blocks[0])
-            for blocks in group_blocks(split_steps(world.schedule(), Cursor(), 1, False), lambda: block_size, weight_of)
-        )
-
-    assert [longest(BlockSize(micro_steps), 8) for micro_steps in (1, 5, 10**6)] == [1, 5, MAX_BLOCK_IMAGES // 8]
-    assert [longest(BlockSize(10**6, warm), 1024) for warm in (False, True)] == [2, 16]  # 24 MB of pixels a turn
 
 
 def test_data_with_nothing_usable_is_refused_with_a_reason():

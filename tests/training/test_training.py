@@ -39,6 +39,7 @@ from testing.helpers import (
     write_folder,
 )
 from testing.in_process import Listener, train_here
+from testing.pipelines import reference_for, untracked
 
 VARIED = (
     "data.crop=random",
@@ -68,10 +69,10 @@ def test_the_run_folder_has_what_it_promises(sd, photos, tmp_path):
     assert grids == ["before-after.png", "step-00000000.png", "step-00000004.png", "step-00000006.png"]
 
 
-def test_a_step_equals_plain_pytorch_on_the_real_samples(ddpm, tmp_path):
+def test_a_step_equals_plain_pytorch_on_the_real_samples(tmp_path):
     """Accumulation, padding, loss weights, clipping and AdamW against one unpadded batch through diffusers."""
     model = models.ddpm(tmp_path / "model")
-    job = job_for(model, write_folder(tmp_path / "data", 5), tmp_path / "run", "train.steps=3", "train.batch_size=6")
+    job = untracked(model, write_folder(tmp_path / "data", 5), tmp_path / "run", "train.steps=3", "train.batch_size=6")
     job = job.replace({"train.max_grad_norm": 0.5, "data.weight": 2})
     seen = []
     with pytest.MonkeyPatch.context() as patch:
@@ -117,7 +118,7 @@ def test_objectives_agree_with_diffusers_scheduler(prediction):
 
 
 def test_the_denoiser_gets_the_text_and_latents_that_the_pipeline_uses(sd, photos, tmp_path):
-    family = catalog.identify(job_for(sd, photos, tmp_path).model)
+    family = catalog.identify(untracked(sd, photos, tmp_path).model)
     image, pipeline = picture(0, (16, 16)), StableDiffusionPipeline.from_pretrained(sd)
     inputs = dict.fromkeys(("weights", "noise", "quantiles")) | family.tokenize(["a red fox, " * 9])
     inputs["latent_noise"] = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -135,9 +136,9 @@ def test_the_denoiser_gets_the_text_and_latents_that_the_pipeline_uses(sd, photo
 
 
 @pytest.mark.parametrize("length", ["train.steps=14", "train.epochs=3"])
-def test_a_run_stopped_again_and_again_equals_an_undisturbed_one(ddpm, photos, tmp_path, length):
-    reference = train_here(job_for(ddpm, photos, tmp_path / "whole", length, *VARIED))
-    job, stops = job_for(ddpm, photos, tmp_path / "pieces", length, *VARIED), []
+def test_a_run_stopped_again_and_again_equals_an_undisturbed_one(least_ddpm, photos, tmp_path, length):
+    reference = train_here(untracked(least_ddpm, photos, tmp_path / "whole", length, *VARIED))
+    job, stops = untracked(least_ddpm, photos, tmp_path / "pieces", length, *VARIED), []
     for after in (3, 6, 10):  # a stop is heard two steps later; step 5 ends the first epoch
         run = train_here(job, Listener(stop_after=after))
         stops.append((run.summary["status"], run.summary["steps"]))
@@ -148,9 +149,9 @@ def test_a_run_stopped_again_and_again_equals_an_undisturbed_one(ddpm, photos, t
     assert (run.summary["restarts"], run.summary["samples"]) == (3, reference.summary["samples"])
 
 
-def test_a_killed_run_carries_on_from_a_whole_checkpoint_with_one_line_a_step(sd, photos, tmp_path):
+def test_a_killed_run_carries_on_from_a_whole_checkpoint_with_one_line_a_step(least_sd, photos, tmp_path):
     overrides = ("train.steps=9", "train.checkpoint_every=2", "model.lora.dropout=0.2", *VARIED)
-    reference = train_here(job_for(sd, photos, tmp_path / "run", *overrides))
+    reference = train_here(untracked(least_sd, photos, tmp_path / "run", *overrides))
     checkpoints = tmp_path / "killed/checkpoints"
     shutil.copytree(tmp_path / "run", tmp_path / "killed")
     assert sorted(path.name for path in checkpoints.iterdir()) == [f"step-{step:08d}" for step in (6, 8, 9)]
@@ -159,14 +160,14 @@ def test_a_killed_run_carries_on_from_a_whole_checkpoint_with_one_line_a_step(sd
     with (tmp_path / "killed/metrics.jsonl").open("a") as file:
         file.write('{"step": 10, "lo')
     listener = Listener()
-    run = train_here(job_for(sd, photos, tmp_path / "killed", *overrides), listener)
+    run = train_here(untracked(least_sd, photos, tmp_path / "killed", *overrides), listener)
     assert [one.step for one in listener.of(Progress)] == [7, 8, 9]
     assert any("step-00000008 is damaged" in text for text in listener.shown)
     assert_within_rounding(run, reference)
 
 
-def test_a_run_whose_export_failed_is_exported_by_the_same_command(ddpm, photos, tmp_path):
-    job = job_for(ddpm, photos, tmp_path / "run", "train.steps=2")
+def test_a_run_whose_export_failed_is_exported_by_the_same_command(least_ddpm, photos, tmp_path):
+    job = untracked(least_ddpm, photos, tmp_path / "run", "train.steps=2")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError):
         patch.setattr(DDPMPipeline, "save_pretrained", lambda *_: open(tmp_path / "no/such"))  # noqa: SIM115
         train_here(job)
@@ -176,9 +177,9 @@ def test_a_run_whose_export_failed_is_exported_by_the_same_command(ddpm, photos,
 
 
 def test_a_checkpoint_that_cannot_be_written_stops_the_run_and_keeps_the_one_before(
-    ddpm, photos, tmp_path, monkeypatch
+    least_ddpm, photos, tmp_path, monkeypatch
 ):
-    job = job_for(ddpm, photos, tmp_path / "run", "train.checkpoint_every=2")
+    job = untracked(least_ddpm, photos, tmp_path / "run", "train.checkpoint_every=2")
     original = Checkpoints.write
 
     def full_disk(self, checkpoint, *rest):
@@ -193,45 +194,45 @@ def test_a_checkpoint_that_cannot_be_written_stops_the_run_and_keeps_the_one_bef
     assert_within_rounding(train_here(job), train_here(job.replace({"output": str(tmp_path / "whole")})))
 
 
-def test_checkpoints_also_come_by_the_clock(ddpm, photos, tmp_path):
-    train_here(job_for(ddpm, photos, tmp_path / "run", "train.steps=3", "train.checkpoint_minutes=1e-9"))
+def test_checkpoints_also_come_by_the_clock(least_ddpm, photos, tmp_path):
+    train_here(untracked(least_ddpm, photos, tmp_path / "run", "train.steps=3", "train.checkpoint_minutes=1e-9"))
     assert len(list((tmp_path / "run/checkpoints").iterdir())) == 3
 
 
 @pytest.mark.parametrize("change", ["train.seed=1", "data.resolution=32", "train.batch_size=8", "model.method=lora"])
 def test_a_setting_that_would_corrupt_the_run_is_refused_by_name(ddpm, photos, tmp_path, change):
-    train_here(job_for(ddpm, photos, tmp_path / "run", "train.steps=1"))
+    shutil.copytree(reference_for(untracked(ddpm, photos, tmp_path / "run", "train.steps=1")).path, tmp_path / "run")
     with pytest.raises(JobError, match=f"{change.partition('=')[0]} was .* --fresh"):
-        train_here(job_for(ddpm, photos, tmp_path / "run", change))
+        train_here(untracked(ddpm, photos, tmp_path / "run", change))
 
 
 def test_the_rounding_check_catches_a_missing_exchange_and_a_halved_gradient(
-    on_two_ranks, ddpm, photos, tmp_path, monkeypatch
+    on_two_ranks, least_ddpm, photos, tmp_path, monkeypatch
 ):
-    reference = train_here(job_for(ddpm, photos, tmp_path / "right", "train.log_samples=false"))
-    on_two_ranks(job_for(ddpm, photos, tmp_path / "alone", "train.log_samples=false"), all_reduce=False)
+    reference = train_here(untracked(least_ddpm, photos, tmp_path / "right", "train.log_samples=false"))
+    on_two_ranks(untracked(least_ddpm, photos, tmp_path / "alone", "train.log_samples=false"), all_reduce=False)
     run = Run(tmp_path / "alone")
     assert column(run, "step") == column(reference, "step")
     with pytest.raises(AssertionError):
         assert_within_rounding(run, reference)
     monkeypatch.setattr(TrainStep, "reduce_gradients", lambda self: self.flat_grads[:-1].mul_(0.5))
-    run = train_here(job_for(ddpm, photos, tmp_path / "halved", "train.log_samples=false"))
+    run = train_here(untracked(least_ddpm, photos, tmp_path / "halved", "train.log_samples=false"))
     with pytest.raises(AssertionError):
         assert_within_rounding(run, reference)
 
 
-def test_gradients_are_exchanged_once_a_step(ddpm, photos, tmp_path):
+def test_gradients_are_exchanged_once_a_step(least_ddpm, photos, tmp_path):
     with counting(DistributedContext, "all_reduce") as exchanges:
-        train_here(job_for(ddpm, photos, tmp_path / "run", "train.steps=3", "train.batch_size=8"))
+        train_here(untracked(least_ddpm, photos, tmp_path / "run", "train.steps=3", "train.batch_size=8"))
     assert exchanges.call_count == 3
 
 
 def test_checkpointed_gradients_and_validation_change_nothing(ddpm, photos, tmp_path):
     """The model has dropout, which a recomputed block must repeat."""
-    reference = train_here(job_for(ddpm, photos, tmp_path / "plain"))
+    reference = train_here(untracked(ddpm, photos, tmp_path / "plain"))
     overrides = ("train.gradient_checkpointing=true", "validation.every=2", "validation.inference_steps=2")
     with counting(torch.utils.checkpoint, "checkpoint") as recomputed:
-        assert_within_rounding(train_here(job_for(ddpm, photos, tmp_path / "other", *overrides)), reference)
+        assert_within_rounding(train_here(untracked(ddpm, photos, tmp_path / "other", *overrides)), reference)
     assert recomputed.called
 
 
@@ -239,9 +240,9 @@ def test_checkpointed_gradients_and_validation_change_nothing(ddpm, photos, tmp_
     ("schedule", "expected"),
     [("constant", [0.5, 1, 1, 1]), ("linear", [0.5, 0.75, 0.5, 0.25]), ("cosine", [0.5, 0.853553, 0.5, 0.146447])],
 )
-def test_learning_rate_schedules(ddpm, photos, tmp_path, schedule, expected):
+def test_learning_rate_schedules(least_ddpm, photos, tmp_path, schedule, expected):
     overrides = ("train.steps=4", "train.warmup_steps=2", f"train.lr_schedule={schedule}")
-    run = train_here(job_for(ddpm, photos, tmp_path / "run", *overrides))
+    run = train_here(untracked(least_ddpm, photos, tmp_path / "run", *overrides))
     assert column(run, "learning_rate") == pytest.approx([1e-3 * one for one in expected], rel=1e-5)
 
 
@@ -249,8 +250,8 @@ def test_learning_rate_schedules(ddpm, photos, tmp_path, schedule, expected):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_half_precision_follows_fp32_and_keeps_fp32_weights(sd, photos, tmp_path, precision, method):
     common = (f"model.method={method}", "train.steps=3", "validation.prompts=a", "validation.inference_steps=1")
-    reference = train_here(job_for(sd, photos, tmp_path / "fp32", *common))
-    job = job_for(sd, photos, tmp_path / "half", *common, f"train.precision={precision}")
+    reference = reference_for(untracked(sd, photos, tmp_path / "fp32", *common))
+    job = untracked(sd, photos, tmp_path / "half", *common, f"train.precision={precision}")
     train_here(job.replace({"train.steps": 2}))
     run = train_here(job)
     assert column(run, "loss") == pytest.approx(column(reference, "loss"), rel=0.03)
@@ -261,7 +262,7 @@ def test_half_precision_follows_fp32_and_keeps_fp32_weights(sd, photos, tmp_path
 
 
 def test_an_fp16_overflow_uses_up_its_step_and_the_scale_is_kept(ddpm, photos, tmp_path):
-    job = job_for(ddpm, photos, tmp_path / "run", "train.precision=fp16", "data.weight=3000", "train.steps=2")
+    job = untracked(ddpm, photos, tmp_path / "run", "train.precision=fp16", "data.weight=3000", "train.steps=2")
     run = train_here(job)
     assert column(run, "grad_norm") == [None, None]
     assert torch.equal(weights_of(run).float(), torch.cat([t.flatten() for _, t in sorted(base_weights(ddpm).items())]))
@@ -279,7 +280,7 @@ def base_weights(model):
 
 def test_a_loss_that_is_not_finite_stops_the_run_without_an_export(ddpm, photos, tmp_path):
     with pytest.raises(RunError, match=r"not finite at step \d. Lower train.learning_rate"):
-        train_here(job_for(ddpm, photos, tmp_path / "run", "train.learning_rate=1e30"))
+        train_here(untracked(ddpm, photos, tmp_path / "run", "train.learning_rate=1e30"))
     assert not (tmp_path / "run/model").exists()
 
 
@@ -296,7 +297,7 @@ def trained_denoiser(run):
 def test_stock_diffusers_loads_the_export_and_gives_the_trained_output(request, photos, tmp_path, family, method):
     base = request.getfixturevalue(family)
     overrides = (f"model.method={method}", "model.lora={rank: 2, alpha: 8}", "train.learning_rate=1e-2")
-    run = train_here(job_for(base, photos, tmp_path / "run", *overrides))
+    run = train_here(untracked(base, photos, tmp_path / "run", *overrides))
     cls = StableDiffusionPipeline if family == "sd" else DDPMPipeline
     if (family, method) == ("sd", "lora"):
         stock = cls.from_pretrained(base)
@@ -315,7 +316,7 @@ def test_stock_diffusers_loads_the_export_and_gives_the_trained_output(request, 
 def test_ddpm_trains_from_a_config_alone(photos, tmp_path):
     config = models.ddpm(tmp_path / "base", in_channels=1, out_channels=1) / "unet/config.json"
     overrides = ("train.steps=30", "validation.holdout=4")
-    run = train_here(job_for(config, photos, tmp_path / "run", *overrides))
+    run = train_here(untracked(config, photos, tmp_path / "run", *overrides))
     before, after = column(run, "validation_loss")
     assert after < 0.6 * before
     shutil.rmtree(tmp_path / "base")
@@ -334,7 +335,7 @@ def test_a_tiny_model_learns_to_tell_two_captions_apart(sd, tmp_path):
     base.save_pretrained(tmp_path / "base")
     overrides = ("model.method=full", "train.steps=150", "train.batch_size=8", "train.micro_batch_size=8")
     run = train_here(
-        job_for(tmp_path / "base", tmp_path / "data", tmp_path / "run", *overrides, "train.learning_rate=4e-3")
+        untracked(tmp_path / "base", tmp_path / "data", tmp_path / "run", *overrides, "train.learning_rate=4e-3")
     )
 
     pipeline = StableDiffusionPipeline.from_pretrained(tmp_path / "run/model")
@@ -349,13 +350,13 @@ def test_a_tiny_model_learns_to_tell_two_captions_apart(sd, tmp_path):
     assert run.summary["status"] == "finished"
 
 
-def test_broken_images_are_skipped_and_named_and_the_rest_train(ddpm, tmp_path):
+def test_broken_images_are_skipped_and_named_and_the_rest_train(least_ddpm, tmp_path):
     data = write_folder(tmp_path / "data", 6)
     write(data / "empty.png", b"")
     write(data / "page.jpg", "<html>")
     write(data / "cut.jpg", encoded(picture(0, (256, 256)), "JPEG")[:1500])
     listener = Listener()
-    run = train_here(job_for(ddpm, data, tmp_path / "run", "train.epochs=2"), listener)
+    run = train_here(untracked(least_ddpm, data, tmp_path / "run", "train.epochs=2"), listener)
     reasons = {line["id"]: line["reason"] for line in run.skipped}
     assert len(run.skipped) == run.summary["skipped"] == 3
     assert (reasons["empty.png"], reasons["page.jpg"]) == ("the file is empty", "not an image")
@@ -366,11 +367,11 @@ def test_broken_images_are_skipped_and_named_and_the_rest_train(ddpm, tmp_path):
     )
 
 
-def test_too_many_skips_stop_the_run_with_a_checkpoint(ddpm, tmp_path):
+def test_too_many_skips_stop_the_run_with_a_checkpoint(least_ddpm, tmp_path):
     data = write_folder(tmp_path / "data", 12)
     for number in range(12):
         write(data / f"bad{number}.png", "no")
-    job = job_for(ddpm, data, tmp_path / "run")
+    job = untracked(least_ddpm, data, tmp_path / "run")
     with pytest.raises(JobError, match=r"50% of the samples .* data.max_skipped"):
         train_here(job)
     assert (tmp_path / "run/checkpoints/step-00000001/manifest.json").exists()
@@ -378,15 +379,15 @@ def test_too_many_skips_stop_the_run_with_a_checkpoint(ddpm, tmp_path):
     assert (column(run, "step"), run.summary["skipped"], len(run.skipped)) == ([1, 2, 3, 4, 5, 6], 12, 12)
 
 
-def test_a_run_in_which_nothing_decodes_exports_nothing(ddpm, tmp_path):
+def test_a_run_in_which_nothing_decodes_exports_nothing(least_ddpm, tmp_path):
     write(tmp_path / "data/cut.jpg", encoded(picture(0, (256, 256)), "JPEG")[:1500])
     with pytest.raises(JobError, match=r"No sample could be used \(cut.jpg"):
-        train_here(job_for(ddpm, tmp_path / "data", tmp_path / "run"))
+        train_here(untracked(least_ddpm, tmp_path / "data", tmp_path / "run"))
     assert not (tmp_path / "run/model").exists()
 
 
-def test_sample_draws_from_a_finished_or_a_stopped_run_and_overwrites_nothing(sd, photos, tmp_path, capsys):
-    job = job_for(sd, photos, tmp_path / "run", "train.learning_rate=1e-2")
+def test_sample_draws_from_a_finished_or_a_stopped_run_and_overwrites_nothing(least_sd, photos, tmp_path, capsys):
+    job = untracked(least_sd, photos, tmp_path / "run", "train.learning_rate=1e-2")
     arguments = ("sample", tmp_path / "run", "--prompt", "a", "--to", tmp_path / "out", "--count", 1, "--steps", 2)
     train_here(job, Listener(stop_after=1))
     assert command_here(*arguments) == 0
@@ -408,5 +409,5 @@ def test_sample_draws_from_a_finished_or_a_stopped_run_and_overwrites_nothing(sd
 )
 def test_grids_are_drawn_under_mixed_precisions(request, photos, tmp_path, family, overrides):
     common = ("model.method=lora", "train.steps=1", "validation.inference_steps=2")
-    train_here(job_for(request.getfixturevalue(family), photos, tmp_path / "run", *common, *overrides))
+    train_here(untracked(request.getfixturevalue(family), photos, tmp_path / "run", *common, *overrides))
     assert np.array(Image.open(tmp_path / "run/samples/step-00000001.png")).std() > 1

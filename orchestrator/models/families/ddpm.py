@@ -1,13 +1,13 @@
 """Unconditional DDPM: a UNet2DModel that denoises pixels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from PIL.Image import Image
 
 from orchestrator.errors import JobError
 from orchestrator.lazy import diffusers
-from orchestrator.models.family import Family
-from orchestrator.models.types import DiffusionPipeline, Inputs, ModelMixin, Tensor, dtype
+from orchestrator.models.family import Family, Modules
+from orchestrator.models.types import Inputs, ModelMixin, Pipeline, Tensor, dtype
 
 
 class Ddpm(Family):
@@ -35,7 +35,7 @@ class Ddpm(Family):
         self.resolution = size if isinstance(size, int) else min(size)
         self.patch = 2 ** (len(config.get("block_out_channels", range(4))) - 1)
 
-    def pipeline_class(self) -> type[DiffusionPipeline]:
+    def pipeline_class(self) -> type[Pipeline]:
         return diffusers.DDPMPipeline
 
     def denoiser_class(self) -> type[ModelMixin]:
@@ -56,14 +56,14 @@ class Ddpm(Family):
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         return denoiser(noisy, timesteps, return_dict=False)[0]
 
-    def pipeline(self, modules: Mapping[str, ModelMixin], cls: type | None = None) -> DiffusionPipeline:
+    def pipeline(self, modules: Modules, cls: type | None = None) -> Pipeline:
         scheduler = diffusers.DDPMScheduler.from_config(self.scheduler_config)
         return self.pipeline_class()(unet=modules["unet"], scheduler=scheduler)
 
     def generate(
-        self, pipeline: DiffusionPipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
+        self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
     ) -> list[Image]:
-        # DDIM gets a fair picture from a few dozen steps, where DDPM's own sampler wants hundreds.
+        # DDIM gets a fair image from a few dozen steps, where DDPM's own sampler wants hundreds.
         fast = diffusers.DDIMPipeline(unet=pipeline.unet, scheduler=pipeline.scheduler)
         fast.set_progress_bar_config(disable=True)
         pipeline.unet.register_to_config(sample_size=side)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.family import ATTENTION, Family
-from orchestrator.models.types import Config, Inputs, ModelMixin, ModuleDict, Tensor, Tensors
+from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Tensor, Tensors
 
 _SAMPLING_STEPS = 50  # its shift depends on them; this is the pipeline's default
 
@@ -19,7 +19,7 @@ class Flux2Klein(Family):
     guidance = 4.0
     text_width = ("joint_attention_dim", 7680)
 
-    def vae_shape(self, config: Config) -> tuple[int, int]:
+    def vae_shape(self, config: Json) -> tuple[int, int]:
         channels, reduction = super().vae_shape(config)
         return 4 * channels, 2 * reduction
 

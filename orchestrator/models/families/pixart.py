@@ -1,12 +1,12 @@
 """PixArt-α and PixArt-Σ: a transformer that predicts noise, with T5."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 
 from orchestrator.models import tensors
-from orchestrator.models.family import Family
-from orchestrator.models.types import DiffusionPipeline, Inputs, ModelMixin, Module, ModuleDict, Tensor, Tensors
+from orchestrator.models.family import Family, Modules
+from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors
 
 
 class PixArt(Family):
@@ -30,23 +30,16 @@ class PixArt(Family):
         return super().encoder_identity(name) + suffix
 
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
-        text, mask, *_ = self.pipeline(encoders).encode_prompt(
-            list(captions), False, clean_caption=self._cleans, max_sequence_length=self.caption_tokens
-        )
+        options = {"clean_caption": self._cleans, "max_sequence_length": self.caption_tokens}
+        text, mask, *_ = self.pipeline(encoders).encode_prompt(list(captions), False, **options)
         return {"text": text * mask[..., None], "mask": mask.bool()}
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         height, width = (side * self.reduction for side in noisy.shape[2:])
         sizes = {"resolution": (height, width), "aspect_ratio": (height / width,)}
         added = {name: tensors.constants(one, noisy) if self._reads_size else None for name, one in sizes.items()}
-        prediction = denoiser(
-            noisy,
-            encoder_hidden_states=inputs["text"],
-            encoder_attention_mask=inputs["mask"],
-            timestep=timesteps,
-            added_cond_kwargs=added,
-            return_dict=False,
-        )[0]
+        text = {"encoder_hidden_states": inputs["text"], "encoder_attention_mask": inputs["mask"]}
+        prediction = denoiser(noisy, timestep=timesteps, added_cond_kwargs=added, return_dict=False, **text)[0]
         return prediction[:, : self.channels]  # the rest is a learned variance
 
     def controlnet_class(self) -> type[ModelMixin]:
@@ -54,13 +47,13 @@ class PixArt(Family):
 
         return PixArtControlNet
 
-    def new_controlnet(self, denoiser: ModelMixin) -> Module:
+    def new_controlnet(self, denoiser: ModelMixin) -> ModelMixin:
         return self.controlnet_class().from_transformer(denoiser)
 
     def controlled(self, denoiser: ModelMixin, controlnet: ModelMixin, control: Tensor) -> Callable[..., object]:
         return partial(controlnet, denoiser, control)
 
-    def pipeline(self, modules: Mapping[str, ModelMixin], cls: type | None = None) -> DiffusionPipeline:
+    def pipeline(self, modules: Modules, cls: type | None = None) -> Pipeline:
         pipeline = super().pipeline(modules, cls)
         if "controlnet" not in modules:
             return pipeline

@@ -13,7 +13,7 @@ from diffusers.configuration_utils import ConfigMixin, register_to_config
 from diffusers.image_processor import PipelineImageInput
 from torch import Tensor, nn
 
-from orchestrator.models.types import Config
+from orchestrator.models.types import Json
 
 _COPIED_BLOCKS = 13  # of 28, as in the paper
 
@@ -29,7 +29,7 @@ class PixArtControlNet(ModelMixin, ConfigMixin):
     _supports_gradient_checkpointing = True
 
     @register_to_config
-    def __init__(self, transformer_config: Config, copied_blocks: int) -> None:
+    def __init__(self, transformer_config: Json, copied_blocks: int) -> None:
         super().__init__()
         first = PixArtTransformer2DModel.from_config(transformer_config | {"num_layers": copied_blocks})
         self.blocks = first.transformer_blocks

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.family import Family
-from orchestrator.models.types import Config, Inputs, ModelMixin, ModuleDict, Tensor, Tensors
+from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Tensor, Tensors
 
 _NEGATIVE = " "  # the pipeline guides only when it is given a negative prompt, and this is the customary one
 
@@ -18,7 +18,7 @@ class QwenImage(Family):
     eager_reason = "Qwen-Image cuts each batch to its longest caption"
     text_width = ("joint_attention_dim", 3584)
 
-    def vae_shape(self, config: Config) -> tuple[int, int]:
+    def vae_shape(self, config: Json) -> tuple[int, int]:
         return config.get("z_dim", 16), 2 ** len(config.get("temperal_downsample", range(3)))
 
     def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from PIL.Image import Image
 
 from orchestrator.lazy import torch
 from orchestrator.models.family import Family
-from orchestrator.models.types import Config, DiffusionPipeline, Inputs, ModelMixin, ModuleDict, Tensor, Tensors
+from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors
 
 
 class Sana(Family):
@@ -22,7 +22,7 @@ class Sana(Family):
         config = self.denoiser_config
         self.patch, self.resolution = config.get("patch_size", 1), config.get("sample_size", 32) * self.reduction
 
-    def vae_shape(self, config: Config) -> tuple[int, int]:
+    def vae_shape(self, config: Json) -> tuple[int, int]:
         return config.get("latent_channels", 32), 2 ** (len(config["encoder_block_out_channels"]) - 1)
 
     def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
@@ -42,17 +42,12 @@ class Sana(Family):
         return {"text": text * mask[..., None], "mask": mask.bool()}
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        prediction = denoiser(
-            noisy,
-            encoder_hidden_states=inputs["text"],
-            encoder_attention_mask=inputs["mask"],
-            timestep=1000 * timesteps * self.denoiser_config.get("timestep_scale", 1),
-            return_dict=False,
-        )[0]
-        return prediction[:, : self.channels]
+        text = {"encoder_hidden_states": inputs["text"], "encoder_attention_mask": inputs["mask"]}
+        scaled = 1000 * timesteps * self.denoiser_config.get("timestep_scale", 1)
+        return denoiser(noisy, timestep=scaled, return_dict=False, **text)[0][:, : self.channels]
 
     def generate(
-        self, pipeline: DiffusionPipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
+        self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
     ) -> list[Image]:
         return super().generate(pipeline, prompts, max(32, side // 32 * 32), guidance, **options)
 

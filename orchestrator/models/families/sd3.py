@@ -45,10 +45,5 @@ class StableDiffusion3(Family):
         return {"text": torch.cat([clip, t5.to(clip.dtype)], dim=1), "pooled": pooled}
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        return denoiser(
-            hidden_states=noisy,
-            timestep=1000 * timesteps,
-            encoder_hidden_states=inputs["text"],
-            pooled_projections=inputs["pooled"],
-            return_dict=False,
-        )[0]
+        text = {"encoder_hidden_states": inputs["text"], "pooled_projections": inputs["pooled"]}
+        return denoiser(hidden_states=noisy, timestep=1000 * timesteps, return_dict=False, **text)[0]

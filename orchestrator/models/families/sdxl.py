@@ -18,14 +18,14 @@ class Sdxl(StableDiffusion):
 
     def read_configs(self) -> None:
         super().read_configs()
+        self._zeros_empty = self.parts.index.get("force_zeros_for_empty_prompt", True)
         if self.text_parts != self.clip_parts:
             raise JobError(f"The model {self.parts} lacks a text encoder, as the refiner does. Choose a base model.")
         if "EDM" in self.scheduler_config.get("_class_name", ""):
             raise JobError(f"The model {self.parts} was trained with EDM's objective, which is not supported.")
 
     def encoder_identity(self, name: str) -> str:
-        zeros = name == "text_encoder" and self.parts.index.get("force_zeros_for_empty_prompt", True)
-        return super().encoder_identity(name) + ("+zeros" if zeros else "")
+        return super().encoder_identity(name) + ("+zeros" if name == "text_encoder" and self._zeros_empty else "")
 
     def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
         statistics = [vae.config.get(name) for name in ("latents_mean", "latents_std")]
@@ -37,8 +37,8 @@ class Sdxl(StableDiffusion):
         return torch.cat([(posterior.mean - centre) * scale, posterior.std * scale], 1).to(vae.dtype)
 
     def tokenize(self, captions: Sequence[str]) -> Tensors:
-        zeros = self.parts.index.get("force_zeros_for_empty_prompt", True)
-        return super().tokenize(captions) | {"tokens.kept": torch.tensor([bool(one) or not zeros for one in captions])}
+        kept = [bool(caption) or not self._zeros_empty for caption in captions]
+        return super().tokenize(captions) | {"tokens.kept": torch.tensor(kept)}
 
     def with_clips(self, clips: ModuleDict, inputs: Inputs) -> Tensors:
         outputs = [clips[part](inputs[f"tokens.{part}"], output_hidden_states=True) for part in self.clip_parts]
@@ -48,6 +48,5 @@ class Sdxl(StableDiffusion):
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         target = tensors.constants([side * self.reduction for side in noisy.shape[2:]], noisy)
         added = {"text_embeds": inputs["pooled"], "time_ids": torch.cat([inputs["frames"].float(), target], dim=1)}
-        return denoiser(
-            noisy, timesteps, encoder_hidden_states=inputs["text"], added_cond_kwargs=added, return_dict=False
-        )[0]
+        text = {"encoder_hidden_states": inputs["text"], "added_cond_kwargs": added}
+        return denoiser(noisy, timesteps, return_dict=False, **text)[0]

@@ -1,10 +1,10 @@
 """Stable Diffusion 1.x and 2.x: a conditional UNet on VAE latents, with one CLIP text encoder."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from orchestrator.lazy import diffusers
-from orchestrator.models.family import Family
-from orchestrator.models.types import DiffusionPipeline, Inputs, ModelMixin, Module, ModuleDict, Tensor, Tensors
+from orchestrator.models.family import Family, Modules
+from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors
 
 
 class StableDiffusion(Family):
@@ -38,7 +38,7 @@ class StableDiffusion(Family):
     def controlnet_class(self) -> type[ModelMixin]:
         return diffusers.ControlNetModel
 
-    def new_controlnet(self, denoiser: ModelMixin) -> Module:
+    def new_controlnet(self, denoiser: ModelMixin) -> ModelMixin:
         widths = (16, 32, 96, 256)[: self.reduction.bit_length()]  # each after the first halves the image
         return self.controlnet_class().from_unet(denoiser, conditioning_embedding_out_channels=widths)
 
@@ -50,7 +50,7 @@ class StableDiffusion(Family):
 
         return call
 
-    def pipeline(self, modules: Mapping[str, ModelMixin], cls: type | None = None) -> DiffusionPipeline:
+    def pipeline(self, modules: Modules, cls: type | None = None) -> Pipeline:
         if "controlnet" in modules:
             cls = getattr(diffusers, self.pipelines[0].replace("Pipeline", "ControlNetPipeline"))
         return super().pipeline(modules, cls)

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from orchestrator.errors import JobError
 from orchestrator.lazy import torch
 from orchestrator.models.io.single_file import SingleFile
-from orchestrator.models.types import Config, Module, Tensor
+from orchestrator.models.types import Inputs, Json, Module, Tensor
 
 _METADATA = "lora_adapter_metadata"
 _PEFT_CONFIG = "adapter_config.json"  # where peft keeps alpha
@@ -50,7 +50,7 @@ Adapters = dict[str, Adapter]
 
 
 def layers_of(module: Module) -> dict[str, Module]:
-    kinds = (torch.nn.Linear, torch.nn.Conv2d)
+    kinds = torch.nn.Linear | torch.nn.Conv2d
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, kinds)}
 
 
@@ -145,7 +145,7 @@ def _normalize(name: str) -> str:
     return re.sub("to_out_0$", "to_out", name)
 
 
-def _match(tensors: Mapping[str, Tensor], module: Module, settings: Config) -> Adapters | str:
+def _match(tensors: Inputs, module: Module, settings: Json) -> Adapters | str:
     """The adapters, or the first key that does not fit."""
     layers = layers_of(module)
     names = {_normalize(name): name for name in layers}

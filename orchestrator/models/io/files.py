@@ -12,7 +12,7 @@ from pathlib import Path
 from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.lazy import diffusers
-from orchestrator.models.types import Config, ModelMixin
+from orchestrator.models.types import Json, ModelMixin
 from orchestrator.storage import Entry, Location, is_uri
 from orchestrator.storage.copies import copies_folder, local_copy
 
@@ -45,17 +45,15 @@ class ModelFiles:
     def _entries(self) -> list[Entry]:
         entries = _list(Location.parse(self.path))
         if self.stamp not in (None, now := _stamp(entries)):
-            raise JobError(
-                f"The model {self} has changed since this run began. If it was only uploaded again, set "
-                f"model.revision={now}. Otherwise restore it, or start anew with --fresh."
-            )
+            remedy = f"If it was only uploaded again, set model.revision={now}. Otherwise restore it, or start anew"
+            raise JobError(f"The model {self} has changed since this run began. {remedy} with --fresh.")
         return entries
 
     @property
     def is_config(self) -> bool:
         return self.revision is None and self.path.partition("?")[0].endswith(".json")
 
-    def config(self, name: str) -> Config | None:
+    def config(self, name: str) -> Json | None:
         """A JSON file of the model, or None where there is none. A lone config file answers to `config.json`."""
         try:
             if self.revision:
@@ -121,12 +119,10 @@ class ModelFiles:
 
     def _on_disk(self, subfolder: str) -> Path:
         root = Location.parse(self.path)
+        if root.is_local and not root.exists():
+            remedy = "On several nodes, keep the model on the hub, in object storage or on a shared file system"
+            raise JobError(f"The node {socket.gethostname()} cannot see the model {self}. {remedy}.")
         if root.is_local:
-            if not root.exists():
-                raise JobError(
-                    f"The node {socket.gethostname()} cannot see the model {self}. On several nodes, keep the model "
-                    "on the hub, in object storage or on a shared file system."
-                )
             return Path(root.path)
         entries = self._entries()
         name = f"models/{hashlib.sha256(repr((str(root), entries)).encode()).hexdigest()[:32]}"
@@ -194,6 +190,5 @@ def _commit(repository: str, revision: str | None, key: str) -> str:
         except (OSError, ValueError):
             problem = "has no such model (a private one needs HF_TOKEN)"
             break
-    raise JobError(
-        f"{key} {repository} is unknown: there is no such folder, and the Hugging Face Hub {problem}. Correct it."
-    )
+    cause = f"there is no such folder, and the Hugging Face Hub {problem}"
+    raise JobError(f"{key} {repository} is unknown: {cause}. Correct it.")

@@ -7,7 +7,7 @@ from orchestrator.errors import JobError
 from orchestrator.job import Model
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.io.single_file import SingleFile
-from orchestrator.models.types import Config, ModelMixin, dtype
+from orchestrator.models.types import Json, ModelMixin, dtype
 from orchestrator.storage import Location
 
 _ONE_FILE = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
@@ -29,7 +29,7 @@ def lora_file(path: str, key: str) -> SingleFile:
 class Parts:
     files: ModelFiles
     """The configs, and the weights of every part that is not replaced."""
-    index: Config
+    index: Json
     """model_index.json, or a lone denoiser's config."""
     single: SingleFile | None = None
     replaced: dict[str, Source] = field(default_factory=dict)
@@ -43,10 +43,8 @@ class Parts:
             single = SingleFile.find(model.path, "model.path")
             expected, usual = single.layout()
             if not (path := model.config or usual or ""):
-                raise JobError(
-                    f"{single.location} is Stable Diffusion 2, whose file does not say what it predicts. "
-                    "Set model.config to the diffusers model that it was trained from."
-                )
+                cause = f"{single.location} is Stable Diffusion 2, whose file does not say what it predicts"
+                raise JobError(f"{cause}. Set model.config to the diffusers model that it was trained from.")
         elif model.config:
             raise JobError("model.config is for a model.path that is a single file. Remove it.")
         files = ModelFiles.find(path, model.revision, "model.config" if single else "model.path")
@@ -66,7 +64,7 @@ class Parts:
     def has(self, part: str) -> bool:
         return isinstance(entry := self.index.get(part), list) and all(entry)
 
-    def config(self, part: str, name: str = "config.json") -> Config:
+    def config(self, part: str, name: str = "config.json") -> Json:
         source = self.replaced.get(part)
         files, folder = source if isinstance(source, tuple) else (self.files, part)
         if (config := files.config(f"{folder}/{name}".lstrip("/"))) is None:

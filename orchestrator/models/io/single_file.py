@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.errors import JobError
 from orchestrator.models.io.files import locate
-from orchestrator.models.types import Config, ModelMixin, dtype
+from orchestrator.models.types import Json, ModelMixin, dtype
 from orchestrator.storage import Location
 from orchestrator.storage.copies import local_copy
 
@@ -25,7 +25,6 @@ _PARTS = {
 }
 # The first pattern that a tensor's name matches gives the kind of pipeline, and the repository with its configs.
 _LAYOUTS = (
-    (r".*lora_(down|A)\.", None, None),
     (r"(.*\.)?guidance_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-dev"),
     (r"(.*\.)?vector_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-schnell"),
     (r"conditioner\.embedders\.1\.", "StableDiffusionXLPipeline", "stabilityai/stable-diffusion-xl-base-1.0"),
@@ -58,17 +57,15 @@ class SingleFile:
             raise JobError(f"{key} {location} is cut off, or is not a safetensors file. Download it again.")
         return file
 
-    def header(self) -> Config:
+    def header(self) -> Json:
         length = int.from_bytes(self.location.read(0, 8), "little")
         return json.loads(self.location.read(8, min(length, _MAX_HEADER_BYTES)))
 
     def on_disk(self) -> Path:
         entry = self.location.stat() if self.location.exists() else None
         if entry is None or entry.version != self.version:
-            raise JobError(
-                f"{self.location} has changed since the run started, or this node cannot see it. On several nodes, "
-                "keep it in object storage or on a shared file system."
-            )
+            cause = f"{self.location} has changed since the run started, or this node cannot see it"
+            raise JobError(f"{cause}. On several nodes, keep it in object storage or on a shared file system.")
         if self.location.is_local:
             return Path(self.location.path)
         name = hashlib.sha256(self.identity.encode()).hexdigest()[:32]
@@ -84,29 +81,25 @@ class SingleFile:
 
     def layout(self) -> tuple[str, str | None]:
         """The pipeline's class, and the repository that has its configs where that is certain."""
-        names = self.header()
+        names, this = self.header(), f"model.path {self.location}"
         if any(_QUANTISED.search(name) for name in names):
-            raise JobError(
-                f"model.path {self.location} is quantised with scales of its own. Give the unquantised checkpoint, "
-                "and set model.quantize."
-            )
+            remedy = "Give the unquantised checkpoint, and set model.quantize"
+            raise JobError(f"{this} is quantised with scales of its own. {remedy}.")
+        if any(re.match(r".*lora_(down|A)\.", name) for name in names):
+            raise JobError(f"{this} is a LoRA. Give it as model.lora.init or model.merge.")
         for pattern, pipeline, repository in _LAYOUTS:
             if any(re.match(pattern, name) for name in names):
-                if pipeline is None:
-                    raise JobError(f"model.path {self.location} is a LoRA. Give it as model.lora.init or model.merge.")
                 return pipeline, repository
-        raise JobError(
-            f"model.path {self.location} is no Stable Diffusion, SDXL or FLUX.1 checkpoint. "
-            "Give other models in diffusers' layout."
-        )
+        remedy = "Give other models in diffusers' layout"
+        raise JobError(f"{this} is no Stable Diffusion, SDXL or FLUX.1 checkpoint. {remedy}.")
 
-    def scheduler_settings(self) -> Config:
+    def scheduler_settings(self) -> Json:
         """What trainers note in a checkpoint by adding an empty tensor."""
         marks = {"v_pred": ("prediction_type", "v_prediction"), "ztsnr": ("rescale_betas_zero_snr", True)}
         names = self.header()
         return dict(setting for mark, setting in marks.items() if mark in names)
 
-    def load(self, cls: type[ModelMixin], part: str, config: Config, precision: dtype) -> ModelMixin:
+    def load(self, cls: type[ModelMixin], part: str, config: Json, precision: dtype) -> ModelMixin:
         from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
         from safetensors import safe_open
 

@@ -1,15 +1,15 @@
 """What the denoiser is asked to predict. An objective is one file here, and a line in `registry.OBJECTIVES`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from orchestrator import registry
 from orchestrator.job import Train
 from orchestrator.models.family import Family
+from orchestrator.models.types import Inputs, Tensor
 
 Predict = Callable[[Tensor, Tensor], Tensor]
 """From noisy latents and their timesteps to the model's prediction."""
@@ -42,7 +42,7 @@ class Objective(ABC):
         return torch.sigmoid(train.logit_mean + train.logit_std * standard)
 
     @abstractmethod
-    def loss(self, predict: Predict, inputs: Mapping[str, Tensor]) -> Tensor:
+    def loss(self, predict: Predict, inputs: Inputs) -> Tensor:
         """For each sample, from the `clean` latents and what `draw` gave. It must not make the host wait."""
 
 

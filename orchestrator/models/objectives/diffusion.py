@@ -1,14 +1,12 @@
 """Discrete-time diffusion, predicting the noise (`epsilon`), the velocity or the clean `sample`."""
 
-from collections.abc import Mapping
-
 import torch
 from diffusers import DDPMScheduler
-from torch import Tensor
 
 from orchestrator.job import Train
 from orchestrator.models.family import Family
 from orchestrator.models.objectives import Objective, Predict, broadcast, squared_error
+from orchestrator.models.types import Inputs, Tensor
 
 
 class Diffusion(Objective):
@@ -17,7 +15,7 @@ class Diffusion(Objective):
         scheduler = DDPMScheduler.from_config(dict(family.scheduler_config))
         self.alphas_cumprod, self.prediction = scheduler.alphas_cumprod.to(device), scheduler.config.prediction_type
 
-    def loss(self, predict: Predict, inputs: Mapping[str, Tensor]) -> Tensor:
+    def loss(self, predict: Predict, inputs: Inputs) -> Tensor:
         clean, noise, count = inputs["clean"], inputs["noise"], len(self.alphas_cumprod)
         timesteps = (self.levels(inputs["quantiles"]) * count).long().clamp(max=count - 1)
         alphas = self.alphas_cumprod[timesteps]

@@ -1,10 +1,7 @@
 """A straight path from the image, at level 0, to noise, at level 1. The target is its velocity."""
 
-from collections.abc import Mapping
-
-from torch import Tensor
-
 from orchestrator.models.objectives import Objective, Predict, broadcast, squared_error
+from orchestrator.models.types import Inputs, Tensor
 
 
 class Flow(Objective):
@@ -13,7 +10,7 @@ class Flow(Objective):
         shift = self.family.shift(*clean.shape[-2:]) if shift == "auto" else shift
         return shift * levels / (1 + (shift - 1) * levels)
 
-    def loss(self, predict: Predict, inputs: Mapping[str, Tensor]) -> Tensor:
+    def loss(self, predict: Predict, inputs: Inputs) -> Tensor:
         clean, noise, timesteps = inputs["clean"], inputs["noise"], self.timesteps(inputs["quantiles"], inputs["clean"])
         level = broadcast(timesteps, clean)
         return squared_error(predict((1 - level) * clean + level * noise, timesteps), noise - clean)

@@ -76,10 +76,8 @@ class Checkpointer(Callback):
             if writing:
                 writing.result()
         except (OSError, SafetensorError) as error:
-            raise RunError(
-                f"A checkpoint could not be written ({error}). Make room, and run the same command again to carry on "
-                "from the one before."
-            ) from None
+            remedy = "Make room, and run the same command again to carry on from the one before"
+            raise RunError(f"A checkpoint could not be written ({error}). {remedy}.") from None
 
 
 class Exporter(Callback):

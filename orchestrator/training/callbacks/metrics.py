@@ -7,7 +7,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 
 import numpy as np
 
@@ -116,8 +116,8 @@ class MetricsLogger(Callback):
             self.counts.update(truncated=stats.truncated, filtered=stats.filtered + step.filtered)
             for bucket, samples in step.buckets:
                 self.counts[f"{BUCKET}{bucket}"] += samples
-        if step and step.recoded and self.world.rank == 0:
-            self._note_recoded(step.recoded)
+            if step.recoded and self.world.rank == 0:
+                self._note_recoded(step.recoded)
         self._skip([*(step.skipped if step else ()), *stats.skipped])
 
     def _note_recoded(self, files: Mapping[str, str]) -> None:
@@ -185,10 +185,8 @@ class MetricsLogger(Callback):
         self._overflows = 0 if math.isfinite(norm) or not samples else self._overflows + 1
         if self._overflows > (_MAX_OVERFLOWS_IN_A_ROW if scaled else 0):
             remedy = "set train.precision to bf16 or fp32" if scaled else "check the model's weights"
-            raise RunError(
-                f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step.number}. "
-                f"Lower train.learning_rate, or {remedy}."
-            )
+            what = "gradient" if math.isfinite(loss) else "loss"
+            raise RunError(f"The {what} is not finite at step {step.number}. Lower train.learning_rate, or {remedy}.")
         if self.world.rank == 0:
             waited = parts["data_wait"] if self.world.size == 1 else min(took, self._waited)
             shown = loss if math.isfinite(loss) else None
@@ -217,9 +215,6 @@ class MetricsLogger(Callback):
 
     def close(self) -> None:
         self.gpu.close()
-        try:
+        with closing(self.trackers) if self.trackers else nullcontext():
             for journal in self._journals.values():
                 journal.close()
-        finally:
-            if self.trackers:
-                self.trackers.close()

@@ -9,13 +9,12 @@ from functools import partial
 
 import torch
 from PIL import Image
-from torch import Tensor
 
 from orchestrator.errors import Outage
 from orchestrator.logs import log
 from orchestrator.models import sampling
 from orchestrator.models.sampling import SampleRequest
-from orchestrator.models.types import ModelMixin
+from orchestrator.models.types import ModelMixin, Tensors
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
 from orchestrator.training.callbacks import Callback, TrainState
@@ -30,7 +29,7 @@ class Validator(Callback):
         super().__init__(state)
         job, family, settings = self.job, state.config.family, self.job.validation
         self._metrics, self._family, self._inputs, self._train_step = metrics, family, state.inputs, state.train_step
-        self.held_out: list[tuple[int, dict[str, Tensor]]] = []
+        self.held_out: list[tuple[int, Tensors]] = []
         """This rank's held-out micro-batches, on the host: each one's position, and the denoiser's inputs."""
         prompts = settings.prompts if family.captioned else [""]
         side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
@@ -87,7 +86,7 @@ class Validator(Callback):
         total, weight = self.world.totals([total, weight])
         return total / weight if weight else None
 
-    def _on_device(self, position: int, on_host: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _on_device(self, position: int, on_host: Tensors) -> Tensors:
         # Steps of the golden ratio cover the timesteps evenly, however few samples there are.
         rows = torch.arange(len(on_host["weights"]), dtype=torch.float64) + position * len(on_host["weights"])
         inputs = on_host | {"quantiles": ((rows + 1) * _GOLDEN % 1).float()}

@@ -1,18 +1,18 @@
 """The largest micro-batch that a worker's memory holds."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
 import psutil
 import torch
-from torch import Tensor
 
 from orchestrator.errors import JobError
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.local import local_stream
 from orchestrator.models import catalog, memory, trainable
+from orchestrator.models.types import Inputs, Tensor, Tensors
 from orchestrator.schedule import Cursor
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.device_prefetcher import DevicePrefetcher
@@ -61,7 +61,7 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
             raise
         return 0
 
-    def batch(size: int) -> dict[str, Tensor]:
+    def batch(size: int) -> Tensors:
         return {name: torch.cat([one] * size) for name, one in inputs.items()}
 
     def fits_gpu(size: int) -> bool:
@@ -83,7 +83,7 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
     return largest(lambda size: size * each <= room)
 
 
-def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.device) -> dict[str, Tensor]:
+def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.device) -> Tensors:
     settings = replace(config.stream.settings, micro_batch_size=1, micro_batches=1, steps=1000, epochs=None, holdout=0)
     settings = replace(settings, resolutions=(max(settings.resolutions),))
     micro_steps = local_stream(replace(config.stream, settings=settings), Cursor())
@@ -96,7 +96,7 @@ def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.devi
     raise JobError("None of the first 1,000 samples can be used. 'orchestrator inspect' lists the reasons.")
 
 
-def _saved_bytes(train_step: TrainStep, inputs: Mapping[str, Tensor]) -> int:
+def _saved_bytes(train_step: TrainStep, inputs: Inputs) -> int:
     saved: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

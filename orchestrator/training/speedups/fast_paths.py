@@ -14,7 +14,7 @@ from orchestrator.telemetry.timings import RankTimings
 COMPILE_SECONDS = 120
 """What compiling for one bucket is taken to cost."""
 COMPILE_SAVES = 0.2
-"""The share of a pass that it is taken to save."""
+"""The fraction of a pass that it is taken to save."""
 _FIRST_LOOK = 20
 _LAG_STEPS = 4  # timings come two steps late, and a new way's first steps are no guide
 _TRIAL_STEPS = 7

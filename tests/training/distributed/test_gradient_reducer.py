@@ -8,14 +8,14 @@ from orchestrator.errors import Stopped
 from orchestrator.telemetry.timings import RankTimings, row_of
 from orchestrator.training.speedups.fast_paths import OverlapTrial
 from testing.helpers import assert_within_rounding, column, starting_weights, weights_of
-from testing.in_process import train_here
-from testing.pipelines import job_of
+from testing.pipelines import job_of, reference_for
 
 OVERLAPPED = ("train.overlap=true", "train.epsilon=1e-6")
 
 
-def alone(job, tmp_path):
-    return train_here(job.replace({"output": str(tmp_path / "alone")}))
+def alone(job):
+    """Without the settings that one rank ignores, so that cases share it."""
+    return reference_for(job.replace({"train.overlap": False, "train.shard": False}))
 
 
 @pytest.mark.parametrize(
@@ -32,23 +32,23 @@ def test_gradients_leave_during_the_backward_pass_and_the_model_is_the_same(on_t
     first, second = on_two_ranks(job)
     assert first.weights == second.weights and min(first.sent_early[1:]) > 0.8
     assert Run(job.output).summary["exchange"] == "overlapped"
-    assert_within_rounding(Run(job.output), alone(job, tmp_path))
+    assert_within_rounding(Run(job.output), alone(job))
 
 
-def test_a_fault_on_one_rank_while_the_other_is_sending_loses_no_step(on_two_ranks, sd, photos, tmp_path):
-    job = job_of(sd, photos, tmp_path / "run", *OVERLAPPED, "model.method=full", "train.batch_size=8")
+def test_an_error_on_one_rank_while_the_other_is_sending_loses_no_step(on_two_ranks, least_sd, photos, tmp_path):
+    job = job_of(least_sd, photos, tmp_path / "run", *OVERLAPPED, "model.method=full", "train.batch_size=8")
     with pytest.raises(Stopped):
         on_two_ranks(job, (4, 1))
     assert Run(job.output).saved_steps == [3]
     on_two_ranks(job.replace({"train.overlap": False}))
-    assert_within_rounding(Run(job.output), alone(job, tmp_path))
+    assert_within_rounding(Run(job.output), alone(job))
 
 
 @pytest.mark.parametrize("way", ["train.overlap=false", "train.overlap=true", "train.shard=true"])
 def test_bf16_rounds_the_gradient_and_leaves_the_ranks_alike(on_two_ranks, sd, photos, tmp_path, way):
     job = job_of(sd, photos, tmp_path / "run", "model.method=full", "train.compress_gradients=bf16", way)
     first, second = on_two_ranks(job)
-    run, exact = Run(job.output), alone(job, tmp_path)
+    run, exact = Run(job.output), alone(job)
     assert job.train.shard or first.weights == second.weights
     assert job.train.shard or 2 * run.summary["gradient_bytes"] == exact.summary["gradient_bytes"]
     assert column(run, "loss")[0] == pytest.approx(column(exact, "loss")[0], rel=1e-6)

@@ -16,7 +16,7 @@ UNEVEN = ("train.batch_size=6", "train.steps=3", "validation.holdout=1", "train.
 @pytest.mark.parametrize("name", FAMILIES)
 def test_two_ranks_hold_half_each_and_train_as_one_does(on_two_ranks, tiny, photos, tmp_path, name):
     job = job_of(tiny(name), photos, tmp_path / "sharded", *UNEVEN, "model.method=full")
-    assert [one.held for one in on_two_ranks(job)] == pytest.approx([0.5, 0.5], abs=0.05)
+    assert [one.fraction for one in on_two_ranks(job)] == pytest.approx([0.5, 0.5], abs=0.05)
     assert_within_rounding(Run(job.output), train_here(job.replace({"output": str(tmp_path / "plain")})))
     assert (tmp_path / "sharded/model/model_index.json").exists()
 

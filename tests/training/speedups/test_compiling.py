@@ -13,10 +13,10 @@ from orchestrator.telemetry.timings import RankTimings, row_of
 from orchestrator.training.speedups.fast_paths import CompilePolicy
 from testing.helpers import assert_within_rounding, column
 from testing.in_process import Listener, train_here
-from testing.pipelines import FAMILIES, job_of
+from testing.pipelines import FAMILIES, job_of, reference_for
 from testing.stand_in import StandIn, miscompiled, no_compiler, train_with
 
-SHORT = ("train.steps=3", "train.epsilon=1e-6")
+SHORT = ("train.steps=3", "train.epsilon=1e-6", "train.micro_batch_size=4")
 
 
 @pytest.fixture
@@ -31,8 +31,8 @@ def calls(monkeypatch):
     return counted
 
 
-def plain(job, tmp_path):
-    return train_here(job.replace({"train.compile": False, "output": str(tmp_path / "plain")}))
+def plain(job):
+    return reference_for(job.replace({"train.compile": False}))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -45,7 +45,7 @@ def test_every_family_has_blocks_and_trains_alike_in_the_other_layout(calls, tin
     run = train_here(job, listener)
     assert run.summary["compiled_shapes"] and not any("without" in text for text in listener.messages)
     assert any("Transformer" in block for block in calls)
-    assert_within_rounding(run, plain(job, tmp_path))
+    assert_within_rounding(run, plain(job))
 
 
 def test_a_traced_model_with_dropout_trains_alike(ddpm, photos, tmp_path, monkeypatch):
@@ -61,16 +61,16 @@ def test_a_traced_model_with_dropout_trains_alike(ddpm, photos, tmp_path, monkey
     run = train_here(job.replace({"train.steps": 1}))
     traced, run = len(graphs), train_here(job)
     assert 0 < traced == len(graphs)
-    assert column(run, "loss") == pytest.approx(column(plain(job, tmp_path), "loss"), rel=1e-4)
+    assert column(run, "loss") == pytest.approx(column(plain(job), "loss"), rel=1e-4)
 
 
-def test_compiling_can_begin_in_the_middle_of_a_full_run_with_graphs(calls, sd, photos, tmp_path, monkeypatch):
+def test_compiling_can_begin_in_the_middle_of_a_full_run_with_graphs(calls, least_sd, photos, tmp_path, monkeypatch):
     def from_step_two(self, step):
-        return {"compute": [bucket for bucket, _ in step.buckets] * (step.number >= 2), "encode": []}
+        return {"compute": [bucket for bucket, _ in step.buckets if step.number >= 2], "encode": []}
 
     more = ("model.method=full", "train.ema_decay=0.9", "train.epsilon=1e-6", "data.resolution=32")
-    job = job_of(sd, photos, tmp_path / "run", *more, "validation.holdout=2")
-    reference = plain(job, tmp_path)
+    job = job_of(least_sd, photos, tmp_path / "run", *more, "validation.holdout=2")
+    reference = plain(job)
     monkeypatch.setattr("orchestrator.training.speedups.fast_paths.FastPaths.after", from_step_two)
     run, _ = train_with(StandIn(), job, monkeypatch)
     assert run.summary["compiled_shapes"] > 1 and run.summary["graphed_share"] == 1
@@ -85,7 +85,7 @@ def test_a_failing_or_wrong_compiler_costs_a_message(compiler, words, sd, photos
     failures = [text for text in listener.messages if "without compiling" in text]
     assert len(failures) == 2 and all(words in text for text in failures)  # the VAE's and the model's
     assert run.summary["compiled_shapes"] == 0
-    assert_within_rounding(run, plain(job, tmp_path))
+    assert_within_rounding(run, plain(job))
 
 
 def test_what_cannot_be_compiled_is_refused(sd, photos, tmp_path):
@@ -93,17 +93,17 @@ def test_what_cannot_be_compiled_is_refused(sd, photos, tmp_path):
         train_here(job_of(sd, photos, tmp_path / "run", "train.compile=true", "train.shard=true"))
 
 
-def repaying(steps, first=1):
+def worth_compiling(steps, first=1):
     """What pays after 20 steps of a second, of which one in ten has the rare bucket."""
     compile_policy = CompilePolicy()
     for number in range(first, first + 20):
         compile_policy.note(RankTimings.of_step(np.array([row_of({"steps": 1, "compute": 0.9, "encode": 0.1})], float)))
         buckets = [("common" if number % 10 else "rare", 8)]
-        found = compile_policy.repaying(SimpleNamespace(progress=(number - 1) / steps, buckets=buckets))
+        found = compile_policy.worth_compiling(SimpleNamespace(progress=(number - 1) / steps, buckets=buckets))
     return found
 
 
 def test_only_what_the_rest_of_the_run_repays_is_compiled():
-    assert repaying(500) == repaying(100_000, first=99_500) == {"compute": [], "encode": []}
-    assert repaying(2000) == {"compute": ["common"], "encode": []}
-    assert repaying(10_000) == {"compute": ["common", "rare"], "encode": ["common"]}
+    assert worth_compiling(500) == worth_compiling(100_000, first=99_500) == {"compute": [], "encode": []}
+    assert worth_compiling(2000) == {"compute": ["common"], "encode": []}
+    assert worth_compiling(10_000) == {"compute": ["common", "rare"], "encode": ["common"]}

@@ -22,20 +22,21 @@ from orchestrator.training.precision import Precision
 from orchestrator.training.speedups import graphs
 from orchestrator.training.step import TrainStep
 from orchestrator.training.transfer import Transfer
-from testing.helpers import assert_within_rounding, column, job_for
+from testing.helpers import assert_within_rounding, column
 from testing.in_process import train_here
+from testing.pipelines import untracked
 from testing.stand_in import BUCKETS, StandIn, doubles, refuses, runs_out, train_with
 
 
 @pytest.fixture(scope="module")
-def eager(sd, photos, tmp_path_factory):
-    return train_here(job_for(sd, photos, tmp_path_factory.mktemp("eager") / "run", *BUCKETS))
+def eager(least_sd, photos, tmp_path_factory):
+    return train_here(untracked(least_sd, photos, tmp_path_factory.mktemp("eager") / "run", *BUCKETS))
 
 
-def test_each_bucket_is_captured_once_and_mid_step_gradients_survive(sd, photos, tmp_path, eager, monkeypatch):
+def test_each_bucket_is_captured_once_and_mid_step_gradients_survive(least_sd, photos, tmp_path, eager, monkeypatch):
     recorder = StandIn()
-    run, said = train_with(recorder, job_for(sd, photos, tmp_path / "run", *BUCKETS), monkeypatch)
-    assert (recorder.captures, run.summary["graphed_share"], said) == (3, 1, [])
+    run, messages = train_with(recorder, untracked(least_sd, photos, tmp_path / "run", *BUCKETS), monkeypatch)
+    assert (recorder.captures, run.summary["graphed_share"], messages) == (3, 1, [])
     assert_within_rounding(run, eager)
     assert column(run, "loss") == pytest.approx(column(eager, "loss"))
 
@@ -48,9 +49,13 @@ def test_each_bucket_is_captured_once_and_mid_step_gradients_survive(sd, photos,
         (doubles, "gradient differed from the eager one"),
     ],
 )
-def test_a_bad_capture_is_explained_and_changes_no_result(sd, photos, tmp_path, eager, monkeypatch, error, reason):
-    run, said = train_with(StandIn(error, from_capture=2), job_for(sd, photos, tmp_path / "run", *BUCKETS), monkeypatch)
-    assert len(said) == 1 and reason in said[0] and reason in run.summary["eager_reason"]
+def test_a_bad_capture_is_explained_and_changes_no_result(
+    least_sd, photos, tmp_path, eager, monkeypatch, error, reason
+):
+    run, messages = train_with(
+        StandIn(error, from_capture=2), untracked(least_sd, photos, tmp_path / "run", *BUCKETS), monkeypatch
+    )
+    assert len(messages) == 1 and reason in messages[0] and reason in run.summary["eager_reason"]
     assert 0 < run.summary["graphed_share"] < 0.5
     assert_within_rounding(run, eager)
 
@@ -58,19 +63,20 @@ def test_a_bad_capture_is_explained_and_changes_no_result(sd, photos, tmp_path, 
 @pytest.mark.parametrize("overrides", [(), ("model.method=full", "train.gradient_checkpointing=true")])
 def test_the_captured_pass_reads_no_value_on_the_host(sd, photos, tmp_path, overrides):
     """Meta tensors have no values, so any `.item()` or branch on one, which would break a capture, raises."""
-    job = job_for(sd, photos, tmp_path, "model.method=lora", *overrides)
+    job = untracked(sd, photos, tmp_path, "model.method=lora", *overrides)
     family, meta = catalog.identify(job.model), torch.device("meta")
     model = trainable.load(family, job.model, torch.float32, 0)
     train_step = TrainStep(model, job.train, Precision("fp32", torch.device("cpu")), DistributedContext(meta))
     shapes = {"clean": (2, 4, 8, 8), "noise": (2, 4, 8, 8), "quantiles": (2,), "weights": (2,), "text": (2, 16, 32)}
     before = train_step.flat_grads._version
     train_step.add_gradients({name: torch.empty(shape, device=meta) for name, shape in shapes.items()})
-    assert (
-        train_step.flat_grads._version - before == len(train_step.parameters) + 1
-    )  # each gradient went into the buffer, in place
+    # Each gradient went into the buffer, in place.
+    assert train_step.flat_grads._version - before == len(train_step.parameters) + 1
 
 
-def test_buckets_that_fit_the_pool_but_not_beside_it_still_run_as_graphs(sd, photos, tmp_path, eager, monkeypatch):
+def test_buckets_that_fit_the_pool_but_not_beside_it_still_run_as_graphs(
+    least_sd, photos, tmp_path, eager, monkeypatch
+):
     class Tight(StandIn):
         holding = False
 
@@ -91,8 +97,8 @@ def test_buckets_that_fit_the_pool_but_not_beside_it_still_run_as_graphs(sd, pho
         Validator, "_draw", lambda *arguments: (recorder.rehearse(lambda: None), original(*arguments))[1]
     )
     grids = ("validation.prompts=a", "validation.inference_steps=1", "validation.every=4")
-    run, said = train_with(recorder, job_for(sd, photos, tmp_path / "run", *BUCKETS, *grids), monkeypatch)
-    assert (run.summary["graphed_share"], said) == (1, [])
+    run, messages = train_with(recorder, untracked(least_sd, photos, tmp_path / "run", *BUCKETS, *grids), monkeypatch)
+    assert (run.summary["graphed_share"], messages) == (1, [])
     assert_within_rounding(run, eager)
 
 
@@ -116,13 +122,13 @@ def test_a_capture_runs_without_the_collector_and_only_a_lack_of_memory_is_survi
 def test_int8_runs_eagerly(tiny, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(graphs, "recorder_for", lambda device: StandIn())
     run = train_here(
-        job_for(tiny("flux"), photos, tmp_path / "run", "data.resolution=16", "model.quantize=int8", "train.steps=1")
+        untracked(tiny("flux"), photos, tmp_path / "run", "data.resolution=16", "model.quantize=int8", "train.steps=1")
     )
     assert run.summary["graphed_share"] == 0 and "int8" in run.summary["eager_reason"]
 
 
-def test_a_batchs_noise_ignores_the_default_type_that_a_loading_model_sets(sd, photos, tmp_path):
-    job = job_for(sd, photos, tmp_path / "run", "train.steps=1", "train.noise_offset=0.1")
+def test_a_batchs_noise_ignores_the_default_type_that_a_loading_model_sets(least_sd, photos, tmp_path):
+    job = untracked(least_sd, photos, tmp_path / "run", "train.steps=1", "train.noise_offset=0.1")
     config = prepare.prepare(job, prepare.output_of(job, False))
 
     def inputs():

@@ -42,8 +42,8 @@ def test_the_cores_are_taken_back_once_the_cache_is_warm():
     assert chosen(trial, {2: 0.5, 1: 0.8}, 0.01)[-30:] == [2] * 30
 
 
-def test_the_worker_follows_the_trial_and_the_model_is_the_same(ddpm, photos, tmp_path, monkeypatch):
-    job, before = job_for(ddpm, photos, tmp_path / "run", "train.steps=8"), torch.get_num_threads()
+def test_the_worker_follows_the_trial_and_the_model_is_the_same(least_ddpm, photos, tmp_path, monkeypatch):
+    job, before = job_for(least_ddpm, photos, tmp_path / "run", "train.steps=8"), torch.get_num_threads()
     monkeypatch.setattr(fast_paths.ThreadTrial, "note", lambda self, timings: setattr(self, "threads", before + 1))
     try:
         run = train_here(job, world=DistributedContext(torch.device("cpu"), cores=2))
