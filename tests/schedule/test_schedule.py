@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from orchestrator import JobError
 from orchestrator.schedule import BucketKey, Buckets, Cursor, windows
 from orchestrator.schedule.buckets import MERGE_KEEPS, merge_sparse
-from tests.schedule.worlds import essence, ids, world_of, worlds
+from tests.schedule.worlds import SIZES, essence, ids, world_of, worlds
 
 
 @given(worlds())
