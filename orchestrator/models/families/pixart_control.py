@@ -86,7 +86,7 @@ class PixArtControlNet(ModelMixin, ConfigMixin):
 class PixArtControlNetPipeline:
     """A stock PixArt pipeline whose call also takes `image`: one control image, or one for each prompt."""
 
-    def __init__(self, pipeline: DiffusionPipeline, controlnet: nn.Module) -> None:
+    def __init__(self, pipeline: DiffusionPipeline, controlnet: ModelMixin) -> None:
         self.pipeline, self.controlnet = pipeline, controlnet
 
     def to(self, *arguments: object) -> "PixArtControlNetPipeline":
