@@ -8,6 +8,7 @@ from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
 from orchestrator.schedule import BatchSpec, Schedule
+from orchestrator.schedule.steps import BatchesOf
 from orchestrator.sources.base import Sample, Shard
 from orchestrator.sources.index_cache import IndexCache
 from orchestrator.sources.listing import uncaptioned
@@ -31,31 +32,22 @@ class Indexes:
         # A caption file or column may turn out blank, so only a listing that also found gaps is taken at its word.
         self._unsure = {number for number, info in enumerate(config.listing.datasets) if not info.uncaptioned}
 
-    def prefetch(
-        self, shards: Sequence[Shard], batches_of: Callable[[list[list[Sample]]], Sequence[BatchSpec]]
-    ) -> None:
+    def prefetch(self, shards: Sequence[Shard], batches_of: BatchesOf) -> None:
         """Index a window, and have its sequential shards read, unless the cache has all that it needs of them."""
         new = {shard for shard in shards if shard.sequential and (shard.dataset, shard.name) not in self._known}
         indexes = self._start(shards)
-
-        def preload() -> None:
-            lacking = new
-            if self._cache and (kinds := self._config.image_kinds):
-                wanted = [
-                    (draw.shard, key)
-                    for spec in batches_of([index.result() for index in indexes])
-                    for draw in spec.draws
-                    if draw.shard in new
-                    for key in cache_keys(self._config, self._reader, draw, spec.bucket)
-                    if key[0] in kinds
-                ]
-                cached = self._cache.manager.has([key for _, key in wanted])
-                lacking = {shard for (shard, _), there in zip(wanted, cached, strict=True) if not there}
-            for shard in lacking:
-                self._reader.preload(shard)
-
         if new:
-            self._preloader.submit(preload)
+            self._preloader.submit(self._preload, new, lambda: batches_of([index.result() for index in indexes]))
+
+    def _preload(self, shards: set[Shard], batches: Callable[[], Sequence[BatchSpec]]) -> None:
+        if self._cache and (kinds := self._config.image_kinds):
+            draws = [(draw, spec.bucket) for spec in batches() for draw in spec.draws if draw.shard in shards]
+            keys = [(one[0].shard, key) for one in draws for key in cache_keys(self._config, self._reader, *one)]
+            wanted = [(shard, key) for shard, key in keys if key[0] in kinds]
+            cached = self._cache.manager.has([key for _, key in wanted])
+            shards = {shard for (shard, _), there in zip(wanted, cached, strict=True) if not there}
+        for shard in shards:
+            self._reader.preload(shard)
 
     def _start(self, shards: Sequence[Shard]) -> list[Future[list[Sample]]]:
         for shard in shards:
@@ -64,9 +56,9 @@ class Indexes:
         return [self._known[shard.dataset, shard.name] for shard in shards]
 
     def get(self, shards: Sequence[Shard]) -> list[list[Sample]]:
-        self._start(shards)
-        self._known = {key: self._known[key] for shard in shards for key in [(shard.dataset, shard.name)]}
-        indexes = [self._known[shard.dataset, shard.name].result() for shard in shards]
+        started = self._start(shards)
+        self._known = {(shard.dataset, shard.name): index for shard, index in zip(shards, started, strict=True)}
+        indexes = [index.result() for index in started]
         if self._config.needs_captions and self._unsure:
             self._check_captions(shards, indexes)
         return indexes

@@ -3,12 +3,15 @@
 import hashlib
 import json
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from orchestrator.errors import JobError
+from orchestrator.models.io.files import locate
+from orchestrator.models.types import Json, ModelMixin, dtype
 from orchestrator.storage import Location
+from orchestrator.storage.copies import local_copy
 
 _MAX_HEADER_BYTES = 100 << 20
 _DENOISER = r"(model\.diffusion_model\.)?(input_blocks|double_blocks)\."
@@ -22,7 +25,6 @@ _PARTS = {
 }
 # The first pattern that a tensor's name matches gives the kind of pipeline, and the repository with its configs.
 _LAYOUTS = (
-    (r".*lora_(down|A)\.", None, None),
     (r"(.*\.)?guidance_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-dev"),
     (r"(.*\.)?vector_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-schnell"),
     (r"conditioner\.embedders\.1\.", "StableDiffusionXLPipeline", "stabilityai/stable-diffusion-xl-base-1.0"),
@@ -41,13 +43,7 @@ class SingleFile:
     @staticmethod
     def find(path: str, key: str) -> "SingleFile":
         """`key` is the setting that names it."""
-        location = Location.parse(path, retry_seconds=20)
-        try:
-            entry = location.stat()
-        except FileNotFoundError:
-            raise JobError(f"{key} does not exist: {location}. Correct it.") from None
-        except OSError as error:
-            raise JobError(f"Cannot read {key} {location}: {error}. Check the permissions or credentials.") from None
+        location, entry = locate(path, key, "Correct it")
         if entry is None or not location.name.endswith(".safetensors"):
             raise JobError(f"{key} must be a .safetensors file, as other kinds can run code: {location}. Convert it.")
         file = SingleFile(location, entry.version)
@@ -61,20 +57,15 @@ class SingleFile:
             raise JobError(f"{key} {location} is cut off, or is not a safetensors file. Download it again.")
         return file
 
-    def header(self) -> dict[str, Any]:
+    def header(self) -> Json:
         length = int.from_bytes(self.location.read(0, 8), "little")
-        header: dict[str, Any] = json.loads(self.location.read(8, min(length, _MAX_HEADER_BYTES)))
-        return header
+        return json.loads(self.location.read(8, min(length, _MAX_HEADER_BYTES)))
 
     def on_disk(self) -> Path:
-        from orchestrator.storage.copies import local_copy
-
         entry = self.location.stat() if self.location.exists() else None
         if entry is None or entry.version != self.version:
-            raise JobError(
-                f"{self.location} has changed since the run started, or this node cannot see it. On several nodes, "
-                "keep it in object storage or on a shared file system."
-            )
+            cause = f"{self.location} has changed since the run started, or this node cannot see it"
+            raise JobError(f"{cause}. On several nodes, keep it in object storage or on a shared file system.")
         if self.location.is_local:
             return Path(self.location.path)
         name = hashlib.sha256(self.identity.encode()).hexdigest()[:32]
@@ -90,31 +81,25 @@ class SingleFile:
 
     def layout(self) -> tuple[str, str | None]:
         """The pipeline's class, and the repository that has its configs where that is certain."""
-        names = self.header()
+        names, this = self.header(), f"model.path {self.location}"
         if any(_QUANTISED.search(name) for name in names):
-            raise JobError(
-                f"model.path {self.location} is quantised with scales of its own. Give the unquantised checkpoint, "
-                "and set model.quantize."
-            )
+            remedy = "Give the unquantised checkpoint, and set model.quantize"
+            raise JobError(f"{this} is quantised with scales of its own. {remedy}.")
+        if any(re.match(r".*lora_(down|A)\.", name) for name in names):
+            raise JobError(f"{this} is a LoRA. Give it as model.lora.init or model.merge.")
         for pattern, pipeline, repository in _LAYOUTS:
             if any(re.match(pattern, name) for name in names):
-                if pipeline is None:
-                    raise JobError(f"model.path {self.location} is a LoRA. Give it as model.lora.init or model.merge.")
                 return pipeline, repository
-        raise JobError(
-            f"model.path {self.location} is no Stable Diffusion, SDXL or FLUX.1 checkpoint. "
-            "Give other models in diffusers' layout."
-        )
+        remedy = "Give other models in diffusers' layout"
+        raise JobError(f"{this} is no Stable Diffusion, SDXL or FLUX.1 checkpoint. {remedy}.")
 
-    def scheduler_settings(self) -> dict[str, Any]:
+    def scheduler_settings(self) -> Json:
         """What trainers note in a checkpoint by adding an empty tensor."""
         marks = {"v_pred": ("prediction_type", "v_prediction"), "ztsnr": ("rescale_betas_zero_snr", True)}
         names = self.header()
         return dict(setting for mark, setting in marks.items() if mark in names)
 
-    def load(self, cls: Any, part: str, config: dict[str, Any], dtype: Any) -> Any:
-        import tempfile
-
+    def load(self, cls: type[ModelMixin], part: str, config: Json, precision: dtype) -> ModelMixin:
         from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
         from safetensors import safe_open
 
@@ -129,11 +114,11 @@ class SingleFile:
             Path(folder, "config.json").write_text(json.dumps(config))
             try:
                 if part.startswith("text_encoder"):
-                    loaded = create_diffusers_clip_model_from_ldm(cls, tensors, "", folder, dtype, True)
+                    loaded = create_diffusers_clip_model_from_ldm(cls, tensors, "", folder, precision, True)
                 else:
-                    loaded = cls.from_single_file(tensors, config=folder, local_files_only=True, dtype=dtype)
+                    loaded = cls.from_single_file(tensors, config=folder, local_files_only=True, dtype=precision)
                 if not any(parameter.is_meta for parameter in loaded.parameters()):
-                    return loaded.to(dtype)
+                    return loaded.to(precision)
                 reason = "some of its weights are missing"
             except (ValueError, KeyError, RuntimeError) as error:
                 reason = str(error).strip().partition("\n")[0][:300]

@@ -1,18 +1,18 @@
 """The largest micro-batch that a worker's memory holds."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
 import psutil
 import torch
-from torch import Tensor
 
 from orchestrator.errors import JobError
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.local import local_stream
 from orchestrator.models import catalog, memory, trainable
+from orchestrator.models.types import Inputs, Tensor, Tensors
 from orchestrator.schedule import Cursor
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.device_prefetcher import DevicePrefetcher
@@ -52,9 +52,8 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
         for name in family.encoders if job.resources.encoders != "trainer" else ():
             encoders.encoder.park(name)
         train = job.train.model_copy(update={"cuda_graphs": False, "compile": False})
-        train_step = TrainStep(
-            trainable.load(family, job.model, precision.dtype, 0), train, precision, DistributedContext(device)
-        )
+        model = trainable.load(family, job.model, precision.dtype, 0)
+        train_step = TrainStep(model, train, precision, DistributedContext(device))
         train_step.add_gradients(inputs)
         train_step.update(1, rate=0)
     except RuntimeError as error:
@@ -62,7 +61,7 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
             raise
         return 0
 
-    def batch(size: int) -> dict[str, Tensor]:
+    def batch(size: int) -> Tensors:
         return {name: torch.cat([one] * size) for name, one in inputs.items()}
 
     def fits_gpu(size: int) -> bool:
@@ -84,17 +83,10 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
     return largest(lambda size: size * each <= room)
 
 
-def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.device) -> dict[str, Tensor]:
-    stream = config.stream
-    settings = replace(
-        stream.settings,
-        micro_batch_size=1,
-        micro_batches=1,
-        resolutions=(max(stream.settings.resolutions),),
-    )
-    micro_steps = local_stream(
-        replace(stream, settings=replace(settings, steps=1000, epochs=None, holdout=0)), Cursor()
-    )
+def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.device) -> Tensors:
+    settings = replace(config.stream.settings, micro_batch_size=1, micro_batches=1, steps=1000, epochs=None, holdout=0)
+    settings = replace(settings, resolutions=(max(settings.resolutions),))
+    micro_steps = local_stream(replace(config.stream, settings=settings), Cursor())
     with closing(DevicePrefetcher(micro_steps, config.family, config.train, Transfer(device))) as prefetcher:
         for micro_step in prefetcher:
             if micro_step.error:
@@ -104,7 +96,7 @@ def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.devi
     raise JobError("None of the first 1,000 samples can be used. 'orchestrator inspect' lists the reasons.")
 
 
-def _saved_bytes(train_step: TrainStep, inputs: Mapping[str, Tensor]) -> int:
+def _saved_bytes(train_step: TrainStep, inputs: Inputs) -> int:
     saved: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
