@@ -8,12 +8,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.api.background import Running, start
     from orchestrator.api.comparison import compare
     from orchestrator.api.probe import tune
     from orchestrator.api.run import Run
     from orchestrator.api.stream import Stream
-    from orchestrator.api.training import train
+    from orchestrator.api.training import Running, start, train
     from orchestrator.errors import JobError, RunError, Unusable
     from orchestrator.job import Job
 
@@ -24,8 +23,7 @@ _HOMES = {
     "Job": "job",
     **dict.fromkeys(("JobError", "RunError", "Unusable"), "errors"),
     "Run": "api.run",
-    "train": "api.training",
-    **dict.fromkeys(("Running", "start"), "api.background"),
+    **dict.fromkeys(("train", "start", "Running"), "api.training"),
     "compare": "api.comparison",
     "Stream": "api.stream",
     "tune": "api.probe",

@@ -1,4 +1,4 @@
-"""The `orchestrator` command. Exit status 0 is success, 2 a fault in the job or its data, and 1 the rest."""
+"""The `orchestrator` command. Exit status 0 is success, 2 an error in the job or its data, and 1 the rest."""
 
 import gc
 import json
@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+import orchestrator
 from orchestrator.errors import JobError, RunError
 from orchestrator.text import printable
 
@@ -19,10 +20,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+JobFile = Annotated[Path, typer.Argument(help="A YAML job file.")]
+OptionalJobFile = Annotated[
+    Path | None, typer.Argument(help="A YAML job file, to check its model, data and output too.")
+]
+RunPath = Annotated[str, typer.Argument(help="A run folder.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.steps=200.", show_default=False),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,34 +49,26 @@ def _options(
 
 @app.command()
 def train(
-    job: Annotated[Path, typer.Argument(help="A YAML job file.")],
+    job: JobFile,
     overrides: Overrides = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Start anew in a numbered sibling of the output.")] = False,
 ) -> None:
     """Run a job, or carry it on from its last checkpoint."""
     gc.set_threshold(50_000)  # at Python's 700, collecting takes a fifth of the imports before the first step
-
-    from orchestrator.job import Job
-
-    settings = Job.load(job, overrides or ())
-
-    from orchestrator.api import training
-
-    if training.train(settings, fresh=fresh).summary["status"] != "finished":
+    settings = orchestrator.Job.load(job, overrides or ())
+    if orchestrator.train(settings, fresh=fresh).summary["status"] != "finished":
         raise typer.Exit(1)
 
 
 @app.command()
 def doctor(
-    job: Annotated[
-        Path | None, typer.Argument(help="A YAML job file, to check its model, data and output too.")
-    ] = None,
+    job: OptionalJobFile = None,
     overrides: Overrides = None,
     seconds: Annotated[float, typer.Option(min=1, max=86400, help="The time limit of the checks.")] = 55,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check this machine, with a tiny real step down each fast path."""
-    from orchestrator.doctor.report import examine
+    from orchestrator.doctor.runner import examine
 
     raise typer.Exit(examine(job, overrides or (), seconds, as_json))
 
@@ -91,23 +90,20 @@ def inspect(
     if not listed:
         print("\n".join(map(printable, inspection.report())))
         if not inspection.usable:
-            raise JobError("No sample can be used. Mend the faults listed above.")
+            raise JobError("No sample can be used. Mend the errors listed above.")
 
 
 @app.command()
 def cache(
-    job: Annotated[Path, typer.Argument(help="A YAML job file.")],
+    job: JobFile,
     overrides: Overrides = None,
-    show: Annotated[bool, typer.Option("--show", help="Only say what the cache holds.")] = False,
+    show: Annotated[bool, typer.Option("--show", help="Only show what the cache holds.")] = False,
     prune: Annotated[
         bool, typer.Option("--prune", help="Delete other encoders' entries, then the oldest beyond cache.max_gb.")
     ] = False,
 ) -> None:
     """Fill a job's cache without training. Training fills it too, so this is never required."""
-    from orchestrator.job import Job
-
-    settings = Job.load(job, overrides or ())
-
+    settings = orchestrator.Job.load(job, overrides or ())
     from orchestrator.api import caching
 
     if show or prune:
@@ -118,22 +114,17 @@ def cache(
 
 @app.command()
 def tune(
-    job: Annotated[Path, typer.Argument(help="A YAML job file.")],
+    job: JobFile,
     overrides: Overrides = None,
     seconds: Annotated[float, typer.Option(help="How long to time the stages for.")] = 15,
     gpu_price: Annotated[float | None, typer.Option(help="Of a GPU for an hour, to forecast the cost.")] = None,
     cpu_price: Annotated[float | None, typer.Option(help="Of a CPU for an hour.")] = None,
     link_gbps: Annotated[float | None, typer.Option(help="Gbit/s between GPUs. Default: measured, or 100.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Measure a job's stages, recommend the CPU:GPU ratio, and forecast its time on 1 to 64 GPUs."""
-    from orchestrator.job import Job
-
-    settings = Job.load(job, overrides or ())
-
-    from orchestrator.api import probe
-
-    tuning = probe.tune(
+    settings = orchestrator.Job.load(job, overrides or ())
+    tuning = orchestrator.tune(
         settings, seconds=seconds, gpu_price=gpu_price, cpu_price=cpu_price, link_gbps=link_gbps, quiet=as_json
     )
     print(json.dumps(tuning.to_dict()) if as_json else f"\n{tuning}")
@@ -141,18 +132,16 @@ def tune(
 
 @app.command()
 def report(
-    run: Annotated[str, typer.Argument(help="A run folder.")],
+    run: RunPath,
     to: Annotated[Path | None, typer.Option(help="Another file. Default: report.html in the run folder.")] = None,
 ) -> None:
     """Write a run's report, also while it trains."""
-    from orchestrator.api.run import Run
-
-    print(printable(Run(run).report(to)))
+    print(printable(orchestrator.Run(run).report(to)))
 
 
 @app.command()
 def sample(
-    run: Annotated[str, typer.Argument(help="A run folder.")],
+    run: RunPath,
     to: Annotated[Path, typer.Option(help="The folder for the pictures.")],
     prompt: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: validation.prompts.")] = None,
     control: Annotated[list[str] | None, typer.Option(help="For a ControlNet, a picture for each prompt.")] = None,
@@ -163,9 +152,7 @@ def sample(
     step: Annotated[int | None, typer.Option(help="Use this step's snapshot or checkpoint.")] = None,
 ) -> None:
     """Draw pictures with a run's model."""
-    from orchestrator.api.run import Run
-
-    for path in Run(run).sample(
+    for path in orchestrator.Run(run).sample(
         to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step, controls=control or ()
     ):
         print(printable(str(path)))
@@ -173,16 +160,14 @@ def sample(
 
 @app.command()
 def export(
-    run: Annotated[str, typer.Argument(help="A run folder.")],
+    run: RunPath,
     to: Annotated[str, typer.Option(help="A new folder, or for kohya a new .safetensors file.")],
     format: Annotated[str, typer.Option(help="diffusers, kohya (ComfyUI and A1111) or merged.")] = "diffusers",
     step: Annotated[int | None, typer.Option(help="A snapshot's or checkpoint's. Default: the newest.")] = None,
     ema: Annotated[bool, typer.Option(help="Take the moving average, where the run kept one.")] = True,
 ) -> None:
     """Write a run's weights for other programs."""
-    from orchestrator.api.run import Run
-
-    print(printable(str(Run(run).export(to, format, step=step, ema=ema))))
+    print(printable(str(orchestrator.Run(run).export(to, format, step=step, ema=ema))))
 
 
 def main() -> None:

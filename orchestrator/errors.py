@@ -18,7 +18,7 @@ class ExplainedError(RunError):
 
 
 class Outage(ExplainedError):
-    """Storage that stayed unreachable through every retry. It says nothing about the file that was asked for."""
+    """Storage that stayed unreachable through every retry. The file that was asked for may be sound."""
 
 
 class WorkerFailure(ExplainedError):

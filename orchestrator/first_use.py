@@ -44,7 +44,7 @@ class FirstUse:
     @contextmanager
     def of(self, path: FastPath) -> Iterator[None]:
         """After an exception the use stays open, which is how the controller learns whose it was."""
-        self.synchronize()  # CUDA reports a kernel's fault late, and an earlier one is not this path's
+        self.synchronize()  # CUDA reports a kernel's error late, and an earlier one is not this path's
         self._emit(FastPathUse(self._rank, path, began=True))
         self.open.add(path)
         yield

@@ -12,7 +12,7 @@ import psutil
 
 from orchestrator import Run
 from testing.clusters import free_port
-from testing.helpers import column, command, wait_until, write
+from testing.helpers import ROOT, column, command_here, wait_until, write
 
 # Loaded by every Python process of a run. It notes each address asked for, and lets only loopback through.
 WATCHER = """
@@ -47,8 +47,8 @@ def test_embedded_ray_stays_on_loopback_stops_on_ctrl_c_and_leaves_nothing(job_f
     write(tmp_path / "site/sitecustomize.py", WATCHER)
     mark = uuid.uuid4().hex
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
-    environment |= {"PYTHONPATH": str(tmp_path / "site"), "WATCHER_LOG": str(tmp_path / "log"), "TEST_MARK": mark}
-    environment["HOME"] = str(tmp_path)
+    environment |= {"WATCHER_LOG": str(tmp_path / "log"), "TEST_MARK": mark}
+    environment |= {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), str(ROOT)])}
     arguments = [sys.executable, "-m", "orchestrator", "train", "fox.yaml", "train.steps=100000", "resources.workers=2"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     process = subprocess.Popen(arguments, cwd=job_file.parent, env=environment, start_new_session=True, **pipes)
@@ -83,8 +83,7 @@ def test_embedded_ray_stays_on_loopback_stops_on_ctrl_c_and_leaves_nothing(job_f
     assert alive + marked(mark) == []
 
 
-def test_a_dead_ray_address_is_a_plain_fault(job_file):
-    result = command(
-        "train", job_file, env=os.environ | {"RAY_ADDRESS": f"127.0.0.1:{free_port()}"}, cwd=job_file.parent
-    )
-    assert result.returncode == 2 and "No Ray cluster answers" in result.stderr
+def test_a_dead_ray_address_is_a_plain_error(job_file, monkeypatch, capsys):
+    monkeypatch.chdir(job_file.parent)
+    monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{free_port()}")
+    assert command_here("train", job_file) == 2 and "No Ray cluster answers" in capsys.readouterr().err

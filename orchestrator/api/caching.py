@@ -2,16 +2,16 @@
 
 import datetime
 import itertools
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 
 from orchestrator.cache import policy, segments
 from orchestrator.cache.client import Cache
-from orchestrator.cluster.capacity import ClusterSnapshot, described, this_node
+from orchestrator.cluster.actors import EventQueue
+from orchestrator.cluster.capacity import ClusterSnapshot, describe, this_node
 from orchestrator.cluster.connection import connected, native_errors_to_sys_stderr
 from orchestrator.cluster.sizing import fit_fill
 from orchestrator.driver import prepare
@@ -20,8 +20,6 @@ from orchestrator.events import Event, Message, Starved
 from orchestrator.job import Job
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.logs import log, shown_by
-from orchestrator.models.family import Family
-from orchestrator.runfolder import RunFolder
 from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
@@ -35,22 +33,15 @@ _STALE_SECONDS = 3600
 
 def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
     """Encode what the job's run would, and at least one epoch. Returns the images and captions encoded and skipped."""
-    with shown_by(show := Console(quiet=quiet).log):
-        return _fill(job, show)
-
-
-def _fill(job: Job, show: Callable[[str], None]) -> dict[str, int]:
     if not job.cache.enabled:
         raise JobError("cache.enabled is false, so there is no cache to fill. Set it to true.")
-    folder = RunFolder(Location.parse(job.output).lasting)
-    config = prepare.prepare(job.replace({"cache.write": "always"}), folder, resume=False)
-    prepare.describe(config)
-    if not config.family.encoders:
-        log.info(f"{config.family.title} has no frozen encoders, so there is nothing to cache.")
-        return {"images_encoded": 0, "captions_encoded": 0, "skipped": 0}
-
-    with LogCapture().capturing(), connected():
-        from orchestrator.cluster.event_queue import EventQueue
+    with shown_by(show := Console(quiet=quiet).log), ExitStack() as stack:
+        config = prepare.prepare_trial(job.replace({"cache.write": "always"}))
+        if not config.family.encoders:
+            log.info(f"{config.family.title} has no frozen encoders, so there is nothing to cache.")
+            return {"images_encoded": 0, "captions_encoded": 0, "skipped": 0}
+        stack.enter_context(LogCapture().capturing())
+        stack.enter_context(connected())
         from orchestrator.stream.graph import open_stream
 
         plan, queue = fit_fill(job.resources, ClusterSnapshot.first().capacity()), EventQueue()
@@ -58,41 +49,27 @@ def _fill(job: Job, show: Callable[[str], None]) -> dict[str, int]:
         log.info(f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}")
         with native_errors_to_sys_stderr():
             (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
-        cache = iterator.actors.cache()
+        cache, remarked = iterator.actors.cache(), 0.0
         assert cache is not None
-        with _showing_events(queue.take, show), ExitStack() as ending:
-            reader = iterator.reader()
-            for step in reversed((reader.close, iterator.close, reader.join, cache.manager.close)):
-                ending.callback(step)
-            return drain(iter(reader), cache)
 
-
-@contextmanager
-def _showing_events(take: Callable[[], list[Event]], show: Callable[[str], None]) -> Iterator[None]:
-    """Inside, the actors' messages are shown, and so is a long wait for data."""
-    ended = threading.Event()
-
-    def relay() -> None:
-        last, remarked = False, 0.0
-        while not last:
-            last = ended.wait(0.5)
-            for event in take():
+        def relay(events: list[Event]) -> None:
+            nonlocal remarked
+            for event in events:
                 match event:
                     case Message(text):
                         show(text)
                     case Starved(seconds) if seconds > remarked + _SECONDS_BETWEEN_REMARKS:
-                        remarked, free = seconds, described(ClusterSnapshot.take().capacity().present)
+                        remarked, free = seconds, describe(ClusterSnapshot.take().capacity().present)
                         show(f"No data for {seconds:.0f} s: waiting for the actors. The cluster has {free} free.")
                     case Starved(seconds):
                         remarked = min(remarked, seconds)
 
-    thread = threading.Thread(target=relay, daemon=True, name="relay")
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+        stack.callback(lambda: relay(queue.take()))  # what the cache reported as it closed
+        stack.enter_context(queue.polling(relay))
+        reader = iterator.reader()
+        for step in reversed((reader.close, iterator.close, reader.join, cache.manager.close)):
+            stack.callback(step)
+        return drain(iter(reader), cache)
 
 
 def drain(micro_steps: Iterator[MicroStep], cache: Cache) -> dict[str, int]:
@@ -126,8 +103,7 @@ def drain(micro_steps: Iterator[MicroStep], cache: Cache) -> dict[str, int]:
 
 
 def show(job: Job) -> list[str]:
-    job, family = prepare.identify(job)
-    folder, own = policy.folder_of(job), _own_namespaces(job, family)
+    folder, own = _folder_and_namespaces(job)
     stored = segments.listed(folder)
     index = sum(entry.size for entry in (folder / "index").walk())
     total = sum(segment.size for segment in stored)
@@ -143,8 +119,7 @@ def show(job: Job) -> list[str]:
 
 def prune(job: Job) -> list[str]:
     """Delete the segments that the job cannot use, then the oldest others until `cache.max_gb` is met."""
-    job, family = prepare.identify(job)
-    folder, own = policy.folder_of(job), _own_namespaces(job, family)
+    folder, own = _folder_and_namespaces(job)
     room, removed = job.cache.max_gb * 10**9, []
     for segment in reversed(segments.listed(folder)):
         if segment.namespace not in own or (room := room - segment.size) < 0:
@@ -158,6 +133,7 @@ def prune(job: Job) -> list[str]:
     return [f"Removed {count(len(removed), 'segment')} ({size(sum(removed))})", *show(job)]
 
 
-def _own_namespaces(job: Job, family: Family) -> set[str]:
+def _folder_and_namespaces(job: Job) -> tuple[Location, set[str]]:
+    job, family = prepare.identify(job)
     found = policy.namespaces(family, policy.precisions(job, on_gpu=True))  # the wider of the two choices
-    return {namespace for by_precision in found.values() for namespace in by_precision.values()}
+    return policy.folder_of(job), {namespace for by_precision in found.values() for namespace in by_precision.values()}

@@ -1,11 +1,11 @@
 """Runs side by side."""
 
 import os
-from typing import Any
 
 from orchestrator.api.run import Run
 from orchestrator.errors import JobError
 from orchestrator.job.files import flatten
+from orchestrator.runfolder import JsonObject
 from orchestrator.text import printable
 
 
@@ -19,7 +19,7 @@ class Comparison:
         settings = [flatten(run.job.to_dict()) for run in runs]
         keys = [key for key in {key: None for one in settings for key in one} if key != "output"]
         differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
-        self.rows: list[dict[str, Any]] = [
+        self.rows: list[JsonObject] = [
             {"run": name, **{key: own.get(key) for key in differing}, **_outcome(run, self._metrics[name])}
             for name, run, own in zip(names, runs, settings, strict=True)
         ]
@@ -31,14 +31,12 @@ class Comparison:
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
     def _repr_html_(self) -> str:
-        from markupsafe import Markup
-
         from orchestrator.report import charts
         from orchestrator.report.templates import render
 
         metrics = {printable(name): lines for name, lines in self._metrics.items()}
         figures = {"Loss": charts.loss(metrics), "Throughput": charts.throughput(metrics)}
-        addresses = {title: Markup(charts.as_address(figure)) for title, figure in figures.items()}
+        addresses = {title: charts.as_address(figure) for title, figure in figures.items()}
         return render("comparison", rows=self.rows, charts=addresses)
 
 
@@ -48,7 +46,7 @@ def compare(*runs: "Run | str | os.PathLike[str]") -> Comparison:
     return Comparison([run if isinstance(run, Run) else Run(run) for run in runs])
 
 
-def _outcome(run: Run, lines: list[dict[str, Any]]) -> dict[str, Any]:
+def _outcome(run: Run, lines: list[JsonObject]) -> JsonObject:
     summary, steps = run.summary or run.live, [line for line in lines if line["step"]][3:]
     losses = [line["loss"] for line in lines if line.get("loss") is not None][-50:]
     held_out = [line["validation_loss"] for line in lines if line.get("validation_loss") is not None]

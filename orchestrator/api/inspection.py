@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
@@ -19,6 +18,8 @@ from orchestrator.job import Job
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import decode_images, recaption
 from orchestrator.loading.index import Indexes
+from orchestrator.runfolder import JsonObject
+from orchestrator.runfolder.folder import make_folder
 from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule, Settings
 from orchestrator.schedule.buckets import MERGE_KEEPS
 from orchestrator.sources.base import ListingWarnings, Sample, Shard
@@ -30,10 +31,8 @@ from orchestrator.storage import Location
 from orchestrator.text import count
 
 NO_MODEL = "(none)"
-_SMALL_SAMPLES, _SMALL_BYTES = 5000, 1 << 30  # up to here, reading every image takes only seconds
+_SMALL_SAMPLES, _SMALL_SIZE = 5000, 1 << 30  # up to here, reading every image takes only seconds
 _BAR = 40
-
-Row = dict[str, Any]
 
 
 def config_for(data: str, overrides: Sequence[str]) -> StreamConfig:
@@ -78,23 +77,21 @@ class Inspection:
     ) -> None:
         """`in_threads` reads a whole shard ahead, which a caller that wants only a few rows would wait for."""
         self._in_threads = in_threads and not config.stages.calls
-        self._config, self._preview, self._totals = config, preview, _Totals()
+        self._config, self._totals = config, _Totals()
         self._reader = Reader(config.data, config.listing.datasets, config.largest_sequential)
         shards = config.listing.shards
-        small = (
-            sum(one.samples for one in shards) <= _SMALL_SAMPLES and sum(one.bytes for one in shards) <= _SMALL_BYTES
-        )
+        small = sum(one.samples for one in shards) <= _SMALL_SAMPLES and sum(one.bytes for one in shards) <= _SMALL_SIZE
         nearby = all(source.root.is_local and source.format != "table" for source in self._reader.sources)
         self._in_full = in_full or preview is not None or (small and nearby)
-        if preview is not None:
-            self._preview = self._preview_folder(preview)
+        self._preview = self._preview_folder(preview) if preview else None
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[JsonObject]:
         config, totals = self._config, self._totals
         indexes = Indexes(config, self._reader, cache=None)
         schedule = Schedule(config.settings, config.listing.shards, indexes.get)
         held_out, seen, number = _first_draws(schedule.holdout), set(), 0
         with ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1))) as threads:
+            each = threads.map if self._in_full and self._in_threads else map
             for place, shards in enumerate(schedule.windows(epoch=0)):
                 batches = schedule.batches(shards, 0, place, indexes.get(shards))
                 totals.rows += len(batches) * config.settings.micro_batch_size
@@ -107,15 +104,13 @@ class Inspection:
                     work = [(number + at, shard, one, drawn.get(one.id)) for at, one in enumerate(samples)]
                     number += len(samples)
                     totals.recoded |= recoded_files(samples)
-                    for row in (threads.map if self._in_full and self._in_threads else map)(
-                        lambda one: self._row(*one), work
-                    ):
+                    for row in each(lambda one: self._row(*one), work):
                         self._count(row)
                         yield row | {"held_out": row["id"] in held_out}
 
-    def _row(self, number: int, shard: Shard, sample: Sample, drawn: tuple[BucketKey, SampleDraw] | None) -> Row:
+    def _row(self, number: int, shard: Shard, sample: Sample, drawn: tuple[BucketKey, SampleDraw] | None) -> JsonObject:
         image = sample.fields.get("image")
-        row: Row = {"id": sample.id, "caption": sample.captions[0] if sample.captions else None}
+        row: JsonObject = {"id": sample.id, "caption": sample.captions[0] if sample.captions else None}
         row |= {"width": (image.width or None) if image else None, "height": (image.height or None) if image else None}
         row |= {"repeats": shard.repeats, "skipped": sample.skipped, "captions": list(sample.captions)}
         row |= {"bucket": list(drawn[0]) if drawn else None} | ({"preview": None} if self._preview else {})
@@ -139,7 +134,7 @@ class Inspection:
             row["preview" if name == "image" else f"{name}_preview"] = str(path)
         return row
 
-    def _count(self, row: Row) -> None:
+    def _count(self, row: JsonObject) -> None:
         totals = self._totals
         if row["skipped"]:
             totals.skipped.add(re.sub(r" \(\S*/.*|^\S+://\S+ ", "", row["skipped"]), row["id"])
@@ -189,11 +184,7 @@ class Inspection:
             inside = source.format == "folder" and source.root.is_local and folder.is_relative_to(source.root.path)
             if inside and Location.parse(source.options.path) == source.root:
                 raise JobError(f"{folder} is inside the data, so previews would become samples. Choose another folder.")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise JobError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from None
-        return folder
+        return make_folder(folder)
 
 
 def _first_draws(batches: Sequence[BatchSpec]) -> dict[str, tuple[BucketKey, SampleDraw]]:

@@ -9,17 +9,18 @@ from dataclasses import replace
 
 from orchestrator.api.tuning import Prices, Tuning
 from orchestrator.cache import policy
+from orchestrator.cluster.actors import get_result
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import Request, fit, judge
 from orchestrator.driver import prepare
 from orchestrator.errors import JobError, Outage, RunError, WorkerFailure
 from orchestrator.job import Job
+from orchestrator.lazy import ray
 from orchestrator.logs import log, shown_by
 from orchestrator.runfolder import RunFolder
-from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
-from orchestrator.telemetry.progress import Console, Progress
+from orchestrator.telemetry.progress import Console
 from orchestrator.training.config import WorkerConfig
 
 _LEAST_STEPS = 5
@@ -38,11 +39,6 @@ _UNDISTURBED: dict[str, object] = {
 }
 
 
-class _Messages(Console):
-    def step(self, progress: Progress) -> None:
-        pass
-
-
 def tune(
     job: Job,
     *,
@@ -56,14 +52,12 @@ def tune(
     prices = Prices(gpu_price, cpu_price)
     if not (seconds > 0 and (link_gbps is None or link_gbps > 0) and all((one or 0) >= 0 for one in prices)):
         raise JobError("The seconds and the link's speed must be above 0, and prices must not be below it.")
-    with shown_by((console := _Messages(quiet=quiet)).log):
-        return _measure(job, seconds, prices, link_gbps, console)
+    with shown_by(Console(quiet=quiet).log):
+        return _measure(job, seconds, prices, link_gbps)
 
 
-def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None, console: Console) -> Tuning:
-    began = time.monotonic()
-    real = prepare.prepare(job, RunFolder(Location.parse(job.output).lasting), resume=False)
-    prepare.describe(real)
+def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) -> Tuning:
+    began, real = time.monotonic(), prepare.prepare_trial(job)
     with LogCapture().capturing(), connected(), _scratch_beside(real.folder) as folder:
         from orchestrator.driver.controller import Controller
 
@@ -85,9 +79,8 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None, 
             request = replace(request, cpus_per_worker=(plan.actors / workers,) * 2, most_encoders=plan.sizes[1])
         sizes = {"train.micro_batch_size": micro, "train.batch_size": micro * workers, "resources.workers": workers}
         short = real.job.replace(_UNDISTURBED | sizes)
-        settings = replace(
-            stream.settings, steps=10**9, epochs=None, holdout=0, micro_batch_size=micro, micro_batches=workers
-        )
+        endless = replace(stream.settings, steps=10**9, epochs=None, holdout=0)
+        settings = replace(endless, micro_batch_size=micro, micro_batches=workers)
         config = replace(real, job=short, folder=folder, stream=replace(stream, settings=settings))
         folder.launch.write(config.launch.encode())
 
@@ -95,7 +88,7 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None, 
             timings = controller.timings.settled
             return 2 if timings.seconds >= seconds and timings.steps >= _LEAST_STEPS else 0
 
-        controller = Controller(config, request, snapshot.scaled, console, stop_level, began)
+        controller = Controller(config, request, snapshot.scaled, Console(quiet=True), stop_level, began)
         try:
             controller.run()
         except WorkerFailure as error:  # its log goes with the scratch folder
@@ -119,18 +112,13 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None, 
     )
 
 
-def _search(config: WorkerConfig, gpu_share: float) -> int | Exception:
+def _search(config: WorkerConfig, gpu_share: float) -> int:
     from orchestrator.training.speedups.batch_size_finder import largest_micro_batch
 
-    try:
-        return largest_micro_batch(config, gpu_share)
-    except (JobError, RunError) as error:
-        return error
+    return largest_micro_batch(config, gpu_share)
 
 
 def _largest(config: WorkerConfig, request: Request) -> int:
-    import ray
-
     log.info("Looking for the largest micro-batch that fits.")
     options: dict[str, object] = {"num_gpus": request.gpus_each, "num_cpus": 0 if request.gpus_each else 1}
     options |= {"accelerator_type": request.accelerator_type} if request.accelerator_type else {}
@@ -138,11 +126,9 @@ def _largest(config: WorkerConfig, request: Request) -> int:
     while not ray.wait([search], timeout=_SECONDS_BETWEEN_REMARKS)[0]:
         log.info(f"Still loading the model and searching, or waiting for room for {replace(request, low=1)}.")
     try:
-        found: int | Exception = ray.get(search)
+        found: int = get_result(search)
     except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
         raise RunError("The probe's process died, perhaps for lack of memory on its node. Use a larger one.") from None
-    if isinstance(found, Exception):
-        raise found
     if not found:
         raise JobError(
             "Not even one sample fits in a worker's memory. Set train.gradient_checkpointing=true, model.quantize or "
@@ -154,8 +140,7 @@ def _largest(config: WorkerConfig, request: Request) -> int:
 @contextmanager
 def _scratch_beside(folder: RunFolder) -> Iterator[RunFolder]:
     """Where every node can see it."""
-    above = folder.location.parent
-    scratch = RunFolder((above if above != folder.location else folder.location) / f".tune-{uuid.uuid4().hex[:8]}")
+    scratch = RunFolder(folder.location.parent / f".tune-{uuid.uuid4().hex[:8]}")
     try:
         with scratch.claimed():
             yield scratch

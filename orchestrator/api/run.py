@@ -7,25 +7,22 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
 from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
+from orchestrator.lazy import diffusers, torch
 from orchestrator.models import catalog, sampling
 from orchestrator.models.family import Family
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
+from orchestrator.runfolder import Checkpoint, Checkpoints, JsonObject, RunFolder
+from orchestrator.runfolder.folder import follow_umask, make_folder
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location, is_uri, uploads
-
-if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline
-    from torch import Tensor
 
 
 class Run:
@@ -47,21 +44,21 @@ class Run:
         return self._folder.read_job()
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> JsonObject:
         """summary.json. Empty while the run trains, and after it was killed."""
         return self._folder.read_summary() or {}
 
     @property
-    def live(self) -> dict[str, Any]:
+    def live(self) -> JsonObject:
         """While the run trains, the summary so far, with a diagnosis of the last half minute."""
         return self._folder.read_live() or {}
 
     @property
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[JsonObject]:
         return read_lines(self._folder.metrics)
 
     @property
-    def skipped(self) -> list[dict[str, Any]]:
+    def skipped(self) -> list[JsonObject]:
         return read_lines(self._folder.skipped)
 
     @property
@@ -83,7 +80,7 @@ class Run:
         from orchestrator.report.page import page
 
         target = self._folder.report if to is None else Location.parse(to).lasting
-        if not (self._folder.location / "job.yaml").exists():
+        if not self._folder.job.exists():
             raise JobError(f"{self.path} has not begun yet. Try again when it has.")
         try:
             if to is not None and target.exists():
@@ -92,9 +89,8 @@ class Run:
                     raise JobError(f"{target} exists, and is no report. Choose another file.")
             target.write(page(self._folder).encode())
         except OSError as error:
-            raise JobError(
-                f"Cannot write {target}: {error.strerror or error}. Choose another file with --to."
-            ) from None
+            reason = error.strerror or error
+            raise JobError(f"Cannot write {target}: {reason}. Choose another file with --to.") from None
         return str(target)
 
     def _repr_html_(self) -> str:
@@ -105,14 +101,12 @@ class Run:
         lines += [summary[key] for key in ("advice", "error") if key in summary]
         return render("card", path=self.path, status=summary.get("status", "starting"), done=None, lines=lines)
 
-    def pipeline(self, step: int | None = None, *, ema: bool = True) -> "DiffusionPipeline":
+    def pipeline(self, step: int | None = None, *, ema: bool = True) -> "diffusers.DiffusionPipeline":
         """The diffusers pipeline of one of `saved_steps`, of the exported model, or else of the newest checkpoint.
 
         `ema` chooses the moving average, where the run kept one. On a machine with a GPU it is in bf16, and quantised
         if the run was, so that it fits the card that trained it.
         """
-        import torch
-
         from orchestrator.models import export, trainable
 
         job, folder = self.job, self._folder
@@ -164,14 +158,13 @@ class Run:
             with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
                 (new := Path(scratch, "new")).mkdir()
                 method_of(family, job.model).export(weights, format, job.data.resolutions[0], new)
-                for file in filter(Path.is_file, new.rglob("*")):
-                    file.chmod(new.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
+                follow_umask(new)
                 (new / export.KOHYA_FILE if format == "kohya" else new).replace(target)
         except OSError as error:
             raise JobError(f"Cannot write {target}: {error.strerror or error}. Choose another path.") from None
         return target
 
-    def _weights(self, step: int | None, ema: bool) -> "dict[str, Tensor]":
+    def _weights(self, step: int | None, ema: bool) -> "dict[str, torch.Tensor]":
         from orchestrator.training import state_dict
 
         saved, checkpoint = self._saved(step)
@@ -186,7 +179,7 @@ class Run:
             raise JobError(f"{folder} has neither a model nor a checkpoint yet. Train it first.")
         for saved in (folder.snapshots, folder.checkpoints):
             with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-                return saved, saved.verified(step)
+                return saved, saved.verify(step)
         others = ", ".join(str(one) for one in self.saved_steps if one != step) or "none"
         raise JobError(f"{folder} has no whole snapshot or checkpoint of step {step}. Its other steps are: {others}.")
 
@@ -225,13 +218,7 @@ class Run:
             raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
         side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
         hints = [conditioning.for_sampling(path, side, kind) for path in controls]
-        folder = Path(uploads.lasting(os.path.abspath(os.path.expanduser(to))))
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise JobError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from None
-
-        import torch
+        folder = make_folder(Path(uploads.lasting(os.path.abspath(os.path.expanduser(to)))))
 
         catalog.quiet_libraries()
         pipeline = self.pipeline(step).to("cuda" if torch.cuda.is_available() else "cpu")
@@ -243,12 +230,12 @@ class Run:
         steps = steps or job.validation.inference_steps
         guidance = float(job.validation.guidance_scale) if guidance is None else guidance
         drawn = sampling.generate(family, pipeline, wanted, side, steps, guidance)
-        paths = [_unused(folder, "sample", picture) for picture in drawn]
-        return [*paths, _unused(folder, "grid", sampling.grid(drawn, min(count, 8)))]
+        paths = [_save_as_new(folder, "sample", picture) for picture in drawn]
+        return [*paths, _save_as_new(folder, "grid", sampling.grid(drawn, min(count, 8)))]
 
 
-def _unused(folder: Path, stem: str, picture: Image.Image) -> Path:
-    """Save under the first free name, so that nothing is overwritten."""
+def _save_as_new(folder: Path, stem: str, picture: Image.Image) -> Path:
+    """Under the first free name, so that nothing is overwritten."""
     path = next(path for number in itertools.count() if not (path := folder / f"{stem}-{number:03d}.png").exists())
     path.write_bytes(sampling.png(picture))
     return path

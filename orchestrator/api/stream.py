@@ -7,10 +7,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from orchestrator.api import inspection
-from orchestrator.api.stream_session import StreamSession, logger
+from orchestrator.api.stream_session import Iterators, StreamSession, logger
 from orchestrator.cache.keys import digest
 from orchestrator.cluster.pool_autoscaler import Load
 from orchestrator.cluster.sizing import ScalingPlan
@@ -18,6 +18,7 @@ from orchestrator.errors import JobError
 from orchestrator.events import Emit
 from orchestrator.job import Job, code
 from orchestrator.loading.micro_steps import MicroBatch, MicroStep
+from orchestrator.runfolder import JsonObject
 from orchestrator.schedule import Cursor
 from orchestrator.sources import files
 from orchestrator.sources.base import FILTERED, ListingWarnings
@@ -27,9 +28,6 @@ from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
 from orchestrator.text import printable
 from orchestrator.training.distributed.context import DistributedContext
-
-if TYPE_CHECKING:
-    from orchestrator.stream.iterator import StreamIterator
 
 Cpus = Literal["auto"] | float | Sequence[float]
 
@@ -63,10 +61,11 @@ class Stream(Iterator[Any]):
     ) -> None:
         from orchestrator.stream.records import MAX_RECORDS, RecordSchedule, RecordSource
 
-        job = self._prepare({"path": "records"}, batch_size, epochs, steps, seed, cpus_per_worker, prefetch)
+        resources = {"cpus_per_worker": cpus_per_worker, "prefetch": prefetch}
+        job = self._prepare({"path": "records"}, batch_size, epochs, steps, seed, resources)
         root = None
         if isinstance(records, str | os.PathLike):
-            root, records = _listed(records)
+            root, records = _list_files(records)
         elif not (hasattr(records, "__len__") and hasattr(records, "__getitem__")) or isinstance(records, Mapping):
             raise JobError(f"The records are a {type(records).__name__}, which has no positions. Give a list of them.")
         if not 0 < len(records) <= MAX_RECORDS:
@@ -95,29 +94,18 @@ class Stream(Iterator[Any]):
 
         A batch is a dictionary of `image` and any `control`, as (n, 3, height, width) uint8, `caption`, `id`, `weight`.
         """
-        stream = object.__new__(_ImageStream)
-        stream._prepare({"path": path, **data}, batch_size, epochs, steps, seed, cpus_per_worker, prefetch)
+        stream, resources = object.__new__(_ImageStream), {"cpus_per_worker": cpus_per_worker, "prefetch": prefetch}
+        stream._prepare({"path": path, **data}, batch_size, epochs, steps, seed, resources)
         stream._list()
         return stream
 
     def _prepare(
-        self,
-        data: Mapping[str, object],
-        size: int,
-        epochs: int | None,
-        steps: int | None,
-        seed: int,
-        cpus: Cpus,
-        prefetch: int,
+        self, data: JsonObject, size: int, epochs: int | None, steps: int | None, seed: int, resources: JsonObject
     ) -> Job:
         """The arguments are checked as the settings of the same names."""
-        train = {"batch_size": size, "micro_batch_size": size, "seed": seed, "steps": steps}
-        self._job = Job(
-            model={"path": inspection.NO_MODEL},
-            data=data,
-            train=train | {"epochs": 1 if epochs is None and steps is None else epochs},
-            resources={"cpus_per_worker": cpus, "prefetch": prefetch},
-        )
+        epochs = 1 if epochs is None and steps is None else epochs
+        train = {"batch_size": size, "micro_batch_size": size, "seed": seed, "steps": steps, "epochs": epochs}
+        self._job = Job(model={"path": inspection.NO_MODEL}, data=data, train=train, resources=resources)
         self._identity: dict[str, object] = {"batch_size": self._job.train.batch_size, "seed": self._job.train.seed}
         self._cursor, self._ended = Cursor(), False
         self._session: StreamSession | None = None
@@ -138,7 +126,7 @@ class Stream(Iterator[Any]):
         """Of the latest batch, from 1."""
         return self._cursor.step
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> JsonObject:
         """The place after the latest batch, as plain values. It is the same on all ranks."""
         return {"format_version": FORMAT_VERSION, "cursor": list(self._cursor), "stream": dict(self._identity)}
 
@@ -175,7 +163,7 @@ class Stream(Iterator[Any]):
                 self._open()
             while micro_step := self._take():
                 self._note(micro_step)
-                if batch := self._own_or_spare(micro_step):
+                if batch := self._own_or_filler(micro_step):
                     self.weight, self._previous, self._empty = float(batch is micro_step.batch), batch, 0
                     return self._unpack(batch)
             self._world.gather(None)  # rank 0 must not end the stream while another still reads it
@@ -195,7 +183,7 @@ class Stream(Iterator[Any]):
         self._previous, self._empty = None, 0
         self._came_at: float | None = None
 
-    def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> "list[StreamIterator]":
+    def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> Iterators:
         from orchestrator.stream.graph import open_records
 
         return open_records(self._source, self._cursor, plan, node, emit)
@@ -230,9 +218,11 @@ class Stream(Iterator[Any]):
                 self.skipped[skip.id] = skip.reason
         self._empty += bool(micro_step.batch and not micro_step.has_samples)
         if self._empty >= _EMPTY_BATCHES_IN_A_ROW:
-            raise JobError(f"No record of {self._empty} batches in a row could be used. The stream's skipped says why.")
+            raise JobError(
+                f"No record of {self._empty} batches in a row could be used. The stream's skipped has the reasons."
+            )
 
-    def _own_or_spare(self, micro_step: MicroStep) -> MicroBatch | None:
+    def _own_or_filler(self, micro_step: MicroStep) -> MicroBatch | None:
         """Among several ranks, one that has no batch in this step repeats its last, or at first takes another's."""
         own = micro_step.batch if micro_step.has_samples else None
         if self._world.size == 1:
@@ -248,13 +238,12 @@ class _ImageStream(Stream):
     def _list(self) -> None:
         config = self._config = inspection.config_of(self._job, keep_index=False)
         self._credentials, self._listing = Credentials.of_this_process(), ""
-        self._identity |= config.data.model_dump(
-            mode="json", exclude={"path", "max_skipped", "outage_seconds", "stages"}
-        )
+        apart = {"path", "max_skipped", "outage_seconds", "stages"}
+        self._identity |= config.data.model_dump(mode="json", exclude=apart)
         filters = [call.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
         self._identity |= {"filters": filters, "path": [info.root for info in config.listing.datasets]}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> JsonObject:
         self._listing = self._listing or base64.b64encode(self._config.listing.to_bytes()).decode()
         return super().state_dict() | {"listing": self._listing}
 
@@ -264,7 +253,7 @@ class _ImageStream(Stream):
         self._listing = state["listing"]
         self._config = replace(self._config, listing=Listing.from_bytes(base64.b64decode(self._listing)))
 
-    def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> "list[StreamIterator]":
+    def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> Iterators:
         from orchestrator.stream.graph import open_stream
 
         settings = replace(self._config.settings, micro_batches=plan.workers)
@@ -281,7 +270,7 @@ class _ImageStream(Stream):
         return images | {"caption": captions, "id": ids, "weight": tensors["weights"] * self.weight}
 
 
-def _listed(path: str | os.PathLike[str]) -> tuple[Location, Sequence[str]]:
+def _list_files(path: str | os.PathLike[str]) -> tuple[Location, Sequence[str]]:
     location = Location.parse(path)
     try:
         root, entries = files.find(location, ListingWarnings())

@@ -2,19 +2,21 @@
 
 import logging
 import os
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from orchestrator.cluster.actors import EventQueue
 from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, this_node
-from orchestrator.cluster.connection import connected, joined
+from orchestrator.cluster.connection import connected, is_connected, joined
+from orchestrator.cluster.node_requests import NodeRequests
 from orchestrator.cluster.pool_autoscaler import Load, PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
 from orchestrator.cluster.sizing import ActorDemand, Request, ScalingPlan, refit, with_cpus
-from orchestrator.events import Emit, Starved
+from orchestrator.driver.pools import Pools
+from orchestrator.events import Emit, Event, Starved
 from orchestrator.job import Resources
+from orchestrator.lazy import ray
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.logs import shown_by
 from orchestrator.ray_compat.core import in_worker
@@ -24,7 +26,8 @@ from orchestrator.training.distributed.context import DistributedContext
 if TYPE_CHECKING:
     from orchestrator.stream.iterator import StreamIterator
 
-OpenStream = Callable[[ScalingPlan, str, Emit], "list[StreamIterator]"]
+Iterators = list["StreamIterator"]
+OpenStream = Callable[[ScalingPlan, str, Emit], Iterators]
 
 logger = logging.getLogger("orchestrator")
 _FIRST_ACTORS = 4
@@ -37,8 +40,7 @@ def _shared_connection(address: str | None) -> Iterator[None]:
     """It lasts until the last of this process's streams is closed."""
     global _users
     if not _users:
-        known = address is None or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
-        _connection.enter_context(connected() if known else joined(str(address)))
+        _connection.enter_context(connected() if address is None or is_connected() else joined(address))
     _users += 1
     try:
         yield
@@ -52,15 +54,13 @@ class StreamSession:
     """All ranks make one together. On rank 0, `open_stream(plan, node, emit)` opens the stream."""
 
     def __init__(self, world: DistributedContext, resources: Resources, open_stream: OpenStream) -> None:
-        self._stack, self._closed, self.loads = ExitStack(), threading.Event(), list[Load]()
+        self._stack, self.loads = ExitStack(), list[Load]()
         try:
             address, authentication = world.broadcast(self._connect)
             if world.rank:
                 os.environ.update(authentication)
                 self._stack.enter_context(_shared_connection(address))
             after_stream = self._stack.enter_context(ExitStack())
-            import ray
-
             cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 0) if in_worker() else 0
             bundles = world.gather(Bundle(this_node(), cpus))
             iterators = world.broadcast(lambda: ray.cloudpickle.dumps(self._open(bundles, resources, open_stream)))
@@ -73,21 +73,14 @@ class StreamSession:
             raise
 
     def close(self) -> None:
-        self._closed.set()
         self._stack.close()
 
     def _connect(self) -> tuple[str, dict[str, str]]:
         self._stack.enter_context(_shared_connection(None))
         mode = {name: os.environ[name] for name in ["RAY_AUTH_MODE"] if name in os.environ}
-        return sys.modules["ray"].get_runtime_context().gcs_address, mode
+        return ray.get_runtime_context().gcs_address, mode
 
-    def _open(self, bundles: list[Bundle], resources: Resources, open_stream: OpenStream) -> "list[StreamIterator]":
-        import ray
-
-        from orchestrator.cluster.event_queue import EventQueue
-        from orchestrator.cluster.node_requests import NodeRequests
-        from orchestrator.driver.pools import Pools
-
+    def _open(self, bundles: list[Bundle], resources: Resources, open_stream: OpenStream) -> Iterators:
         snapshot, workers = ClusterSnapshot.first(), len(bundles)
         request = with_cpus(Request(workers, workers, 0), resources, snapshot.capacity(bundles))
         bare = ScalingPlan(workers, 0, 1, 0, prefetch=resources.prefetch)
@@ -97,25 +90,24 @@ class StreamSession:
         policy.workers, policy.worth_growing = dict(enumerate(bundles)), True
         queue, pools = EventQueue(), Pools(policy, NodeRequests(), lambda: ClusterSnapshot.take(snapshot.scaled))
         iterators = open_stream(plan, this_node(), queue.emit)
-        actors = iterators[0].actors
+        actors, remarked = iterators[0].actors, 0.0
         pools.coordinator = actors.coordinator
 
         @shown_by(lambda text: logger.info(printable(text)))
-        def rescale() -> None:
-            remarked = 0.0
-            while not self._closed.wait(0.5) and ray.is_initialized():
-                for event in queue.take():
-                    pools.handle(event)
-                    if isinstance(event, Starved) and event.seconds > remarked + _SECONDS_BETWEEN_REMARKS:
-                        started, remarked = f"{len(policy.actors)} of {policy.plan.actors} have started", event.seconds
-                        logger.warning(f"No batch for {remarked:.0f} s: waiting for the actors, of which {started}.")
-                while self.loads:
-                    policy.stepped(self.loads.pop(0))
-                    remarked = 0
-                pools.rescale()
+        def rescale(events: list[Event]) -> None:
+            nonlocal remarked
+            for event in events:
+                pools.handle(event)
+                if isinstance(event, Starved) and event.seconds > remarked + _SECONDS_BETWEEN_REMARKS:
+                    started, remarked = f"{len(policy.actors)} of {policy.plan.actors} have started", event.seconds
+                    logger.warning(f"No batch for {remarked:.0f} s: waiting for the actors, of which {started}.")
+            while self.loads:
+                policy.stepped(self.loads.pop(0))
+                remarked = 0
+            pools.rescale()
 
+        @self._stack.callback
         def end() -> None:
-            thread.join()
             with suppress(ray.exceptions.RayError):
                 if ray.is_initialized():
                     pools.release()
@@ -123,7 +115,5 @@ class StreamSession:
                     for actor in (queue.actor, actors.coordinator, *actors.servers):
                         ray.kill(actor)
 
-        thread = threading.Thread(target=rescale, daemon=True, name="pools")
-        thread.start()
-        self._stack.callback(end)
+        self._stack.enter_context(queue.polling(rescale))
         return iterators

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.cluster.pool_autoscaler import actor_seconds, enough
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.job import Job
+from orchestrator.runfolder import JsonObject
 from orchestrator.telemetry.progress import duration
 from orchestrator.telemetry.scaling import StepModel, exchanged_bytes
 from orchestrator.telemetry.timings import RankTimings
@@ -26,7 +27,7 @@ class Prices(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Tuning:
-    """Rates are in images a second, for one worker unless they say otherwise."""
+    """Rates are in images a second, for one worker unless noted otherwise."""
 
     job: Job
     """With a micro-batch that fits."""
@@ -39,7 +40,7 @@ class Tuning:
     startup_seconds: float
     draws: int
     encodings: int
-    """Of the visits, those whose image is decoded and encoded."""
+    """Of the draws, those whose image is decoded and encoded."""
     cache_bytes: int
     prices: Prices = Prices()  # noqa: RUF009
     given_gbps: float | None = None
@@ -56,12 +57,10 @@ class Tuning:
         return max(1e-9, self.timings.total("images") / max(1, self.timings.total("micro_batches")))
 
     def _step(self, warm: bool, workers: int = 1) -> StepModel:
-        model, encoding = (
-            StepModel.of(self.timings),
-            self.timings.total("encode") / max(1, self.timings.total("micro_batches")),
-        )
+        model = StepModel.of(self.timings)
+        spared = self.timings.total("encode") / max(1, self.timings.total("micro_batches")) if warm else 0
         exchange = exchanged_bytes(self.gradient_bytes, workers) * 8e-9 / self.link_gbps
-        return replace(model, micro_batch=model.micro_batch - warm * encoding, exchange=exchange)
+        return replace(model, micro_batch=model.micro_batch - spared, exchange=exchange)
 
     @property
     def link_gbps(self) -> float:
@@ -97,16 +96,17 @@ class Tuning:
     @property
     def overrides(self) -> list[str]:
         found = [f"resources.cpus_per_worker={self.cpus_per_worker}"]
-        found += [f"resources.prefetch={self.prefetch}"] * (self.prefetch != self.plan.prefetch)
+        if self.prefetch != self.plan.prefetch:
+            found.append(f"resources.prefetch={self.prefetch}")
         if self.plan.encoders:
             workers = self.job.resources.workers
             most = self.fitting_workers if workers == "auto" else workers if isinstance(workers, int) else workers[1]
             found.append(f"resources.encoders.actors={enough(most * self.fed_rate() * self._per_image['pool'])}")
-        return found + [f"train.micro_batch_size={self.job.train.micro}"] * (
-            self.job.train.micro != self.asked_micro_batch
-        )
+        if self.job.train.micro != self.asked_micro_batch:
+            found.append(f"train.micro_batch_size={self.job.train.micro}")
+        return found
 
-    def forecast(self, workers: int) -> dict[str, Any]:
+    def forecast(self, workers: int) -> JsonObject:
         """For the job's samples, with CPUs that keep the workers fed, and at least a micro-batch a step for each."""
         train, hours = self.job.train, []
         micro_batches = max(train.micro_batches, workers)
@@ -117,6 +117,7 @@ class Tuning:
         pool = self.plan.encoders.gpus * self.fed_rate() * self._per_image["pool"] if self.plan.encoders else 0
         gpu_hours = workers * (whole * (self.plan.gpus_each or 1) + hours[0] * pool)
         cpu_hours = workers * (whole + hours[0] * self.cpus_per_worker + hours[1])
+        accumulation = self._step(self.encodings < self.draws, workers).accumulation(workers)
         return {
             "workers": workers,
             "batch_size": micro_batches * train.micro,
@@ -124,18 +125,14 @@ class Tuning:
             "images_per_second": self.draws / max(1e-9, 3600 * sum(hours)),
             "seconds": 3600 * whole,
             "cost": None if gpu is None and cpu is None else gpu_hours * (gpu or 0) + cpu_hours * (cpu or 0),
-            "efficient_batch_size": self._step(self.encodings < self.draws, workers).accumulation(workers)
-            * workers
-            * train.micro,
+            "efficient_batch_size": accumulation * workers * train.micro,
         }
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         needed, spent = self.cpus_per_worker, self._per_image
         ratios = sorted({needed, *(2**power for power in range(math.ceil(math.log2(needed)) + 2))})
         images, model = max(1, self.timings.total("images")), StepModel.of(self.timings)
-        stages = {
-            name: spent[key] for name, key in (("fetch", "fetch"), ("decode", "decode"), ("own stages", "stages"))
-        }
+        stages = {"fetch": spent["fetch"], "decode": spent["decode"], "own stages": spent["stages"]}
         stages |= {"encode": spent["pool"] + self.timings.total("encode") / images, "copy": spent["prepare"]}
         stages |= {"train": self.timings.total("compute") / images + model.update / self.job.train.batch_size}
         return {
@@ -153,35 +150,25 @@ class Tuning:
     def __repr__(self) -> str:
         found, unit = self.to_dict(), "GPU" if self.plan.gpus_each else "worker"
         stages = ", ".join(f"{name} {ms:.3g}" for name, ms in found["ms_per_image"].items() if ms)
-        lines = [
-            f"Measured over {self.timings.steps:.0f} steps, in ms an image: {stages}",
-            "",
-            f"CPUs per {unit}  images/s",
-        ]
+        lines = [f"Measured over {self.timings.steps:.0f} steps, in ms an image: {stages}", ""]
+        lines.append(f"CPUs per {unit}  images/s")
         for ratio, rate in found["images_per_second"].items():
-            remark = f"  the fewest that keep the {unit} fed" * (ratio == found["cpus_per_worker"])
+            remark = f"  the fewest that keep the {unit} fed" if ratio == found["cpus_per_worker"] else ""
             lines.append(f"{ratio:>{len(unit) + 9}}  {rate:>8.1f}{remark}")
         lines.append("")
-        if found["warm_images_per_second"]:
-            lines.append(
-                f"With a warm cache, {found['warm_images_per_second']:.1f} images/s, and auto gives the CPUs back."
-            )
+        if warm := found["warm_images_per_second"]:
+            lines.append(f"With a warm cache, {warm:.1f} images/s, and auto gives the CPUs back.")
         if self.plan.gpus_each and self.job.train.compile:
             lines.append("These rates are without compiling. A run that compiles is faster, and needs more CPUs.")
-        if self.largest_micro_batch:
+        if largest := self.largest_micro_batch:
             how = "by trial" if self.plan.gpus_each else "estimated from the free memory"
-            lines.append(
-                f"Largest micro-batch that fits: {self.largest_micro_batch} ({how}). "
-                f"The job has {self.asked_micro_batch}."
-            )
-        source = (
-            "as given" if self.given_gbps else "as measured" if self.plan.workers > 1 else "assumed; see --link-gbps"
-        )
+            lines.append(f"Largest micro-batch that fits: {largest} ({how}). The job has {self.asked_micro_batch}.")
+        link = "as given" if self.given_gbps else "as measured" if self.plan.workers > 1 else "assumed; see --link-gbps"
         cache = f"{size(found['cache_bytes'])} of cache" if found["cache_bytes"] else "nothing to cache"
         lines += [
             "",
             f"FORECAST, not a measurement: {self.draws:,} samples, {cache}, and "
-            f"{size(self.gradient_bytes)} of gradients a step over {self.link_gbps:.3g} Gbit/s ({source})",
+            f"{size(self.gradient_bytes)} of gradients a step over {self.link_gbps:.3g} Gbit/s ({link})",
             f"{unit + 's':>7}   CPUs   batch  images/s       time      cost  batch for 90% scaling",
         ]
         for row in found["forecast"]:

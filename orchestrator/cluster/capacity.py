@@ -3,13 +3,16 @@
 import socket
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from orchestrator.cluster import node_groups
+from orchestrator.lazy import ray
 from orchestrator.ray_compat import core
 from orchestrator.text import count
 
+NODE_LABEL = "ray.io/node-id"
 _PROBE_SECONDS = 3
 
 
@@ -21,7 +24,7 @@ class Nodes(NamedTuple):
 
     @staticmethod
     def of(number: int, resources: Mapping[str, float]) -> "Nodes":
-        kinds = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
+        kinds = [name.partition(":")[2] for name in resources if name.startswith(core.ACCELERATOR_PREFIX)]
         return Nodes(number, resources.get("CPU", 0), resources.get("GPU", 0), kinds[0] if kinds else None)
 
 
@@ -41,7 +44,7 @@ def gpus_of(groups: Sequence[Nodes]) -> float:
     return sum(nodes.number * nodes.gpus for nodes in groups)
 
 
-def described(groups: Sequence[Nodes]) -> str:
+def describe(groups: Sequence[Nodes]) -> str:
     kinds = sorted({nodes.accelerator for nodes in groups if nodes.accelerator and nodes.gpus})
     gpus = count(int(gpus_of(groups)), "GPU") + (f" ({', '.join(kinds)})" if kinds else "")
     return f"{gpus} and {count(int(cpus_of(groups)), 'CPU')}"
@@ -57,7 +60,7 @@ class Capacity:
     """Whether an autoscaler can add anything."""
 
     def __str__(self) -> str:
-        return f"the cluster can supply at most {described(self.possible)}"
+        return f"the cluster can supply at most {describe(self.possible)}"
 
 
 @dataclass(frozen=True)
@@ -104,35 +107,20 @@ class ClusterSnapshot:
 
 def unreachable_nodes() -> set[str]:
     """Those that Ray still counts as alive, but that do not answer. Ray itself takes up to a minute to notice."""
+    addresses = {node["NodeID"]: (node["NodeManagerAddress"], node["NodeManagerPort"]) for node in _live()}
 
-    def answers(node: dict[str, Any]) -> bool:
-        try:
-            socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), _PROBE_SECONDS).close()
-        except OSError:
-            return False
-        return True
+    def answers(node: str) -> bool:
+        with suppress(OSError), socket.create_connection(addresses[node], _PROBE_SECONDS):
+            return True
+        return False
 
-    nodes = _live()
     with ThreadPoolExecutor(64) as threads:
-        return {node["NodeID"] for node, there in zip(nodes, threads.map(answers, nodes), strict=True) if not there}
+        return {node for node, there in zip(addresses, threads.map(answers, addresses), strict=True) if not there}
 
 
 def this_node() -> str:
-    import ray
-
     return str(ray.get_runtime_context().get_node_id())
 
 
-def side_actor(cls: type, node: str, restarts: bool = False) -> Any:
-    """An actor class that reserves nothing, on that node. One that `restarts` serves many calls at once."""
-    import ray
-
-    options = {"max_concurrency": 64, "max_restarts": -1, "max_task_retries": -1} if restarts else {}
-    # These actors are called many times a second, and Ray would keep a record of every call.
-    return ray.remote(num_cpus=0, enable_task_events=False, label_selector={"ray.io/node-id": node}, **options)(cls)
-
-
 def _live() -> list[dict[str, Any]]:
-    import ray
-
     return [node for node in ray.nodes() if node["Alive"]]

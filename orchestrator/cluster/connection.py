@@ -6,42 +6,35 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+from orchestrator.cluster.processes import RayProcesses
 from orchestrator.errors import JobError
+from orchestrator.lazy import ray
 from orchestrator.ray_compat import core
 
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
+_PRIVATE = core.PRIVATE_ENVIRONMENT | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "RAY_TRAIN_METRICS_ENABLED": "0",  # there is no dashboard to show them
 }
-_TRAIN = {
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for notices itself
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-}
+
+
+def is_connected() -> bool:
+    return "ray" in sys.modules and ray.is_initialized()
 
 
 @contextmanager
 def connected() -> Iterator[None]:
     """Inside, Ray is ready. A connection that the caller had already made is used, and left open."""
-    with _environment(_TRAIN):
-        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            yield
-        elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
-            with joined(address):
-                yield
-        else:
-            with embedded():
-                yield
+    address = os.environ.get("RAY_ADDRESS", "local")
+    connection = nullcontext() if is_connected() else embedded() if address in ("", "local") else joined(address)
+    with _environment(core.TRAIN_ENVIRONMENT), connection:
+        yield
 
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
-    import ray
-
     if address.startswith(("http://", "https://", "ray://")):
         raise JobError(
             f"RAY_ADDRESS is {address}, which is not a cluster's own address. Use 'ray job submit' with it, "
@@ -63,11 +56,7 @@ def joined(address: str) -> Iterator[None]:
 @contextmanager
 def embedded(**options: object) -> Iterator[None]:
     """Ray on this machine alone: on loopback, with no usage statistics and no cloud metadata look-up."""
-    from orchestrator.cluster.processes import RayProcesses
-
     with _environment(_PRIVATE):
-        import ray
-
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would exceed.
         base = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")
         folder = tempfile.mkdtemp(prefix="ray-", dir=base)

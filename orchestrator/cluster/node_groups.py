@@ -9,10 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-import yaml
-
 from orchestrator.errors import RunError
+from orchestrator.lazy import ray
 from orchestrator.ray_compat import core
 
 NodeGroup = tuple[int, Mapping[str, float]]
@@ -22,8 +20,6 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 def groups() -> list[NodeGroup]:
-    import ray
-
     if (reported := core.reported_node_groups()) is not None:
         return [(most if most >= 0 else _UNBOUNDED, resources) for most, resources in reported]
     context = ray.get_runtime_context()
@@ -43,17 +39,8 @@ def groups_in(config: Mapping[str, Any]) -> list[NodeGroup]:
 
 
 def _read_on_head(session: str) -> list[NodeGroup]:
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        if any(word.endswith("/monitor.py") for word in words) and any(session in word for word in words):
-            paths = [
-                os.path.expanduser(one.partition("=")[2]) for one in words if one.startswith("--autoscaling-config=")
-            ]
-            return groups_in(yaml.safe_load(Path(process.cwd(), paths[0]).read_text())) if paths else []
-    return _read_from_kubernetes()
-
-
-def _read_from_kubernetes() -> list[NodeGroup]:
+    if (config := core.monitor_config(session)) is not None:
+        return groups_in(config)
     name = os.environ.get("RAY_CLUSTER_NAME")
     if not (name and _POD_NAMESPACE.exists()):
         return []
@@ -64,4 +51,6 @@ def _read_from_kubernetes() -> list[NodeGroup]:
     except requests.RequestException as error:
         if getattr(error.response, "status_code", None) in (401, 403, 404):
             return []
-        raise RunError(f"Kubernetes did not say which nodes {name} can add ({error}). Run the command again.") from None
+        raise RunError(
+            f"Kubernetes did not report which nodes {name} can add ({error}). Run the command again."
+        ) from None

@@ -6,14 +6,13 @@ requests, end with the job, and hold what arrives until the job can use it.
 
 from collections.abc import Mapping, Sequence
 
-from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
-
 from orchestrator.cluster.capacity import Bundle
+from orchestrator.lazy import ray
 
 
 class NodeRequests:
     def __init__(self) -> None:
-        self._groups: list[tuple[Mapping[str, float], PlacementGroup]] = []
+        self._groups: list[tuple[Mapping[str, float], ray.util.placement_group.PlacementGroup]] = []
 
     def set(self, bundles: Sequence[Mapping[str, float]]) -> None:
         missing, kept = list(bundles), []
@@ -22,11 +21,11 @@ class NodeRequests:
                 missing.remove(bundle)
                 kept.append((bundle, group))
             else:
-                remove_placement_group(group)
-        self._groups = kept + [(bundle, placement_group([dict(bundle)])) for bundle in missing]
+                ray.util.remove_placement_group(group)
+        self._groups = kept + [(bundle, ray.util.placement_group([dict(bundle)])) for bundle in missing]
 
     def arrived(self) -> list[Bundle]:
-        tables = [(bundle, placement_group_table(group)) for bundle, group in self._groups]
+        tables = [(bundle, ray.util.placement_group_table(group)) for bundle, group in self._groups]
         return [
             Bundle(table["bundles_to_node_id"][0], bundle.get("CPU", 0), bundle.get("GPU", 0))
             for bundle, table in tables

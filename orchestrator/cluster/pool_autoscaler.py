@@ -53,7 +53,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.wish = 0
-        self._calm, self._patience, self._shrank = list[float](), _CALM_WINDOWS, False
+        self._calm, self._calm_needed, self._shrank = list[float](), _CALM_WINDOWS, False
         self._too_few = (0, 0.0)  # a size that starved the workers, and the need at that time
         self._grown_from: tuple[int, float] | None = None  # a size, and its rate
         self._useful: int | None = None  # a size beyond which more brought nothing
@@ -77,16 +77,16 @@ class _Pool:
                 self.wish = min(_MOST_GROWTH * size, max(size + 1, _ample(need)))
                 # Actors seem busier than they can be while the workers use up a backlog, and that rate does not last.
                 self._too_few, self._grown_from = (size, need), (size, rate / max(1, busy))
-                self._patience, self._shrank = self._patience * (1 + self._shrank), False
+                self._calm_needed, self._shrank = self._calm_needed * (1 + self._shrank), False
             return
         self._useful, self._grown_from, self.wish = None, None, min(self.wish or size, size)
-        self._calm = [*self._calm, need][-_PEAK_MEMORY * self._patience :]
-        peak, lately = max(self._calm), max(self._calm[-self._patience :])
+        self._calm = [*self._calm, need][-_PEAK_MEMORY * self._calm_needed :]
+        peak, lately = max(self._calm), max(self._calm[-self._calm_needed :])
         need = lately if lately < peak / 2 else peak  # a smaller fall may be drift, so it has to last
         too_few, needed_then = self._too_few
         fewer = max(_ample(need), too_few + 1 if need > 0.75 * needed_then else 1)
         tolerated = max(math.ceil(need) + 1, 1.25 * math.ceil(need)) if need > 0.5 else 1
-        if len(self._calm) >= self._patience and size > max(tolerated, fewer):
+        if len(self._calm) >= self._calm_needed and size > max(tolerated, fewer):
             self.wish, self._shrank = fewer, True
 
 

@@ -1,4 +1,4 @@
-"""When a running job changes its size. This only decides, from what it is told, so it is tested without Ray."""
+"""When a running job changes its size. This only decides, from what it is given, so it is tested without Ray."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple

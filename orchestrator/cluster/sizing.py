@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from orchestrator.cluster.capacity import Capacity, Nodes, cpus_of, gpus_of
+from orchestrator.cluster.capacity import NODE_LABEL, Capacity, Nodes, cpus_of, gpus_of
 from orchestrator.errors import JobError
 from orchestrator.job import EncoderPool, Resources
+from orchestrator.ray_compat.core import ACCELERATOR_PREFIX
 from orchestrator.text import count
 
 _AUTO_CPUS_PER_GPU = 8
@@ -109,7 +110,7 @@ class ScalingPlan:
 
     @property
     def selector(self) -> dict[str, str]:
-        return {"ray.io/node-id": f"!in({','.join(sorted(self.avoid))})"} if self.avoid else {}
+        return {NODE_LABEL: f"!in({','.join(sorted(self.avoid))})"} if self.avoid else {}
 
     @property
     def pools(self) -> str:
@@ -128,7 +129,7 @@ def judge(wanted: Resources, micro_batches: int, capacity: Capacity) -> Request:
     if gpus_each and not gpus:
         raise JobError(f"resources.gpus_per_worker is {gpus_each:g}, but {capacity}. Set it to 0, or add a GPU.")
 
-    pool = None if wanted.encoders == "trainer" else _checked(wanted.encoders, capacity)
+    pool = None if wanted.encoders == "trainer" else _check_pool(wanted.encoders, capacity)
     if pool and pool.gpus and pool.accelerator_type and gpus_each and not kind:
         # Workers are placed first, and one that took the pool's kind of GPU would leave the pool waiting for ever.
         others = {nodes.accelerator for nodes in capacity.possible if nodes.gpus} - {pool.accelerator_type}
@@ -164,7 +165,7 @@ def judge(wanted: Resources, micro_batches: int, capacity: Capacity) -> Request:
 
 
 def fit(request: Request, capacity: Capacity, demand: ActorDemand = _UNKNOWN) -> ScalingPlan | None:
-    """The largest shape that can start now, if any can."""
+    """The largest plan that can start now, if any can."""
     present, gpus_each, kind = capacity.present, request.gpus_each, request.accelerator_type
     pool = _encoders(request, request.low, present, _UNKNOWN)
     room = _room(present, gpus_each, kind, pool)
@@ -217,19 +218,16 @@ def fit_fill(wanted: Resources, capacity: Capacity) -> ScalingPlan:
     gpus = 0 if wanted.gpus_per_worker == 0 else int(gpus_of(capacity.present) or min(1, gpus_of(capacity.possible)))
     free = cpus_of(capacity.present)
     whatever = EncoderPool(actors=gpus or max(1, int(free * 0.8)), gpus=min(1, gpus))
-    pool = _checked(whatever if wanted.encoders == "trainer" else wanted.encoders, capacity)
-    if wanted.encoders != "trainer" and not isinstance(
-        actors := wanted.encoders.actors, int
-    ):  # nothing else needs room
+    pool = _check_pool(whatever if wanted.encoders == "trainer" else wanted.encoders, capacity)
+    if wanted.encoders != "trainer" and not isinstance(actors := wanted.encoders.actors, int):  # it gets all the room
         room = _room(capacity.present, pool.gpus, pool.accelerator_type) if pool.gpus else int(free * 0.8)
         pool = replace(pool, actors=max(pool.actors, room if actors == "auto" else min(room, actors[1])))
     enough = pool.actors * (_AUTO_CPUS_PER_GPU * pool.gpus or 0.25)
     request = with_cpus(Request(1, 1, 0), wanted, capacity)
     decoders = request.actors(1, min(free - pool.actors, enough) if free else enough)
     groups = capacity.possible if capacity.scales else capacity.present  # Ray asks for nodes for actors that wait
-    return ScalingPlan(
-        0, pool.gpus, decoders, _share(0, 0, decoders + pool.actors, groups), pool, prefetch=wanted.prefetch
-    )
+    cpus_each = _share(0, 0, decoders + pool.actors, groups)
+    return ScalingPlan(0, pool.gpus, decoders, cpus_each, pool, prefetch=wanted.prefetch)
 
 
 def with_cpus(request: Request, wanted: Resources, capacity: Capacity) -> Request:
@@ -243,7 +241,7 @@ def with_cpus(request: Request, wanted: Resources, capacity: Capacity) -> Reques
     return request
 
 
-def _checked(wanted: EncoderPool, capacity: Capacity) -> Pool:
+def _check_pool(wanted: EncoderPool, capacity: Capacity) -> Pool:
     """At its smallest."""
     least = 1 if wanted.actors == "auto" else wanted.actors if isinstance(wanted.actors, int) else wanted.actors[0]
     has_gpus = gpus_of(capacity.possible) > 0 or bool(wanted.accelerator_type)
@@ -288,15 +286,15 @@ def _whole(actors: float) -> int:
 
 
 def _bundle(gpus: float, kind: str | None) -> dict[str, float]:
-    return {"GPU": gpus} | ({f"accelerator_type:{kind}": 0.001} if kind else {}) if gpus else {"CPU": 1}
+    return {"GPU": gpus} | ({ACCELERATOR_PREFIX + kind: 0.001} if kind else {}) if gpus else {"CPU": 1}
 
 
 def _share(workers: int, gpus_each: float, actors: int, groups: Sequence[Nodes], kind: str | None = None) -> float:
     def all_fit(share: float) -> bool:
-        slots = [(nodes, int(nodes.cpus / share)) for nodes in groups]
-        rooms = [(nodes.number, min(own, _room([nodes._replace(number=1)], gpus_each, kind))) for nodes, own in slots]
+        shares = [(nodes, int(nodes.cpus / share)) for nodes in groups]
+        rooms = [(nodes.number, min(own, _room([nodes._replace(number=1)], gpus_each, kind))) for nodes, own in shares]
         for_workers = sum(number * room for number, room in rooms)
-        return for_workers >= workers and sum(nodes.number * own for nodes, own in slots) >= workers + actors
+        return for_workers >= workers and sum(nodes.number * own for nodes, own in shares) >= workers + actors
 
     return next((share for share in _SHARES if all_fit(share)), 0)
 

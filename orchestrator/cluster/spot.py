@@ -1,4 +1,4 @@
-"""Turns a cloud's notice that this spot machine is about to go into Ray's, on which a run takes a checkpoint.
+"""Passes a cloud's notice that this spot machine is about to go on to Ray, so that a run takes a checkpoint.
 
 python -m orchestrator.cluster.spot RAY_ADDRESS METADATA_URL runs on each spot node of cluster.yaml, and speaks AWS's
 protocol. Nothing starts it unasked.
@@ -9,6 +9,8 @@ import sys
 import time
 
 import requests
+
+from orchestrator.ray_compat.core import drain_command
 
 _POLL_SECONDS = 3
 _NOTICE_SECONDS = 120
@@ -27,18 +29,10 @@ def has_notice(metadata: str) -> bool:
     return bool(reply.status_code == 200)
 
 
-def drain(address: str, node: str | None = None) -> None:
-    """Give Ray notice for a node, by default this one."""
-    command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", f"--address={address}"]
-    command += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot notice"]
-    command += [f"--deadline-remaining-seconds={_NOTICE_SECONDS}", *([f"--node-id={node}"] if node else [])]
-    subprocess.run(command, check=True)
-
-
 def main(address: str, metadata: str, node: str | None = None) -> None:
     while not has_notice(metadata):
         time.sleep(_POLL_SECONDS)
-    drain(address, node)
+    subprocess.run(drain_command(address, _NOTICE_SECONDS, node), check=True)
 
 
 if __name__ == "__main__":

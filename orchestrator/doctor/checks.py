@@ -5,12 +5,12 @@ A check is a function of the job, or of None. It returns what it found, or raise
 
 from typing import Literal, NamedTuple
 
-from orchestrator import first_use
+from orchestrator.first_use import COMPILE, GRAPHS, NCCL, PINNED
 from orchestrator.text import printable
 
 
 class Skipped(Exception):
-    """The message says why."""
+    """The message gives the reason."""
 
 
 class Failed(Exception):
@@ -34,10 +34,11 @@ class Check(NamedTuple):
     remedy: str
     """For a failure that the check did not explain itself."""
     may_be_slow: bool = False
-    """Whether running out of time says nothing about it. Otherwise that is taken for a hang."""
+    """Whether running out of time is no sign of trouble. Otherwise that is taken for a hang."""
 
 
 _REINSTALL = "Install the package again, in a new environment."
+_WITHOUT_P2P = f"Try NCCL_P2P_DISABLE=1 in the environment, or set {NCCL.override}."
 MACHINE = (
     Check("versions", "orchestrator.doctor.machine:versions", _REINSTALL),
     Check("driver", "orchestrator.doctor.machine:driver", "Install a build of torch that fits the GPU and its driver."),
@@ -45,15 +46,11 @@ MACHINE = (
     Check("shared_memory", "orchestrator.doctor.machine:shared_memory", "Check that /dev/shm is mounted."),
     Check("disk", "orchestrator.doctor.machine:disk", "Check TMPDIR and HF_HOME."),
     Check("open_files", "orchestrator.doctor.machine:open_files", "Check 'ulimit -Hn'."),
-    Check("cuda_graphs", "orchestrator.doctor.steps:cuda_graphs", f"Set {first_use.GRAPHS.override}."),
-    Check("compile", "orchestrator.doctor.steps:compiled", f"Set {first_use.COMPILE.override}.", may_be_slow=True),
-    Check("pinned_copy", "orchestrator.doctor.steps:pinned_copy", f"Set {first_use.PINNED.override}."),
+    Check("cuda_graphs", "orchestrator.doctor.steps:cuda_graphs", f"Set {GRAPHS.override}."),
+    Check("compile", "orchestrator.doctor.steps:compiled", f"Set {COMPILE.override}.", may_be_slow=True),
+    Check("pinned_copy", "orchestrator.doctor.steps:pinned_copy", f"Set {PINNED.override}."),
     Check("quantize", "orchestrator.doctor.steps:quantize", "Set model.quantize=none."),
-    Check(
-        "nccl",
-        "orchestrator.doctor.nccl:nccl",
-        f"Try NCCL_P2P_DISABLE=1 in the environment, or set {first_use.NCCL.override}.",
-    ),
+    Check("nccl", "orchestrator.doctor.nccl:nccl", _WITHOUT_P2P),
 )
 JOB = (
     Check("model", "orchestrator.doctor.job:model", "Check model.path.", may_be_slow=True),

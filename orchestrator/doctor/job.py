@@ -9,7 +9,8 @@ from pathlib import Path
 from orchestrator.api.inspection import NO_MODEL, Inspection, config_of
 from orchestrator.doctor.checks import Failed
 from orchestrator.doctor.machine import free_bytes
-from orchestrator.driver import fallbacks, prepare
+from orchestrator.driver import prepare
+from orchestrator.driver.failures import fallback_remarks
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
 from orchestrator.logs import shown_by
@@ -85,7 +86,7 @@ def output(job: Job) -> str:
         with shown_by(remarks.append):
             step = prepare.prepare(job, folder).cursor.step
         found.append(f"The run there carries on from step {step}.")
-    return " ".join([*found, *remarks, *fallbacks.remarks(folder)])
+    return " ".join([*found, *remarks, *fallback_remarks(folder)])
 
 
 def _try_writing(location: Location, key: str) -> str:

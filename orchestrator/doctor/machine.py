@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 from orchestrator.doctor.checks import Failed, Skipped
 from orchestrator.job import Job
+from orchestrator.lazy import torch
 from orchestrator.ray_compat import core
 from orchestrator.text import size
 
@@ -34,14 +35,14 @@ def versions(job: Job | None) -> str:
     found = [f"Python {platform.python_version()}", *(f"{one} {installed(one)}" for one in _SHOWN if installed(one))]
     if not installed("orchestrator"):
         raise Skipped(f"The package runs from its folder, so its requirements are unknown. {', '.join(found)}.")
-    faults = []
+    problems = []
     for wanted in map(Requirement, metadata.requires("orchestrator") or ()):
         if wanted.marker is None or wanted.marker.evaluate({"extra": ""}):
             version = installed(wanted.name)
             if version is None or not wanted.specifier.contains(version, prereleases=True):
-                faults.append(f"{wanted.name}{wanted.specifier} is needed, and {version or 'none'} is installed")
-    if faults:
-        raise Failed(f"{'; '.join(faults)}. Run 'pip install .' in the project's folder.")
+                problems.append(f"{wanted.name}{wanted.specifier} is needed, and {version or 'none'} is installed")
+    if problems:
+        raise Failed(f"{'; '.join(problems)}. Run 'pip install .' in the project's folder.")
     return f"{', '.join(found)}."
 
 
@@ -61,8 +62,6 @@ def driver_version() -> str | None:
 def driver(job: Job | None) -> str:
     if job and job.resources.gpus_per_worker == 0:
         raise Skipped("The job has resources.gpus_per_worker=0.")
-    import torch
-
     version = driver_version()
     if not torch.cuda.is_available():
         if version is None:
@@ -110,10 +109,8 @@ def disk(job: Job | None) -> str:
     }
     free = {purpose: free_bytes(os.path.abspath(path)) for purpose, (path, _) in places.items()}
     for purpose, (path, variable) in places.items():
-        if free[purpose] < _LEAST_FREE_BYTES:
-            raise Failed(
-                f"{path} has {size(free[purpose])} free for {purpose}. Make room, or set {variable} elsewhere."
-            )
+        if (room := free[purpose]) < _LEAST_FREE_BYTES:
+            raise Failed(f"{path} has {size(room)} free for {purpose}. Make room, or set {variable} elsewhere.")
     return ", and ".join(f"{size(amount)} free for {purpose}" for purpose, amount in free.items()) + "."
 
 

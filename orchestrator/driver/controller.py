@@ -8,25 +8,24 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
-from orchestrator.cluster.capacity import ClusterSnapshot, Nodes, described, unreachable_nodes
+from orchestrator.cluster.capacity import ClusterSnapshot, Nodes, describe, unreachable_nodes
 from orchestrator.cluster.node_requests import NodeRequests
 from orchestrator.cluster.pool_autoscaler import PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
 from orchestrator.cluster.sizing import Request, ScalingPlan, fit, shortfall
-from orchestrator.driver.failures import Cause, Failures, cause_of, death_unreported, failed_ranks
-from orchestrator.driver.fallbacks import Fallbacks
-from orchestrator.driver.monitor import GroupResult, WorkerMonitor
+from orchestrator.driver.failures import Cause, Failures, Fallbacks, cause_of, death_unreported, failed_ranks
+from orchestrator.driver.monitor import WorkerMonitor
 from orchestrator.driver.pools import Pools
 from orchestrator.errors import WorkerFailure
 from orchestrator.first_use import FastPath
 from orchestrator.logs import log
 from orchestrator.ray_compat import data as ray_data
+from orchestrator.runfolder import JsonObject
 from orchestrator.runfolder.folder import stored_fallbacks
 from orchestrator.telemetry.diagnosis import RunContext
 from orchestrator.telemetry.live import Live
-from orchestrator.telemetry.progress import Console, duration
+from orchestrator.telemetry.progress import Console, Progress, duration
 from orchestrator.telemetry.summary import RunStats, RunTimings, summarise
 from orchestrator.telemetry.timings import RankTimings
 from orchestrator.text import redact
@@ -63,11 +62,9 @@ class Controller:
             self.status = self._run()
         except Exception as error:
             self._error = redact(str(error))
-            reached, every = (
-                self._monitor.run_stats.steps if self._monitor else 0,
-                self._config.job.train.checkpoint_every,
-            )
-            passed = (reached - 1) // every * every  # an error's checkpoint may have taken this one's place in storage
+            reached = self._monitor.run_stats.steps if self._monitor else 0
+            every = self._config.job.train.checkpoint_every
+            passed = (reached - 1) // every * every  # the checkpoint written at the error may have replaced this one
             self._fallbacks.withdraw(reached, max(passed, self._config.cursor.step))
             raise
         finally:
@@ -78,7 +75,7 @@ class Controller:
     def plan(self) -> ScalingPlan:
         return self._monitor.policy.plan if self._monitor else self._first_plan
 
-    def summary(self, recent: RankTimings | None = None) -> dict[str, Any]:
+    def summary(self, recent: RankTimings | None = None) -> JsonObject:
         config, cache = self._config, self._config.stream.cache
         counts = dict(config.checkpoint.counts if config.checkpoint else {})
         run_stats = self._monitor.run_stats if self._monitor else RunStats(steps=config.cursor.step, counts=counts)
@@ -88,7 +85,11 @@ class Controller:
         summary["fallbacks"] = stored_fallbacks(self._fallbacks.kept)
         return summary | ({"error": self._error} if self._error else {})
 
-    def _recent_summary(self) -> dict[str, Any]:
+    def _show_step(self, progress: Progress) -> None:
+        self._live.update(self._recent_summary)
+        self._console.step(progress)
+
+    def _recent_summary(self) -> JsonObject:
         summary = self.summary(recent := self.timings.recent)
         self._console.bottleneck = summary["bottleneck"] if recent.steps else None
         return summary
@@ -105,45 +106,33 @@ class Controller:
             log.info(f"Starting {plan}{resumed}. Output: {config.folder}")
             policy = ScalingPolicy(self._request, plan, self._autoscaler, config.job.data.outage_seconds)
             pools = Pools(policy, self._node_requests, self._snapshot)
-            self._monitor = WorkerMonitor(
-                config,
-                pools,
-                self.timings,
-                self._fallbacks,
-                self._console,
-                lambda: self._live.update(self._recent_summary),
-            )
-            result = self._monitor.run(self._stop_level)
-            if result.kind == "finished":
+            self._monitor = monitor = WorkerMonitor(config, pools, self.timings, self._fallbacks, self._show_step)
+            crash = monitor.run(self._stop_level)
+            if monitor.run_stats.status == "finished":  # whatever became of the workers afterwards
                 return "finished"
-            if result.kind == "failed" and result.error:
-                raise result.error
             if self._stop_level():
                 break
             self._gone = frozenset(unreachable_nodes())
             checkpoint = config.folder.checkpoints.newest()
             self._config = replace(config, checkpoint=checkpoint, restarts=config.restarts + 1)
-            if result.kind == "crashed":
-                self._handle_crash(result, self._monitor, before)
+            if crash:
+                self._handle_crash(crash, monitor, before)
             self._await_release(policy)
         return "interrupted"
 
-    def _handle_crash(self, result: GroupResult, monitor: WorkerMonitor, before: ClusterSnapshot) -> None:
-        assert result.error is not None
+    def _handle_crash(self, error: BaseException, monitor: WorkerMonitor, before: ClusterSnapshot) -> None:
         policy = monitor.policy
-        traceback.print_exception(result.error)  # to the log
+        traceback.print_exception(error)  # to the log
         now, placed = self._snapshot(), len(policy.workers) == policy.plan.workers
-        nodes = (
-            [bundle.node for bundle in policy.workers.values()] if placed else list(filter(before.keeps, before.totals))
-        )
+        nodes = [bundle.node for bundle in policy.workers.values()] if placed else filter(before.keeps, before.totals)
         if not all(map(now.keeps, nodes)):
             log.info("A worker's node is gone.")
             return
-        cause, step = cause_of(result.error), self._config.cursor.step
-        open_on = monitor.uses.open_on_each if death_unreported(result.error) else monitor.uses.open_on
-        if path := open_on(failed_ranks(result.error, policy.plan.workers)):
-            self._fall_back(path, "a worker failed at the first use", cause, monitor)
-        # Every restart would reach the checkpoint before compiling, however faulty the compiled code.
+        cause, step = cause_of(error), self._config.cursor.step
+        open_on = monitor.uses.open_on_each if death_unreported(error) else monitor.uses.open_on
+        if path := open_on(failed_ranks(error, policy.plan.workers)):
+            self._fall_back(path, "a worker failed at the first use", cause, monitor, suspected=False)
+        # Every restart would reach the checkpoint before compiling, however wrong the compiled code.
         elif self._failures.allow(cause, step, monitor.before_compiling.get(step)):
             log.info(f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}.")
         elif self._failures.count > 1 and (path := monitor.uses.suspect(cause, policy.plan.gpus_each > 0)):
@@ -157,9 +146,7 @@ class Controller:
                 "Run the same command to carry on from there.",
             )
 
-    def _fall_back(
-        self, path: FastPath, what: str, cause: Cause, monitor: WorkerMonitor, suspected: bool = False
-    ) -> None:
+    def _fall_back(self, path: FastPath, what: str, cause: Cause, monitor: WorkerMonitor, suspected: bool) -> None:
         """This restart is outside the failure budget. It can come only once for each path."""
         reason = f"{what} ({cause.text.rstrip('.')})"
         self._fallbacks.add(path, reason, monitor.run_stats.steps, suspected)
@@ -189,7 +176,7 @@ class Controller:
             if remarked is None or time.monotonic() - remarked > _SECONDS_BETWEEN_REMARKS:
                 since = "" if remarked is None else f" since {duration(time.monotonic() - began)}"
                 source = "the autoscaler was asked for more" if capacity.scales else "add a node, or end another job"
-                free, remarked = described(capacity.present), time.monotonic()
+                free, remarked = describe(capacity.present), time.monotonic()
                 log.info(f"Waiting{since} for room for {self._request}. {free} are free; {source}.")
             time.sleep(1)
             self._gone = self._gone and frozenset(unreachable_nodes())

@@ -5,16 +5,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
 
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import judge
-from orchestrator.driver import fallbacks, prepare
+from orchestrator.driver import prepare
+from orchestrator.driver.failures import fallback_remarks
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job
 from orchestrator.logs import log, shown_by
-from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder import JsonObject, RunFolder
 from orchestrator.sources.listing import list_data
 from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
@@ -32,10 +32,9 @@ def launch(
 ) -> None:
     """`asked_to_stop` counts as Ctrl-Cs do, from the call of `prepared` on."""
     began = time.monotonic()
-    with ExitStack() as stack:
-        stack.enter_context(shown_by(console.log))
+    with shown_by(console.log), ExitStack() as stack:
         # A run is claimed before it is read, and a new folder only once the job is known to be sound.
-        holds = stack.enter_context(folder.claimed()) if folder.is_run() else None
+        has_claim = stack.enter_context(folder.claimed()) if folder.is_run() else None
         config = prepare.prepare(job, folder)
         prepared()
         if _is_complete(config):
@@ -45,27 +44,26 @@ def launch(
             )
             return
 
-        log_capture = LogCapture()
-        with log_capture.capturing(), connected(), _counting_signals() as signals:
+        with LogCapture().capturing() as log_capture, connected(), _counting_signals() as signals:
             from orchestrator.driver.controller import Controller
 
             snapshot = ClusterSnapshot.first()
             request = judge(job.resources, job.train.micro_batches, snapshot.capacity())
-            if holds is None:
+            if has_claim is None:
                 if folder.is_run():
                     raise JobError(f"Another run has just begun in {folder}. Choose another output, or use --fresh.")
-                holds = stack.enter_context(folder.claimed())
+                has_claim = stack.enter_context(folder.claimed())
             log_capture.keep_in(folder.log)
             prepare.describe(config)
             config = prepare.with_encoding(config, request.gpus_each > 0)
-            for remark in (*request.remarks, *fallbacks.remarks(folder)):
+            for remark in (*request.remarks, *fallback_remarks(folder)):
                 log.info(remark)
             if (asked := Location.parse(job.output)) != asked.lasting:
                 log.info("Ray deletes the job's uploaded folder, so the output is kept outside it, on this node.")
             prepare.begin(config)
 
             def stop_level() -> int:
-                return signals() + asked_to_stop() if holds() else 2
+                return signals() + asked_to_stop() if has_claim() else 2
 
             controller = Controller(config, request, snapshot.scaled, console, stop_level, began)
             try:
@@ -75,12 +73,12 @@ def launch(
                 summary = controller.summary()
                 # After a failure, the first error is the one to report.
                 with suppress(Outage, OSError) if controller.status == "failed" else nullcontext():
-                    if holds():
+                    if has_claim():
                         folder.write_summary(summary)
                         _write_report(folder)
-            if not holds():
+            if not has_claim():
                 raise RunError(f"Another run has taken {folder} over, after this one was silent for too long.")
-    with shown_by(console.log):
+        stack.close()
         _conclude(summary, config)
 
 
@@ -109,7 +107,7 @@ def _data_change(config: WorkerConfig) -> str:
     return ", and its data is unchanged" if same else ", and its data has changed since"
 
 
-def _conclude(summary: dict[str, Any], config: WorkerConfig) -> None:
+def _conclude(summary: JsonObject, config: WorkerConfig) -> None:
     if summary["skipped"]:
         log.info(f"Skipped {count(summary['skipped'], 'sample')}: see {config.folder.skipped}")
     if summary["filtered"]:
@@ -117,7 +115,7 @@ def _conclude(summary: dict[str, Any], config: WorkerConfig) -> None:
     if summary["captions_truncated"]:
         limit = config.family.caption_tokens
         log.info(f"Cut {count(summary['captions_truncated'], 'caption')} of the first epoch at {limit} tokens.")
-    for remark in fallbacks.remarks(config.folder):
+    for remark in fallback_remarks(config.folder):
         log.info(remark)
     if summary["status"] != "finished":
         log.info(f"Stopped at step {summary['steps']}. Run the same command to carry on.")
@@ -135,12 +133,8 @@ def _conclude(summary: dict[str, Any], config: WorkerConfig) -> None:
 def _counting_signals() -> Iterator[Callable[[], int]]:
     """Yields the number of Ctrl-Cs and SIGTERMs so far. SIGTERM counts once, as a shell may pass on a second."""
     received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-
-    in_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {one: signal.signal(one, lambda number, _: received.append(number)) for one in numbers}
     try:
         yield lambda: received.count(signal.SIGINT) + (signal.SIGTERM in received)
     finally:

@@ -2,44 +2,29 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
 
 from orchestrator import events
-from orchestrator.cluster.capacity import described
-from orchestrator.driver.fallbacks import Fallbacks, Uses
+from orchestrator.cluster.capacity import describe
+from orchestrator.driver.failures import Fallbacks, Uses
 from orchestrator.driver.pools import Pools
 from orchestrator.driver.worker_group import WorkerGroup
 from orchestrator.errors import Stopped
-from orchestrator.events import Event
 from orchestrator.logs import log
-from orchestrator.telemetry.progress import Console, Progress, duration
+from orchestrator.telemetry.progress import Progress, duration
 from orchestrator.telemetry.summary import RunStats, RunTimings
 from orchestrator.training.config import WorkerConfig
 
 _SECONDS_OF_SILENCE = 60
 _SECONDS_UNPLACED = 30
-
-
-@dataclass(frozen=True)
-class GroupResult:
-    kind: Literal["finished", "stopped", "abandoned", "failed", "crashed"]
-    """`stopped` has a checkpoint. `failed` has an error that the workers explained, and `crashed` any other."""
-    error: BaseException | None = None
+OnStep = Callable[[Progress], None]
 
 
 class WorkerMonitor:
     def __init__(
-        self,
-        config: WorkerConfig,
-        pools: Pools,
-        timings: RunTimings,
-        fallbacks: Fallbacks,
-        console: Console,
-        stepped: Callable[[], None],
+        self, config: WorkerConfig, pools: Pools, timings: RunTimings, fallbacks: Fallbacks, on_step: OnStep
     ) -> None:
-        self._config, self._pools, self._timings, self._console = config, pools, timings, console
-        self.policy, self._stepped, self._fallbacks, self.uses = pools.policy, stepped, fallbacks, Uses()
+        self._config, self._pools, self._timings, self._on_step = config, pools, timings, on_step
+        self.policy, self._fallbacks, self.uses = pools.policy, fallbacks, Uses()
         counts = (config.checkpoint.counts if config.checkpoint else {}) | {"restarts": config.restarts}
         self.run_stats = RunStats(steps=config.cursor.step, counts=counts)
         """Rank 0's latest."""
@@ -49,10 +34,10 @@ class WorkerMonitor:
         self._activity: str | None = None
         self._stopping = self._training = False
         self._first: tuple[Progress, float] | None = None
-        self._began = self._heard_at = self._remarked_at = self._polled_at = time.monotonic()
+        self._began = self._stepped_at = self._remarked_at = self._polled_at = time.monotonic()
 
-    def run(self, stop_level: Callable[[], int]) -> GroupResult:
-        """At a `stop_level` of 1 the workers stop with a checkpoint, and above it at once."""
+    def run(self, stop_level: Callable[[], int]) -> BaseException | None:
+        """Until the group ends. Raises an error that the workers explained, and returns any other as their crash."""
         self._group = group = WorkerGroup(self._config, self.policy.plan)
         try:
             abandoned = done = False
@@ -71,12 +56,8 @@ class WorkerMonitor:
             self._pools.release()
             group.shutdown()
         if self._error and not isinstance(self._error, Stopped):
-            return GroupResult("failed", self._error)
-        if self.run_stats.status == "finished":  # whatever became of the workers afterwards
-            return GroupResult("finished")
-        if not done:
-            return GroupResult("abandoned")
-        return GroupResult("crashed", error) if (error := group.ended.exception()) else GroupResult("stopped")
+            raise self._error
+        return group.ended.exception() if done else None
 
     def _stop(self, message: str) -> None:
         self._stopping = True
@@ -101,7 +82,7 @@ class WorkerMonitor:
             self._stop(f"{decision.reason}. Taking a checkpoint.")
         return True
 
-    def handle(self, event: Event) -> None:
+    def handle(self, event: events.Event) -> None:
         match event:
             case events.Activity(text):
                 self._activity = text
@@ -133,10 +114,9 @@ class WorkerMonitor:
             self._pools.handle(event)
 
     def _step(self, progress: Progress) -> None:
-        self._heard_at = self._remarked_at = now = time.monotonic()
+        self._stepped_at = self._remarked_at = now = time.monotonic()
         self.run_stats.steps = max(self.run_stats.steps, progress.step)
-        self._stepped()
-        self._console.step(progress)
+        self._on_step(progress)
         first, at = self._first = self._first or (progress, now)
         if progress.done > first.done and now - at > 1:
             left = (1 - progress.done) * (now - at) / (progress.done - first.done)
@@ -150,7 +130,6 @@ class WorkerMonitor:
         doing = self._activity or "waiting for the workers to start"
         if len(policy.workers) + len(policy.actors) < plan.workers + plan.pooled:
             started = f"{len(policy.workers)} of {plan.workers} workers and {len(policy.actors)} of {plan.pooled}"
-            doing += (
-                f" ({started} actors have started, and {described(self._pools.snapshot().capacity().present)} are free)"
-            )
-        log.info(f"No step for {duration(now - self._heard_at)}: {doing}.")
+            free = describe(self._pools.snapshot().capacity().present)
+            doing += f" ({started} actors have started, and {free} are free)"
+        log.info(f"No step for {duration(now - self._stepped_at)}: {doing}.")

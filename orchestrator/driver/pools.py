@@ -3,19 +3,18 @@
 import time
 from collections.abc import Callable
 
-from ray.actor import ActorHandle
-
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.node_requests import NodeRequests
 from orchestrator.cluster.scaling_policy import ScalingDecision, ScalingPolicy
 from orchestrator.events import ActorPlaced, Event, ExecutionOpened, Starved, StreamOpened
+from orchestrator.lazy import ray
 from orchestrator.logs import log
 
 
 class Pools:
     def __init__(self, policy: ScalingPolicy, requests: NodeRequests, snapshot: Callable[[], ClusterSnapshot]) -> None:
         self.policy, self.snapshot, self._requests = policy, snapshot, requests
-        self.coordinator: ActorHandle | None = None
+        self.coordinator: ray.actor.ActorHandle | None = None
         self._execution, self._opened_at = 0, time.monotonic()
 
     def handle(self, event: Event) -> None:

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from orchestrator.cache import policy
 from orchestrator.driver.resolve import on_earlier_run, resolve
@@ -16,7 +16,7 @@ from orchestrator.models import catalog
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_pinned, is_stamp
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import Checkpoint, RunFolder
+from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule import Settings
 from orchestrator.sources.listing import Listing, list_data, uncaptioned
@@ -27,15 +27,8 @@ from orchestrator.text import count
 from orchestrator.training.config import WorkerConfig
 
 # A checkpoint's cursor and tensors mean something else under another value of these.
-_FIXED = (
-    "model.",
-    "data.",
-    "train.batch_size",
-    "train.micro_batch_size",
-    "train.seed",
-    "validation.holdout",
-    "train.optimizer",
-)
+_FIXED_IN_TRAIN = ("train.batch_size", "train.micro_batch_size", "train.seed", "train.optimizer")
+_FIXED = ("model.", "data.", "validation.holdout", *_FIXED_IN_TRAIN)
 _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "model.encoder_precision")
 
 
@@ -81,6 +74,13 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
     return WorkerConfig(job, family, stream, listing.fingerprint, folder, checkpoint, restarts, fallbacks=fallbacks)
 
 
+def prepare_trial(job: Job) -> WorkerConfig:
+    """As for a new run, for commands that use the stream and leave the output alone."""
+    config = prepare(job, RunFolder(Location.parse(job.output).lasting), resume=False)
+    describe(config)
+    return config
+
+
 def identify(job: Job) -> tuple[Job, Family]:
     """The resolved job and its family, for commands that do not train."""
     family = catalog.identify((job := on_earlier_run(job)).model)
@@ -100,7 +100,7 @@ def begin(config: WorkerConfig) -> None:
     folder = config.folder
     folder.write_job(config.job)
     folder.launch.write(config.launch.encode())
-    for stale in (folder.location / "summary.json", folder.location / folder.live.name, folder.report):
+    for stale in (folder.summary, folder.location / folder.live.name, folder.report):
         stale.remove()
     if config.checkpoint is None:
         folder.listing.write(config.stream.listing.to_bytes())
@@ -115,20 +115,15 @@ def describe(config: WorkerConfig) -> None:
         log.info(f"Data: {samples} in {info.root} ({info.format})")
         for note in info.notes if config.checkpoint is None else ():
             log.info(f"  {note}")
-        if family.captioned and info.uncaptioned:
-            log.info(
-                f"  {count(info.uncaptioned, 'sample')} without a caption get data.default_caption, or an empty one"
-            )
+        if family.captioned and (bare := info.uncaptioned):
+            log.info(f"  {count(bare, 'sample')} without a caption get data.default_caption, or an empty one")
 
 
 def check_data(job: Job, family: Family, listing: Listing) -> None:
+    needs_captions = family.captioned and not any(stage.caption for stage in job.data.stages)
     for options, info in zip(job.data.sets, listing.datasets, strict=True):
         provided = options.default_caption is not None or options.caption_prefix or options.trigger_word
-        if (
-            family.captioned
-            and info.captioned is False
-            and not (provided or any(one.caption for one in job.data.stages))
-        ):
+        if needs_captions and info.captioned is False and not provided:
             raise uncaptioned(info)
     samples = sum(info.samples for info in listing.datasets)
     if all(info.counted for info in listing.datasets) and job.validation.holdout >= samples:
@@ -139,33 +134,25 @@ def check_data(job: Job, family: Family, listing: Listing) -> None:
 
 
 def _stored_listing(folder: RunFolder, checkpoint: Checkpoint) -> Listing:
-    try:
+    with suppress(OSError, EOFError, ValueError):
         listing = Listing.from_bytes(folder.listing.read())
         if listing.fingerprint == checkpoint.listing:
             return listing
-    except (OSError, EOFError, ValueError):
-        pass
     raise JobError(f"{folder.listing} is missing or not this run's. Restore it, or start anew with --fresh.")
 
 
 def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> None:
-    before, now = (
-        _comparable(one) for one in (stored_settings(Job.from_dict(checkpoint.settings)), stored_settings(job))
-    )
-    changes = {
-        key: f"{key} was {before.get(key)}, and is now {now.get(key)}"
-        for key in now | before
-        if now.get(key) != before.get(key)
-    }
+    before, now = _comparable(Job.from_dict(checkpoint.settings)), _comparable(job)
+    changed = [key for key in now | before if now.get(key) != before.get(key)]
+    changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
     if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
         changes.pop("model.revision", None)
     # A function may be mended. A filter also shapes the schedule, so there the user must vouch for the change.
     for number, stage in enumerate(job.data.stages):
         if (key := f"data.stages[{number}].version") in changes and key in before:
             if stage.filter and not stage.is_pinned:
-                changes[key] = (
-                    f"the code of {stage.function} has changed (if it keeps the same samples, set its version)"
-                )
+                remedy = "if it keeps the same samples, set its version"
+                changes[key] = f"the code of {stage.function} has changed ({remedy})"
             elif not stage.filter or before[key].startswith("auto:"):
                 del changes[key]
                 log.info(f"Changed since the checkpoint: the code of {stage.function}.")
@@ -179,8 +166,8 @@ def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> 
             log.info(f"Changed since the checkpoint: {text}.")
 
 
-def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    flat = flatten(settings)
+def _comparable(job: Job) -> JsonObject:
+    flat = flatten(stored_settings(job))
     if isinstance(sets := flat["data.path"], list):
         del flat["data.path"]
         for number, options in enumerate(sets):

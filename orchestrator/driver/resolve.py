@@ -29,7 +29,7 @@ def on_earlier_run(job: Job) -> Job:
             return job
         folders = map(RunFolder, (location, location.parent) if location.name == "model" else (location,))
         folder = next((one for one in folders if one.is_run()), None)
-    except OSError:  # finding the model says what is wrong
+    except OSError:  # finding the model reports it
         return job
     if folder is None:
         return job
@@ -50,7 +50,7 @@ def resolve(job: Job, family: Family, folder: RunFolder) -> Job:
     """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
-    beside = folder.location.parent if folder.location.parent != folder.location else folder.location
+    cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / ".orchestrator-cache"
     changes: dict[str, object] = {
         "model.path": parts.single.location.uri if parts.single else family.files.path,
         "model.config": family.files.path if parts.single else None,
@@ -59,9 +59,7 @@ def resolve(job: Job, family: Family, folder: RunFolder) -> Job:
         "model.from_scratch": scratch,
         "train.micro_batch_size": train.micro,
         "validation.controls": [Location.parse(path).uri for path in validation.controls],
-        "cache.path": (
-            Location.parse(job.cache.path).lasting if job.cache.path else beside / ".orchestrator-cache"
-        ).uri,
+        "cache.path": cache.uri,
         "output": folder.location.uri,
     }
     if model.vae:
@@ -139,7 +137,8 @@ def _check(job: Job, family: Family) -> Iterator[str]:
     if any("control" in one.paired and one.conditioning for one in data.sets):
         yield "Set data.control or data.conditioning, not both."
     for other in _methods(family, model):
-        yield from other.check_unused(job) if type(other) is not type(method) else ()
+        if type(other) is not type(method):
+            yield from other.check_unused(job)
     if quantized and not method.freezes_base:
         yield "model.quantize is for a frozen base. Remove it, or set model.method=lora."
     if family.flow and (train.min_snr_gamma or model.prediction != "auto"):

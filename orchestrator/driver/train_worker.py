@@ -17,14 +17,16 @@ import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
+from orchestrator.cluster.actors import EventQueue, EventSender
 from orchestrator.cluster.capacity import Bundle, this_node
-from orchestrator.cluster.event_queue import EventQueue, EventSender
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError, RunError
 from orchestrator.events import Failed, Message, StreamOpened, WorkerPlaced
 from orchestrator.first_use import NCCL, FirstUse
+from orchestrator.lazy import torch
 from orchestrator.loading import allocator
 from orchestrator.logs import shown_by
+from orchestrator.models.catalog import quiet_libraries
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.distributed.context import TIMEOUT, DistributedContext, avoid_unsupported_links
 
@@ -86,11 +88,6 @@ def _check_output(config: WorkerConfig) -> None:
 
 
 def _join(cuda: bool, address: tuple[str, int], listener: socket.socket | None, backend: str) -> DistributedContext:
-    import torch
-    import torch.distributed as dist
-
-    from orchestrator.models.catalog import quiet_libraries
-
     context = ray.train.get_context()
     rank, size, neighbours = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
     if cuda:
@@ -109,8 +106,8 @@ def _join(cuda: bool, address: tuple[str, int], listener: socket.socket | None, 
         place |= {"LOCAL_RANK": context.get_local_rank(), "LOCAL_WORLD_SIZE": neighbours}
         os.environ.update({name: str(value) for name, value in place.items()})
         descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(*address, size, rank == 0, TIMEOUT, master_listen_fd=descriptor)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+        store = torch.distributed.TCPStore(*address, size, rank == 0, TIMEOUT, master_listen_fd=descriptor)
+        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     elif listener:
         listener.close()
     world = DistributedContext.join(cuda)
@@ -128,8 +125,6 @@ def _join(cuda: bool, address: tuple[str, int], listener: socket.socket | None, 
 
 def _try_nccl(world: DistributedContext, first_use: FirstUse) -> None:
     """NCCL connects the GPUs at its first collective. On a bad link that hangs as often as it raises."""
-    import torch
-
     world.totals([0])  # so that the time limit starts when every rank is here
     with first_use.of(NCCL):
         faulthandler.dump_traceback_later(_NCCL_SECONDS, exit=True, file=2)

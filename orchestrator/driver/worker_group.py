@@ -8,14 +8,14 @@ from concurrent.futures import Future
 import ray
 import ray.train
 from ray import cloudpickle
-from ray.actor import ActorHandle
 from ray.train.backend import Backend, BackendConfig
 from ray.util.placement_group import placement_group_table
 
-from orchestrator.cluster.event_queue import EventQueue
+from orchestrator.cluster.actors import EventQueue
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver.train_worker import train_func
 from orchestrator.events import ControllerStarted, Event
+from orchestrator.ray_compat import core
 from orchestrator.ray_compat import train as ray_train
 from orchestrator.training.config import WorkerConfig
 
@@ -37,7 +37,7 @@ class WorkerGroup:
 
     def __init__(self, config: WorkerConfig, plan: ScalingPlan) -> None:
         self.ended: Future[None] = Future()
-        self.controller: ActorHandle | None = None
+        self.controller: ray.actor.ActorHandle | None = None
         """Ray Train's. The group cannot be ended before it is known."""
         cpus = plan.cpus_each or (0 if plan.gpus_each else 0.001)
         self._resources = {"CPU": cpus} | ({"GPU": plan.gpus_each} if plan.gpus_each else {})
@@ -60,18 +60,18 @@ class WorkerGroup:
         """End the workers at once, and free what they reserved."""
         if self.controller and not self.ended.done():
             ray_train.abort(self.controller, _ABORT_SECONDS)
-        if self.controller:  # one that waits for a dead node hears nothing, and a pickled handle keeps any alive
+        if self.controller:  # one that waits for a dead node does not respond, and a pickled handle keeps any alive
             ray.kill(self.controller)
         for name in self._placement_states():  # also those of a controller that something else killed
-            ray_train.remove_placement_group_by_id(name)
+            core.remove_placement_group_by_id(name)
         ray.kill(self._queue.actor)
 
     def _placement_states(self) -> dict[str, str]:
-        job, cpus = ray.get_runtime_context().get_job_id(), [self._resources["CPU"]] * self._plan.workers
+        cpus = [self._resources["CPU"]] * self._plan.workers
         return {
             name: table["state"]
             for name, table in placement_group_table().items()
-            if name not in self._earlier and name.endswith(job) and table["state"] != "REMOVED"
+            if name not in self._earlier and core.is_of_this_job(name) and table["state"] != "REMOVED"
             if [one.get("CPU", 0) for one in table["bundles"].values()] == cpus
         }
 

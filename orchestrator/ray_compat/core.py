@@ -1,17 +1,33 @@
 """Ray Core. Ray is imported late, because it reads some of its settings from the environment on import."""
 
 import json
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
-from unittest import mock
+
+import psutil
+import yaml
+
+from orchestrator.lazy import ray
 
 HEAD_RESOURCE = "node:__internal_head__"
+ACCELERATOR_PREFIX = "accelerator_type:"
+PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
+    "RAY_TRAIN_METRICS_ENABLED": "0",  # there is no dashboard to show them
+}
+# The driver watches for preemption notices itself.
+TRAIN_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
 
 
 @contextmanager
 def private_instance(folder: str, preload: str) -> Iterator[dict[str, object]]:
     """Inside, `ray.init` with the options that this yields stays on loopback, and starts only what a job needs."""
+    from unittest import mock
+
     from ray._private import node, ray_constants, utils
 
     # Only a dashboard reads metrics and task events.
@@ -43,6 +59,16 @@ def reported_node_groups() -> list[tuple[int, dict[str, float]]] | None:
     return [(one.max_count, dict(one.resources)) for one in config.node_group_configs] if config else None
 
 
+def monitor_config(session: str) -> Mapping[str, Any] | None:
+    """On the head, the autoscaling config that `ray up` started the monitor with. None if there is no monitor."""
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if any(word.endswith("/monitor.py") for word in words) and any(session in word for word in words):
+            paths = [word.partition("=")[2] for word in words if word.startswith("--autoscaling-config=")]
+            return yaml.safe_load(Path(process.cwd(), os.path.expanduser(paths[0])).read_text()) if paths else {}
+    return None
+
+
 def kuberay_autoscaling_config(namespace: str, cluster: str) -> Mapping[str, Any]:
     """As cluster.yaml is one. Empty where autoscaling is off."""
     from ray.autoscaler._private.kuberay import autoscaling_config, node_provider
@@ -61,14 +87,30 @@ def system_memory() -> int:
 
 def in_worker() -> bool:
     """Whether this process is a task or an actor, and not a driver."""
-    import ray
-
     return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
 def runtime_env_variable(runtime_env: Mapping[str, object]) -> dict[str, str]:
     """The environment in which a new driver gets this runtime environment, as under `ray job submit`."""
-    return {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": dict(runtime_env), "metadata": {}})}
+    job = json.dumps({"runtime_env": dict(runtime_env), "metadata": {}})
+    return {"RAY_JOB_CONFIG_JSON_ENV_VAR": job} if runtime_env else {}
+
+
+def is_of_this_job(placement_group_id: str) -> bool:
+    return placement_group_id.endswith(ray.get_runtime_context().get_job_id())
+
+
+def remove_placement_group_by_id(hex_id: str) -> None:
+    from ray.util.placement_group import PlacementGroup
+
+    ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(hex_id)))
+
+
+def drain_command(address: str, seconds: int, node: str | None) -> list[str]:
+    """The command line that gives Ray a preemption notice for a node, by default this one."""
+    command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", f"--address={address}"]
+    command += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot notice"]
+    return [*command, f"--deadline-remaining-seconds={seconds}", *([f"--node-id={node}"] if node else [])]
 
 
 def worker_failures(error: BaseException) -> Mapping[int, BaseException]:
@@ -77,5 +119,7 @@ def worker_failures(error: BaseException) -> Mapping[int, BaseException]:
 
 
 def death_of(failure: BaseException) -> str | None:
-    """Ray's account of it, if the worker's process died, as opposed to raising."""
-    return str(failure.health_check_failure) if hasattr(failure, "health_check_failure") else None
+    """Ray's description, without its list of common causes, if the worker's process died, as opposed to raising."""
+    if not hasattr(failure, "health_check_failure"):
+        return None
+    return str(failure.health_check_failure).lower().partition("some common causes")[0]

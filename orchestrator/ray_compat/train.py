@@ -1,7 +1,6 @@
 """Ray Train: a trainer without the parts that a job does not use, and its controller."""
 
 from collections.abc import Callable
-from typing import Any
 
 import ray
 from ray.actor import ActorHandle
@@ -11,7 +10,6 @@ from ray.train.v2._internal.callbacks.working_dir_setup import WorkingDirectoryS
 from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 
 class _AlreadyFitted(FixedScalingPolicy):
@@ -24,7 +22,7 @@ class _AlreadyFitted(FixedScalingPolicy):
 
 
 class Trainer(DataParallelTrainer):
-    def _initialize_and_run_controller(self, **parts: object) -> Any:
+    def _initialize_and_run_controller(self, **parts: object) -> object:
         return super()._initialize_and_run_controller(**parts | {"scaling_policy": _AlreadyFitted(self.scaling_config)})
 
     def _create_default_callbacks(self) -> list[object]:
@@ -47,7 +45,3 @@ class OnControllerStart(ControllerCallback):
 
 def abort(controller: ActorHandle, seconds: float) -> None:
     ray.wait([controller.abort.remote()], timeout=seconds)
-
-
-def remove_placement_group_by_id(hex_id: str) -> None:
-    remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(hex_id)))

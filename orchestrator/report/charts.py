@@ -4,14 +4,17 @@ import base64
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import matplotlib
 import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-Lines = Sequence[Mapping[str, Any]]
+from orchestrator.runfolder import JsonObject
+
+Lines = Sequence[JsonObject]
 PARTS = {
     "compute": ("compute", "#2f9e6e"),
     "data_wait": ("waiting for data", "#d9480f"),
@@ -29,16 +32,16 @@ _POINTS = 600
 _BLUE, _ORANGE, _VIOLET = "#1c7ed6", "#d9480f", "#7048e8"
 
 
-def as_address(figure: Figure) -> str:
+def as_address(figure: Figure) -> Markup:
     """An SVG in a data address. As an image's source it can run no script and fetch nothing."""
     file = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
         figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
+    return Markup("data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode())
 
 
-def _axes(x: str, y: str = "", size: tuple[float, float] = (5.2, 2.5)) -> Any:
+def _axes(x: str, y: str = "", size: tuple[float, float] = (5.2, 2.5)) -> Axes:
     axes = Figure(size, layout="constrained").subplots()
     axes.set(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
@@ -47,7 +50,7 @@ def _axes(x: str, y: str = "", size: tuple[float, float] = (5.2, 2.5)) -> Any:
     return axes
 
 
-def _summed(lines: Lines, *names: str, points: int = _POINTS) -> list[np.ndarray]:
+def _sum_steps(lines: Lines, *names: str, points: int = _POINTS) -> list[np.ndarray]:
     """In at most so many runs of steps: each one's size, its last step, and its sum of each name."""
     lines = [line for line in lines if all(line.get(name) is not None for name in names)]
     starts = np.arange(0, len(lines), max(1, -(-len(lines) // points)))
@@ -58,7 +61,7 @@ def _summed(lines: Lines, *names: str, points: int = _POINTS) -> list[np.ndarray
     return [sizes, steps, *(np.add.reduceat([line[name] for line in lines], starts) for name in names)]
 
 
-def _legend(axes: Any, **options: Any) -> None:
+def _legend(axes: Axes, **options: object) -> None:
     lines = [line for line in axes.get_lines() if line.get_gid()]
     for text in axes.legend(lines, [line.get_gid() for line in lines], frameon=False, **options).get_texts():
         text.set_parse_math(False)  # a run's name may hold dollar signs
@@ -69,13 +72,15 @@ def loss(runs: Mapping[str, Lines]) -> Figure:
     for number, (name, lines) in enumerate(runs.items()):
         colour = _BLUE if alone else f"C{number}"
         if alone:
-            sizes, steps, sums = _summed(lines, "loss")
+            sizes, steps, sums = _sum_steps(lines, "loss")
             axes.plot(steps, sums / sizes, color=colour, alpha=0.25, linewidth=0.8)
-        sizes, steps, sums = _summed(lines, "loss", points=min(60, max(8, len(lines) // 5)))
+        sizes, steps, sums = _sum_steps(lines, "loss", points=min(60, max(8, len(lines) // 5)))
         axes.plot(steps, sums / sizes, color=colour, gid="training" if alone else name)
-        sizes, steps, sums = _summed(lines, "validation_loss")
+        sizes, steps, sums = _sum_steps(lines, "validation_loss")
         if len(steps):
-            axes.plot(steps, sums / sizes, "o--", ms=4, color=_ORANGE if alone else colour, gid="held out" * alone)
+            axes.plot(
+                steps, sums / sizes, "o--", ms=4, color=_ORANGE if alone else colour, gid="held out" if alone else ""
+            )
     _legend(axes)
     return axes.figure
 
@@ -84,7 +89,7 @@ def throughput(runs: Mapping[str, Lines]) -> Figure:
     axes = _axes("step", "images/s")
     for number, (name, lines) in enumerate(runs.items()):
         points = min(120, max(8, len(lines) // 5))
-        _, steps, images, seconds, waited = _summed(lines, "images", "seconds", "data_wait_seconds", points=points)
+        _, steps, images, seconds, waited = _sum_steps(lines, "images", "seconds", "data_wait_seconds", points=points)
         axes.plot(steps, images / seconds, color=_BLUE if len(runs) == 1 else f"C{number}", gid=name)
         if len(runs) == 1 and waited.sum() > 0.02 * seconds.sum():
             fed = images / np.maximum(seconds - waited, 1e-6)
@@ -108,7 +113,7 @@ def sizes(lines: Lines) -> Figure:
     return axes.figure
 
 
-def breakdown(ranks: Sequence[Mapping[str, Any]]) -> Figure:
+def breakdown(ranks: Sequence[JsonObject]) -> Figure:
     axes = _axes("", size=(10.6, min(8, 0.95 + 0.28 * len(ranks))))
     totals = np.array([max(1e-9, sum(rank["seconds"].values())) for rank in ranks])
     left, names = np.zeros(len(ranks)), [f"rank {rank['rank']}" for rank in ranks]
@@ -126,12 +131,12 @@ def breakdown(ranks: Sequence[Mapping[str, Any]]) -> Figure:
 
 
 def buckets(counts: Mapping[str, int]) -> Figure:
-    def shape(name: str) -> tuple[float, int]:
+    def aspect(name: str) -> tuple[float, int]:
         width, height = map(int, name.split("x"))
         return width / height, width
 
-    axes, names = _axes("width x height", "samples"), sorted(counts, key=shape)
+    axes, names = _axes("width x height", "samples"), sorted(counts, key=aspect)
     axes.bar(names, [counts[name] for name in names], 0.6, color=_BLUE)
     axes.set_xlim(min(-0.6, len(names) / 2 - 3), max(len(names) - 0.4, len(names) / 2 + 2))
-    axes.tick_params("x", labelrotation=90 * (len(names) > 5), labelsize=9 if len(names) < 24 else 5)
+    axes.tick_params("x", labelrotation=90 if len(names) > 5 else 0, labelsize=9 if len(names) < 24 else 5)
     return axes.figure

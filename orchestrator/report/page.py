@@ -3,7 +3,6 @@
 import base64
 import io
 import time
-from typing import Any
 
 import yaml
 from markupsafe import Markup
@@ -11,7 +10,7 @@ from PIL import Image
 
 from orchestrator.report import charts
 from orchestrator.report.templates import render
-from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder import JsonObject, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import read_lines
 
@@ -59,7 +58,7 @@ def page(folder: RunFolder) -> str:
         job=job,
         settings=yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True).splitlines(),
         held_out=[line["validation_loss"] for line in lines if line.get("validation_loss") is not None],
-        charts={name: Markup(charts.as_address(figure)) for name, figure in figures.items()},
+        charts={name: charts.as_address(figure) for name, figure in figures.items()},
         parts={name: title for name, (title, _) in charts.PARTS.items()},
         grids=_grids(folder),
         skipped=skipped[:SKIPS_SHOWN],
@@ -67,7 +66,7 @@ def page(folder: RunFolder) -> str:
     )
 
 
-def _grids(folder: RunFolder) -> list[dict[str, Any]]:
+def _grids(folder: RunFolder) -> list[JsonObject]:
     """The first, the last, and a few between."""
     steps, grids = folder.grid_steps(), []
     for step in sorted({steps[n * (len(steps) - 1) // (_GRIDS_SHOWN - 1)] for n in range(_GRIDS_SHOWN) if steps}):

@@ -1,7 +1,6 @@
 """The one place where text becomes HTML."""
 
 import functools
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -10,7 +9,7 @@ from orchestrator import text
 from orchestrator.telemetry.progress import duration
 
 
-def _shown(value: Any) -> Any:
+def _printable(value: object) -> object:
     """Control characters are spelt out and credentials hidden, as on a terminal. The template escapes the rest."""
     return text.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
@@ -18,11 +17,11 @@ def _shown(value: Any) -> Any:
 @functools.cache
 def _environment() -> jinja2.Environment:
     loader = jinja2.PackageLoader("orchestrator", "report")
-    options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.ChainableUndefined}
-    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_shown, **options)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.undefined, environment.finalize = jinja2.ChainableUndefined, _printable
     environment.filters |= {"duration": duration, "size": text.size, "whole": "{:,}".format, "percent": "{:.0%}".format}
     return environment
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     return _environment().get_template(f"{template}.html").render(values)

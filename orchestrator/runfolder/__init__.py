@@ -2,6 +2,6 @@
 
 from orchestrator.runfolder.checkpoints import Checkpoint, Checkpoints
 from orchestrator.runfolder.folder import RunFolder
-from orchestrator.runfolder.journal import Journal
+from orchestrator.runfolder.journal import Journal, JsonObject
 
-__all__ = ["Checkpoint", "Checkpoints", "Journal", "RunFolder"]
+__all__ = ["Checkpoint", "Checkpoints", "Journal", "JsonObject", "RunFolder"]

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from orchestrator.errors import JobError
 from orchestrator.logs import log
+from orchestrator.runfolder.journal import JsonObject
 from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
 
@@ -26,7 +26,7 @@ class Checkpoint:
     """A manifest."""
 
     cursor: Cursor
-    settings: dict[str, Any]
+    settings: JsonObject
     """The resolved job."""
     listing: str
     """The fingerprint of the listing that the run began with."""
@@ -53,7 +53,7 @@ class Checkpoints:
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return self.verified(step)
+                return self.verify(step)
             except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
                 log.info(f"The checkpoint {self.location(step)} is damaged ({error}), so it is passed over.")
         if steps:
@@ -75,10 +75,9 @@ class Checkpoints:
                     os.fsync(file.fileno())
                 if not target.is_local:
                     (target / name).upload(folder / name)
-        manifest = {"format_version": FORMAT_VERSION} | asdict(replace(checkpoint, files=digests))
-        (target / "manifest.json").write(
-            json.dumps(manifest | {"cursor": checkpoint.cursor._asdict()}, indent=1).encode()
-        )
+        manifest: JsonObject = {"format_version": FORMAT_VERSION} | asdict(replace(checkpoint, files=digests))
+        manifest["cursor"] = checkpoint.cursor._asdict()
+        (target / "manifest.json").write(json.dumps(manifest, indent=1).encode())
         if keep is None:
             return
         # Later ones can only be damaged ones that were passed over.
@@ -106,8 +105,8 @@ class Checkpoints:
         if names and all(map(_OWN.fullmatch, names)):
             folder.remove()
 
-    def verified(self, step: int) -> Checkpoint:
-        stored: dict[str, Any] = dict(json.loads((self.location(step) / "manifest.json").read()))
+    def verify(self, step: int) -> Checkpoint:
+        stored: JsonObject = dict(json.loads((self.location(step) / "manifest.json").read()))
         if stored.pop("format_version") > FORMAT_VERSION:
             raise JobError(f"{self.location(step)} was written by a newer orchestrator. Upgrade to carry the run on.")
         stored |= {"cursor": Cursor(**stored["cursor"]), "loss_scale": tuple(stored["loss_scale"])}

@@ -19,6 +19,7 @@ from orchestrator.first_use import FAST_PATHS, FastPath
 from orchestrator.job import Job, files
 from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.runfolder.checkpoints import Checkpoints
+from orchestrator.runfolder.journal import JsonObject
 from orchestrator.runfolder.lease import Lease
 from orchestrator.storage import Location
 
@@ -35,11 +36,11 @@ class Fallback(NamedTuple):
     """The last one that was trained before the path failed."""
 
 
-def stored_fallbacks(fallbacks: Mapping[FastPath, Fallback]) -> dict[str, Any]:
+def stored_fallbacks(fallbacks: Mapping[FastPath, Fallback]) -> JsonObject:
     return {f"train.{path.key}": one._asdict() for path, one in fallbacks.items()}
 
 
-def stored_settings(job: Job) -> dict[str, Any]:
+def stored_settings(job: Job) -> JsonObject:
     """The job as a run folder holds it: with no credential in any address."""
 
     def clean(value: Any, key: str) -> Any:
@@ -49,16 +50,32 @@ def stored_settings(job: Job) -> dict[str, Any]:
             return [clean(inner, key) for inner in value]
         return text.redact(value) if isinstance(value, str) and key in _ADDRESSES else value
 
-    settings: dict[str, Any] = clean(job.to_dict(), "")
-    return settings
+    return clean(job.to_dict(), "")
 
 
-def _read(location: Location) -> dict[str, Any] | None:
+def make_folder(folder: Path) -> Path:
     try:
-        content: dict[str, Any] = json.loads(location.read())
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise JobError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from None
+    return folder
+
+
+def follow_umask(folder: Path) -> None:
+    """For the files in a new folder. safetensors makes its own private, whatever the umask."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        file.chmod(folder.stat().st_mode & 0o666)
+
+
+def _read(location: Location) -> JsonObject | None:
+    try:
+        return json.loads(location.read())
     except (FileNotFoundError, ValueError):
         return None
-    return content
+
+
+def _write(location: Location, content: JsonObject) -> None:
+    location.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
 class RunFolder:
@@ -68,6 +85,8 @@ class RunFolder:
         self.snapshots = Checkpoints(location / "snapshots")
         self.launch = location / ".launch"
         """Names the latest launch, so that a worker can tell this folder from an old copy on its own disk."""
+        self.job = location / "job.yaml"
+        self.summary = location / "summary.json"
         self.metrics = location / "metrics.jsonl"
         self.skipped = location / "skipped.jsonl"
         self.not_utf8 = location / "not_utf8.jsonl"
@@ -93,7 +112,7 @@ class RunFolder:
     def is_run(self) -> bool:
         # Copying tools often leave hidden files behind, so the listing also marks a run.
         if not (self.location / MARKER).exists():
-            return self.listing.exists() and (self.location / "job.yaml").exists()
+            return self.listing.exists() and self.job.exists()
         if json.loads((self.location / MARKER).read())["format_version"] > FORMAT_VERSION:
             raise JobError(f"{self} was written by a newer orchestrator. Upgrade to open it.")
         return True
@@ -143,21 +162,20 @@ class RunFolder:
 
     def write_job(self, job: Job) -> None:
         content = yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True)
-        (self.location / "job.yaml").write(content.encode())
+        self.job.write(content.encode())
 
     def read_job(self) -> Job:
-        location = self.location / "job.yaml"
-        return Job.from_dict(files.parse(text.decode(location.read()), str(location)))
+        return Job.from_dict(files.parse(text.decode(self.job.read()), str(self.job)))
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        (self.location / "summary.json").write(json.dumps(summary, indent=2).encode() + b"\n")
+    def write_summary(self, summary: JsonObject) -> None:
+        _write(self.summary, summary)
 
-    def read_summary(self) -> dict[str, Any] | None:
-        return _read(self.location / "summary.json")
+    def read_summary(self) -> JsonObject | None:
+        return _read(self.summary)
 
     def write_fallbacks(self, fallbacks: Mapping[FastPath, Fallback]) -> None:
         if fallbacks:
-            self.fallbacks.write(json.dumps(stored_fallbacks(fallbacks), indent=2).encode() + b"\n")
+            _write(self.fallbacks, stored_fallbacks(fallbacks))
         else:
             self.fallbacks.remove()
 
@@ -171,10 +189,10 @@ class RunFolder:
         except (ValueError, KeyError, TypeError, OverflowError) as error:
             raise JobError(f"{self.fallbacks} is damaged ({error}). Delete it, to try every fast path again.") from None
 
-    def write_live(self, summary: dict[str, Any]) -> None:
-        self.live.write(json.dumps(summary, indent=2).encode() + b"\n")
+    def write_live(self, summary: JsonObject) -> None:
+        _write(self.live, summary)
 
-    def read_live(self) -> dict[str, Any] | None:
+    def read_live(self) -> JsonObject | None:
         return _read(self.location / self.live.name)
 
     @contextmanager
@@ -183,19 +201,18 @@ class RunFolder:
         if not self.location.is_local:
             with tempfile.TemporaryDirectory() as scratch:
                 yield Path(scratch)
-                for file in sorted(Path(scratch).rglob("*")):
-                    if file.is_file():
-                        (self.model / file.relative_to(scratch).as_posix()).upload(file)
+                for file in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
+                    (self.model / file.relative_to(scratch).as_posix()).upload(file)
             return
         new = Path(self.location.path, ".model.partial")
         shutil.rmtree(new, ignore_errors=True)
         new.mkdir()
         yield new
+        follow_umask(new)
         # File by file, so that whatever the user has added to the folder stays.
         for file in [file for file in new.rglob("*") if file.is_file()]:
             target = Path(self.model.path, file.relative_to(new))
             target.parent.mkdir(parents=True, exist_ok=True)
-            file.chmod(new.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
             file.replace(target)
         shutil.rmtree(new)
 

@@ -5,11 +5,13 @@ import math
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from orchestrator.storage import Location
 
-Line = dict[str, Any]
+JsonObject = dict[str, Any]
+Line = JsonObject
 
 
 def read_lines(location: Location) -> list[Line]:
@@ -20,14 +22,12 @@ def read_lines(location: Location) -> list[Line]:
         return []
     lines = []
     for line in whole:
-        try:
+        with suppress(ValueError):  # a power cut can leave zeros where the last blocks should be
             lines.append(json.loads(line))
-        except ValueError:  # a power cut can leave zeros where the last blocks should be
-            continue
     return lines
 
 
-def _encoded(line: Line) -> bytes:
+def _encode(line: Line) -> bytes:
     finite = {key: None if isinstance(one, float) and not math.isfinite(one) else one for key, one in line.items()}
     return json.dumps(finite).encode() + b"\n"
 
@@ -38,7 +38,7 @@ class Journal:
     def __init__(self, location: Location, keep: Callable[[Line], bool]) -> None:
         """Of the lines that are there already, only those that `keep` accepts stay."""
         self._location = location
-        earlier = b"".join(_encoded(line) for line in read_lines(location) if keep(line))
+        earlier = b"".join(_encode(line) for line in read_lines(location) if keep(line))
         location.write(earlier)
         if location.is_local:
             self._file = open(location.path, "ab", buffering=0)  # noqa: SIM115
@@ -47,7 +47,7 @@ class Journal:
             self._file.write(earlier)
 
     def add(self, line: Line) -> None:
-        self._file.write(_encoded(line))
+        self._file.write(_encode(line))
 
     def save(self) -> None:
         """Make the lines so far durable. Another thread may call this."""
@@ -55,12 +55,9 @@ class Journal:
             os.fsync(self._file.fileno())
             return
         size, descriptor = self._file.tell(), self._file.fileno()
-        self._location.write(
-            b"".join(os.pread(descriptor, min(1 << 28, size - at), at) for at in range(0, size, 1 << 28))
-        )
+        parts = (os.pread(descriptor, min(1 << 28, size - at), at) for at in range(0, size, 1 << 28))
+        self._location.write(b"".join(parts))
 
     def close(self) -> None:
-        try:
+        with self._file:
             self.save()
-        finally:
-            self._file.close()

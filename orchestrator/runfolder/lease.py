@@ -13,12 +13,12 @@ import uuid
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from orchestrator.errors import Outage
 from orchestrator.logs import log
+from orchestrator.runfolder.journal import JsonObject
 from orchestrator.storage import Location
 
 BEAT_SECONDS = 4.0
@@ -40,10 +40,8 @@ class Lease:
         self._thread.start()
         others = self._others()
         doubted = {name: record for name, record in others.items() if not _died_here(record)}
-        if doubted:
-            log.info(
-                f"Checking whether the run last seen on {next(iter(doubted.values())).get('host')} is still alive."
-            )
+        if hosts := [record.get("host") for record in doubted.values()]:
+            log.info(f"Checking whether the run last seen on {hosts[0]} is still alive.")
         deadline = time.monotonic() + _MISSED_BEATS * BEAT_SECONDS
         while doubted and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
@@ -62,7 +60,7 @@ class Lease:
         with suppress(OSError, Outage):
             self._own.remove()
 
-    def _others(self) -> dict[str, dict[str, Any]]:
+    def _others(self) -> dict[str, JsonObject]:
         found = {}
         for entry in self._folder.walk():
             if entry.path != self._name:
@@ -89,11 +87,10 @@ def _machine() -> str:
 
 
 def _record(beats: int) -> bytes:
-    return json.dumps(
-        {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "beats": beats}
-    ).encode()
+    record = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "beats": beats}
+    return json.dumps(record).encode()
 
 
-def _died_here(record: dict[str, Any]) -> bool:
+def _died_here(record: JsonObject) -> bool:
     same = (record.get("host"), record.get("machine")) == (socket.gethostname(), _machine())
     return same and not psutil.pid_exists(record["pid"])

@@ -9,29 +9,21 @@ from functools import partial
 import ray
 from ray import cloudpickle
 
-from orchestrator.cache.manager import CacheManager, CacheSettings
-from orchestrator.cluster.capacity import side_actor
+from orchestrator.cluster.actors import side_actor
+from orchestrator.cluster.capacity import NODE_LABEL
 from orchestrator.cluster.sizing import ScalingPlan
-from orchestrator.events import Emit, ExecutionOpened, Message
+from orchestrator.events import Emit, ExecutionOpened
 from orchestrator.loading.config import StreamConfig
-from orchestrator.logs import CallbackHandler, log
 from orchestrator.ray_compat import data as ray_data
 from orchestrator.schedule import Cursor
-from orchestrator.storage.credentials import Credentials
+from orchestrator.stream.actors import CacheActor, StreamActors
 from orchestrator.stream.coordinator import BLOCKS_PER_ENCODER, StreamCoordinator, groups_ahead
-from orchestrator.stream.iterator import StreamActors, StreamIterator
+from orchestrator.stream.iterator import StreamIterator
 from orchestrator.stream.shard_servers import start_shard_servers
 from orchestrator.stream.source import Execution, ImageSource, StreamSource
 from orchestrator.stream.stages import Decode, Encode, ScheduleDatasource
 
 BLOCKS_PER_EXECUTION = 20_000  # the executor keeps about 4 kB for each
-
-
-class _CacheActor(CacheManager):
-    def __init__(self, settings: CacheSettings, credentials: Credentials, emit: Emit) -> None:
-        credentials.adopt()
-        log.addHandler(CallbackHandler(lambda text: emit(Message(text))))
-        super().__init__(settings)
 
 
 def open_stream(
@@ -45,18 +37,18 @@ def open_stream(
     coordinator = side_actor(StreamCoordinator, node).remote(cursor, plan, most_blocks)
     servers = start_shard_servers(brief, plan.actors, groups_ahead(plan) * max(1, plan.workers), node)
     if config.cache:
-        manager = side_actor(_CacheActor, node, restarts=True).remote(config.cache, config.credentials, emit)
+        manager = side_actor(CacheActor, node, restarts=True).remote(config.cache, config.credentials, emit)
     first = Execution(0, cursor, True, plan, StreamActors(node, emit, coordinator, servers, manager, config.cache))
     return _open(partial(_dataset, ray.put(ImageSource(config)), ray.put(ImageSource(brief)), brief), first, quiet)
 
 
 def open_records(
-    records: StreamSource, cursor: Cursor, plan: ScalingPlan, node: str, emit: Emit
+    source: StreamSource, cursor: Cursor, plan: ScalingPlan, node: str, emit: Emit
 ) -> list[StreamIterator]:
     """As `open_stream`, for a source that needs neither shard servers nor a cache."""
     actors = StreamActors(node, emit, side_actor(StreamCoordinator, node).remote(cursor, plan, BLOCKS_PER_EXECUTION))
-    source = ray.put(records)
-    return _open(partial(_dataset, source, source, None), Execution(0, cursor, True, plan, actors), quiet=True)
+    shared = ray.put(source)
+    return _open(partial(_dataset, shared, shared, None), Execution(0, cursor, True, plan, actors), quiet=True)
 
 
 def _open(dataset_of: Callable[[Execution], ray.data.Dataset], first: Execution, quiet: bool) -> list[StreamIterator]:
@@ -87,7 +79,7 @@ def _dataset(
     to_read: ray.ObjectRef, to_decode: ray.ObjectRef, config: StreamConfig | None, execution: Execution
 ) -> ray.data.Dataset:
     """The references are to the source, as the schedule's task and as the actors need it."""
-    plan, pinned = execution.plan, {"ray.io/node-id": execution.actors.node}
+    plan, pinned = execution.plan, {NODE_LABEL: execution.actors.node}
     schedule = ScheduleDatasource(to_read, execution)
     dataset = ray.data.read_datasource(schedule, override_num_blocks=1, num_cpus=0, label_selector=pinned)
     context = dataset.context
@@ -105,9 +97,8 @@ def _dataset(
         max_concurrent_calls_per_actor=plan.prefetch,
         enable_true_multi_threading=True,
     )
-    dataset = dataset.map_batches(
-        Decode, fn_constructor_args=([to_decode], execution), compute=threaded, **stage, **on_cpu
-    )
+    arguments: tuple[object, ...] = ([to_decode], execution)
+    dataset = dataset.map_batches(Decode, fn_constructor_args=arguments, compute=threaded, **stage, **on_cpu)
     if pool := plan.encoders:
         # Decoders may hold that node's CPUs.
         on_gpu: dict[str, object] = {"num_gpus": pool.gpus, "num_cpus": 0, "label_selector": plan.selector}

@@ -5,21 +5,19 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import pyarrow as pa
 import ray
-from ray.actor import ActorHandle
 
-from orchestrator.cache.client import Cache
-from orchestrator.cache.manager import CacheManager, CacheSettings
 from orchestrator.errors import Stopped
-from orchestrator.events import Emit, Starved
+from orchestrator.events import Starved
 from orchestrator.loading.micro_steps import Block, MicroStep, cursor_after
 from orchestrator.loading.prefetcher import Prefetcher
+from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.blocks import unpack
 from orchestrator.stream.coordinator import BlockAck
 
@@ -28,31 +26,6 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.5
 _STARVED_SECONDS = 3
 _CLOSING_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class StreamActors:
-    """The actors beside the graph. They live on one `node`, so the loss of another cannot take them."""
-
-    node: str
-    emit: Emit
-    coordinator: ActorHandle
-    servers: Sequence[ActorHandle] = ()
-    manager: ActorHandle | None = None
-    cache_settings: CacheSettings | None = None
-
-    def cache(self) -> Cache | None:
-        return Cache(self.cache_settings, cast(CacheManager, _Remote(self.manager))) if self.cache_settings else None
-
-
-class _Remote:
-    """An actor, called as if it were in this process."""
-
-    def __init__(self, actor: ActorHandle) -> None:
-        self._actor = actor
-
-    def __getattr__(self, name: str) -> Callable[..., object]:
-        return lambda *arguments: ray.get(getattr(self._actor, name).remote(*arguments))
 
 
 @dataclass(frozen=True)
@@ -85,9 +58,7 @@ class BlockReader:
         self._execution = self._floor = 0
         self._lock, self._closed = threading.RLock(), False  # garbage collection may call `close` in any thread
         self._readers: weakref.WeakSet[Prefetcher[pa.Table]] = weakref.WeakSet()
-        self._executions: Prefetcher[tuple[int, Prefetcher[pa.Table]]] = Prefetcher(
-            self._follow_executions(), 0
-        )  # last, since its thread uses these
+        self._executions = Prefetcher(self._follow_executions(), 0)  # last, since its thread uses these
 
     def close(self) -> None:
         with self._lock:

@@ -3,7 +3,7 @@
 import itertools
 import pickle
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,22 +13,14 @@ import numpy as np
 
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.job import code
-from orchestrator.loading.micro_steps import (
-    Block,
-    BlockSize,
-    MicroBatch,
-    MicroStep,
-    StageTimings,
-    group_blocks,
-    split_steps,
-)
+from orchestrator.loading.micro_steps import Block, MicroBatch, MicroStep, StageTimings, group_blocks, split_steps
 from orchestrator.schedule import BatchSpec, BucketKey, Cursor, Skip, Step
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images.isolation import directly
 from orchestrator.sources.user_stages import blamed
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
-from orchestrator.stream.source import DecodeBlock, Execution
+from orchestrator.stream.source import Call, DecodeBlock, Execution, NextSize
 
 MAX_RECORDS = 100_000_000
 """An epoch's order takes 16 bytes for each."""
@@ -73,9 +65,8 @@ class RecordSchedule:
         for epoch in itertools.count(cursor.epoch) if self.epochs is None else range(cursor.epoch, self.epochs):
             order = np.arange(self.count)
             if self.shuffle:
-                order = (
-                    np.random.PCG64(seed_for(self.seed, "records", epoch)).random_raw(self.count).argsort(kind="stable")
-                )
+                generator = np.random.PCG64(seed_for(self.seed, "records", epoch))
+                order = generator.random_raw(self.count).argsort(kind="stable")
             for batch in range(cursor.batch if epoch == cursor.epoch else 0, batches):
                 after = Cursor(0, epoch, 0, batch + 1) if batch + 1 < batches else Cursor(0, epoch + 1)
                 yield RecordBatchSpec(epoch, order[batch * size : (batch + 1) * size].tolist()), after
@@ -90,7 +81,7 @@ class RecordSource:
     """Of the files."""
     credentials: Credentials = field(default_factory=Credentials)
 
-    def block_groups(self, execution: Execution, size: Callable[[], BlockSize]) -> Iterator[list[Block]]:
+    def block_groups(self, execution: Execution, size: NextSize) -> Iterator[list[Block]]:
         schedule = replace(self.schedule, workers=execution.plan.workers)
         return group_blocks(split_steps(schedule, execution.cursor, schedule.workers, False), size, lambda *_: 0)
 
@@ -113,12 +104,7 @@ class RecordDecoder:
     def __init__(self, records: RecordSource, threads: int = 64) -> None:
         self._records, self._cpu, self._threads = records, threading.Lock(), ThreadPoolExecutor(threads, "read")
 
-    def __call__(
-        self,
-        block: Block,
-        call: Callable[..., Any] = directly,
-        quarantined: Mapping[str, str] | None = None,
-    ) -> Block:
+    def __call__(self, block: Block, call: Call = directly, quarantined: Mapping[str, str] | None = None) -> Block:
         spent, specs = StageTimings(), list[Any](micro_step.spec for micro_step in block if micro_step.spec)
         try:
             with spent.on("fetch"):
@@ -127,11 +113,8 @@ class RecordDecoder:
         except (JobError, RunError) as error:
             return [replace(micro_step, spec=None, error=error) for micro_step in block]
         with self._cpu, spent.on("decode"):
-            micro_steps = [
-                self._batch(micro_step, files, call, quarantined or {}) if micro_step.spec else micro_step
-                for micro_step in block
-            ]
-        return spent.share_among(micro_steps)
+            block = [self._batch(one, files, call, quarantined or {}) if one.spec else one for one in block]
+        return spent.share_among(block)
 
     def _fetch(self, index: int) -> File | Unusable:
         root, name = self._records.root, code.unpack(self._records.packed)[0][index]
@@ -144,11 +127,7 @@ class RecordDecoder:
             return Unusable(f"the file cannot be read ({error.strerror or error})")
 
     def _batch(
-        self,
-        micro_step: MicroStep,
-        files: Mapping[int, File | Unusable],
-        call: Callable[..., Any],
-        quarantined: Mapping[str, str],
+        self, micro_step: MicroStep, files: Mapping[int, File | Unusable], call: Call, quarantined: Mapping[str, str]
     ) -> MicroStep:
         spec: Any = micro_step.spec
         packed, seed, samples, ids, skipped = self._records.packed, self._records.schedule.seed, [], [], []
@@ -166,11 +145,8 @@ class RecordDecoder:
                     samples.append(pickle.loads(sample) if apart else sample)
                     ids.append(name)
             with blamed("Collating", f"the batch of {', '.join(ids[:4])}", seed_for(seed, spec.epoch, *ids)):
-                batch = cloudpickle.dumps(collate(samples)) if samples else b""
+                pickled = cloudpickle.dumps(collate(samples)) if samples else b""
         except (JobError, Unusable) as error:
             return replace(micro_step, spec=None, error=JobError(str(error)))
-        return replace(
-            micro_step,
-            spec=None,
-            batch=MicroBatch({"packed": np.frombuffer(batch, np.uint8)}, ids, BucketKey(0, 0), {}, skipped),
-        )
+        batch = MicroBatch({"packed": np.frombuffer(pickled, np.uint8)}, ids, BucketKey(0, 0), {}, skipped)
+        return replace(micro_step, spec=None, batch=batch)

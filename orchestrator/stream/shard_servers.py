@@ -5,18 +5,19 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
 from ray.actor import ActorHandle
 
-from orchestrator.cluster.capacity import side_actor
-from orchestrator.errors import JobError, RunError
+from orchestrator.cluster.actors import get_result, side_actor
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
 from orchestrator.sources.base import ImageRef, Record, Shard
 from orchestrator.sources.reader import Reader
-from orchestrator.stream.iterator import StreamActors
+
+if TYPE_CHECKING:
+    from orchestrator.stream.actors import StreamActors
 
 _INDEX_TRIES = 12
 _FEW_SAMPLES = 4096  # starting a process for so few local files takes longer than reading their headers
@@ -44,12 +45,12 @@ def start_shard_servers(config: StreamConfig, actors: int, blocks_ahead: int, no
 
 
 class ClusterReader(Reader):
-    def __init__(self, config: StreamConfig, actors: StreamActors, tasks: int = 1, threads: int = 64) -> None:
+    def __init__(self, config: StreamConfig, actors: "StreamActors", tasks: int = 1, threads: int = 64) -> None:
         config.credentials.adopt()
         super().__init__(config.data, config.listing.datasets, threads=threads)
         self._config, self._servers, self._coordinator = config.without_shards(), actors.servers, actors.coordinator
         self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=0)(_index)
-        self._task_slots = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
+        self._task_limit = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
 
     def _server(self, shard: Shard) -> int:
         return zlib.crc32(shard.name.encode(errors="replace")) % len(self._servers)
@@ -73,16 +74,13 @@ class ClusterReader(Reader):
                 isolate, tries = True, tries + 1
 
     def _index_once(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
-        records: list[Record]
         if shard.sequential:
             index = self._servers[self._server(shard)].index.options(max_task_retries=0)
-            records = _result(index.remote(shard, earlier, isolate))
-        elif self._config.listing.datasets[shard.dataset].samples <= _FEW_SAMPLES:
-            records = super().index(shard, earlier, isolate)
-        else:
-            with self._task_slots:
-                records = _result(self._task.remote(self._config, shard, earlier, isolate))
-        return records
+            return get_result(index.remote(shard, earlier, isolate))
+        if self._config.listing.datasets[shard.dataset].samples <= _FEW_SAMPLES:
+            return super().index(shard, earlier, isolate)
+        with self._task_limit:
+            return get_result(self._task.remote(self._config, shard, earlier, isolate))
 
     def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
         places: dict[int, list[int]] = defaultdict(list)
@@ -92,14 +90,5 @@ class ClusterReader(Reader):
         calls = {one: self._servers[one].read_all.remote([wanted[i] for i in own]) for one, own in places.items()}
         found = dict(zip(direct, super().read_all([wanted[i] for i in direct]), strict=True))
         for one, call in calls.items():
-            found.update(zip(places[one], _result(call), strict=True))
+            found.update(zip(places[one], get_result(call), strict=True))
         return [found[place] for place in range(len(wanted))]
-
-
-def _result(call: ray.ObjectRef) -> Any:
-    try:
-        return ray.get(call)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, JobError | RunError):
-            raise error.cause from None
-        raise

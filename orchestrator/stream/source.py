@@ -10,10 +10,13 @@ from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import Decoder
 from orchestrator.loading.micro_steps import Block, BlockSize
 from orchestrator.schedule import Cursor
-from orchestrator.stream.iterator import StreamActors
+from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.shard_servers import ClusterReader
 
-DecodeBlock = Callable[[Block, Callable[..., Any], Mapping[str, str]], Block]
+NextSize = Callable[[], BlockSize]
+Call = Callable[..., Any]
+"""Runs a function in this process, or in an isolated one."""
+DecodeBlock = Callable[[Block, Call, Mapping[str, str]], Block]
 """As `Decoder`."""
 
 
@@ -33,7 +36,7 @@ class Execution:
 
 
 class StreamSource(Protocol):
-    def block_groups(self, execution: Execution, size: Callable[[], BlockSize]) -> Iterator[list[Block]]: ...
+    def block_groups(self, execution: Execution, size: NextSize) -> Iterator[list[Block]]: ...
 
     def decoder(self, execution: Execution) -> DecodeBlock: ...
 
@@ -42,12 +45,10 @@ class StreamSource(Protocol):
 class ImageSource:
     config: StreamConfig
 
-    def block_groups(self, execution: Execution, size: Callable[[], BlockSize]) -> Iterator[list[Block]]:
-        actors, workers = execution.actors, max(1, execution.plan.workers)
+    def block_groups(self, execution: Execution, size: NextSize) -> Iterator[list[Block]]:
+        actors, cursor, workers = execution.actors, execution.cursor, max(1, execution.plan.workers)
         reader = ClusterReader(self.config, actors, tasks=min(16, max(2, execution.plan.actors)))
-        return sample_blocks(
-            self.config, reader, actors.cache(), execution.cursor, workers, size, execution.with_holdout
-        )
+        return sample_blocks(self.config, reader, actors.cache(), cursor, workers, size, execution.with_holdout)
 
     def decoder(self, execution: Execution) -> DecodeBlock:
         reader = ClusterReader(self.config, execution.actors, threads=execution.reading_threads)

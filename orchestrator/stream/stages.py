@@ -15,6 +15,7 @@ from ray.data.block import BlockMetadata
 from orchestrator.cluster.capacity import Bundle
 from orchestrator.errors import JobError
 from orchestrator.events import ActorPlaced
+from orchestrator.lazy import torch
 from orchestrator.loading import allocator
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import StageTimings, cursor_after
@@ -101,8 +102,6 @@ class Encode:
     def __init__(self, config: StreamConfig, execution: Execution, on_gpu: bool) -> None:
         config.credentials.adopt()
         self._coordinator, self._execution = execution.actors.coordinator, execution.number
-        import torch
-
         from orchestrator.loading.encode import Encoder
         from orchestrator.models.catalog import quiet_libraries
 
@@ -116,10 +115,8 @@ class Encode:
     def __call__(self, table: pa.Table) -> pa.Table:
         address, block = unpack(table)
         if self._unusable_gpu:
-            error = JobError(
-                "An encoder actor has a GPU that its torch cannot use. Install a CUDA build, or set its gpus to 0."
-            )
-            return pack(address, [replace(micro_step, batch=None, error=error) for micro_step in block])
+            text = "An encoder actor has a GPU that its torch cannot use. Install a CUDA build, or set its gpus to 0."
+            return pack(address, [replace(micro_step, batch=None, error=JobError(text)) for micro_step in block])
         with (spent := StageTimings()).on("pool"):
             block = [self._encoder.complete(micro_step) for micro_step in block]
         self._coordinator.delivered.remote(self._execution, address)

@@ -1,1 +1,1 @@
-"""Where the time goes, and how the user is told."""
+"""Where the time goes, and how that is shown."""

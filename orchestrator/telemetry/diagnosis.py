@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from orchestrator.cluster.pool_autoscaler import actor_seconds, enough
 from orchestrator.cluster.sizing import ScalingPlan
@@ -24,7 +23,7 @@ class Diagnosis:
     cause: str
     finding: str
     remedy: str
-    changes: Mapping[str, Any] = field(default_factory=dict)
+    changes: Mapping[str, object] = field(default_factory=dict)
     """The remedy, as settings."""
     gain: float | None = None
     """The speed to expect with them, over the present one."""
@@ -36,13 +35,9 @@ class Diagnosis:
         expected = f", for about {self.gain:.1f}x the speed" if self.gain else ""
         return f"{self.finding}. {self.remedy}{expected}."
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "cause": self.cause,
-            "share": round(self.share, 3),
-            "changes": dict(self.changes),
-            "expected_gain": self.gain and round(self.gain, 2),
-        }
+    def to_dict(self) -> dict[str, object]:
+        share, gain = round(self.share, 3), self.gain and round(self.gain, 2)
+        return {"cause": self.cause, "share": share, "changes": dict(self.changes), "expected_gain": gain}
 
 
 @dataclass(frozen=True)
@@ -72,9 +67,10 @@ def diagnose(timings: RankTimings, context: RunContext) -> Diagnosis:
         _launch: _launch_seconds(timings, context),
     }
     explain = max(costs, key=costs.__getitem__)
+    share = min(0.99, costs[explain] / training)
     if costs[explain] < NOTABLE * training:
-        return _compute(timings, context, (timings.mean("compute") + timings.mean("update")) / training)
-    return explain(timings, context, min(0.99, costs[explain] / training))
+        explain, share = _compute, (timings.mean("compute") + timings.mean("update")) / training
+    return replace(explain(timings, context, share), share=share)
 
 
 def _launch_seconds(timings: RankTimings, context: RunContext) -> float:
@@ -99,14 +95,12 @@ def _input(timings: RankTimings, context: RunContext, share: float) -> Diagnosis
     if max(pooled, occupied / plan.actors) < _BUSY * seconds:
         finding = f"{waited}, though the actors were mostly idle: the schedule waited for shards to be indexed or read"
         remedy = "Keep cache.enabled, so that later epochs find the index, or pack the data into fewer, larger shards"
-        return Diagnosis("input", "index", finding, remedy, share=share)
+        return Diagnosis("input", "index", finding, remedy)
     if pooled > occupied / plan.actors:
         actors = enough(spent["pool"] / fed)
-        changes: dict[str, Any] = {"resources.encoders.actors": actors}
+        changes: dict[str, float] = {"resources.encoders.actors": actors}
         finding = f"{waited}, because the encoder pool is too small"
-        return Diagnosis(
-            "encode", "pool", finding, _set(changes), changes, gain(encoding=spent["pool"] / actors), share
-        )
+        return Diagnosis("encode", "pool", finding, _set(changes), changes, gain(encoding=spent["pool"] / actors))
 
     each = _per_worker(enough(working / fed), plan.workers)
     if occupied > 1.2 * working:  # the actors' CPUs were idle while every block was being fetched
@@ -115,30 +109,27 @@ def _input(timings: RankTimings, context: RunContext, share: float) -> Diagnosis
         actors = max(actors, enough(actor_seconds(spent, prefetch) / fed))
         changes = {"resources.prefetch": prefetch} if prefetch > plan.prefetch else {}
         changes |= {"resources.cpus_per_worker": _per_worker(actors, plan.workers)} if actors > plan.actors else {}
-        finding = (
-            f"{waited}, because storage is slow. If its bandwidth is used up, only a nearer copy of the data helps"
-        )
+        finding = f"{waited}, because storage is slow. "
+        finding += "If its bandwidth is used up, only a nearer copy of the data helps"
         remedy = f"{_set(changes)}, to have more reads under way"
-        return Diagnosis("input", "storage", finding, remedy, changes, gain(actors, prefetch), share)
+        return Diagnosis("input", "storage", finding, remedy, changes, gain(actors, prefetch))
     changes = {"resources.cpus_per_worker": max(each, _per_worker(plan.actors + 1, plan.workers))}
     what = "your stages" if spent["stages"] > spent["decode"] else "decoding"
     finding = f"{waited}, because {count(plan.actors, 'CPU actor')} cannot keep up with {what}"
     actors = math.ceil(changes["resources.cpus_per_worker"] * plan.workers)
-    remedy = _set(changes) + (
-        " on a cluster that has the CPUs" if context.job.resources.cpus_per_worker == "auto" else ""
-    )
-    return Diagnosis("input", "cpus", finding, remedy, changes, gain(actors), share)
+    where = " on a cluster that has the CPUs" if context.job.resources.cpus_per_worker == "auto" else ""
+    return Diagnosis("input", "cpus", finding, _set(changes) + where, changes, gain(actors))
 
 
 def _copy(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
     finding = f"Workers waited {share:.0%} of the time for batches that had arrived to reach the device"
     remedy = "Leave each worker two CPUs of its own, by lowering resources.cpus_per_worker"
-    return Diagnosis("input", "copy", finding, remedy, share=share)
+    return Diagnosis("input", "copy", finding, remedy)
 
 
 def _encode(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
     finding, job = f"The frozen encoders took {share:.0%} of the time", context.job
-    changes: dict[str, Any] = {}
+    changes: dict[str, object] = {}
     if context.caches_latents:
         remedy = "What they encoded is cached, so run on, or move them off the workers with resources.encoders"
     elif not job.cache.enabled:
@@ -147,7 +138,7 @@ def _encode(timings: RankTimings, context: RunContext, share: float) -> Diagnosi
     else:
         changes = {"resources.encoders": {"actors": "auto"}}
         remedy = "Set resources.encoders.actors=auto to move them to other hardware"
-    return Diagnosis("encode", "encoders", finding, remedy, changes, 1 / (1 - share), share)
+    return Diagnosis("encode", "encoders", finding, remedy, changes, 1 / (1 - share))
 
 
 def _exchange(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
@@ -159,14 +150,12 @@ def _exchange(timings: RankTimings, context: RunContext, share: float) -> Diagno
     volume = f" ({size(context.gradient_bytes)} a step)" if context.gradient_bytes else ""
     finding = f"Exchanging gradients{volume} took {share:.0%} of the time"
     if train.shard:
-        return Diagnosis("sync", "exchange", finding, "Raise train.micro_batch_size, or use a faster link", share=share)
+        return Diagnosis("sync", "exchange", finding, "Raise train.micro_batch_size, or use a faster link")
     if train.compress_gradients == "none":
         finding += ", which train.compress_gradients=bf16 would halve"
-    remedy = (
-        f"{_set(changes)} in a new run: with {needed} micro-batches each, {workers} workers reach {0.9 * workers:.1f}x "
-        "one worker"
-    )
-    return Diagnosis("sync", "exchange", finding, remedy, changes, gain, share)
+    reach = f"{workers} workers reach {0.9 * workers:.1f}x one worker"
+    remedy = f"{_set(changes)} in a new run: with {needed} micro-batches each, {reach}"
+    return Diagnosis("sync", "exchange", finding, remedy, changes, gain)
 
 
 def _imbalance(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
@@ -175,13 +164,13 @@ def _imbalance(timings: RankTimings, context: RunContext, share: float) -> Diagn
     if train.micro_batches % workers:
         changes = {"train.batch_size": -(-train.micro_batches // workers) * workers * train.micro}
         finding += f", because {count(train.micro_batches, 'micro-batch')} do not divide among {workers}"
-        return Diagnosis("sync", "uneven", finding, f"{_set(changes)} in a new run", changes, 1 / (1 - share), share)
+        return Diagnosis("sync", "uneven", finding, f"{_set(changes)} in a new run", changes, 1 / (1 - share))
     slowest = int(timings.column("compute").argmax())
     if timings.column("compute").max() - timings.mean("compute") < timings.cost("imbalance") / 2:
         remedy = "Raise train.batch_size, so that they even out within a step"
-        return Diagnosis("sync", "uneven", f"{finding}, because micro-batches take unequal times", remedy, share=share)
+        return Diagnosis("sync", "uneven", f"{finding}, because micro-batches take unequal times", remedy)
     remedy = "Give all workers the same kind of GPU with resources.accelerator_type, or take that node out"
-    return Diagnosis("sync", "slower_rank", f"{finding}: rank {slowest}", remedy, {}, 1 / (1 - share), share)
+    return Diagnosis("sync", "slower_rank", f"{finding}: rank {slowest}", remedy, {}, 1 / (1 - share))
 
 
 def _checkpoint(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
@@ -190,7 +179,7 @@ def _checkpoint(timings: RankTimings, context: RunContext, share: float) -> Diag
     if timings.seconds / timings.steps * train.checkpoint_every > 60 * train.checkpoint_minutes:
         changes = {"train.checkpoint_minutes": math.ceil(train.checkpoint_minutes * factor)}
     finding = f"Checkpoints took {share:.0%} of the time"
-    return Diagnosis("checkpoint", "checkpoint", finding, _set(changes), changes, 0.98 / (1 - share), share)
+    return Diagnosis("checkpoint", "checkpoint", finding, _set(changes), changes, 0.98 / (1 - share))
 
 
 def _launch(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
@@ -199,9 +188,9 @@ def _launch(timings: RankTimings, context: RunContext, share: float) -> Diagnosi
     finding += f" {share:.0%} of the time" if gain else ""
     if not train.cuda_graphs:
         changes = {"train.cuda_graphs": True}
-        return Diagnosis("launch", "launch", finding, _set(changes), changes, gain, share)
+        return Diagnosis("launch", "launch", finding, _set(changes), changes, gain)
     finding += f", and CUDA graphs are off because {context.eager_reason}" if context.eager_reason else ""
-    return Diagnosis("launch", "launch", finding, "Raise train.micro_batch_size in a new run", {}, gain, share)
+    return Diagnosis("launch", "launch", finding, "Raise train.micro_batch_size in a new run", {}, gain)
 
 
 def _compute(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
@@ -209,11 +198,9 @@ def _compute(timings: RankTimings, context: RunContext, share: float) -> Diagnos
     train = context.job.train
     if train.gradient_checkpointing:  # it repeats the forward pass, which is a quarter of the work
         changes = {"train.gradient_checkpointing": False}
-        return Diagnosis(
-            "compute", "model", finding, f"{_set(changes)} if memory allows", changes, 1 / (1 - share / 4), share
-        )
+        return Diagnosis("compute", "model", finding, f"{_set(changes)} if memory allows", changes, 1 / (1 - share / 4))
     remedy = "Raise resources.workers" if context.plan.gpus_each else "Use a GPU"
-    return Diagnosis("compute", "model", finding, f"{remedy}, or lower data.resolution", share=share)
+    return Diagnosis("compute", "model", finding, f"{remedy}, or lower data.resolution")
 
 
 def _per_worker(actors: int, workers: int) -> float:
@@ -222,5 +209,5 @@ def _per_worker(actors: int, workers: int) -> float:
     return int(each) if each.is_integer() else each
 
 
-def _set(changes: Mapping[str, Any]) -> str:
+def _set(changes: Mapping[str, object]) -> str:
     return "Set " + " and ".join(f"{key}={str(value).lower()}" for key, value in changes.items())

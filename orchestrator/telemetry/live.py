@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 from orchestrator.errors import Outage
 from orchestrator.logs import log
-from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder import JsonObject, RunFolder
 
 _SECONDS_BETWEEN_WRITES = 5
 _CONFIRMING_SECONDS = 20
@@ -21,9 +20,9 @@ class Live:
         self._thread = ThreadPoolExecutor(1, "live")  # slow storage must not keep the driver from scaling the run
         self._writing: Future[None] | None = None
         self._written_at = self._since = -math.inf
-        self._cause, self._told = "", {"unknown", "model"}
+        self._cause, self._shown = "", {"unknown", "model"}
 
-    def update(self, summary: Callable[[], dict[str, Any]]) -> None:
+    def update(self, summary: Callable[[], JsonObject]) -> None:
         now = time.monotonic()
         if now - self._written_at < _SECONDS_BETWEEN_WRITES:
             return
@@ -33,8 +32,8 @@ class Live:
             self._writing = self._thread.submit(self._folder.write_live, latest)
         if (cause := latest["diagnosis"]["cause"]) != self._cause:
             self._cause, self._since = cause, now
-        if cause not in self._told and now - self._since >= _CONFIRMING_SECONDS:
-            self._told.add(cause)
+        if cause not in self._shown and now - self._since >= _CONFIRMING_SECONDS:
+            self._shown.add(cause)
             log.info(latest["advice"])
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 from orchestrator.errors import Outage
 from orchestrator.storage import Location
@@ -44,10 +44,10 @@ class LogCapture(io.TextIOBase):
                 self._file.write(waiting.read())
 
     @contextmanager
-    def capturing(self) -> Iterator[None]:
+    def capturing(self) -> Iterator[Self]:
         try:
             with redirect_stdout(self), redirect_stderr(self):
-                yield
+                yield self
         finally:
             with self._lock, self._file, suppress(OSError, Outage):
                 if self._target and not self._target.is_local:

@@ -76,16 +76,14 @@ class Console:
         losses = [one.loss for one in timed[-20:] if one.loss is not None]
         pace = (latest.done - first.done) / seconds
         left = 0.0 if latest.last else max(0.0, (1 - latest.done) / pace - seconds / len(timed)) if pace > 0 else None
-        return "  ".join(
-            [
-                f"step {latest.step}/{latest.steps}" if latest.steps else f"step {latest.step}",
-                f"loss {sum(losses) / len(losses):.4f}" if losses else "loss -",
-                f"{sum(one.samples for one in timed) / seconds:.1f} images/s",
-                f"data wait {sum(one.waited for one in timed) / seconds:.0%}",
-                f"ETA {'-' if left is None else duration(left)}",
-                *([f"bound by {self.bottleneck}"] if self.bottleneck else []),
-            ]
-        )
+        parts = [
+            f"step {latest.step}/{latest.steps}" if latest.steps else f"step {latest.step}",
+            f"loss {sum(losses) / len(losses):.4f}" if losses else "loss -",
+            f"{sum(one.samples for one in timed) / seconds:.1f} images/s",
+            f"data wait {sum(one.waited for one in timed) / seconds:.0%}",
+            f"ETA {'-' if left is None else duration(left)}",
+        ]
+        return "  ".join([*parts, f"bound by {self.bottleneck}"] if self.bottleneck else parts)
 
     def _write(self, text: str) -> None:
         if self._quiet:

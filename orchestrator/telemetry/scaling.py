@@ -26,21 +26,14 @@ class StepModel:
     def of(timings: RankTimings) -> "StepModel":
         passes = timings.total("compute") + timings.total("encode")
         once = timings.mean("update") + timings.mean("other")
-        return StepModel(
-            passes / max(1, timings.total("micro_batches")),
-            once / timings.steps,
-            timings.cost("exchange") / timings.steps,
-        )
+        micro_batch = passes / max(1, timings.total("micro_batches"))
+        return StepModel(micro_batch, once / timings.steps, timings.cost("exchange") / timings.steps)
 
     def seconds(self, micro_batches_each: int) -> float:
         return micro_batches_each * self.micro_batch + self.update + self.exchange
 
-    def speedup(self, micro_batches_each: int, workers: int) -> float:
-        """Over one worker that takes the whole of the same batch."""
-        return (workers * micro_batches_each * self.micro_batch + self.update) / self.seconds(micro_batches_each)
-
     def accumulation(self, workers: int) -> int:
-        """The micro-batches for each worker from which `speedup` is 90% of their number: 1.8 for two."""
+        """The micro-batches for each worker from which the speed-up over one is 90% of their number: 1.8 for two."""
         fixed = EFFICIENCY * (self.update + self.exchange) - self.update / workers
         return max(1, math.ceil(fixed / ((1 - EFFICIENCY) * max(1e-9, self.micro_batch)) - 1e-9))
 

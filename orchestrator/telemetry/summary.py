@@ -1,7 +1,6 @@
 """A run's summary: what it did, where its time went, and the setting that would make it faster."""
 
 from collections import Counter, deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from orchestrator.cluster.pool_autoscaler import actor_seconds
 from orchestrator.events import Event
-from orchestrator.telemetry.diagnosis import Diagnosis, RunContext, diagnose
+from orchestrator.telemetry.diagnosis import RunContext, diagnose
 from orchestrator.telemetry.timings import RankTimings
 
 BUCKET = "bucket "
@@ -44,43 +43,35 @@ class RunTimings:
         self.whole = RankTimings()
         self.memory: dict[int, tuple[int, int]] = {}
         """Each rank's peak and total bytes of GPU memory."""
-        self._phases = Counter[str]()
+        self.phases = Counter[str]()
         self.restart()
 
     def restart(self) -> None:
-        """For other workers or pools, of which earlier steps say nothing."""
-        self._steady, self._warming = RankTimings(), _WARMING_STEPS
-        self._recent = deque([RankTimings()], _RECENT_SLICES)
+        """For other workers or pools, of which earlier steps show nothing."""
+        self.settled = RankTimings()
+        """Since the pools last changed, without the first steps and any that capture or compile."""
+        self._recent, self._warming = deque([RankTimings()], _RECENT_SLICES), _WARMING_STEPS
 
     def add(self, table: np.ndarray, last: bool = False) -> RankTimings:
         """The `last` table holds the final checkpoint and the export, which no setting spares."""
         timings = RankTimings.of_step(table)
         self.whole += timings
-        self._phases.update(timings.phases())
+        self.phases.update(timings.phases())
         if timings.total("resized"):
             self.restart()
         if self._warming > 0:
             self._warming -= round(timings.steps)
         elif not last and not timings.total("startup"):
-            self._steady += timings
+            self.settled += timings
             if self._recent[-1].seconds >= _SLICE_SECONDS:
                 self._recent.append(RankTimings())
             self._recent[-1] += timings
         return timings
 
     @property
-    def phases(self) -> Mapping[str, float]:
-        return self._phases
-
-    @property
-    def settled(self) -> RankTimings:
-        """Since the pools last changed, without the first steps and any that capture or compile."""
-        return self._steady
-
-    @property
     def steady(self) -> RankTimings:
         """The settled steps, or for want of any, all."""
-        return self._steady if self._steady.steps else self.whole
+        return self.settled if self.settled.steps else self.whole
 
     @property
     def recent(self) -> RankTimings:
@@ -96,11 +87,7 @@ def summarise(
     seconds["startup"] += max(0.0, wall - sum(seconds.values()))  # waiting for, starting and stopping the workers
     timings, counts, plan = timings if timings and timings.steps else run_timings.steady, run_stats.counts, context.plan
     context = replace(context, eager_reason=run_stats.eager_reason, gradient_bytes=run_stats.gradient_bytes)
-    found: Diagnosis = diagnose(timings, context)
-    ranks = run_timings.whole.ranks()
-    for rank in ranks:
-        peak, total = run_timings.memory.get(rank["rank"], (None, None))
-        rank |= {"gpu_memory_peak": peak, "gpu_memory_total": total}
+    found = diagnose(timings, context)
     return {
         "status": run_stats.status,
         "steps": run_stats.steps,
@@ -119,7 +106,7 @@ def summarise(
         "bottleneck": found.bottleneck,
         "advice": found.advice,
         "diagnosis": found.to_dict(),
-        "ranks": ranks,
+        "ranks": run_timings.whole.ranks(run_timings.memory),
         "stages": _stages(run_timings.whole),
         "actors_busy": round(actor_seconds(timings.spent, plan.prefetch) / plan.actors / timings.seconds, 3),
         "buckets": {name.removeprefix(BUCKET): number for name, number in counts.items() if name.startswith(BUCKET)},

@@ -11,11 +11,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from orchestrator.lazy import torch
+
+Mark = tuple[str, Any, float]
+"""A phase, and its start as a CUDA event or None, and on the host's clock."""
+
 
 class StepTimes:
     """The marks of one step. Reading them waits for the device to reach the last."""
 
-    def __init__(self, marks: list[tuple[str, Any, float]], notes: dict[str, float]) -> None:
+    def __init__(self, marks: list[Mark], notes: dict[str, float]) -> None:
         self._marks, self._notes = marks, notes
 
     def seconds(self) -> dict[str, float]:
@@ -36,7 +41,7 @@ class StepTimes:
 class StepTimer:
     def __init__(self, cuda: bool, phase: str = "other") -> None:
         self._cuda = cuda
-        self._marks: list[tuple[str, Any, float]] = []
+        self._marks: list[Mark] = []
         self._notes: dict[str, float] = defaultdict(float)
         self.phase = phase
         self.switch(phase)
@@ -48,8 +53,6 @@ class StepTimer:
     def switch(self, phase: str) -> None:
         event = None
         if self._cuda:
-            import torch
-
             event = torch.cuda.Event(enable_timing=True)
             event.record()
         self.phase = phase

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -60,8 +59,7 @@ class RankTimings:
 
     @cached_property
     def _totals(self) -> list[float]:
-        totals: list[float] = self.table.sum(axis=0, dtype=float).tolist()
-        return totals
+        return self.table.sum(axis=0, dtype=float).tolist()
 
     def total(self, name: str) -> float:
         return self._totals[_AT[name]]
@@ -102,8 +100,8 @@ class RankTimings:
         names = ("startup", "data_wait", "encode", "compute", "sync", "checkpoint", "validation", "other")
         return {name: sum(map(self.mean, joined.get(name, (name,)))) for name in names}
 
-    def ranks(self) -> list[dict[str, Any]]:
-        launching, found = self.launch_overhead(), []
+    def ranks(self, memory: Mapping[int, tuple[int, int]]) -> list[dict[str, object]]:
+        launching, found = self.launch_overhead(), list[dict[str, object]]()
         for rank, numbers in enumerate(self.table.tolist()):
             row = dict(zip(COLUMNS, numbers, strict=True))
             exchange, on_duty = min(row["sync"], self.cost("exchange")), sum(row[name] for name in ON_DUTY)
@@ -111,12 +109,9 @@ class RankTimings:
             seconds |= {"compute": row["compute"] + row["update"] - launching[rank], "launch": launching[rank]}
             seconds |= {"exchange": exchange, "slower_rank": row["sync"] - exchange}
             seconds |= {name: row[name] for name in ("checkpoint", "validation", "startup", "other")}
-            found.append(
-                {
-                    "rank": rank,
-                    "images": round(row["images"]),
-                    "seconds": {name: round(float(one), 3) for name, one in seconds.items()},
-                    "gpu_utilisation": round(row["gpu_busy"] / on_duty, 3) if row["gpu_busy"] else None,
-                }
-            )
+            seconds = {name: round(float(one), 3) for name, one in seconds.items()}
+            utilisation = round(row["gpu_busy"] / on_duty, 3) if row["gpu_busy"] else None
+            peak, total = memory.get(rank, (None, None))
+            gpu = {"gpu_utilisation": utilisation, "gpu_memory_peak": peak, "gpu_memory_total": total}
+            found.append({"rank": rank, "images": round(row["images"]), "seconds": seconds, **gpu})
         return found

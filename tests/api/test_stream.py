@@ -27,10 +27,10 @@ def test_every_record_comes_once_an_epoch_whatever_the_workers_before_and_after_
 
     whole = [step.micro_batches[0] for step in steps(1)]
     for epoch in range(3):
-        assert sorted(one for order in whole if order.epoch == epoch for one in order.draws) == list(range(count))
+        assert sorted(one for spec in whole if spec.epoch == epoch for one in spec.draws) == list(range(count))
     head = list(itertools.islice(steps(before), stop))
     tail = steps(after, head[-1].after if head else Cursor())
-    assert [order for step in (*head, *tail) for order in step.micro_batches] == whole
+    assert [spec for step in (*head, *tail) for spec in step.micro_batches] == whole
 
 
 def decoded(stream, *how):
@@ -59,7 +59,7 @@ def test_a_record_that_kills_its_decoder_is_found_and_skipped():
         assert decoded(stream, isolated) == ([[0, 2]], [[("1", CRASHES)]])
 
 
-def test_a_stream_that_is_closed_during_a_wait_says_so_and_keeps_its_place(monkeypatch):
+def test_a_stream_that_is_closed_during_a_wait_raises_and_keeps_its_place(monkeypatch):
     def micro_steps():
         yield from RecordDecoder(stream._source)(next(iter(split_steps(stream._source.schedule, Cursor(), 1, False))))
         stream.close()  # as a signal handler would
@@ -89,6 +89,6 @@ def test_a_stream_that_is_closed_during_a_wait_says_so_and_keeps_its_place(monke
         (lambda: Stream([1]).load_state_dict({"model": 1}), "not a stream's state"),
     ],
 )
-def test_faults_are_plain(make, message):
+def test_errors_are_plain(make, message):
     with pytest.raises(JobError, match=message):
         make()

@@ -32,8 +32,9 @@ def folder(tmp_path, monkeypatch):
         process.kill()
 
 
-def test_a_worker_that_starts_while_ray_shuts_down_is_ended_and_the_callers_own_process_is_not(folder, monkeypatch):
-    shutdown, late = ray.shutdown, []
+def test_late_and_slow_processes_have_ended_and_the_callers_own_has_not(folder, monkeypatch):
+    """A worker may start while Ray shuts down. And on a full machine, one runs on for a while after it was killed."""
+    shutdown, kill, late = ray.shutdown, psutil.Process.kill, []
 
     def shutdown_after_another_start():
         known = working_in(folder)
@@ -41,20 +42,6 @@ def test_a_worker_that_starts_while_ray_shuts_down_is_ended_and_the_callers_own_
             ray.remote(num_cpus=0, runtime_env={"env_vars": {"NUMBER": str(number)}})(lambda: None).remote()
         wait_until(lambda: late.extend(working_in(folder) - known) or late, own)
         shutdown()
-
-    with monkeypatch.context() as patch, embedded(num_cpus=1, num_gpus=0):
-        own = subprocess.Popen(SLEEP)
-        patch.setattr(ray, "shutdown", shutdown_after_another_start)
-        # Ray kills a raylet that has not ended its workers within a second.
-        patch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)
-    assert late and working_in(folder) == {psutil.Process(own.pid)}
-    own.kill()
-    own.wait()
-
-
-def test_the_block_is_left_only_when_the_killed_processes_have_ended(folder, monkeypatch):
-    """Ray's workers have a low priority, so on a full machine one still runs for a while after it was killed."""
-    kill = psutil.Process.kill
 
     def kill_if_there(process):
         with suppress(psutil.Error):
@@ -68,6 +55,12 @@ def test_the_block_is_left_only_when_the_killed_processes_have_ended(folder, mon
         return int(shell.stdout.readline())
 
     with monkeypatch.context() as patch, embedded(num_cpus=1, num_gpus=0):
+        own = subprocess.Popen(SLEEP)
         assert psutil.Process(ray.get(start_a_process.remote())) in working_in(folder)
+        patch.setattr(ray, "shutdown", shutdown_after_another_start)
+        # Ray kills a raylet that has not ended its workers within a second.
+        patch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)
         patch.setattr(psutil.Process, "kill", lambda process: threading.Timer(0.5, kill_if_there, [process]).start())
-    assert not working_in(folder)
+    assert late and working_in(folder) == {psutil.Process(own.pid)}
+    own.kill()
+    own.wait()

@@ -131,7 +131,7 @@ def test_a_starved_job_asks_for_cpus_and_gives_them_back_if_they_do_not_help():
     run.train(25, most=0.5, decode=1)
     assert len(run.policy.wanted) == 4
     run.nodes["b"] = CPU
-    assert changes(run.train(300, most=0.5, decode=1)) == [3, 7, 3]  # so the link to storage is at fault
+    assert changes(run.train(300, most=0.5, decode=1)) == [3, 7, 3]  # so the link to storage is the limit
     assert not run.policy.wanted
     assert changes(run.train(400, decode=6)) == [3, 7]  # the link has recovered, and more actors are tried again
 

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import tempfile
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from orchestrator.doctor import checks, machine, nccl, processes, steps
+from orchestrator.doctor import checks, machine, nccl, runner, steps
 from orchestrator.doctor.checks import Check
 from orchestrator.first_use import FAST_PATHS
 from orchestrator.models import compiling
@@ -25,7 +26,7 @@ CHECKS = {check.name: check for check in checks.MACHINE + checks.JOB}
 
 
 def outcome(name, job=None):
-    return processes.run(CHECKS[name], job)[1:]
+    return runner.run(CHECKS[name], job)[1:]
 
 
 def assert_outcome(name, job, status, words):
@@ -48,7 +49,7 @@ def test_the_command_checks_a_job_and_leaves_nothing(job_file, tmp_path):
 
 def test_a_crash_or_a_hang_hides_no_other_check_and_leaves_no_process(tmp_path, monkeypatch):
     write(
-        tmp_path / "faulty.py",
+        tmp_path / "broken.py",
         f"""
 import os, subprocess, sys
 
@@ -58,7 +59,7 @@ def crashes(job):
 
 def hangs(job):
     child = subprocess.Popen(["sleep", "600"])
-    open({str(tmp_path / "child")!r}, "w").write(str(child.pid))
+    os.mkdir({str(tmp_path / "child-")!r} + str(child.pid))
     child.wait()
 
 def raises(job):
@@ -66,19 +67,25 @@ def raises(job):
 """,
     )
     monkeypatch.syspath_prepend(tmp_path)
-    faulty = [Check(name, f"faulty:{name}", "Do this.") for name in ("crashes", "hangs", "raises")]
-    slow = Check("slow", "faulty:hangs", "", may_be_slow=True)
-    results = list(processes.results([*faulty, slow, CHECKS["disk"]._replace(function="builtins:str")], None, 8))
+    broken = [Check(name, f"broken:{name}", "Do this.") for name in ("crashes", "hangs", "raises")]
+    slow = Check("slow", "broken:hangs", "", may_be_slow=True)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(runner, "time", clock := SimpleNamespace(monotonic=lambda: 0))
+    pending = runner.results([*broken, slow, CHECKS["disk"]._replace(function="builtins:str")], None, 200)
+    results, running = [next(pending)], SimpleNamespace(poll=lambda: None)
+    wait_until(lambda: len(list(tmp_path.glob("doctor-*/*/result"))) == 2 and list(tmp_path.glob("child-*")), running)
+    clock.monotonic = lambda: 200  # only the hanging checks are left
+    results += pending
     assert [one[1:] for one in results] == [
         ("failed", "Its process died (Aborted; last words). Do this."),
-        ("failed", "It had not ended after 8 s. On a slow machine, raise --seconds. Otherwise it hangs. Do this."),
+        ("failed", "It had not ended after 200 s. On a slow machine, raise --seconds. Otherwise it hangs. Do this."),
         ("failed", "ValueError: no https://***@host/. Do this."),
-        ("skipped", "It had not ended after 8 s. On a slow machine, raise --seconds."),
+        ("skipped", "It had not ended after 200 s. On a slow machine, raise --seconds."),
         ("passed", "None"),
     ]
-    child = int((tmp_path / "child").read_text())
+    child = int(next(tmp_path.glob("child-*")).name.removeprefix("child-"))
     with suppress(psutil.NoSuchProcess):
-        wait_until(lambda: psutil.Process(child).status() == "zombie", SimpleNamespace(poll=lambda: None))
+        wait_until(lambda: psutil.Process(child).status() == "zombie", running)
 
 
 def test_a_job_that_cannot_be_read_still_gets_the_machine_checked(tmp_path, monkeypatch, capsys):
@@ -173,7 +180,7 @@ def test_quantising_is_tried_in_both_widths():
     assert status == "passed" and "In nf4" in detail and "In int8" in detail and "to 0.00%" not in detail, detail
 
 
-def test_what_the_job_turns_off_is_skipped(ddpm, photos):
+def test_what_the_job_disables_is_skipped(ddpm, photos):
     off = [path.override for path in FAST_PATHS]
     for name in ("cuda_graphs", "compile", "pinned_copy", "quantize", "nccl"):
         assert_outcome(name, job_for(ddpm, photos, "run", *off), "skipped", "The job has ")

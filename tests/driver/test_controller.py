@@ -11,7 +11,7 @@ from orchestrator import RunError
 from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, Nodes
 from orchestrator.cluster.sizing import Request, ScalingPlan
 from orchestrator.driver import controller, prepare
-from orchestrator.driver.monitor import GroupResult, WorkerMonitor
+from orchestrator.driver.monitor import WorkerMonitor
 from orchestrator.events import CompileCheckpoint, FastPathUse, WorkerPlaced
 from orchestrator.first_use import COMPILE, GRAPHS, PINNED
 from orchestrator.runfolder.checkpoints import Checkpoints
@@ -23,7 +23,7 @@ from testing.helpers import job_for
 ILLEGAL = RuntimeError("CUDA error: an illegal memory access was encountered")
 CUBLAS = RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
 BUG = ValueError("a bug")
-FAULT = RunError("The loss is not finite.")
+EXPLAINED = RunError("The loss is not finite.")
 PEER_GONE = RuntimeError("[third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:6")
 DEATH = SimpleNamespace(health_check_failure="The actor died.")
 
@@ -46,23 +46,23 @@ def controlled(ddpm, photos, tmp_path, monkeypatch):
 
         def run(monitor, stop_level):
             if not left:
-                return GroupResult("finished")
+                return monitor.handle(RunStats(status="finished"))
             error, events, reached, newest["step"] = left.pop(0)
             bundles = [WorkerPlaced(rank, Bundle("node", 1, gpus)) for rank in range(workers)]
             for event in [*bundles, *events, RunStats(steps=reached)]:
                 monitor.handle(event)
             if isinstance(error, RunError):
-                newest["fault"] = reached  # the workers write a checkpoint as they stop
-                return GroupResult("failed", error)
+                newest["at the error"] = reached  # the workers write a checkpoint as they stop
+                raise error
             (failed := RuntimeError()).worker_failures = {0: error}
-            return GroupResult("crashed", failed)
+            return failed
 
         def checkpoint(*_):
             return SimpleNamespace(cursor=Cursor()._replace(step=newest["step"]), counts={})
 
         monkeypatch.setattr(WorkerMonitor, "run", run)
         monkeypatch.setattr(Checkpoints, "newest", checkpoint)
-        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"], newest["fault"]][-stored:])
+        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"], newest["at the error"]][-stored:])
         monkeypatch.setattr(controller, "unreachable_nodes", set)
         monkeypatch.setattr(controller.ray_data, "start_shared_actors", mock.Mock())
         one = controller.Controller(config, Request(1, 1, gpus), (), Console(), lambda: 0, 0)
@@ -71,7 +71,7 @@ def controlled(ddpm, photos, tmp_path, monkeypatch):
         try:
             one.run()
         except RunError as error:
-            assert error is FAULT or "A worker failed" in str(error)
+            assert error is EXPLAINED or "A worker failed" in str(error)
         assert not left
         file = tmp_path / "run/fallbacks.json"
         return one.status, list(json.loads(file.read_text())) if file.exists() else []
@@ -104,7 +104,7 @@ def test_a_later_failure_costs_a_path_only_where_it_would_end_the_run(controlled
     assert controlled(*(crash(error, used(PINNED, GRAPHS)) for error in errors), gpus=gpus) == outcome
 
 
-def test_faulty_compiled_code_is_given_up_though_each_group_reaches_a_checkpoint(controlled):
+def test_broken_compiled_code_is_given_up_though_each_group_reaches_a_checkpoint(controlled):
     groups = [crash(ILLEGAL, [CompileCheckpoint(at, at - 20), *used(GRAPHS, COMPILE)], at + 5, at) for at in (20, 40)]
     assert controlled(*groups) == ("finished", ["train.compile"])
 
@@ -123,15 +123,15 @@ def test_a_suspected_path_stays_off_only_if_the_run_then_reached_a_checkpoint(co
 @pytest.mark.parametrize(
     ("checkpointed", "stored", "kept"), [(0, 2, []), (130, 2, ["train.cuda_graphs"]), (500, 1, ["train.cuda_graphs"])]
 )
-def test_the_checkpoints_before_a_fault_count_but_not_its_own(controlled, checkpointed, stored, kept):
-    last = crash(FAULT, (), checkpointed + 12, checkpointed)
+def test_the_checkpoints_before_an_error_count_but_not_its_own(controlled, checkpointed, stored, kept):
+    last = crash(EXPLAINED, (), checkpointed + 12, checkpointed)
     assert controlled(*[crash(DEATH, used(GRAPHS))] * 4, last, stored=stored) == ("failed", kept)
 
 
 @pytest.mark.parametrize(("reached", "kept"), [(10, []), (11, ["train.cuda_graphs"])])
 def test_a_death_comes_a_step_later_than_the_last_that_was_reported(controlled, reached, kept):
     died = crash(DEATH, [FastPathUse(0, GRAPHS, True)], reached=9)
-    assert controlled(died, crash(FAULT, (), reached)) == ("failed", kept)
+    assert controlled(died, crash(EXPLAINED, (), reached)) == ("failed", kept)
 
 
 def test_a_peer_that_is_gone_counts_as_a_death_before_ray_reports_it(controlled):

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from orchestrator import JobError, Run
-from orchestrator.driver.failures import DIED, Cause, failed_ranks
-from orchestrator.driver.fallbacks import Fallbacks, Uses, remarks
+from orchestrator.driver.failures import DIED, Cause, Fallbacks, Uses, failed_ranks, fallback_remarks
 from orchestrator.events import CompileCheckpoint, FastPathFailed, FastPathUse
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train
@@ -52,7 +51,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("path", FAST_PATHS)
-def test_each_path_has_a_setting_that_turns_it_off(path):
+def test_each_path_has_a_setting_that_disables_it(path):
     assert getattr(Train(), path.key) != path.off == getattr(Train(**{path.key: path.off}), path.key)
 
 
@@ -98,7 +97,7 @@ def test_a_later_death_is_no_first_use(ddpm, photos, tmp_path, monkeypatch):
 def test_a_survived_capture_is_kept_unless_memory_was_short(ddpm, photos, tmp_path, monkeypatch, error, kept):
     monkeypatch.setattr(graphs, "recorder_for", lambda device: StandIn(error))
     train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET), listener := Listener())
-    assert [(one.path, kept in one.reason) for one in listener.of(FastPathFailed)] == [(GRAPHS, True)] * bool(kept)
+    assert [(one.path, kept in one.reason) for one in listener.of(FastPathFailed)] == ([(GRAPHS, True)] if kept else [])
     assert uses_of(listener).open_on([0]) is None
 
 
@@ -116,7 +115,7 @@ def test_compiled_blocks_that_cannot_be_captured_cost_compiling_and_not_graphs(d
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_a_lack_of_memory_is_the_jobs_fault_unless_it_was_compiling(ddpm, photos, tmp_path, monkeypatch, compiles):
+def test_a_lack_of_memory_is_a_job_error_unless_it_was_compiling(ddpm, photos, tmp_path, monkeypatch, compiles):
     monkeypatch.setattr(TrainStep, "loss_sum", lambda *_: runs_out(None))
     with pytest.raises(torch.OutOfMemoryError if compiles else JobError):
         train_here(job_for(ddpm, photos, tmp_path / "run", f"train.compile={compiles}"), listener := Listener())
@@ -162,7 +161,7 @@ def test_a_kept_fallback_holds_until_its_file_is_deleted(ddpm, photos, tmp_path,
     summary = train_here(job.replace({"train.steps": 2}), listener := Listener()).summary
     assert (summary["graphed_share"], summary["compiled_shapes"], summary["eager_reason"]) == (0, 0, "it broke")
     assert not listener.of(FastPathUse) and not listener.messages
-    assert "without CUDA graphs (train.cuda_graphs=false), because it broke" in remarks(folder)[1]
+    assert "without CUDA graphs (train.cuda_graphs=false), because it broke" in fallback_remarks(folder)[1]
 
     folder.fallbacks.remove()
     summary = train_here(job.replace({"train.steps": 3})).summary

@@ -1,6 +1,11 @@
 """Whole runs on one shared Ray."""
 
+import shutil
 import time
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -16,45 +21,50 @@ from testing.helpers import assert_within_rounding, column, encoded, job_for, op
 from testing.in_process import train_here
 
 pytestmark = pytest.mark.usefixtures("cluster")
-VARIED = ("data.crop=random", "data.flip=true", "validation.holdout=3", "train.warmup_steps=3", "train.steps=12")
+VARIED = ("data.crop=random", "data.flip=true", "validation.holdout=3", "train.warmup_steps=3", "train.steps=8")
 
 
-def test_one_and_two_workers_train_the_same_lora(sd, photos, tmp_path, capsys):
-    common = (*VARIED, "train.batch_size=8", "train.lr_schedule=cosine", "data.resolution=32")
-    common += ("validation.prompts=[a, b, c]", "validation.inference_steps=2")
-    one = orchestrator.train(job_for(sd, photos, tmp_path / "one", *common))
-    two = orchestrator.train(job_for(sd, photos, tmp_path / "two", *common, "resources.workers=2"))
+@pytest.fixture(scope="module")
+def two_workers(cluster, sd, tmp_path_factory):
+    """A LoRA's first 8 steps, of five micro-batches each, on two workers and on one in this process."""
+    folder = tmp_path_factory.mktemp("two-workers")
+    data = write_folder(folder / "data", 23)
+    write(data / "cut.jpg", encoded(picture(0, (256, 256)), "JPEG")[:1500])
+    validation = ("validation.every=8", "validation.prompts=[a, b, c]", "validation.inference_steps=2")
+    job = job_for(sd, data, folder / "two", *VARIED, *validation, "train.batch_size=10")
+    with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
+        two = orchestrator.train(job.replace({"resources.workers": 2}))
+    one = train_here(job.replace({"output": str(folder / "one"), "cache.path": str(folder / "cache")}))
+    return SimpleNamespace(job=job, one=one, two=two, out=out.getvalue(), err=err.getvalue())
+
+
+def test_one_and_two_workers_train_the_same_lora(two_workers):
+    one, two = two_workers.one, two_workers.two
     assert (set(column(one, "workers")), set(column(two, "workers"))) == ({1}, {2})
     assert max(column(one, "epoch")) > 2
     assert_within_rounding(two, one)
+    assert [line["id"] for line in two.skipped] == ["cut.jpg"]
 
-    for run in (one, two):
+
+def test_no_second_is_counted_twice(two_workers):
+    for run in (two_workers.one, two_workers.two):
         seconds = run.summary["seconds"]
-        # `startup` takes whatever was not measured, so this finds only seconds that were counted twice.
         assert sum(seconds.values()) == pytest.approx(run.summary["wall_seconds"], rel=0.01)
         stepping = sum(seconds[phase] for phase in ("data_wait", "encode", "compute", "sync", "other"))
         assert stepping >= 0.99 * sum(column(run, "seconds")) / run.summary["workers"]
         assert min(seconds[phase] for phase in ("startup", "encode", "compute", "checkpoint", "validation")) > 0
-    out, err = capsys.readouterr()
-    assert "step 12/12" in out and "pid=" not in out + err
-    assert "pid=" in (tmp_path / "two/logs/ray.log").read_text()
 
 
-def test_two_workers_on_three_micro_batches_then_one_worker_carries_on(ddpm, tmp_path):
-    data = write_folder(tmp_path / "data", 23)
-    write(data / "cut.jpg", encoded(picture(0, (256, 256)), "JPEG")[:1500])
-    job = job_for(
-        ddpm, data, tmp_path / "run", *VARIED, "train.batch_size=6", "validation.every=8", "validation.images=0"
-    )
-    reference = train_here(job.replace({"output": str(tmp_path / "reference")}))
-    shorter = train_here(job.replace({"output": str(tmp_path / "shorter"), "train.steps": 8}))
+def test_rays_output_goes_to_the_log_and_not_the_terminal(two_workers):
+    assert "step 8/8" in two_workers.out and "pid=" not in two_workers.out + two_workers.err
+    assert "pid=" in Path(two_workers.two.path, "logs/ray.log").read_text()
 
-    run = orchestrator.train(job.replace({"train.steps": 8, "resources.workers": 2}), quiet=True)
-    assert_within_rounding(run, shorter)
-    assert [line["id"] for line in run.skipped] == ["cut.jpg"]
-    run = train_here(job)
+
+def test_one_worker_carries_on_from_two(two_workers, tmp_path):
+    job = two_workers.job.replace({"train.steps": 12})
+    run = train_here(job.replace({"output": str(shutil.copytree(job.output, tmp_path / "run"))}))
     assert column(run, "workers") == [2] * 9 + [1] * 4
-    assert_within_rounding(run, reference)
+    assert_within_rounding(run, train_here(job.replace({"output": str(tmp_path / "reference")})))
 
 
 def test_resources_that_can_never_come_are_refused_before_anything_is_written(ddpm, photos, tmp_path):
@@ -63,7 +73,7 @@ def test_resources_that_can_never_come_are_refused_before_anything_is_written(dd
     assert not list(tmp_path.iterdir())
 
 
-def test_a_fault_found_in_the_stream_reaches_the_caller_plainly(ddpm, tmp_path):
+def test_an_error_found_in_the_stream_reaches_the_caller_plainly(ddpm, tmp_path):
     write(tmp_path / "data/a.png", "not a picture")
     with pytest.raises(JobError, match=r"^No sample in the data can be used \(a.png: not an image\)"):
         orchestrator.train(job_for(ddpm, tmp_path / "data", tmp_path / "run"), quiet=True)
@@ -87,7 +97,7 @@ def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_pat
     iterator.close()
 
 
-def test_a_fault_on_two_workers_lets_a_slow_checkpoint_finish(ddpm, tmp_path):
+def test_an_error_on_two_workers_lets_a_slow_checkpoint_finish(ddpm, tmp_path):
     data = write_folder(tmp_path / "data", 12)
     for number in range(12):
         write(data / f"bad{number}.png", "no")

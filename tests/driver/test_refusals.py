@@ -1,4 +1,4 @@
-"""A faulty job gets one plain message and exit status 2, before Ray starts or any weights load."""
+"""A job with an error gets one plain message and exit status 2, before Ray starts or any weights load."""
 
 import json
 import shutil
@@ -58,12 +58,12 @@ def test_a_missing_job_file_through_the_real_command(tmp_path):
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
 
 
-def test_rerunning_a_finished_run_trains_nothing_and_says_whether_the_data_changed(sd, job_file, tmp_path, capsys):
+def test_rerunning_a_finished_run_trains_nothing_and_reports_whether_the_data_changed(sd, job_file, tmp_path, capsys):
     overrides = ("data.path=bare", "data.default_caption=a", "train.steps=1", "train.batch_size=4")
     overrides += ("train.micro_batch_size=2", "output=run")
     train_here(job_for(sd, "bare", "run", *overrides))
     assert command_here("train", job_file, *overrides) == 0
-    assert "Nothing was trained" in (said := capsys.readouterr().out) and "data is unchanged" in said
+    assert "Nothing was trained" in (out := capsys.readouterr().out) and "data is unchanged" in out
     write(tmp_path / "bare/b.png", picture(1))
     assert command_here("train", job_file, *overrides) == 0
     assert "data has changed" in capsys.readouterr().out

@@ -151,6 +151,6 @@ def test_a_tracker_that_fails_costs_only_a_message(ddpm, photos, tmp_path, monke
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://nowhere")
     listener = Listener()
     run = train_here(job_for(ddpm, photos, tmp_path / "run", "tracking.to=[tensorboard, mlflow]"), listener)
-    (said,) = listener.messages
-    assert said.startswith("Going on without mlflow") and run.summary["status"] == "finished"
+    (message,) = listener.messages
+    assert message.startswith("Going on without mlflow") and run.summary["status"] == "finished"
     assert len(tensorboard(tmp_path / "run/tensorboard").Scalars("loss")) == 6

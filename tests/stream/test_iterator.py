@@ -15,7 +15,7 @@ from orchestrator.stream.blocks import pack
 
 
 @pytest.mark.parametrize("waiting", [False, True], ids=["with data ahead", "waiting for data"])
-def test_closing_ends_the_iterators_of_all_editions(waiting):
+def test_closing_ends_the_iterators_of_all_executions(waiting):
     begun, ended, stream_closed = threading.Semaphore(0), [], threading.Event()
 
     class Tables:
@@ -51,7 +51,7 @@ def test_closing_ends_the_iterators_of_all_editions(waiting):
     assert isinstance(next(micro_steps).error, Stopped) and not actors.coordinator.is_last.remote.called
 
 
-def test_the_receiver_is_whole_before_its_thread_starts(monkeypatch):
+def test_the_reader_is_whole_before_its_thread_starts(monkeypatch):
     def published(self):
         self._raise_floor(3)
         yield from ()

@@ -1,4 +1,4 @@
-"""Shard servers, index tasks, the cache's cache manager and the encoder pool, on one shared Ray with an S3 server."""
+"""Shard servers, index tasks, the cache manager and the encoder pool, on one shared Ray with an S3 server."""
 
 import itertools
 import os
@@ -11,8 +11,8 @@ import ray
 import orchestrator
 from orchestrator.api.inspection import config_for
 from orchestrator.cache import segments
+from orchestrator.cluster.actors import EventQueue
 from orchestrator.cluster.connection import embedded
-from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver import train_worker
 from orchestrator.events import ExecutionOpened
@@ -27,6 +27,7 @@ from testing.helpers import assert_within_rounding, command_here, job_for, open_
 from testing.in_process import train_here
 
 VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", "train.epochs=3")
+VARIED += ("train.warmup_steps=3", "train.lr_schedule=cosine")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -65,14 +66,14 @@ def test_the_cache_command_leaves_nothing_for_training_to_encode(sd, tmp_path, c
     data = datasets_on_disk.parquet(tmp_path / "data", items, 3)
     job = job_for(sd, data, tmp_path / "runs/a", *VARIED)
     assert command_here("cache", write(tmp_path / "job.yaml", job.model_dump_json())) == 0
-    said = capsys.readouterr().out
-    assert "Skipped 000006.parquet:4: not an image" in said and "The cache is ready" in said
+    out = capsys.readouterr().out
+    assert "Skipped 000006.parquet:4: not an image" in out and "The cache is ready" in out
     assert not (tmp_path / "runs/a").exists()
     summary = train_here(job).summary
     assert (summary["images_encoded"], summary["captions_encoded"]) == (0, 0)
 
 
-def test_mixed_formats_stream_alike_through_tasks_and_a_holder_that_is_killed(s3, tmp_path):
+def test_mixed_formats_stream_alike_through_tasks_and_a_shard_server_that_is_killed(s3, tmp_path):
     items = datasets_on_disk.photographs(50, [(48, 32), (32, 32)])
     tars = s3.upload(datasets_on_disk.tars(tmp_path / "tars", items * 20, 100), "tars")
     loose = datasets_on_disk.folder(tmp_path / "loose", items * 84)  # enough to be indexed by tasks
@@ -91,9 +92,11 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_holder_that_is_killed(s3
     assert seen == {"tars", "loose"}
 
 
-def test_two_ranks_get_each_turn_once_through_rollovers_a_resize_a_rebuild_and_a_dead_executor(photos, monkeypatch):
+def test_two_ranks_get_each_micro_step_once_through_rollovers_a_resize_a_rebuild_and_a_dead_executor(
+    photos, monkeypatch
+):
     class Even(graph.StreamCoordinator):
-        """With blocks of two turns at any speed, so that the last execution surely rolls over."""
+        """With blocks of two micro-steps at any speed, so that the last execution surely rolls over."""
 
         async def admit(self, number, group):
             return (await super().admit(number, group))[0], BlockSize(2)

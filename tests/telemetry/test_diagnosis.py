@@ -28,7 +28,7 @@ from testing.helpers import job_for
 from testing.in_process import train_here
 
 JOB = Job(model={"path": "m"}, data={"path": "d"}, train={"batch_size": 16})
-SHAPE = ScalingPlan(2, 1, 4, 1)
+PLAN = ScalingPlan(2, 1, 4, 1)
 
 
 def table(*ranks):
@@ -36,7 +36,7 @@ def table(*ranks):
     return np.array([row_of(usual | rank) for rank in ranks], float)
 
 
-def verdict(*ranks, plan=SHAPE, changes=None):
+def verdict(*ranks, plan=PLAN, changes=None):
     ranks = ranks * 2 if len(ranks) == 1 else ranks
     return diagnose(RankTimings.of_step(table(*ranks)), RunContext(JOB.replace(changes or {}), plan))
 
@@ -102,7 +102,7 @@ def test_the_summary_accounts_for_each_rank_and_judges_only_the_present_pools():
     run_timings.add(
         table({"steps": 0, "compute": 0, "checkpoint": 9}, {"steps": 0, "compute": 0, "sync": 9}), last=True
     )
-    summary = summarise(RunStats(), run_timings, RunContext(JOB, SHAPE), wall=120)
+    summary = summarise(RunStats(), run_timings, RunContext(JOB, PLAN), wall=120)
     assert summary["bottleneck"] == "compute"
     measured = {"data_wait": 30.05, "compute": 25, "sync": 34.7, "checkpoint": 4.5}  # means over the two ranks
     assert {phase: one for phase, one in summary["seconds"].items() if one} == measured | {"startup": 120 - 94.25}
@@ -160,7 +160,7 @@ def test_a_delay_is_charged_to_its_phase(ddpm, photos, tmp_path, monkeypatch, ph
     assert [name for name, one in seconds.items() if one > 900] == [phase]
 
 
-def test_a_lasting_verdict_is_said_once_and_kept_in_the_run_folder(tmp_path, monkeypatch, logged):
+def test_a_lasting_verdict_is_shown_once_and_kept_in_the_run_folder(tmp_path, monkeypatch, logged):
     folder = RunFolder(Location.parse(tmp_path))
     live = Live(folder)
     for now, cause in enumerate(["storage"] * 10 + ["cpus"] * 100 + ["model"] * 50):
@@ -176,8 +176,13 @@ def test_a_lasting_verdict_is_said_once_and_kept_in_the_run_folder(tmp_path, mon
 def test_the_advised_accumulation_is_the_least_that_scales(micro_batch, update, exchange, workers):
     model = StepModel(micro_batch, update, exchange)
     each = model.accumulation(workers)
-    assert model.speedup(each, workers) >= 0.9 * workers - 1e-9
-    assert each == 1 or model.speedup(each - 1, workers) < 0.9 * workers + 1e-9
+
+    def speedup(each):
+        """Over one worker that takes the whole of the same batch."""
+        return (workers * each * micro_batch + update) / model.seconds(each)
+
+    assert speedup(each) >= 0.9 * workers - 1e-9
+    assert each == 1 or speedup(each - 1) < 0.9 * workers + 1e-9
 
 
 def tuning(rank, **options):
@@ -216,7 +221,7 @@ def test_the_search_finds_the_largest_size_in_few_trials(limit):
 @pytest.mark.parametrize(
     ("micro_steps_a_second", "workers", "actors", "micro_steps"), [(1, 1, 8, 1), (12, 1, 1, 6), (250, 8, 2, 125)]
 )
-def test_parcels_are_as_small_as_the_executor_allows(micro_steps_a_second, workers, actors, micro_steps):
+def test_blocks_are_as_small_as_the_executor_allows(micro_steps_a_second, workers, actors, micro_steps):
     sizer, plan, now = BlockSizer(), ScalingPlan(workers, 1, actors, 1), 0
     for number in range(40):
         size = sizer.block_size(plan).micro_steps
@@ -227,10 +232,10 @@ def test_parcels_are_as_small_as_the_executor_allows(micro_steps_a_second, worke
     assert sizer.block_size(plan) == (1, False)
 
 
-def test_parcels_keep_their_size_though_they_come_in_bursts():
+def test_blocks_keep_their_size_though_they_come_in_bursts():
     sizer, plan, now, sizes = BlockSizer(), ScalingPlan(1, 1, 8, 1), 0, []
-    for number in range(600):  # 19 turns a second, twelve blocks at a time
+    for number in range(600):  # 19 micro-steps a second, twelve blocks at a time
         sizes.append(size := sizer.block_size(plan).micro_steps)
-        now += 12 * size / 19 * (number % 12 == 0) + 1e-4
+        now += 1e-4 + (0 if number % 12 else 12 * size / 19)
         sizer.note(BlockAck(number, None, size, 1000 * size, False), now)
     assert set(sizes[200:]) == {2}

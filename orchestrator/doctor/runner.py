@@ -1,5 +1,7 @@
 """Checks run side by side, each in its own process, so that one which crashes, hangs or spoils CUDA hides no other."""
 
+import itertools
+import json
 import os
 import pickle
 import pkgutil
@@ -8,22 +10,46 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from orchestrator.doctor import checks
 from orchestrator.doctor.checks import Check, Failed, Result, Skipped
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
 from orchestrator.text import first_line, redact
 
 
-def results(checks: Sequence[Check], job: Job | None, seconds: float) -> Iterator[Result]:
-    """In the order of `checks`. All have ended after `seconds`."""
+def examine(file: Path | None, overrides: Sequence[str], seconds: float, as_json: bool) -> int:
+    """Returns the exit status: 2 if a check of the job failed, 1 if one of the machine did, and otherwise 0."""
+    job, unread = None, []
+    try:
+        job = Job.load(file, overrides) if file else None
+    except JobError as error:  # the machine can be checked all the same
+        unread = [Result("job", "failed", str(error))]
+        unread += [Result(check.name, "skipped", "The job cannot be read.") for check in checks.JOB]
+    found, wanted = [], checks.MACHINE + checks.JOB if job else checks.MACHINE
+    for result in itertools.chain(results(wanted, job, seconds), unread):
+        found.append(result)
+        if not as_json:
+            print(result, flush=True)
+    if as_json:
+        print(json.dumps({"checks": [result._asdict() for result in found]}))
+    else:
+        counts = Counter(result.status for result in found)
+        print(f"\n{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped.")
+    failed = {result.name for result in found if result.status == "failed"}
+    return 2 if failed - {check.name for check in checks.MACHINE} else 1 if failed else 0
+
+
+def results(wanted: Sequence[Check], job: Job | None, seconds: float) -> Iterator[Result]:
+    """In the order of `wanted`. All have ended after `seconds`."""
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory(prefix="doctor-", ignore_cleanup_errors=True) as scratch, ExitStack() as stack:
         started = []
-        for check in checks:
+        for check in wanted:
             (folder := Path(scratch, check.name)).mkdir()
             (folder / "request").write_bytes(pickle.dumps((check, job)))
             with (folder / "log").open("wb") as log:
@@ -45,15 +71,14 @@ def results(checks: Sequence[Check], job: Job | None, seconds: float) -> Iterato
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a group that has ended
+    with suppress(ProcessLookupError, PermissionError):  # macOS raises the latter for a group that has ended
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
 
 
 def _outcome(check: Check, folder: Path, status: int | None, seconds: float) -> Result:
     if (folder / "result").exists():
-        result: Result = pickle.loads((folder / "result").read_bytes())
-        return result
+        return pickle.loads((folder / "result").read_bytes())
     if status is None:
         late = f"It had not ended after {seconds:g} s. On a slow machine, raise --seconds."
         if check.may_be_slow:
@@ -61,9 +86,8 @@ def _outcome(check: Check, folder: Path, status: int | None, seconds: float) -> 
         return Result(check.name, "failed", f"{late} Otherwise it hangs. {check.remedy}")
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     last_words = (folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
-    return Result(
-        check.name, "failed", f"Its process died ({'; '.join([str(how), *last_words])[:300]}). {check.remedy}"
-    )
+    cause = "; ".join([str(how), *last_words])[:300]
+    return Result(check.name, "failed", f"Its process died ({cause}). {check.remedy}")
 
 
 def run(check: Check, job: Job | None) -> Result:
@@ -79,7 +103,7 @@ def run(check: Check, job: Job | None) -> Result:
 
 
 def _serve(folder: Path) -> None:
-    tempfile.tempdir = str(folder)  # the command removes it, also after a crash
+    tempfile.tempdir = str(folder)  # the parent removes it, also after a crash
     (folder / "partial").write_bytes(pickle.dumps(run(*pickle.loads((folder / "request").read_bytes()))))
     (folder / "partial").rename(folder / "result")
     os._exit(0)  # an orderly exit takes seconds, and may hang after a CUDA error

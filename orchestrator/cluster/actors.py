@@ -1,13 +1,31 @@
-"""The actor through which events reach the driver, and a wish to stop reaches the workers."""
+"""Small actors beside a job. Through the `EventQueue`, events reach the driver, and a stop request the workers."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-import ray
-from ray.actor import ActorHandle
-
-from orchestrator.cluster.capacity import side_actor, this_node
+from orchestrator.cluster.capacity import NODE_LABEL, this_node
+from orchestrator.errors import JobError, RunError
 from orchestrator.events import Activity, Event, FastPathFailed, FastPathUse
+from orchestrator.lazy import ray
+
+
+def side_actor(cls: type, node: str, restarts: bool = False) -> "ray.actor.ActorClass":
+    """An actor class that reserves nothing, on that node. One that `restarts` serves many calls at once."""
+    options = {"max_concurrency": 64, "max_restarts": -1, "max_task_retries": -1} if restarts else {}
+    # These actors are called many times a second, and Ray would keep a record of every call.
+    return ray.remote(num_cpus=0, enable_task_events=False, label_selector={NODE_LABEL: node}, **options)(cls)
+
+
+def get_result(call: "ray.ObjectRef") -> Any:
+    """As `ray.get`, but an error for the user is raised as itself."""
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, JobError | RunError):
+            raise error.cause from None
+        raise
 
 
 class _Events:
@@ -29,13 +47,29 @@ class EventQueue:
     """Made in the driver. It can be sent to any process."""
 
     def __init__(self) -> None:
-        self.actor: ActorHandle = side_actor(_Events, this_node()).remote()
+        self.actor = side_actor(_Events, this_node()).remote()
 
     def emit(self, event: Event) -> None:
         ray.get(self.actor.put.remote([event]))
 
     def take(self, stop: bool = False) -> list[Event]:
         return list(ray.get(self.actor.take.remote(stop)))
+
+    @contextmanager
+    def polling(self, handle: Callable[[list[Event]], None]) -> Iterator[None]:
+        """Inside, a thread calls `handle` twice a second, with the new events if there are any."""
+
+        def poll() -> None:
+            while not ended.wait(0.5) and ray.is_initialized():
+                handle(self.take())
+
+        ended, thread = threading.Event(), threading.Thread(target=poll, daemon=True, name="polling")
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
 
 class EventSender:

@@ -1,0 +1,46 @@
+"""The actors beside the graph. The cache's imports this file, which therefore does not import Ray Data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import ray
+from ray.actor import ActorHandle
+
+from orchestrator.cache.client import Cache
+from orchestrator.cache.manager import CacheManager, CacheSettings
+from orchestrator.events import Emit, Message
+from orchestrator.logs import CallbackHandler, log
+from orchestrator.storage.credentials import Credentials
+
+
+@dataclass(frozen=True)
+class StreamActors:
+    """They live on one `node`, so the loss of another cannot take them."""
+
+    node: str
+    emit: Emit
+    coordinator: ActorHandle
+    servers: Sequence[ActorHandle] = ()
+    manager: ActorHandle | None = None
+    cache_settings: CacheSettings | None = None
+
+    def cache(self) -> Cache | None:
+        return Cache(self.cache_settings, cast(CacheManager, _Remote(self.manager))) if self.cache_settings else None
+
+
+class _Remote:
+    """An actor, called as if it were in this process."""
+
+    def __init__(self, actor: ActorHandle) -> None:
+        self._actor = actor
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        return lambda *arguments: ray.get(getattr(self._actor, name).remote(*arguments))
+
+
+class CacheActor(CacheManager):
+    def __init__(self, settings: CacheSettings, credentials: Credentials, emit: Emit) -> None:
+        credentials.adopt()
+        log.addHandler(CallbackHandler(lambda text: emit(Message(text))))
+        super().__init__(settings)
