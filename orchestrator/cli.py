@@ -30,6 +30,7 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.steps=200.", show_default=False),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+_PRUNE = "Delete other encoders' entries, then the oldest beyond cache.max_gb."
 
 
 def _print_version(wanted: bool) -> None:
@@ -89,7 +90,7 @@ def inspect(
             print(json.dumps(row))
     if not listed:
         print("\n".join(map(printable, inspection.report())))
-        if not inspection.usable:
+        if not inspection.totals.usable:
             raise JobError("No sample can be used. Mend the errors listed above.")
 
 
@@ -98,9 +99,7 @@ def cache(
     job: JobFile,
     overrides: Overrides = None,
     show: Annotated[bool, typer.Option("--show", help="Only show what the cache holds.")] = False,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="Delete other encoders' entries, then the oldest beyond cache.max_gb.")
-    ] = False,
+    prune: Annotated[bool, typer.Option("--prune", help=_PRUNE)] = False,
 ) -> None:
     """Fill a job's cache without training. Training fills it too, so this is never required."""
     settings = orchestrator.Job.load(job, overrides or ())

@@ -58,7 +58,7 @@ def config_of(job: Job, keep_index: bool) -> StreamConfig:
 
 
 @dataclass
-class _Totals:
+class Totals:
     usable: int = 0
     captioned: int = 0
     draws: int = 0
@@ -77,7 +77,7 @@ class Inspection:
     ) -> None:
         """`in_threads` reads a whole shard ahead, which a caller that wants only a few rows would wait for."""
         self._in_threads = in_threads and not config.stages.calls
-        self._config, self._totals = config, _Totals()
+        self._config, self.totals = config, Totals()
         self._reader = Reader(config.data, config.listing.datasets, config.largest_sequential)
         shards = config.listing.shards
         small = sum(one.samples for one in shards) <= _SMALL_SAMPLES and sum(one.bytes for one in shards) <= _SMALL_SIZE
@@ -86,7 +86,7 @@ class Inspection:
         self._preview = self._preview_folder(preview) if preview else None
 
     def __iter__(self) -> Iterator[JsonObject]:
-        config, totals = self._config, self._totals
+        config, totals = self._config, self.totals
         indexes = Indexes(config, self._reader, cache=None)
         schedule = Schedule(config.settings, config.listing.shards, indexes.get)
         held_out, seen, number = _first_draws(schedule.holdout), set(), 0
@@ -135,7 +135,7 @@ class Inspection:
         return row
 
     def _count(self, row: JsonObject) -> None:
-        totals = self._totals
+        totals = self.totals
         if row["skipped"]:
             totals.skipped.add(re.sub(r" \(\S*/.*|^\S+://\S+ ", "", row["skipped"]), row["id"])
             return
@@ -150,12 +150,8 @@ class Inspection:
         if math.exp(-abs(BucketKey(row["width"], row["height"]).slant - bucket.slant)) < MERGE_KEEPS:
             totals.remarks.add(f"heavily cropped, by over {1 - MERGE_KEEPS:.0%}", row["id"])
 
-    @property
-    def usable(self) -> int:
-        return self._totals.usable
-
     def report(self) -> list[str]:
-        totals, lines = self._totals, []
+        totals, lines = self.totals, []
         for info in self._config.listing.datasets:
             lines += [f"{info.root} ({info.format})", *(f"  {note}" for note in info.notes)]
         skipped = totals.skipped.counts.total()

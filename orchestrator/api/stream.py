@@ -17,6 +17,7 @@ from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError
 from orchestrator.events import Emit
 from orchestrator.job import Job, code
+from orchestrator.lazy import torch
 from orchestrator.loading.micro_steps import MicroBatch, MicroStep
 from orchestrator.runfolder import JsonObject
 from orchestrator.schedule import Cursor
@@ -261,8 +262,6 @@ class _ImageStream(Stream):
         return open_stream(config, self._cursor, plan, node, emit, quiet=True)
 
     def _unpack(self, batch: MicroBatch) -> object:
-        import torch
-
         rows = [row for row, name in enumerate(batch.ids) if name is not None]
         tensors = {name: torch.from_numpy(array[rows]) for name, array in batch.arrays.items()}
         images = {name: one.permute(0, 3, 1, 2) for name, one in tensors.items() if one.ndim == 4}

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 from orchestrator.cluster.actors import EventQueue
 from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, this_node
 from orchestrator.cluster.connection import connected, is_connected, joined
-from orchestrator.cluster.node_requests import NodeRequests
 from orchestrator.cluster.pool_autoscaler import Load, PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
 from orchestrator.cluster.sizing import ActorDemand, Request, ScalingPlan, refit, with_cpus
-from orchestrator.driver.pools import Pools
+from orchestrator.driver.pools import NodeRequests, Pools
 from orchestrator.events import Emit, Event, Starved
 from orchestrator.job import Resources
 from orchestrator.lazy import ray

@@ -1,6 +1,7 @@
 """Small actors beside a job. Through the `EventQueue`, events reach the driver, and a stop request the workers."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -78,14 +79,13 @@ class EventSender:
     def __init__(self, queue: EventQueue) -> None:
         self.stop_requested = False
         self.activity: Callable[[], str] | None = None
-        self._queue, self._events = queue, list[Event]()
-        self._lock, self._sending, self._closed = threading.Lock(), threading.Lock(), threading.Event()
+        self._queue, self._events = queue, deque[Event]()
+        self._sending, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="events")
         self._thread.start()
 
     def emit(self, event: Event) -> None:
-        with self._lock:
-            self._events.append(event)
+        self._events.append(event)
         if isinstance(event, FastPathUse | FastPathFailed):  # the process may not live for another moment
             self._send()
 
@@ -102,8 +102,7 @@ class EventSender:
     def _send(self) -> bool:
         """Returns whether the driver is still there."""
         with self._sending:  # so that events keep their order
-            with self._lock:
-                events, self._events = self._events, []
+            events = [self._events.popleft() for _ in range(len(self._events))]
             if self.activity:
                 events.append(Activity(self.activity()))
             try:

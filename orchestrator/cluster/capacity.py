@@ -1,19 +1,23 @@
 """What the cluster has for a job now, and what its autoscaler can add."""
 
+import os
 import socket
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.cluster import node_groups
+from orchestrator.errors import RunError
 from orchestrator.lazy import ray
 from orchestrator.ray_compat import core
 from orchestrator.text import count
 
 NODE_LABEL = "ray.io/node-id"
 _PROBE_SECONDS = 3
+_UNBOUNDED = 10**6
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Nodes(NamedTuple):
@@ -83,7 +87,7 @@ class ClusterSnapshot:
     @staticmethod
     def first() -> "ClusterSnapshot":
         """With the autoscaler's groups, which later snapshots are given."""
-        return ClusterSnapshot.take([Nodes.of(*group) for group in node_groups.groups()])
+        return ClusterSnapshot.take(_autoscaler_groups())
 
     def keeps(self, node: str) -> bool:
         return node in self.totals and node not in self.leaving
@@ -124,3 +128,45 @@ def this_node() -> str:
 
 def _live() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _autoscaler_groups() -> list[Nodes]:
+    """At their largest. Only managed platforms report them to Ray.
+
+    Under `ray up` they are in the file that the head's monitor was started with, and under KubeRay in the RayCluster
+    resource, which the head may read exactly when autoscaling is on.
+    """
+    if (reported := core.reported_node_groups()) is not None:
+        return [Nodes.of(most if most >= 0 else _UNBOUNDED, resources) for most, resources in reported]
+    context = ray.get_runtime_context()
+    if any(node["NodeID"] == context.get_node_id() and core.HEAD_RESOURCE in node["Resources"] for node in ray.nodes()):
+        return _read_on_head(context.get_session_name())
+    task = ray.remote(num_cpus=0, resources={core.HEAD_RESOURCE: 0.001})(_read_on_head)
+    return list(ray.get(task.remote(context.get_session_name())))
+
+
+def groups_in(config: Mapping[str, Any]) -> list[Nodes]:
+    """Of an autoscaling config, as cluster.yaml is one."""
+    most, head = config.get("max_workers", _UNBOUNDED), config.get("head_node_type")
+    return [
+        Nodes.of((name == head) + min(most, group.get("max_workers", most)), group.get("resources", {}))
+        for name, group in config.get("available_node_types", {}).items()
+    ]
+
+
+def _read_on_head(session: str) -> list[Nodes]:
+    if (config := core.monitor_config(session)) is not None:
+        return groups_in(config)
+    name = os.environ.get("RAY_CLUSTER_NAME")
+    if not (name and _POD_NAMESPACE.exists()):
+        return []
+    import requests
+
+    try:
+        return groups_in(core.kuberay_autoscaling_config(_POD_NAMESPACE.read_text().strip(), name))
+    except requests.RequestException as error:
+        if getattr(error.response, "status_code", None) in (401, 403, 404):
+            return []
+        raise RunError(
+            f"Kubernetes did not report which nodes {name} can add ({error}). Run the command again."
+        ) from None

@@ -7,8 +7,8 @@ import uuid
 from pathlib import Path
 
 from orchestrator.api.inspection import NO_MODEL, Inspection, config_of
+from orchestrator.cache.manager import free_bytes
 from orchestrator.doctor.checks import Failed
-from orchestrator.doctor.machine import free_bytes
 from orchestrator.driver import prepare
 from orchestrator.driver.failures import fallback_remarks
 from orchestrator.errors import JobError, RunError
@@ -32,8 +32,7 @@ def model(job: Job) -> str:
     files = _weight_files(family)
     for file in files:
         try:
-            with safe_open(file, "np"):  # it compares the header with the file's length
-                pass
+            safe_open(file, "np")  # it compares the header with the file's length
         except SafetensorError as error:
             raise Failed(f"{file} is damaged or cut off ({error}). Download or copy it again.") from None
     weights = f"Its {count(len(files), 'weight file')} open." if files else "Its weights were not read."
@@ -101,6 +100,6 @@ def _try_writing(location: Location, key: str) -> str:
             file.write(b"\0")
     except OSError as error:
         raise Failed(f"Cannot write to {location}: {error.strerror or error}. Choose another {key}.") from None
-    if (free := free_bytes(location.path)) < _LEAST_FREE_BYTES:
+    if (free := free_bytes(location)) < _LEAST_FREE_BYTES:
         raise Failed(f"{location} has only {size(free)} free. Make room, or choose another {key}.")
     return f", with {size(free)} free"

@@ -6,15 +6,16 @@ import resource
 import shutil
 import sys
 from importlib import metadata
-from pathlib import Path
 
 import psutil
 from packaging.requirements import Requirement
 
+from orchestrator.cache.manager import free_bytes
 from orchestrator.doctor.checks import Failed, Skipped
 from orchestrator.job import Job
 from orchestrator.lazy import torch
 from orchestrator.ray_compat import core
+from orchestrator.storage import Location
 from orchestrator.text import size
 
 _SHOWN = ("orchestrator", "torch", "ray", "diffusers", "transformers", "peft", "accelerate")
@@ -95,11 +96,6 @@ def shared_memory(job: Job | None) -> str:
     return f"/dev/shm has {size(free)} free."
 
 
-def free_bytes(path: str) -> int:
-    """On the disk that has this folder, or would have it."""
-    return shutil.disk_usage(next(one for one in (Path(path), *Path(path).parents) if one.exists())).free
-
-
 def disk(job: Job | None) -> str:
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -107,7 +103,7 @@ def disk(job: Job | None) -> str:
         "Ray's files": (os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "RAY_TMPDIR"),
         "downloaded models": (HF_HUB_CACHE, "HF_HOME"),
     }
-    free = {purpose: free_bytes(os.path.abspath(path)) for purpose, (path, _) in places.items()}
+    free = {purpose: free_bytes(Location.parse(os.path.abspath(path))) for purpose, (path, _) in places.items()}
     for purpose, (path, variable) in places.items():
         if (room := free[purpose]) < _LEAST_FREE_BYTES:
             raise Failed(f"{path} has {size(room)} free for {purpose}. Make room, or set {variable} elsewhere.")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from diffusers import DDPMScheduler, UNet2DModel
 from PIL import Image
 
 from orchestrator.driver import prepare
@@ -39,8 +40,6 @@ class Outcome(NamedTuple):
 
 @functools.cache
 def _job() -> Job:
-    from diffusers import DDPMScheduler, UNet2DModel
-
     catalog.quiet_libraries()
     folder = Path(tempfile.mkdtemp())
     torch.manual_seed(0)

@@ -10,13 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from orchestrator.cluster.capacity import ClusterSnapshot, Nodes, describe, unreachable_nodes
-from orchestrator.cluster.node_requests import NodeRequests
 from orchestrator.cluster.pool_autoscaler import PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
 from orchestrator.cluster.sizing import Request, ScalingPlan, fit, shortfall
 from orchestrator.driver.failures import Cause, Failures, Fallbacks, cause_of, death_unreported, failed_ranks
 from orchestrator.driver.monitor import WorkerMonitor
-from orchestrator.driver.pools import Pools
+from orchestrator.driver.pools import NodeRequests, Pools
 from orchestrator.errors import WorkerFailure
 from orchestrator.first_use import FastPath
 from orchestrator.logs import log
@@ -131,12 +130,12 @@ class Controller:
         cause, step = cause_of(error), self._config.cursor.step
         open_on = monitor.uses.open_on_each if death_unreported(error) else monitor.uses.open_on
         if path := open_on(failed_ranks(error, policy.plan.workers)):
-            self._fall_back(path, "a worker failed at the first use", cause, monitor, suspected=False)
+            self._fall_back(path, "a worker failed at the first use", cause, monitor.run_stats.steps, suspected=False)
         # Every restart would reach the checkpoint before compiling, however wrong the compiled code.
         elif self._failures.allow(cause, step, monitor.before_compiling.get(step)):
             log.info(f"A worker failed: {cause.text} Restart {self._failures.count} of {self._failures.limit}.")
         elif self._failures.count > 1 and (path := monitor.uses.suspect(cause, policy.plan.gpus_each > 0)):
-            self._fall_back(path, "a failure kept coming back", cause, monitor, suspected=True)
+            self._fall_back(path, "a failure kept coming back", cause, monitor.run_stats.steps, suspected=True)
         else:
             restarts = min(self._failures.count - 1, self._failures.limit)
             raise WorkerFailure(
@@ -146,10 +145,10 @@ class Controller:
                 "Run the same command to carry on from there.",
             )
 
-    def _fall_back(self, path: FastPath, what: str, cause: Cause, monitor: WorkerMonitor, suspected: bool) -> None:
+    def _fall_back(self, path: FastPath, what: str, cause: Cause, step: int, suspected: bool) -> None:
         """This restart is outside the failure budget. It can come only once for each path."""
         reason = f"{what} ({cause.text.rstrip('.')})"
-        self._fallbacks.add(path, reason, monitor.run_stats.steps, suspected)
+        self._fallbacks.add(path, reason, step, suspected)
         log.info(f"Restarting without {path.title}, because {reason}.")
 
     def _await_release(self, policy: ScalingPolicy) -> None:

@@ -15,6 +15,7 @@ from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job
 from orchestrator.logs import log, shown_by
 from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.runfolder.folder import write_json
 from orchestrator.sources.listing import list_data
 from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
@@ -74,7 +75,7 @@ def launch(
                 # After a failure, the first error is the one to report.
                 with suppress(Outage, OSError) if controller.status == "failed" else nullcontext():
                     if has_claim():
-                        folder.write_summary(summary)
+                        write_json(folder.summary, summary)
                         _write_report(folder)
             if not has_claim():
                 raise RunError(f"Another run has taken {folder} over, after this one was silent for too long.")

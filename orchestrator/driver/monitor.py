@@ -40,8 +40,8 @@ class WorkerMonitor:
         """Until the group ends. Raises an error that the workers explained, and returns any other as their crash."""
         self._group = group = WorkerGroup(self._config, self.policy.plan)
         try:
-            abandoned = done = False
-            while not done and not (abandoned and group.controller):
+            abandoned = False
+            while True:
                 done = group.ended.done()
                 for event in group.poll(self._stopping):
                     self.handle(event)
@@ -50,8 +50,9 @@ class WorkerMonitor:
                 if not done and not abandoned:
                     abandoned = not self._rescale() or stop_level() > 1 or (self._stopping and not self._training)
                     self._remark_on_silence()
-                if not done:
-                    time.sleep(0.1)
+                if done or (abandoned and group.controller):
+                    break
+                time.sleep(0.1)
         finally:
             self._pools.release()
             group.shutdown()

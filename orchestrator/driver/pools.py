@@ -1,14 +1,42 @@
-"""Scaling a stream's pools from what it reports. Training and users' own loops share this."""
+"""Scaling a stream's pools, and asking the autoscaler for nodes. Training and users' own loops share this."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from orchestrator.cluster.capacity import ClusterSnapshot
-from orchestrator.cluster.node_requests import NodeRequests
+from orchestrator.cluster.capacity import Bundle, ClusterSnapshot
 from orchestrator.cluster.scaling_policy import ScalingDecision, ScalingPolicy
 from orchestrator.events import ActorPlaced, Event, ExecutionOpened, Starved, StreamOpened
 from orchestrator.lazy import ray
 from orchestrator.logs import log
+
+
+class NodeRequests:
+    """Each missing worker or actor is one pending placement group.
+
+    Unlike `request_resources`, these add to other jobs' requests, end with the job, and hold what arrives for it.
+    """
+
+    def __init__(self) -> None:
+        self._groups: list[tuple[Mapping[str, float], Any]] = []
+
+    def set(self, bundles: Sequence[Mapping[str, float]]) -> None:
+        missing, kept = list(bundles), []
+        for bundle, group in self._groups:
+            if bundle in missing:
+                missing.remove(bundle)
+                kept.append((bundle, group))
+            else:
+                ray.util.remove_placement_group(group)
+        self._groups = kept + [(bundle, ray.util.placement_group([dict(bundle)])) for bundle in missing]
+
+    def arrived(self) -> list[Bundle]:
+        tables = [(bundle, ray.util.placement_group_table(group)) for bundle, group in self._groups]
+        return [
+            Bundle(table["bundles_to_node_id"][0], bundle.get("CPU", 0), bundle.get("GPU", 0))
+            for bundle, table in tables
+            if table["state"] == "CREATED"
+        ]
 
 
 class Pools:

@@ -27,9 +27,7 @@ class _SharedGpus(Backend):
 
 
 class _Config(BackendConfig):
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _SharedGpus
+    backend_cls = _SharedGpus
 
 
 class WorkerGroup:
@@ -80,23 +78,19 @@ class WorkerGroup:
         announce = ray_train.OnControllerStart(lambda actor: queue.emit(ControllerStarted(cloudpickle.dumps(actor))))
         try:
             reference = ray.put(config)
+            scaling = ray.train.ScalingConfig(
+                num_workers=plan.workers,
+                use_gpu=bool(plan.gpus_each),
+                resources_per_worker=self._resources,
+                accelerator_type=plan.accelerator_type,
+                placement_strategy="PACK" if plan.gpus_each else "SPREAD",  # a CPU worker uses every core
+                label_selector=plan.selector or None,
+            )
             # The folder is for Ray Train's own notes; the run folder holds all that matters.
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-                ray_train.Trainer(
-                    lambda: train_func(ray.get(reference), plan, queue),
-                    backend_config=_Config(),
-                    scaling_config=ray.train.ScalingConfig(
-                        num_workers=plan.workers,
-                        use_gpu=bool(plan.gpus_each),
-                        resources_per_worker=self._resources,
-                        accelerator_type=plan.accelerator_type,
-                        placement_strategy="PACK" if plan.gpus_each else "SPREAD",  # a CPU worker uses every core
-                        label_selector=plan.selector or None,
-                    ),
-                    run_config=ray.train.RunConfig(
-                        name=f"orchestrator-{uuid.uuid4().hex[:8]}", storage_path=scratch, callbacks=[announce]
-                    ),
-                ).fit()
+                run = ray.train.RunConfig(f"orchestrator-{uuid.uuid4().hex[:8]}", scratch, callbacks=[announce])
+                configs = {"backend_config": _Config(), "scaling_config": scaling, "run_config": run}
+                ray_train.Trainer(lambda: train_func(ray.get(reference), plan, queue), **configs).fit()
             self.ended.set_result(None)
         except BaseException as error:
             self.ended.set_exception(error)

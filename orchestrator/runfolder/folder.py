@@ -67,14 +67,14 @@ def follow_umask(folder: Path) -> None:
         file.chmod(folder.stat().st_mode & 0o666)
 
 
-def _read(location: Location) -> JsonObject | None:
+def _read_json(location: Location) -> JsonObject | None:
     try:
         return json.loads(location.read())
     except (FileNotFoundError, ValueError):
         return None
 
 
-def _write(location: Location, content: JsonObject) -> None:
+def write_json(location: Location, content: JsonObject) -> None:
     location.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
@@ -167,15 +167,12 @@ class RunFolder:
     def read_job(self) -> Job:
         return Job.from_dict(files.parse(text.decode(self.job.read()), str(self.job)))
 
-    def write_summary(self, summary: JsonObject) -> None:
-        _write(self.summary, summary)
-
     def read_summary(self) -> JsonObject | None:
-        return _read(self.summary)
+        return _read_json(self.summary)
 
     def write_fallbacks(self, fallbacks: Mapping[FastPath, Fallback]) -> None:
         if fallbacks:
-            _write(self.fallbacks, stored_fallbacks(fallbacks))
+            write_json(self.fallbacks, stored_fallbacks(fallbacks))
         else:
             self.fallbacks.remove()
 
@@ -189,11 +186,8 @@ class RunFolder:
         except (ValueError, KeyError, TypeError, OverflowError) as error:
             raise JobError(f"{self.fallbacks} is damaged ({error}). Delete it, to try every fast path again.") from None
 
-    def write_live(self, summary: JsonObject) -> None:
-        _write(self.live, summary)
-
     def read_live(self) -> JsonObject | None:
-        return _read(self.location / self.live.name)
+        return _read_json(self.location / self.live.name)
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:

@@ -14,7 +14,7 @@ from orchestrator.text import count, size
 NOTABLE = 0.1
 """A share of the training time below which nothing but compute is blamed."""
 _BUSY = 0.6
-_MOST_PREFETCH = 64
+MOST_PREFETCH = 64
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _input(timings: RankTimings, context: RunContext, share: float) -> Diagnosis
     each = _per_worker(enough(working / fed), plan.workers)
     if occupied > 1.2 * working:  # the actors' CPUs were idle while every block was being fetched
         actors = max(plan.actors, enough(working / fed))
-        prefetch = min(_MOST_PREFETCH, 1 + enough(1.2 * occupied * plan.prefetch / fed / actors))
+        prefetch = min(MOST_PREFETCH, 1 + enough(1.2 * occupied * plan.prefetch / fed / actors))
         actors = max(actors, enough(actor_seconds(spent, prefetch) / fed))
         changes = {"resources.prefetch": prefetch} if prefetch > plan.prefetch else {}
         changes |= {"resources.cpus_per_worker": _per_worker(actors, plan.workers)} if actors > plan.actors else {}

@@ -9,6 +9,7 @@ from contextlib import suppress
 from orchestrator.errors import Outage
 from orchestrator.logs import log
 from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.runfolder.folder import write_json
 
 _SECONDS_BETWEEN_WRITES = 5
 _CONFIRMING_SECONDS = 20
@@ -29,7 +30,7 @@ class Live:
         self._written_at, latest = now, summary()
         latest |= {"status": "running", "time": round(time.time(), 1)}
         if self._writing is None or self._writing.done():
-            self._writing = self._thread.submit(self._folder.write_live, latest)
+            self._writing = self._thread.submit(write_json, self._folder.live, latest)
         if (cause := latest["diagnosis"]["cause"]) != self._cause:
             self._cause, self._since = cause, now
         if cause not in self._shown and now - self._since >= _CONFIRMING_SECONDS:

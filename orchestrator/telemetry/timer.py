@@ -43,7 +43,6 @@ class StepTimer:
         self._cuda = cuda
         self._marks: list[Mark] = []
         self._notes: dict[str, float] = defaultdict(float)
-        self.phase = phase
         self.switch(phase)
 
     def note(self, amounts: Mapping[str, float]) -> None:

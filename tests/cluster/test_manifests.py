@@ -16,7 +16,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 
 from orchestrator import Job
-from orchestrator.cluster import node_groups
+from orchestrator.cluster import capacity
 from orchestrator.cluster.capacity import ClusterSnapshot, Nodes
 from orchestrator.cluster.sizing import fit, judge, shortfall
 from testing.helpers import ROOT, write
@@ -31,11 +31,11 @@ def asked_of(config, job):
     groups = config["available_node_types"]
     assert all(group.get("min_workers", 0) == 0 for name, group in groups.items() if name != config["head_node_type"])
     head = Nodes.of(1, groups[config["head_node_type"]]["resources"])
-    scaled = [Nodes.of(*group) for group in node_groups.groups_in(config)]
-    capacity = ClusterSnapshot({"head": head}, {"head": {"CPU": head.cpus}}, (), scaled).capacity()
-    request = judge(job.resources, job.train.micro_batches, capacity)
-    assert fit(request, capacity) is None
-    return shortfall(request, None, capacity)
+    scaled = capacity.groups_in(config)
+    supply = ClusterSnapshot({"head": head}, {"head": {"CPU": head.cpus}}, (), scaled).capacity()
+    request = judge(job.resources, job.train.micro_batches, supply)
+    assert fit(request, supply) is None
+    return shortfall(request, None, supply)
 
 
 def test_the_cluster_file_is_valid_private_and_scales_from_zero():
@@ -128,11 +128,11 @@ def test_under_kuberay_the_groups_come_from_the_raycluster(tmp_path, monkeypatch
     client = mock.create_autospec(node_provider.KubernetesHttpApiClient)
     client.return_value.get.return_value = resource
     monkeypatch.setattr(node_provider, "KubernetesHttpApiClient", client)
-    monkeypatch.setattr(node_groups, "_POD_NAMESPACE", write(tmp_path / "namespace", "team\n"))
+    monkeypatch.setattr(capacity, "_POD_NAMESPACE", write(tmp_path / "namespace", "team\n"))
     monkeypatch.setenv("RAY_CLUSTER_NAME", "fox")
-    groups = [Nodes.of(*group) for group in node_groups._read_on_head("a session with no monitor")]
+    groups = capacity._read_on_head("a session with no monitor")
     assert groups == [Nodes(1, 0, 0), Nodes(10, 8, 0), Nodes(8, 6, 1)]
     client.assert_called_once_with("team")
     client.return_value.get.assert_called_once_with("rayclusters/fox")
     resource["spec"]["enableInTreeAutoscaling"] = False
-    assert node_groups._read_on_head("a session with no monitor") == []
+    assert capacity._read_on_head("a session with no monitor") == []

@@ -27,7 +27,7 @@ def test_private_instance(cluster):
     assert own["NodeManagerAddress"] == "127.0.0.1" and "/ray-" in own["RayletSocketName"]
     programs = [" ".join(one.cmdline()) for one in psutil.Process().children() if one.status() != "zombie"]
     assert not [one for one in programs if "/monitor.py" in one or "/dashboard.py" in one]
-    assert ray._config.enable_metrics_collection() is False
+    assert ray._private.worker._global_node._config["enable_metrics_collection"] is False  # an unknown key is fatal
     assert ray.get(ray.remote(lambda: "orchestrator.cluster.preloaded" in sys.modules).remote())
 
 

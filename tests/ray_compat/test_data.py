@@ -43,9 +43,8 @@ def test_start_shared_actors():
 
 
 def test_actor_of():
-    assert data.actor_of(
-        StreamSplitDataIterator(coord_actor=mock.sentinel.actor, output_split_idx=0, world_size=1)
-    ) is (mock.sentinel.actor)
+    iterator = StreamSplitDataIterator(coord_actor=mock.sentinel.actor, output_split_idx=0, world_size=1)
+    assert data.actor_of(iterator) is mock.sentinel.actor
 
 
 def test_silence(monkeypatch):
