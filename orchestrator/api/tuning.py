@@ -1,20 +1,50 @@
-"""What follows from a probe's timings: the speed at each CPU:GPU ratio, the settings to use, and a forecast."""
+"""`orchestrator tune`: some seconds of a real run, and from its timings the settings to use and a forecast."""
 
 import math
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from orchestrator.cache import policy
+from orchestrator.cluster.actors import get_result
+from orchestrator.cluster.capacity import ClusterSnapshot
+from orchestrator.cluster.connection import connected
 from orchestrator.cluster.pool_autoscaler import actor_seconds, enough
-from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.cluster.sizing import Request, ScalingPlan, fit, judge
+from orchestrator.driver import prepare
+from orchestrator.errors import JobError, Outage, RunError, WorkerFailure
 from orchestrator.job import Job
-from orchestrator.telemetry.progress import duration
+from orchestrator.lazy import ray
+from orchestrator.logs import log, shown_by
+from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.telemetry.diagnosis import MOST_PREFETCH
+from orchestrator.telemetry.log_capture import LogCapture
+from orchestrator.telemetry.progress import Console, duration
 from orchestrator.telemetry.scaling import StepModel, exchanged_bytes
 from orchestrator.telemetry.timings import RankTimings
 from orchestrator.text import size
+from orchestrator.training.config import WorkerConfig
 
 FORECAST_WORKERS = (1, 2, 4, 8, 16, 32, 64)
 ASSUMED_GBPS = 100.0
-_MOST_PREFETCH = 64
+_LEAST_STEPS = 5
+_SECONDS_BETWEEN_REMARKS = 60
+_UNDISTURBED: dict[str, object] = {
+    "train.steps": 10**9,
+    "train.checkpoint_every": 10**9,
+    "train.snapshot_every": None,
+    "train.compile": False,
+    "train.overlap": False,
+    "validation.holdout": 0,
+    "validation.images": 0,
+    "resources.max_failures": 0,
+    "cache.enabled": False,
+    "tracking.to": [],
+}
 
 
 class Prices(NamedTuple):
@@ -26,7 +56,7 @@ class Prices(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Tuning:
-    """Rates are in images a second, for one worker unless they say otherwise."""
+    """Rates are in images a second, for one worker unless noted otherwise."""
 
     job: Job
     """With a micro-batch that fits."""
@@ -39,7 +69,7 @@ class Tuning:
     startup_seconds: float
     draws: int
     encodings: int
-    """Of the visits, those whose image is decoded and encoded."""
+    """Of the draws, those whose image is decoded and encoded."""
     cache_bytes: int
     prices: Prices = Prices()  # noqa: RUF009
     given_gbps: float | None = None
@@ -56,12 +86,10 @@ class Tuning:
         return max(1e-9, self.timings.total("images") / max(1, self.timings.total("micro_batches")))
 
     def _step(self, warm: bool, workers: int = 1) -> StepModel:
-        model, encoding = (
-            StepModel.of(self.timings),
-            self.timings.total("encode") / max(1, self.timings.total("micro_batches")),
-        )
+        model = StepModel.of(self.timings)
+        spared = self.timings.total("encode") / max(1, self.timings.total("micro_batches")) if warm else 0
         exchange = exchanged_bytes(self.gradient_bytes, workers) * 8e-9 / self.link_gbps
-        return replace(model, micro_batch=model.micro_batch - warm * encoding, exchange=exchange)
+        return replace(model, micro_batch=model.micro_batch - spared, exchange=exchange)
 
     @property
     def link_gbps(self) -> float:
@@ -87,7 +115,7 @@ class Tuning:
         working, occupied = actor_seconds(spent, 1 << 30), actor_seconds(spent, given)
         if enough(occupied * self.fed_rate()) == (actors := enough(working * self.fed_rate())):
             return given
-        return min(_MOST_PREFETCH, max(given, 1 + enough(occupied * given * self.fed_rate() / actors)))
+        return min(MOST_PREFETCH, max(given, 1 + enough(occupied * given * self.fed_rate() / actors)))
 
     @property
     def cpus_per_worker(self) -> int:
@@ -97,16 +125,17 @@ class Tuning:
     @property
     def overrides(self) -> list[str]:
         found = [f"resources.cpus_per_worker={self.cpus_per_worker}"]
-        found += [f"resources.prefetch={self.prefetch}"] * (self.prefetch != self.plan.prefetch)
+        if self.prefetch != self.plan.prefetch:
+            found.append(f"resources.prefetch={self.prefetch}")
         if self.plan.encoders:
             workers = self.job.resources.workers
             most = self.fitting_workers if workers == "auto" else workers if isinstance(workers, int) else workers[1]
             found.append(f"resources.encoders.actors={enough(most * self.fed_rate() * self._per_image['pool'])}")
-        return found + [f"train.micro_batch_size={self.job.train.micro}"] * (
-            self.job.train.micro != self.asked_micro_batch
-        )
+        if self.job.train.micro != self.asked_micro_batch:
+            found.append(f"train.micro_batch_size={self.job.train.micro}")
+        return found
 
-    def forecast(self, workers: int) -> dict[str, Any]:
+    def forecast(self, workers: int) -> JsonObject:
         """For the job's samples, with CPUs that keep the workers fed, and at least a micro-batch a step for each."""
         train, hours = self.job.train, []
         micro_batches = max(train.micro_batches, workers)
@@ -117,6 +146,7 @@ class Tuning:
         pool = self.plan.encoders.gpus * self.fed_rate() * self._per_image["pool"] if self.plan.encoders else 0
         gpu_hours = workers * (whole * (self.plan.gpus_each or 1) + hours[0] * pool)
         cpu_hours = workers * (whole + hours[0] * self.cpus_per_worker + hours[1])
+        accumulation = self._step(self.encodings < self.draws, workers).accumulation(workers)
         return {
             "workers": workers,
             "batch_size": micro_batches * train.micro,
@@ -124,18 +154,14 @@ class Tuning:
             "images_per_second": self.draws / max(1e-9, 3600 * sum(hours)),
             "seconds": 3600 * whole,
             "cost": None if gpu is None and cpu is None else gpu_hours * (gpu or 0) + cpu_hours * (cpu or 0),
-            "efficient_batch_size": self._step(self.encodings < self.draws, workers).accumulation(workers)
-            * workers
-            * train.micro,
+            "efficient_batch_size": accumulation * workers * train.micro,
         }
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         needed, spent = self.cpus_per_worker, self._per_image
         ratios = sorted({needed, *(2**power for power in range(math.ceil(math.log2(needed)) + 2))})
         images, model = max(1, self.timings.total("images")), StepModel.of(self.timings)
-        stages = {
-            name: spent[key] for name, key in (("fetch", "fetch"), ("decode", "decode"), ("own stages", "stages"))
-        }
+        stages = {"fetch": spent["fetch"], "decode": spent["decode"], "own stages": spent["stages"]}
         stages |= {"encode": spent["pool"] + self.timings.total("encode") / images, "copy": spent["prepare"]}
         stages |= {"train": self.timings.total("compute") / images + model.update / self.job.train.batch_size}
         return {
@@ -153,35 +179,25 @@ class Tuning:
     def __repr__(self) -> str:
         found, unit = self.to_dict(), "GPU" if self.plan.gpus_each else "worker"
         stages = ", ".join(f"{name} {ms:.3g}" for name, ms in found["ms_per_image"].items() if ms)
-        lines = [
-            f"Measured over {self.timings.steps:.0f} steps, in ms an image: {stages}",
-            "",
-            f"CPUs per {unit}  images/s",
-        ]
+        lines = [f"Measured over {self.timings.steps:.0f} steps, in ms an image: {stages}", ""]
+        lines.append(f"CPUs per {unit}  images/s")
         for ratio, rate in found["images_per_second"].items():
-            remark = f"  the fewest that keep the {unit} fed" * (ratio == found["cpus_per_worker"])
+            remark = f"  the fewest that keep the {unit} fed" if ratio == found["cpus_per_worker"] else ""
             lines.append(f"{ratio:>{len(unit) + 9}}  {rate:>8.1f}{remark}")
         lines.append("")
-        if found["warm_images_per_second"]:
-            lines.append(
-                f"With a warm cache, {found['warm_images_per_second']:.1f} images/s, and auto gives the CPUs back."
-            )
+        if warm := found["warm_images_per_second"]:
+            lines.append(f"With a warm cache, {warm:.1f} images/s, and auto gives the CPUs back.")
         if self.plan.gpus_each and self.job.train.compile:
             lines.append("These rates are without compiling. A run that compiles is faster, and needs more CPUs.")
-        if self.largest_micro_batch:
+        if largest := self.largest_micro_batch:
             how = "by trial" if self.plan.gpus_each else "estimated from the free memory"
-            lines.append(
-                f"Largest micro-batch that fits: {self.largest_micro_batch} ({how}). "
-                f"The job has {self.asked_micro_batch}."
-            )
-        source = (
-            "as given" if self.given_gbps else "as measured" if self.plan.workers > 1 else "assumed; see --link-gbps"
-        )
+            lines.append(f"Largest micro-batch that fits: {largest} ({how}). The job has {self.asked_micro_batch}.")
+        link = "as given" if self.given_gbps else "as measured" if self.plan.workers > 1 else "assumed; see --link-gbps"
         cache = f"{size(found['cache_bytes'])} of cache" if found["cache_bytes"] else "nothing to cache"
         lines += [
             "",
             f"FORECAST, not a measurement: {self.draws:,} samples, {cache}, and "
-            f"{size(self.gradient_bytes)} of gradients a step over {self.link_gbps:.3g} Gbit/s ({source})",
+            f"{size(self.gradient_bytes)} of gradients a step over {self.link_gbps:.3g} Gbit/s ({link})",
             f"{unit + 's':>7}   CPUs   batch  images/s       time      cost  batch for 90% scaling",
         ]
         for row in found["forecast"]:
@@ -192,3 +208,116 @@ class Tuning:
                 f"{duration(row['seconds']):>11}{cost:>10}{efficient:>23}"
             )
         return "\n".join([*lines, "", f"Overrides to use: {' '.join(self.overrides)}"])
+
+
+def tune(
+    job: Job,
+    *,
+    seconds: float = 15,
+    gpu_price: float | None = None,
+    cpu_price: float | None = None,
+    link_gbps: float | None = None,
+    quiet: bool = False,
+) -> Tuning:
+    """Time each stage of a job for some `seconds`, and leave nothing behind. Prices are for an hour."""
+    prices = Prices(gpu_price, cpu_price)
+    if not (seconds > 0 and (link_gbps is None or link_gbps > 0) and all((one or 0) >= 0 for one in prices)):
+        raise JobError("The seconds and the link's speed must be above 0, and prices must not be below it.")
+    with shown_by(Console(quiet=quiet).log):
+        return _measure(job, seconds, prices, link_gbps)
+
+
+def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) -> Tuning:
+    began, real = time.monotonic(), prepare.prepare_trial(job)
+    with LogCapture().capturing(), connected(), _scratch_beside(real.folder) as folder:
+        from orchestrator.driver.controller import Controller
+
+        snapshot = ClusterSnapshot.first()
+        request = judge(job.resources, real.job.train.micro_batches, snapshot.capacity())
+        precisions = policy.precisions(real.job, request.gpus_each > 0)
+        stream = replace(real.stream, precisions=precisions, index_folder=folder.location / "index")
+        searched_at, micro = time.monotonic(), real.job.train.micro
+        largest = None if job.train.shard else _largest(replace(real, stream=stream), request)
+        began += time.monotonic() - searched_at
+        if largest is not None and largest < micro:
+            micro = max(size for size in range(1, largest + 1) if real.job.train.batch_size % size == 0)
+
+        # Two workers show the exchange. Sharded ones must be as many as the job needs to fit.
+        now = fit(replace(request, low=1), snapshot.capacity())
+        workers = max(request.low, now.workers if now else 1) if job.train.shard else min(2, now.workers if now else 1)
+        request = replace(request, low=workers, high=workers)
+        if (plan := fit(request, snapshot.capacity())) is not None:
+            request = replace(request, cpus_per_worker=(plan.actors / workers,) * 2, most_encoders=plan.sizes[1])
+        sizes = {"train.micro_batch_size": micro, "train.batch_size": micro * workers, "resources.workers": workers}
+        short = real.job.replace(_UNDISTURBED | sizes)
+        endless = replace(stream.settings, steps=10**9, epochs=None, holdout=0)
+        settings = replace(endless, micro_batch_size=micro, micro_batches=workers)
+        config = replace(real, job=short, folder=folder, stream=replace(stream, settings=settings))
+        folder.launch.write(config.launch.encode())
+
+        def stop_level() -> int:
+            timings = controller.timings.settled
+            return 2 if timings.seconds >= seconds and timings.steps >= _LEAST_STEPS else 0
+
+        controller = Controller(config, request, snapshot.scaled, Console(quiet=True), stop_level, began)
+        try:
+            controller.run()
+        except WorkerFailure as error:  # its log goes with the scratch folder
+            raise RunError(f"{error.reason} Run 'orchestrator train' to have a log of it.") from None
+        summary, timings = controller.summary(), controller.timings.settled
+    if not timings.steps:
+        raise RunError("The probe was stopped before it had timed a step. Run it again.")
+    return Tuning(
+        real.job.replace({"train.micro_batch_size": micro}),
+        job.train.micro,
+        controller.plan,
+        timings,
+        largest,
+        summary["gradient_bytes"],
+        summary["seconds"]["startup"],
+        policy.count_draws(real.job, real.stream.listing),
+        *policy.outlook(real.job, real.family, real.stream.listing, precisions[0]),
+        prices,
+        link_gbps,
+        now.workers if now else workers,
+    )
+
+
+def _search(config: WorkerConfig, gpu_share: float) -> int:
+    from orchestrator.training.speedups.batch_size_finder import largest_micro_batch
+
+    return largest_micro_batch(config, gpu_share)
+
+
+def _largest(config: WorkerConfig, request: Request) -> int:
+    log.info("Looking for the largest micro-batch that fits.")
+    options: dict[str, object] = {"num_gpus": request.gpus_each, "num_cpus": 0 if request.gpus_each else 1}
+    options |= {"accelerator_type": request.accelerator_type} if request.accelerator_type else {}
+    search = ray.remote(max_calls=1, max_retries=0, **options)(_search).remote(config, request.gpus_each)
+    while not ray.wait([search], timeout=_SECONDS_BETWEEN_REMARKS)[0]:
+        log.info(f"Still loading the model and searching, or waiting for room for {replace(request, low=1)}.")
+    try:
+        found: int = get_result(search)
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+        raise RunError("The probe's process died, perhaps for lack of memory on its node. Use a larger one.") from None
+    if not found:
+        raise JobError(
+            "Not even one sample fits in a worker's memory. Set train.gradient_checkpointing=true, model.quantize or "
+            "train.shard, or lower data.resolution."
+        )
+    return found
+
+
+@contextmanager
+def _scratch_beside(folder: RunFolder) -> Iterator[RunFolder]:
+    """Where every node can see it."""
+    scratch = RunFolder(folder.location.parent / f".tune-{uuid.uuid4().hex[:8]}")
+    try:
+        with scratch.claimed():
+            yield scratch
+    finally:
+        with suppress(OSError, Outage):
+            if scratch.location.is_local:
+                shutil.rmtree(scratch.location.path)
+            for entry in list(scratch.location.walk()):
+                (scratch.location / entry.path).remove()

@@ -1,16 +1,23 @@
 """What the cluster has for a job now, and what its autoscaler can add."""
 
+import os
 import socket
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.cluster import node_groups
+from orchestrator.errors import RunError
+from orchestrator.lazy import ray
 from orchestrator.ray_compat import core
 from orchestrator.text import count
 
+NODE_LABEL = "ray.io/node-id"
 _PROBE_SECONDS = 3
+_UNBOUNDED = 10**6
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Nodes(NamedTuple):
@@ -21,7 +28,7 @@ class Nodes(NamedTuple):
 
     @staticmethod
     def of(number: int, resources: Mapping[str, float]) -> "Nodes":
-        kinds = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
+        kinds = [name.partition(":")[2] for name in resources if name.startswith(core.ACCELERATOR_PREFIX)]
         return Nodes(number, resources.get("CPU", 0), resources.get("GPU", 0), kinds[0] if kinds else None)
 
 
@@ -41,7 +48,7 @@ def gpus_of(groups: Sequence[Nodes]) -> float:
     return sum(nodes.number * nodes.gpus for nodes in groups)
 
 
-def described(groups: Sequence[Nodes]) -> str:
+def describe(groups: Sequence[Nodes]) -> str:
     kinds = sorted({nodes.accelerator for nodes in groups if nodes.accelerator and nodes.gpus})
     gpus = count(int(gpus_of(groups)), "GPU") + (f" ({', '.join(kinds)})" if kinds else "")
     return f"{gpus} and {count(int(cpus_of(groups)), 'CPU')}"
@@ -57,7 +64,7 @@ class Capacity:
     """Whether an autoscaler can add anything."""
 
     def __str__(self) -> str:
-        return f"the cluster can supply at most {described(self.possible)}"
+        return f"the cluster can supply at most {describe(self.possible)}"
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ class ClusterSnapshot:
     @staticmethod
     def first() -> "ClusterSnapshot":
         """With the autoscaler's groups, which later snapshots are given."""
-        return ClusterSnapshot.take([Nodes.of(*group) for group in node_groups.groups()])
+        return ClusterSnapshot.take(_autoscaler_groups())
 
     def keeps(self, node: str) -> bool:
         return node in self.totals and node not in self.leaving
@@ -104,35 +111,62 @@ class ClusterSnapshot:
 
 def unreachable_nodes() -> set[str]:
     """Those that Ray still counts as alive, but that do not answer. Ray itself takes up to a minute to notice."""
+    addresses = {node["NodeID"]: (node["NodeManagerAddress"], node["NodeManagerPort"]) for node in _live()}
 
-    def answers(node: dict[str, Any]) -> bool:
-        try:
-            socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), _PROBE_SECONDS).close()
-        except OSError:
-            return False
-        return True
+    def answers(node: str) -> bool:
+        with suppress(OSError), socket.create_connection(addresses[node], _PROBE_SECONDS):
+            return True
+        return False
 
-    nodes = _live()
     with ThreadPoolExecutor(64) as threads:
-        return {node["NodeID"] for node, there in zip(nodes, threads.map(answers, nodes), strict=True) if not there}
+        return {node for node, there in zip(addresses, threads.map(answers, addresses), strict=True) if not there}
 
 
 def this_node() -> str:
-    import ray
-
     return str(ray.get_runtime_context().get_node_id())
 
 
-def side_actor(cls: type, node: str, restarts: bool = False) -> Any:
-    """An actor class that reserves nothing, on that node. One that `restarts` serves many calls at once."""
-    import ray
-
-    options = {"max_concurrency": 64, "max_restarts": -1, "max_task_retries": -1} if restarts else {}
-    # These actors are called many times a second, and Ray would keep a record of every call.
-    return ray.remote(num_cpus=0, enable_task_events=False, label_selector={"ray.io/node-id": node}, **options)(cls)
-
-
 def _live() -> list[dict[str, Any]]:
-    import ray
-
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _autoscaler_groups() -> list[Nodes]:
+    """At their largest. Only managed platforms report them to Ray.
+
+    Under `ray up` they are in the file that the head's monitor was started with, and under KubeRay in the RayCluster
+    resource, which the head may read exactly when autoscaling is on.
+    """
+    if (reported := core.reported_node_groups()) is not None:
+        return [Nodes.of(most if most >= 0 else _UNBOUNDED, resources) for most, resources in reported]
+    context = ray.get_runtime_context()
+    if any(node["NodeID"] == context.get_node_id() and core.HEAD_RESOURCE in node["Resources"] for node in ray.nodes()):
+        return _read_on_head(context.get_session_name())
+    task = ray.remote(num_cpus=0, resources={core.HEAD_RESOURCE: 0.001})(_read_on_head)
+    return list(ray.get(task.remote(context.get_session_name())))
+
+
+def groups_in(config: Mapping[str, Any]) -> list[Nodes]:
+    """Of an autoscaling config, as cluster.yaml is one."""
+    most, head = config.get("max_workers", _UNBOUNDED), config.get("head_node_type")
+    return [
+        Nodes.of((name == head) + min(most, group.get("max_workers", most)), group.get("resources", {}))
+        for name, group in config.get("available_node_types", {}).items()
+    ]
+
+
+def _read_on_head(session: str) -> list[Nodes]:
+    if (config := core.monitor_config(session)) is not None:
+        return groups_in(config)
+    name = os.environ.get("RAY_CLUSTER_NAME")
+    if not (name and _POD_NAMESPACE.exists()):
+        return []
+    import requests
+
+    try:
+        return groups_in(core.kuberay_autoscaling_config(_POD_NAMESPACE.read_text().strip(), name))
+    except requests.RequestException as error:
+        if getattr(error.response, "status_code", None) in (401, 403, 404):
+            return []
+        raise RunError(
+            f"Kubernetes did not report which nodes {name} can add ({error}). Run the command again."
+        ) from None

@@ -5,43 +5,41 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+
+import psutil
 
 from orchestrator.errors import JobError
+from orchestrator.lazy import ray
 from orchestrator.ray_compat import core
 
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
+_MARK = "ORCHESTRATOR_PRIVATE_RAY"
+_ENDING_SECONDS = 10  # a process that waits for a hung disk or driver cannot be ended
+_PRIVATE = core.PRIVATE_ENVIRONMENT | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "RAY_TRAIN_METRICS_ENABLED": "0",  # there is no dashboard to show them
 }
-_TRAIN = {
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for notices itself
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-}
+
+
+def is_connected() -> bool:
+    return "ray" in sys.modules and ray.is_initialized()
 
 
 @contextmanager
 def connected() -> Iterator[None]:
     """Inside, Ray is ready. A connection that the caller had already made is used, and left open."""
-    with _environment(_TRAIN):
-        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            yield
-        elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
-            with joined(address):
-                yield
-        else:
-            with embedded():
-                yield
+    address = os.environ.get("RAY_ADDRESS", "local")
+    connection = nullcontext() if is_connected() else embedded() if address in ("", "local") else joined(address)
+    with _environment(core.TRAIN_ENVIRONMENT), connection:
+        yield
 
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
-    import ray
-
     if address.startswith(("http://", "https://", "ray://")):
         raise JobError(
             f"RAY_ADDRESS is {address}, which is not a cluster's own address. Use 'ray job submit' with it, "
@@ -63,11 +61,7 @@ def joined(address: str) -> Iterator[None]:
 @contextmanager
 def embedded(**options: object) -> Iterator[None]:
     """Ray on this machine alone: on loopback, with no usage statistics and no cloud metadata look-up."""
-    from orchestrator.cluster.processes import RayProcesses
-
     with _environment(_PRIVATE):
-        import ray
-
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would exceed.
         base = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")
         folder = tempfile.mkdtemp(prefix="ray-", dir=base)
@@ -101,13 +95,72 @@ def native_errors_to_sys_stderr() -> Iterator[None]:
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    previous = {name: os.environ.get(name) for name in values}
+    previous = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in previous.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(previous)
+
+
+class RayProcesses:
+    """The private Ray's processes, of which the workers would outlive `ray.shutdown` by some seconds.
+
+    They are known by their parents, or else by a variable that they inherit. Neither is enough alone: Ray's agents
+    overwrite their environment, and a worker may start during the shutdown and lose its parent.
+    """
+
+    def __init__(self) -> None:
+        self.environment = {_MARK: uuid.uuid4().hex}
+        """To be set only while Ray starts, so that the caller's own processes do not inherit it."""
+        self._older = set(_all_processes())
+        self._known: set[psutil.Process] = set()
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._known = set(psutil.Process().children()) - self._older
+
+    def note_children(self) -> None:
+        """Call while the parents live."""
+        for process in list(self._known):
+            with suppress(psutil.Error):
+                self._known.update(process.children(recursive=True))
+
+    def end(self) -> None:
+        """Waits, since a killed process holds its memory and its GPU until the system has run it once more."""
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while time.monotonic() < deadline:
+            self._known.update(filter(self._inherited, set(_all_processes()) - self._older))
+            if not (alive := list(filter(_alive, self._known))):
+                return
+            for process in alive:
+                with suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.02)
+
+    def _inherited(self, process: psutil.Process) -> bool:
+        with suppress(psutil.Error, OSError):
+            return self.environment.items() <= process.environ().items()
+        return False
+
+
+def _all_processes() -> Iterator[psutil.Process]:
+    """`psutil.process_iter` may give an ended process in place of a later one with the same id."""
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            yield psutil.Process(pid)
+
+
+def _alive(process: psutil.Process) -> bool:
+    """`psutil.wait_procs` would wait for zombies too, which in a container nothing may collect.
+
+    On Linux a process already shows as a zombie while its other threads are ending.
+    """
+    with suppress(psutil.Error):
+        return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
+    return False

@@ -6,14 +6,16 @@ import resource
 import shutil
 import sys
 from importlib import metadata
-from pathlib import Path
 
 import psutil
 from packaging.requirements import Requirement
 
+from orchestrator.cache.manager import free_bytes
 from orchestrator.doctor.checks import Failed, Skipped
 from orchestrator.job import Job
+from orchestrator.lazy import torch
 from orchestrator.ray_compat import core
+from orchestrator.storage import Location
 from orchestrator.text import size
 
 _SHOWN = ("orchestrator", "torch", "ray", "diffusers", "transformers", "peft", "accelerate")
@@ -34,14 +36,14 @@ def versions(job: Job | None) -> str:
     found = [f"Python {platform.python_version()}", *(f"{one} {installed(one)}" for one in _SHOWN if installed(one))]
     if not installed("orchestrator"):
         raise Skipped(f"The package runs from its folder, so its requirements are unknown. {', '.join(found)}.")
-    faults = []
+    problems = []
     for wanted in map(Requirement, metadata.requires("orchestrator") or ()):
         if wanted.marker is None or wanted.marker.evaluate({"extra": ""}):
             version = installed(wanted.name)
             if version is None or not wanted.specifier.contains(version, prereleases=True):
-                faults.append(f"{wanted.name}{wanted.specifier} is needed, and {version or 'none'} is installed")
-    if faults:
-        raise Failed(f"{'; '.join(faults)}. Run 'pip install .' in the project's folder.")
+                problems.append(f"{wanted.name}{wanted.specifier} is needed, and {version or 'none'} is installed")
+    if problems:
+        raise Failed(f"{'; '.join(problems)}. Run 'pip install .' in the project's folder.")
     return f"{', '.join(found)}."
 
 
@@ -61,8 +63,6 @@ def driver_version() -> str | None:
 def driver(job: Job | None) -> str:
     if job and job.resources.gpus_per_worker == 0:
         raise Skipped("The job has resources.gpus_per_worker=0.")
-    import torch
-
     version = driver_version()
     if not torch.cuda.is_available():
         if version is None:
@@ -96,11 +96,6 @@ def shared_memory(job: Job | None) -> str:
     return f"/dev/shm has {size(free)} free."
 
 
-def free_bytes(path: str) -> int:
-    """On the disk that has this folder, or would have it."""
-    return shutil.disk_usage(next(one for one in (Path(path), *Path(path).parents) if one.exists())).free
-
-
 def disk(job: Job | None) -> str:
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -108,12 +103,10 @@ def disk(job: Job | None) -> str:
         "Ray's files": (os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "RAY_TMPDIR"),
         "downloaded models": (HF_HUB_CACHE, "HF_HOME"),
     }
-    free = {purpose: free_bytes(os.path.abspath(path)) for purpose, (path, _) in places.items()}
+    free = {purpose: free_bytes(Location.parse(os.path.abspath(path))) for purpose, (path, _) in places.items()}
     for purpose, (path, variable) in places.items():
-        if free[purpose] < _LEAST_FREE_BYTES:
-            raise Failed(
-                f"{path} has {size(free[purpose])} free for {purpose}. Make room, or set {variable} elsewhere."
-            )
+        if (room := free[purpose]) < _LEAST_FREE_BYTES:
+            raise Failed(f"{path} has {size(room)} free for {purpose}. Make room, or set {variable} elsewhere.")
     return ", and ".join(f"{size(amount)} free for {purpose}" for purpose, amount in free.items()) + "."
 
 
