@@ -80,7 +80,9 @@ def trial(tmp_path, ddpm, photos):
 @pytest.fixture
 def cluster(tmp_path):
     """For a trial in `tmp_path`. Its nodes have no credentials: those reach them from the command."""
-    with clusters.cluster(**sabotaged(tmp_path)) as made:
+    # Every process would keep reporting these, for a dashboard that is not there.
+    unreported = {"RAY_enable_metrics_collection": "false", "RAY_task_events_report_interval_ms": "0"}
+    with clusters.cluster(**sabotaged(tmp_path), **unreported) as made:
         for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
             made.environment.pop(name, None)
         made.environment["AWS_EC2_METADATA_DISABLED"] = "true"
