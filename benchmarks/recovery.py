@@ -42,6 +42,7 @@ def run(scratch: Path) -> Iterator[Figure]:
         "train": {"steps": 10**6, "micro_batch_size": 4, "checkpoint_every": 50},
     }
     (job := scratch / "job.yaml").write_text(json.dumps(settings))
-    yield Figure("Rank 0's node lost, to the next step", _seconds_lost(scratch, job, 2, "ray::Desk"), "s", at_most=45)
+    lost = _seconds_lost(scratch, job, 2, "ray::StreamCoordinator")
+    yield Figure("Rank 0's node lost, to the next step", lost, "s", at_most=45)
     lost = _seconds_lost(scratch, job, 1, "MapBatches(Decode)")
     yield Figure("The only CPU node lost, to the first step after the stall", lost, "s", at_most=45)

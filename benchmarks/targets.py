@@ -37,7 +37,7 @@ def _warm(job: Job, steps: int) -> tuple[list[dict], dict[str, Any]]:
     timed.undisturbed(summary_of, cold)
     epoch = len(list(Path(job.data.path).glob("*.jpg"))) // job.train.batch_size
     run = _train(job.replace({"train.steps": 2 * epoch + steps}))
-    assert run.summary["images_encoded"] == 0 and not run.summary.get("fallbacks"), run.summary
+    assert run.summary["images_encoded"] == 0 and not run.summary["fallbacks"], run.summary
     return run.metrics[-steps:], run.summary
 
 

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from orchestrator.cluster.capacity import Bundle
     from orchestrator.cluster.sizing import ScalingPlan
     from orchestrator.first_use import FastPath
+    from orchestrator.telemetry.progress import Progress
 
 
 class Event:
-    """Besides those here, `Progress` and `RunStats` are events."""
+    """Besides those here, `RunStats` is an event."""
 
 
 Emit = Callable[[Event], None]
@@ -78,6 +79,11 @@ class Starved(Event):
 @dataclass
 class TrainingStarted(Event):
     """The model is loaded."""
+
+
+@dataclass
+class StepFinished(Event):
+    progress: Progress
 
 
 @dataclass

@@ -5,9 +5,9 @@ from contextlib import ExitStack, nullcontext
 from unittest import mock
 
 from orchestrator import JobError, Run, RunError
-from orchestrator.events import Failed
+from orchestrator.events import Failed, StepFinished
 from orchestrator.logs import shown_by
-from orchestrator.telemetry.progress import Console, Progress
+from orchestrator.telemetry.progress import Console
 from orchestrator.training.distributed.context import DistributedContext
 
 
@@ -28,8 +28,12 @@ class Listener:
         return [event for event in self.events if isinstance(event, kind)]
 
     @property
+    def steps(self):
+        return [event.progress.step for event in self.of(StepFinished)]
+
+    @property
     def stop_requested(self):
-        return self.stop_after is not None and any(one.step >= self.stop_after for one in self.of(Progress))
+        return self.stop_after is not None and any(step >= self.stop_after for step in self.steps)
 
 
 def _work(config, listener, world):

@@ -150,7 +150,7 @@ class Running:
             if kind == "message":
                 self.messages.append(content)
             elif kind == "step":
-                self.progress, self._line = Progress(**content[0]), content[1]
+                self.progress, self._line = Progress(*content[0]), content[1]
             else:
                 self._outcome = {"status": str, "JobError": JobError, "RunError": RunError}[kind](content)
         self._process.wait()
@@ -185,7 +185,7 @@ class _Relay(Console):
 
     def step(self, progress: Progress) -> None:
         super().step(progress)
-        self.send("step", (vars(progress), self.describe()))
+        self.send("step", (progress, self.describe()))
 
     def send(self, kind: str, content: object) -> None:
         with suppress(OSError):  # the notebook is gone

@@ -89,8 +89,8 @@ class WorkerMonitor:
                 self._activity = text
             case events.Message(text):
                 log.info(text)
-            case Progress():
-                self._step(event)
+            case events.StepFinished(progress):
+                self._step(progress)
             case RunStats():
                 self.run_stats = event
             case events.TrainingStarted():

@@ -4,18 +4,15 @@ import shutil
 import sys
 import time
 from collections import deque
-from dataclasses import dataclass
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
-from orchestrator.events import Event
 from orchestrator.text import printable
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 _SECONDS_AVERAGED = 30
 
 
-@dataclass
-class Progress(Event):
+class Progress(NamedTuple):
     """One finished step. Times and counts cover all workers."""
 
     step: int

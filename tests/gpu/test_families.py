@@ -61,5 +61,5 @@ def test_bitsandbytes_trains(tiny, photos, tmp_path, world, setting, record_prop
 def test_tune_finds_a_micro_batch_that_fits(sd, photos, tmp_path, world):
     """Last, since it caps this process's share of the GPU."""
     job = job_for(sd, photos, tmp_path / "run", "data.resolution=64")
-    config = prepare.prepare(job, prepare.output_of(job, False), print)
-    assert largest_micro_batch(prepare.with_encoding(config, world.device.type == "cuda", print), gpus(0.05)) >= 2
+    config = prepare.prepare(job, prepare.output_of(job, False))
+    assert largest_micro_batch(prepare.with_encoding(config, world.device.type == "cuda"), gpus(0.05)) >= 2

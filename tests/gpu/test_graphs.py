@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from orchestrator.events import FastPathUse
 from orchestrator.first_use import GRAPHS
 from orchestrator.models import compiling
 from orchestrator.training.speedups.graphs import BrokenCapture
@@ -61,4 +62,4 @@ def test_a_real_broken_capture_ends_the_worker_within_its_first_use(sd, photos, 
     )
     with pytest.raises(BrokenCapture, match="captur"):
         train_here(job_for(sd, photos, tmp_path / "run", *BUCKETS), listener, world)
-    assert [one for one in listener.of("first_use") if GRAPHS in one] == [(0, GRAPHS, True)]
+    assert [one for one in listener.of(FastPathUse) if one.path == GRAPHS] == [FastPathUse(0, GRAPHS, True)]

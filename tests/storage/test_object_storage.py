@@ -9,9 +9,9 @@ import pytest
 
 from orchestrator import JobError
 from orchestrator.errors import Outage
+from orchestrator.events import StepFinished
 from orchestrator.storage import Location
 from orchestrator.storage.backend import Disk
-from orchestrator.telemetry.progress import Progress
 from orchestrator.text import redact
 from testing import datasets_on_disk
 from testing.helpers import assert_within_rounding, captions, epoch_of, job_for, picture, write
@@ -83,7 +83,7 @@ class Saboteur(Listener):
 
     def emit(self, event):
         super().emit(event)
-        if isinstance(event, Progress) and event.step == 2:
+        if isinstance(event, StepFinished) and event.progress.step == 2:
             self.action()
 
 
@@ -99,7 +99,7 @@ def test_an_outage_stops_the_run_with_a_checkpoint_and_skips_nothing(s3, ddpm, p
     with pytest.raises(Outage, match="same command again"):
         train_here(job, listener)
     (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
-    assert int(checkpoint.name[5:]) == listener.of(Progress)[-1].step
+    assert int(checkpoint.name[5:]) == listener.steps[-1]
     s3.control()
     run = train_here(job)
     assert run.skipped == []

@@ -21,7 +21,6 @@ from orchestrator.models import catalog, trainable
 from orchestrator.models.objectives.diffusion import Diffusion
 from orchestrator.runfolder import Checkpoints
 from orchestrator.schedule import BucketKey
-from orchestrator.telemetry.progress import Progress
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.inputs import InputEncoder
 from orchestrator.training.step import TrainStep
@@ -161,7 +160,7 @@ def test_a_killed_run_carries_on_from_a_whole_checkpoint_with_one_line_a_step(le
         file.write('{"step": 10, "lo')
     listener = Listener()
     run = train_here(untracked(least_sd, photos, tmp_path / "killed", *overrides), listener)
-    assert [one.step for one in listener.of(Progress)] == [7, 8, 9]
+    assert listener.steps == [7, 8, 9]
     assert any("step-00000008 is damaged" in text for text in listener.shown)
     assert_within_rounding(run, reference)
 

@@ -21,7 +21,6 @@ from orchestrator.cache import policy, segments
 from orchestrator.cache.client import Cache
 from orchestrator.cache.manager import CacheManager
 from orchestrator.driver import prepare
-from orchestrator.loading.encode import unpacked
 from orchestrator.loading.local import local_stream
 from orchestrator.schedule import Cursor
 from testing import weights
@@ -107,19 +106,20 @@ def untrained(base):
 @pytest.fixture(scope="module")
 def cached(run):
     """For each picture's name, the entries that another run of the job would find on disk. Nothing here can encode."""
-    config = prepare.prepare(run.job, prepare.output_of(run.job, fresh=False), print, resume=False)
-    stream_config = prepare.with_encoding(config, torch.cuda.is_available(), print).stream_config
-    manager, found = CacheManager(stream_config.cache, print), {}
+    config = prepare.prepare(run.job, prepare.output_of(run.job, fresh=False), resume=False)
+    stream = prepare.with_encoding(config, torch.cuda.is_available()).stream
+    manager, found = CacheManager(stream.cache), {}
     batches = (
         micro_step.batch
-        for micro_step in local_stream(stream_config, Cursor(), cache=Cache(stream_config.cache, manager))
+        for micro_step in local_stream(stream, Cursor(), cache=Cache(stream.cache, manager))
         if micro_step.batch
     )
     for batch in itertools.islice(batches, PICTURES // BATCH):
         for row, name in enumerate(batch.ids):
             entries = {kind: own[row].data for kind, own in batch.entries.items()}
             assert all(entries.values()), f"the cache lacks an entry for {name}"
-            found[name] = unpacked(entries["latents"]) | unpacked(entries["text"])
+            latents, text = (stream.encoders[kind].unpack(entries[kind]) for kind in ("latents", "text"))
+            found[name] = latents | text
     manager.close()
     assert len(found) == PICTURES
     return found

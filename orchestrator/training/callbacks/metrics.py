@@ -12,7 +12,7 @@ from contextlib import closing, nullcontext, suppress
 import numpy as np
 
 from orchestrator.errors import JobError, RunError
-from orchestrator.events import GpuMemory, StepTimed
+from orchestrator.events import GpuMemory, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
 from orchestrator.runfolder import Journal
@@ -192,7 +192,7 @@ class MetricsLogger(Callback):
             shown = loss if math.isfinite(loss) else None
             steps = self.job.train.steps
             progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last)
-            self.state.events.emit(progress)
+            self.state.events.emit(StepFinished(progress))
         line: Line = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
         line |= {"learning_rate": result.rate, "workers": self.world.size}
         line |= {"actors": result.stats.pools[0], "encoder_actors": result.stats.pools[1]}
