@@ -43,7 +43,8 @@ def _take(iterator: StreamIterator) -> list[float]:
     """The time of day at which each micro-batch came, once the first epoch has indexed the shards."""
     times: list[float] = []
     for micro_step in iterator.reader():
-        times += [time.time()] * bool(micro_step.batch and micro_step.step.epoch > 1)
+        if micro_step.batch and micro_step.step.epoch > 1:
+            times.append(time.time())
         if times and times[-1] > times[0] + WARMING + SECONDS:
             break
     return times

@@ -42,7 +42,7 @@ def _bookkeeping(job: Job, step_seconds: float, ranks: int = 8, steps: int = 200
         timer.note(dict.fromkeys(("steps", "images", "micro_batches", *timings.STREAM), 1))
         for phase in ("encode", "compute", "sync", "update", "other", "data_wait"):
             timer.switch(phase)
-        table = np.array([timings.row_of(timer.lap().seconds())] * ranks)
+        table = np.array([timings.row_of(timer.end_step().seconds())] * ranks)
         timings.RankTimings.of_step(table)
         autoscaler.note(run_timings.add(pickle.loads(pickle.dumps(table))).load, setting.plan)
         if step % max(1, round(5 / step_seconds)) == 0:

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks import timed
 from benchmarks.harness import Figure, apart, not_run
 from orchestrator import Job
-from orchestrator.telemetry.scaling import StepModel
+from orchestrator.telemetry.scaling import StepModel, exchanged_bytes
 from testing import datasets_on_disk, models, network
 
 SECONDS, MICRO = 20, 8
@@ -39,7 +39,7 @@ def run(scratch: Path) -> Iterator[Figure]:
 
         alone, _, summary = measured({"resources.workers": 1})
         size, passes = summary["gradient_bytes"], MICRO / alone
-        even = StepModel(passes, 0).break_even(size, 1) * 8e-6
+        even = exchanged_bytes(size, 2) / passes * 8e-6  # the exchange then takes as long as the pass that it saves
         yield Figure(f"One worker, with {size / 1e6:.2f} MB of gradients", alone, "images/s")
         yield Figure("Two, on an unlimited link, over one", measured({})[0] / alone, "x")
         yield Figure("The model's link speed at which two equal one", even, "Mbit/s")

@@ -27,7 +27,8 @@ def _seconds_lost(scratch: Path, job: Path, workers: int, victim: str) -> float:
         while len(growths) < 300:
             command.until(lambda size=size: (output / "metrics.jsonl").stat().st_size != size)
             before, size = size, (output / "metrics.jsonl").stat().st_size
-            growths += [time.monotonic()] * (size > before)
+            if size > before:
+                growths.append(time.monotonic())
             pause, after = max((b - a, b) for a, b in zip(growths, [*growths[1:], growths[-1]], strict=True))
             if pause > 5 and growths[-1] - after > 5:
                 return after - killed

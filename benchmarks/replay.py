@@ -44,7 +44,7 @@ class Replay:
         loop = train_steps(micro_steps, encode, self.train_step, lambda stats: stats, self.train, StepTimer(self.cuda))
         for count in (4, steps):  # the first few warm up
             began, trained = time.perf_counter(), list(itertools.islice(loop, count))
-            trained[-1].lap.seconds()  # waits for the device
+            trained[-1].times.seconds()  # waits for the device
         return sum(one.stats.samples for one in trained) / (time.perf_counter() - began)
 
 

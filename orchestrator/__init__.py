@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestrator.api.comparison import compare
+    from orchestrator.api.probe import tune
     from orchestrator.api.run import Run
     from orchestrator.api.stream import Stream
     from orchestrator.api.training import Running, start, train
-    from orchestrator.api.tuning import tune
     from orchestrator.errors import JobError, RunError, Unusable
     from orchestrator.job import Job
 
@@ -26,7 +26,7 @@ _HOMES = {
     **dict.fromkeys(("train", "start", "Running"), "api.training"),
     "compare": "api.comparison",
     "Stream": "api.stream",
-    "tune": "api.tuning",
+    "tune": "api.probe",
 }
 
 

@@ -141,16 +141,16 @@ def report(
 @app.command()
 def sample(
     run: RunPath,
-    to: Annotated[Path, typer.Option(help="The folder for the pictures.")],
+    to: Annotated[Path, typer.Option(help="The folder for the images.")],
     prompt: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: validation.prompts.")] = None,
-    control: Annotated[list[str] | None, typer.Option(help="For a ControlNet, a picture for each prompt.")] = None,
-    count: Annotated[int, typer.Option(min=1, help="Pictures for each prompt.")] = 4,
+    control: Annotated[list[str] | None, typer.Option(help="For a ControlNet, an image for each prompt.")] = None,
+    count: Annotated[int, typer.Option(min=1, help="Images for each prompt.")] = 4,
     steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: validation.inference_steps.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, help="Default: validation.guidance_scale.")] = None,
     seed: int = 0,
     step: Annotated[int | None, typer.Option(help="Use this step's snapshot or checkpoint.")] = None,
 ) -> None:
-    """Draw pictures with a run's model."""
+    """Draw images with a run's model."""
     for path in orchestrator.Run(run).sample(
         to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step, controls=control or ()
     ):

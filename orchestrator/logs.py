@@ -22,7 +22,7 @@ class CallbackHandler(logging.Handler):
 def shown_by(show: Callable[[str], object], all_threads: bool = False) -> Iterator[None]:
     """By default only this thread's messages, since another thread may be launching another run."""
     handler, thread = CallbackHandler(show), threading.get_ident()
-    handler.addFilter(lambda record: all_threads or record.thread == thread)
+    handler.addFilter(lambda record: all_threads or threading.get_ident() == thread)
     log.addHandler(handler)
     try:
         yield

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from orchestrator.cache import policy, segments
 from orchestrator.cache.client import Cache
-from orchestrator.cluster.actors import EventQueue
 from orchestrator.cluster.capacity import ClusterSnapshot, describe, this_node
 from orchestrator.cluster.connection import connected, native_errors_to_sys_stderr
+from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import fit_fill
 from orchestrator.driver import prepare
 from orchestrator.errors import JobError, RunError
@@ -25,6 +25,7 @@ from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
 from orchestrator.telemetry.progress import Console, duration
 from orchestrator.text import count, size
+from orchestrator.training.config import WorkerConfig
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_REMARKS = 60
@@ -35,41 +36,46 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
     """Encode what the job's run would, and at least one epoch. Returns the images and captions encoded and skipped."""
     if not job.cache.enabled:
         raise JobError("cache.enabled is false, so there is no cache to fill. Set it to true.")
-    with shown_by(show := Console(quiet=quiet).log), ExitStack() as stack:
+    console = Console(quiet=quiet)
+    with shown_by(console.log):
         config = prepare.prepare_trial(job.replace({"cache.write": "always"}))
         if not config.family.encoders:
             log.info(f"{config.family.title} has no frozen encoders, so there is nothing to cache.")
             return {"images_encoded": 0, "captions_encoded": 0, "skipped": 0}
-        stack.enter_context(LogCapture().capturing())
-        stack.enter_context(connected())
-        from orchestrator.stream.graph import open_stream
+        with LogCapture().capturing(), connected():
+            return _fill_on_ray(config, console)
 
-        plan, queue = fit_fill(job.resources, ClusterSnapshot.first().capacity()), EventQueue()
-        stream = replace(prepare.with_encoding(config, plan.gpus_each > 0).stream, filling=True)
-        log.info(f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}")
-        with native_errors_to_sys_stderr():
-            (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
-        cache, remarked = iterator.actors.cache(), 0.0
-        assert cache is not None
 
-        def relay(events: list[Event]) -> None:
-            nonlocal remarked
-            for event in events:
-                match event:
-                    case Message(text):
-                        show(text)
-                    case Starved(seconds) if seconds > remarked + _SECONDS_BETWEEN_REMARKS:
-                        remarked, free = seconds, describe(ClusterSnapshot.take().capacity().present)
-                        show(f"No data for {seconds:.0f} s: waiting for the actors. The cluster has {free} free.")
-                    case Starved(seconds):
-                        remarked = min(remarked, seconds)
+def _fill_on_ray(config: WorkerConfig, console: Console) -> dict[str, int]:
+    from orchestrator.stream.graph import open_stream
 
-        stack.callback(lambda: relay(queue.take()))  # what the cache reported as it closed
-        stack.enter_context(queue.polling(relay))
+    plan, queue = fit_fill(config.job.resources, ClusterSnapshot.first().capacity()), EventQueue()
+    stream = replace(prepare.with_encoding(config, plan.gpus_each > 0).stream, filling=True)
+    log.info(f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}")
+    with native_errors_to_sys_stderr():
+        (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
+    cache, remarked = iterator.actors.cache(), 0.0
+    assert cache is not None
+
+    def relay(events: list[Event]) -> None:
+        nonlocal remarked
+        for event in events:
+            match event:
+                case Message(text):
+                    console.log(text)
+                case Starved(seconds) if seconds > remarked + _SECONDS_BETWEEN_REMARKS:
+                    remarked, free = seconds, describe(ClusterSnapshot.take().capacity().present)
+                    console.log(f"No data for {seconds:.0f} s: waiting for the actors. The cluster has {free} free.")
+                case Starved(seconds):
+                    remarked = min(remarked, seconds)
+
+    with queue.polling(relay), ExitStack() as ending:
         reader = iterator.reader()
         for step in reversed((reader.close, iterator.close, reader.join, cache.manager.close)):
-            stack.callback(step)
-        return drain(iter(reader), cache)
+            ending.callback(step)
+        counts = drain(iter(reader), cache)
+    relay(queue.take())  # what the cache reported as it closed
+    return counts
 
 
 def drain(micro_steps: Iterator[MicroStep], cache: Cache) -> dict[str, int]:

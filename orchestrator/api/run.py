@@ -205,7 +205,7 @@ class Run:
         step: int | None = None,
         controls: Sequence[str] = (),
     ) -> list[Path]:
-        """Write `count` pictures for each prompt and a grid of them into the folder `to`, overwriting nothing."""
+        """Write `count` images for each prompt and a grid of them into the folder `to`, overwriting nothing."""
         job = self.job
         family = self._family(job)
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -230,12 +230,12 @@ class Run:
         steps = steps or job.validation.inference_steps
         guidance = float(job.validation.guidance_scale) if guidance is None else guidance
         drawn = sampling.generate(family, pipeline, wanted, side, steps, guidance)
-        paths = [_save_as_new(folder, "sample", picture) for picture in drawn]
+        paths = [_save_as_new(folder, "sample", image) for image in drawn]
         return [*paths, _save_as_new(folder, "grid", sampling.grid(drawn, min(count, 8)))]
 
 
-def _save_as_new(folder: Path, stem: str, picture: Image.Image) -> Path:
+def _save_as_new(folder: Path, stem: str, image: Image.Image) -> Path:
     """Under the first free name, so that nothing is overwritten."""
     path = next(path for number in itertools.count() if not (path := folder / f"{stem}-{number:03d}.png").exists())
-    path.write_bytes(sampling.png(picture))
+    path.write_bytes(sampling.png(image))
     return path

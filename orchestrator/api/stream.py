@@ -95,10 +95,8 @@ class Stream(Iterator[Any]):
 
         A batch is a dictionary of `image` and any `control`, as (n, 3, height, width) uint8, `caption`, `id`, `weight`.
         """
-        stream, resources = object.__new__(_ImageStream), {"cpus_per_worker": cpus_per_worker, "prefetch": prefetch}
-        stream._prepare({"path": path, **data}, batch_size, epochs, steps, seed, resources)
-        stream._list()
-        return stream
+        resources = {"cpus_per_worker": cpus_per_worker, "prefetch": prefetch}
+        return _ImageStream({"path": path, **data}, batch_size, epochs, steps, seed, resources)
 
     def _prepare(
         self, data: JsonObject, size: int, epochs: int | None, steps: int | None, seed: int, resources: JsonObject
@@ -108,7 +106,7 @@ class Stream(Iterator[Any]):
         train = {"batch_size": size, "micro_batch_size": size, "seed": seed, "steps": steps, "epochs": epochs}
         self._job = Job(model={"path": inspection.NO_MODEL}, data=data, train=train, resources=resources)
         self._identity: dict[str, object] = {"batch_size": self._job.train.batch_size, "seed": self._job.train.seed}
-        self._cursor, self._ended = Cursor(), False
+        self._cursor, self._ended, self._warned_of_encoding = Cursor(), False, False
         self._session: StreamSession | None = None
         self._previous: MicroBatch | None = None
         self.epoch = 0
@@ -177,7 +175,7 @@ class Stream(Iterator[Any]):
 
     def _open(self) -> None:
         self._world = DistributedContext.current()
-        if self._world.size == 1 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if not DistributedContext.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise JobError("Each rank would get the same batches. Call torch.distributed.init_process_group first.")
         self._session = StreamSession(self._world, self._job.resources, self._open_stream)
         self._finalizer = weakref.finalize(self, self._session.close)
@@ -210,7 +208,8 @@ class Stream(Iterator[Any]):
             raise micro_step.error
         assert micro_step.step is not None
         self._cursor, self.epoch, self.actors = micro_step.step.after, micro_step.step.epoch, micro_step.pools[0]
-        if micro_step.step.recoded:
+        if micro_step.step.recoded and not self._warned_of_encoding:
+            self._warned_of_encoding = True
             logger.warning(printable(recoded_warning(micro_step.step.recoded)))
         for skip in micro_step.skipped:
             if skip.reason != FILTERED:
@@ -236,8 +235,11 @@ class Stream(Iterator[Any]):
 
 
 class _ImageStream(Stream):
-    def _list(self) -> None:
-        config = self._config = inspection.config_of(self._job, keep_index=False)
+    def __init__(
+        self, data: JsonObject, size: int, epochs: int | None, steps: int | None, seed: int, resources: JsonObject
+    ) -> None:
+        job = self._prepare(data, size, epochs, steps, seed, resources)
+        config = self._config = inspection.config_of(job, keep_index=False)
         self._credentials, self._listing = Credentials.of_this_process(), ""
         apart = {"path", "max_skipped", "outage_seconds", "stages"}
         self._identity |= config.data.model_dump(mode="json", exclude=apart)

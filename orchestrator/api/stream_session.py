@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from orchestrator.cluster.actors import EventQueue
 from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, this_node
 from orchestrator.cluster.connection import connected, is_connected, joined
+from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.pool_autoscaler import Load, PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
 from orchestrator.cluster.sizing import ActorDemand, Request, ScalingPlan, refit, with_cpus
@@ -29,6 +29,7 @@ Iterators = list["StreamIterator"]
 OpenStream = Callable[[ScalingPlan, str, Emit], Iterators]
 
 logger = logging.getLogger("orchestrator")
+"""A stream has no console, so its messages go to the user's own logging."""
 _FIRST_ACTORS = 4
 _SECONDS_BETWEEN_REMARKS = 60
 _connection, _users = ExitStack(), 0
@@ -92,20 +93,20 @@ class StreamSession:
         actors, remarked = iterators[0].actors, 0.0
         pools.coordinator = actors.coordinator
 
-        @shown_by(lambda text: logger.info(printable(text)))
         def rescale(events: list[Event]) -> None:
             nonlocal remarked
             for event in events:
                 pools.handle(event)
                 if isinstance(event, Starved) and event.seconds > remarked + _SECONDS_BETWEEN_REMARKS:
-                    started, remarked = f"{len(policy.actors)} of {policy.plan.actors} have started", event.seconds
+                    remarked = event.seconds
+                    started = f"{len(policy.actors)} of {policy.plan.actors} have started"
                     logger.warning(f"No batch for {remarked:.0f} s: waiting for the actors, of which {started}.")
             while self.loads:
                 policy.stepped(self.loads.pop(0))
                 remarked = 0
-            pools.rescale()
+            with shown_by(lambda text: logger.info(printable(text))):
+                pools.rescale()
 
-        @self._stack.callback
         def end() -> None:
             with suppress(ray.exceptions.RayError):
                 if ray.is_initialized():
@@ -114,5 +115,6 @@ class StreamSession:
                     for actor in (queue.actor, actors.coordinator, *actors.servers):
                         ray.kill(actor)
 
+        self._stack.callback(end)
         self._stack.enter_context(queue.polling(rescale))
         return iterators

@@ -1,6 +1,5 @@
 """A run's one cache manager: it knows where every entry lies, and packs new ones into segments."""
 
-import shutil
 import threading
 import time
 from collections import OrderedDict
@@ -8,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from orchestrator.cache import segments
 from orchestrator.cache.segments import EntryLocation, Locations, Segment
 from orchestrator.errors import Outage
 from orchestrator.logs import log
 from orchestrator.storage import Location
+from orchestrator.storage.location import free_bytes
 
 SEGMENT_BYTES = 32 << 20
 COMMIT_SECONDS = 10.0
@@ -227,9 +226,3 @@ class CacheManager:
         if topic not in self._warned:
             self._warned.add(topic)
             log.info(message)
-
-
-def free_bytes(folder: Location) -> int:
-    if not folder.is_local:
-        return 1 << 62
-    return shutil.disk_usage(next(path for path in Path(folder.path, "x").parents if path.exists())).free

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from orchestrator.cache import keys, segments
-from orchestrator.cache.manager import DISK_RESERVE, CacheSettings, free_bytes
+from orchestrator.cache.manager import DISK_RESERVE, CacheSettings
 from orchestrator.errors import Outage
 from orchestrator.job import Job
 from orchestrator.logs import log
@@ -13,6 +13,7 @@ from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family
 from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
+from orchestrator.storage.location import free_bytes
 from orchestrator.text import size
 
 
@@ -71,7 +72,8 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
         if info.captioned is not False:
             shuffles = options.shuffle_variants if options.shuffle_tags else 1
             captions += rewritings * shuffles * (info.samples - info.uncaptioned)
-    needs, images = dict.fromkeys(segments.KINDS, 0), 0 if _uncached_stages(job) else samples * variants_of(job)
+    images = 0 if _uncached_stages(job) else samples * variants_of(job)
+    needs = dict.fromkeys(segments.KINDS, 0)
     for kind, spec in specs_of(family).items():
         values = statistics.mean(map(spec.values, data.resolutions))
         needs[kind] = int(min(draws, images if spec.reads_images else captions) * values * width)
@@ -99,7 +101,8 @@ def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) 
     reused = sum(segment.size for segment in stored if segment.namespace in mine)  # may well be this run's entries
     room = max(0, reused + min(limit - sum(segment.size for segment in stored), free - DISK_RESERVE))
     needs = forecast(job, family, listing, accepted[0])
-    expected = f"Cache: up to {' and '.join(f'{size(amount)} of {kind}' for kind, amount in needs.items())} in {folder}"
+    amounts = " and ".join(f"{size(amount)} of {kind}" for kind, amount in needs.items())
+    expected = f"Cache: up to {amounts} in {folder}"
     if sum(needs.values()) <= room:
         log.info(expected)
         return CacheSettings(folder, own, kinds, limit)

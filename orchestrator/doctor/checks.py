@@ -50,7 +50,7 @@ MACHINE = (
     Check("compile", "orchestrator.doctor.steps:compiled", f"Set {COMPILE.override}.", may_be_slow=True),
     Check("pinned_copy", "orchestrator.doctor.steps:pinned_copy", f"Set {PINNED.override}."),
     Check("quantize", "orchestrator.doctor.steps:quantize", "Set model.quantize=none."),
-    Check("nccl", "orchestrator.doctor.steps:nccl", _WITHOUT_P2P),
+    Check("nccl", "orchestrator.doctor.nccl:nccl", _WITHOUT_P2P),
 )
 JOB = (
     Check("model", "orchestrator.doctor.job:model", "Check model.path.", may_be_slow=True),

@@ -7,16 +7,16 @@ import uuid
 from pathlib import Path
 
 from orchestrator.api.inspection import NO_MODEL, Inspection, config_of
-from orchestrator.cache.manager import free_bytes
 from orchestrator.doctor.checks import Failed
 from orchestrator.driver import prepare
-from orchestrator.driver.failures import fallback_remarks
+from orchestrator.driver.fallbacks import fallback_remarks
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
 from orchestrator.logs import shown_by
 from orchestrator.models.family import Family
 from orchestrator.sources.base import FILTERED, SKIPS_ALWAYS_ALLOWED
 from orchestrator.storage import Location
+from orchestrator.storage.location import free_bytes
 from orchestrator.text import count, size
 
 _SAMPLES = 64

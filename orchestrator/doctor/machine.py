@@ -10,12 +10,12 @@ from importlib import metadata
 import psutil
 from packaging.requirements import Requirement
 
-from orchestrator.cache.manager import free_bytes
 from orchestrator.doctor.checks import Failed, Skipped
 from orchestrator.job import Job
 from orchestrator.lazy import torch
 from orchestrator.ray_compat import core
 from orchestrator.storage import Location
+from orchestrator.storage.location import free_bytes
 from orchestrator.text import size
 
 _SHOWN = ("orchestrator", "torch", "ray", "diffusers", "transformers", "peft", "accelerate")

@@ -1,27 +1,16 @@
-"""The fast paths: a few real steps of a tiny model down each, against plain ones, and the exchange between GPUs."""
+"""The fast paths: a few real steps of a tiny model down each, against plain ones."""
 
-import datetime
-import os
-import tempfile
-import time
 from collections.abc import Mapping
-from contextlib import nullcontext
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from orchestrator.doctor.checks import Skipped
 from orchestrator.errors import missing_extra
-from orchestrator.first_use import COMPILE, GRAPHS, NCCL, PINNED, FastPath
+from orchestrator.first_use import COMPILE, GRAPHS, PINNED, FastPath
 from orchestrator.job import Job
-from orchestrator.text import size
-from orchestrator.training.distributed.context import DistributedContext, avoid_unsupported_links
-from orchestrator.training.distributed.gradient_reducer import GradientReducer
 
 _QUANTISING_TOLERANCE = 0.25  # four bits change the model, so this finds only a broken kernel
-_PARAMETERS, _FLOATS_EACH = 4, 1 << 22
 
 
 def device_for(job: Job | None) -> torch.device:
@@ -87,60 +76,3 @@ def quantize(job: Job | None) -> str:
         raise Skipped(f"{missing_extra('model.quantize', 'bitsandbytes')}.")
     kinds = [job.model.quantize] if job else ["nf4", "int8"]
     return " ".join(f"In {kind}, {_compare(job, {'model.quantize': kind}, _QUANTISING_TOLERANCE)}." for kind in kinds)
-
-
-def nccl(job: Job | None) -> str:
-    require(NCCL, job)
-    if (gpus := torch.cuda.device_count()) < 2:
-        raise Skipped("It needs two GPUs.")
-    return f"{gpus} GPUs sum their gradients correctly, at {size(exchange_speed('nccl', gpus))}/s."
-
-
-def exchange_speed(backend: str, ranks: int) -> float:
-    """Bytes of gradients a second."""
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            torch.multiprocessing.spawn(_rank, (ranks, backend, Path(scratch)), ranks)
-        except torch.multiprocessing.ProcessRaisedException:
-            raise RuntimeError(next(Path(scratch).glob("error-*")).read_text()) from None
-        return float(Path(scratch, "speed").read_text())
-
-
-def _rank(rank: int, ranks: int, backend: str, folder: Path) -> None:
-    try:
-        os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")  # as in a run on one machine
-        device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            avoid_unsupported_links()
-        dist.init_process_group(backend, (folder / "store").as_uri(), datetime.timedelta(minutes=10), ranks, rank)
-        speed = _timed_steps(DistributedContext(device, rank, ranks, dist.new_group(backend="gloo")))
-        if rank == 0:
-            (folder / "speed").write_text(str(speed))
-        dist.destroy_process_group()
-    except Exception as error:
-        (folder / f"error-{rank}").write_text(str(error))
-        raise
-
-
-def _timed_steps(world: DistributedContext) -> float:
-    """An overlapped exchange, then plain ones, of which the last is timed."""
-    flat_grads = torch.zeros(_PARAMETERS * _FLOATS_EACH + 1, device=world.device)
-    parameters = [torch.zeros(_FLOATS_EACH, device=world.device, requires_grad=True) for _ in range(_PARAMETERS)]
-    for parameter, gradient in zip(parameters, flat_grads[:-1].split(_FLOATS_EACH), strict=True):
-        parameter.grad = gradient
-    exchange = GradientReducer(flat_grads, parameters, [_FLOATS_EACH] * _PARAMETERS, world, compress=False)
-    for overlaps in (True, False, False):
-        exchange.overlaps = overlaps
-        flat_grads.zero_()
-        with exchange.overlapping() if overlaps else nullcontext():
-            (torch.stack([one.sum() for one in parameters]).sum() * (world.rank + 1)).backward()
-        world.synchronize()
-        world.totals([0])
-        began = time.perf_counter()
-        exchange.finish()
-        world.synchronize()
-        seconds = time.perf_counter() - began
-        if not flat_grads[:-1].eq(world.size * (world.size + 1) / 2).all():
-            raise RuntimeError(f"Rank {world.rank} got a wrong sum")
-    return flat_grads.nbytes / seconds

@@ -1,4 +1,4 @@
-"""A tiny DDPM on drawn pictures, trained by the real stream and loop in this process."""
+"""A tiny DDPM on drawn images, trained by the real stream and loop in this process."""
 
 import functools
 import tempfile
@@ -28,7 +28,7 @@ from orchestrator.training.precision import Precision
 from orchestrator.training.step import TrainStep
 from orchestrator.training.transfer import Transfer
 
-_SIDE, _WIDTH, _PICTURES, _STEPS = 8, 64, 4, 3  # bitsandbytes' kernels want a width of 64
+_SIDE, _WIDTH, _IMAGES, _STEPS = 8, 64, 4, 3  # bitsandbytes' kernels want a width of 64
 
 
 class Outcome(NamedTuple):
@@ -47,12 +47,12 @@ def _job() -> Job:
     UNet2DModel(_SIDE, block_out_channels=(_WIDTH,), layers_per_block=1, **blocks).save_pretrained(folder / "model")
     DDPMScheduler().save_pretrained(folder / "model")
     (folder / "data").mkdir()
-    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (_PICTURES, _SIDE, _SIDE, 3), np.uint8)):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (_IMAGES, _SIDE, _SIDE, 3), np.uint8)):
         Image.fromarray(pixels).save(folder / f"data/{number}.png")
     settings = {
         "model": {"path": folder / "model"},
         "data": {"path": folder / "data"},
-        "train": {"steps": _STEPS, "batch_size": _PICTURES, "micro_batch_size": _PICTURES // 2},
+        "train": {"steps": _STEPS, "batch_size": _IMAGES, "micro_batch_size": _IMAGES // 2},
         "cache": {"enabled": False},
         "output": folder / "run",
     }
@@ -75,7 +75,7 @@ def train(device: torch.device, changes: Mapping[str, object]) -> Outcome:
         with closing(DevicePrefetcher(stream, family, job.train, transfer)) as prefetcher:
             next(prefetcher)  # the held-out samples, of which there are none
             steps = list(train_steps(prefetcher, inputs, train_step, lambda own: own, job.train, timer))
-    steps[-1].lap.seconds()  # waits for the device
+    steps[-1].times.seconds()  # waits for the device
     if remarks:
         raise RuntimeError(remarks[0])
     if job.train.cuda_graphs and not steps[-1].stats.graphed:

@@ -13,7 +13,8 @@ from orchestrator.cluster.capacity import ClusterSnapshot, Nodes, describe, unre
 from orchestrator.cluster.pool_autoscaler import PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
 from orchestrator.cluster.sizing import Request, ScalingPlan, fit, shortfall
-from orchestrator.driver.failures import Cause, Failures, Fallbacks, cause_of, death_unreported, failed_ranks
+from orchestrator.driver.failures import Cause, Failures, cause_of, death_unreported, failed_ranks
+from orchestrator.driver.fallbacks import Fallbacks
 from orchestrator.driver.monitor import WorkerMonitor
 from orchestrator.driver.pools import NodeRequests, Pools
 from orchestrator.errors import WorkerFailure

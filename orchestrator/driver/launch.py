@@ -10,7 +10,7 @@ from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import judge
 from orchestrator.driver import prepare
-from orchestrator.driver.failures import fallback_remarks
+from orchestrator.driver.fallbacks import fallback_remarks
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job
 from orchestrator.logs import log, shown_by
@@ -79,7 +79,7 @@ def launch(
                         _write_report(folder)
             if not has_claim():
                 raise RunError(f"Another run has taken {folder} over, after this one was silent for too long.")
-        stack.close()
+        stack.close()  # a user who has read the last lines may start the next run at once
         _conclude(summary, config)
 
 

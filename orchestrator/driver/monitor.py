@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from orchestrator import events
 from orchestrator.cluster.capacity import describe
-from orchestrator.driver.failures import Fallbacks, Uses
+from orchestrator.driver.fallbacks import Fallbacks, Uses
 from orchestrator.driver.pools import Pools
 from orchestrator.driver.worker_group import WorkerGroup
 from orchestrator.errors import Stopped

@@ -27,8 +27,8 @@ from orchestrator.text import count
 from orchestrator.training.config import WorkerConfig
 
 # A checkpoint's cursor and tensors mean something else under another value of these.
+_FIXED = ("model.", "data.", "validation.holdout")
 _FIXED_IN_TRAIN = ("train.batch_size", "train.micro_batch_size", "train.seed", "train.optimizer")
-_FIXED = ("model.", "data.", "validation.holdout", *_FIXED_IN_TRAIN)
 _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "model.encoder_precision")
 
 
@@ -103,6 +103,7 @@ def begin(config: WorkerConfig) -> None:
     for stale in (folder.summary, folder.location / folder.live.name, folder.report):
         stale.remove()
     if config.checkpoint is None:
+        folder.not_utf8.remove()
         folder.listing.write(config.stream.listing.to_bytes())
 
 
@@ -156,7 +157,9 @@ def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> 
             elif not stage.filter or before[key].startswith("auto:"):
                 del changes[key]
                 log.info(f"Changed since the checkpoint: the code of {stage.function}.")
-    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]:
+    if fixed := [
+        text for key, text in changes.items() if key.startswith(_FIXED + _FIXED_IN_TRAIN) and key not in _FREE
+    ]:
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. "
             "Restore them to carry it on, or use --fresh to start another."

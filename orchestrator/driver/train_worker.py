@@ -17,8 +17,8 @@ import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
-from orchestrator.cluster.actors import EventQueue, EventSender
 from orchestrator.cluster.capacity import Bundle, this_node
+from orchestrator.cluster.event_queue import EventQueue, EventSender
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError, RunError
 from orchestrator.events import Failed, Message, StreamOpened, WorkerPlaced

@@ -11,7 +11,7 @@ from ray import cloudpickle
 from ray.train.backend import Backend, BackendConfig
 from ray.util.placement_group import placement_group_table
 
-from orchestrator.cluster.actors import EventQueue
+from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver.train_worker import train_func
 from orchestrator.events import ControllerStarted, Event

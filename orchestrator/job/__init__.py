@@ -1,3 +1,31 @@
 """The typed job: its schema, and how files and `key=value` overrides become one."""
 
-from orchestrator.job.schema import *  # noqa: F403
+from orchestrator.job.schema import (
+    Cache,
+    Data,
+    DataSet,
+    EncoderPool,
+    Job,
+    Lora,
+    Model,
+    Resources,
+    Stage,
+    Tracking,
+    Train,
+    Validation,
+)
+
+__all__ = [
+    "Cache",
+    "Data",
+    "DataSet",
+    "EncoderPool",
+    "Job",
+    "Lora",
+    "Model",
+    "Resources",
+    "Stage",
+    "Tracking",
+    "Train",
+    "Validation",
+]

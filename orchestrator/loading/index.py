@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
@@ -42,7 +43,8 @@ class Indexes:
     def _preload(self, shards: set[Shard], batches: Callable[[], Sequence[BatchSpec]]) -> None:
         if self._cache and (kinds := self._config.image_kinds):
             draws = [(draw, spec.bucket) for spec in batches() for draw in spec.draws if draw.shard in shards]
-            keys = [(one[0].shard, key) for one in draws for key in cache_keys(self._config, self._reader, *one)]
+            keys_of = partial(cache_keys, self._config, self._reader)
+            keys = [(draw.shard, key) for draw, bucket in draws for key in keys_of(draw, bucket)]
             wanted = [(shard, key) for shard, key in keys if key[0] in kinds]
             cached = self._cache.manager.has([key for _, key in wanted])
             shards = {shard for (shard, _), there in zip(wanted, cached, strict=True) if not there}

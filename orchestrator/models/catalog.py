@@ -26,6 +26,9 @@ def identify(model: Model) -> Family:
         known = ", ".join(family.title for family in _families())
         raise JobError(f"model.path {parts} is a {name}, which cannot be trained. The families are {known}.")
     family = kind(parts, model)
+    if family.objective_name not in registry.OBJECTIVES:
+        known = ", ".join(registry.OBJECTIVES)
+        raise JobError(f"{family.title}'s objective_name is '{family.objective_name}'. Make it one of {known}.")
     prediction = family.scheduler_config.get("prediction_type", "epsilon")
     if not family.flow and prediction not in _PREDICTIONS:
         raise JobError(f"The model {parts} predicts '{prediction}'. Choose one of {', '.join(_PREDICTIONS)}.")

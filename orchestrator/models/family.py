@@ -62,7 +62,7 @@ class Family(ABC):
     """The side, in pixels, that the model was made for."""
     text_values: int = 0
     """Numbers in one encoded caption, at most."""
-    text_width: ClassVar[tuple[str, int] | None] = None
+    text_width_in_config: ClassVar[tuple[str, int] | None] = None
     """The key of the denoiser's config that has the numbers for each token, and its default. It sets `text_values`."""
 
     def __init__(self, parts: Parts, model: Model) -> None:
@@ -85,8 +85,8 @@ class Family(ABC):
         self.vae_config = self.parts.config("vae")
         self.text_parts = tuple(filter(self.parts.has, self.text_parts))
         self.channels, self.reduction = self.vae_shape(self.vae_config)
-        if self.text_width:
-            self.text_values = self.caption_tokens * self.denoiser_config.get(*self.text_width)
+        if self.text_width_in_config:
+            self.text_values = self.caption_tokens * self.denoiser_config.get(*self.text_width_in_config)
         if self.denoiser_config.get("in_channels", self.channels) not in (self.channels, self.channels * 4):
             raise JobError(
                 f"The denoiser of {self.parts} does not take its VAE's {self.channels} channels. It is for inpainting "
@@ -103,8 +103,8 @@ class Family(ABC):
         return self.reduction * self.patch
 
     @property
-    def objective(self) -> str:
-        """Its name in `registry.OBJECTIVES`."""
+    def objective_name(self) -> str:
+        """A key of `registry.OBJECTIVES`."""
         return "flow" if self.flow else "diffusion"
 
     @property
@@ -248,7 +248,7 @@ class Family(ABC):
         given = {**flags, "requires_safety_checker": False, **given}
         taken = inspect.signature(cls).parameters
         required = {name: None for name, parameter in taken.items() if parameter.default is parameter.empty}
-        pipeline = cls(**required | {name: one for name, one in given.items() if name in taken})
+        pipeline = cls(**(required | {name: one for name, one in given.items() if name in taken}))
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 

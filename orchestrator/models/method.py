@@ -45,8 +45,7 @@ class Method(ABC):
         """The pretrained parts that a step runs, by their names in the pipeline."""
         return {self.family.denoiser_folder: self.family.load(self.family.denoiser_folder, torch.float32)}
 
-    @abstractmethod
-    def build(self, modules: dict[str, Module], frozen: dtype) -> None:
+    def build(self, modules: dict[str, Module], frozen: dtype) -> None:  # noqa: B027
         """Add to the base, and freeze what does not train. Weights that train are fp32, and the rest `frozen`."""
 
     def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:

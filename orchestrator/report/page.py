@@ -71,12 +71,12 @@ def _grids(folder: RunFolder) -> list[JsonObject]:
     steps, grids = folder.grid_steps(), []
     for step in sorted({steps[n * (len(steps) - 1) // (_GRIDS_SHOWN - 1)] for n in range(_GRIDS_SHOWN) if steps}):
         try:
-            picture = Image.open(io.BytesIO(folder.grid(step).read())).convert("RGB")
+            image = Image.open(io.BytesIO(folder.grid(step).read())).convert("RGB")
         except OSError:  # the user has deleted or damaged it
             continue
-        picture.thumbnail((_GRID_PIXELS, _GRID_PIXELS))
-        kind, file = "png" if picture.width * picture.height < 1 << 17 else "jpeg", io.BytesIO()
-        picture.save(file, kind, quality=88)
+        image.thumbnail((_GRID_PIXELS, _GRID_PIXELS))
+        kind, file = "png" if image.width * image.height < 1 << 17 else "jpeg", io.BytesIO()
+        image.save(file, kind, quality=88)
         address = Markup(f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}")
-        grids.append({"step": step, "address": address, "width": picture.width * max(1, 64 // picture.height)})
+        grids.append({"step": step, "address": address, "width": image.width * max(1, 64 // image.height)})
     return grids

@@ -17,8 +17,14 @@ def _printable(value: object) -> object:
 @functools.cache
 def _environment() -> jinja2.Environment:
     loader = jinja2.PackageLoader("orchestrator", "report")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.undefined, environment.finalize = jinja2.ChainableUndefined, _printable
+    environment = jinja2.Environment(
+        loader=loader,
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.ChainableUndefined,
+        finalize=_printable,
+    )
     environment.filters |= {"duration": duration, "size": text.size, "whole": "{:,}".format, "percent": "{:.0%}".format}
     return environment
 

@@ -220,22 +220,24 @@ class Schedule:
         staged = random_ints(len(usable), *key, "stages") if settings.staged else [0] * len(usable)
         times = Counter(captions)
         positions = [crop % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5 for crop in crops]
-        flipped = [settings.flip and flip % 2 == 1 for flip in flips]
-        variants = zip(positions, flipped, captions, [times[one] > 1 for one in captions], staged, dropped, strict=True)
-        draws = [SampleDraw(*pair, *variant) for pair, variant in zip(shuffled, variants, strict=True)]
+        columns = zip(shuffled, positions, flips, captions, staged, dropped, strict=True)
+        draws = [
+            SampleDraw(sample, shard, crop, settings.flip and flip % 2 == 1, caption, times[caption] > 1, seed, drop)
+            for (sample, shard), crop, flip, caption, seed, drop in columns
+        ]
         batches = self._batch(draws, [size % len(self._buckets) for size in sizes], self._buckets)
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
 
-    def _batch(self, draws: Sequence[SampleDraw], drawn: Sequence[int], bucket_sets: list[Buckets]) -> list[BatchSpec]:
-        """`drawn` gives each draw's resolution, as an index into `bucket_sets`."""
+    def _batch(self, draws: Sequence[SampleDraw], chosen: Sequence[int], bucket_sets: list[Buckets]) -> list[BatchSpec]:
+        """`chosen` gives each draw's resolution, as an index into `bucket_sets`."""
         size = self.settings.micro_batch_size
         shapes = [(image.width, image.height) for draw in draws for image in [draw.sample.fields["image"]]]
         by_bucket: dict[BucketKey, list[SampleDraw]] = defaultdict(list)
         for resolution, buckets in enumerate(bucket_sets):
             nearest = {shape: buckets.nearest(*shape) for shape in set(shapes)}
-            # Merging looks at all draws, whatever they drew, so a sample keeps its buckets from epoch to epoch.
+            # Merging looks at the draws of every resolution, so a sample keeps its buckets from epoch to epoch.
             merged = merge_sparse((nearest[shape] for shape in shapes), size * len(bucket_sets))
-            for draw, shape, own in zip(draws, shapes, drawn, strict=True):
+            for draw, shape, own in zip(draws, shapes, chosen, strict=True):
                 if own == resolution:
                     by_bucket[merged[nearest[shape]]].append(draw)
         return [

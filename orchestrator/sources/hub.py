@@ -49,7 +49,7 @@ def pin(name: str) -> str:
 
 def of_card(root: Location, files: Sequence[Entry], options: DataSet, warnings: ListingWarnings) -> list[Entry] | None:
     """The files that the data set's card assigns to the job's subset and split, if the card assigns any."""
-    configs = _configs(root) if any(entry.path == "README.md" for entry in files) else []
+    configs = _configs(root, warnings) if any(entry.path == "README.md" for entry in files) else []
     if not configs:
         if options.subset:
             raise JobError(f"data.subset is set, but {root} has no README.md that lists subsets. Remove the setting.")
@@ -110,11 +110,12 @@ def _select(files: Sequence[Entry], chosen: Sequence[bool], split: str, warnings
     return selected
 
 
-def _configs(root: Location) -> list[dict[str, Any]]:
+def _configs(root: Location, warnings: ListingWarnings) -> list[dict[str, Any]]:
     try:
         match = re.match(r"\s*---\n(.*?)\n---", text.decode((root / "README.md").read(0, 8 << 20)), re.DOTALL)
         card = yaml.safe_load(match[1]) if match else None
     except (UnicodeError, yaml.YAMLError):
+        warnings.add("ignored cards that are not valid YAML in UTF-8, so that their splits do not apply", "README.md")
         return []
     configs = card.get("configs") if isinstance(card, dict) else None
     return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []

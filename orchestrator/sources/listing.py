@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
 
 from orchestrator.errors import JobError
 from orchestrator.job import Data, DataSet
@@ -33,7 +34,7 @@ class DatasetInfo:
     uncaptioned: int = 0
     """Samples that the listing already shows to have no caption."""
     caption_warnings: Sequence[str] = ()
-    """Those of `notes` that may explain why."""
+    """Those of `notes` that may explain why. They are not stored, as only a new run is refused for its captions."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,13 @@ class Listing:
         shards = [asdict(shard) | {"packed": base64.b64encode(shard.packed).decode()} for shard in self.shards]
         for shard in shards:
             shard["held"] = shard.pop("sequential")  # its stored name
-        stored = {"format_version": FORMAT_VERSION, "origins": [asdict(one) for one in self.datasets], "shards": shards}
+        recoded = [
+            shard.pop("recoded") for shard in shards
+        ]  # apart, since every reader of version 1 refuses other keys
+        origins = [
+            {key: one for key, one in asdict(info).items() if key != "caption_warnings"} for info in self.datasets
+        ]
+        stored = {"format_version": FORMAT_VERSION, "origins": origins, "shards": shards, "recoded": recoded}
         return gzip.compress(json.dumps(stored).encode(), 1, mtime=0)
 
     @staticmethod
@@ -60,8 +67,8 @@ class Listing:
         stored = json.loads(gzip.decompress(data))
         if stored["format_version"] > FORMAT_VERSION:
             raise JobError("This run was written by a newer orchestrator. Upgrade to carry it on.")
-        for shard in stored["shards"]:
-            shard["sequential"] = shard.pop("held")
+        for shard, recoded in zip_longest(stored["shards"], stored.get("recoded", ())):
+            shard |= {"sequential": shard.pop("held"), "recoded": recoded or {}}
         shards = [Shard(**shard | {"packed": base64.b64decode(shard["packed"])}) for shard in stored["shards"]]
         return Listing([DatasetInfo(**info) for info in stored["origins"]], shards)
 

@@ -194,6 +194,12 @@ class Location:
             return _connect(self.scheme, self.path.partition("/")[0], self.query, os.environ.get("AWS_ENDPOINT_URL"))
 
 
+def free_bytes(folder: Location) -> int:
+    if not folder.is_local:
+        return 1 << 62
+    return shutil.disk_usage(next(path for path in Path(folder.path, "x").parents if path.exists())).free
+
+
 def _may_pass(error: BaseException) -> bool:
     return isinstance(error, Transient) or (isinstance(error, OSError) and error.errno in _PASSING)
 

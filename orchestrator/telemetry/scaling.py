@@ -36,7 +36,3 @@ class StepModel:
         """The micro-batches for each worker from which the speed-up over one is 90% of their number: 1.8 for two."""
         fixed = EFFICIENCY * (self.update + self.exchange) - self.update / workers
         return max(1, math.ceil(fixed / ((1 - EFFICIENCY) * max(1e-9, self.micro_batch)) - 1e-9))
-
-    def break_even(self, gradient_bytes: float, micro_batches_each: int) -> float:
-        """The link's bytes a second above which two workers beat one."""
-        return exchanged_bytes(gradient_bytes, 2) / (micro_batches_each * self.micro_batch)

@@ -64,7 +64,7 @@ class StepTimer:
         yield
         self.switch(previous)
 
-    def lap(self) -> StepTimes:
+    def end_step(self) -> StepTimes:
         self.switch(self.phase)
         marks, self._marks = self._marks, self._marks[-1:]
         notes, self._notes = self._notes, defaultdict(float)

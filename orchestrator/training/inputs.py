@@ -44,16 +44,17 @@ class InputEncoder:
                 rows = {row: {name: one[row] for name, one in known.items()} for row in range(len(entries)) if known}
                 known = stack(rows | self.encoder.rows(kind, batch, inputs), len(entries), self.encoder.device)
             outputs |= known
-        moments = outputs.pop("moments", None)
+        encoded = outputs.pop("moments") if "moments" in outputs else fields["image"].to_input(inputs["image"])
         result = {name: one.to(self._dtype) if one.is_floating_point() else one for name, one in outputs.items()}
         for name, one in inputs.items():
             if name in fields:
-                if fields[name].is_read_by(self._family) and name not in self.encoder.encoded_images:
+                if fields[name].is_read_by(self._family) and name not in ("image", *self.encoder.encoded_images):
                     assert name not in result, f"the field {name} has the name of an encoder's output"
                     result[name] = fields[name].to_input(one)
-            elif "." not in name or (name.startswith("tokens.") and self._family.trains_clips):
-                result[name] = one  # what the objective drew, and the tokens for the CLIPs that train
-        encoded = result.pop("image") if moments is None else moments
+            elif name.startswith("tokens."):
+                result |= {name: one} if self._family.trains_clips else {}
+            elif name.partition(".")[0] not in batch.entries:  # what the objective drew
+                result[name] = one
         result["clean"] = self._family.latents(encoded, result.pop("latent_noise", None))
         return result
 

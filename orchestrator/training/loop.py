@@ -19,8 +19,8 @@ class StepResult(NamedTuple):
     """Of all ranks together."""
     rate: float
     result: Tensor
-    """The loss and the gradient's norm. Valid once `lap` has been read."""
-    lap: StepTimes
+    """The loss and the gradient's norm. Valid once `times` has been read."""
+    times: StepTimes
 
     @property
     def final(self) -> bool:
@@ -67,5 +67,5 @@ def train_steps(
             if train_step.ema:
                 train_step.ema.update(micro_step.step.number)
             timer.switch("other")
-            yield StepResult(micro_step.step, everyone, rate, result, timer.lap())
+            yield StepResult(micro_step.step, everyone, rate, result, timer.end_step())
         timer.switch("data_wait")

@@ -59,7 +59,8 @@ def work(
             state = _load(config, cache, world, events)
             state.train_step.first_use = state.inputs.encoder.first_use = first_use
             try:
-                _Worker(state).run(prefetcher)
+                with closing(MetricsLogger(state)) as metrics:
+                    _Worker(state, metrics).run(prefetcher)
             except (JobError, RunError) as error:
                 if error is not state.shared_error:
                     raise
@@ -91,9 +92,9 @@ def _load(config: WorkerConfig, cache: Cache | None, world: DistributedContext, 
 
 
 class _Worker:
-    def __init__(self, state: TrainState) -> None:
+    def __init__(self, state: TrainState, metrics: MetricsLogger) -> None:
         self.state, self.world, self.encoder = state, state.world, state.inputs.encoder
-        self.metrics = MetricsLogger(state)
+        self.metrics = metrics
         self.checkpointer = Checkpointer(state, self.metrics)
         self.speedups = Speedups(state, self.checkpointer)
         if self.world.rank == 0:
@@ -103,22 +104,20 @@ class _Worker:
     def run(self, micro_steps: Iterator[MicroStep]) -> None:
         state, metrics, stats = self.state, self.metrics, RunStats()
         with ExitStack() as ending:  # which runs these from the last to the first, whatever they raise
-            ending.callback(metrics.close)
             ending.callback(self.checkpointer.wait)
             if self.encoder.cache and self.world.rank == 0:
                 ending.callback(self.encoder.cache.manager.close)
             ending.callback(metrics.report, stats)
             finished = self._train(micro_steps)
-            metrics.time(state.timer.lap())
-            metrics.emit_timings(last=True)
+            metrics.time(state.timer.end_step())
+            metrics.gather_timings(last=True)
             stats.encoders_in_workers = self.world.totals([self.encoder.has_encoded])[0] > 0
             stats.status = "finished" if finished else "interrupted"
 
     def _train(self, micro_steps: Iterator[MicroStep]) -> bool:
         """Returns whether the schedule was trained to its end."""
         state, metrics, finished = self.state, self.metrics, True
-        validator = Validator(state, metrics)
-        validator.held_out = self._encode_holdout(micro_steps)
+        validator = Validator(state, metrics, self._encode_holdout(micro_steps))
         callbacks = (metrics, validator, self.checkpointer, self.speedups, Exporter(state, metrics))
         for callback in callbacks:
             callback.on_train_begin()

@@ -6,6 +6,7 @@ import pickle
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,6 +58,19 @@ def test_a_record_that_kills_its_decoder_is_found_and_skipped():
     stream = Stream(range(3), lambda number: os.abort() if number == 1 else number, sorted)
     with Isolated() as isolated:
         assert decoded(stream, isolated) == ([[0, 2]], [[("1", CRASHES)]])
+
+
+def test_under_a_launcher_a_stream_needs_a_process_group_of_any_size(monkeypatch, tmp_path):
+    stream = Stream(range(4), collate=list)
+    monkeypatch.setattr("orchestrator.api.stream.StreamSession", lambda *_: mock.Mock(micro_steps=iter(())))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(JobError, match="init_process_group first"):
+        next(stream)
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        assert list(stream) == []
+    finally:
+        dist.destroy_process_group()
 
 
 def test_a_stream_that_is_closed_during_a_wait_raises_and_keeps_its_place(monkeypatch):

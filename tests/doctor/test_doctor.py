@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from orchestrator.doctor import checks, machine, runner, steps
+from orchestrator.doctor import checks, machine, nccl, runner, steps
 from orchestrator.doctor.checks import Check
 from orchestrator.first_use import FAST_PATHS
 from orchestrator.models import compiling
@@ -187,7 +187,7 @@ def test_what_the_job_disables_is_skipped(ddpm, photos):
 
 
 def test_the_exchange_is_checked_between_real_ranks():
-    assert steps.exchange_speed("gloo", 2) > 0
+    assert nccl.exchange_speed("gloo", 2) > 0
 
 
 def test_a_models_missing_or_cut_off_weights_are_found(sd, photos, tmp_path):

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from orchestrator import JobError, Run
-from orchestrator.driver.failures import DIED, Cause, Fallbacks, Uses, failed_ranks, fallback_remarks
+from orchestrator.driver.failures import DIED, Cause, failed_ranks
+from orchestrator.driver.fallbacks import Fallbacks, Uses, fallback_remarks
 from orchestrator.events import CompileCheckpoint, FastPathFailed, FastPathUse
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train

@@ -60,6 +60,10 @@ def test_rays_output_goes_to_the_log_and_not_the_terminal(two_workers):
     assert "pid=" in Path(two_workers.two.path, "logs/ray.log").read_text()
 
 
+def test_a_workers_message_reaches_the_terminal_once(two_workers):
+    assert two_workers.out.count("Skipped cut.jpg") == 1
+
+
 def test_one_worker_carries_on_from_two(two_workers, tmp_path):
     job = two_workers.job.replace({"train.steps": 12})
     run = train_here(job.replace({"output": str(shutil.copytree(job.output, tmp_path / "run"))}))

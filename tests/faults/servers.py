@@ -44,7 +44,8 @@ def hub(commits):
         commit = revision if revision in commits else list(commits)[-1]
         if not (file := commits[commit] / name).is_file():
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
-        downloads.extend([(commit, name)] * (request.command == "GET"))
+        if request.command == "GET":
+            downloads.append((commit, name))
         return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(file.read_bytes()).hexdigest()}, file.read_bytes()
 
     with _serving(answer) as server:

@@ -87,5 +87,5 @@ def train(model, folder, name):
 
 if __name__ == "__main__":
     model, folder = sys.argv[1:]
-    StableDiffusion.objective = "masked"  # a family names its objective
+    StableDiffusion.objective_name = "masked"
     torch.save({name: train(model, folder, name) for name in ("cold", "warm")}, f"{folder}/seen.pt")

@@ -177,5 +177,6 @@ def test_a_file_that_is_something_else_is_named(sd, photos, tmp_path, file, name
     path = saved(tmp_path / file, {name: torch.zeros(4) for name in names})
     if file.startswith("cut"):
         write(path, path.read_bytes()[:-1])
+    config = [] if file.startswith("a.") else [f"model.config={sd}"]
     with pytest.raises(JobError, match=message):
-        train_here(job_of(path, photos, tmp_path / "run", *[f"model.config={sd}"] * (not file.startswith("a."))))
+        train_here(job_of(path, photos, tmp_path / "run", *config))

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import shutil
 
 import msgpack
 import pyarrow as pa
@@ -155,3 +156,31 @@ def test_inspect_and_the_summary_count_each_file_that_was_not_utf8_once(ddpm, tm
     assert [text.startswith(warning) for text in first.messages + second.messages] == [True]
     lines = (tmp_path / "run/not_utf8.jsonl").read_text().splitlines()
     assert list(map(json.loads, lines)) == [{"file": name, "caption": "café"} for name in ("001.txt", "004.txt")]
+
+
+def test_a_run_that_begins_again_forgets_the_files_that_were_not_utf8(ddpm, tmp_path):
+    data = write_folder(tmp_path / "data", 4)
+    write(data / "001.txt", "café".encode("cp1252"))
+    job = job_for(ddpm, data, tmp_path / "run", "train.steps=1")
+    assert train_here(job).summary["files_not_utf8"] == 1
+    for folder in ("checkpoints", "model"):  # as after a kill before the first checkpoint
+        shutil.rmtree(tmp_path / "run" / folder)
+    assert train_here(job.replace({"data.encoding": "cp1252"})).summary["files_not_utf8"] == 0
+    assert not (tmp_path / "run/not_utf8.jsonl").exists()
+
+
+def test_a_stored_listing_has_only_the_keys_of_version_1(tmp_path):
+    listing = list_data(Data(path=data_with(tmp_path, "metadata.csv", "café", "cp1252")))
+    stored = json.loads(gzip.decompress(listing.to_bytes()))
+    assert set(stored["shards"][0]) == {"name", "samples", "bytes", "packed", "repeats", "held", "dataset"}
+    assert set(stored["origins"][0]) == {
+        "format",
+        "root",
+        "samples",
+        "counted",
+        "captioned",
+        "columns",
+        "notes",
+        "uncaptioned",
+    }
+    assert Listing.from_bytes(listing.to_bytes()).shards[0].recoded == {"a.png": "metadata.csv"}

@@ -276,6 +276,12 @@ def test_a_hub_layout_gives_one_subset_and_split(repository):
         texts(repository, "data.subset=small", "data.split=dev")
 
 
+@pytest.mark.parametrize("card", [CARD.encode() + "”".encode() + b"\xff", b"---\nconfigs: [\n---\n"])
+def test_a_card_that_cannot_be_read_is_named(repository, card):
+    write(repository / "README.md", card)
+    assert "so that their splits do not apply: 1 (README.md)" in report(repository)
+
+
 def test_only_a_name_that_cannot_be_a_path_is_asked_of_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()

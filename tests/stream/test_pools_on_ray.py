@@ -11,8 +11,8 @@ import ray
 import orchestrator
 from orchestrator.api.inspection import config_for
 from orchestrator.cache import segments
-from orchestrator.cluster.actors import EventQueue
 from orchestrator.cluster.connection import embedded
+from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver import train_worker
 from orchestrator.events import ExecutionOpened

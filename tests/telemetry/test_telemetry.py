@@ -17,9 +17,9 @@ def test_phases_leave_no_gaps(monkeypatch):
     timer.switch("compute")
     with timer.during("sync"):
         pass
-    first = timer.lap().seconds()
+    first = timer.end_step().seconds()
     assert (first["data_wait"], first["copy"], first["compute"], first["sync"]) == (0.75, 0.25, 2, 1)
-    assert timer.lap().seconds()["compute"] == 1
+    assert timer.end_step().seconds()["compute"] == 1
 
 
 def steps(count):

@@ -16,7 +16,7 @@ class Flux(Family):
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     kohya_prefix = "lora_transformer_"
     guidance = 3.5
-    text_width = ("joint_attention_dim", 4096)
+    text_width_in_config = ("joint_attention_dim", 4096)
 
     def tokenize(self, captions: Sequence[str]) -> Tensors:
         t5 = self.padded_tokens("text_encoder_2", captions, self.caption_tokens)["input_ids"]

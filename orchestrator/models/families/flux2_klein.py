@@ -17,7 +17,7 @@ class Flux2Klein(Family):
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
     kohya_prefix = "lora_transformer_"
     guidance = 4.0
-    text_width = ("joint_attention_dim", 7680)
+    text_width_in_config = ("joint_attention_dim", 7680)
 
     def vae_shape(self, config: Json) -> tuple[int, int]:
         channels, reduction = super().vae_shape(config)

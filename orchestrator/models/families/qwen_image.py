@@ -16,7 +16,7 @@ class QwenImage(Family):
     kohya_prefix = "lora_unet_"
     guidance = 4.0
     eager_reason = "Qwen-Image cuts each batch to its longest caption"
-    text_width = ("joint_attention_dim", 3584)
+    text_width_in_config = ("joint_attention_dim", 3584)
 
     def vae_shape(self, config: Json) -> tuple[int, int]:
         return config.get("z_dim", 16), 2 ** len(config.get("temperal_downsample", range(3)))

@@ -15,7 +15,7 @@ class Sana(Family):
     caption_tokens, draws_latents = 300, False
     survives_fp16 = False  # autocast lowers the sums of its linear attention, which then overflow
     lora_targets = ("to_q", "to_k", "to_v")
-    text_width = ("caption_channels", 2304)
+    text_width_in_config = ("caption_channels", 2304)
 
     def read_configs(self) -> None:
         super().read_configs()

@@ -48,5 +48,6 @@ class Sdxl(StableDiffusion):
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         target = tensors.constants([side * self.reduction for side in noisy.shape[2:]], noisy)
         added = {"text_embeds": inputs["pooled"], "time_ids": torch.cat([inputs["frames"].float(), target], dim=1)}
-        text = {"encoder_hidden_states": inputs["text"], "added_cond_kwargs": added}
-        return denoiser(noisy, timesteps, return_dict=False, **text)[0]
+        return denoiser(
+            noisy, timesteps, encoder_hidden_states=inputs["text"], added_cond_kwargs=added, return_dict=False
+        )[0]

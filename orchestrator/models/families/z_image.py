@@ -14,7 +14,7 @@ class ZImage(Family):
     draws_latents = False
     guidance = 4.0
     eager_reason = "Z-Image takes each caption at its own length"
-    text_width = ("cap_feat_dim", 2560)
+    text_width_in_config = ("cap_feat_dim", 2560)
 
     def templated(self, caption: str) -> str:
         return self.as_chat(caption, thinking=True)

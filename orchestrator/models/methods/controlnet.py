@@ -22,7 +22,7 @@ class ControlNet(Method):
             remedy = "Set data.control to paired ones, or data.conditioning to compute them"
             yield f"A ControlNet needs control images. {remedy}."
         if len(job.validation.controls) != len(job.validation.prompts):
-            yield "A ControlNet's validation.prompts need one picture each in validation.controls."
+            yield "A ControlNet's validation.prompts need one image each in validation.controls."
 
     def check_unused(self, job: Job) -> Iterator[str]:
         if self.model.controlnet_init or job.validation.controls or any(one.conditioning for one in job.data.sets):

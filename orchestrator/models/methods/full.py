@@ -5,7 +5,7 @@ from pathlib import Path
 from orchestrator.job import Train
 from orchestrator.models import export
 from orchestrator.models.method import Method
-from orchestrator.models.types import Inputs, Module, dtype
+from orchestrator.models.types import Inputs
 
 
 class Full(Method):
@@ -13,9 +13,6 @@ class Full(Method):
 
     def memory_remedies(self, train: Train, workers: int) -> list[str]:
         return ["set train.shard=true"] if workers > 1 and not train.shard else []
-
-    def build(self, modules: dict[str, Module], frozen: dtype) -> None:
-        pass
 
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         export.write_pipeline(self.family, export.modules_with(self.family, self.model, weights), side, folder)

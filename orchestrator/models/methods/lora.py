@@ -63,8 +63,14 @@ class LoRA(Method):
             usual = family.lora_targets if part == family.denoiser_folder else _CLIP_TARGETS
             if not (targets := _targets(module, lora.targets if chosen else usual, chosen) | set(start)):
                 raise JobError("The model has no attention layers for LoRA to adapt. Set model.method=full.")
-            sizes = {"r": lora.rank, "lora_alpha": alpha, "target_modules": "|".join(map(re.escape, sorted(targets)))}
-            config = LoraConfig(**sizes, lora_dropout=lora.dropout, init_lora_weights="gaussian")
+            pattern = "|".join(map(re.escape, sorted(targets)))
+            config = LoraConfig(
+                r=lora.rank,
+                lora_alpha=alpha,
+                lora_dropout=lora.dropout,
+                target_modules=pattern,
+                init_lora_weights="gaussian",
+            )
             inject_adapter_in_model(config, module.requires_grad_(False))
             for parameter in (one for one in module.parameters() if one.requires_grad):
                 parameter.data = parameter.data.float()

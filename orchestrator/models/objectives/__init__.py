@@ -47,7 +47,7 @@ class Objective(ABC):
 
 
 def objective_of(family: Family, train: Train, device: torch.device) -> Objective:
-    return registry.load(registry.OBJECTIVES[family.objective])(family, train, device)
+    return registry.load(registry.OBJECTIVES[family.objective_name])(family, train, device)
 
 
 def broadcast(values: Tensor, like: Tensor) -> Tensor:

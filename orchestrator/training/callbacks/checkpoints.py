@@ -37,7 +37,7 @@ class Checkpointer(Callback):
     def on_step_end(self, result: StepResult) -> None:
         if result.final:  # the last checkpoint is no part of any step
             self.metrics.flush()
-            self.metrics.emit_timings()
+            self.metrics.gather_timings()
         due = result.step.number % self.job.train.checkpoint_every == 0 or self._snapshot_due
         if due or result.final or result.stats.checkpoint:
             self.save()

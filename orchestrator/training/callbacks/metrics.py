@@ -6,7 +6,7 @@ Every rank keeps the counts, so all reach the same verdicts; only rank 0 writes.
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing, nullcontext, suppress
 
 import numpy as np
@@ -75,19 +75,21 @@ class MetricsLogger(Callback):
         if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             self.report(RunStats(encoders_in_workers=self.state.inputs.encoder.has_encoded))
 
-    def flush(self, validate: Callable[[], float | None] = lambda: None) -> None:
+    def flush(self) -> None:
         """Write the latest step's line. This waits for the device to finish that step, so it is done a step late."""
+        if self._pending:
+            self.write(self.take_line())
+
+    def take_line(self) -> Line:
         result, self._pending, encoder = self._pending, None, self.state.inputs.encoder
-        if result is None:
-            return
+        assert result is not None
         try:
-            line = self._line_of(result)
+            return self._line_of(result)
         except RunError as error:  # all ranks found the step not finite, and an encoder on one may know why
             with suppress(RunError):
                 encoder.flush()
             self.state.shared_error = next(filter(None, self.world.gather(encoder.error)), error)
             raise self.state.shared_error from None
-        self.write(line if (loss := validate()) is None else line | {"validation_loss": loss})
 
     def report(self, stats: RunStats) -> None:
         state, step, self._reported_at = self.state, self.state.train_step, time.monotonic()
@@ -102,7 +104,8 @@ class MetricsLogger(Callback):
             stats.eager_reason = step.graphs.eager_reason if step.graphs else fallback and fallback.reason
             stats.gradient_bytes, stats.compiled = step.reducer.bytes, len(step.compiled.verified)
             way = "sharded" if state.sharded else "overlapped" if step.reducer.overlaps else "plain"
-            stats.exchange, stats.precision = way if self.world.size > 1 else None, step.precision.name
+            stats.exchange = way if self.world.size > 1 else None
+            stats.precision = step.precision.name
             state.events.emit(stats)
 
     def count(self, stats: StepStats, step: Step | None = None) -> None:
@@ -152,8 +155,8 @@ class MetricsLogger(Callback):
             f"({limit:g}). {self.folder.skipped} names them. Mend them or raise the limit, then run the same command."
         )
 
-    def time(self, lap: StepTimes) -> dict[str, float]:
-        seconds = lap.seconds()
+    def time(self, times: StepTimes) -> dict[str, float]:
+        seconds = times.seconds()
         seconds["gpu_busy"] = self.gpu.utilisation * sum(seconds[name] for name in timings.ON_DUTY)
         self._unsent_timings.update(seconds)
         return seconds
@@ -163,15 +166,16 @@ class MetricsLogger(Callback):
         row, self._unsent_timings = timings.row_of(self._unsent_timings), Counter()
         return row
 
-    def emit_timings(self, table: np.ndarray | None = None, last: bool = False) -> None:
-        """Of all ranks. Without a table, they gather one first."""
-        table = self.world.table(self.take_timings()) if table is None else table
+    def gather_timings(self, last: bool = False) -> None:
+        self.emit_timings(self.world.table(self.take_timings()), last)
+
+    def emit_timings(self, table: np.ndarray, last: bool = False) -> None:
         if self.world.rank == 0 and table.any():
             self.state.events.emit(StepTimed(table, last))
             self._waited = timings.RankTimings.of_step(table).cost("data_wait") if self.world.size > 1 else 0
 
     def _line_of(self, result: StepResult) -> Line:
-        seconds, step, samples = self.time(result.lap), result.step, result.stats.samples
+        seconds, step, samples = self.time(result.times), result.step, result.stats.samples
         scaled = self.state.train_step.scale.active
         loss, norm = result.result.tolist()
         parts = {phase: sum(seconds[one] for one in joined) for phase, joined in _STEP_PHASES.items()}

@@ -25,12 +25,12 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class Validator(Callback):
-    def __init__(self, state: TrainState, metrics: MetricsLogger) -> None:
+    def __init__(self, state: TrainState, metrics: MetricsLogger, held_out: list[tuple[int, Tensors]]) -> None:
+        """`held_out` has this rank's micro-batches, on the host: each one's position, and the denoiser's inputs."""
         super().__init__(state)
         job, family, settings = self.job, state.config.family, self.job.validation
         self._metrics, self._family, self._inputs, self._train_step = metrics, family, state.inputs, state.train_step
-        self.held_out: list[tuple[int, Tensors]] = []
-        """This rank's held-out micro-batches, on the host: each one's position, and the denoiser's inputs."""
+        self._held_out = held_out
         prompts = settings.prompts if family.captioned else [""]
         side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
         controls = [conditioning.for_sampling(path, side, kind) for path in settings.controls]
@@ -47,7 +47,9 @@ class Validator(Callback):
     def on_step_end(self, result: StepResult) -> None:
         every = self.job.validation.every
         if result.step.last or (every and result.step.number % every == 0):
-            self._metrics.flush(self._validate)
+            line = self._metrics.take_line()  # first, so that a step which is not finite is not validated
+            loss = self._validate()
+            self._metrics.write(line if loss is None else line | {"validation_loss": loss})
 
     def _validate(self) -> float | None:
         with self.state.timer.during("validation"):
@@ -77,7 +79,7 @@ class Validator(Callback):
             return None
         total = weight = 0.0
         with self._evaluating():
-            for own in itertools.chain(itertools.starmap(self._on_device, self.held_out), itertools.repeat(None)):
+            for own in itertools.chain(itertools.starmap(self._on_device, self._held_out), itertools.repeat(None)):
                 inputs, _ = self._train_step.align(own, False)
                 if inputs is None:
                     break

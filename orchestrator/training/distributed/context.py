@@ -39,10 +39,15 @@ class DistributedContext:
     """The most threads that this rank may choose to compute with, or 0 if their number is not its choice."""
 
     @staticmethod
+    def is_initialized() -> bool:
+        dist = sys.modules.get("torch.distributed")
+        return bool(dist and dist.is_available() and dist.is_initialized())
+
+    @staticmethod
     def current(device: str = "cpu", timeout: datetime.timedelta | None = None) -> DistributedContext:
         """Of torch.distributed, where this process has set it up."""
-        dist = sys.modules.get("torch.distributed")
-        if dist and dist.is_available() and dist.is_initialized():
+        if DistributedContext.is_initialized():
+            dist = torch.distributed
             group = dist.new_group(backend="gloo", timeout=timeout) if dist.get_world_size() > 1 else None
             return DistributedContext(device, dist.get_rank(), dist.get_world_size(), group)
         return DistributedContext(device)

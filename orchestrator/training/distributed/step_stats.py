@@ -53,7 +53,7 @@ class StepStats:
         self.captions_encoded += encoded["text"]
 
 
-_NUMBERS = [one.name for one in fields(StepStats) if one.type is int]
+_NUMBERS = [one.name for one in fields(StepStats) if isinstance(one.default, int)]
 
 
 def all_reduce(
