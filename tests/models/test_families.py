@@ -195,7 +195,7 @@ def test_a_family_from_another_package_registers_through_an_entry_point(sd, phot
 def test_a_family_that_names_no_known_objective_is_refused(sd, photos, tmp_path, monkeypatch):
     model = job_of(sd, photos, tmp_path / "run").model
     monkeypatch.setattr(type(catalog.identify(model)), "objective_name", "flwo")
-    with pytest.raises(JobError, match="is 'flwo'. Make it one of diffusion, flow"):
+    with pytest.raises(JobError, match=r"is 'flwo'\. Make it one of diffusion, flow"):
         catalog.identify(model)
 
 

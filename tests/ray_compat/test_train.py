@@ -1,6 +1,7 @@
 """A test for each use of Ray Train's internals, named after it. tests/driver runs them together."""
 
 import inspect
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -49,8 +50,8 @@ def test_on_controller_start():
 
 def test_abort():
     controller = mock.Mock(spec=TrainController)
-    controller.abort = mock.Mock(remote=inspect.signature(TrainController.abort).bind_partial)
-    assert list(inspect.signature(TrainController.abort).parameters) == ["self"]
+    signature = inspect.signature(TrainController.abort)  # Ray adds an optional parameter once it has made the actor
+    controller.abort = mock.Mock(remote=partial(signature.bind, controller))
     with mock.patch.object(ray, "wait", autospec=True) as wait:
         train.abort(controller, 3)
     assert wait.call_args.kwargs == {"timeout": 3}

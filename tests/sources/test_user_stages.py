@@ -16,7 +16,7 @@ from orchestrator.api.inspection import NO_MODEL, config_of
 from orchestrator.errors import Outage
 from orchestrator.job.code import Code
 from orchestrator.loading.local import local_stream
-from orchestrator.models import trainable
+from orchestrator.models.methods.lora import LoRA
 from orchestrator.schedule import Cursor
 from orchestrator.sources.user_stages import blamed
 from orchestrator.storage import Location
@@ -80,7 +80,7 @@ def test_randomness_depends_on_the_draw_and_not_on_the_workers(photos):
     assert len(set(fresh)) == 4 * 23 and 23 < len(set(two)) <= 2 * 23
 
 
-@pytest.mark.parametrize("drawing", [(trainable, "_add_adapters"), (TrainStep, "loss_sum")], ids=["weights", "dropout"])
+@pytest.mark.parametrize("drawing", [(LoRA, "build"), (TrainStep, "loss_sum")], ids=["weights", "dropout"])
 def test_a_stage_in_another_thread_does_not_change_what_the_model_draws(ddpm, photos, tmp_path, monkeypatch, drawing):
     def run(name):
         overrides = "train.steps=1", "model.method=lora", "model.lora.dropout=0.5"
