@@ -140,7 +140,7 @@ def test_captions_beyond_the_models_length_are_counted_once(tiny, tmp_path, name
         ("flux", ["model.method=controlnet"], "FLUX.1 has no ControlNet"),
         ("sd", ["model.method=controlnet"], "needs control images"),
         ("sd", ["data.conditioning=canny"], "need model.method=controlnet"),
-        ("sd", ["model.method=controlnet", "data.conditioning=gray", "validation.prompts=a"], "one picture each"),
+        ("sd", ["model.method=controlnet", "data.conditioning=gray", "validation.prompts=a"], "one image each"),
         ("sana", ["model.lora.text_encoder=true"], "Sana has no CLIP"),
         ("sd", ["model.method=full", "model.quantize=nf4"], "is for a frozen base"),
         ("sd", ["model.method=full", "model.lora.targets=to_q"], "need model.method=lora"),
