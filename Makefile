@@ -6,7 +6,7 @@ ISOLATE ?=
 # Two processes, each with one thread. A file's tests stay together, since they share clusters and runs.
 SIDE_BY_SIDE ?= --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo test test-workflows test-faults gpu-check gpu-bench lint bench docs
+.PHONY: setup demo test test-ray test-workflows test-faults gpu-check gpu-bench lint bench docs
 
 setup: $(VENV)/.installed
 
@@ -25,7 +25,10 @@ demo: setup
 	$(ISOLATE) $(BIN)/orchestrator train jobs/demo.yaml
 
 test: setup
-	$(ISOLATE) $(BIN)/pytest -q $(SIDE_BY_SIDE)
+	$(ISOLATE) $(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not on_ray"
+
+test-ray: setup
+	$(ISOLATE) $(BIN)/pytest -q $(SIDE_BY_SIDE) -m on_ray
 
 # TESTS names some of their files, in place of all.
 test-workflows: setup

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # before torch loads; teams of threads that share cores spin
     os.environ["OMP_NUM_THREADS"] = "1"
+
+gc.set_threshold(50_000)  # at Python's 700, a good part of the time goes to walking the libraries' objects
 
 pytest.register_assert_rewrite("testing.helpers")
 

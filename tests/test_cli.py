@@ -43,6 +43,7 @@ def marked(mark):
     return found
 
 
+@pytest.mark.on_ray
 def test_embedded_ray_stays_on_loopback_stops_on_ctrl_c_and_leaves_nothing(job_file, tmp_path):
     write(tmp_path / "site/sitecustomize.py", WATCHER)
     mark = uuid.uuid4().hex

@@ -20,7 +20,7 @@ from orchestrator.schedule import Cursor
 from testing.helpers import assert_within_rounding, column, encoded, job_for, open_here, picture, write, write_folder
 from testing.in_process import train_here
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.on_ray, pytest.mark.usefixtures("cluster")]
 VARIED = ("data.crop=random", "data.flip=true", "validation.holdout=3", "train.warmup_steps=3", "train.steps=8")
 
 

@@ -26,6 +26,7 @@ from testing import datasets_on_disk
 from testing.helpers import assert_within_rounding, command_here, job_for, open_here, write
 from testing.in_process import train_here
 
+pytestmark = pytest.mark.on_ray
 VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", "train.epochs=3")
 VARIED += ("train.warmup_steps=3", "train.lr_schedule=cosine")
 

@@ -4,6 +4,7 @@ Files in the folder SABOTAGE switch the faults on. `pace` there holds the second
 `steps` gets a line for each step of rank 0.
 """
 
+import gc
 import os
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from testing.patching import before, on_import
 
 FOLDER = Path(os.environ["SABOTAGE"])
+gc.set_threshold(50_000)  # as in the private Ray, whose processes import faster for it
 
 
 def train_step(module):
