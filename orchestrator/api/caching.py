@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from orchestrator.cache import policy, segments
@@ -18,6 +18,7 @@ from orchestrator.driver import prepare
 from orchestrator.errors import JobError, RunError
 from orchestrator.events import Event, Message, Starved
 from orchestrator.job import Job
+from orchestrator.lazy import ray
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.logs import log, shown_by
 from orchestrator.schedule import Cursor
@@ -69,13 +70,18 @@ def _fill_on_ray(config: WorkerConfig, console: Console) -> dict[str, int]:
                 case Starved(seconds):
                     remarked = min(remarked, seconds)
 
-    with queue.polling(relay), ExitStack() as ending:
+    def last_events() -> None:
+        """What the cache reported as it closed."""
+        with suppress(ray.exceptions.RayError):  # an earlier error is the one to report
+            relay(queue.take())
+
+    with ExitStack() as ending:
+        ending.callback(last_events)
+        ending.enter_context(queue.polling(relay))
         reader = iterator.reader()
         for step in reversed((reader.close, iterator.close, reader.join, cache.manager.close)):
             ending.callback(step)
-        counts = drain(iter(reader), cache)
-    relay(queue.take())  # what the cache reported as it closed
-    return counts
+        return drain(iter(reader), cache)
 
 
 def drain(micro_steps: Iterator[MicroStep], cache: Cache) -> dict[str, int]:

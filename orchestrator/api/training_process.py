@@ -34,7 +34,6 @@ class _Relay(Console):
 
 
 def main() -> None:
-    """The process of a `Running`. It reads its job, then requests to stop, and writes events as JSON lines."""
     relay, requests, stops = _Relay(), os.fdopen(os.dup(0), "rb"), list[bytes]()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     job, folder = pickle.load(requests)

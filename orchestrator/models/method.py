@@ -18,8 +18,9 @@ from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
 class Method(ABC):
     title: ClassVar[str]
     export_formats: ClassVar[tuple[str, ...]]
+    """A finished run exports `diffusers`."""
     fields: ClassVar[tuple[str, ...]] = ()
-    """Those that the model reads only under this method."""
+    """With `control`, the family reads control images. Other fields reach every method."""
     freezes_base: ClassVar[bool] = True
     can_shard: ClassVar[bool] = True
 
@@ -45,7 +46,8 @@ class Method(ABC):
         """The pretrained parts that a step runs, by their names in the pipeline."""
         return {self.family.denoiser_folder: self.family.load(self.family.denoiser_folder, torch.float32)}
 
-    def build(self, modules: dict[str, Module], frozen: dtype) -> None:  # noqa: B027
+    @abstractmethod
+    def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         """Add to the base, and freeze what does not train. Weights that train are fp32, and the rest `frozen`."""
 
     def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:

@@ -115,7 +115,7 @@ def _configs(root: Location, warnings: ListingWarnings) -> list[dict[str, Any]]:
         match = re.match(r"\s*---\n(.*?)\n---", text.decode((root / "README.md").read(0, 8 << 20)), re.DOTALL)
         card = yaml.safe_load(match[1]) if match else None
     except (UnicodeError, yaml.YAMLError):
-        warnings.add("ignored cards that are not valid YAML in UTF-8, so that their splits do not apply", "README.md")
+        warnings.add("ignored cards with broken text or YAML, so that their splits do not apply", "README.md")
         return []
     configs = card.get("configs") if isinstance(card, dict) else None
     return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []

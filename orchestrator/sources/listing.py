@@ -53,12 +53,10 @@ class Listing:
         shards = [asdict(shard) | {"packed": base64.b64encode(shard.packed).decode()} for shard in self.shards]
         for shard in shards:
             shard["held"] = shard.pop("sequential")  # its stored name
-        recoded = [
-            shard.pop("recoded") for shard in shards
-        ]  # apart, since every reader of version 1 refuses other keys
-        origins = [
-            {key: one for key, one in asdict(info).items() if key != "caption_warnings"} for info in self.datasets
-        ]
+        origins = [asdict(info) for info in self.datasets]
+        for origin in origins:
+            del origin["caption_warnings"]
+        recoded = [shard.pop("recoded") for shard in shards]  # version 1 has no room for it in a shard
         stored = {"format_version": FORMAT_VERSION, "origins": origins, "shards": shards, "recoded": recoded}
         return gzip.compress(json.dumps(stored).encode(), 1, mtime=0)
 

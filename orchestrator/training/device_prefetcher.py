@@ -56,6 +56,7 @@ class DevicePrefetcher(Iterator[MicroStep]):
             return micro_step, None
         generator = torch.Generator().manual_seed(seed_for(self._seed, *micro_step.place))
         drawn = self._objective.draw((len(batch.ids), *latent_shape(family, batch.bucket)), generator)
+        assert not drawn.keys() & {*batch.fields, *batch.entries}, "the objective draws under a name that is taken"
         inputs: dict[str, Tensor | np.ndarray] = {**batch.arrays, **drawn}
         for kind, entries in batch.entries.items():
             spec = self._specs[kind]

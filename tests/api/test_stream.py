@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -71,6 +72,14 @@ def test_under_a_launcher_a_stream_needs_a_process_group_of_any_size(monkeypatch
         assert list(stream) == []
     finally:
         dist.destroy_process_group()
+
+
+def test_a_stream_warns_once_of_captions_that_are_not_utf8(monkeypatch, caplog):
+    stream = Stream(range(4), collate=list, batch_size=2)
+    block = RecordDecoder(stream._source)([one for (one,) in split_steps(stream._source.schedule, Cursor(), 1, False)])
+    micro_steps = (replace(one, step=replace(one.step, recoded={"a.txt": "café"})) for one in block)
+    monkeypatch.setattr("orchestrator.api.stream.StreamSession", lambda *_: mock.Mock(micro_steps=micro_steps))
+    assert len(list(stream)) == 2 and caplog.text.count("a.txt was read as 'café'") == 1
 
 
 def test_a_stream_that_is_closed_during_a_wait_raises_and_keeps_its_place(monkeypatch):

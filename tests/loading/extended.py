@@ -7,7 +7,7 @@ import sys
 
 from orchestrator import registry
 
-registry.FIELDS["mask"] = registry.FieldEntry("added:Mask", "Where the loss counts.")
+registry.FIELDS["loss_mask"] = registry.FieldEntry("added:Mask", "Where the loss counts.")
 registry.ENCODERS["colour"] = "added:Colour"
 registry.OBJECTIVES["masked"] = "added:Masked"
 registry.METHODS["biases"] = "added:Biases"
@@ -54,7 +54,7 @@ class Colour(EncoderSpec):
 
 class Masked(Objective):
     def loss(self, predict, inputs):
-        mask = torch.nn.functional.interpolate(inputs["mask"][:, :1], inputs["clean"].shape[2:])
+        mask = torch.nn.functional.interpolate(inputs["loss_mask"][:, :1], inputs["clean"].shape[2:])
         prediction = predict(inputs["clean"] + inputs["noise"], 1000 * inputs["quantiles"])
         return squared_error(mask * prediction, mask * inputs["noise"])
 
@@ -72,7 +72,7 @@ class Biases(Method):
 
 def train(model, folder, name):
     varied = ("data.crop=random", "data.flip=true", "data.max_aspect=1", "cache.write=always")
-    job = untracked(model, f"{folder}/data", f"{folder}/{name}", f"data.mask={folder}/masks", *varied)
+    job = untracked(model, f"{folder}/data", f"{folder}/{name}", f"data.loss_mask={folder}/masks", *varied)
     with (
         counting(StableDiffusion, "predict") as predicted,
         counting(Colour, "encode") as encoded,
@@ -80,7 +80,7 @@ def train(model, folder, name):
     ):
         run = train_here(job.replace({"model.method": "biases"}))
     inputs = [call.args[-1] for call in predicted.call_args_list]
-    seen = {key: torch.cat([one[key] for one in inputs]) for key in ("mask", "red", "weights")}
+    seen = {key: torch.cat([one[key] for one in inputs]) for key in ("loss_mask", "red", "weights")}
     counts = {"encodings": encoded.call_count, "losses": losses.call_count, "images": run.summary["images_encoded"]}
     return seen | counts | {"grad_norm": column(run, "grad_norm")}
 

@@ -30,7 +30,7 @@ def seen(folder):
 
 @pytest.mark.parametrize("run", ["cold", "warm"])
 def test_a_paired_field_reaches_the_family_cropped_and_flipped_as_the_image_is(seen, run):
-    masks, reds = seen[run]["mask"], seen[run]["red"]
+    masks, reds = seen[run]["loss_mask"], seen[run]["red"]
     assert masks.shape == (24, 3, 16, 16) and seen[run]["weights"].all()
     torch.testing.assert_close(1 - masks[:, 0], (reds + 1) / 2, atol=2 / 255, rtol=0)
     assert len(masks.unique(dim=0)) > 4  # two images, so several crops and flips

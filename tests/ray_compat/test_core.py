@@ -14,7 +14,19 @@ import yaml
 
 from orchestrator.cluster.capacity import NODE_LABEL, this_node
 from orchestrator.ray_compat import core
+from orchestrator.storage import uploads
 from testing.helpers import ROOT, wait_until, write
+
+
+def test_the_folder_of_an_uploaded_working_dir(tmp_path, monkeypatch):
+    """`storage.uploads` knows it, since it lies below `ray_compat`."""
+    from ray._private.ray_constants import DEFAULT_RUNTIME_ENV_DIR_NAME
+    from ray._private.runtime_env.working_dir import WorkingDirPlugin, get_local_dir_from_uri
+
+    plugin = WorkingDirPlugin(str(tmp_path / DEFAULT_RUNTIME_ENV_DIR_NAME), None)
+    (folder := get_local_dir_from_uri("gcs://_ray_pkg_1.zip", plugin._resources_dir)).mkdir()
+    monkeypatch.chdir(folder)
+    assert uploads.portable(f"{folder}/job.yaml") == f"{uploads.HERE}/job.yaml"
 
 
 def test_private_instance(cluster):

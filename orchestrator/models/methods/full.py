@@ -14,5 +14,8 @@ class Full(Method):
     def memory_remedies(self, train: Train, workers: int) -> list[str]:
         return ["set train.shard=true"] if workers > 1 and not train.shard else []
 
+    def build(self, modules: dict[str, Module], frozen: dtype) -> None:
+        pass
+
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         export.write_pipeline(self.family, export.modules_with(self.family, self.model, weights), side, folder)
