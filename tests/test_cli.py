@@ -9,6 +9,7 @@ import uuid
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from orchestrator import Run
 from testing.clusters import free_port

@@ -5,7 +5,7 @@ from pathlib import Path
 from orchestrator.job import Train
 from orchestrator.models import export
 from orchestrator.models.method import Method
-from orchestrator.models.types import Inputs
+from orchestrator.models.types import Inputs, Module, dtype
 
 
 class Full(Method):
