@@ -32,6 +32,18 @@ class Stopped(RunError):
 class Unusable(Exception):
     """One sample that cannot be trained on. It is skipped, and the message is the reason."""
 
+    heading: str | None = None
+    """Where the reason has a path or an address, the reason without it. `inspect` counts the samples under it."""
+
+    def __init__(self, *message: object, heading: str | None = None) -> None:
+        super().__init__(*message)
+        self.heading = heading
+
+    def in_field(self, name: str) -> "Unusable":
+        """With the field's name in front, unless it is the sample's own image."""
+        prefix = "" if name == "image" else f"{name} image: "
+        return Unusable(f"{prefix}{self}", heading=self.heading and prefix + self.heading)
+
 
 def missing_extra(purpose: str, extra: str) -> str:
     return f"{purpose} needs the '{extra}' extra: run pip install '.[{extra}]' in the project's folder"

@@ -105,7 +105,7 @@ class Inspection:
                     number += len(samples)
                     totals.recoded |= recoded_files(samples)
                     for row in each(lambda one: self._row(*one), work):
-                        self._count(row)
+                        self._count(row, row.pop("heading"))
                         yield row | {"held_out": row["id"] in held_out}
 
     def _row(self, number: int, shard: Shard, sample: Sample, drawn: tuple[BucketKey, SampleDraw] | None) -> JsonObject:
@@ -114,6 +114,7 @@ class Inspection:
         row |= {"width": (image.width or None) if image else None, "height": (image.height or None) if image else None}
         row |= {"repeats": shard.repeats, "skipped": sample.skipped, "captions": list(sample.captions)}
         row |= {"bucket": list(drawn[0]) if drawn else None} | ({"preview": None} if self._preview else {})
+        row["heading"] = sample.heading
         if not drawn:
             return row
         try:
@@ -126,7 +127,7 @@ class Inspection:
             options, (bucket, draw) = self._reader.sources[shard.dataset].options, drawn
             pixels, _ = decode_images(draw, bucket, files, options, self._config.stages)
         except Unusable as error:
-            return row | {"skipped": str(error)}
+            return row | {"skipped": str(error), "heading": error.heading}
         for name, array in pixels.items() if self._preview else ():
             stem = f"{number:06d}-{re.sub(r'[^A-Za-z0-9]+', '_', sample.id)[-60:]}"
             path = Path(self._preview or "", f"{stem}.png" if name == "image" else f"{stem}.{name}.png")
@@ -134,10 +135,10 @@ class Inspection:
             row["preview" if name == "image" else f"{name}_preview"] = str(path)
         return row
 
-    def _count(self, row: JsonObject) -> None:
+    def _count(self, row: JsonObject, heading: str | None) -> None:
         totals = self.totals
         if row["skipped"]:
-            totals.skipped.add(re.sub(r" \(\S*/.*|^\S+://\S+ ", "", row["skipped"]), row["id"])
+            totals.skipped.add(heading or row["skipped"], row["id"])
             return
         bucket = BucketKey(*row["bucket"])
         totals.usable += 1

@@ -40,7 +40,7 @@ def decode_images(
             if name == "image" and len(files) > 1:
                 size = decoding.upright_size(data)  # a table's size columns may be wrong
         except Unusable as error:
-            raise Unusable(str(error) if name == "image" else f"{name} image: {error}") from None
+            raise error.in_field(name) from None
     if "image" not in arrays:
         return arrays, 0
     began = time.perf_counter()

@@ -57,6 +57,8 @@ class Record(NamedTuple):
     skipped: str | None = None
     recoded: str | None = None
     """The text file that the captions are from, if it is not UTF-8 and `data.encoding` is unset."""
+    heading: str | None = None
+    """`Unusable.heading` of `skipped`."""
 
 
 class Sample(NamedTuple):
@@ -66,6 +68,7 @@ class Sample(NamedTuple):
     fields: dict[str, ImageRef]
     skipped: str | None = None
     recoded: str | None = None
+    heading: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

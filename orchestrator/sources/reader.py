@@ -109,7 +109,8 @@ class Reader:
             with self._classify(shard, None):
                 cached = self._shard_cache.get(shard) if shard.sequential else CachedShard(source, shard)
         except Unusable as error:
-            return list(earlier) or [Record(shard.name, (), {}, skipped=f"the shard cannot be read: {error}")]
+            reason, heading = (f"the shard cannot be read: {one}" for one in (error, error.heading or error))
+            return list(earlier) or [Record(shard.name, (), {}, skipped=reason, heading=heading)]
         isolated = Isolated()
         measure = partial(isolated, decoding.upright_size) if isolate else decoding.upright_size
         known = {record.id: record for record in earlier if not record.skipped}
@@ -120,7 +121,8 @@ class Reader:
             try:
                 return self._complete(shard, record, known.get(record.id), cached, measure)
             except Unusable as error:
-                return record._replace(skipped=str(error), captions=tuple(one[:1000] for one in record.captions))
+                captions = tuple(one[:1000] for one in record.captions)
+                return record._replace(skipped=str(error), heading=error.heading, captions=captions)
 
         # Threads hide the latency of a network; on a disk they would only contend for the interpreter.
         loose = [ref for record in cached.records for ref in record.fields.values() if not ref.part]
@@ -138,7 +140,9 @@ class Reader:
         for one in records:
             captions, recoded = variants(one.captions, options), one.recoded or shard.recoded.get(one.id)
             recoded = recoded and label + recoded
-            samples.append(Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded))
+            samples.append(
+                Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded, one.heading)
+            )
         return samples
 
     def _complete(
@@ -164,7 +168,7 @@ class Reader:
             try:
                 refs[name] = self._measure(shard, ref, before.get(name), cached, measure)
             except Unusable as error:
-                raise Unusable(f"{name} image: {error}" if name != "image" else str(error)) from None
+                raise error.in_field(name) from None
         return record._replace(fields=refs)
 
     def _measure(
@@ -174,7 +178,7 @@ class Reader:
             with self._classify(shard, ref):
                 entry = self.sources[shard.dataset].locate(ref.path).stat()
             if entry is None:
-                raise Unusable(f"{text.redact(ref.path)} is a folder")
+                raise Unusable(f"{text.redact(ref.path)} is a folder", heading="it is a folder")
             ref = ref._replace(version=entry.version, size=entry.size)
         if ref.width and not self._is_local(shard, ref):
             return ref
@@ -210,7 +214,7 @@ class Reader:
             yield
         except Outage as error:
             if url and source.options.skip_unreachable:
-                raise Unusable(f"{text.redact(url)} does not answer") from None
+                raise Unusable(f"{text.redact(url)} does not answer", heading="its host does not answer") from None
             hint = " To skip the images of dead hosts, set data.skip_unreachable=true." if url else ""
             raise Outage(f"{error}{hint}") from None
         except JobError as error:
@@ -219,7 +223,7 @@ class Reader:
             raise Unusable(str(error)) from None  # a cell with an address of no known kind
         except (OSError, ValueError) as error:
             if url:
-                raise Unusable(f"{text.redact(url)}: {error}") from None
+                raise Unusable(f"{text.redact(url)}: {error}", heading=str(error)) from None
             raise _verdict(source, source.locate(ref.path) if ref else source.root, error, what) from None
 
 
@@ -236,5 +240,7 @@ def _verdict(source: Source, location: Location, error: Exception, what: str) ->
                 f"{source.root} is gone or empty on this node. Put it back, or keep the data where every node "
                 "can read it, and run the same command again."
             )
-        return Unusable(str(error) if isinstance(error, FileChanged) else f"{what} is missing ({location})")
+        if isinstance(error, FileChanged):
+            return Unusable(str(error))
+        return Unusable(f"{what} is missing ({location})", heading=f"{what} is missing")
     return Unusable(f"{what} cannot be read ({getattr(error, 'strerror', None) or error})")

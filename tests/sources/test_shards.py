@@ -306,6 +306,21 @@ def test_a_table_of_urls(tmp_path, web):
     assert widths_and_captions(write(tmp_path / "list.txt", f"{web.url}/b.png\n")) == [(33, None)]
 
 
+def test_samples_that_are_skipped_alike_are_counted_together_wherever_they_lie(tmp_path, web):
+    write(web.folder / "a.png", A)
+    good, rows = f"{web.url}/a.png", []
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        web.failures[f"/{name}-dead.png"] = [500] * 100
+        bad = [f"{web.url}/{name}.png", f"{web.url}/{name}-dead.png", f"{name}.png", name]
+        rows += [f"{one},{good}" for one in bad] + [f"{good},{one}" for one in bad]
+    table = write(tmp_path / "t.csv", "\n".join(["image,edges", f"{good},{good}", *rows]))
+    lines = report(table, "data.control=edges", "data.skip_unreachable=true").partition("Skipped:\n")[2].splitlines()
+    reasons = ["HTTP 404", "it is a folder", "its host does not answer", "the file is missing"]
+    expected = [f"{field}{reason}: 2" for field in ("", "control image: ") for reason in reasons]
+    assert [line.strip().partition(" (")[0] for line in lines if line.startswith("  ")] == sorted(expected)
+
+
 def test_size_columns_spare_the_headers(tmp_path, web):
     write(web.folder / "a.png", A)
     table = write(tmp_path / "t.jsonl", json.dumps({"url": f"{web.url}/a.png", "WIDTH": 32.0, "HEIGHT": 32}))
