@@ -37,7 +37,8 @@ class Unusable(Exception):
 
     def __init__(self, *message: object, heading: str | None = None) -> None:
         super().__init__(*message)
-        self.heading = heading
+        if heading is not None:  # a subclass may have its own, and an instance's attributes enter a stage's digest
+            self.heading = heading
 
     def in_field(self, name: str) -> "Unusable":
         """With the field's name in front, unless it is the sample's own image."""

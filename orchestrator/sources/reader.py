@@ -109,7 +109,8 @@ class Reader:
             with self._classify(shard, None):
                 cached = self._shard_cache.get(shard) if shard.sequential else CachedShard(source, shard)
         except Unusable as error:
-            reason, heading = (f"the shard cannot be read: {one}" for one in (error, error.heading or error))
+            reason = f"the shard cannot be read: {error}"
+            heading = f"the shard cannot be read: {error.heading or error}"
             return list(earlier) or [Record(shard.name, (), {}, skipped=reason, heading=heading)]
         isolated = Isolated()
         measure = partial(isolated, decoding.upright_size) if isolate else decoding.upright_size

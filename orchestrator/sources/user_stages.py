@@ -148,7 +148,7 @@ class Stages:
                 if early and not call.keeps(sample, self._seed(call, place, sample, 0), caption=caption):
                     return sample._replace(skipped=FILTERED)
             except Unusable as error:
-                return sample._replace(skipped=str(error))
+                return sample._replace(skipped=str(error), heading=error.heading)
         return sample
 
     def caption(self, sample: Sample, caption: str, stage_seed: int) -> str:

@@ -21,7 +21,7 @@ from orchestrator.schedule import Cursor
 from orchestrator.sources.user_stages import blamed
 from orchestrator.storage import Location
 from orchestrator.training.step import TrainStep
-from testing.helpers import assert_within_rounding, column, inspected, job_for, write, write_folder
+from testing.helpers import assert_within_rounding, column, inspected, job_for, report, write, write_folder
 from testing.in_process import train_here
 
 MINE = """
@@ -262,6 +262,28 @@ def test_unusable_skips_one_sample(photos):
         return image
 
     assert len({name for name, *_ in streamed(photos, {"image": picky})}) == 22
+
+
+@pytest.mark.parametrize("takes", ["id", "id, image"])
+@pytest.mark.parametrize("error", ["Unusable(id, heading='no mask')", "NoMask(id)"])
+def test_inspect_counts_a_filters_reasons_under_their_heading(photos, tmp_path, takes, error):
+    code = f"""
+from orchestrator import Unusable
+
+class NoMask(Unusable):
+    heading = "no mask"
+
+def masked({takes}):
+    if id < "003":
+        raise {error}
+    return True
+"""
+    file = write(tmp_path / "masks.py", code)
+    assert "  no mask: 3 (000.png, 001.png, 002.png)" in report(photos, f"data.stages=[{{filter: '{file}:masked'}}]")
+
+
+def test_an_unusable_without_a_heading_has_no_attributes_to_change_a_stages_digest():
+    assert Unusable("why").__reduce__() == (Unusable, ("why",))
 
 
 @pytest.mark.parametrize(
