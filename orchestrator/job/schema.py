@@ -121,6 +121,8 @@ class _FixedDataOptions(Section):
     """Draws of each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
     kohya_folders: bool = True
     """Take repeats and a caption from folders named like `10_name`."""
+    regularization: bool = False
+    """Mark one of several data sets as regularisation images. An epoch then draws as many of them as of the others."""
     weight: Positive = 1.0
     """Factor on each sample's loss."""
     caption_prefix: str = ""
@@ -228,6 +230,9 @@ class Data(DataOptions):
     """[Your functions](own-code.md), such as `[{filter: mine.py:is_sharp}, {image: mine.py:jitter, variants: 4}]`."""
     max_skipped: Share = 0.2
     """Once more than ten samples, and more than this share, were skipped, the run stops with a checkpoint."""
+    relist: Auto | bool = "auto"
+    """List the data again whenever the run is carried on, and take up what has changed. `auto` does so for fewer than
+    a million files."""
     window_samples: Count = 16_384
     """Samples that are indexed and shuffled together."""
     window_mb: Positive = 1024

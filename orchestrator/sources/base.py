@@ -109,13 +109,17 @@ class ListingWarnings:
     examples: dict[str, list[str]] = field(default_factory=dict)
     about_captions: set[str] = field(default_factory=set)
     """The remarks that may explain why captions are missing."""
+    serious: set[str] = field(default_factory=set)
+    """The remarks after which the run may not train on what its user believes. The summary repeats them."""
 
-    def add(self, remark: str, example: str, about_captions: bool = False) -> None:
+    def add(self, remark: str, example: str, about_captions: bool = False, serious: bool = False) -> None:
         self.counts[remark] += 1
         if self.counts[remark] <= 3:
             self.examples.setdefault(remark, []).append(example)
         if about_captions:
             self.about_captions.add(remark)
+        if serious:
+            self.serious.add(remark)
 
     def lines(self, only_captions: bool = False) -> list[str]:
         return [
