@@ -52,7 +52,7 @@ def run(scratch: Path) -> Iterator[Figure]:
             figures.append(Figure(f"{name}, local", statistics.median(local for local, _ in pairs), "images/s"))
             figures.append(Figure(f"{name}, S3 over local, median of {PAIRS} pairs", ratio, "x", at_least=0.9))
             if name != "folder":
-                windows = len(Schedule(config.settings, config.listing.shards, lambda shards: []).windows(0))
+                windows = len(Schedule(config.settings, config.listing.shards, lambda shards: []).epochs.spans(0))
                 stored = sum(file.stat().st_size for file in path.iterdir())
                 title = (
                     f"{name}, bytes read in the first epoch over bytes stored ({windows} windows, indexing included)"

@@ -21,6 +21,10 @@ class Outage(ExplainedError):
     """Storage that stayed unreachable through every retry. The file that was asked for may be sound."""
 
 
+class DataChanged(ExplainedError):
+    """A shard is no longer the one that was listed, so positions in it would pair images with the wrong captions."""
+
+
 class WorkerFailure(ExplainedError):
     """Restarting the workers did not help."""
 

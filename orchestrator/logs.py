@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 # A hierarchy of its own, so that a program's settings for `logging` neither hide nor repeat the messages.
 log = logging.Manager(logging.RootLogger(logging.INFO)).getLogger("orchestrator")
+WARNING = "Warning: "
+"""Leads what `log.warning` shows. A run's summary repeats these messages, from whichever process they came."""
 
 
 class CallbackHandler(logging.Handler):
@@ -15,7 +17,7 @@ class CallbackHandler(logging.Handler):
         self._show = show
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._show(record.getMessage())
+        self._show((WARNING if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 @contextmanager
@@ -28,3 +30,16 @@ def shown_by(show: Callable[[str], object], all_threads: bool = False) -> Iterat
         yield
     finally:
         log.removeHandler(handler)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """This thread's, each once."""
+    warnings: list[str] = []
+
+    def collect(message: str) -> None:
+        if message.startswith(WARNING) and (text := message.removeprefix(WARNING)) not in warnings:
+            warnings.append(text)
+
+    with shown_by(collect):
+        yield warnings

@@ -5,6 +5,7 @@ from contextlib import ExitStack, nullcontext
 from unittest import mock
 
 from orchestrator import JobError, Run, RunError
+from orchestrator.errors import DataChanged
 from orchestrator.events import Failed, StepFinished
 from orchestrator.logs import shown_by
 from orchestrator.telemetry.progress import Console
@@ -64,8 +65,10 @@ def _launch(job, listener, world, report):
 
         def __init__(self, config, plan):
             groups.append(self)
-            self.ended, self._first = Future(), len(listener.events)
+            self.ended, self._first, failures = Future(), len(listener.events), len(listener.of(Failed))
             _work(world.broadcast(lambda: config), listener, world)
+            if any(isinstance(event.error, DataChanged) for event in listener.of(Failed)[failures:]):
+                groups.pop()  # the controller answers that itself
             self.ended.set_result(None)
 
         def poll(self, stop):
@@ -98,6 +101,7 @@ def train_here(job, listener=None, world=None, report=False):
     elif config := world.broadcast(lambda: None):
         _work(config, listener, world)
     for failed in listener.of(Failed)[earlier:]:
-        raise failed.error
+        if not isinstance(failed.error, DataChanged):
+            raise failed.error
     world.gather("written")
     return Run(job.output)

@@ -89,3 +89,25 @@ def test_a_dead_ray_address_is_a_plain_error(job_file, monkeypatch, capsys):
     monkeypatch.chdir(job_file.parent)
     monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{free_port()}")
     assert command_here("train", job_file) == 2 and "No Ray cluster answers" in capsys.readouterr().err
+
+
+@pytest.mark.on_ray
+def test_closing_the_terminal_stops_the_run_with_a_checkpoint(job_file):
+    ours, theirs = os.openpty()
+    # A session of its own, whose controlling terminal is the new one: the kernel then sends the hang-up itself.
+    login = "import os, sys; os.login_tty(0); os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    arguments = [sys.executable, "-c", login, "-m", "orchestrator", "train", "fox.yaml", "train.steps=100000"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    process = subprocess.Popen(arguments, cwd=job_file.parent, env=environment, stdin=theirs)
+    try:
+        metrics = job_file.parent / "runs/fox/metrics.jsonl"
+        wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > 3, process)
+        for descriptor in (ours, theirs):
+            os.close(descriptor)
+        os.killpg(process.pid, signal.SIGHUP)  # as a shell passes it on to the whole job
+        assert process.wait(120) == 1
+    finally:
+        process.kill()
+    run = Run(job_file.parent / "runs/fox")
+    assert (run.summary["status"], run.summary["restarts"]) == ("interrupted", 0)
+    assert run.saved_steps[-1] == run.summary["steps"] == len(run.metrics) > 3

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from PIL import Image
@@ -20,7 +20,7 @@ from orchestrator.loading.decode import decode_images, recaption
 from orchestrator.loading.index import Indexes
 from orchestrator.runfolder import JsonObject
 from orchestrator.runfolder.folder import make_folder
-from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule, Settings
+from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule, Settings, windows
 from orchestrator.schedule.buckets import MERGE_KEEPS
 from orchestrator.sources.base import ListingWarnings, Sample, Shard
 from orchestrator.sources.captions import recoded_files, recoded_warning
@@ -61,8 +61,11 @@ def config_of(job: Job, keep_index: bool) -> StreamConfig:
 class Totals:
     usable: int = 0
     captioned: int = 0
-    draws: int = 0
+    draws: Counter[int] = field(default_factory=Counter)
+    """By data set."""
     rows: int = 0
+    lost: int = 0
+    """Samples of damaged shards, beyond the one row of each."""
     buckets: Counter[BucketKey] = field(default_factory=Counter)
     recoded: dict[str, str] = field(default_factory=dict)
     remarks: ListingWarnings = field(default_factory=ListingWarnings)
@@ -88,14 +91,16 @@ class Inspection:
     def __iter__(self) -> Iterator[JsonObject]:
         config, totals = self._config, self.totals
         indexes = Indexes(config, self._reader, cache=None)
-        schedule = Schedule(config.settings, config.listing.shards, indexes.get)
-        held_out, seen, number = _first_draws(schedule.holdout), set(), 0
+        shards, settings = config.listing.shards, config.settings
+        epochs = Schedule(settings, shards, indexes.get).epochs
+        held_out, seen, number = _first_draws(epochs.holdout), set(), 0
         with ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1))) as threads:
             each = threads.map if self._in_full and self._in_threads else map
-            for place, shards in enumerate(schedule.windows(epoch=0)):
-                batches = schedule.batches(shards, 0, place, indexes.get(shards))
+            # An epoch may draw only some of the regularisation images, and each is to have its row.
+            for place, visits in enumerate(windows.of_epoch(shards, replace(settings, regularization=()), 0)):
+                batches, shards = epochs.open(0, place, visits).batches, epochs.shards_of(0, visits)
                 totals.rows += len(batches) * config.settings.micro_batch_size
-                totals.draws += sum(len(batch.draws) for batch in batches)
+                totals.draws.update(draw.shard.dataset for batch in batches for draw in batch.draws)
                 drawn = _first_draws(batches) | held_out
                 for shard, samples in zip(shards, indexes.get(shards), strict=True):
                     if (shard.dataset, shard.name) in seen:  # a repeat
@@ -103,6 +108,7 @@ class Inspection:
                     seen.add((shard.dataset, shard.name))
                     work = [(number + at, shard, one, drawn.get(one.id)) for at, one in enumerate(samples)]
                     number += len(samples)
+                    totals.lost += sum(one.stands_for - 1 for one in samples)
                     totals.recoded |= recoded_files(samples)
                     for row in each(lambda one: self._row(*one), work):
                         self._count(row, row.pop("heading"))
@@ -155,11 +161,14 @@ class Inspection:
         totals, lines = self.totals, []
         for info in self._config.listing.datasets:
             lines += [f"{info.root} ({info.format})", *(f"  {note}" for note in info.notes)]
-        skipped = totals.skipped.counts.total()
+        skipped, draws = totals.skipped.counts.total() + totals.lost, count(totals.draws.total(), "draw")
+        if regularization := self._config.settings.regularization:
+            own = sum(number for dataset, number in totals.draws.items() if dataset not in regularization)
+            draws = f"{count(own, 'draw')}, and as many of regularisation images"
         lines += [
-            f"Samples: {totals.usable:,} usable and {skipped:,} skipped; an epoch has {count(totals.draws, 'draw')}",
+            f"Samples: {totals.usable:,} usable and {skipped:,} skipped; an epoch has {draws}",
             f"Captions: {totals.captioned:,} of {totals.usable:,} ({totals.captioned / max(1, totals.usable):.1%})",
-            f"Padding: {1 - totals.draws / totals.rows if totals.rows else 0:.1%} of the rows, "
+            f"Padding: {1 - totals.draws.total() / totals.rows if totals.rows else 0:.1%} of the rows, "
             f"in micro-batches of {self._config.settings.micro_batch_size}",
             *(line[0].upper() + line[1:] for line in totals.remarks.lines()),
             *([recoded_warning(totals.recoded)] if totals.recoded else []),

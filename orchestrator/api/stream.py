@@ -24,6 +24,7 @@ from orchestrator.schedule import Cursor
 from orchestrator.sources import files
 from orchestrator.sources.base import FILTERED, ListingWarnings
 from orchestrator.sources.captions import recoded_warning
+from orchestrator.sources.changes import Comparison
 from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
@@ -240,8 +241,8 @@ class _ImageStream(Stream):
     ) -> None:
         job = self._prepare(data, size, epochs, steps, seed, resources)
         config = self._config = inspection.config_of(job, keep_index=False)
-        self._credentials, self._listing = Credentials.of_this_process(), ""
-        apart = {"path", "max_skipped", "outage_seconds", "stages"}
+        self._credentials, self._listing, self._present = Credentials.of_this_process(), "", config.listing
+        apart = {"path", "max_skipped", "outage_seconds", "stages", "relist", "regularization"}
         self._identity |= config.data.model_dump(mode="json", exclude=apart)
         filters = [call.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
         self._identity |= {"filters": filters, "path": [info.root for info in config.listing.datasets]}
@@ -254,7 +255,10 @@ class _ImageStream(Stream):
         """With the files that the stream began with, whatever has been added since."""
         super().load_state_dict(state)
         self._listing = state["listing"]
-        self._config = replace(self._config, listing=Listing.from_bytes(base64.b64decode(self._listing)))
+        listing, present, earlier = Listing.from_bytes(base64.b64decode(self._listing)), self._present, None
+        if listing.key != present.key and listing.formats == present.formats:  # they are read as they are now
+            listing, earlier = present, Comparison(self._config.data, listing, present).earlier._replace(lasts=True)
+        self._config = replace(self._config, listing=listing, earlier=earlier)
 
     def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> Iterators:
         from orchestrator.stream.graph import open_stream

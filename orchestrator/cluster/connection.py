@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -63,7 +64,8 @@ def embedded(**options: object) -> Iterator[None]:
         processes = RayProcesses()
         try:
             with core.private_instance(folder, preload="orchestrator.cluster.preloaded") as private:
-                with native_errors_to_sys_stderr(), processes.starting(), _environment(processes.environment):
+                marked = _environment(processes.environment)
+                with native_errors_to_sys_stderr(), processes.starting(), marked, _hangups_blocked():
                     ray.init("local", include_dashboard=False, logging_level="warning", **private | options)
                 yield
         finally:
@@ -71,6 +73,16 @@ def embedded(**options: object) -> Iterator[None]:
             ray.shutdown()
             processes.end()
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _hangups_blocked() -> Iterator[None]:
+    """Processes that start inside inherit this, so they outlive a closed terminal for long enough to checkpoint."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 @contextmanager

@@ -13,11 +13,13 @@ from orchestrator.cluster.capacity import ClusterSnapshot, Nodes, describe, unre
 from orchestrator.cluster.pool_autoscaler import PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
 from orchestrator.cluster.sizing import Request, ScalingPlan, fit, shortfall
+from orchestrator.driver import prepare
 from orchestrator.driver.failures import Cause, Failures, cause_of, death_unreported, failed_ranks
 from orchestrator.driver.fallbacks import Fallbacks
-from orchestrator.driver.monitor import WorkerMonitor
+from orchestrator.driver.monitor import WorkerMonitor, initial_stats
 from orchestrator.driver.pools import NodeRequests, Pools
-from orchestrator.errors import WorkerFailure
+from orchestrator.driver.relisting import is_listed_again
+from orchestrator.errors import DataChanged, RunError, WorkerFailure
 from orchestrator.first_use import FastPath
 from orchestrator.logs import log
 from orchestrator.ray_compat import data as ray_data
@@ -32,6 +34,7 @@ from orchestrator.text import redact
 from orchestrator.training.config import WorkerConfig
 
 _RELEASE_SECONDS = 10
+_MOST_IDLE_RELISTINGS = 2
 _SECONDS_BETWEEN_REMARKS = 60
 
 
@@ -46,7 +49,7 @@ class Controller:
         began: float,
     ) -> None:
         """At a `stop_level` of 1 the run stops with a checkpoint, and above it at once."""
-        self._config, self._request, self._console, self._stop_level = config, request, console, stop_level
+        self.config, self._request, self._console, self._stop_level = config, request, console, stop_level
         self._node_requests, self._autoscaler, self._scaled = NodeRequests(), PoolAutoscaler(), scaled
         self._failures = Failures(config.job.resources.max_failures)
         self._fallbacks = Fallbacks(config.folder, config.fallbacks)
@@ -54,6 +57,7 @@ class Controller:
         self._monitor: WorkerMonitor | None = None
         self.timings, self._live, self._began = RunTimings(), Live(config.folder), began
         self._gone: frozenset[str] = frozenset()
+        self._idle_relistings = 0
         self.status, self._error = "failed", ""
 
     def run(self) -> None:
@@ -63,9 +67,9 @@ class Controller:
         except Exception as error:
             self._error = redact(str(error))
             reached = self._monitor.run_stats.steps if self._monitor else 0
-            every = self._config.job.train.checkpoint_every
+            every = self.config.job.train.checkpoint_every
             passed = (reached - 1) // every * every  # the checkpoint written at the error may have replaced this one
-            self._fallbacks.withdraw(reached, max(passed, self._config.cursor.step))
+            self._fallbacks.withdraw(reached, max(passed, self.config.cursor.step))
             raise
         finally:
             self._node_requests.set(())
@@ -75,14 +79,18 @@ class Controller:
     def plan(self) -> ScalingPlan:
         return self._monitor.policy.plan if self._monitor else self._first_plan
 
+    @property
+    def run_stats(self) -> RunStats:
+        return self._monitor.run_stats if self._monitor else initial_stats(self.config)
+
     def summary(self, recent: RankTimings | None = None) -> JsonObject:
-        config, cache = self._config, self._config.stream.cache
-        counts = dict(config.checkpoint.counts if config.checkpoint else {})
-        run_stats = self._monitor.run_stats if self._monitor else RunStats(steps=config.cursor.step, counts=counts)
+        config, cache, run_stats = self.config, self.config.stream.cache, self.run_stats
         context = RunContext(config.job, self.plan, caches_latents=bool(cache and "latents" in cache.writes))
         wall = time.monotonic() - self._began
         summary = summarise(replace(run_stats, status=self.status), self.timings, context, wall, recent)
         summary["fallbacks"] = stored_fallbacks(self._fallbacks.kept)
+        summary["listed"] = sum(info.samples for info in config.stream.listing.datasets)
+        summary["relistings"] = [one._asdict() for one in config.stream.state.relistings]
         return summary | ({"error": self._error} if self._error else {})
 
     def _show_step(self, progress: Progress) -> None:
@@ -100,25 +108,41 @@ class Controller:
     def _run(self) -> str:
         ray_data.start_shared_actors()
         while plan := self._wait_for_plan():
-            self._config = replace(self._config, fallbacks=dict(self._fallbacks.kept))
-            config, before = self._config, self._snapshot()
+            self.config = replace(self.config, fallbacks=dict(self._fallbacks.kept))
+            config, before = self.config, self._snapshot()
             resumed = f", carrying on from step {config.cursor.step}" if config.checkpoint else ""
             log.info(f"Starting {plan}{resumed}. Output: {config.folder}")
             policy = ScalingPolicy(self._request, plan, self._autoscaler, config.job.data.outage_seconds)
             pools = Pools(policy, self._node_requests, self._snapshot)
             self._monitor = monitor = WorkerMonitor(config, pools, self.timings, self._fallbacks, self._show_step)
-            crash = monitor.run(self._stop_level)
+            try:
+                crash = monitor.run(self._stop_level)
+            except DataChanged as error:
+                if not self._stop_level():
+                    self._relist(error)
+                    self._await_release(policy)
+                continue
             if monitor.run_stats.status == "finished":  # whatever became of the workers afterwards
                 return "finished"
             if self._stop_level():
                 break
             self._gone = frozenset(unreachable_nodes())
-            checkpoint = config.folder.checkpoints.newest()
-            self._config = replace(config, checkpoint=checkpoint, restarts=config.restarts + 1)
+            self.config = prepare.restarted(config)
             if crash:
                 self._handle_crash(crash, monitor, before)
             self._await_release(policy)
         return "interrupted"
+
+    def _relist(self, error: DataChanged) -> None:
+        """Unless the data does not hold still for a single step."""
+        config = self.config
+        self._idle_relistings = self._idle_relistings + 1 if self.run_stats.steps == config.cursor.step else 0
+        if not is_listed_again(config.job, config.stream.listing):
+            raise error
+        if self._idle_relistings > _MOST_IDLE_RELISTINGS:
+            raise RunError(f"{error.reason} It keeps changing. Run the same command once it is written.")
+        log.info(f"{error.reason} Listing the data again.")
+        self.config = prepare.restarted(config, relist=True)
 
     def _handle_crash(self, error: BaseException, monitor: WorkerMonitor, before: ClusterSnapshot) -> None:
         policy = monitor.policy
@@ -128,7 +152,7 @@ class Controller:
         if not all(map(now.keeps, nodes)):
             log.info("A worker's node is gone.")
             return
-        cause, step = cause_of(error), self._config.cursor.step
+        cause, step = cause_of(error), self.config.cursor.step
         open_on = monitor.uses.open_on_each if death_unreported(error) else monitor.uses.open_on
         if path := open_on(failed_ranks(error, policy.plan.workers)):
             self._fall_back(path, "a worker failed at the first use", cause, monitor.run_stats.steps, suspected=False)
@@ -141,7 +165,7 @@ class Controller:
             restarts = min(self._failures.count - 1, self._failures.limit)
             raise WorkerFailure(
                 f"A worker failed: {cause.text}",
-                f"The details are in {self._config.folder.log}. The run has been restarted {restarts} of "
+                f"The details are in {self.config.folder.log}. The run has been restarted {restarts} of "
                 f"resources.max_failures={self._failures.limit} times since its last checkpoint. "
                 "Run the same command to carry on from there.",
             )

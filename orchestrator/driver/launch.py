@@ -10,17 +10,17 @@ from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import judge
 from orchestrator.driver import prepare
+from orchestrator.driver.conclusion import closing_warnings, conclude, repeat_warnings
 from orchestrator.driver.fallbacks import fallback_remarks
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job
-from orchestrator.logs import log, shown_by
-from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.logs import collected_warnings, log, shown_by
+from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import write_json
-from orchestrator.sources.listing import list_data
 from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
-from orchestrator.telemetry.progress import Console, duration
-from orchestrator.text import count
+from orchestrator.telemetry.progress import Console
+from orchestrator.text import redact
 from orchestrator.training.config import WorkerConfig
 
 
@@ -33,7 +33,7 @@ def launch(
 ) -> None:
     """`asked_to_stop` counts as Ctrl-Cs do, from the call of `prepared` on."""
     began = time.monotonic()
-    with shown_by(console.log), ExitStack() as stack:
+    with shown_by(console.log), collected_warnings() as warnings, ExitStack() as stack:
         # A run is claimed before it is read, and a new folder only once the job is known to be sound.
         has_claim = stack.enter_context(folder.claimed()) if folder.is_run() else None
         config = prepare.prepare(job, folder)
@@ -41,8 +41,10 @@ def launch(
         if _is_complete(config):
             log.info(
                 f"Nothing was trained: {folder} finished at step {config.cursor.step}{_data_change(config)}. "
-                f"Raise train.{'epochs' if job.train.epochs else 'steps'} to extend it, or use --fresh for another."
+                f"Raise train.{'epochs' if job.train.epochs else 'steps'} to extend it. "
+                "--fresh starts another from step 0."
             )
+            repeat_warnings(folder.read_summary() or {})
             return
 
         with LogCapture().capturing() as log_capture, connected(), _counting_signals() as signals:
@@ -72,6 +74,8 @@ def launch(
             finally:
                 console.finish()
                 summary = controller.summary()
+                closing = closing_warnings(controller.config, controller.run_stats, controller.status == "finished")
+                summary["warnings"] = [redact(one) for one in (*warnings, *closing)]
                 # After a failure, the first error is the one to report.
                 with suppress(Outage, OSError) if controller.status == "failed" else nullcontext():
                     if has_claim():
@@ -80,7 +84,7 @@ def launch(
             if not has_claim():
                 raise RunError(f"Another run has taken {folder} over, after this one was silent for too long.")
         stack.close()  # a user who has read the last lines may start the next run at once
-        _conclude(summary, config)
+        conclude(summary, config)
 
 
 def _write_report(folder: RunFolder) -> None:
@@ -101,43 +105,23 @@ def _is_complete(config: WorkerConfig) -> bool:
 
 
 def _data_change(config: WorkerConfig) -> str:
-    try:
-        same = list_data(config.job.data).fingerprint == config.listing
-    except (JobError, RunError):
-        return ", and its data cannot be listed now"
-    return ", and its data is unchanged" if same else ", and its data has changed since"
-
-
-def _conclude(summary: JsonObject, config: WorkerConfig) -> None:
-    if summary["skipped"]:
-        log.info(f"Skipped {count(summary['skipped'], 'sample')}: see {config.folder.skipped}")
-    if summary["filtered"]:
-        log.info(f"Filters left out {count(summary['filtered'], 'draw')}.")
-    if summary["captions_truncated"]:
-        limit = config.family.caption_tokens
-        log.info(f"Cut {count(summary['captions_truncated'], 'caption')} of the first epoch at {limit} tokens.")
-    for remark in fallback_remarks(config.folder):
-        log.info(remark)
-    if summary["status"] != "finished":
-        log.info(f"Stopped at step {summary['steps']}. Run the same command to carry on.")
-        return
-    log.info(
-        f"Finished at step {summary['steps']} in {duration(summary['wall_seconds'])}, "
-        f"at {summary['samples_per_second']:.1f} images/s. {summary['advice']}"
-    )
-    log.info(f"The model is in {config.folder.model}, and the report in {config.folder.report}")
-    if (grid := config.folder.samples / "before-after.png").exists():
-        log.info(f"Samples before and after: {grid}")
+    if config.changes is None:
+        return ""
+    if not config.changes:
+        return ", and its data is unchanged"
+    return f", and its data has changed since: {config.changes}"
 
 
 @contextmanager
 def _counting_signals() -> Iterator[Callable[[], int]]:
-    """Yields the number of Ctrl-Cs and SIGTERMs so far. SIGTERM counts once, as a shell may pass on a second."""
+    """Yields the number of requests to stop. SIGTERM and SIGHUP count once together, as a shell may pass on more."""
     received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
     previous = {one: signal.signal(one, lambda number, _: received.append(number)) for one in numbers}
     try:
-        yield lambda: received.count(signal.SIGINT) + (signal.SIGTERM in received)
+        yield lambda: received.count(signal.SIGINT) + any(one != signal.SIGINT for one in received)
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -19,14 +19,18 @@ _SECONDS_UNPLACED = 30
 OnStep = Callable[[Progress], None]
 
 
+def initial_stats(config: WorkerConfig) -> RunStats:
+    counts = (config.checkpoint.counts if config.checkpoint else {}) | {"restarts": config.restarts}
+    return RunStats(steps=config.cursor.step, counts=counts, skipped=counts.get("skipped", 0))
+
+
 class WorkerMonitor:
     def __init__(
         self, config: WorkerConfig, pools: Pools, timings: RunTimings, fallbacks: Fallbacks, on_step: OnStep
     ) -> None:
         self._config, self._pools, self._timings, self._on_step = config, pools, timings, on_step
         self.policy, self._fallbacks, self.uses = pools.policy, fallbacks, Uses()
-        counts = (config.checkpoint.counts if config.checkpoint else {}) | {"restarts": config.restarts}
-        self.run_stats = RunStats(steps=config.cursor.step, counts=counts)
+        self.run_stats = initial_stats(config)
         """Rank 0's latest."""
         self.before_compiling: dict[int, int] = {}
         """From the step of a checkpoint that was taken only because compiling followed, to the one before."""
@@ -46,7 +50,9 @@ class WorkerMonitor:
                 for event in group.poll(self._stopping):
                     self.handle(event)
                 if stop_level() == 1 and not self._stopping:
-                    self._stop("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
+                    self._stop(
+                        "Stopping after this step, with a checkpoint. Interrupt again to stop at once, without one."
+                    )
                 if not done and not abandoned:
                     abandoned = not self._rescale() or stop_level() > 1 or (self._stopping and not self._training)
                     self._remark_on_silence()

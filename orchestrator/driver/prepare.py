@@ -1,35 +1,31 @@
 """From a job to a worker's config. Every error that can be found without Ray or weights is found here."""
 
-import os
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from orchestrator.cache import policy
+from orchestrator.driver.continuation import check_continuation
+from orchestrator.driver.relisting import Resumption
 from orchestrator.driver.resolve import on_earlier_run, resolve
 from orchestrator.errors import JobError
-from orchestrator.job import Job
-from orchestrator.job.files import flatten
+from orchestrator.job import DataSet, Job
 from orchestrator.loading.config import StreamConfig
 from orchestrator.logs import log
 from orchestrator.models import catalog
 from orchestrator.models.family import Family
-from orchestrator.models.io.files import is_pinned, is_stamp
+from orchestrator.models.io.files import is_pinned
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder
-from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder.listings import Listings
 from orchestrator.schedule import Settings
+from orchestrator.schedule.state import DataState
+from orchestrator.sources import hub
 from orchestrator.sources.listing import Listing, list_data, uncaptioned
 from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
 from orchestrator.text import count
 from orchestrator.training.config import WorkerConfig
-
-# A checkpoint's cursor and tensors mean something else under another value of these.
-_FIXED = ("model.", "data.", "validation.holdout")
-_FIXED_IN_TRAIN = ("train.batch_size", "train.micro_batch_size", "train.seed", "train.optimizer")
-_FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "model.encoder_precision")
 
 
 def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
@@ -57,21 +53,48 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
         raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
     job = resolve(job, family, folder)
-    if checkpoint:
-        _check_continuation(job, checkpoint, folder)
+    warnings = check_continuation(job, checkpoint, folder) if checkpoint else []
     stages = Stages.of(job.data.stages)
-    listing = _stored_listing(folder, checkpoint) if checkpoint else list_data(job.data)
-    check_data(job, family, listing)
+    resumed = checkpoint and Resumption(job, family.multiple, folder, checkpoint, relist=True)
+    listing = resumed.listing if resumed else list_data(job.data)
+    check_data(job, family, listing, is_new=not resumed)
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
-    # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
-    index_folder = (cache or folder.location) / "index"
+    index_folder = (cache or folder.location) / "index"  # without a cache, it still spares later epochs the headers
     needs_captions = family.captioned and not checkpoint and not stages.rewrites_captions
     stream = StreamConfig(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
-    stream = replace(stream, credentials=Credentials.of_this_process(), stages=stages)
+    state = DataState(listing.key, epoch_listing=listing.key)
+    stream = replace(stream, credentials=Credentials.of_this_process(), stages=stages, state=state)
     restarts = checkpoint.counts.get("restarts", 0) + 1 if checkpoint else 0
     fallbacks = folder.read_fallbacks() if resume and folder.is_run() else {}
-    return WorkerConfig(job, family, stream, listing.fingerprint, folder, checkpoint, restarts, fallbacks=fallbacks)
+    config = WorkerConfig(job, family, stream, folder, None, restarts, fallbacks=fallbacks)
+    return _resumed(config, resumed, warnings) if resumed else config
+
+
+def restarted(config: WorkerConfig, relist: bool = False) -> WorkerConfig:
+    """For the next group of workers in one launch. With `relist`, on the data as it is now."""
+    job, folder = config.job, config.folder
+    checkpoint, config = folder.checkpoints.newest(), replace(config, restarts=config.restarts + 1)
+    if checkpoint is None:
+        listing = list_data(job.data) if relist else config.stream.listing
+        state = DataState(listing.key, epoch_listing=listing.key)
+        config = replace(config, checkpoint=None, stream=replace(config.stream, listing=listing, state=state))
+    elif relist or checkpoint.cursor.step != config.cursor.step:
+        # Without a newer checkpoint, what this launch has said of its settings is stored nowhere yet.
+        unsaved = config.changed_settings if checkpoint.cursor.step == config.cursor.step else ()
+        config = _resumed(config, Resumption(job, config.family.multiple, folder, checkpoint, relist), unsaved)
+    if relist:
+        _announce_changes(config)
+        _store_listing(config)
+    return config
+
+
+def _resumed(config: WorkerConfig, resumed: Resumption, changed_settings: Sequence[str]) -> WorkerConfig:
+    state = replace(resumed.state, warnings=[*resumed.state.warnings, *changed_settings, *resumed.warnings])
+    stream = replace(config.stream, listing=resumed.listing, state=state, earlier=resumed.earlier, needs_captions=False)
+    return replace(
+        config, stream=stream, checkpoint=resumed.checkpoint, changes=resumed.changes, changed_settings=changed_settings
+    )
 
 
 def prepare_trial(job: Job) -> WorkerConfig:
@@ -104,79 +127,61 @@ def begin(config: WorkerConfig) -> None:
         stale.remove()
     if config.checkpoint is None:
         folder.not_utf8.remove()
-        folder.listing.write(config.stream.listing.to_bytes())
+    _store_listing(config)
+
+
+def _store_listing(config: WorkerConfig) -> None:
+    listings, listing = Listings(config.folder.listing), config.stream.listing
+    if config.checkpoint is None or listings.read(listing.key) is None:
+        listings.add(listing, is_first=not config.stream.state.relistings)
 
 
 def describe(config: WorkerConfig) -> None:
     job, family = config.job, config.family
     method = "from scratch" if job.model.from_scratch else method_of(family, job.model).title
     log.info(f"Model: {family.parts} ({family.title}, {method})")
-    for info in config.stream.listing.datasets:
+    for options, info in zip(job.data.sets, config.stream.listing.datasets, strict=True):
         samples = ("" if info.counted else "about ") + count(info.samples, "sample")
         log.info(f"Data: {samples} in {info.root} ({info.format})")
-        for note in info.notes if config.checkpoint is None else ():
-            log.info(f"  {note}")
+        for note in info.notes:
+            if note in info.serious:
+                log.warning(f"In {info.root}, {note}.")
+            elif config.checkpoint is None:
+                log.info(f"  {note}")
+        if options.regularization:
+            log.info("  regularisation images: an epoch draws as many of them as of the others")
         if family.captioned and (bare := info.uncaptioned):
-            log.info(f"  {count(bare, 'sample')} without a caption get data.default_caption, or an empty one")
+            if _provides_captions(job, options):
+                log.info(f"  {count(bare, 'sample')} without a caption get data.default_caption, or an empty one")
+            else:
+                log.warning(f"In {info.root}, {count(bare, 'sample')} without a caption train with an empty one.")
+    on_hub = all(hub.is_name(one.path) for one in job.data.sets)
+    if config.checkpoint and config.changes is None and job.data.relist == "auto" and not on_hub:
+        log.warning(
+            "The data is as it was last listed: files added since are left out. To list it, set data.relist=true."
+        )
+    _announce_changes(config)
 
 
-def check_data(job: Job, family: Family, listing: Listing) -> None:
-    needs_captions = family.captioned and not any(stage.caption for stage in job.data.stages)
+def _announce_changes(config: WorkerConfig) -> None:
+    if config.changes and not config.changes.is_certain:
+        log.info(f"Since the checkpoint, the data has {config.changes}. They are read as they are now.")
+    for warning in config.stream.state.warnings:
+        log.warning(warning)
+
+
+def _provides_captions(job: Job, options: DataSet) -> bool:
+    given = options.default_caption is not None or options.caption_prefix or options.trigger_word
+    return bool(given) or any(stage.caption for stage in job.data.stages)
+
+
+def check_data(job: Job, family: Family, listing: Listing, is_new: bool = True) -> None:
     for options, info in zip(job.data.sets, listing.datasets, strict=True):
-        provided = options.default_caption is not None or options.caption_prefix or options.trigger_word
-        if needs_captions and info.captioned is False and not provided:
+        if family.captioned and info.captioned is False and not _provides_captions(job, options):
             raise uncaptioned(info)
     samples = sum(info.samples for info in listing.datasets)
-    if all(info.counted for info in listing.datasets) and job.validation.holdout >= samples:
+    if is_new and all(info.counted for info in listing.datasets) and job.validation.holdout >= samples:
         raise JobError(
             f"validation.holdout is {job.validation.holdout}, but the data has {count(samples, 'sample')}, "
             "which leaves none to train on. Lower it."
         )
-
-
-def _stored_listing(folder: RunFolder, checkpoint: Checkpoint) -> Listing:
-    with suppress(OSError, EOFError, ValueError):
-        listing = Listing.from_bytes(folder.listing.read())
-        if listing.fingerprint == checkpoint.listing:
-            return listing
-    raise JobError(f"{folder.listing} is missing or not this run's. Restore it, or start anew with --fresh.")
-
-
-def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> None:
-    before, now = _comparable(Job.from_dict(checkpoint.settings)), _comparable(job)
-    changed = [key for key in now | before if now.get(key) != before.get(key)]
-    changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
-    if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
-        changes.pop("model.revision", None)
-    # A function may be mended. A filter also shapes the schedule, so there the user must vouch for the change.
-    for number, stage in enumerate(job.data.stages):
-        if (key := f"data.stages[{number}].version") in changes and key in before:
-            if stage.filter and not stage.is_pinned:
-                remedy = "if it keeps the same samples, set its version"
-                changes[key] = f"the code of {stage.function} has changed ({remedy})"
-            elif not stage.filter or before[key].startswith("auto:"):
-                del changes[key]
-                log.info(f"Changed since the checkpoint: the code of {stage.function}.")
-    if fixed := [
-        text for key, text in changes.items() if key.startswith(_FIXED + _FIXED_IN_TRAIN) and key not in _FREE
-    ]:
-        raise JobError(
-            f"{folder} holds a run with other settings: {'; '.join(fixed)}. "
-            "Restore them to carry it on, or use --fresh to start another."
-        )
-    for key, text in changes.items():
-        if key.startswith("train.") and key not in ("train.steps", "train.epochs"):
-            log.info(f"Changed since the checkpoint: {text}.")
-
-
-def _comparable(job: Job) -> JsonObject:
-    flat = flatten(stored_settings(job))
-    if isinstance(sets := flat["data.path"], list):
-        del flat["data.path"]
-        for number, options in enumerate(sets):
-            flat |= {f"data.path[{number}].{key}": one for key, one in options.items() if f"data.{key}" not in _FREE}
-    for number, stage in enumerate(flat.pop("data.stages")):
-        # Each `ray job submit` unpacks the stage's file into another folder.
-        named = {kind: os.path.basename(stage[kind]) for kind in ("filter", "caption", "image") if stage[kind]}
-        flat |= {f"data.stages[{number}].{key}": one for key, one in (stage | named).items()}
-    return flat

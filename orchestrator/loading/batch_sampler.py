@@ -12,6 +12,7 @@ from orchestrator.loading.decode import cache_keys
 from orchestrator.loading.index import schedule_of
 from orchestrator.loading.micro_steps import Block, BlockSize, MicroStep, group_blocks, split_steps, weight_of
 from orchestrator.schedule import BatchSpec, Cursor, SampleDraw, Schedule, Step
+from orchestrator.schedule.steps import Findings
 from orchestrator.sources.reader import Reader
 
 _REMEMBERED_KEYS = 200_000  # far more than are ever on their way to the cache
@@ -46,7 +47,8 @@ class _Misses:
         try:
             yield from self._micro_steps(None, schedule.holdout)
             for step in schedule.steps():
-                yield from self._micro_steps(replace(step, micro_batches=(), recoded={}), step.micro_batches)
+                brief = replace(step, micro_batches=(), findings=Findings(skipped=step.findings.skipped))
+                yield from self._micro_steps(brief, step.micro_batches)
                 settings, after = self._config.settings, step.after
                 if after.epoch >= (settings.epochs or 1) and after.step >= (settings.steps or 0):
                     return
@@ -58,7 +60,9 @@ class _Misses:
             yield MicroStep(step, -1)
         for position, batch in enumerate(batches):
             if draws := self._uncached_draws(batch):
-                yield MicroStep(step and replace(step, skipped=()), position, spec=BatchSpec(batch.bucket, draws))
+                yield MicroStep(
+                    step and replace(step, findings=Findings()), position, spec=BatchSpec(batch.bucket, draws)
+                )
 
     def _uncached_draws(self, batch: BatchSpec) -> list[SampleDraw]:
         config, writes = self._config, self._cache.settings.writes

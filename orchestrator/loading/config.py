@@ -8,7 +8,9 @@ from orchestrator.job import Data
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
 from orchestrator.schedule import Settings
+from orchestrator.schedule.state import DataState
 from orchestrator.sources.base import Shard
+from orchestrator.sources.changes import Earlier
 from orchestrator.sources.listing import Listing
 from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
@@ -31,6 +33,9 @@ class StreamConfig:
     """Schedule only what the cache lacks, for no trainer."""
     credentials: Credentials = field(default_factory=Credentials)
     stages: Stages = field(default_factory=Stages)
+    state: DataState = field(default_factory=DataState)
+    earlier: Earlier | None = None
+    """The listing that the epoch under way was cut from, if it is not `listing`."""
 
     @cached_property
     def encoders(self) -> dict[str, EncoderSpec]:
@@ -49,4 +54,5 @@ class StreamConfig:
     def without_shards(self) -> "StreamConfig":
         """For the stages after the schedule, which are told their shards and need only the size of the largest."""
         largest = self.largest_sequential
-        return replace(self, listing=Listing(self.listing.datasets, [largest] if largest else []))
+        listing = Listing(self.listing.datasets, [largest] if largest else [])
+        return replace(self, listing=listing, state=DataState(), earlier=None)

@@ -1,5 +1,6 @@
 """The schedule's view of the shards: indexes built when they are first needed, a window ahead of training."""
 
+import statistics
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +19,7 @@ from orchestrator.sources.reader import Reader
 
 def schedule_of(config: StreamConfig, reader: Reader, cache: Cache | None = None) -> Schedule:
     indexes = Indexes(config, reader, cache)
-    return Schedule(config.settings, config.listing.shards, indexes.get, indexes.prefetch)
+    return Schedule(config.settings, config.listing.shards, indexes.get, indexes.prefetch, config.state, config.earlier)
 
 
 class Indexes:
@@ -63,7 +64,25 @@ class Indexes:
         indexes = [index.result() for index in started]
         if self._config.needs_captions and self._unsure:
             self._check_captions(shards, indexes)
-        return indexes
+        return [self._with_estimate(shard, one, shards, indexes) for shard, one in zip(shards, indexes, strict=True)]
+
+    def _with_estimate(
+        self, shard: Shard, samples: list[Sample], shards: Sequence[Shard], indexes: Sequence[Sequence[Sample]]
+    ) -> list[Sample]:
+        """A tar does not say how many samples it lost, nor a cut one how long it was. Its neighbours suggest both."""
+        listing = self._config.listing
+        if not (samples and samples[-1].is_rest) or listing.datasets[shard.dataset].counted:
+            return samples
+        listed = [(one.samples, one.bytes) for one in listing.shards if one.dataset == shard.dataset]
+        sound = [
+            (len(index), one.bytes)
+            for one, index in zip(shards, indexes, strict=True)
+            if one.dataset == shard.dataset and index and not index[-1].is_rest
+        ]
+        number, size = map(sum, zip(*sound or listed, strict=True))
+        whole = max(shard.bytes, statistics.median_low(size for _, size in listed))
+        lost = round(whole * number / max(1, size)) - len(samples) + 1
+        return [*samples[:-1], samples[-1]._replace(lost=max(1, lost))]
 
     def _samples(self, shard: Shard) -> list[Sample]:
         records = self._stored.get(shard, self._reader.index) if self._stored else self._reader.index(shard)

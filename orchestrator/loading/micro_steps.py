@@ -16,6 +16,7 @@ import numpy as np
 from orchestrator.errors import JobError, RunError
 from orchestrator.models.types import Tensors
 from orchestrator.schedule import BatchSpec, BucketKey, Cursor, Skip, Step
+from orchestrator.schedule.steps import Findings
 
 MAX_BLOCK_BYTES = 48 << 20
 MAX_BLOCK_IMAGES = 512
@@ -149,7 +150,7 @@ def split_steps(schedule: Steps, cursor: Cursor, workers: int, with_holdout: boo
 
 
 def _split_step(step: Step | None, batches: Sequence[BatchSpec], workers: int) -> Iterator[list[MicroStep]]:
-    brief = step and replace(step, skipped=(), recoded={})
+    brief = step and replace(step, findings=Findings())
     for first in range(0, max(1, len(batches)), workers):
         closes = first + workers >= len(batches)
         yield [

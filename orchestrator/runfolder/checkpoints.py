@@ -18,7 +18,7 @@ from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
 _FOLDER = re.compile(r"step-(\d+)/(.*)")
-_OWN = re.compile(r"manifest\.json|(weights|optimizer|average)\.safetensors|\.[^/]*\.partial|\.tmp\w+")
+_OWN = re.compile(r"(manifest|data)\.json|(weights|optimizer|average)\.safetensors|\.[^/]*\.partial|\.tmp\w+")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Checkpoint:
     settings: JsonObject
     """The resolved job."""
     listing: str
-    """The fingerprint of the listing that the run began with."""
+    """The fingerprint of the listing that the run trains from."""
     counts: dict[str, int]
     loss_scale: tuple[float, int]
     """fp16's factor, and the steps since it last overflowed."""

@@ -1,10 +1,65 @@
 """An epoch's order of shards, cut into windows that are indexed and shuffled one at a time."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
+from orchestrator.schedule.settings import Settings
 from orchestrator.seeding import permutation, random_ints
 from orchestrator.sources.base import Shard
+
+
+class Visit(NamedTuple):
+    """One pass over a shard's samples, or over some of them."""
+
+    shard: int
+    """Its number in the epoch's listing."""
+    start: int = 0
+    stop: int | None = None
+    """With it, both count in the shard's listed samples, which may be an estimate."""
+    ids: Sequence[str] | None = None
+    """Only these samples, each as often as it is named."""
+
+    def size(self, shard: Shard) -> int:
+        return max(1, (self.stop or shard.samples) - self.start) if self.ids is None else len(self.ids)
+
+
+def of_epoch(shards: Sequence[Shard], settings: Settings, epoch: int) -> list[list[Visit]]:
+    visits = {Visit(at): one.repeats for at, one in enumerate(shards) if one.dataset not in settings.regularization}
+    if len(visits) == len(shards):
+        parts = shards
+    else:
+        wanted = sum(shards[visit.shard].samples * repeats for visit, repeats in visits.items())
+        visits |= Counter(_regularization(shards, settings, epoch * wanted, wanted))
+        parts = [_part(shards, visit, repeats) for visit, repeats in visits.items()]
+    order, by_number = shard_order(parts, settings.seed, "shards", epoch), list(visits)
+    numbers = cut(parts, order, settings.window_samples, settings.window_bytes)
+    return [[by_number[number] for number in window] for window in numbers]
+
+
+def of_visits(shards: Sequence[Shard], settings: Settings, visits: Sequence[Visit]) -> list[list[Visit]]:
+    """Windows of just these, in their order."""
+    parts = [_part(shards, visit, 1) for visit in visits]
+    numbers = cut(parts, range(len(parts)), settings.window_samples, settings.window_bytes)
+    return [[visits[number] for number in window] for window in numbers]
+
+
+def _part(shards: Sequence[Shard], visit: Visit, repeats: int) -> Shard:
+    return replace(shards[visit.shard], samples=visit.size(shards[visit.shard]), repeats=repeats)
+
+
+def _regularization(shards: Sequence[Shard], settings: Settings, drawn: int, wanted: int) -> Iterator[Visit]:
+    """The `wanted` samples that follow the first `drawn`, in an order of the regularisation images that repeats."""
+    numbers = [at for at, one in enumerate(shards) if one.dataset in settings.regularization and one.samples]
+    order = [numbers[at] for at in shard_order([shards[at] for at in numbers], settings.seed, "regularization")]
+    start = drawn % max(1, sum(shards[at].samples for at in order))
+    while order and wanted:
+        for at in order:
+            if (stop := min(shards[at].samples, start + wanted)) > start:
+                yield Visit(at, start, stop)
+                wanted -= stop - start
+            start = max(0, start - shards[at].samples)
 
 
 def shard_order(shards: Sequence[Shard], *key: int | str) -> list[int]:

@@ -5,10 +5,11 @@ import json
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from orchestrator.errors import DataChanged
 from orchestrator.job import DataSet
 from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.storage import Entry, Location, is_uri
@@ -69,6 +70,28 @@ class Sample(NamedTuple):
     skipped: str | None = None
     recoded: str | None = None
     heading: str | None = None
+    lost: int = 0
+    """Where it stands for a shard that cannot be read, or for the rest of one, the samples of that."""
+
+    @property
+    def is_rest(self) -> bool:
+        return self.lost > 0
+
+    @property
+    def stands_for(self) -> int:
+        return max(1, self.lost)
+
+
+class Version(NamedTuple):
+    """What a listing knows of a file, or of a sample's files."""
+
+    content: object
+    """It differs only where the content does: sizes, and captions that the listing holds."""
+    times: object
+
+    @staticmethod
+    def of_file(path: str, size: int, version: str) -> dict[str, "Version"]:
+        return {path: Version(size, version)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,11 +144,11 @@ class ListingWarnings:
         if serious:
             self.serious.add(remark)
 
-    def lines(self, only_captions: bool = False) -> list[str]:
+    def lines(self, only: Container[str] | None = None) -> list[str]:
         return [
             f"{remark}: {number:,} ({', '.join(self.examples[remark])}{', ...' if number > 3 else ''})"
             for remark, number in sorted(self.counts.items())
-            if remark in self.about_captions or not only_captions
+            if only is None or remark in only
         ]
 
 
@@ -146,10 +169,6 @@ Keep = Callable[[str, bytes], None]
 """Takes an image out of a sequential shard, under the name that its `ImageRef.part` gives."""
 
 
-class FileChanged(FileNotFoundError):
-    """The version that was listed is gone."""
-
-
 @dataclass(eq=False, repr=False)
 class Source(ABC):
     format: str
@@ -164,6 +183,18 @@ class Source(ABC):
     @abstractmethod
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         """A shard's samples, in a fixed order. `Reader` adds sizes and caption files, and skips the unpaired."""
+
+    def versions(self, shard: Shard) -> Mapping[str, Version]:
+        """By the names under which changes are reported. Like the next two, it reads nothing."""
+        return {shard.name: Version(shard.bytes, shard.fingerprint)}
+
+    def ids(self, shard: Shard) -> Iterable[str] | None:
+        """Those of `records`. A format whose samples can move to a shard of another name must give them."""
+        return None
+
+    def has_same_ids(self, shard: Shard, other: Shard) -> bool:
+        """For two listings' shards with one name and as many samples."""
+        return list(self.ids(shard) or ()) == list(self.ids(other) or ())
 
     def locate(self, path: str) -> Location:
         if path.startswith("/") and self.root.is_web:
@@ -182,10 +213,10 @@ class Source(ABC):
         return location.read(ref.offset, min(length, ref.size))
 
     def check_unchanged(self, path: str, version: str) -> None:
-        """Positions in a rewritten file would pair images with the wrong captions."""
         entry = self.locate(path).stat()
         if entry is None or entry.version != version:
-            raise FileChanged(f"{path} changed after it was listed")
+            remedy = "Run the same command, with data.relist=true if it is false, to carry on with it."
+            raise DataChanged(f"{self.locate(path)} changed after it was listed.", remedy)
 
 
 def by_position(paired: Mapping[str, T]) -> list[T | None]:

@@ -3,17 +3,20 @@
 import gzip
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from orchestrator.errors import Outage
+from orchestrator.errors import ExplainedError
 from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.sources.base import ImageRef, Record, Shard, Source, by_position
 from orchestrator.sources.images.decoding import NEEDS_HEIC
 from orchestrator.storage import Entry, Location
+from orchestrator.text import redact
 
 FORMAT_VERSION = 1
+_CONCEALED = "concealed://"
 _READING_OPTIONS = {"image_column", "caption_column", "caption_lines"}
 
 Build = Callable[[Shard, Sequence[Record]], list[Record]]
@@ -32,9 +35,10 @@ class IndexCache:
         if fingerprint == shard.fingerprint and self._is_settled(shard, earlier):
             return earlier
         records = build(shard, earlier)
-        if (fingerprint, earlier) != (shard.fingerprint, records) and any(not record.skipped for record in records):
-            stored = {"format_version": FORMAT_VERSION, "fingerprint": shard.fingerprint, "records": records}
-            with suppress(OSError, Outage):
+        public = [one._replace(fields={name: concealed(ref) for name, ref in one.fields.items()}) for one in records]
+        if (fingerprint, earlier) != (shard.fingerprint, public) and any(not record.skipped for record in records):
+            stored = {"format_version": FORMAT_VERSION, "fingerprint": shard.fingerprint, "records": public}
+            with suppress(OSError, ExplainedError):
                 file.write(gzip.compress(json.dumps(stored).encode(), 1))
         return records
 
@@ -48,6 +52,8 @@ class IndexCache:
                 return False
             if not (inside or is_folder or all(ref.version == "url" for ref in record.fields.values())):
                 return False
+            if any(ref.path.startswith(_CONCEALED) or concealed(ref) != ref for ref in record.fields.values()):
+                return False  # only the table has the address
         return True
 
     def _file(self, shard: Shard) -> Location:
@@ -58,6 +64,13 @@ class IndexCache:
             options["encoding"] = source.options.encoding
         reading = [str(source.root), source.format, options]
         return self._folder / f"{_digest(json.dumps(reading, sort_keys=True))}/{_digest(shard.name)}.json.gz"
+
+
+def concealed(ref: ImageRef) -> ImageRef:
+    """As an index stores it: an address with a password or a signature only as a digest, without the password."""
+    if "://" not in ref.path or redact(ref.path) == ref.path:
+        return ref
+    return ref._replace(path=_CONCEALED + _digest(re.sub(r"://[^/]*@", "://", ref.path, count=1)))
 
 
 def _digest(text: str) -> str:
@@ -74,5 +87,5 @@ def _load(file: Location) -> tuple[str | None, list[Record]]:
             refs = {name: ImageRef(*ref) for name, ref in fields.items()}
             records.append(Record(sample_id, tuple(captions), refs, Entry(*file) if file else None, *rest))
         return stored["fingerprint"], records
-    except (OSError, Outage, EOFError, zlib.error, ValueError, KeyError, TypeError):
+    except (OSError, ExplainedError, EOFError, zlib.error, ValueError, KeyError, TypeError):
         return None, []

@@ -1,4 +1,4 @@
-"""The shards of a job's data sets. A run lists them once and stores the result."""
+"""The shards of a job's data sets. A run stores each listing that it trains from."""
 
 import base64
 import gzip
@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from itertools import zip_longest
 
 from orchestrator.errors import JobError
@@ -35,6 +36,14 @@ class DatasetInfo:
     """Samples that the listing already shows to have no caption."""
     caption_warnings: Sequence[str] = ()
     """Those of `notes` that may explain why. They are not stored, as only a new run is refused for its captions."""
+    serious: Sequence[str] = ()
+    """Those of `notes` that the summary repeats."""
+    name: str = ""
+    """The name of the root that the run began with, where that has moved."""
+
+    @property
+    def label(self) -> str:
+        return self.name or Location.parse(self.root).name
 
 
 @dataclass(frozen=True)
@@ -42,12 +51,32 @@ class Listing:
     datasets: Sequence[DatasetInfo]
     shards: Sequence[Shard]
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
         for shard in self.shards:
             digest.update(shard.fingerprint.encode())
         return digest.hexdigest()
+
+    @cached_property
+    def key(self) -> str:
+        """It differs wherever the files, their place or the windows do."""
+        shapes = [(one.dataset, one.samples, one.bytes, one.repeats) for one in self.shards]
+        known = [self.fingerprint, [info.root for info in self.datasets], shapes]
+        return hashlib.blake2b(json.dumps(known).encode(), digest_size=16).hexdigest()
+
+    @property
+    def formats(self) -> list[str]:
+        return [info.format for info in self.datasets]
+
+    @property
+    def files(self) -> int:
+        """About as many as were listed: a folder's images, and the other formats' files."""
+        loose = [name == "folder" for name in self.formats]
+        names = {
+            (one.dataset, one.name.rpartition(":")[0] or one.name) for one in self.shards if not loose[one.dataset]
+        }
+        return len(names) + sum(one.samples for one in self.shards if loose[one.dataset])
 
     def to_bytes(self) -> bytes:
         shards = [asdict(shard) | {"packed": base64.b64encode(shard.packed).decode()} for shard in self.shards]
@@ -98,6 +127,13 @@ def open_sources(data: Data, datasets: Sequence[DatasetInfo]) -> list[Source]:
     return sources
 
 
+def labels_of(datasets: Sequence[DatasetInfo]) -> list[str]:
+    """What leads each data set's ids."""
+    names = [info.label for info in datasets]
+    unique = len(set(names)) == len(names)
+    return [""] if len(names) == 1 else [f"{name if unique else at + 1}/" for at, name in enumerate(names)]
+
+
 def uncaptioned(info: DatasetInfo) -> JobError:
     remedy = {
         "folder": "Put a .txt file beside each image or add a metadata.jsonl",
@@ -143,6 +179,7 @@ def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Sha
         contents.columns,
         [*contents.remarks, *warnings.lines()],
         contents.uncaptioned,
-        warnings.lines(only_captions=True),
+        warnings.lines(only=warnings.about_captions),
+        warnings.lines(only=warnings.serious),
     )
     return info, contents.shards

@@ -12,19 +12,22 @@ from functools import partial
 from orchestrator import text
 from orchestrator.errors import JobError, Outage, RunError, Unusable
 from orchestrator.job import Data
-from orchestrator.sources.base import MAX_IMAGE_BYTES, FileChanged, ImageRef, Record, Sample, Shard, Source
+from orchestrator.sources.base import MAX_IMAGE_BYTES, ImageRef, Record, Sample, Shard, Source
 from orchestrator.sources.captions import MAX_CAPTION_BYTES, MAX_CAPTION_CHARACTERS, variants
 from orchestrator.sources.formats import columns
 from orchestrator.sources.images import decoding
 from orchestrator.sources.images.isolation import Isolated
-from orchestrator.sources.listing import DatasetInfo, open_sources
+from orchestrator.sources.index_cache import concealed
+from orchestrator.sources.listing import DatasetInfo, labels_of, open_sources
 from orchestrator.sources.shard_cache import CachedShard, ShardCache
 from orchestrator.storage import Location, is_uri
+from orchestrator.storage.location import out_of_resources
 
 Measure = Callable[[bytes], tuple[int, int]]
 _HEADER_BYTES = (1 << 16, 1 << 20, MAX_IMAGE_BYTES)  # most headers fit the first; WebP and AVIF need the whole file
 _LONG_CAPTION = f"its caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
 _LARGE_FILE = f"the file is over the limit of {MAX_IMAGE_BYTES >> 30} GB"
+_REST = " (the rest)"
 _CACHED_WINDOWS = 4  # the one in use, the next, the tail of the last, and room for uneven ones
 
 
@@ -47,13 +50,11 @@ class Reader:
             _CACHED_WINDOWS * max(data.window_samples, largest.samples if largest else 0) + lead[1],
         )
         self._threads = ThreadPoolExecutor(threads, "read")
-        names = [source.root.name for source in self.sources]
-        unique = len(set(names)) == len(names)
-        self._labels = [""] if len(names) == 1 else [f"{n if unique else i + 1}/" for i, n in enumerate(names)]
+        self._labels = labels_of(datasets)
 
     def preload(self, shard: Shard) -> None:
         """Read a sequential shard ahead of use. Its errors are met again, and reported, when its images are read."""
-        with suppress(Unusable, Outage), self._classify(shard, None):
+        with suppress(Unusable, RunError), self._classify(shard, None):
             self._shard_cache.get(shard)
 
     def read(self, shard: Shard, ref: ImageRef, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
@@ -111,7 +112,7 @@ class Reader:
         except Unusable as error:
             reason = f"the shard cannot be read: {error}"
             heading = f"the shard cannot be read: {error.heading or error}"
-            return list(earlier) or [Record(shard.name, (), {}, skipped=reason, heading=heading)]
+            return [Record(shard.name, (), {}, skipped=reason, heading=heading)]
         isolated = Isolated()
         measure = partial(isolated, decoding.upright_size) if isolate else decoding.upright_size
         known = {record.id: record for record in earlier if not record.skipped}
@@ -131,7 +132,7 @@ class Reader:
         with isolated:
             records = list((self._threads.map if distant else map)(complete, cached.records))
         if cached.damage:
-            records.append(Record(f"{shard.name} (the rest)", (), {}, skipped=cached.damage))
+            records.append(Record(f"{shard.name}{_REST}", (), {}, skipped=cached.damage))
         return records
 
     def samples(self, shard: Shard, records: Sequence[Record]) -> list[Sample]:
@@ -141,9 +142,10 @@ class Reader:
         for one in records:
             captions, recoded = variants(one.captions, options), one.recoded or shard.recoded.get(one.id)
             recoded = recoded and label + recoded
-            samples.append(
-                Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded, one.heading)
-            )
+            sample = Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded, one.heading)
+            if not one.fields and one.id in (shard.name, f"{shard.name}{_REST}"):
+                sample = sample._replace(lost=max(1, shard.samples - len(records) + 1))
+            samples.append(sample)
         return samples
 
     def _complete(
@@ -184,8 +186,8 @@ class Reader:
         if ref.width and not self._is_local(shard, ref):
             return ref
         ref = ref._replace(width=0, height=0)  # a header on a disk is cheap, and knows of rotation
-        if earlier and earlier._replace(width=0, height=0) == ref:
-            return earlier
+        if earlier and earlier._replace(width=0, height=0) in (ref, concealed(ref)):
+            return earlier._replace(path=ref.path)
         for length in _HEADER_BYTES:
             head = self._read(shard, ref, length, lambda: cached)
             try:
@@ -223,12 +225,14 @@ class Reader:
                 raise
             raise Unusable(str(error)) from None  # a cell with an address of no known kind
         except (OSError, ValueError) as error:
-            if url:
+            if url and not out_of_resources(error):
                 raise Unusable(f"{text.redact(url)}: {error}", heading=str(error)) from None
             raise _verdict(source, source.locate(ref.path) if ref else source.root, error, what) from None
 
 
 def _verdict(source: Source, location: Location, error: Exception, what: str) -> Exception:
+    if exhausted := out_of_resources(error):
+        return exhausted
     if isinstance(error, PermissionError) and not location.is_local:
         return Outage(
             f"Access to {location} was refused ({error}). Renew the credentials and run the same command again."
@@ -241,7 +245,5 @@ def _verdict(source: Source, location: Location, error: Exception, what: str) ->
                 f"{source.root} is gone or empty on this node. Put it back, or keep the data where every node "
                 "can read it, and run the same command again."
             )
-        if isinstance(error, FileChanged):
-            return Unusable(str(error))
         return Unusable(f"{what} is missing ({location})", heading=f"{what} is missing")
     return Unusable(f"{what} cannot be read ({getattr(error, 'strerror', None) or error})")

@@ -6,6 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import IO
 
 from orchestrator.errors import RunError, Unusable
 from orchestrator.sources.base import Record, Shard, Source
@@ -13,6 +14,8 @@ from orchestrator.sources.base import Record, Shard, Source
 
 class CachedShard:
     """One shard's records and images. The file has no name, so it goes with its process, however that ends."""
+
+    _file: IO[bytes] | None = None
 
     def __init__(self, source: Source, shard: Shard) -> None:
         self._file = tempfile.TemporaryFile(buffering=0) if shard.sequential else None  # noqa: SIM115
@@ -33,7 +36,7 @@ class CachedShard:
         except OSError as error:
             raise RunError(
                 f"Cannot store a shard in {tempfile.gettempdir()} ({error}). "
-                "Lower data.window_mb, or point TMPDIR at a larger disk."
+                "Point TMPDIR at a larger disk and run the same command. A new run can also lower data.window_mb."
             ) from None
         self._ranges[part] = (self.bytes, len(data))
         self.bytes += len(data)

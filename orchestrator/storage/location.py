@@ -6,6 +6,7 @@ import io
 import os
 import random
 import re
+import resource
 import shutil
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from urllib.parse import parse_qsl, quote
 
 import tenacity
 
-from orchestrator.errors import JobError, Outage
+from orchestrator.errors import ExplainedError, JobError, Outage
 from orchestrator.storage import uploads
 from orchestrator.storage.backend import Backend, Disk, Entry, Transient
 from orchestrator.text import redact
@@ -27,7 +28,9 @@ _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf", "http"
 _BLOCK_BYTES = 8 << 20
 _BACK_OFF = tenacity.wait_exponential(multiplier=0.1, max=5)
 _JITTER = random.SystemRandom()  # a user's stage in another thread may be drawing from the global generator
-_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE)  # network mounts fail like this
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN)  # network mounts fail like this
+_NO_HANDLES = (errno.EMFILE, errno.ENFILE)
+_SECONDS_WITHOUT_HANDLES = 3  # other threads close theirs within moments, or never
 
 _connecting = threading.Lock()
 
@@ -131,7 +134,7 @@ class Location:
     def open(self, size: int | None = None, block_bytes: int = _BLOCK_BYTES) -> BinaryIO:
         """A seekable file. A remote one is read in blocks, each retried alone; 0 reads only what is asked for."""
         if self.is_local:
-            return open(self.path, "rb")
+            return self._retry(lambda _, path: open(path, "rb"))
         if size is None:
             entry = self.stat()
             size = entry.size if entry else 0
@@ -170,16 +173,21 @@ class Location:
                     raise
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
-            stop=tenacity.stop_after_delay(self.retry_seconds),
+            stop=self._gives_up,
             wait=self._pause,
         )
         try:
             return retrying(lambda: action(self._backend(), self.uri if self.is_web else self.path))
         except tenacity.RetryError as error:
-            raise Outage(
+            raise out_of_resources(error.last_attempt.exception()) or Outage(
                 f"{self} was unreachable for {self.retry_seconds:g} s ({redact(str(error.last_attempt.exception()))}).",
                 "Run the same command again when it is back.",
             ) from None
+
+    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
+        exhausted = state.outcome and out_of_resources(state.outcome.exception())
+        patience = min(self.retry_seconds, _SECONDS_WITHOUT_HANDLES) if exhausted else self.retry_seconds
+        return (state.seconds_since_start or 0) >= patience
 
     def _pause(self, state: tenacity.RetryCallState) -> float:
         left = max(0.0, self.retry_seconds - (state.seconds_since_start or 0))
@@ -201,7 +209,18 @@ def free_bytes(folder: Location) -> int:
 
 
 def _may_pass(error: BaseException) -> bool:
-    return isinstance(error, Transient) or (isinstance(error, OSError) and error.errno in _PASSING)
+    return isinstance(error, Transient) or (isinstance(error, OSError) and error.errno in _PASSING + _NO_HANDLES)
+
+
+def out_of_resources(error: BaseException | None) -> ExplainedError | None:
+    """For an error that is this process's, and says nothing of the file."""
+    if not isinstance(error, OSError) or error.errno not in _NO_HANDLES:
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return ExplainedError(
+        f"Too many files are open: this process may have {limit:,} ({error.strerror}).",
+        "Raise the limit on open files with 'ulimit -n', then run the same command.",
+    )
 
 
 @functools.cache

@@ -19,6 +19,7 @@ import ray
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, BlockSize
 from orchestrator.schedule import Cursor
+from orchestrator.schedule.state import Member, Window
 
 BLOCKS_PER_ENCODER = 2
 _BREAKS_IN_A_ROW = 3
@@ -106,6 +107,8 @@ class StreamCoordinator:
         self._ending: set[asyncio.Future[None]] = set()
         self._begun: set[Hashable] = set()
         self._quarantined: dict[str, str] = {}
+        self._windows: dict[tuple[int, int], Window] = {}
+        self._holdout: Sequence[Member] | None = None
 
     # For whoever scales the run.
 
@@ -151,6 +154,16 @@ class StreamCoordinator:
         if execution is None or not await self._until(lambda: group < execution.limit or execution.closing):
             return 0, BlockSize()
         return execution.limit if group < execution.limit else 0, self._sizer.block_size(execution.plan)
+
+    async def note_opened(self, windows: Sequence[Window], holdout: Sequence[Member] | None) -> None:
+        oldest = min(cursor for _, cursor in self._received)[1:3]
+        known = self._windows | {window[:2]: window for window in windows}
+        self._windows = {place: window for place, window in known.items() if place >= oldest}
+        self._holdout = self._holdout if holdout is None else holdout
+
+    async def opened(self, cursor: Cursor) -> tuple[Window | None, Sequence[Member] | None] | None:
+        """The cursor's window and the holdout, as an earlier execution had them."""
+        return None if self._holdout is None else (self._windows.get(cursor[1:3]), self._holdout)
 
     async def ended(self, number: int, cursor: Cursor | None) -> None:
         """`cursor` follows the last whole step that was scheduled, and is None at the end of the schedule."""

@@ -89,7 +89,7 @@ class Decode:
         with isolation.Isolated() as isolated:
             block = self._decode(block, isolated if suspect else isolation.directly, quarantined)
         skips = [skip for one in block if one.batch for skip in one.batch.skipped]
-        fatal = dict(skip for skip in skips if skip.reason in (isolation.CRASHES, isolation.HANGS))
+        fatal = dict(skip[:2] for skip in skips if skip.reason in (isolation.CRASHES, isolation.HANGS))
         self._coordinator.finish.remote(places, fatal)
         if plan.encoders is None:
             self._coordinator.delivered.remote(self._execution.number, address)

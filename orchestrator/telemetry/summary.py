@@ -26,6 +26,8 @@ class RunStats(Event):
     steps: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     skipped: int = 0
+    epoch: int = 0
+    """Of this launch's latest micro-batch, from 0."""
     samples_per_second: float = 0.0
     precision: str | None = None
     eager_reason: str | None = None
@@ -93,6 +95,7 @@ def summarise(
         "steps": run_stats.steps,
         "samples": counts.get("samples", 0),
         "skipped": run_stats.skipped,
+        "empty_steps": counts.get("empty_steps", 0),
         "filtered": counts.get("filtered", 0),
         "restarts": counts.get("restarts", 0),
         "images_encoded": counts.get("images_encoded", 0),

@@ -1,6 +1,7 @@
 """What a worker is given."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.first_use import FastPath
@@ -10,6 +11,7 @@ from orchestrator.models.family import Family
 from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.folder import Fallback
 from orchestrator.schedule import Cursor
+from orchestrator.sources.changes import Changes
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,16 @@ class WorkerConfig:
     """With every `auto` that shapes the run resolved, and every path absolute."""
     family: Family
     stream: StreamConfig
-    listing: str
-    """The listing's fingerprint."""
     folder: RunFolder
     checkpoint: Checkpoint | None
     restarts: int = 0
     launch: str = field(default_factory=lambda: uuid.uuid4().hex)
     fallbacks: dict[FastPath, Fallback] = field(default_factory=dict)
     """The fast paths that have failed in this run."""
+    changes: Changes | None = None
+    """In the data since the checkpoint, if it was listed again."""
+    changed_settings: Sequence[str] = ()
+    """Warnings of what differs from the checkpoint's."""
 
     @property
     def train(self) -> Train:

@@ -10,7 +10,8 @@ from orchestrator.schedule import Step
 from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
 from orchestrator.telemetry.timer import StepTimer, StepTimes
 from orchestrator.training.distributed.step_stats import StepStats
-from orchestrator.training.step import TrainStep, learning_rate
+from orchestrator.training.rates import learning_rate
+from orchestrator.training.step import TrainStep
 
 
 class StepResult(NamedTuple):
@@ -62,7 +63,7 @@ def train_steps(
                 raise everyone.error
             assert micro_step.step is not None
             timer.switch("update")
-            rate = learning_rate(train, micro_step.step)
+            rate = learning_rate(train, micro_step.step.number, micro_step.step.progress)
             result = train_step.update(everyone.samples, rate)
             if train_step.ema:
                 train_step.ema.update(micro_step.step.number)

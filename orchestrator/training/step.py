@@ -17,7 +17,7 @@ from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.objectives import objective_of
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
 from orchestrator.models.types import Inputs
-from orchestrator.schedule import BucketKey, Step
+from orchestrator.schedule import BucketKey
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
 from orchestrator.training.inputs import latent_shape
@@ -28,12 +28,6 @@ from orchestrator.training.speedups.graphs import GraphedPass, shapes_of
 
 T = TypeVar("T")
 _ALIGNMENT = 64  # floats; vectorised kernels want each gradient to start on a boundary
-
-
-def learning_rate(train: Train, step: Step) -> float:
-    """A function of the run's progress alone, so the number of workers and restarts cannot change it."""
-    decay = {"constant": 1, "linear": 1 - step.progress, "cosine": (1 + math.cos(math.pi * step.progress)) / 2}
-    return train.learning_rate * min(1, step.number / max(1, train.warmup_steps)) * decay[train.lr_schedule]
 
 
 class TrainStep:

@@ -72,7 +72,8 @@ def work(
         remedies += [f"lower train.micro_batch_size from {train.micro}"] if train.micro > 1 else []
         remedies += ["set train.overlap=false"] if train.overlap is True else []
         remedies += method_of(config.family, config.job.model).memory_remedies(train, world.size)
-        advice = ", or ".join([*remedies, "lower data.resolution"])
+        anew = " in a new run" if config.folder.checkpoints.steps() else ""
+        advice = ", or ".join([*remedies, f"lower data.resolution{anew}"])
         raise JobError(f"The GPU ran out of memory. To fit, {advice}.") from None
 
 
@@ -118,7 +119,7 @@ class _Worker:
         """Returns whether the schedule was trained to its end."""
         state, metrics, finished = self.state, self.metrics, True
         validator = Validator(state, metrics, self._encode_holdout(micro_steps))
-        callbacks = (metrics, validator, self.checkpointer, self.speedups, Exporter(state, metrics))
+        callbacks = (metrics, validator, self.checkpointer, self.speedups, Exporter(state))
         for callback in callbacks:
             callback.on_train_begin()
         for result in self._steps(micro_steps):
@@ -169,9 +170,9 @@ class _Worker:
         own.note_encoded(self.encoder.encoded)
         self.encoder.encoded.clear()
         own.error = own.error or self.encoder.error  # under fp16 it would pass for an overflow, step after step
-        if self.world.rank == 0:
+        if self.metrics.ledger:  # on rank 0
             own.checkpoint = self.checkpointer.timed_out
-            own.error = own.error or self.metrics.too_many_skips()
+            own.error = own.error or self.metrics.ledger.too_many_skips()
             self.checkpointer.raise_if_failed()
         with_ids = self.state.config.job.train.log_samples
         everyone, timings = all_reduce(self.world, own, self.metrics.take_timings(), with_ids)

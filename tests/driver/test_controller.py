@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -57,11 +58,11 @@ def controlled(ddpm, photos, tmp_path, monkeypatch):
             (failed := RuntimeError()).worker_failures = {0: error}
             return failed
 
-        def checkpoint(*_):
+        def checkpoint():
             return SimpleNamespace(cursor=Cursor()._replace(step=newest["step"]), counts={})
 
         monkeypatch.setattr(WorkerMonitor, "run", run)
-        monkeypatch.setattr(Checkpoints, "newest", checkpoint)
+        monkeypatch.setattr(prepare, "restarted", lambda config: replace(config, checkpoint=checkpoint()))
         monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"], newest["at the error"]][-stored:])
         monkeypatch.setattr(controller, "unreachable_nodes", set)
         monkeypatch.setattr(controller.ray_data, "start_shared_actors", mock.Mock())

@@ -14,7 +14,7 @@ import pytest
 
 from orchestrator import JobError
 from orchestrator.api.inspection import config_for
-from orchestrator.errors import Outage, Unusable
+from orchestrator.errors import DataChanged, Outage
 from orchestrator.sources import hub
 from orchestrator.sources.formats import parquet
 from orchestrator.sources.reader import Reader
@@ -188,7 +188,7 @@ def test_a_shard_rewritten_after_the_listing_never_pairs_wrongly(tmp_path):
     reader, (shard,) = Reader(config.data, config.listing.datasets), config.listing.shards
     (record,) = reader.index(shard)
     write(tmp_path / "0.tar", tar_of(("b.png", B), ("b.txt", b"two"), ("c.png", bytes(20_000))))
-    with pytest.raises(Unusable, match="changed after it was listed"):
+    with pytest.raises(DataChanged, match="changed after it was listed"):
         reader.read(shard, record.fields["image"])
 
 

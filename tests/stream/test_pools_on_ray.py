@@ -23,7 +23,7 @@ from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
 from orchestrator.stream import graph
 from testing import datasets_on_disk
-from testing.helpers import assert_within_rounding, command_here, job_for, open_here, write
+from testing.helpers import assert_within_rounding, command_here, job_for, open_here, picture, write, write_folder
 from testing.in_process import train_here
 
 pytestmark = pytest.mark.on_ray
@@ -129,3 +129,18 @@ def test_two_ranks_get_each_micro_step_once_through_rollovers_a_resize_a_rebuild
     assert opened[:4] == [1, 2, 1, 1] and len(opened) > 4
     assert all(resized == (size != before) for (before, _), (size, resized) in itertools.pairwise(sizes))
     assert any(resized for _, resized in sizes)
+
+
+def test_a_picture_mended_before_a_rebuild_of_the_stream_displaces_none(tmp_path):
+    data = write_folder(tmp_path, 60)
+    write(data / "004.png", "no")
+    config = config_for(str(data), ["data.resolution=16", "train.batch_size=1", "train.epochs=1"])
+    (iterator,) = open_here(config, Cursor(), ScalingPlan(1, 0, 1, 1))
+    drawn = []
+    for number, micro_step in enumerate(iterator.reader()):
+        drawn += micro_step.batch.ids if micro_step.batch else []
+        if number == 5:
+            write(data / "004.png", picture(4))
+            ray.get(iterator.actors.coordinator.reopen.remote(ScalingPlan(1, 0, 1, 1), True))
+    iterator.close()
+    assert sorted(drawn) == [f"{number:03d}.png" for number in range(60) if number != 4]

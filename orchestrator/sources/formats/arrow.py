@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from orchestrator.errors import JobError, Unusable
-from orchestrator.sources.base import Contents, Keep, ListingWarnings, Record, Shard, Source
+from orchestrator.sources.base import Contents, Keep, ListingWarnings, Record, Shard, Source, Version
 from orchestrator.sources.formats import parquet
 from orchestrator.sources.formats.columns import Columns
 from orchestrator.storage import Entry
@@ -40,6 +40,9 @@ class Arrow(Source):
             if missing := set(filter(None, rows.columns)) - set(reader.schema.names):
                 raise Unusable(f"it lacks the column '{min(missing)}' that the first file has")
             yield from parquet.records_of(reader.schema, reader, rows, keep, self.options.encoding)
+
+    def versions(self, shard: Shard) -> dict[str, Version]:
+        return Version.of_file(*shard.spec[:3])
 
     def _current(self, files: Sequence[Entry], warnings: ListingWarnings) -> list[Entry]:
         """Without what `map`, `filter` and earlier saves leave behind. A folder's state.json names its data."""

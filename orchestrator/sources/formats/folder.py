@@ -86,6 +86,16 @@ class Folder(Source):
             fields = {name: ImageRef(path, version, size) for name, (path, size, version) in entries.items()}
             yield Record(image[0], tuple(captions), fields, Entry(*caption_file) if caption_file else None)
 
+    def versions(self, shard: Shard) -> Mapping[str, base.Version]:
+        found = {}
+        for image, captions, *others in shard.spec:
+            _, sizes, times = zip(*filter(None, (image, *others)), strict=True)
+            found[image[0]] = base.Version((sizes, captions), times)
+        return found
+
+    def ids(self, shard: Shard) -> Iterator[str]:
+        return (image[0] for image, *_ in shard.spec)
+
     def _sort(
         self, files: Sequence[Entry], known: metadata.Metadata, warnings: ListingWarnings
     ) -> tuple[list[Entry], list[Entry]]:

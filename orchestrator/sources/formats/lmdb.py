@@ -15,7 +15,7 @@ import msgpack
 
 from orchestrator.errors import JobError, Unusable, missing_extra
 from orchestrator.sources import base
-from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
+from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source, Version
 from orchestrator.sources.formats import columns
 from orchestrator.sources.formats.columns import Captions, Columns
 from orchestrator.sources.images import decoding
@@ -82,6 +82,13 @@ class Lmdb(Source):
         name, _, key = ref.part.partition(":")
         value = self._get(ref.path, ref.version, key)
         return self._unpack(value, key)[0].get(name, value)[:length]
+
+    def versions(self, shard: Shard) -> dict[str, Version]:
+        return Version.of_file(*shard.spec[0])
+
+    def ids(self, shard: Shard) -> Iterator[str]:
+        (path, *_), samples = shard.spec
+        return (_name_of(path, key) for key, *_ in samples)
 
     def _group(self, keys: Sequence[str], warnings: ListingWarnings) -> list[tuple[str, list[str | None]]]:
         """For each sample, the key of its image, and those of its caption and its paired images."""

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.errors import JobError, Unusable
-from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
+from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source, Version
 from orchestrator.sources.formats import columns
 from orchestrator.sources.formats.columns import Columns
 from orchestrator.storage import Entry, Location
@@ -138,3 +138,13 @@ class Parquet(Source):
             with damage_as("the row group is damaged"):
                 batches = reader.iter_batches(batch_size, [rows.group], wanted, False)
                 yield from records_of(reader.schema_arrow, batches, rows, keep, self.options.encoding)
+
+    def versions(self, shard: Shard) -> dict[str, Version]:
+        return Version.of_file(*shard.spec[:3])
+
+    def ids(self, shard: Shard) -> Iterator[str]:
+        rows = Rows(*shard.spec)
+        return (f"{rows.path}:{index}" for index in range(rows.start, rows.stop))
+
+    def has_same_ids(self, shard: Shard, other: Shard) -> bool:
+        return True  # the name has the first row's number

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from orchestrator.sources.base import Contents, Keep, ListingWarnings, Record, Shard, Source
+from orchestrator.sources.base import Contents, Keep, ListingWarnings, Record, Shard, Source, Version
 from orchestrator.sources.formats import columns, rows
 from orchestrator.sources.formats.columns import Columns
 from orchestrator.storage import Entry
@@ -39,3 +39,13 @@ class Table(Source):
         for index, row in enumerate(run, start=first):
             captions = columns.captions_of(row.cells.get(chosen.caption or ""), path, encoding, row.recoded)
             yield chosen.record(path, index, row.cells, captions)
+
+    def versions(self, shard: Shard) -> dict[str, Version]:
+        return Version.of_file(*shard.spec[0])
+
+    def ids(self, shard: Shard) -> Iterator[str]:
+        (path, *_), _, _, first, *_ = shard.spec
+        return (f"{path}:{index}" for index in range(first, first + shard.samples))
+
+    def has_same_ids(self, shard: Shard, other: Shard) -> bool:
+        return True  # the name has the first row's number

@@ -13,7 +13,17 @@ from typing import IO, Any, Literal
 
 from orchestrator import text
 from orchestrator.job import DataSet
-from orchestrator.sources.base import MAX_IMAGE_BYTES, Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
+from orchestrator.sources.base import (
+    MAX_IMAGE_BYTES,
+    Contents,
+    ImageRef,
+    Keep,
+    ListingWarnings,
+    Record,
+    Shard,
+    Source,
+    Version,
+)
 from orchestrator.sources.captions import MAX_CAPTION_BYTES
 from orchestrator.sources.files import is_junk
 from orchestrator.sources.formats import columns
@@ -59,6 +69,9 @@ class WebDataset(Source):
         yield from members.records()
         if damage:
             yield Record(entry.path, (), {}, skipped=damage)
+
+    def versions(self, shard: Shard) -> dict[str, Version]:
+        return Version.of_file(*shard.spec)
 
 
 class _Strict(tarfile.TarInfo):

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from safetensors import SafetensorError
 
-from orchestrator.errors import JobError, RunError
+from orchestrator.errors import RunError
 from orchestrator.runfolder import Checkpoint
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.training import state_dict
@@ -52,15 +52,17 @@ class Checkpointer(Callback):
             with state.timer.during("checkpoint"):
                 self.wait()
                 scale, snapshot = state.train_step.scale.state(), self._snapshot_due
-                checkpoint = Checkpoint(state.cursor, stored_settings(self.job), state.config.listing, counts, scale)
+                listing = state.config.stream.listing.fingerprint
+                checkpoint = Checkpoint(state.cursor, stored_settings(self.job), listing, counts, scale)
                 writers = state_dict.writers(state.train_step, keep=self.world.rank == 0)
+                data = self.metrics.ledger.writers() if self.metrics.ledger else {}
 
                 def write() -> None:
                     self.metrics.save()  # so that the lines which lead up to the checkpoint are durable
                     if snapshot:  # first, or a kill between the two would leave a gap among the snapshots
                         weights = {file: one for file, one in writers.items() if file != state_dict.OPTIMIZER}
                         self.folder.snapshots.write(checkpoint, weights, keep=None)
-                    self.folder.checkpoints.write(checkpoint, writers, self.job.train.keep_checkpoints)
+                    self.folder.checkpoints.write(checkpoint, writers | data, self.job.train.keep_checkpoints)
 
                 if self.world.rank == 0:
                     self._writing = self._thread.submit(write)
@@ -81,18 +83,11 @@ class Checkpointer(Callback):
 
 
 class Exporter(Callback):
-    def __init__(self, state: TrainState, metrics: MetricsLogger) -> None:
-        super().__init__(state)
-        self.metrics = metrics
-
     def on_train_end(self, finished: bool) -> None:
         step, first = self.state.train_step, self.world.rank == 0
         if not (finished and (first or self.state.sharded)):
             return
         weights = state_dict.on_host(step, step.ema.weights if step.ema else step.parameters, first)
-        if first and not self.metrics.counts["samples"]:
-            sample, reason = next(iter(self.metrics.skipped.items()))
-            raise JobError(f"No sample could be used ({sample}: {reason}). {self.folder.skipped} lists every reason.")
         if first:
             with self.folder.new_model() as folder:
                 step.model.method.export(weights, "diffusers", self.job.data.resolutions[0], folder)

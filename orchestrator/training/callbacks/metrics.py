@@ -1,4 +1,4 @@
-"""A run's metrics, its skipped samples, its counts and its seconds.
+"""A run's metrics, its counts and its seconds.
 
 Every rank keeps the counts, so all reach the same verdicts; only rank 0 writes.
 """
@@ -6,19 +6,18 @@ Every rank keeps the counts, so all reach the same verdicts; only rank 0 writes.
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, nullcontext, suppress
 
 import numpy as np
 
-from orchestrator.errors import JobError, RunError
+from orchestrator.errors import RunError
 from orchestrator.events import GpuMemory, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
 from orchestrator.runfolder import Journal
 from orchestrator.runfolder.journal import Line, read_lines
-from orchestrator.schedule import Skip, Step
-from orchestrator.sources.base import SKIPS_ALWAYS_ALLOWED
+from orchestrator.schedule import Step
 from orchestrator.sources.captions import recoded_warning
 from orchestrator.telemetry import timings
 from orchestrator.telemetry.gpu import Gpu
@@ -26,11 +25,11 @@ from orchestrator.telemetry.progress import Progress
 from orchestrator.telemetry.summary import BUCKET, RunStats
 from orchestrator.telemetry.timer import StepTimes
 from orchestrator.training.callbacks import Callback, TrainState
+from orchestrator.training.callbacks.samples import SampleLedger
 from orchestrator.training.distributed.step_stats import StepStats
 from orchestrator.training.loop import StepResult
 from orchestrator.training.trackers import Trackers
 
-_SKIPS_SHOWN = 10
 _MAX_OVERFLOWS_IN_A_ROW = 30
 _STEP_PHASES = {
     "data_wait": ("data_wait", "copy"),
@@ -54,20 +53,20 @@ class MetricsLogger(Callback):
         self.trackers: Trackers | None = None
         self._unsent_timings = Counter[str]()
         self._waited = 0.0
-        self.skipped: dict[str, str] = {}
+        self.ledger: SampleLedger | None = None
+        self._epoch = 0
         self._recoded: set[str] = set()
         self._timed_steps = self._steady_samples = self._overflows = 0
         self._steady_seconds = self._rate = 0.0
         self._journals: dict[str, Journal] = {}
         if world.rank == 0:
             if checkpoint:
-                self.skipped = {line["id"]: line["reason"] for line in read_lines(folder.skipped)}
                 self._recoded = {line["file"] for line in read_lines(folder.not_utf8)}
             last = checkpoint.cursor.step if checkpoint else -1
             self._journals["metrics"] = Journal(folder.metrics, lambda line: line["step"] <= last)
-            self._journals["skipped"] = Journal(folder.skipped, lambda line: checkpoint is not None)
+            self.ledger = SampleLedger(state.config, self.counts)
+            self._journals["skipped"] = self.ledger.journal
             self.trackers = Trackers(self.job, folder, max(0, last))
-        self._known_skips = len(self.skipped)
 
     def on_step_end(self, result: StepResult) -> None:
         self._pending = result
@@ -96,7 +95,8 @@ class MetricsLogger(Callback):
         if memory := self.gpu.memory():
             state.events.emit(GpuMemory(self.world.rank, memory))
         if self.world.rank == 0:
-            stats.steps, stats.counts, stats.skipped = state.cursor.step, dict(self.counts), len(self.skipped)
+            stats.steps, stats.counts, stats.skipped = state.cursor.step, dict(self.counts), self.counts["skipped"]
+            stats.epoch = self._epoch
             # Over the steps after the first few, without validation, checkpoints and steps that capture or compile.
             seconds = self._steady_seconds
             stats.samples_per_second = self._steady_samples / seconds if seconds else self._rate
@@ -113,15 +113,18 @@ class MetricsLogger(Callback):
         self.counts.update(images_encoded=stats.images_encoded, captions_encoded=stats.captions_encoded)
         if step:
             self.counts.update(samples=stats.samples, micro_batches=stats.micro_batches, graphed=stats.graphed)
-            self.counts.update(unreadable=stats.unreadable, indexed=step.indexed, unindexed=len(step.skipped))
+            self.counts.update(indexed=step.findings.indexed, unindexed=sum(skip.samples for skip in step.skipped))
+            self.counts.update(unreadable=stats.unreadable, empty_steps=not stats.samples)
+            self._epoch = step.windows[-1][0]
             if stats.truncated and not self.counts["truncated"] and self.world.rank == 0:
                 log.info("Some captions are too long for the model, and are cut. The summary counts them.")
-            self.counts.update(truncated=stats.truncated, filtered=stats.filtered + step.filtered)
+            self.counts.update(truncated=stats.truncated, filtered=stats.filtered + step.findings.filtered)
             for bucket, samples in step.buckets:
                 self.counts[f"{BUCKET}{bucket}"] += samples
             if step.recoded and self.world.rank == 0:
                 self._note_recoded(step.recoded)
-        self._skip([*(step.skipped if step else ()), *stats.skipped])
+        if self.ledger:
+            self.ledger.note(stats, step)
 
     def _note_recoded(self, files: Mapping[str, str]) -> None:
         if not self._recoded:
@@ -133,27 +136,11 @@ class MetricsLogger(Callback):
             self._journals["not_utf8"].add({"file": file, "caption": files[file]})
         self.counts["not_utf8"] = len(self._recoded)
 
-    def _skip(self, skips: Iterable[Skip]) -> None:
-        for skip in skips if self.world.rank == 0 else ():
-            if skip.id not in self.skipped:
-                self.skipped[skip.id] = skip.reason
-                self._journals["skipped"].add(skip._asdict())
-                if (new := len(self.skipped) - self._known_skips) <= _SKIPS_SHOWN:
-                    log.info(f"Skipped {skip.id}: {skip.reason}")
-                elif new == _SKIPS_SHOWN + 1:
-                    log.info(f"More samples are skipped; {self.folder.skipped} names them all.")
-
-    def too_many_skips(self) -> JobError | None:
-        counts, limit = self.counts, self.job.data.max_skipped
-        readable = counts["samples"] / max(1, counts["samples"] + counts["unreadable"]) if counts["unreadable"] else 1
-        lost = 1 - (1 - counts["unindexed"] / max(1, counts["indexed"])) * readable
-        if len(self.skipped) <= SKIPS_ALWAYS_ALLOWED or lost <= limit:
-            return None
-        sample, reason = next(reversed(self.skipped.items()))
-        return JobError(
-            f"{lost:.0%} of the samples so far could not be used ({sample}: {reason}), which is over data.max_skipped "
-            f"({limit:g}). {self.folder.skipped} names them. Mend them or raise the limit, then run the same command."
-        )
+    def on_train_end(self, finished: bool) -> None:
+        """The last check before the export."""
+        if finished and (error := self.world.broadcast(lambda: self.ledger and self.ledger.verdict())):
+            self.state.shared_error = error
+            raise error
 
     def time(self, times: StepTimes) -> dict[str, float]:
         seconds = times.seconds()

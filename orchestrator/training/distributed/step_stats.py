@@ -32,7 +32,8 @@ class StepStats:
     pools: tuple[int, int] = (0, 0)
     ids: list[tuple[int, list[str]]] = field(default_factory=list)
     """Each micro-batch's position and its samples."""
-    skipped: list[Skip] = field(default_factory=list)
+    skipped: list[tuple[int, Skip]] = field(default_factory=list)
+    """Each with its micro-batch's position."""
     error: JobError | RunError | None = None
 
     def note(self, micro_step: MicroStep) -> None:
@@ -44,7 +45,7 @@ class StepStats:
             unusable = [skip for skip in micro_step.batch.skipped if skip.reason != FILTERED]
             self.unreadable += len(unusable)
             self.filtered += len(micro_step.batch.skipped) - len(unusable)
-            self.skipped += unusable
+            self.skipped += [(micro_step.position, skip) for skip in unusable]
             self.truncated += micro_step.batch.truncated
             self.note_encoded(micro_step.batch.encoded)
 

@@ -1,0 +1,91 @@
+"""Which settings may change when a run is carried on from a checkpoint."""
+
+import os
+from collections.abc import Iterator
+
+from orchestrator.errors import JobError
+from orchestrator.job import Job
+from orchestrator.job.files import flatten
+from orchestrator.logs import log
+from orchestrator.models.io.files import is_stamp
+from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder
+from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder.journal import read_lines
+from orchestrator.training.rates import learning_rate
+
+# A checkpoint's cursor and tensors mean something else under another value of these.
+_FIXED = ("model.", "data.", "validation.holdout", "train.batch_size", "train.seed", "train.optimizer")
+_FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "data.relist", "model.encoder_precision")
+# Remedies that other messages give. They change what later steps train on, so the summary tells of them.
+_WARNED_OF = ("data.encoding", "model.quantize")
+
+
+def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> list[str]:
+    """Returns the warnings. Whether another `data.path` holds the same data is for the listing to show."""
+    earlier, step = Job.from_dict(checkpoint.settings), checkpoint.cursor.step
+    before, now = _comparable(earlier), _comparable(job)
+    changed = [key for key in now | before if now.get(key) != before.get(key) and _plain(key) not in _FREE]
+    changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
+    if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
+        changes.pop("model.revision", None)
+    # A function may be mended. A filter also shapes the schedule, so there the user must vouch for the change.
+    for number, stage in enumerate(job.data.stages):
+        if (key := f"data.stages[{number}].version") in changes and key in before:
+            if stage.filter and not stage.is_pinned:
+                remedy = "if it keeps the same samples, set its version"
+                changes[key] = f"the code of {stage.function} has changed ({remedy})"
+            elif not stage.filter or before[key].startswith("auto:"):
+                del changes[key]
+                log.info(f"Changed since the checkpoint: the code of {stage.function}.")
+    warned = [key for key in changes if _plain(key) in _WARNED_OF and key in before and key in now]
+    moved = [key for key in changes if _plain(key) == "data.path" and key in before and key in now]
+    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in warned + moved]:
+        raise JobError(
+            f"{folder} holds a run with other settings: {'; '.join(fixed)}. Restore them to carry it on from step "
+            f"{step}. With the new ones, --fresh starts another run from step 0."
+        )
+    for key, text in changes.items():
+        if key in moved or (key.startswith("train.") and key not in ("train.steps", "train.epochs")):
+            log.info(f"Changed since the checkpoint: {text}.")
+    return [*(f"After step {step}, {changes[key]}." for key in warned), *_rate_change(earlier, job, checkpoint, folder)]
+
+
+def _rate_change(earlier: Job, job: Job, checkpoint: Checkpoint, folder: RunFolder) -> Iterator[str]:
+    """A decaying rate is a function of the share of the run that is done, so another length makes it jump."""
+    old, new, (step, epoch, *_) = earlier.train, job.train, checkpoint.cursor
+    if (old.steps, old.epochs) == (new.steps, new.epochs) or new.lr_schedule == "constant":
+        return
+    lines = [line for line in read_lines(folder.metrics) if 0 < line.get("step", 0) <= step]
+    if new.steps:
+        progress = step / new.steps
+    else:  # the steps of earlier epochs give the length of one
+        earlier_steps = sum(line.get("epoch", 0) <= epoch for line in lines)
+        within = min(1, (step - earlier_steps) * epoch / earlier_steps) if earlier_steps else 0
+        progress = (epoch + within) / (new.epochs or 1)
+    if progress < 1:
+        last = lines[-1].get("learning_rate") if lines else None
+        was = "" if last is None else f"from {last:.3g} "
+        end = f"step {new.steps}" if new.steps else f"the end of epoch {new.epochs}"
+        yield (
+            f"After step {step} the {new.lr_schedule} schedule has another length, so the learning rate goes {was}to "
+            f"{'' if new.steps else 'about '}{learning_rate(new, step + 1, progress):.3g}, and falls to zero at {end}. "
+            "For no jump, lower train.learning_rate or set train.lr_schedule=constant with the earlier rate."
+        )
+
+
+def _plain(key: str) -> str:
+    """`data.encoding` for `data.path[0].encoding`."""
+    return f"data.{key.partition('].')[2]}" if key.startswith("data.path[") else key
+
+
+def _comparable(job: Job) -> JsonObject:
+    flat = flatten(stored_settings(job))
+    if isinstance(sets := flat["data.path"], list):
+        del flat["data.path"]
+        for number, options in enumerate(sets):
+            flat |= {f"data.path[{number}].{key}": one for key, one in options.items()}
+    for number, stage in enumerate(flat.pop("data.stages")):
+        # Each `ray job submit` unpacks the stage's file into another folder.
+        named = {kind: os.path.basename(stage[kind]) for kind in ("filter", "caption", "image") if stage[kind]}
+        flat |= {f"data.stages[{number}].{key}": one for key, one in (stage | named).items()}
+    return flat

@@ -1,0 +1,33 @@
+"""Whether a run trained on the data that it listed: the limit on skipped samples, and the warnings at its end."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from orchestrator.sources.base import SKIPS_ALWAYS_ALLOWED
+from orchestrator.text import count
+
+
+def lost_share(counts: Counter[str]) -> float:
+    """Of the draws so far. A sample is lost when its window is indexed, or later when it is decoded."""
+    readable = counts["samples"] / (counts["samples"] + counts["unreadable"]) if counts["unreadable"] else 1
+    return 1 - max(0.0, 1 - counts["unindexed"] / max(1, counts["indexed"])) * readable
+
+
+def is_over_limit(counts: Counter[str], limit: float) -> bool:
+    draws = counts["unindexed"] + counts["unreadable"]
+    return min(draws, counts.get("skipped", draws)) > SKIPS_ALWAYS_ALLOWED and lost_share(counts) > limit
+
+
+def count_warnings(counts: Counter[str], skipped: int, caption_tokens: object) -> Iterator[str]:
+    if skipped:
+        shards = f", counting those of {count(lost, 'damaged shard')}" if (lost := counts["lost_shards"]) else ""
+        yield f"Skipped {count(skipped, 'sample')} that could not be used{shards}. skipped.jsonl has the reasons."
+    if empty := counts["empty_steps"]:
+        yield f"{count(empty, 'step')} had no usable sample, and trained nothing."
+    if truncated := counts["truncated"]:
+        yield f"Cut {count(truncated, 'caption')} of the first epoch at {caption_tokens} tokens."
+    if recoded := counts["not_utf8"]:
+        yield (
+            f"The captions of {count(recoded, 'file')} were not UTF-8. If not_utf8.jsonl shows them misread, "
+            "set data.encoding."
+        )

@@ -1,0 +1,261 @@
+"""Data that is edited, added to, damaged, mended and moved between the stops of a run."""
+
+import functools
+import os
+import random
+import shutil
+from collections import Counter
+
+import pytest
+
+from orchestrator import JobError, RunError
+from orchestrator.sources import base
+from orchestrator.sources.formats import table
+from testing import datasets_on_disk
+from testing.helpers import column, encoded, inspected, job_for, picture, write, write_folder
+from testing.in_process import Listener, train_here
+
+SEEDS = range(int(os.environ.get("ORCHESTRATOR_TEST_SEEDS", "1")))
+
+
+def job_on(model, data, output, *overrides):
+    """One micro-batch a step, so that a step's epoch is that of all its samples."""
+    small = ("train.batch_size=3", "train.micro_batch_size=3", "tracking.to=[]", "data.outage_seconds=1")
+    return job_for(model, data, output, *small, *overrides)
+
+
+def by_epoch(run):
+    drawn = {}
+    for line in run.metrics:
+        drawn.setdefault(line["epoch"], Counter()).update(line.get("samples", ()))
+    drawn.pop(0, None)
+    return drawn
+
+
+def once(names):
+    return Counter(set(names))
+
+
+def names(count):
+    return [f"{number:03d}.png" for number in range(count)]
+
+
+def jpeg(seed):
+    return encoded(picture(seed, [(48, 48), (72, 40)][seed % 2]), "JPEG")
+
+
+def cut_off(seed):
+    """Its header is whole, so only decoding finds the damage."""
+    return encoded(picture(seed, (256, 256)), "JPEG")[:1500]
+
+
+def touch(folder):
+    for file in filter(os.path.isfile, folder.rglob("*")):
+        os.utime(file, ns=(0, file.stat().st_mtime_ns + 10**9))
+
+
+class Edited:
+    """A data set that is written anew after each edit, so that every file of it is touched too."""
+
+    def __init__(self, format, folder, chance):
+        self.format, self.folder, self.chance, self.made = format, folder, chance, 0
+        self.items = {10 * number: self.new() for number in range(16)}
+
+    def new(self):
+        self.made += 1
+        return jpeg(self.made), f"picture {self.made}"
+
+    def edit(self):
+        chance, items = self.chance, self.items
+        for kind in chance.choices(["add", "remove", "caption", "replace", "damage", "mend"], k=chance.randrange(7)):
+            key = chance.choice(sorted(items))
+            if kind == "add":
+                items[chance.randrange(200)] = self.new()
+            elif kind == "remove":
+                del items[key]
+            elif kind == "caption":
+                items[key] = items[key][0], "another caption"
+            elif kind == "damage":
+                items[key] = chance.choice([b"no picture", cut_off(key)]), "damaged"
+            else:
+                damaged = [key for key, (_, caption) in items.items() if caption == "damaged"]
+                items[chance.choice(damaged) if kind == "mend" and damaged else key] = self.new()
+
+    def save(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if self.format != "folder":
+            return datasets_on_disk.WRITERS[self.format](self.folder, [one for _, one in sorted(self.items.items())], 4)
+        for key, (image, caption) in self.items.items():
+            write(self.folder / f"{key:03d}.jpg", image)
+            write(self.folder / f"{key:03d}.txt", caption)
+        return self.folder
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("format", datasets_on_disk.WRITERS)
+def test_each_epoch_visits_its_usable_samples_once_whatever_is_edited(least_ddpm, tmp_path, monkeypatch, format, seed):
+    chance, runs_of = random.Random(f"{format} {seed}"), base.runs_of
+    monkeypatch.setattr(base, "runs_of", lambda keys, usual=0: runs_of(keys, 3))
+    monkeypatch.setattr(table, "_SHARD_ROWS", 4)
+    data, usable, unusable, step = Edited(format, tmp_path / "data", chance), {}, {}, 0
+    options = (f"data.window_samples={chance.choice([5, 9, 100])}", "data.max_skipped=1")
+    options += (f"cache.enabled={chance.choice(['true', 'false'])}", f"validation.holdout={chance.choice([0, 2])}")
+    for launch in range(5):
+        if launch:
+            data.edit()
+        path, steps = data.save(), range(step + 1, step + 1 + (14 if launch == 4 else chance.randint(1, 5)))
+        rows, step = inspected(path), steps[-1]
+        for one in steps:
+            unusable[one] = {name for name, row in rows.items() if row["skipped"]}
+            usable[one] = rows.keys() - unusable[one]
+        run = train_here(job_on(least_ddpm, path, tmp_path / "run", *options, f"train.steps={step}"))
+        if not launch:
+            held_out = {name for name, row in inspected(path, *options).items() if row["held_out"]}
+
+    lines, skipped = [line for line in run.metrics if line["step"]], {line["id"] for line in run.skipped}
+    assert all(set(line["samples"]) <= usable[line["step"]] - held_out for line in lines)
+    epochs = by_epoch(run)
+    assert len(epochs) > 1 and all(set(drawn.values()) == {1} for drawn in epochs.values())
+    for epoch in sorted(epochs)[:-1]:
+        steps = [line["step"] for line in lines if line["epoch"] == epoch]
+        steps.append(steps[-1] + 1)  # a stop may come just before its last micro-batch was found to be gone
+        assert set.intersection(*map(usable.get, steps)) - held_out <= set(epochs[epoch])
+        assert set.intersection(*map(unusable.get, steps)) <= skipped
+        if format not in ("tars", "compressed_tars", "arrow"):  # whose listing names only files
+            assert set(epochs[epoch]) <= usable[steps[0]] | unusable[steps[0]] | usable[max(1, steps[0] - 1)]
+    assert all(line["id"] in unusable[line["step"]] for line in run.skipped)
+    summary = run.summary
+    assert (summary["status"], summary["steps"], len(lines)) == ("finished", step, step)
+    assert summary["samples"] == sum(drawn.total() for drawn in epochs.values())
+    assert summary["skipped"] == len(skipped) == len(run.skipped)
+    assert summary["empty_steps"] == sum(not line["samples"] for line in lines)
+
+
+@pytest.mark.parametrize("format", ["folder", "tars", "parquet", "lmdb"])
+def test_data_that_was_touched_and_moved_trains_as_if_it_was_not(least_ddpm, tmp_path, format):
+    write_data = functools.partial(datasets_on_disk.WRITERS[format], items=[(jpeg(n), "a") for n in range(9)])
+    first, second = (write_data(tmp_path / name, per_shard=4) for name in ("first", "second"))
+    options = ("train.steps=9", "data.window_samples=8", "validation.holdout=2")
+    whole = train_here(job_on(least_ddpm, [str(first), str(second)], tmp_path / "whole", *options))
+    job = job_on(least_ddpm, [str(first), str(second)], tmp_path / "run", *options)
+    train_here(job, Listener(stop_after=1))
+    touch(first)
+    moved = shutil.copytree(second, tmp_path / "disk/copy", copy_function=shutil.copy)
+    shutil.rmtree(second)
+    run = train_here(job.replace({"data.path": [str(first), str(moved)]}), listener := Listener())
+    for name in ("loss", "validation_loss"):
+        assert column(run, name) == pytest.approx(column(whole, name))
+    assert column(run, "samples") == column(whole, "samples")
+    assert (run.summary["skipped"], run.summary["warnings"]) == (0, [])
+    assert any("changed or only touched" in text for text in listener.shown)
+
+
+def test_changes_are_named_and_added_pictures_join_the_next_epoch(least_ddpm, tmp_path):
+    data = write_folder(tmp_path / "data", 9)
+    job = job_on(least_ddpm, data, tmp_path / "run", "train.steps=1")
+    (drawn,) = column(train_here(job), "samples")
+    gone = next(name for name in names(9) if name not in drawn)
+    (data / gone).unlink()
+    write(data / "new.png", picture(50))
+    write(data / drawn[0].replace("png", "txt"), "a longer caption")
+
+    warnings = train_here(job.replace({"train.steps": 2})).summary["warnings"]
+    changes = f"1 added (new.png), 1 changed ({drawn[0]}), 1 removed ({gone})"
+    assert warnings[0] == f"The data changed after step 1: {changes}. New samples join from epoch 2."
+    assert "are left out, as the run ended before epoch 2. Raise train.steps" in warnings[1]
+
+    run = train_here(job.replace({"train.steps": 9}), listener := Listener())
+    kept = set(names(9)) - {gone}
+    assert (by_epoch(run)[1], by_epoch(run)[2]) == (once(kept), once(kept | {"new.png"}))
+    assert run.summary["warnings"] == warnings[:1] and listener.shown[-1] == f"Warning: {warnings[0]}"
+    (relisting,) = run.summary["relistings"]
+    assert [relisting[key] for key in ("step", "added", "changed", "removed")] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("relist", ["auto", "false"])
+def test_a_mended_picture_joins_the_next_epoch_and_displaces_none(least_ddpm, tmp_path, relist):
+    data = write_folder(tmp_path / "data", 18)
+    write(data / "004.png", "no")
+    job = job_on(least_ddpm, data, tmp_path / "run", "train.epochs=2", f"data.relist={relist}")
+    train_here(job, Listener(stop_after=2))
+    write(data / "004.png", picture(4))
+    assert by_epoch(train_here(job)) == {1: once(set(names(18)) - {"004.png"}), 2: once(names(18))}
+
+
+def test_a_large_set_is_listed_again_only_when_asked(least_ddpm, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.driver.relisting.MANY_FILES", 3)
+    data = write_folder(tmp_path / "data", 3)
+    train_here(job := job_on(least_ddpm, data, tmp_path / "run", "train.epochs=1"))
+    write_folder(data, 4)
+    run = train_here(job.replace({"train.epochs": 2}))
+    assert by_epoch(run)[2] == once(names(3)) and "set data.relist=true" in run.summary["warnings"][0]
+    assert by_epoch(train_here(job.replace({"train.epochs": 3, "data.relist": True})))[3] == once(names(4))
+
+
+def test_other_data_is_refused_and_the_run_carries_on_with_its_own(least_ddpm, tmp_path):
+    job = job_on(least_ddpm, write_folder(tmp_path / "data", 4), tmp_path / "run")
+    train_here(job, Listener(stop_after=1))
+    write(tmp_path / "other/cat.png", picture(0))
+    with pytest.raises(JobError, match=r"data.path was .*no copy of that \(1 added \(cat.png\), 4 removed"):
+        train_here(job.replace({"data.path": str(tmp_path / "other")}))
+    assert column(train_here(job), "step") == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_tar_that_is_replaced_under_a_live_run_is_listed_again(least_ddpm, tmp_path):
+    data = datasets_on_disk.tars(tmp_path / "data", [(jpeg(n), "a") for n in range(60)], 30)
+
+    class Touching(Listener):
+        def emit(self, event):
+            super().emit(event)
+            if self.steps == [1] and not hasattr(self, "touched"):
+                self.touched = touch(data)
+
+    job = job_on(least_ddpm, data, tmp_path / "run", "train.epochs=1")
+    run = train_here(job, listener := Touching())
+    assert any(text.endswith("changed after it was listed. Listing the data again.") for text in listener.shown)
+    assert (run.summary["status"], run.summary["skipped"], run.summary["restarts"]) == ("finished", 0, 1)
+    assert by_epoch(run) == {1: once(inspected(data))}
+
+    job = job.replace({"train.epochs": 2, "data.relist": False})
+    touch(data)
+    with pytest.raises(RunError, match=r"changed after it was listed. Run the same command, with data.relist=true"):
+        train_here(job)
+    assert by_epoch(train_here(job.replace({"data.relist": True})))[2] == once(inspected(data))
+
+
+def test_pictures_added_while_the_run_trains_are_said_to_be_left_out(least_ddpm, tmp_path):
+    data = write_folder(tmp_path / "data", 3)
+
+    class Adding(Listener):
+        def emit(self, event):
+            super().emit(event)
+            write(data / "late.png", picture(9))
+
+    (warning,) = train_here(job_on(least_ddpm, data, tmp_path / "run", "train.steps=1"), Adding()).summary["warnings"]
+    assert "left out: 1 added (late.png)" in warning
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda file: write(file, file.read_bytes()[:20] + bytes(99))])
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_lost_listing_is_made_again_and_loses_no_step(least_ddpm, tmp_path, damage, changed):
+    data = write_folder(tmp_path / "data", 12)
+    job = job_on(least_ddpm, data, tmp_path / "run", "train.epochs=1")
+    before = train_here(job, Listener(stop_after=1)).metrics
+    damage(tmp_path / "run/listing.json.gz")
+    if changed:
+        write_folder(data, 13)
+    run = train_here(job)
+    assert run.metrics[: len(before)] == before
+    twice = Counter(name for line in before for name in line["samples"])
+    assert by_epoch(run) == {1: once(names(13)) + twice if changed else once(names(12))}
+    assert any("Epoch 1 begins again" in text for text in run.summary["warnings"]) == changed
+    assert not any("missing" in text for text in train_here(job.replace({"train.epochs": 2})).summary["warnings"][1:])
+
+
+def test_a_smaller_micro_batch_carries_on_within_an_epoch(least_ddpm, tmp_path):
+    """It is the remedy for running out of memory."""
+    job = job_on(least_ddpm, write_folder(tmp_path / "data", 18), tmp_path / "run", "train.epochs=1")
+    train_here(job, Listener(stop_after=1))
+    job = job.replace({"train.micro_batch_size": 1})
+    train_here(job, Listener(stop_after=3))
+    assert by_epoch(train_here(job)) == {1: once(names(18))}
