@@ -1,8 +1,10 @@
 """The `orchestrator` command. Exit status 0 is success, 2 an error in the job or its data, and 1 the rest."""
 
+import functools
 import gc
 import json
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,8 @@ import typer
 
 import orchestrator
 from orchestrator.errors import JobError, RunError
+from orchestrator.full_disk import explaining_full_disk
+from orchestrator.logs import shown_by
 from orchestrator.text import printable
 
 app = typer.Typer(
@@ -41,6 +45,11 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _messages_shown() -> AbstractContextManager[None]:
+    """Each once, and on stderr, since scripts read the paths on stdout."""
+    return shown_by(functools.cache(lambda message: print(printable(message), file=sys.stderr)))
+
+
 @app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
@@ -52,7 +61,9 @@ def _options(
 def train(
     job: JobFile,
     overrides: Overrides = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Start anew in a numbered sibling of the output.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Start at step 0, in a numbered sibling of the output.")
+    ] = False,
 ) -> None:
     """Run a job, or carry it on from its last checkpoint."""
     gc.set_threshold(50_000)  # at Python's 700, collecting takes a fifth of the imports before the first step
@@ -135,7 +146,8 @@ def report(
     to: Annotated[Path | None, typer.Option(help="Another file. Default: report.html in the run folder.")] = None,
 ) -> None:
     """Write a run's report, also while it trains."""
-    print(printable(orchestrator.Run(run).report(to)))
+    with _messages_shown():
+        print(printable(orchestrator.Run(run).report(to)))
 
 
 @app.command()
@@ -151,9 +163,11 @@ def sample(
     step: Annotated[int | None, typer.Option(help="Use this step's snapshot or checkpoint.")] = None,
 ) -> None:
     """Draw images with a run's model."""
-    for path in orchestrator.Run(run).sample(
-        to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step, controls=control or ()
-    ):
+    with _messages_shown():
+        paths = orchestrator.Run(run).sample(
+            to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step, controls=control or ()
+        )
+    for path in paths:
         print(printable(str(path)))
 
 
@@ -166,12 +180,14 @@ def export(
     ema: Annotated[bool, typer.Option(help="Take the moving average, where the run kept one.")] = True,
 ) -> None:
     """Write a run's weights for other programs."""
-    print(printable(str(orchestrator.Run(run).export(to, format, step=step, ema=ema))))
+    with _messages_shown():
+        print(printable(str(orchestrator.Run(run).export(to, format, step=step, ema=ema))))
 
 
 def main() -> None:
     try:
-        app(prog_name="orchestrator")
+        with explaining_full_disk():
+            app(prog_name="orchestrator")
     except (JobError, RunError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, JobError) else 1)

@@ -26,9 +26,16 @@ class Comparison:
         """For each run, the settings in which the runs differ, and what came of them."""
 
     def __repr__(self) -> str:
-        cells = [[printable(str(cell)) for cell in row] for row in (self.rows[0], *(one.values() for one in self.rows))]
+        rows, warnings = self._shown()
+        cells = [[printable(str(cell)) for cell in row] for row in (rows[0], *(one.values() for one in rows))]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        return "\n".join([*map(printable, warnings), *table])
+
+    def _shown(self) -> tuple[list[JsonObject], list[str]]:
+        """The warnings are sentences, so they stand above the table."""
+        rows = [{key: one for key, one in row.items() if key != "warnings"} for row in self.rows]
+        return rows, [f"Warning in {row['run']}: {warning}" for row in self.rows for warning in row["warnings"]]
 
     def _repr_html_(self) -> str:
         from orchestrator.report import charts
@@ -37,7 +44,8 @@ class Comparison:
         metrics = {printable(name): lines for name, lines in self._metrics.items()}
         figures = {"Loss": charts.loss(metrics), "Throughput": charts.throughput(metrics)}
         addresses = {title: charts.as_address(figure) for title, figure in figures.items()}
-        return render("comparison", rows=self.rows, charts=addresses)
+        rows, warnings = self._shown()
+        return render("comparison", rows=rows, warnings=warnings, charts=addresses)
 
 
 def compare(*runs: "Run | str | os.PathLike[str]") -> Comparison:
@@ -47,7 +55,8 @@ def compare(*runs: "Run | str | os.PathLike[str]") -> Comparison:
 
 
 def _outcome(run: Run, lines: list[JsonObject]) -> JsonObject:
-    summary, steps = run.summary or run.live, [line for line in lines if line["step"]][3:]
+    summary = run.summary or run.live
+    steps = [line for line in lines if "seconds" in line and "data_wait_seconds" in line][3:]
     losses = [line["loss"] for line in lines if line.get("loss") is not None][-50:]
     held_out = [line["validation_loss"] for line in lines if line.get("validation_loss") is not None]
     seconds = sum(line["seconds"] for line in steps)
@@ -59,4 +68,5 @@ def _outcome(run: Run, lines: list[JsonObject]) -> JsonObject:
         "bottleneck": summary.get("bottleneck"),
         "loss": float(f"{sum(losses) / len(losses):.4g}") if losses else None,
         "validation loss": float(f"{held_out[-1]:.4g}") if held_out else None,
+        "warnings": summary.get("warnings", []),
     }

@@ -1,25 +1,26 @@
 """A run as its user sees it, finished or not."""
 
-import io
 import itertools
 import os
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
 
 from orchestrator import registry
 from orchestrator.errors import JobError
+from orchestrator.full_disk import explaining_full_disk, lack_of_room
 from orchestrator.job import Job, Model
 from orchestrator.lazy import diffusers, torch
 from orchestrator.models import catalog, sampling
 from orchestrator.models.family import Family
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import Checkpoint, Checkpoints, JsonObject, RunFolder
+from orchestrator.runfolder import JsonObject, RunFolder, recovery
 from orchestrator.runfolder.folder import follow_umask, make_folder
 from orchestrator.runfolder.journal import read_lines
+from orchestrator.runfolder.model import on_disk
+from orchestrator.runfolder.stored import Damaged, Summary
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location, is_uri, uploads
@@ -45,13 +46,18 @@ class Run:
 
     @property
     def summary(self) -> JsonObject:
-        """summary.json. Empty while the run trains, and after it was killed."""
+        """summary.json. Empty while the run trains, after it was killed, and if the file is damaged."""
         return self._folder.read_summary() or {}
 
     @property
     def live(self) -> JsonObject:
         """While the run trains, the summary so far, with a diagnosis of the last half minute."""
-        return self._folder.read_live() or {}
+        return self._folder.read_live(Summary) or {}
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the run said that its user must know, though it went on."""
+        return (self.summary or self.live).get("warnings", [])
 
     @property
     def metrics(self) -> list[JsonObject]:
@@ -64,7 +70,7 @@ class Run:
     @property
     def saved_steps(self) -> list[int]:
         """The steps that have a snapshot or a checkpoint."""
-        return sorted({*self._folder.snapshots.steps(), *self._folder.checkpoints.steps()})
+        return recovery.saved_steps(self._folder)
 
     def grid(self, step: int | None = None) -> Image.Image:
         """The samples of a validation, by default the latest. A notebook shows it."""
@@ -73,14 +79,17 @@ class Run:
             raise JobError(f"{self.path} has no samples yet. Set validation.prompts or images, or call sample().")
         if step is not None and step not in steps:
             raise JobError(f"{self.path} has no samples of step {step}. Choose one of {', '.join(map(str, steps))}.")
-        return Image.open(io.BytesIO(self._folder.grid(steps[-1] if step is None else step).read()))
+        try:
+            return self._folder.read_grid(steps[-1] if step is None else step)
+        except Damaged as error:
+            raise JobError(f"{error} Choose another step, or call sample().") from None
 
     def report(self, to: str | os.PathLike[str] | None = None) -> str:
         """Write report.html, in the run folder or at `to`, and return its path. Only a report is overwritten."""
         from orchestrator.report.page import page
 
         target = self._folder.report if to is None else Location.parse(to).lasting
-        if not self._folder.job.exists():
+        if not (self._folder.job.exists() or self._folder.metrics.exists()):
             raise JobError(f"{self.path} has not begun yet. Try again when it has.")
         try:
             if to is not None and target.exists():
@@ -89,8 +98,7 @@ class Run:
                     raise JobError(f"{target} exists, and is no report. Choose another file.")
             target.write(page(self._folder).encode())
         except OSError as error:
-            reason = error.strerror or error
-            raise JobError(f"Cannot write {target}: {reason}. Choose another file with --to.") from None
+            raise _unwritable(target, error, "another file with --to") from None
         return str(target)
 
     def _repr_html_(self) -> str:
@@ -98,6 +106,7 @@ class Run:
 
         summary = self.summary or self.live
         lines = [f"Step {summary['steps']}, at {summary['samples_per_second']:.1f} images/s"] if summary else []
+        lines += [f"Warning: {warning}" for warning in summary.get("warnings", ())]
         lines += [summary[key] for key in ("advice", "error") if key in summary]
         return render("card", path=self.path, status=summary.get("status", "starting"), done=None, lines=lines)
 
@@ -107,10 +116,12 @@ class Run:
         `ema` chooses the moving average, where the run kept one. On a machine with a GPU it is in bf16, and quantised
         if the run was, so that it fits the card that trained it.
         """
+        return self._pipeline(self.job, step, ema, step is None and ema and recovery.has_model(self._folder))
+
+    def _pipeline(self, job: Job, step: int | None, ema: bool, exported: bool) -> "diffusers.DiffusionPipeline":
         from orchestrator.models import export, trainable
 
-        job, folder = self.job, self._folder
-        model, exported = job.model, self._exported and step is None and ema
+        folder, model = self._folder, job.model
         cuda = torch.cuda.is_available()
         model = model if cuda else model.model_copy(update={"quantize": "none"})
 
@@ -119,10 +130,10 @@ class Run:
             return torch.bfloat16 if halves else torch.float32
 
         if exported and (folder.model / "model_index.json").exists():  # it opens even when its base is gone
-            with folder.model_on_disk() as path:
-                family = self._family(job)
+            with on_disk(folder) as path:
+                family = self._family(job, exported)
                 return family.pipeline_class().from_pretrained(path, dtype=precision_of(family))
-        family = catalog.identify(job.model)
+        family = self._family(job)
         model = method_of(family, model).starting_from(folder.model.uri) if exported else model
         precision = precision_of(family)
         trained = trainable.load(family, model, precision, seed=0)
@@ -152,7 +163,7 @@ class Run:
         from orchestrator.models import export
 
         catalog.quiet_libraries()
-        family, weights = catalog.identify(job.model), self._weights(step, ema)
+        family, weights = self._family(job), self._weights(step, ema)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
@@ -160,38 +171,25 @@ class Run:
                 method_of(family, job.model).export(weights, format, job.data.resolutions[0], new)
                 follow_umask(new)
                 (new / export.KOHYA_FILE if format == "kohya" else new).replace(target)
-        except OSError as error:
-            raise JobError(f"Cannot write {target}: {error.strerror or error}. Choose another path.") from None
+        except Exception as error:
+            if not (isinstance(error, OSError) or lack_of_room(error)):
+                raise
+            raise _unwritable(target, error, "another path") from None
         return target
 
     def _weights(self, step: int | None, ema: bool) -> "dict[str, torch.Tensor]":
         from orchestrator.training import state_dict
 
-        saved, checkpoint = self._saved(step)
-        averaged = ema and state_dict.AVERAGE in checkpoint.files
-        return state_dict.read(saved, checkpoint, state_dict.AVERAGE if averaged else state_dict.WEIGHTS)
+        return state_dict.read(*recovery.weights(self._folder, step, ema))
 
-    def _saved(self, step: int | None) -> tuple[Checkpoints, Checkpoint]:
-        folder = self._folder
-        if step is None:
-            if checkpoint := folder.checkpoints.newest():
-                return folder.checkpoints, checkpoint
-            raise JobError(f"{folder} has neither a model nor a checkpoint yet. Train it first.")
-        for saved in (folder.snapshots, folder.checkpoints):
-            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-                return saved, saved.verify(step)
-        others = ", ".join(str(one) for one in self.saved_steps if one != step) or "none"
-        raise JobError(f"{folder} has no whole snapshot or checkpoint of step {step}. Its other steps are: {others}.")
-
-    @property
-    def _exported(self) -> bool:
-        return self.summary.get("status") == "finished" and self._folder.model.exists()
-
-    def _family(self, job: Job) -> Family:
+    def _family(self, job: Job, exported: bool = False) -> Family:
         """A whole exported model stands alone, so it opens even when its base is gone."""
-        if self._exported and (self._folder.model / "model_index.json").exists():
+        if exported and (self._folder.model / "model_index.json").exists():
             return catalog.identify(Model(path=self._folder.model.uri))
-        return catalog.identify(job.model)
+        try:
+            return catalog.identify(job.model)
+        except JobError as error:
+            raise JobError(f"{error} The run's settings are in {self._folder.job}.") from None
 
     def sample(
         self,
@@ -206,8 +204,8 @@ class Run:
         controls: Sequence[str] = (),
     ) -> list[Path]:
         """Write `count` images for each prompt and a grid of them into the folder `to`, overwriting nothing."""
-        job = self.job
-        family = self._family(job)
+        job, exported = self.job, step is None and recovery.has_model(self._folder)
+        family = self._family(job, exported)
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if prompts and not family.captioned:
             raise JobError(f"{family.title} takes no prompt. Leave it out.")
@@ -221,7 +219,7 @@ class Run:
         folder = make_folder(Path(uploads.lasting(os.path.abspath(os.path.expanduser(to)))))
 
         catalog.quiet_libraries()
-        pipeline = self.pipeline(step).to("cuda" if torch.cuda.is_available() else "cpu")
+        pipeline = self._pipeline(job, step, True, exported).to("cuda" if torch.cuda.is_available() else "cpu")
         wanted = [
             sampling.SampleRequest(prompt, seed_for(seed, "sample", number), hint)
             for prompt, hint in itertools.zip_longest(prompts, hints)
@@ -237,5 +235,12 @@ class Run:
 def _save_as_new(folder: Path, stem: str, image: Image.Image) -> Path:
     """Under the first free name, so that nothing is overwritten."""
     path = next(path for number in itertools.count() if not (path := folder / f"{stem}-{number:03d}.png").exists())
-    path.write_bytes(sampling.png(image))
+    with explaining_full_disk(path):
+        Location.parse(path).write(sampling.png(image))
     return path
+
+
+def _unwritable(target: object, error: Exception, other: str) -> JobError:
+    if reason := lack_of_room(error):
+        return JobError(f"Cannot write {target}: {reason}. Make room, or choose {other}.")
+    return JobError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}. Choose {other}.")

@@ -118,7 +118,7 @@ def breakdown(ranks: Sequence[JsonObject]) -> Figure:
     totals = np.array([max(1e-9, sum(rank["seconds"].values())) for rank in ranks])
     left, names = np.zeros(len(ranks)), [f"rank {rank['rank']}" for rank in ranks]
     for part, (title, colour) in PARTS.items():
-        shares = np.array([rank["seconds"][part] for rank in ranks]) / totals
+        shares = np.array([rank["seconds"].get(part, 0) for rank in ranks]) / totals
         if shares.max() >= 0.005:
             axes.barh(names, shares, left=left, color=colour, label=f"{title} {shares.mean():.0%}")
         left += shares

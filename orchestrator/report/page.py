@@ -6,13 +6,14 @@ import time
 
 import yaml
 from markupsafe import Markup
-from PIL import Image
 
+from orchestrator.logs import log, shown_by
 from orchestrator.report import charts
 from orchestrator.report.templates import render
 from orchestrator.runfolder import JsonObject, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import read_lines
+from orchestrator.runfolder.stored import Damaged, Summary
 
 SKIPS_SHOWN = 200
 VERDICTS = {
@@ -37,8 +38,13 @@ _SILENT_SECONDS = 600
 
 def page(folder: RunFolder) -> str:
     """Of a run in any state."""
-    summary, lines = folder.read_summary() or folder.read_live() or {}, read_lines(folder.metrics)
-    steps, job, skipped = [line for line in lines if line["step"]], folder.read_job(), read_lines(folder.skipped)
+    damage = list[str]()
+    with shown_by(damage.append):
+        summary, lines = folder.read_summary() or folder.read_live(Summary) or {}, read_lines(folder.metrics)
+        steps, job, skipped = [line for line in lines if line["step"]], folder.read_job(), read_lines(folder.skipped)
+        grids = _grids(folder)
+    if summary.get("status") == "finished" and len(steps) < summary["steps"]:
+        damage.append(f"{folder.metrics} has only {len(steps):,} of the {summary['steps']:,} steps.")
     figures = {}
     if any(rank["images"] for rank in summary.get("ranks", ())):
         figures["breakdown"] = charts.breakdown(summary["ranks"])
@@ -47,20 +53,26 @@ def page(folder: RunFolder) -> str:
         figures["sizes"] = charts.sizes(steps)
     if summary.get("buckets"):
         figures["buckets"] = charts.buckets(summary["buckets"])
-    status, silence = summary.get("status", "starting"), time.time() - summary.get("time", time.time())
+    status, silence = (
+        summary.get("status", "unknown" if steps else "starting"),
+        time.time() - summary.get("time", time.time()),
+    )
     return render(
         "page",
         name=folder.location.name,
         status="silent" if silence > _SILENT_SECONDS else status,
         silence=silence,
         summary=summary,
-        verdict=VERDICTS[summary.get("diagnosis", {}).get("cause", "unknown")],
+        verdict=VERDICTS.get(
+            summary.get("diagnosis", {}).get("cause"), "There is no diagnosis" if steps else VERDICTS["unknown"]
+        ),
+        warnings=list(dict.fromkeys([*summary.get("warnings", ()), *damage])),
         job=job,
         settings=yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True).splitlines(),
         held_out=[line["validation_loss"] for line in lines if line.get("validation_loss") is not None],
         charts={name: charts.as_address(figure) for name, figure in figures.items()},
         parts={name: title for name, (title, _) in charts.PARTS.items()},
-        grids=_grids(folder),
+        grids=grids,
         skipped=skipped[:SKIPS_SHOWN],
         more_skipped=max(0, len(skipped) - SKIPS_SHOWN),
     )
@@ -71,8 +83,9 @@ def _grids(folder: RunFolder) -> list[JsonObject]:
     steps, grids = folder.grid_steps(), []
     for step in sorted({steps[n * (len(steps) - 1) // (_GRIDS_SHOWN - 1)] for n in range(_GRIDS_SHOWN) if steps}):
         try:
-            image = Image.open(io.BytesIO(folder.grid(step).read())).convert("RGB")
-        except OSError:  # the user has deleted or damaged it
+            image = folder.read_grid(step).convert("RGB")
+        except Damaged as error:
+            log.warning(f"{error} It is left out of the report.")
             continue
         image.thumbnail((_GRID_PIXELS, _GRID_PIXELS))
         kind, file = "png" if image.width * image.height < 1 << 17 else "jpeg", io.BytesIO()

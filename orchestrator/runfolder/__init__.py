@@ -2,6 +2,7 @@
 
 from orchestrator.runfolder.checkpoints import Checkpoint, Checkpoints
 from orchestrator.runfolder.folder import RunFolder
-from orchestrator.runfolder.journal import Journal, JsonObject
+from orchestrator.runfolder.journal import Journal
+from orchestrator.runfolder.stored import JsonObject
 
 __all__ = ["Checkpoint", "Checkpoints", "Journal", "JsonObject", "RunFolder"]

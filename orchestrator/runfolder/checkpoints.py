@@ -6,19 +6,24 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.errors import JobError
+from orchestrator.full_disk import explaining_full_disk
 from orchestrator.logs import log
-from orchestrator.runfolder.journal import JsonObject
+from orchestrator.runfolder import stored
+from orchestrator.runfolder.moves import made
+from orchestrator.runfolder.stored import Damaged, JsonObject
 from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
+WEIGHTS, AVERAGE, OPTIMIZER = "weights.safetensors", "average.safetensors", "optimizer.safetensors"
 _FOLDER = re.compile(r"step-(\d+)/(.*)")
 _OWN = re.compile(r"manifest\.json|(weights|optimizer|average)\.safetensors|\.[^/]*\.partial|\.tmp\w+")
+Writers = Mapping[str, Callable[[Path], None]]
 
 
 @dataclass(frozen=True)
@@ -50,24 +55,57 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """The newest that is whole. If there are some and none is, the run is not silently begun again."""
-        steps = self.steps()
-        for step in reversed(steps):
+        steps, damaged = self.steps(), list[Damaged]()
+        for step in reversed(self.steps(complete=False)):
+            if step not in steps:  # as a kill leaves it
+                log.info(f"The checkpoint {self.location(step)} has no manifest.json, so it is passed over.")
+                continue
             try:
-                return self.verify(step)
-            except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-                log.info(f"The checkpoint {self.location(step)} is damaged ({error}), so it is passed over.")
-        if steps:
-            raise JobError(f"Every checkpoint in {self._folder} is damaged. Restore one, or start anew with --fresh.")
+                checkpoint = self.verify(step)
+            except Damaged as error:
+                damaged.append(error)
+                continue
+            for damage in damaged:
+                log.warning(f"{damage} The run goes back to step {step}.")
+            return checkpoint
+        if damaged:
+            raise Damaged(f"{damaged[0]} No other checkpoint is whole. Restore one from a copy.")
         return None
 
-    def write(self, checkpoint: Checkpoint, writers: Mapping[str, Callable[[Path], None]], keep: int | None) -> None:
+    def settings(self) -> JsonObject | None:
+        """Of the newest whose manifest is whole."""
+        for step in reversed(self.steps()):
+            with suppress(Damaged):
+                return self.manifest(step).settings
+        return None
+
+    def write(self, checkpoint: Checkpoint, writers: Writers, keep: int | None) -> None:
         """With `keep`, only that many stay."""
-        step, target = checkpoint.cursor.step, self.location(checkpoint.cursor.step)
+        step = checkpoint.cursor.step
         self._remove(step)
-        digests = {}
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(target.path if target.is_local else scratch)
-            folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self._write(checkpoint, writers)
+        except Exception:
+            if self._folder.is_local:  # on a full disk, the summary and the next attempt need the room
+                with suppress(OSError):
+                    self._remove(step)
+            raise
+        if keep is None:
+            return
+        # Later ones can only be damaged ones that were passed over.
+        kept = [one for one in self.steps() if one <= step][-keep:]
+        for other in self.steps(complete=False):
+            if other not in kept:
+                self._remove(other)
+
+    def _write(self, checkpoint: Checkpoint, writers: Writers) -> None:
+        target, digests = self.location(checkpoint.cursor.step), {}
+        name = f"the checkpoint {target if target.is_local else f'in {tempfile.gettempdir()} (TMPDIR)'}"
+        with (
+            explaining_full_disk(name),
+            nullcontext("") if target.is_local else tempfile.TemporaryDirectory() as scratch,
+        ):
+            folder = made(target) if target.is_local else Path(scratch)
             for name, write in writers.items():
                 write(folder / name)
                 with (folder / name).open("rb") as file:
@@ -77,14 +115,7 @@ class Checkpoints:
                     (target / name).upload(folder / name)
         manifest: JsonObject = {"format_version": FORMAT_VERSION} | asdict(replace(checkpoint, files=digests))
         manifest["cursor"] = checkpoint.cursor._asdict()
-        (target / "manifest.json").write(json.dumps(manifest, indent=1).encode())
-        if keep is None:
-            return
-        # Later ones can only be damaged ones that were passed over.
-        kept = [one for one in self.steps() if one <= step][-keep:]
-        for other in self.steps(complete=False):
-            if other not in kept:
-                self._remove(other)
+        (target / "manifest.json").write(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())
 
     @contextmanager
     def file(self, checkpoint: Checkpoint, name: str) -> Iterator[Path]:
@@ -93,7 +124,8 @@ class Checkpoints:
             yield Path(location.path)
             return
         with tempfile.TemporaryDirectory() as scratch:
-            location.download(Path(scratch, name))
+            with explaining_full_disk(f"{name} in {tempfile.gettempdir()} (TMPDIR)"):
+                location.download(Path(scratch, name))
             yield Path(scratch, name)
 
     def _remove(self, step: int) -> None:
@@ -105,14 +137,38 @@ class Checkpoints:
         if names and all(map(_OWN.fullmatch, names)):
             folder.remove()
 
-    def verify(self, step: int) -> Checkpoint:
-        stored: JsonObject = dict(json.loads((self.location(step) / "manifest.json").read()))
-        if stored.pop("format_version") > FORMAT_VERSION:
-            raise JobError(f"{self.location(step)} was written by a newer orchestrator. Upgrade to carry the run on.")
-        stored |= {"cursor": Cursor(**stored["cursor"]), "loss_scale": tuple(stored["loss_scale"])}
-        checkpoint = Checkpoint(**stored)
-        for name, digest in checkpoint.files.items():
-            with (self.location(step) / name).open() as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
-                    raise ValueError(f"{name} does not match its checksum")
+    def verify(self, step: int, *names: str) -> Checkpoint:
+        """These of its files, by default all. Raises `Damaged`."""
+        checkpoint = self.manifest(step)
+        digests = {name: digest for name, digest in checkpoint.files.items() if name in names or not names}
+        if reason := stored.mismatch(self.location(step), digests):
+            raise Damaged(f"{self.location(step)} is damaged ({reason}).")
         return checkpoint
+
+    def manifest(self, step: int) -> Checkpoint:
+        """Raises `Damaged`."""
+        file = self.location(step) / "manifest.json"
+        if (content := stored.read(file)) is None:
+            raise Damaged(f"{self.location(step)} is damaged (manifest.json is missing).")
+        try:
+            manifest = stored.parsed(content, stored.Versioned)
+            if manifest["format_version"] > FORMAT_VERSION:
+                raise JobError(f"{file} was written by a newer orchestrator. Upgrade to carry the run on.")
+            if "checksum" not in manifest:  # earlier versions wrote none
+                stored.shaped(manifest, stored.Manifest)
+                for name in {WEIGHTS, AVERAGE, OPTIMIZER} - set(manifest["files"]):
+                    if name == WEIGHTS or (self.location(step) / name).exists():
+                        raise ValueError(f"it does not list {name}")
+            elif manifest.pop("checksum") != _checksum(manifest):
+                raise ValueError("it does not match its checksum")
+            checkpoint = stored.shaped(manifest, Checkpoint)
+            if checkpoint.cursor.step != step:
+                raise ValueError(f"it is of step {checkpoint.cursor.step}")
+        except ValueError as error:
+            raise Damaged(f"{self.location(step)} is damaged (manifest.json: {error}).") from None
+        return checkpoint
+
+
+def _checksum(manifest: JsonObject) -> str:
+    """One changed digit of the cursor or the settings would otherwise go unseen."""
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(manifest)), sort_keys=True).encode()).hexdigest()

@@ -1,26 +1,30 @@
 """The run folder's layout, and the files that are written whole."""
 
+import fcntl
+import io
 import json
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
+from PIL import Image
 
 from orchestrator import text
-from orchestrator.errors import JobError
+from orchestrator.errors import JobError, RunError
 from orchestrator.first_use import FAST_PATHS, FastPath
-from orchestrator.job import Job, files
+from orchestrator.full_disk import explaining_full_disk, lack_of_room
+from orchestrator.job import Job
 from orchestrator.job.schema import PAIRED_FIELDS
+from orchestrator.logs import log
+from orchestrator.runfolder import job_file, stored
 from orchestrator.runfolder.checkpoints import Checkpoints
-from orchestrator.runfolder.journal import JsonObject
 from orchestrator.runfolder.lease import Lease
+from orchestrator.runfolder.moves import InRun, OpenFolder
+from orchestrator.runfolder.stored import Damaged, JsonObject
 from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
@@ -57,7 +61,8 @@ def make_folder(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise JobError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from None
+        remedy = "Make room, or choose another" if lack_of_room(error) else "Choose another"
+        raise JobError(f"Cannot make the folder {folder}: {error.strerror}. {remedy}.") from None
     return folder
 
 
@@ -67,37 +72,83 @@ def follow_umask(folder: Path) -> None:
         file.chmod(folder.stat().st_mode & 0o666)
 
 
-def _read_json(location: Location) -> JsonObject | None:
-    try:
-        return json.loads(location.read())
-    except (FileNotFoundError, ValueError):
-        return None
-
-
 def write_json(location: Location, content: JsonObject) -> None:
     location.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
+class _File:
+    """A path in the folder, wherever that is now."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunFolder", owner: type) -> Location:
+        return folder.location / self._name
+
+
 class RunFolder:
+    launch = _File(".launch")
+    """Names the latest launch, so that a worker can tell this folder from an old copy on its own disk."""
+    job = _File("job.yaml")
+    summary = _File("summary.json")
+    metrics = _File("metrics.jsonl")
+    skipped = _File("skipped.jsonl")
+    not_utf8 = _File("not_utf8.jsonl")
+    listing = _File("listing.json.gz")
+    fallbacks = _File("fallbacks.json")
+    samples = _File("samples")
+    model = _File("model")
+    model_manifest = _File("model.sha256.json")
+    tensorboard = _File("tensorboard")
+    report = _File("report.html")
+    log = _File("logs/ray.log")
+
     def __init__(self, location: Location) -> None:
-        self.location = location
-        self.checkpoints = Checkpoints(location / "checkpoints")
-        self.snapshots = Checkpoints(location / "snapshots")
-        self.launch = location / ".launch"
-        """Names the latest launch, so that a worker can tell this folder from an old copy on its own disk."""
-        self.job = location / "job.yaml"
-        self.summary = location / "summary.json"
-        self.metrics = location / "metrics.jsonl"
-        self.skipped = location / "skipped.jsonl"
-        self.not_utf8 = location / "not_utf8.jsonl"
-        self.listing = location / "listing.json.gz"
-        self.fallbacks = location / "fallbacks.json"
-        self.samples = location / "samples"
-        self.model = location / "model"
-        self.tensorboard = location / "tensorboard"
-        self.live = replace(location / "live.json", retry_seconds=0)
-        self.report = location / "report.html"
-        self.log = location / "logs/ray.log"
+        self.given = self._location = location
+        """Where the job has it."""
+        self._open: OpenFolder | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_location": self.location, "_open": None}
+
+    @property
+    def location(self) -> Location:
+        """Where it is now. This follows a local folder that is renamed, from `hold` on."""
+        if self._open is None:
+            return self._location
+        path = self._open.path()
+        return InRun("", path or self.given.path, "", self.given.retry_seconds, root=path or "")
+
+    def hold(self) -> None:
+        if self.given.is_local and self._open is None:
+            self._open = OpenFolder(self._location.path)
+
+    @property
+    def is_deleted(self) -> bool:
+        return self._open is not None and self._open.path() is None
+
+    @property
+    def has_moved(self) -> bool:
+        """Or was deleted."""
+        return self.location.path != self.given.path or self.is_deleted
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.location / "checkpoints")
+
+    @property
+    def snapshots(self) -> Checkpoints:
+        return Checkpoints(self.location / "snapshots")
+
+    @property
+    def live(self) -> Location:
+        return replace(self.location / "live.json", retry_seconds=0)
+
+    @property
+    def index(self) -> Location:
+        """For a run without a cache. Nothing is stored there while the run's folder does not exist."""
+        index = self.given / "index"
+        return InRun("", index.path, "", index.retry_seconds, root=self.given.path) if index.is_local else index
 
     def __str__(self) -> str:
         return str(self.location)
@@ -109,13 +160,29 @@ class RunFolder:
         found = (re.fullmatch(r"step-(\d{8})\.png", entry.path) for entry in self.samples.walk())
         return sorted(int(match[1]) for match in found if match)
 
+    def read_grid(self, step: int) -> Image.Image:
+        content = stored.read(self.grid(step))
+        try:
+            (image := Image.open(io.BytesIO(content or b""))).load()
+        except Exception:  # Pillow raises whatever the damaged bytes lead it to
+            raise Damaged(f"{self.grid(step)} is damaged.") from None
+        return image
+
     def is_run(self) -> bool:
-        # Copying tools often leave hidden files behind, so the listing also marks a run.
-        if not (self.location / MARKER).exists():
-            return self.listing.exists() and self.job.exists()
-        if json.loads((self.location / MARKER).read())["format_version"] > FORMAT_VERSION:
-            raise JobError(f"{self} was written by a newer orchestrator. Upgrade to open it.")
+        if not (marker := self.location / MARKER).exists():
+            # Copying tools often leave hidden files behind, so the listing or a checkpoint also marks a run.
+            if self.listing.exists() and self.job.exists():
+                return True
+            saved = self.location / "checkpoints"
+            return not saved.is_web and saved.exists() and not saved.stat() and bool(self.checkpoints.settings())
+        if (self._format_version() or 0) > FORMAT_VERSION:
+            raise JobError(f"{self} was written by a newer orchestrator, by its {marker.name}. Upgrade to open it.")
         return True
+
+    def _format_version(self) -> int | None:
+        with suppress(Damaged):
+            return (stored.read_json(self.location / MARKER, stored.Versioned) or {}).get("format_version")
+        return None
 
     def is_free(self) -> bool:
         """Whether a new run can be written here without touching anything of the user's."""
@@ -131,7 +198,7 @@ class RunFolder:
         folder, number = self, 1
         while str(folder) in taken or not folder.is_free():
             number += 1
-            folder = RunFolder(replace(self.location, path=f"{self.location.path}-{number}"))
+            folder = RunFolder(replace(self.given, path=f"{self.given.path}-{number}"))
         return folder
 
     @contextmanager
@@ -140,35 +207,76 @@ class RunFolder:
         from filelock import FileLock, Timeout
 
         def taken(where: str = "") -> JobError:
-            return JobError(f"Another run{where} is writing to {self}. Stop it, choose another output, or use --fresh.")
+            return JobError(
+                f"Another run{where} is writing to {self}. Let it go on; or stop it with Ctrl-C or SIGTERM, which "
+                "keeps its steps in a checkpoint, and run this command again to carry on from there. "
+                "For a second run, from step 0, choose another output."
+            )
 
         with ExitStack() as stack:
             lease = Lease(self.location / ".leases")
             try:
-                if not (self.location / MARKER).exists():
-                    (self.location / MARKER).write(json.dumps({"format_version": FORMAT_VERSION}).encode())
-                if self.location.is_local:
-                    stack.enter_context(FileLock(os.path.join(self.location.path, ".lock")).acquire(blocking=False))
-                else:
-                    stack.callback(lease.release)
-                    if host := lease.acquire():
-                        raise taken(f", on {host},")
-            except Timeout:
+                with explaining_full_disk(f"to the output {self}"):
+                    if self._format_version() is None:
+                        (self.location / MARKER).write(json.dumps({"format_version": FORMAT_VERSION}).encode())
+                    if self.location.is_local:
+                        stack.enter_context(FileLock(os.path.join(self.location.path, ".lock")).acquire(blocking=False))
+                        self.hold()
+                        self._lock_folder(stack)
+                    else:
+                        stack.callback(lease.release)
+                        if host := lease.acquire():
+                            raise taken(f", on {host},")
+            except (Timeout, BlockingIOError):
                 raise taken() from None
+            except RunError:
+                raise
             except OSError as error:
                 reason = error.strerror or error
                 raise JobError(f"Cannot write to the output {self}: {reason}. Choose another.") from None
             yield lambda: not lease.lost
 
+    def _lock_folder(self, stack: ExitStack) -> None:
+        """Since `.lock` can be deleted under a live run. NFS locks no folders, and has only that file."""
+        assert self._open is not None
+        try:
+            fcntl.flock(self._open.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(fcntl.flock, self._open.descriptor, fcntl.LOCK_UN)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                raise
+
     def write_job(self, job: Job) -> None:
-        content = yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True)
-        self.job.write(content.encode())
+        job_file.write(self.job, stored_settings(job))
 
     def read_job(self) -> Job:
-        return Job.from_dict(files.parse(text.decode(self.job.read()), str(self.job)))
+        """job.yaml, or where that is damaged, the settings of the newest checkpoint."""
+        saved = self.checkpoints.settings() or self.snapshots.settings()
+        try:
+            return job_file.read(self.job, saved)
+        except Damaged as error:
+            remedy = "The run's train command writes it again."
+            if saved is None:
+                raise JobError(f"{error} No checkpoint has the settings either. {remedy}") from None
+            log.warning(f"{error} The checkpoint's settings are used. {remedy}")
+            return Job.from_dict(saved)
 
-    def read_summary(self) -> JsonObject | None:
-        return _read_json(self.summary)
+    def mend_job(self) -> None:
+        if saved := self.checkpoints.settings():
+            try:
+                job_file.read(self.job, saved)
+            except Damaged as error:
+                log.info(f"{error} It is written again from the checkpoint.")
+                job_file.write(self.job, saved)
+
+    def read_summary(self, quiet: bool = False) -> JsonObject | None:
+        """None also if it is damaged."""
+        try:
+            return stored.read_json(self.summary, stored.Summary)
+        except Damaged as error:
+            if not quiet:
+                log.warning(f"{error} It is passed over. The run's train command writes it again.")
+            return None
 
     def write_fallbacks(self, fallbacks: Mapping[FastPath, Fallback]) -> None:
         if fallbacks:
@@ -178,45 +286,14 @@ class RunFolder:
 
     def read_fallbacks(self) -> dict[FastPath, Fallback]:
         try:
-            stored = json.loads(self.fallbacks.read())
-            found = {path: stored[key] for path in FAST_PATHS if (key := f"train.{path.key}") in stored}
+            record = stored.parsed(b"{}" if (content := stored.read(self.fallbacks)) is None else content)
+            found = {path: record[key] for path in FAST_PATHS if (key := f"train.{path.key}") in record}
             return {path: Fallback(str(one["reason"]), int(one["step"])) for path, one in found.items()}
-        except FileNotFoundError:
-            return {}
         except (ValueError, KeyError, TypeError, OverflowError) as error:
             raise JobError(f"{self.fallbacks} is damaged ({error}). Delete it, to try every fast path again.") from None
 
-    def read_live(self) -> JsonObject | None:
-        return _read_json(self.location / self.live.name)
-
-    @contextmanager
-    def new_model(self) -> Iterator[Path]:
-        """A local folder to export into. It replaces `model/` only when the context ends well."""
-        if not self.location.is_local:
-            with tempfile.TemporaryDirectory() as scratch:
-                yield Path(scratch)
-                for file in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
-                    (self.model / file.relative_to(scratch).as_posix()).upload(file)
-            return
-        new = Path(self.location.path, ".model.partial")
-        shutil.rmtree(new, ignore_errors=True)
-        new.mkdir()
-        yield new
-        follow_umask(new)
-        # File by file, so that whatever the user has added to the folder stays.
-        for file in [file for file in new.rglob("*") if file.is_file()]:
-            target = Path(self.model.path, file.relative_to(new))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
-        shutil.rmtree(new)
-
-    @contextmanager
-    def model_on_disk(self) -> Iterator[Path]:
-        if self.location.is_local:
-            yield Path(self.model.path)
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            for entry in self.model.walk():
-                if ".." not in entry.path.split("/"):
-                    (self.model / entry.path).download(Path(scratch, entry.path))
-            yield Path(scratch)
+    def read_live(self, shape: type = dict) -> JsonObject | None:
+        """None also if it is damaged. A live run replaces it within seconds."""
+        with suppress(Damaged):
+            return stored.read_json(self.location / self.live.name, shape)
+        return None

@@ -4,26 +4,34 @@ import json
 import math
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
+from orchestrator.full_disk import explaining_full_disk
+from orchestrator.logs import log
+from orchestrator.runfolder import stored
+from orchestrator.runfolder.stored import JsonObject
 from orchestrator.storage import Location
+from orchestrator.text import count
 
-JsonObject = dict[str, Any]
 Line = JsonObject
+_SHAPES: dict[str, type] = {
+    "metrics.jsonl": stored.MetricsLine,
+    "skipped.jsonl": stored.SkippedLine,
+    "not_utf8.jsonl": stored.RecodedLine,
+}
 
 
 def read_lines(location: Location) -> list[Line]:
     """The whole lines. A killed run may have left part of one at the end."""
-    try:
-        *whole, _ = location.read().split(b"\n")
-    except FileNotFoundError:
-        return []
-    lines = []
+    *whole, _ = (stored.read(location) or b"").split(b"\n")
+    lines, shape = [], _SHAPES.get(location.name, dict)
     for line in whole:
         with suppress(ValueError):  # a power cut can leave zeros where the last blocks should be
-            lines.append(json.loads(line))
+            lines.append(stored.parsed(line, shape))
+    if damaged := sum(1 for line in whole if line.strip()) - len(lines):
+        log.warning(f"Left out {count(damaged, 'damaged line')} of {location}. The weights do not depend on it.")
     return lines
 
 
@@ -33,27 +41,45 @@ def _encode(line: Line) -> bytes:
 
 
 class Journal:
-    """On a local disk each line is there at once. An object cannot be appended to, so `save` uploads it whole."""
+    """On a local disk each line is there at once. An object cannot be appended to, so `save` uploads it whole.
+
+    On a full disk the lines wait in memory, so that no step is lost if there is room again by the next checkpoint.
+    """
 
     def __init__(self, location: Location, keep: Callable[[Line], bool]) -> None:
         """Of the lines that are there already, only those that `keep` accepts stay."""
-        self._location = location
+        self._location, self._lock, self._warned = location, threading.Lock(), False
         earlier = b"".join(_encode(line) for line in read_lines(location) if keep(line))
         location.write(earlier)
         if location.is_local:
-            self._file = open(location.path, "ab", buffering=0)  # noqa: SIM115
+            self._file, self._name = open(location.path, "ab", buffering=0), str(location)  # noqa: SIM115
         else:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            self._file.write(earlier)
+            self._name = f"the copy of {location.name} in {tempfile.gettempdir()}"
+        self._unwritten = bytearray(b"" if location.is_local else earlier)
 
     def add(self, line: Line) -> None:
-        self._file.write(_encode(line))
+        try:
+            self._append(_encode(line))
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                remedy = "Make room before the next checkpoint, or the run stops there"
+                log.warning(f"Cannot write {self._name}: {error.strerror or error}. {remedy}.")
+
+    def _append(self, data: bytes) -> None:
+        with self._lock:
+            self._unwritten += data
+            while self._unwritten:  # a disk that is nearly full takes a part
+                del self._unwritten[: self._file.write(self._unwritten)]
 
     def save(self) -> None:
         """Make the lines so far durable. Another thread may call this."""
-        if self._location.is_local:
-            os.fsync(self._file.fileno())
-            return
+        with explaining_full_disk(self._name):
+            self._append(b"")
+            if self._location.is_local:
+                os.fsync(self._file.fileno())
+                return
         size, descriptor = self._file.tell(), self._file.fileno()
         parts = (os.pread(descriptor, min(1 << 28, size - at), at) for at in range(0, size, 1 << 28))
         self._location.write(b"".join(parts))

@@ -18,7 +18,7 @@ import psutil
 
 from orchestrator.errors import Outage
 from orchestrator.logs import log
-from orchestrator.runfolder.journal import JsonObject
+from orchestrator.runfolder.stored import JsonObject, parsed
 from orchestrator.storage import Location
 
 BEAT_SECONDS = 4.0
@@ -65,7 +65,7 @@ class Lease:
         for entry in self._folder.walk():
             if entry.path != self._name:
                 with suppress(FileNotFoundError, ValueError):
-                    found[entry.path] = json.loads((self._folder / entry.path).read())
+                    found[entry.path] = parsed((self._folder / entry.path).read())
         return found
 
     def _beat(self) -> None:
@@ -93,4 +93,4 @@ def _record(beats: int) -> bytes:
 
 def _died_here(record: JsonObject) -> bool:
     same = (record.get("host"), record.get("machine")) == (socket.gethostname(), _machine())
-    return same and not psutil.pid_exists(record["pid"])
+    return same and isinstance(pid := record.get("pid"), int) and not psutil.pid_exists(pid)

@@ -6,10 +6,10 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from pathlib import Path
 from typing import IO, Self
 
 from orchestrator.errors import Outage
+from orchestrator.runfolder.moves import made
 from orchestrator.storage import Location
 from orchestrator.text import redact
 
@@ -37,11 +37,12 @@ class LogCapture(io.TextIOBase):
     def keep_in(self, target: Location) -> None:
         self._target = target
         if target.is_local:
-            Path(target.path).parent.mkdir(parents=True, exist_ok=True)
-            with self._lock, self._file as waiting:
-                waiting.seek(0)
-                self._file = open(target.path, "ab", buffering=0)  # noqa: SIM115
-                self._file.write(waiting.read())
+            with self._lock, suppress(OSError):  # no run stops for its log
+                file = open(made(target.parent) / target.name, "ab", buffering=0)  # noqa: SIM115
+                with self._file as waiting:
+                    self._file = file
+                    waiting.seek(0)
+                    file.write(waiting.read())
 
     @contextmanager
     def capturing(self) -> Iterator[Self]:

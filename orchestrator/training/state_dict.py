@@ -11,9 +11,9 @@ from torch import Tensor
 
 from orchestrator.models.export import assign
 from orchestrator.runfolder import Checkpoint, Checkpoints
+from orchestrator.runfolder.checkpoints import AVERAGE, OPTIMIZER, WEIGHTS
 from orchestrator.training.step import TrainStep
 
-WEIGHTS, AVERAGE, OPTIMIZER = "weights.safetensors", "average.safetensors", "optimizer.safetensors"
 _SETTINGS = ("params", "lr", "betas", "eps", "weight_decay")  # of an optimiser's group; they come from the job
 
 

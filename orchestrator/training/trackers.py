@@ -23,6 +23,7 @@ from orchestrator.logs import log
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import Line
+from orchestrator.runfolder.stored import Damaged, read_json
 from orchestrator.text import redact
 
 if TYPE_CHECKING:
@@ -143,7 +144,11 @@ class Trackers:
             tracker.start()
             return tracker
         stored, settings = folder.location / f"trackers/{name}.json", flatten(stored_settings(self._job))
-        known = json.loads(stored.read()) if stored.exists() else {}
+        try:
+            known = read_json(stored, dict[str, str]) or {}
+        except Damaged as error:
+            known = {}
+            log.warning(f"{error} The steps from here on are a new run in {name}.")
         earlier = known.get("id") if known.get("project") == project else None
         if name == "wandb":
             options = {"id": earlier or uuid.uuid4().hex, "name": title, "resume": "allow", "dir": local}

@@ -1,17 +1,28 @@
 """Checkpoints and the export. Training pauses only for a copy to the host's memory, and a thread writes that."""
 
+import itertools
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 
 from safetensors import SafetensorError
 
 from orchestrator.errors import JobError, RunError
-from orchestrator.runfolder import Checkpoint
+from orchestrator.logs import log
+from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
+from orchestrator.runfolder.checkpoints import OPTIMIZER, Writers
 from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder.model import new_model
+from orchestrator.runfolder.stored import Damaged
 from orchestrator.training import state_dict
 from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.callbacks.metrics import MetricsLogger
 from orchestrator.training.loop import StepResult
+
+
+class FolderMoved(RunError):
+    """Or deleted."""
 
 
 class Checkpointer(Callback):
@@ -20,6 +31,9 @@ class Checkpointer(Callback):
         self.metrics, self._thread = metrics, ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self.saved_step, self._saved_at = state.cursor.step, time.monotonic()
+        self._substitute: RunFolder | None = None
+        if self.world.rank == 0:
+            self.folder.hold()
         cache, keep = state.inputs.encoder.cache, self.job.train.keep_checkpoints
         if cache and self.world.rank == 0 and self.folder.location.is_local:
             # A checkpoint has the weights and two moments; one more is written before the oldest goes, then the export.
@@ -44,11 +58,17 @@ class Checkpointer(Callback):
 
     def on_train_end(self, finished: bool) -> None:
         self.wait()  # its copy and the export's would be in the host's memory together
+        if moved := self.world.broadcast(self._moved):
+            self.state.shared_error = moved
+            self.save()
+            raise moved
 
     def save(self) -> None:
         self.metrics.flush()
         state, counts = self.state, dict(self.metrics.counts)
-        if (self.world.rank == 0 or state.sharded) and state.cursor.step > self.saved_step and counts.get("samples"):
+        # The last one may have been deleted with the folder.
+        unsaved = state.cursor.step > self.saved_step or isinstance(state.shared_error, FolderMoved)
+        if (self.world.rank == 0 or state.sharded) and unsaved and counts.get("samples"):
             with state.timer.during("checkpoint"):
                 self.wait()
                 scale, snapshot = state.train_step.scale.state(), self._snapshot_due
@@ -56,28 +76,93 @@ class Checkpointer(Callback):
                 writers = state_dict.writers(state.train_step, keep=self.world.rank == 0)
 
                 def write() -> None:
-                    self.metrics.save()  # so that the lines which lead up to the checkpoint are durable
-                    if snapshot:  # first, or a kill between the two would leave a gap among the snapshots
-                        weights = {file: one for file, one in writers.items() if file != state_dict.OPTIMIZER}
-                        self.folder.snapshots.write(checkpoint, weights, keep=None)
-                    self.folder.checkpoints.write(checkpoint, writers, self.job.train.keep_checkpoints)
+                    try:
+                        self._write(checkpoint, writers, snapshot)
+                    except (OSError, SafetensorError):
+                        if not self.folder.has_moved:
+                            raise
+                        self._write(checkpoint, writers, snapshot)  # it moved during the first attempt
 
                 if self.world.rank == 0:
                     self._writing = self._thread.submit(write)
         self.saved_step, self._saved_at = state.cursor.step, time.monotonic()
 
-    def raise_if_failed(self) -> None:
-        if self._writing and self._writing.done():
-            self.wait()
+    def _write(self, checkpoint: Checkpoint, writers: Writers, snapshot: bool) -> None:
+        folder = self._destination()
+        with suppress(OSError):  # the steps matter more than their lines, which wait for another attempt
+            self.metrics.save()  # so that the lines which lead up to the checkpoint are durable
+        if snapshot:  # first, or a kill between the two would leave a gap among the snapshots
+            _add_snapshot(folder, checkpoint, {file: one for file, one in writers.items() if file != OPTIMIZER})
+        if not (folder.has_moved and _whole(folder.checkpoints, checkpoint.cursor.step)):
+            folder.checkpoints.write(checkpoint, writers, self.job.train.keep_checkpoints)
+
+    def _destination(self) -> RunFolder:
+        """The run's folder, or once that is deleted, a new run beside it. Nothing is made anew at the old path."""
+        if self.folder.is_deleted and self._substitute is None:
+            given = self.folder.given
+            substitute = RunFolder(replace(given, path=f"{given.path}-rescued")).free_sibling()
+            with substitute.claimed():
+                substitute.write_job(self.job)
+                substitute.listing.write(self.state.config.stream.listing.to_bytes())
+            self._substitute = substitute
+        return self._substitute or self.folder
+
+    def _moved(self) -> FolderMoved | None:
+        if not self.folder.has_moved:
+            return None
+        place, step = self._destination(), self.state.cursor.step
+        what = "deleted, or moved to another disk," if self._substitute else "moved"
+        return FolderMoved(
+            f"{self.folder.given} was {what} while the run trained, so it stopped. Step {step} is saved in "
+            f"{place}. To carry on, run the same command with output={place}"
+        )
+
+    def reason_to_stop(self) -> RunError | None:
+        """On rank 0. All ranks then stop together, with one more attempt at a checkpoint."""
+        try:
+            if self.folder.has_moved:
+                with suppress(RunError):  # the attempt that follows tells whether the cause has passed
+                    self.wait()
+            elif self._writing and self._writing.done():
+                self.wait()
+            return self._moved()
+        except RunError as error:
+            return error
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         try:
             if writing:
                 writing.result()
+        except RunError:
+            raise
         except (OSError, SafetensorError) as error:
-            remedy = "Make room, and run the same command again to carry on from the one before"
-            raise RunError(f"A checkpoint could not be written ({error}). {remedy}.") from None
+            remedy = "Make room or mend the cause, and run the same command again to carry on from the one before"
+            raise RunError(f"A checkpoint could not be written in {self.folder} ({error}). {remedy}.") from None
+
+
+def _whole(saved: Checkpoints, step: int) -> Checkpoint | None:
+    try:
+        return saved.verify(step)
+    except Damaged:
+        return None
+
+
+def _add_snapshot(folder: RunFolder, checkpoint: Checkpoint, writers: Writers) -> None:
+    """A whole one is never replaced, though a run that went back to an earlier checkpoint passes its step again."""
+    step = checkpoint.cursor.step
+    others = (Checkpoints(folder.location / f"snapshots-{number}") for number in itertools.count(2))
+    for number, saved in enumerate(itertools.chain([folder.snapshots], others)):
+        if not (earlier := _whole(saved, step)):
+            saved.write(checkpoint, writers, keep=None)
+            if number:
+                log.warning(
+                    f"{folder.snapshots.location(step)} was trained with other settings, before the run went back, and "
+                    f"is kept. The new one is {saved.location(step)}. To use it with --step, swap the two folders."
+                )
+            return
+        if (earlier.settings["train"], earlier.cursor) == (checkpoint.settings["train"], checkpoint.cursor):
+            return  # the same steps again
 
 
 class Exporter(Callback):
@@ -94,5 +179,5 @@ class Exporter(Callback):
             sample, reason = next(iter(self.metrics.skipped.items()))
             raise JobError(f"No sample could be used ({sample}: {reason}). {self.folder.skipped} lists every reason.")
         if first:
-            with self.folder.new_model() as folder:
+            with new_model(self.folder) as folder:
                 step.model.method.export(weights, "diffusers", self.job.data.resolutions[0], folder)

@@ -1,6 +1,5 @@
 """The held-out loss and the sample grids. The ranks share the work, and none of it touches the training's state."""
 
-import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -15,6 +14,7 @@ from orchestrator.logs import log
 from orchestrator.models import sampling
 from orchestrator.models.sampling import SampleRequest
 from orchestrator.models.types import ModelMixin, Tensors
+from orchestrator.runfolder.stored import Damaged
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
 from orchestrator.training.callbacks import Callback, TrainState
@@ -60,15 +60,17 @@ class Validator(Callback):
                 if self.world.rank == 0 and grid is not None:
                     self._save(grid, self.state.cursor.step)
             except (OSError, Outage) as error:  # no grid is worth the steps since the last checkpoint
-                log.info(f"The sample grid could not be saved ({error}).")
+                log.warning(f"A sample grid could not be saved ({str(error).partition('. ')[0]}).")
+            except Damaged as error:
+                log.warning(f"{error} before-after.png is not drawn. Delete the damaged file, or restore it.")
         return loss
 
     def _save(self, grid: Image.Image, step: int) -> None:
         if self._metrics.trackers:
             self._metrics.trackers.show(grid, step)
         self.folder.grid(step).write(sampling.png(grid))
-        if step and (first := self.folder.grid(0)).exists():
-            both = sampling.grid([Image.open(io.BytesIO(first.read())), grid], columns=1)
+        if step and self.folder.grid(0).exists():
+            both = sampling.grid([self.folder.read_grid(0), grid], columns=1)
             zoom = max(1, 128 // self.job.data.resolutions[0])
             both = both.resize((both.width * zoom, both.height * zoom), Image.Resampling.NEAREST)
             (self.folder.samples / "before-after.png").write(sampling.png(both))

@@ -1,0 +1,40 @@
+"""A full disk as one plain message, whichever library met it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from orchestrator.errors import JobError, RunError
+
+# By their words, since safetensors, tokenizers and torch raise errors of their own, without a number.
+_FULL = re.compile(r"No space left on device|[Qq]uota exceeded|File too large")
+_TORCH = re.compile(r"PytorchStreamWriter failed writing|inline_container\.cc.* unexpected pos")
+
+
+class Unwritable(RunError, OSError):
+    """Also an `OSError`, so that a write which the run can go without is passed over as for any other cause."""
+
+
+def lack_of_room(error: BaseException | None) -> str | None:
+    """The words for it, if a full disk caused the error."""
+    while error is not None:
+        if found := _FULL.search(str(error)):
+            return found[0]
+        if _TORCH.search(str(error)):
+            return "the file was cut short, as on a full disk"
+        error = error.__cause__ or error.__context__
+    return None
+
+
+@contextmanager
+def explaining_full_disk(target: object = None) -> Iterator[None]:
+    """`target` is what is written inside."""
+    try:
+        yield
+    except (JobError, RunError):
+        raise
+    except Exception as error:
+        if not (reason := lack_of_room(error)):
+            raise
+        target = target or getattr(error, "filename", None) or "to the output or to the temporary folder (TMPDIR)"
+        raise Unwritable(f"Cannot write {target}: {reason}. Make room, and run the same command again.") from None
