@@ -37,4 +37,6 @@ def explaining_full_disk(target: object = None) -> Iterator[None]:
         if not (reason := lack_of_room(error)):
             raise
         target = target or getattr(error, "filename", None) or "to the output or to the temporary folder (TMPDIR)"
-        raise Unwritable(f"Cannot write {target}: {reason}. Make room, and run the same command again.") from None
+        explained = Unwritable(f"Cannot write {target}: {reason}. Make room, and run the same command again.")
+        explained.strerror = reason  # for those who have a remedy of their own
+        raise explained from None

@@ -6,8 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.errors import RunError
 from orchestrator.full_disk import Unwritable, explaining_full_disk
 from orchestrator.storage import Location
+
+
+class FolderMoved(RunError):
+    """Or deleted."""
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,12 @@ from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
 from orchestrator.runfolder.checkpoints import OPTIMIZER, Writers
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.model import new_model
+from orchestrator.runfolder.moves import FolderMoved
 from orchestrator.runfolder.stored import Damaged
 from orchestrator.training import state_dict
 from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.callbacks.metrics import MetricsLogger
 from orchestrator.training.loop import StepResult
-
-
-class FolderMoved(RunError):
-    """Or deleted."""
 
 
 class Checkpointer(Callback):

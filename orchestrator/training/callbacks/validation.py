@@ -60,7 +60,7 @@ class Validator(Callback):
                 if self.world.rank == 0 and grid is not None:
                     self._save(grid, self.state.cursor.step)
             except (OSError, Outage) as error:  # no grid is worth the steps since the last checkpoint
-                log.warning(f"A sample grid could not be saved ({str(error).partition('. ')[0]}).")
+                log.warning(f"A sample grid could not be saved ({getattr(error, 'strerror', None) or error}).")
             except Damaged as error:
                 log.warning(f"{error} before-after.png is not drawn. Delete the damaged file, or restore it.")
         return loss
