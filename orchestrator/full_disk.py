@@ -1,14 +1,17 @@
 """A full disk as one plain message, whichever library met it."""
 
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from orchestrator.errors import JobError, RunError
+from orchestrator.text import size
 
 # By their words, since safetensors, tokenizers and torch raise errors of their own, without a number.
 _FULL = re.compile(r"No space left on device|[Qq]uota exceeded|File too large")
 _TORCH = re.compile(r"PytorchStreamWriter failed writing|inline_container\.cc.* unexpected pos")
+_RAY_BYTES = 16_000_000
 
 
 class Unwritable(RunError, OSError):
@@ -24,6 +27,15 @@ def lack_of_room(error: BaseException | None) -> str | None:
             return "the file was cut short, as on a full disk"
         error = error.__cause__ or error.__context__
     return None
+
+
+def require_room_for_ray(folder: str) -> None:
+    """Without room for its own files, Ray waits half a minute for them and then fails without naming the cause."""
+    if (free := shutil.disk_usage(folder).free) < _RAY_BYTES:
+        raise Unwritable(
+            f"{folder} has only {size(free)} free, and Ray needs {size(_RAY_BYTES)} there to start. "
+            "Make room or set RAY_TMPDIR to another folder, and run the same command again."
+        )
 
 
 @contextmanager

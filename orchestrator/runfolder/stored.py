@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -113,7 +113,7 @@ class Manifest(_Shape):
     files: dict[str, str]
 
 
-_adapter = functools.cache(pydantic.TypeAdapter)
+_adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)
 
 
 def shaped(content: object, shape: type[T]) -> T:

@@ -113,6 +113,16 @@ def test_only_a_full_disk_is_explained_as_one(tmp_path):
         raise KeyError("a bug")
 
 
+def test_ray_is_not_started_in_a_full_temporary_folder(job_file, tmp_path, monkeypatch, capsys):
+    usage = shutil.disk_usage(tmp_path)._replace(free=4096)
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    monkeypatch.setattr("orchestrator.cluster.connection.is_connected", lambda: False)
+    assert command_here("train", job_file, f"output={tmp_path / 'run'}") == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert f"{tmp_path} has only 4.1 kB free" in message and not (tmp_path / "run").exists()
+
+
 def follow(stop, job):
     """Returns the run and the steps that it trained."""
     output = re.search(r"same command with output=(\S+)$", str(stop.value))[1]
