@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 
 from orchestrator.cluster.processes import RayProcesses
 from orchestrator.errors import JobError
+from orchestrator.full_disk import require_room_for_ray
 from orchestrator.lazy import ray
 from orchestrator.ray_compat import core
 
@@ -59,6 +60,7 @@ def embedded(**options: object) -> Iterator[None]:
     with _environment(_PRIVATE):
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would exceed.
         base = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")
+        require_room_for_ray(base)
         folder = tempfile.mkdtemp(prefix="ray-", dir=base)
         processes = RayProcesses()
         try:

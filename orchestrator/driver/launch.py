@@ -12,9 +12,10 @@ from orchestrator.cluster.sizing import judge
 from orchestrator.driver import prepare
 from orchestrator.driver.fallbacks import fallback_remarks
 from orchestrator.errors import JobError, Outage, RunError
+from orchestrator.full_disk import explaining_full_disk
 from orchestrator.job import Job
 from orchestrator.logs import log, shown_by
-from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.runfolder import JsonObject, RunFolder, recovery
 from orchestrator.runfolder.folder import write_json
 from orchestrator.sources.listing import list_data
 from orchestrator.storage import Location
@@ -33,7 +34,7 @@ def launch(
 ) -> None:
     """`asked_to_stop` counts as Ctrl-Cs do, from the call of `prepared` on."""
     began = time.monotonic()
-    with shown_by(console.log), ExitStack() as stack:
+    with shown_by(console.log), explaining_full_disk(), ExitStack() as stack:
         # A run is claimed before it is read, and a new folder only once the job is known to be sound.
         has_claim = stack.enter_context(folder.claimed()) if folder.is_run() else None
         config = prepare.prepare(job, folder)
@@ -41,7 +42,8 @@ def launch(
         if _is_complete(config):
             log.info(
                 f"Nothing was trained: {folder} finished at step {config.cursor.step}{_data_change(config)}. "
-                f"Raise train.{'epochs' if job.train.epochs else 'steps'} to extend it, or use --fresh for another."
+                f"Raise train.{'epochs' if job.train.epochs else 'steps'} to extend it. "
+                "--fresh starts another run, at step 0."
             )
             return
 
@@ -52,7 +54,7 @@ def launch(
             request = judge(job.resources, job.train.micro_batches, snapshot.capacity())
             if has_claim is None:
                 if folder.is_run():
-                    raise JobError(f"Another run has just begun in {folder}. Choose another output, or use --fresh.")
+                    raise JobError(f"Another run has just begun in {folder}. Let it go on, or choose another output.")
                 has_claim = stack.enter_context(folder.claimed())
             log_capture.keep_in(folder.log)
             prepare.describe(config)
@@ -78,7 +80,10 @@ def launch(
                         write_json(folder.summary, summary)
                         _write_report(folder)
             if not has_claim():
-                raise RunError(f"Another run has taken {folder} over, after this one was silent for too long.")
+                raise RunError(
+                    f"Another run has taken {folder} over, after this one was silent for too long, or its files were "
+                    "moved or deleted. If they were moved, run the same command with output set to their new place."
+                )
         stack.close()  # a user who has read the last lines may start the next run at once
         _conclude(summary, config)
 
@@ -93,11 +98,9 @@ def _write_report(folder: RunFolder) -> None:
 
 
 def _is_complete(config: WorkerConfig) -> bool:
-    summary, cursor, train = config.folder.read_summary(), config.cursor, config.job.train
-    if not summary or (summary["status"], summary["steps"]) != ("finished", cursor.step):
-        return False
+    cursor, train = config.cursor, config.job.train
     reached = cursor.step >= train.steps if train.steps else cursor.epoch >= (train.epochs or 0)
-    return reached and config.folder.model.exists()
+    return reached and recovery.has_finished(config.folder, cursor.step)
 
 
 def _data_change(config: WorkerConfig) -> str:

@@ -16,7 +16,7 @@ from orchestrator.models import catalog
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_pinned, is_stamp
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder
+from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder, recovery
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.schedule import Settings
 from orchestrator.sources.listing import Listing, list_data, uncaptioned
@@ -42,19 +42,17 @@ def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
         if fresh:
             return folder.free_sibling(taken)
         if not folder.is_run() and not folder.is_free():
-            raise JobError(f"The output {folder} exists and is not a run. Choose another output, or use --fresh.")
+            raise JobError(f"The output {folder} exists and is not a run. Choose another output.")
     except OSError as error:
         raise JobError(f"Cannot read the output {folder}: {error}. Check the permissions or credentials.") from None
     return folder
 
 
 def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
-    checkpoint = folder.checkpoints.newest() if resume and folder.is_run() else None
+    checkpoint = recovery.resume_point(folder) if resume and folder.is_run() else None
     job = on_earlier_run(job)
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
-    if resume and not checkpoint and folder.model.exists():
-        raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
     job = resolve(job, family, folder)
     if checkpoint:
@@ -65,7 +63,7 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
     # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
-    index_folder = (cache or folder.location) / "index"
+    index_folder = cache / "index" if cache else folder.index
     needs_captions = family.captioned and not checkpoint and not stages.rewrites_captions
     stream = StreamConfig(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
     stream = replace(stream, credentials=Credentials.of_this_process(), stages=stages)
@@ -162,7 +160,8 @@ def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> 
     ]:
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. "
-            "Restore them to carry it on, or use --fresh to start another."
+            f"Restore them to carry it on from step {checkpoint.cursor.step}. With the new ones, --fresh starts "
+            "another run at step 0, and leaves this one as it is."
         )
     for key, text in changes.items():
         if key.startswith("train.") and key not in ("train.steps", "train.epochs"):

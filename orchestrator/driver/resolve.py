@@ -13,6 +13,7 @@ from orchestrator.models.family import Family
 from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.method import Method, method_of
 from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder.model import damage as model_damage
 from orchestrator.sources import hub
 from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location
@@ -33,6 +34,8 @@ def on_earlier_run(job: Job) -> Job:
         return job
     if folder is None:
         return job
+    if folder.model.exists() and (damage := model_damage(folder)):
+        raise JobError(f"model.path: {damage} Run that run's train command, which exports it again.")
     if (folder.model / "model_index.json").exists():
         return job.replace({"model.path": folder.model.uri})
     if not (folder.model / LORA_FILE).exists():

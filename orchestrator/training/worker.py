@@ -171,8 +171,7 @@ class _Worker:
         own.error = own.error or self.encoder.error  # under fp16 it would pass for an overflow, step after step
         if self.world.rank == 0:
             own.checkpoint = self.checkpointer.timed_out
-            own.error = own.error or self.metrics.too_many_skips()
-            self.checkpointer.raise_if_failed()
+            own.error = own.error or self.checkpointer.reason_to_stop() or self.metrics.too_many_skips()
         with_ids = self.state.config.job.train.log_samples
         everyone, timings = all_reduce(self.world, own, self.metrics.take_timings(), with_ids)
         self.metrics.emit_timings(timings)
