@@ -15,7 +15,7 @@ from orchestrator.models import catalog
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_pinned
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder import RunFolder, recovery
 from orchestrator.runfolder.listings import Listings
 from orchestrator.schedule import Settings
 from orchestrator.schedule.state import DataState
@@ -38,19 +38,17 @@ def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
         if fresh:
             return folder.free_sibling(taken)
         if not folder.is_run() and not folder.is_free():
-            raise JobError(f"The output {folder} exists and is not a run. Choose another output, or use --fresh.")
+            raise JobError(f"The output {folder} exists and is not a run. Choose another output.")
     except OSError as error:
         raise JobError(f"Cannot read the output {folder}: {error}. Check the permissions or credentials.") from None
     return folder
 
 
 def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
-    checkpoint = folder.checkpoints.newest() if resume and folder.is_run() else None
+    checkpoint = recovery.resume_point(folder) if resume and folder.is_run() else None
     job = on_earlier_run(job)
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
-    if resume and not checkpoint and folder.model.exists():
-        raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
     job = resolve(job, family, folder)
     warnings = check_continuation(job, checkpoint, folder) if checkpoint else []
@@ -60,7 +58,7 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
     check_data(job, family, listing, is_new=not resumed)
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
-    index_folder = (cache or folder.location) / "index"  # without a cache, it still spares later epochs the headers
+    index_folder = cache / "index" if cache else folder.index  # which still spares later epochs the headers
     needs_captions = family.captioned and not checkpoint and not stages.rewrites_captions
     stream = StreamConfig(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
     state = DataState(listing.key, epoch_listing=listing.key)

@@ -34,7 +34,7 @@ class SampleLedger:
             return config.checkpoint is not None and line.get("step", 0) <= config.cursor.step
 
         self.skipped: dict[str, str] = {}
-        counts["skipped"] = counts["lost_shards"] = self._shown = 0
+        self._named, self._shown = Counter[str](), 0
         for line in filter(is_kept, read_lines(config.folder.skipped)):
             self._add(Skip(line["id"], line["reason"], line.get("samples", 1)))
         self.journal = Journal(config.folder.skipped, is_kept)
@@ -70,7 +70,7 @@ class SampleLedger:
         job, file = self._config.job, self._config.folder.skipped
         if not is_over_limit(self._counts, job.data.max_skipped):
             return None
-        latest = self._latest or ": ".join(next(reversed(self.skipped.items())))
+        latest = self._latest or ": ".join(next(reversed(self.skipped.items()), ["before the checkpoint"]))
         remedy = "Mend them or raise the limit, then run the same command."
         if self._step >= (job.train.steps or math.inf):
             remedy = "No step is left, so mend them and raise train.steps, or raise the limit to accept the model."
@@ -88,7 +88,9 @@ class SampleLedger:
 
     def _add(self, skip: Skip) -> None:
         self.skipped[skip.id] = skip.reason
-        self._counts.update(skipped=skip.samples, lost_shards=skip.samples > 1)
+        self._named.update(skipped=skip.samples, lost_shards=skip.samples > 1)
+        for name, number in self._named.items():  # a damaged file names fewer than the checkpoint counted
+            self._counts[name] = max(self._counts[name], number)
 
     def _follow(self, step: Step, stats: StepStats) -> None:
         findings, state = step.findings, self._state
