@@ -8,6 +8,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 from PIL.Image import Image
@@ -21,6 +22,8 @@ from orchestrator.models.io.parts import Parts
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+INT8_THRESHOLD = 6.0
+"""LLM.int8's. bitsandbytes' own default of 0 rounds the outlying activations too."""
 Modules = Mapping[str, ModelMixin] | ModuleDict
 
 
@@ -52,7 +55,11 @@ class Family(ABC):
     max_side: float = math.inf
     halves_frozen_weights: ClassVar[bool] = True
     """Whether a frozen denoiser is kept at the training precision."""
-    survives_fp16: ClassVar[bool] = True
+    survives_fp16: bool = True
+    nf4_spared: ClassVar[tuple[str, ...]] = ()
+    """Layers that 4 bits would harm, and that `nf4` leaves as they are. Each is a part of their names, between dots."""
+    training_shift: ClassVar[float | None] = None
+    """A flow's shift in training, where that of sampling leaves too few draws with little noise."""
     eager_reason: ClassVar[str | None] = None
     """Why its step cannot be captured as a CUDA graph, where that is known."""
     control_kind: ClassVar[str | None] = None
@@ -142,6 +149,8 @@ class Family(ABC):
         return module
 
     def load_encoder(self, name: str, precision: dtype) -> ModelMixin | ModuleDict:
+        for part in self.text_parts:  # a damaged one is refused before anything is encoded
+            self.tokenizer(part)
         if name == "vae":
             return self.load(name, precision)
         return torch.nn.ModuleDict({part: self.load(part, precision) for part in self.text_parts})
@@ -154,7 +163,9 @@ class Family(ABC):
     def tokenizer(self, part: str) -> Tokenizer:
         """Each thread has its own, because padding and truncation are a tokenizer's state."""
         if (key := (part, threading.get_ident())) not in self._tokenizers:
-            self._tokenizers[key] = self.parts.load(_tokenizer_of(part))
+            name, checked = _tokenizer_of(part), any(part == other for other, _ in list(self._tokenizers))
+            load = self.parts.load if checked else partial(self.parts.tokenizer, padded=part in self.clip_parts)
+            self._tokenizers[key] = load(name)
         return self._tokenizers[key]
 
     # Encoding.
@@ -197,7 +208,9 @@ class Family(ABC):
         """For a text encoder that is a chat model."""
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": thinking}
         messages = [{"role": "user", "content": caption}]
-        return str(self.tokenizer("text_encoder").apply_chat_template(messages, **options))
+        if not (tokenizer := self.tokenizer("text_encoder")).chat_template:
+            raise self.parts.bad_tokenizer("tokenizer", "it has no chat template, which chat_template.jinja holds")
+        return str(tokenizer.apply_chat_template(messages, **options))
 
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         """At a fixed length: `text`, and any `pooled` and `mask`. An empty caption is the unconditional input."""

@@ -7,6 +7,7 @@ from PIL.Image import Image
 from orchestrator.errors import JobError
 from orchestrator.lazy import diffusers
 from orchestrator.models.family import Family, Modules
+from orchestrator.models.io.weights import load_whole
 from orchestrator.models.types import Inputs, ModelMixin, Pipeline, Tensor, dtype
 
 
@@ -45,7 +46,7 @@ class Ddpm(Family):
         return not self.files.lacks_weights(self.weights_folder)
 
     def load_weights(self, part: str, precision: dtype) -> ModelMixin:
-        return self.files.load(self.denoiser_class(), self.weights_folder, dtype=precision)
+        return load_whole(self.files, self.denoiser_class(), self.weights_folder, precision)
 
     def latents(self, encoded: Tensor, noise: Tensor | None) -> Tensor:
         if self.channels == 3:

@@ -17,6 +17,7 @@ class Flux2Klein(Family):
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
     kohya_prefix = "lora_transformer_"
     guidance = 4.0
+    training_shift = 3.0  # it samples 1024 px with 7.6
     text_width_in_config = ("joint_attention_dim", 7680)
 
     def vae_shape(self, config: Json) -> tuple[int, int]:

@@ -15,6 +15,8 @@ class QwenImage(Family):
     pipelines = ("QwenImagePipeline",)
     kohya_prefix = "lora_unet_"
     guidance = 4.0
+    survives_fp16 = False  # its activations overflow inside the blocks, whose outputs alone diffusers clips
+    nf4_spared = ("img_mod",)  # in 4 bits these make images grainy
     eager_reason = "Qwen-Image cuts each batch to its longest caption"
     text_width_in_config = ("joint_attention_dim", 3584)
 

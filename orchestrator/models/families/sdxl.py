@@ -21,8 +21,6 @@ class Sdxl(StableDiffusion):
         self._zeros_empty = self.parts.index.get("force_zeros_for_empty_prompt", True)
         if self.text_parts != self.clip_parts:
             raise JobError(f"The model {self.parts} lacks a text encoder, as the refiner does. Choose a base model.")
-        if "EDM" in self.scheduler_config.get("_class_name", ""):
-            raise JobError(f"The model {self.parts} was trained with EDM's objective, which is not supported.")
 
     def encoder_identity(self, name: str) -> str:
         return super().encoder_identity(name) + ("+zeros" if name == "text_encoder" and self._zeros_empty else "")

@@ -13,6 +13,8 @@ class ZImage(Family):
     pipelines = ("ZImagePipeline",)
     draws_latents = False
     guidance = 4.0
+    survives_fp16 = False  # its activations overflow, and diffusers clips none of them
+    training_shift = 3.0  # the undistilled model samples with 6
     eager_reason = "Z-Image takes each caption at its own length"
     text_width_in_config = ("cap_feat_dim", 2560)
 

@@ -3,15 +3,18 @@
 from dataclasses import dataclass, field
 from importlib import import_module
 
-from orchestrator.errors import JobError
+from orchestrator.errors import JobError, RunError
 from orchestrator.job import Model
+from orchestrator.models.io import tokenizers
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.io.single_file import SingleFile
-from orchestrator.models.types import Json, ModelMixin, dtype
+from orchestrator.models.io.weights import load_whole
+from orchestrator.models.types import Json, ModelMixin, Tokenizer, dtype
 from orchestrator.storage import Location
 
 _ONE_FILE = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 LORA_FILE = "pytorch_lora_weights.safetensors"
+_MOST_PADDING = 10**6  # transformers gives a tokenizer of no stated length one of 10**30
 Source = SingleFile | tuple[ModelFiles, str]
 
 
@@ -95,7 +98,38 @@ class Parts:
         if isinstance(source, SingleFile):
             return source.load(cls, part, self.config(part), options["dtype"])
         files, folder = source or (self.files, part)
+        if options.keys() == {"dtype"}:
+            return load_whole(files, cls, folder, options["dtype"])
         return files.load(cls, folder, **options)
+
+    def tokenizer(self, part: str, padded: bool) -> Tokenizer:
+        """`padded` is for one whose captions are padded to its own length."""
+        try:
+            tokenizer = self.load(part)
+            fault = tokenizers.fault(tokenizer)
+        except (JobError, RunError):
+            raise
+        except Exception as error:  # the tokenizers library raises no narrower class
+            reason = str(error).strip().partition("\n")[0][:200]
+            raise self.bad_tokenizer(part, f"it does not load ({reason})") from None
+        if not fault and padded and tokenizer.model_max_length > _MOST_PADDING:
+            fault = "its tokenizer_config.json gives no model_max_length"
+        if fault:
+            raise self.bad_tokenizer(part, fault)
+        return tokenizer
+
+    def check_tokenizer_files(self) -> None:
+        """What a folder's listing shows, so that the commonest damage is found without torch."""
+        if self.files.revision:
+            return
+        for part in [part for part in self.index if part.startswith("tokenizer") and self.has(part)]:
+            names = [entry.path for entry in (Location.parse(self.files.path) / part).walk() if entry.size]
+            if fault := tokenizers.missing_file(self.index[part][1], names):
+                raise self.bad_tokenizer(part, fault)
+
+    def bad_tokenizer(self, part: str, fault: str) -> JobError:
+        remedy = f"Restore the folder {part}, or download it again, and run the same command"
+        return JobError(f"The {part} of the model {self.files} cannot read captions: {fault}. {remedy}.")
 
 
 def _vae(path: str) -> Source:

@@ -15,7 +15,9 @@ from orchestrator.storage.copies import local_copy
 
 _MAX_HEADER_BYTES = 100 << 20
 _DENOISER = r"(model\.diffusion_model\.)?(input_blocks|double_blocks)\."
+_GUIDANCE = r"(.*\.)?guidance_in\."
 _QUANTISED = re.compile(r"scaled_fp8$|\.(scale_weight|weight_scale|absmax)$")
+_PREDICTION_NOTES = ("modelspec.prediction_type", "modelspec.predict_key")  # kohya's and ComfyUI's
 _PARTS = {
     "unet": _DENOISER,
     "transformer": _DENOISER,
@@ -25,7 +27,7 @@ _PARTS = {
 }
 # The first pattern that a tensor's name matches gives the kind of pipeline, and the repository with its configs.
 _LAYOUTS = (
-    (r"(.*\.)?guidance_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-dev"),
+    (_GUIDANCE, "FluxPipeline", "black-forest-labs/FLUX.1-dev"),
     (r"(.*\.)?vector_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-schnell"),
     (r"conditioner\.embedders\.1\.", "StableDiffusionXLPipeline", "stabilityai/stable-diffusion-xl-base-1.0"),
     (r"cond_stage_model\.model\.", "StableDiffusionPipeline", None),  # 2.x may predict either noise or velocity
@@ -98,6 +100,23 @@ class SingleFile:
         marks = {"v_pred": ("prediction_type", "v_prediction"), "ztsnr": ("rescale_betas_zero_snr", True)}
         names = self.header()
         return dict(setting for mark, setting in marks.items() if mark in names)
+
+    def prediction(self) -> str | None:
+        """What the file's marks and notes say that it predicts. Any one of them is enough for velocity."""
+        header = self.header()
+        notes = {name: str(note).strip().lower() for name, note in (header.get("__metadata__") or {}).items()}
+        noted = [notes.get(name, "") for name in _PREDICTION_NOTES]
+        marked = "v_pred" in header or notes.get("ss_v_parameterization") == "true"
+        if marked or any(re.match(r"v($|[-_ ]|pred|elocity)", note) for note in noted):
+            return "v_prediction"
+        return "epsilon" if "epsilon" in noted else None
+
+    def is_edm(self) -> bool:
+        """Playground 2.5 has `edm_mean` and `edm_std`, and CosXL `edm_vpred.sigma_max`."""
+        return any(re.search(r"(^|\.)edm_", name) for name in self.header())
+
+    def embeds_guidance(self) -> bool:
+        return any(re.match(_GUIDANCE, name) for name in self.header())
 
     def load(self, cls: type[ModelMixin], part: str, config: Json, precision: dtype) -> ModelMixin:
         from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
