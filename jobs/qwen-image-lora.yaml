@@ -4,7 +4,7 @@ model:
   path: Qwen/Qwen-Image
   method: lora
   lora: {rank: 16, alpha: 16}
-  quantize: nf4
+  quantize: nf4  # all but the img_mod layers, which in 4 bits make images grainy
 data:
   path: ./photos
   resolution: 1024

@@ -6,6 +6,7 @@ import torch
 
 from orchestrator.errors import JobError
 from orchestrator.loading.encode import DTYPES
+from orchestrator.logs import log
 
 _GROWTH_INTERVAL = 2000
 
@@ -19,10 +20,15 @@ class Precision:
     def choose(wanted: str, device: torch.device, survives_fp16: bool = True) -> "Precision":
         cuda = device.type == "cuda"
         has_bf16 = not cuda or torch.cuda.is_bf16_supported(including_emulation=False)
+        without_bf16 = "fp16" if survives_fp16 else "fp32"
         if wanted == "bf16" and not has_bf16:
             name = torch.cuda.get_device_name(device)
-            raise JobError(f"train.precision is bf16, which a {name} lacks. Use fp16 or auto.")
-        automatic = "fp32" if not cuda else "bf16" if has_bf16 else "fp16" if survives_fp16 else "fp32"
+            raise JobError(f"train.precision is bf16, which a {name} lacks. Use {without_bf16} or auto.")
+        automatic = "fp32" if not cuda else "bf16" if has_bf16 else without_bf16
+        if wanted == "auto" and cuda and automatic == "fp32":
+            log.info(
+                "This GPU lacks bf16 and the model overflows in fp16, so it trains in fp32, with twice the memory."
+            )
         return Precision(automatic if wanted == "auto" else wanted, device)
 
     @property

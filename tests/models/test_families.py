@@ -109,7 +109,8 @@ def test_the_target_the_latents_and_the_shift_are_the_pipelines(tiny, tmp_path, 
 
     if family.flow:
         middle = pipeline.scheduler.sigmas[len(steps) // 2].item()
-        own = objective_of(family, config.job.train, CPU).timesteps(torch.tensor([0.5]), final).item()
+        sampling = config.job.train.model_copy(update={"timestep_shift": "auto"})  # some train with another
+        own = objective_of(family, sampling, CPU).timesteps(torch.tensor([0.5]), final).item()
         assert own == pytest.approx(middle, abs=1e-3) and own > 0.55
 
 
