@@ -129,7 +129,11 @@ def test_a_step_can_be_captured_with_other_options(prepared, model_of, case):
 
 
 def test_int8_runs_eagerly_for_a_reason_that_only_autocast_shows(prepared, model_of):
-    train_step, train, steps = prepared(model_of("flux"), "model.quantize=int8", CHECKPOINTING)
+    """Above a threshold of 0 it also picks out columns by their values, which the meta device cannot run at all."""
+    assert "int8" in prepared(model_of("flux"), "model.quantize=int8")[0]._eager_reason
+    train_step, train, steps = prepared(
+        model_of("flux"), "model.quantize=int8", "model.int8_threshold=0", CHECKPOINTING
+    )
     assert audit(train_step, train, steps) == [] and "int8" in train_step._eager_reason
 
 
