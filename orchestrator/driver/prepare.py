@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.cache import policy
+from orchestrator.driver import defaults
 from orchestrator.driver.resolve import on_earlier_run, resolve
 from orchestrator.errors import JobError
 from orchestrator.job import Job
@@ -29,7 +30,7 @@ from orchestrator.training.config import WorkerConfig
 # A checkpoint's cursor and tensors mean something else under another value of these.
 _FIXED = ("model.", "data.", "validation.holdout")
 _FIXED_IN_TRAIN = ("train.batch_size", "train.micro_batch_size", "train.seed", "train.optimizer")
-_FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "model.encoder_precision")
+_FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "model.encoder_precision", *defaults.FREE)
 
 
 def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
@@ -56,12 +57,13 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
     if resume and not checkpoint and folder.model.exists():
         raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
-    job = resolve(job, family, folder)
+    job = resolve(job, family, folder, checkpoint)
     if checkpoint:
         _check_continuation(job, checkpoint, folder)
     stages = Stages.of(job.data.stages)
     listing = _stored_listing(folder, checkpoint) if checkpoint else list_data(job.data)
     check_data(job, family, listing)
+    defaults.check_weights(job, family, checkpoint)
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
     # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.

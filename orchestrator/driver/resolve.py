@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from orchestrator import registry
+from orchestrator.driver import defaults
 from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Job, Model, Stage
 from orchestrator.job.code import Code, names_file
@@ -12,7 +13,7 @@ from orchestrator.job.files import flatten
 from orchestrator.models.family import Family
 from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.method import Method, method_of
-from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.sources import hub
 from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location
@@ -46,7 +47,7 @@ def on_earlier_run(job: Job) -> Job:
     return job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
 
 
-def resolve(job: Job, family: Family, folder: RunFolder) -> Job:
+def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | None = None) -> Job:
     """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
@@ -85,7 +86,7 @@ def resolve(job: Job, family: Family, folder: RunFolder) -> Job:
     changes |= {key: value for key, value in automatic.items() if given[key] == "auto"}
     if train.steps is None and train.epochs is None:
         changes["train.steps"] = DEFAULT_STEPS
-    job = job.replace(changes)
+    job = defaults.settle(job.replace(changes), family, checkpoint)
     if message := next(_check(job, family), None):
         raise JobError(message)
     for path in job.validation.controls:

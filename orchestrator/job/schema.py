@@ -104,6 +104,10 @@ class Model(Section):
     """A ControlNet, or a run that trained one, to start from. Unset, it starts as a copy of the base."""
     quantize: Literal["none", "int8", "nf4"] = "none"
     """Hold the frozen denoiser's blocks in 8 or 4 bits, through bitsandbytes."""
+    int8_threshold: Auto | NonNegative = "auto"
+    """Under `int8`, activations beyond this are not rounded to 8 bits; 0 rounds all. `auto` is 6."""
+    nf4_spared: Auto | Annotated[list[str], BeforeValidator(_as_list)] = "auto"
+    """Layers that `nf4` leaves unquantised, each a part of their names. `auto` is `img_mod` for Qwen-Image."""
     prediction: Literal["auto", "epsilon", "v_prediction", "sample"] = "auto"
     """Overrides what a diffusion model's scheduler says that it predicts."""
     guidance: NonNegative = 1.0
@@ -286,7 +290,8 @@ class Train(Section):
     logit_std: Positive = 1.0
     """Of the logit-normal distribution."""
     timestep_shift: Auto | Positive = "auto"
-    """Moves a flow's levels towards noise; 1 is none. `auto` is what the pipeline samples each bucket's size with."""
+    """Moves a flow's levels towards noise; 1 is none. `auto` is what the pipeline samples each bucket's size with,
+    but 3 for FLUX.2 klein and Z-Image."""
     min_snr_gamma: Positive | None = None
     """Weight a diffusion model's loss by its signal-to-noise ratio, capped at this. 5 is usual."""
     noise_offset: NonNegative = 0
@@ -294,7 +299,8 @@ class Train(Section):
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """`auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on CPU. Trained weights stay fp32."""
+    """`auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on CPU or for a model that overflows in
+    fp16. Trained weights stay fp32."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     shard: bool = False

@@ -10,9 +10,14 @@ def private_ray():
 
 def train_here(job, stop_after=None):
     """`orchestrator.train` in this process, without Ray. Returns the `Run`."""
+    from unittest import mock
+
+    from orchestrator.models.families.flux2_klein import Flux2Klein
     from testing import in_process
 
-    return in_process.train_here(job, in_process.Listener(stop_after))
+    # The release drew klein's timesteps with the sampling shift, which its runs keep and new ones do not get.
+    with mock.patch.object(Flux2Klein, "training_shift", None):
+        return in_process.train_here(job, in_process.Listener(stop_after))
 
 
 def tiny_model(name, folder):

@@ -8,6 +8,7 @@ from orchestrator.job import Job, Model
 from orchestrator.lazy import torch
 from orchestrator.models import export
 from orchestrator.models.io.files import ModelFiles
+from orchestrator.models.io.weights import load_whole
 from orchestrator.models.method import Method
 from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
 
@@ -42,7 +43,7 @@ class ControlNet(Method):
         folder, cls = "" if files.config("config.json") else "model", self.family.controlnet_class()
         if (files.config(f"{folder}/config.json".lstrip("/")) or {}).get("_class_name") != cls.__name__:
             raise JobError(f"model.controlnet_init {files} is not a {cls.__name__}. Correct it.")
-        return files.load(cls, folder, dtype=torch.float32)
+        return load_whole(files, cls, folder, torch.float32)
 
     def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         family = self.family
