@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from orchestrator.cache import policy
+from orchestrator.driver import defaults
 from orchestrator.driver.continuation import check_continuation
 from orchestrator.driver.relisting import Resumption
 from orchestrator.driver.resolve import on_earlier_run, resolve
@@ -50,12 +51,13 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
     family = catalog.identify(job.model)
-    job = resolve(job, family, folder)
+    job = resolve(job, family, folder, checkpoint)
     warnings = check_continuation(job, checkpoint, folder) if checkpoint else []
     stages = Stages.of(job.data.stages)
     resumed = checkpoint and Resumption(job, family.multiple, folder, checkpoint, relist=True)
     listing = resumed.listing if resumed else list_data(job.data)
     check_data(job, family, listing, is_new=not resumed)
+    defaults.check_weights(job, family, checkpoint)
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
     index_folder = cache / "index" if cache else folder.index  # which still spares later epochs the headers
