@@ -10,8 +10,10 @@ import yaml
 
 from orchestrator import text
 from orchestrator.errors import JobError
+from orchestrator.job.bounded import MAX_DEPTH, MAX_VALUES, TOO_DEEP, BoundedLoader, TooLarge, check_size
 
 MAX_JOB_BYTES = 1 << 20
+MAX_WRITTEN_VALUES = 50_000
 _QUOTING = "Text with a backslash, a colon or a leading bracket goes in 'single quotes'."
 _PASTED_SPACES = re.compile(r"^[ \xa0]*(?:[\w.]+:\xa0+)?", re.MULTILINE)  # no-break ones, from a web page
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
@@ -22,7 +24,7 @@ class _Bare(str):
     """A scalar that was written without quotes."""
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(BoundedLoader):
     """Leaves scalars as text for the schema to convert, so `007` and `no` can be captions and `1e-4` a number."""
 
     def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
@@ -54,19 +56,19 @@ def read(path: Path) -> dict[str, Any]:
     if len(data) > MAX_JOB_BYTES:
         raise JobError(f"{path} is over 1 MB, which is too large for a job file. Give the path of a YAML file.")
     try:
-        return parse(text.decode(data), str(path))
+        return parse(text.decode(data), str(path), MAX_WRITTEN_VALUES)
     except UnicodeError:
         raise JobError(f"{path} is not a YAML file in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
 
 
-def parse(content: str, name: str) -> dict[str, object]:
+def parse(content: str, name: str, most_values: int = MAX_VALUES) -> dict[str, object]:
     try:
-        settings = yaml.load(_PASTED_SPACES.sub(lambda match: match[0].replace("\xa0", " "), content), _Loader)
+        settings = _load(_PASTED_SPACES.sub(lambda match: match[0].replace("\xa0", " "), content), name, most_values)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else _QUOTING
         raise JobError(f"{name}, line {line}, is not valid YAML: {error.problem}. {hint}") from None
-    except (yaml.YAMLError, RecursionError):
+    except yaml.YAMLError:
         raise JobError(f"{name} is not a YAML file. Give the path of a job file, saved as UTF-8.") from None
     if settings is not None and not isinstance(settings, dict):
         raise JobError(f"{name} must hold keys and values, such as 'model: {{path: ...}}'.")
@@ -75,16 +77,19 @@ def parse(content: str, name: str) -> dict[str, object]:
 
 
 def overridden(settings: Mapping[str, object], overrides: Sequence[str]) -> dict[str, Any]:
+    check_size(settings)
     result = _copy_sections(settings)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, value = override.partition("=")
         if not equals or not key.strip():
             raise JobError(f"'{override}' is not an override. Write key=value, such as train.steps=200.")
-        _assign(result, key.strip(), _value(value))
+        _assign(result, key.strip(), _value(value, key.strip()))
     return result
 
 
 def changed(settings: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:
+    check_size(settings)
+    check_size(changes)
     result = _copy_sections(settings)
     for key, value in changes.items():
         _assign(result, key, value)
@@ -107,18 +112,27 @@ def flatten(settings: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _load(content: str, name: str, most_values: int) -> object:
+    try:
+        return _Loader(content, most_values).get_single_data()
+    except TooLarge as error:
+        raise JobError(f"{name} {error}") from None
+    except (ValueError, LookupError, AttributeError, TypeError):  # what PyYAML raises for `!!int many` and its like
+        raise JobError(f"{name} has a value that does not fit its !!tag or escape. Write it plainly.") from None
+
+
 def _copy_sections(settings: Mapping[str, object]) -> dict[str, Any]:
     return {key: _copy_sections(one) if isinstance(one, Mapping) else one for key, one in settings.items()}
 
 
-def _value(written: str) -> object:
+def _value(written: str, key: str) -> object:
     """Lists, mappings and quoted strings are YAML. Anything else is itself, colons and `#` included."""
     stripped = written.strip()
     if stripped in ("", "null"):
         return None
     if stripped[0] + stripped[-1] in ("[]", "{}", '""', "''"):
         try:
-            return yaml.load(stripped, _Loader)
+            return _load(stripped, f"The value of {key}", MAX_WRITTEN_VALUES)
         except yaml.YAMLError:
             pass
     return written
@@ -126,6 +140,8 @@ def _value(written: str) -> object:
 
 def _assign(settings: dict[str, Any], key: str, value: object) -> None:
     *parents, leaf = key.split(".")
+    if len(parents) > MAX_DEPTH:
+        raise JobError(f"The key {key[:40]}... is {TOO_DEEP}")
     section = settings
     for depth, parent in enumerate(parents, start=1):
         if section.get(parent) is None or (parent, section[parent]) == ("encoders", "trainer"):

@@ -1,12 +1,13 @@
 """pydantic's validation errors, said plainly."""
 
-import difflib
 import reprlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
+
+from orchestrator.job import unknown_keys
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -39,7 +40,7 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     problems = error.errors()
     # A misspelt key also leaves a required one missing; the misspelling is the cause.
     if unknown := [problem for problem in problems if problem["type"] == "extra_forbidden"]:
-        return " ".join(_unknown(problem["loc"], keys) for problem in unknown[:3])
+        return " ".join(_unknown(problem, keys) for problem in unknown[:3])
     names = {part for key in keys for part in key.split(".")}
     by_key: dict[str, list[ErrorDetails]] = {}
     for problem in problems:
@@ -49,36 +50,23 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     return " ".join(_invalid(key, by_key[key], keys) for key in deepest[:3])
 
 
-def _unknown(location: tuple[int | str, ...], keys: list[str]) -> str:
-    leaf = str(location[-1])
-    parents = [str(part) for part in location[:-1]]
-    if parents[:2] == ["data", "path"]:
-        parents = ["data"]
-    parents = [part for part in parents if part.islower() and "[" not in part]  # without the branches of unions
-    written = ".".join([*parents, leaf])
-    sections = sorted({key.rpartition(".")[0] for key in keys} - {""})
-    known = [key for key in keys + sections if key != written]
-    siblings = {key.rpartition(".")[2]: key for key in known if key.split(".")[:-1] == parents}
-    plain = leaf.strip("-").lower().replace("-", "_")
-    initials = [key for name, key in siblings.items() if "".join(word[0] for word in name.split("_")) == plain]
-    nearest = (
-        [siblings[name] for name in difflib.get_close_matches(plain, siblings, cutoff=0.75)]
-        or [key for key in known if key.rpartition(".")[2] == plain]
-        or initials
-        or [siblings[name] for name in difflib.get_close_matches(plain, siblings, cutoff=0.5)]
-        or difflib.get_close_matches(written, known, cutoff=0.5)
-    )
-    if written in keys:
+def _unknown(problem: "ErrorDetails", keys: list[str]) -> str:
+    *parents, leaf = map(str, problem["loc"])
+    in_list = parents[:2] == ["data", "path"]
+    # Without the branches of unions, and positions in lists.
+    parents = ["data"] if in_list else [part for part in parents if part.islower() and "[" not in part]
+    written = ".".join([*parents, unknown_keys.shortened(leaf)])
+    if in_list and written in keys:
         return f"{written} applies to all data sets, so move it out of the list in data.path."
-    hint = f"Did you mean {nearest[0]}?" if nearest else f"The keys here are {', '.join(siblings)}."
-    return f"Unknown key {written}. {hint}"
+    sections = sorted({key.rpartition(".")[0] for key in keys} - {"", *keys})
+    return f"Unknown key {written}. {unknown_keys.hint(parents, leaf, problem['input'], keys + sections)}"
 
 
 def _invalid(key: str, problems: list["ErrorDetails"], keys: list[str]) -> str:
     for problem in problems:
         if problem["type"] == "value_error":
             reason = str(problem["ctx"]["error"])
-            return f"{key}: {reason}." if key in keys else f"{reason}."
+            return f"{key}: {reason}." if key in keys or key.startswith("data.") else f"{reason}."
     if problems[0]["type"] == "missing" and not isinstance(problems[0]["loc"][-1], int):
         required = key if key in keys else f"{key}.path"
         return f"{required} is required. Add it to the job file, or pass {required}=VALUE."

@@ -10,8 +10,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pl
 
 from orchestrator import registry
 from orchestrator.errors import JobError
-from orchestrator.job import files, messages
+from orchestrator.job import bounded, files, messages
 from orchestrator.job.code import Code
+
+MAX_CAPTION_CHARACTERS = 65_536
+MAX_GRID_IMAGES = 100_000
 
 
 def _path_as_text(value: object) -> object:
@@ -26,6 +29,21 @@ def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] > pair[1]:
         raise ValueError("a range is written [low, high]")
     return pair
+
+
+def _at_most(limit: int, what: str) -> AfterValidator:
+    def check(value: Sequence[object]) -> Sequence[object]:
+        if len(value) > limit:
+            raise ValueError(f"{len(value):,} {what} are over the limit of {limit:,}. Give fewer")
+        return value
+
+    return AfterValidator(check)
+
+
+def _usable_share(gpus: float) -> float:
+    if 0 < gpus < 0.0001:
+        raise ValueError("Ray's least share of a GPU is 0.0001. Raise it, or set 0 for CPU")
+    return gpus
 
 
 def _function(value: object) -> str:
@@ -53,6 +71,11 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+GpuShare = Annotated[Share, AfterValidator(_usable_share)]
+Length = Annotated[int, Field(ge=1, le=10**18)]
+Samples = Annotated[int, Field(ge=1, le=2**20)]
+Cpus = Annotated[float, Field(gt=0, le=10**12)]
+CaptionText = Annotated[str, _at_most(MAX_CAPTION_CHARACTERS, "characters")]
 Side = Annotated[int, Field(ge=8, le=8192)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 
@@ -69,13 +92,15 @@ class Section(pydantic.BaseModel):
 
 
 class Lora(Section):
-    rank: Count = 16
+    rank: Annotated[int, Field(ge=1, le=16_384)] = 16
     """Rank of the adapter matrices."""
     alpha: Positive | None = None
     """The adapter's output is scaled by alpha / rank. Unset, it equals the rank."""
     dropout: Beta = 0.0
     """Dropout on the adapter's input."""
-    targets: Auto | Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)] = "auto"
+    targets: (
+        Auto | Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1), _at_most(10_000, "targets")]
+    ) = "auto"
     """The denoiser's layers to adapt: endings of their names, which may be regular expressions, or `all-linear`."""
     text_encoder: bool = False
     """Adapt the attention of the CLIP text encoders too. Their outputs are then not cached."""
@@ -92,7 +117,7 @@ class Model(Section):
     the family's original."""
     vae: PathText | None = None
     """A replacement VAE: a hub id with any `@revision`, a folder or a .safetensors file."""
-    merge: Annotated[list[PathText], BeforeValidator(_as_list)] = []
+    merge: Annotated[list[PathText], BeforeValidator(_as_list), _at_most(1000, "LoRAs")] = []
     """LoRAs to add into the base's weights before training."""
     revision: str | None = None
     """Hub branch, tag or commit. A run pins the commit that it started with, or in object storage a digest of
@@ -125,13 +150,13 @@ class _FixedDataOptions(Section):
     """Mark one of several data sets as regularisation images. An epoch then draws as many of them as of the others."""
     weight: Positive = 1.0
     """Factor on each sample's loss."""
-    caption_prefix: str = ""
+    caption_prefix: CaptionText = ""
     """Put before every caption, with a space between unless it ends in one."""
-    default_caption: str | None = None
+    default_caption: CaptionText | None = None
     """Caption of the samples that have none."""
     caption_lines: bool = False
     """Read each line of a caption file as a caption of its own. Each draw of the sample picks one."""
-    trigger_word: str | None = None
+    trigger_word: CaptionText | None = None
     """Replaces `[trigger]` in a caption, and leads every caption that does not have it."""
     shuffle_tags: bool = False
     """Have each draw pick from a few orders of the caption's comma-separated tags."""
@@ -178,6 +203,9 @@ def _as_data_set(value: object) -> object:
     return {"path": value} if isinstance(value, str | os.PathLike) else value
 
 
+_ListedDataSet = Annotated[DataSet, BeforeValidator(_as_data_set)]
+
+
 class Stage(Section):
     """One of the user's functions, under the key that says what it does."""
 
@@ -211,10 +239,10 @@ class Stage(Section):
 
 
 class Data(DataOptions):
-    path: PathText | Annotated[list[Annotated[DataSet, BeforeValidator(_as_data_set)]], Field(min_length=1)]
+    path: PathText | Annotated[list[_ListedDataSet], Field(min_length=1), _at_most(20_000, "data sets")]
     """A folder, file, pattern, URI or hub data set, or a list of them. An item of the list may be a mapping with
     `path` and any of the keys above."""
-    resolution: Auto | Side | Annotated[list[Side], Field(min_length=1)] = "auto"
+    resolution: Auto | Side | Annotated[list[Side], Field(min_length=1), _at_most(1024, "resolutions")] = "auto"
     """Buckets have about this number squared in pixels. With a list, each draw picks one. `auto` is the model's."""
     max_aspect: Auto | Annotated[float, Field(ge=1, le=16)] = "auto"
     """Long side over short side of the most extreme bucket; 1 gives squares. `auto` is 4, and 1 for DDPM."""
@@ -226,7 +254,7 @@ class Data(DataOptions):
     """Mirror half of the draws."""
     caption_dropout: Share = 0
     """Share of draws that get the model's unconditional input in place of their caption."""
-    stages: list[Stage] = []  # noqa: RUF012
+    stages: Annotated[list[Stage], _at_most(1000, "stages")] = []  # noqa: RUF012
     """[Your functions](own-code.md), such as `[{filter: mine.py:is_sharp}, {image: mine.py:jitter, variants: 4}]`."""
     max_skipped: Share = 0.2
     """Once more than ten samples, and more than this share, were skipped, the run stops with a checkpoint."""
@@ -235,7 +263,7 @@ class Data(DataOptions):
     a million files."""
     window_samples: Count = 16_384
     """Samples that are indexed and shuffled together."""
-    window_mb: Positive = 1024
+    window_mb: Annotated[float, Field(gt=0, le=10**18)] = 1024
     """Megabytes of Parquet or tar shards that are kept in temporary files and shuffled together."""
     outage_seconds: NonNegative = 120
     """How long unreachable storage is retried before the run stops with a checkpoint."""
@@ -255,13 +283,13 @@ class Data(DataOptions):
 
 
 class Train(Section):
-    steps: Count | None = None
+    steps: Length | None = None
     """Optimiser steps. 1,000 when neither this nor `epochs` is set."""
-    epochs: Count | None = None
+    epochs: Length | None = None
     """Passes over the data, in place of `steps`."""
-    batch_size: Count = 8
+    batch_size: Samples = 8
     """Samples in an optimiser step, over all workers."""
-    micro_batch_size: Auto | Count = "auto"
+    micro_batch_size: Auto | Samples = "auto"
     """Samples in one forward pass. `auto` is the largest divisor of `batch_size` up to 8."""
     learning_rate: Positive = 1e-4
     """The peak learning rate."""
@@ -350,13 +378,13 @@ class Train(Section):
 
 
 class Validation(Section):
-    holdout: Natural = 0
+    holdout: Annotated[int, Field(ge=0, le=2**20)] = 0
     """Samples kept out of training. Their loss, at fixed noise, is `validation_loss`."""
     every: Count | None = None
     """Steps between validations. One also runs before the first step and after the last."""
     prompts: Annotated[list[str], BeforeValidator(_as_list)] = []
     """Prompts for the sample grid of a text-to-image model."""
-    images: Auto | Natural = "auto"
+    images: Auto | Annotated[int, Field(ge=0, le=MAX_GRID_IMAGES)] = "auto"
     """Images in the grid for each prompt, or in all for DDPM. `auto` is 1 a prompt, and for DDPM 4 if `every` is
     set."""
     inference_steps: Annotated[int, Field(ge=1, le=1000)] = 25
@@ -372,7 +400,7 @@ class Cache(Section):
     """Keep the encoders' outputs and the data's index for later epochs and runs."""
     path: PathText | None = None
     """A folder or URI. Unset, it is `.orchestrator-cache` beside the run folder."""
-    max_gb: NonNegative = 50
+    max_gb: Annotated[float, Field(ge=0, le=10**18)] = 50
     """The most that encoder outputs may take there, over all runs."""
     write: Literal["auto", "always", "never"] = "auto"
     """`auto` adds entries unless the run sees each sample only once."""
@@ -380,7 +408,7 @@ class Cache(Section):
 
 class EncoderPool(Section):
     actors: Auto | Count | CountRange = 1
-    gpus: Auto | Share = "auto"
+    gpus: Auto | GpuShare = "auto"
     accelerator_type: str | None = None
 
 
@@ -395,9 +423,9 @@ class Resources(Section):
     workers: Auto | Count | CountRange = "auto"
     """Training workers. `auto` is one for each GPU, or one on CPU. A range starts with what there is,
     and grows and shrinks with the cluster."""
-    gpus_per_worker: Auto | Share = "auto"
+    gpus_per_worker: Auto | GpuShare = "auto"
     """1, a fraction to share a GPU, or 0 for CPU. `auto` is 1 where the cluster has GPUs or can add them."""
-    cpus_per_worker: Auto | Positive | Annotated[tuple[Positive, Positive], AfterValidator(_ordered)] = "auto"
+    cpus_per_worker: Auto | Cpus | Annotated[tuple[Cpus, Cpus], AfterValidator(_ordered)] = "auto"
     """Preprocessing CPUs for each worker, one actor a CPU. `auto` starts with the spare ones, up to 8 a GPU, and then
     follows the measured need, up to 32. A range bounds that choice."""
     prefetch: Annotated[int, Field(ge=1, le=64)] = 3
@@ -426,6 +454,7 @@ class Job(Section):
     """The run folder, local or a URI. For a job file it defaults to `runs/` and the file's name."""
 
     def __init__(self, /, **settings: Any) -> None:
+        bounded.check_size(settings)
         try:
             super().__init__(**settings)
         except pydantic.ValidationError as error:
