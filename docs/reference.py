@@ -15,8 +15,44 @@ A job is a YAML file. Only `model.path` and `data.path` are required. Any key ca
 orchestrator train jobs/demo.yaml train.steps=200 'data.resolution=[32,64]' 'data.default_caption=a photo'
 ```
 
-Relative paths start at the current folder. An empty value restores the default, and an unknown key is an error that
-suggests the nearest one. A job file may have up to 1 MB. `make docs` generates this page from the schema.
+Relative paths start at the current folder. An empty value restores the default. An unknown key is an error, which names
+the key that was misspelt, or what takes the place of [another trainer's](migrating.md). A setting that would have
+[no effect](#settings-without-effect) is refused or warned of, and sizes have [limits](limits.md).
+`make docs` generates this page from the schema.
+"""
+TAIL = """
+## Settings without effect
+
+`train` and `inspect` name each setting that differs from its default and can have no effect. Where the model would not
+be the one that you expect, the job is refused. A run that has a checkpoint is only warned, and carries on.
+
+| Setting | Has no effect | Result |
+|---|---|---|
+| `data.control` | Unless `model.method` is `controlnet` | Refused |
+| `data.regularization` | On every data set, or the only one | Refused |
+| `data.caption_lines` | In Parquet, Arrow, LMDB or a table | Refused |
+| `data.caption_column` | In a folder without a metadata file or JSON captions | Refused |
+| `data.subset`, `data.split` | With one file, unless named for the split; `subset` also with a pattern | Refused |
+| `model.merge` | From scratch | Refused |
+| `model.revision` | For a model that is not on the hub | Refused |
+| `model.lora.rank`, `alpha`, `dropout` | With another method | Refused if `auto` chose it, else a warning |
+| `train.logit_mean`, `logit_std` | With uniform timesteps | Refused if `auto` chose them, else a warning |
+| `model.guidance` | Unless the model is guidance-distilled | A warning |
+| The captions' keys and stages, `model.encoder_precision`, `cache.max_gb` | For DDPM | A warning |
+| `data.keep_tags`, `shuffle_variants` | Without `shuffle_tags` | A warning |
+| `data.crop_variants` | With a centre crop | A warning |
+| A key of `data` | Where each data set has its own value | A warning |
+| `data.image_column`, `kohya_folders`, `skip_unreachable`, `window_mb` | In a format that ignores it | A warning |
+| `train.betas`, `epsilon` | With Adafactor | A warning |
+| `train.shard`, `overlap`, `compress_gradients`, `distributed_backend` | With one worker at most | A warning |
+| `validation.every`, `images`, `prompts` | With nothing to validate or draw | A warning |
+| `validation.guidance_scale` | For DDPM, FLUX.1 schnell and the distilled FLUX.2 klein | A warning |
+| `cache.path`, `write`, `max_gb` | With `cache.enabled=false` | A warning |
+| `tracking.project` | Without `wandb` or `mlflow` | A warning |
+| `accelerator_type` | For workers or encoders on CPU | A warning |
+
+What depends on the cluster, such as `train.cuda_graphs` on CPU, is not reported, since one job is meant to run on any.
+Nor is an interval that is longer than the run, since a run can be extended.
 """
 
 
@@ -32,7 +68,7 @@ def page() -> str:
         if get_origin(field.annotation) is Literal:
             meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(field.annotation))}."
         lines.append(f"| `{key}` | {shown} | {meaning} |")
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines) + "\n" + TAIL
 
 
 if __name__ == "__main__":

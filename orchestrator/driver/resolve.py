@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from orchestrator import registry
+from orchestrator.driver import limits, unused
 from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Job, Model, Stage
 from orchestrator.job.code import Code, names_file
@@ -46,11 +47,14 @@ def on_earlier_run(job: Job) -> Job:
     return job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
 
 
-def resolve(job: Job, family: Family, folder: RunFolder) -> Job:
-    """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
+def resolve(job: Job, family: Family, folder: RunFolder, resumed: bool = False) -> Job:
+    """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths.
+
+    A `resumed` run is only warned of settings that have no effect, since it cannot change them.
+    """
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
-    cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / ".orchestrator-cache"
+    cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / unused.DEFAULT_CACHE
     changes: dict[str, object] = {
         "model.path": parts.single.location.uri if parts.single else family.files.path,
         "model.config": family.files.path if parts.single else None,
@@ -85,12 +89,13 @@ def resolve(job: Job, family: Family, folder: RunFolder) -> Job:
     changes |= {key: value for key, value in automatic.items() if given[key] == "auto"}
     if train.steps is None and train.epochs is None:
         changes["train.steps"] = DEFAULT_STEPS
-    job = job.replace(changes)
-    if message := next(_check(job, family), None):
+    resolved = job.replace(changes)
+    if message := next(_check(resolved, family), None):
         raise JobError(message)
-    for path in job.validation.controls:
+    for path in resolved.validation.controls:
         conditioning.for_sampling(path, family.multiple, None)
-    return job
+    unused.check(job, resolved, family, resumed)
+    return resolved
 
 
 def load_stage(stage: Stage) -> dict[str, object]:
@@ -133,6 +138,7 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}."
     if largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)):
         yield f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect."
+    yield from limits.exceeded(job)
     yield from method.check(job)
     if any("control" in one.paired and one.conditioning for one in data.sets):
         yield "Set data.control or data.conditioning, not both."
