@@ -27,7 +27,7 @@ class BoundedLoader(yaml.SafeLoader):
         self._values = self._characters = self._aliased_characters = 0
         self._sizes: dict[str, tuple[int, int]] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event, values, characters = self.peek_event(), self._values, self._characters
         self._depth += 1
         if self._depth > MAX_DEPTH:
