@@ -1,5 +1,6 @@
 # A LoRA for FLUX.1 dev in 4 bits, meant for a 24 GB card. It needs HF_TOKEN and the bitsandbytes extra:
-#   orchestrator train jobs/flux-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+#   orchestrator train jobs/flux-lora.yaml data.path=~/photos \
+#       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
   path: black-forest-labs/FLUX.1-dev
   method: lora
@@ -17,5 +18,3 @@ train:
   warmup_steps: 50
   gradient_checkpointing: true
   snapshot_every: 250
-validation:
-  every: 250

@@ -1,5 +1,6 @@
 # A LoRA for PixArt-α. Its pipeline loads no LoRA, so model/ is a whole pipeline:
-#   orchestrator train jobs/pixart-alpha-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+#   orchestrator train jobs/pixart-alpha-lora.yaml data.path=~/photos \
+#       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
   path: PixArt-alpha/PixArt-XL-2-1024-MS
   method: lora
@@ -17,5 +18,3 @@ train:
   warmup_steps: 50
   gradient_checkpointing: true
   snapshot_every: 250
-validation:
-  every: 250

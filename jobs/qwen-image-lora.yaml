@@ -1,5 +1,6 @@
 # A LoRA for Qwen-Image in 4 bits, meant for a 48 GB card. It needs the bitsandbytes extra:
-#   orchestrator train jobs/qwen-image-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+#   orchestrator train jobs/qwen-image-lora.yaml data.path=~/photos \
+#       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
   path: Qwen/Qwen-Image
   method: lora
@@ -18,5 +19,3 @@ train:
   warmup_steps: 50
   gradient_checkpointing: true
   snapshot_every: 250
-validation:
-  every: 250

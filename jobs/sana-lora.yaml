@@ -1,5 +1,6 @@
 # A LoRA for Sana:
-#   orchestrator train jobs/sana-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+#   orchestrator train jobs/sana-lora.yaml data.path=~/photos \
+#       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
   path: Efficient-Large-Model/Sana_1600M_1024px_BF16_diffusers
   method: lora
@@ -17,5 +18,3 @@ train:
   warmup_steps: 50
   gradient_checkpointing: true
   snapshot_every: 250
-validation:
-  every: 250

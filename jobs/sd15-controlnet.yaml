@@ -1,6 +1,6 @@
 # A ControlNet for Stable Diffusion 1.5 that follows edges. It needs the edges extra:
 #   orchestrator train jobs/sd15-controlnet.yaml data.path=s3://bucket/photos \
-#       'validation.prompts=[a red fox]' 'validation.controls=[dog.jpg]'
+#       validation.every=1000 'validation.prompts=[a red fox]' 'validation.controls=[dog.jpg]'
 model:
   path: stable-diffusion-v1-5/stable-diffusion-v1-5
   method: controlnet
@@ -14,5 +14,3 @@ train:
   batch_size: 32
   micro_batch_size: 4
   learning_rate: 1.0e-5
-validation:
-  every: 1000

@@ -1,5 +1,6 @@
 # A LoRA for Stable Diffusion 1.5, on one GPU or several:
-#   orchestrator train jobs/sd15-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+#   orchestrator train jobs/sd15-lora.yaml data.path=~/photos \
+#       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
   path: stable-diffusion-v1-5/stable-diffusion-v1-5
   method: lora
@@ -14,5 +15,3 @@ train:
   learning_rate: 1.0e-4
   lr_schedule: cosine
   warmup_steps: 50
-validation:
-  every: 250

@@ -1,5 +1,6 @@
 # A LoRA for Stable Diffusion 3.5 Medium. The model is gated, so set HF_TOKEN:
-#   orchestrator train jobs/sd3-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+#   orchestrator train jobs/sd3-lora.yaml data.path=~/photos \
+#       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
   path: stabilityai/stable-diffusion-3.5-medium
   method: lora
@@ -17,5 +18,3 @@ train:
   warmup_steps: 50
   gradient_checkpointing: true
   snapshot_every: 250
-validation:
-  every: 250

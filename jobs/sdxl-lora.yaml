@@ -1,5 +1,6 @@
 # A LoRA for SDXL, meant for a 24 GB card:
-#   orchestrator train jobs/sdxl-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+#   orchestrator train jobs/sdxl-lora.yaml data.path=~/photos \
+#       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
   path: stabilityai/stable-diffusion-xl-base-1.0
   method: lora
@@ -18,5 +19,3 @@ train:
   gradient_checkpointing: true
   min_snr_gamma: 5
   snapshot_every: 250
-validation:
-  every: 250

@@ -1,5 +1,6 @@
 # A LoRA for Z-Image, trained on the undistilled base:
-#   orchestrator train jobs/z-image-lora.yaml data.path=~/photos 'validation.prompts=[a photo of my dog]'
+#   orchestrator train jobs/z-image-lora.yaml data.path=~/photos \
+#       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
   path: Tongyi-MAI/Z-Image
   method: lora
@@ -17,5 +18,3 @@ train:
   warmup_steps: 50
   gradient_checkpointing: true
   snapshot_every: 250
-validation:
-  every: 250

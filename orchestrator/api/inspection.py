@@ -11,7 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from orchestrator.driver import prepare
+from orchestrator.driver import limits, prepare, unused
 from orchestrator.driver.resolve import load_stage
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Job
@@ -49,12 +49,16 @@ def config_of(job: Job, keep_index: bool) -> StreamConfig:
         automatic, multiple = {"resolution": 512, "max_aspect": 4}, 8
         job = job.replace({f"data.{key}": one for key, one in automatic.items() if getattr(job.data, key) == "auto"})
         job = job.replace({"data.stages": [load_stage(stage) for stage in job.data.stages]})
+        unused.check_data(job.data)
     else:
         job, family = prepare.identify(job)
         multiple = family.multiple
     index_folder = Location.parse(job.cache.path, retry_seconds=5) / "index" if keep_index and job.cache.path else None
     stages = Stages.of(job.data.stages)
-    return StreamConfig(job.data, list_data(job.data), Settings.of(job, multiple), index_folder, stages=stages)
+    listing = list_data(job.data)
+    limits.check_repeats(job.data, listing)
+    unused.check_formats(job, listing)
+    return StreamConfig(job.data, listing, Settings.of(job, multiple), index_folder, stages=stages)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.cache import policy
+from orchestrator.driver import limits, unused
 from orchestrator.driver.resolve import on_earlier_run, resolve
 from orchestrator.errors import JobError
 from orchestrator.job import Job
@@ -56,12 +57,15 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
     if resume and not checkpoint and folder.model.exists():
         raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
-    job = resolve(job, family, folder)
+    job = resolve(job, family, folder, resumed=bool(checkpoint))
     if checkpoint:
         _check_continuation(job, checkpoint, folder)
     stages = Stages.of(job.data.stages)
     listing = _stored_listing(folder, checkpoint) if checkpoint else list_data(job.data)
     check_data(job, family, listing)
+    if not checkpoint:
+        limits.check_repeats(job.data, listing)
+    unused.check_formats(job, listing, resumed=bool(checkpoint))
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
     # Without a cache the index lives with the run, because a resumed run must see the windows that it began with.
