@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from orchestrator.cache import policy
-from orchestrator.driver import defaults
+from orchestrator.driver import defaults, limits, unused
 from orchestrator.driver.continuation import check_continuation
 from orchestrator.driver.relisting import Resumption
 from orchestrator.driver.resolve import on_earlier_run, resolve
@@ -57,6 +57,9 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
     resumed = checkpoint and Resumption(job, family.multiple, folder, checkpoint, relist=True)
     listing = resumed.listing if resumed else list_data(job.data)
     check_data(job, family, listing, is_new=not resumed)
+    if not checkpoint:
+        limits.check_repeats(job.data, listing)
+    unused.check_formats(job, listing, resumed=bool(checkpoint))
     defaults.check_weights(job, family, checkpoint)
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None

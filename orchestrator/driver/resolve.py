@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from orchestrator import registry
-from orchestrator.driver import defaults
+from orchestrator.driver import defaults, limits, unused
 from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Job, Model, Stage
 from orchestrator.job.code import Code, names_file
@@ -51,10 +51,13 @@ def on_earlier_run(job: Job) -> Job:
 
 
 def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | None = None) -> Job:
-    """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
+    """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths.
+
+    With a `checkpoint`, settings that have no effect are only warned of, since its run cannot change them.
+    """
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
-    cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / ".orchestrator-cache"
+    cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / unused.DEFAULT_CACHE
     changes: dict[str, object] = {
         "model.path": parts.single.location.uri if parts.single else family.files.path,
         "model.config": family.files.path if parts.single else None,
@@ -89,12 +92,13 @@ def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint 
     changes |= {key: value for key, value in automatic.items() if given[key] == "auto"}
     if train.steps is None and train.epochs is None:
         changes["train.steps"] = DEFAULT_STEPS
-    job = defaults.settle(job.replace(changes), family, checkpoint)
-    if message := next(_check(job, family), None):
+    resolved = defaults.settle(job.replace(changes), family, checkpoint)
+    if message := next(_check(resolved, family), None):
         raise JobError(message)
-    for path in job.validation.controls:
+    for path in resolved.validation.controls:
         conditioning.for_sampling(path, family.multiple, None)
-    return job
+    unused.check(job, resolved, family, resumed=bool(checkpoint))
+    return resolved
 
 
 def load_stage(stage: Stage) -> dict[str, object]:
@@ -137,6 +141,7 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}."
     if largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)):
         yield f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect."
+    yield from limits.exceeded(job)
     yield from method.check(job)
     if any("control" in one.paired and one.conditioning for one in data.sets):
         yield "Set data.control or data.conditioning, not both."
