@@ -1,5 +1,5 @@
-"""Settings that have no effect in a job: refused where the model would not be the one that the user expects, and
-otherwise warned of.
+"""Settings that have no effect in a job: refused where the run would train on other data or weights than the user
+named, and otherwise warned of.
 
 A setting counts only where it differs from its default, because a run's job.yaml has every key.
 """
@@ -40,7 +40,7 @@ class Unused(NamedTuple):
 
 def check(given: Job, job: Job, family: Family, resumed: bool = False) -> None:
     """`job` is `given` resolved. A `resumed` run cannot change its settings, so it is only warned."""
-    found = [*_of_model(given, job, family), *_of_data(job.data), *_of_training(given, job, family)]
+    found = [*_of_model(given, job, family), *_of_data(job.data), *_of_training(job, family)]
     _report([*found, *_of_validation(job, family), *_of_resources(job, family)], resumed)
 
 
@@ -103,11 +103,11 @@ def _of_model(given: Job, job: Job, family: Family) -> Iterator[Unused]:
         alpha = ["model.lora.alpha"] if model.lora.alpha != model.lora.rank else []
         keys = _set(job, "model.lora.rank", *alpha, "model.lora.dropout")
         remedy = "" if model.from_scratch else "Set model.method=lora"
-        yield Unused(keys, f"model.method is {model.method}", remedy, refused=given.model.method == "auto")
+        yield Unused(keys, f"model.method is {model.method}", remedy)
     if model.from_scratch:
         yield Unused(_set(job, "model.merge"), "the denoiser starts from random weights", refused=True)
     if given.model.revision != model.revision and not family.files.revision and not is_stamp(given.model.revision):
-        yield Unused(_set(given, "model.revision"), f"{family.files} is not on the hub", refused=True)
+        yield Unused(_set(given, "model.revision"), f"{family.files} is not on the hub")
     if not _embeds_guidance(family):
         reason = f"it is for training a guidance-distilled model, which this {title} is not"
         remedy = "For sample grids set validation.guidance_scale" if family.captioned else ""
@@ -142,11 +142,11 @@ def _of_data(data: Data) -> Iterator[Unused]:
     yield Unused(overruled, "each data set in data.path has a value of its own", "Change the data sets' values")
 
 
-def _of_training(given: Job, job: Job, family: Family) -> Iterator[Unused]:
+def _of_training(job: Job, family: Family) -> Iterator[Unused]:
     train = job.train
     if train.timesteps == "uniform" or (train.timesteps == "auto" and not family.flow):
         keys, remedy = _set(job, "train.logit_mean", "train.logit_std"), "Set train.timesteps=logit_normal"
-        yield Unused(keys, "the timesteps are uniform", remedy, refused=given.train.timesteps == "auto")
+        yield Unused(keys, "the timesteps are uniform", remedy)
     if train.optimizer == "adafactor":
         yield Unused(_set(job, "train.betas", "train.epsilon"), "Adafactor has constants of its own")
     if not {"wandb", "mlflow"} & set(job.tracking.to):
@@ -208,9 +208,9 @@ def _of_formats(data: Data, listing: Listing) -> Iterator[Unused]:
         return is_part(number, one) and not re.search(r"[*?\[{]", below) and not named
 
     reason = "it is for caption files, and these captions are cells"
-    yield Unused(in_formats("caption_lines", *_OF_ROWS), reason, "Store each sample's captions as a list", refused=True)
+    yield Unused(in_formats("caption_lines", *_OF_ROWS), reason, "Store each sample's captions as a list")
     reason = "the folder has no metadata file, so it has no columns"
-    yield Unused(_idle_options(data, ["caption_column"], has_no_keys), reason, "Add a metadata.jsonl", refused=True)
+    yield Unused(_idle_options(data, ["caption_column"], has_no_keys), reason, "Add a metadata.jsonl")
     yield Unused(_idle_options(data, ["image_column"], has_no_table), reason)
     reason, remedy = "data.path chooses the files itself", "Give the data set's folder"
     keys = _idle_options(data, ["subset"], is_part) + _idle_options(data, ["split"], is_other_file)

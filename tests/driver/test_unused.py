@@ -40,18 +40,18 @@ DDPM, ROWS = "model.path=%(ddpm)s", "data.path=%(rows)s"
 REFUSED = [
     ("", "data.control=%(photos)s", "model.method=controlnet"),
     ("model.method=full", "data.control=%(photos)s", "model.method=controlnet"),
-    (DDPM, "model.lora.rank=4", "model.method=lora"),
-    ("", "model.revision=main", None),
-    ("", "train.logit_mean=1", "train.timesteps=logit_normal"),
     ("", "data.regularization=true", "data.path=[%(photos)s,{'path':'%(photos)s','regularization':false}]"),
     ("data.path=[%(photos)s,%(photos)s]", "data.regularization=true", None),
-    (ROWS, "data.caption_lines=true", None),
     (ROWS, "data.split=test", None),
     (ROWS, "data.subset=small", None),
     ("data.path=%(photos)s/*.png", "data.subset=small", None),
-    ("", "data.caption_column=tags", None),
 ]
 WARNED = [
+    (DDPM, "model.lora.rank=4", "model.method=lora"),
+    ("", "model.revision=main", None),
+    ("", "train.logit_mean=1", "train.timesteps=logit_normal"),
+    (ROWS, "data.caption_lines=true", None),
+    ("", "data.caption_column=tags", None),
     ("model.method=full", "model.lora.rank=4", "model.method=lora"),
     ("model.method=full", "model.lora.alpha=4", "model.method=lora"),
     ("model.method=controlnet data.conditioning=gray", "model.lora.dropout=0.1", None),
@@ -103,7 +103,7 @@ def test_a_setting_that_promises_another_model_is_refused(check, others, setting
 @pytest.mark.parametrize(("others", "setting", "remedy"), WARNED)
 def test_a_harmless_one_is_warned_of(check, others, setting, remedy):
     (warning,) = check(f"{others} {setting}")[1]
-    assert warning.startswith(f"{setting.partition('=')[0]} has no effect: ")
+    assert warning.startswith(f"Warning: {setting.partition('=')[0]} has no effect: ")
     assert_advice_works(check, others, setting, remedy)
 
 
@@ -120,8 +120,8 @@ def test_a_merge_into_random_weights_is_refused(check, tmp_path):
 
 def test_a_shared_option_needs_only_one_data_set_that_uses_it_and_an_own_one_is_named(check):
     assert check("data.path=[%(photos)s,%(rows)s] data.caption_lines=true data.skip_unreachable=true")[1] == []
-    with pytest.raises(JobError, match=r"^data\.path\[1\]\.caption_lines has no effect"):
-        check("data.path=[%(photos)s,{'path':'%(rows)s','caption_lines':true}]")
+    (warning,) = check("data.path=[%(photos)s,{'path':'%(rows)s','caption_lines':true}]")[1]
+    assert "data.path[1].caption_lines has no effect" in warning
 
 
 def test_a_flow_model_uses_what_others_do_not(check, tiny):
