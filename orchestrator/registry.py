@@ -19,6 +19,9 @@ class FieldEntry(NamedTuple):
     """For an image that the data pairs with each sample's own: the help of the key `data.NAME`, which locates it."""
 
 
+COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
+TABLES = (".jsonl", ".ndjson", ".csv", ".tsv")
+
 # Where a folder has the files of several, a later line outranks an earlier one. Tables may only describe other files,
 # so Parquet and `table` yield to all.
 FORMATS = {
@@ -29,7 +32,9 @@ FORMATS = {
         "sources.formats.webdataset:WebDataset", (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
     ),
     "lmdb": FormatEntry("sources.formats.lmdb:Lmdb", ("data.mdb", ".lmdb")),
-    "table": FormatEntry("sources.formats.table:Table", (".jsonl", ".ndjson", ".csv", ".tsv")),
+    "table": FormatEntry(
+        "sources.formats.table:Table", tuple(table + packed for table in TABLES for packed in ("", *COMPRESSIONS))
+    ),
 }
 
 FAMILIES = (

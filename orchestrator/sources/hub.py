@@ -15,9 +15,11 @@ from orchestrator.errors import JobError
 from orchestrator.job import DataSet
 from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.files import matches
+from orchestrator.sources.formats import metadata
 from orchestrator.storage import Entry, Location
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
+_FOR_ALL = re.compile(r"metadata\.|captions?\.json$")
 _SPLITS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -61,6 +63,7 @@ def of_card(root: Location, files: Sequence[Entry], options: DataSet, warnings: 
         raise JobError(f"{root} has the subsets {', '.join(by_name)}. Choose one with data.subset.")
 
     config = by_name[subset]
+    files = _with_own_metadata(root, files, config, configs, warnings)
     folder = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
     if (listed := config.get("data_files")) is None:
         files = [entry for entry in files if entry.path.startswith(folder)]
@@ -100,10 +103,44 @@ def of_split(
     return _select(files, inside, split, warnings)
 
 
+def _with_own_metadata(
+    root: Location,
+    files: Sequence[Entry],
+    config: dict[str, Any],
+    configs: Sequence[dict[str, Any]],
+    warnings: ListingWarnings,
+) -> Sequence[Entry]:
+    """The files, with the subset's `metadata_filenames` marked and without the other subsets'."""
+
+    def names(of: dict[str, Any]) -> set[str]:
+        listed = of.get("metadata_filenames") or []
+        return set(map(str, listed if isinstance(listed, list) else [listed]))
+
+    own, declared = names(config), set().union(*map(names, configs))
+    if not declared:
+        return files
+    kept: list[Entry] = []
+    for entry in files:
+        known_as = {entry.path, entry.path.rpartition("/")[2]}
+        if known_as & own:
+            kept.append(metadata.Declared(*entry))
+        elif bool(own) if metadata.is_metadata(entry) else known_as & declared:
+            warnings.add("ignored metadata files of other subsets", entry.path)
+        else:
+            kept.append(entry)
+    if own and not any(isinstance(entry, metadata.Declared) for entry in kept):
+        raise JobError(
+            f"The README.md of {root} takes this subset's captions from {', '.join(sorted(own))}, which is missing. "
+            "Add the file, or choose another data.subset."
+        )
+    return kept
+
+
 def _select(files: Sequence[Entry], chosen: Sequence[bool], split: str, warnings: ListingWarnings) -> list[Entry]:
     selected = []
     for entry, inside in zip(files, chosen, strict=True):
-        if inside or entry.path.startswith("metadata."):
+        is_for_all = "/" not in entry.path and (isinstance(entry, metadata.Declared) or _FOR_ALL.match(entry.path))
+        if inside or is_for_all:
             selected.append(entry)
         elif entry.path != "README.md":
             warnings.add(f"ignored files outside the split '{split}'", entry.path)

@@ -8,8 +8,9 @@ from orchestrator import registry
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import DataSet
 from orchestrator.sources.base import ListingWarnings, Source
-from orchestrator.sources.formats import columns, metadata
-from orchestrator.sources.formats.folder import CAPTION_SUFFIXES, suffix_of
+from orchestrator.sources.files import is_junk
+from orchestrator.sources.formats import caption_files, columns, compressed, metadata
+from orchestrator.sources.formats.paths import stem_of, suffix_of
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry, Location
 
@@ -25,8 +26,8 @@ def of_one_file(root: Location, entry: Entry, options: DataSet) -> tuple[str, li
     if options.format not in ("auto", "hub", "folder"):
         return options.format, [entry]
     if decoding.looks_like_image(head) or suffix_of(entry.path) in decoding.SUFFIXES:
-        beside = [posixpath.splitext(entry.path)[0] + suffix for suffix in CAPTION_SUFFIXES]
-        found = [(name, (root / name).stat()) for name in beside if (root / name).exists()]
+        beside = [stem + suffix for stem in {stem_of(entry.path), entry.path} for suffix in caption_files.SUFFIXES]
+        found = [(name, (root / name).stat()) for name in sorted(beside) if (root / name).exists()]
         return "folder", [entry, *(file._replace(path=name) for name, file in found if file)]
     if head.startswith(b"PAR1"):
         return "parquet", [entry]
@@ -35,8 +36,15 @@ def of_one_file(root: Location, entry: Entry, options: DataSet) -> tuple[str, li
     if b"\xde\xc0\xef\xbe" in head[:32]:
         return "lmdb", [entry]
     for name, (_, endings) in reversed(registry.FORMATS.items()):
-        if entry.path.lower().endswith((*endings, ".txt") if name == "table" else endings):
+        if entry.path.lower().endswith(endings):
             return name, [entry]
+    if compressed.plain_name(entry.path).endswith(".txt"):
+        return "table", [entry]
+    if compressed.plain_name(entry.path).endswith(".json"):
+        raise JobError(
+            f"{root / entry.path} is JSON, which is read as part of a folder of images. "
+            "Give that folder as data.path, with this file in it."
+        )
     advice = "Unpack it and give the folder" if head.startswith((b"PK", b"7z", b"Rar!")) else "Give a folder of images"
     raise JobError(
         f"{root / entry.path} is in no known format. {advice}, or Parquet, tar, LMDB, CSV or JSON Lines files."
@@ -51,11 +59,13 @@ def of_files(
     any_ending = sum(endings.values(), ())
     containers = [entry for entry in files if entry.path.lower().endswith(any_ending)]
     by_format = {name: [one for one in containers if one.path.lower().endswith(endings[name])] for name in endings}
+    plain = {entry.path.lower() for entry in by_format["table"] if entry.path.lower().endswith(registry.TABLES)}
+    by_format["table"] = [one for one in by_format["table"] if stem_of(one.path.lower()) not in plain]  # no row twice
     name = _detect(root, files, by_format) if options.format in ("auto", "hub") else options.format
     if name == "folder":
         return name, list(files)
     if not (chosen := set(by_format[name])):
-        wanted = " or ".join(endings[name])
+        wanted = " or ".join(registry.TABLES if name == "table" else endings[name])
         raise JobError(f"data.format is {name}, but no file in {root} ends in {wanted}. Correct it.")
     for entry in files:
         if entry not in chosen and not entry.path.endswith("lock.mdb"):
@@ -69,12 +79,12 @@ def _detect(root: Location, files: Sequence[Entry], by_format: dict[str, list[En
     for name, shards in reversed(by_format.items()):
         if name not in ("parquet", "table") and shards and (len(shards) > loose or _outweigh(shards, files, loose)):
             return name
-    tables = [entry for entry in by_format["parquet"] if not (loose and metadata.is_metadata(entry.path))]
-    captioned = any(suffix_of(entry.path) in CAPTION_SUFFIXES for entry in files) if tables else False
+    tables = [entry for entry in by_format["parquet"] if not (loose and metadata.is_metadata(entry))]
+    captioned = any(suffix_of(entry.path) in caption_files.TEXT_SUFFIXES for entry in files) if tables else False
     if tables and (not loose or _describes_images(root, tables[0], captioned)):
         return "parquet"
     # A metadata file among files with odd suffixes describes those files.
-    others = len(files) > len(by_format["table"]) + 1 and any(metadata.is_metadata(entry.path) for entry in files)
+    others = len(files) > len(by_format["table"]) + 1 and any(map(metadata.is_metadata, files))
     return "table" if by_format["table"] and not loose and not others else "folder"
 
 
@@ -99,10 +109,19 @@ def _describes_images(root: Location, entry: Entry, captioned: bool) -> bool:
 
 def with_captions(root: Location, chosen: Sequence[Entry]) -> list[Entry]:
     """A pattern names only images, so this adds the caption and metadata files that go with them."""
-    stems, found = {posixpath.splitext(entry.path)[0] for entry in chosen}, set(chosen)
-    folders = {str(above) for stem in stems for above in PurePosixPath(stem).parents}
+    stems, found = {stem for entry in chosen for stem in caption_files.stems_for(entry.path)}, set(chosen)
+    folders = {
+        str(above)
+        for folder in {posixpath.dirname(stem) for stem in stems}
+        for above in PurePosixPath(folder, "_").parents
+    }
     for entry in root.walk():
-        beside = suffix_of(entry.path) in CAPTION_SUFFIXES and posixpath.splitext(entry.path)[0] in stems
-        if beside or (metadata.is_metadata(entry.path) and (posixpath.dirname(entry.path) or ".") in folders):
+        beside = suffix_of(entry.path) in caption_files.SUFFIXES and stem_of(entry.path) in stems
+        is_above = not beside and (posixpath.dirname(entry.path) or ".") in folders
+        if beside or (
+            is_above
+            and (metadata.is_metadata(entry) or metadata.is_named_for_captions(entry.path))
+            and not is_junk(entry.path)
+        ):
             found.add(entry)
     return sorted(found)

@@ -1,83 +1,73 @@
 """Loose image files, with captions from files beside them, from metadata files, or from kohya's folder names."""
 
-import functools
 import itertools
-import re
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from orchestrator.errors import JobError
-from orchestrator.sources import base
+from orchestrator.sources import base, links
 from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
-from orchestrator.sources.formats import metadata, rows
+from orchestrator.sources.captions import MAX_CAPTION_BYTES
+from orchestrator.sources.formats import caption_files, companions, kohya, metadata
+from orchestrator.sources.formats.paths import stem_of, suffix_of
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry, Location
 
-CAPTION_SUFFIXES = (".txt", ".caption")
-# `2024_trip`, `001_cats`, the date `12_25_2023` and a camera's `100_PANA` stay ordinary folders.
-_KOHYA = re.compile(r"(?!\d{3}_[A-Z0-9]{4}$)([1-9]\d{0,2})_(?=.*[^\W\d_])(.+)")
 # Camera raw files start like a TIFF, but Pillow would read only their thumbnail.
-_NEVER_IMAGES = {".json", ".npz", ".npy", ".md", ".dng", ".cr2", ".nef", ".arw", ".orf", ".pef", ".bak", ".thm"}
+_NEVER_IMAGES = {".npz", ".npy", ".md", ".dng", ".cr2", ".nef", ".arw", ".orf", ".pef", ".bak", ".thm"}
 _OVERRULED = "caption files overruled by a metadata row"
-_UNREAD_TABLES = "ignored tables, which are read if named metadata.csv, .jsonl or .parquet"
-
-
-def suffix_of(path: str) -> str:
-    return path[len(_stem(path)) :].lower()
-
-
-def _stem(path: str) -> str:
-    stem, dot, suffix = path.rpartition(".")  # splitext costs seconds for each million files
-    return stem if dot and "/" not in suffix else path
-
-
-@functools.lru_cache(maxsize=1024)
-def _kohya(root: str, folder: str) -> tuple[int, list[str]]:
-    for name in (*reversed(folder.split("/")), root):
-        if match := _KOHYA.fullmatch(name):
-            return int(match[1]), [match[2].strip()]
-    return 1, []
+_NAMED_ELSEWHERE = "ignored images that another metadata column names"
+_NO_KEY = "JSON files beside images without a caption, text or prompt (name another key in data.caption_column)"
+_JSON_PROBES = 256
 
 
 class Folder(Source):
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
-        tables = [entry for entry in files if metadata.is_metadata(entry.path)]
-        by_path = {entry.path: entry for entry in files} if tables else {}
-        known = metadata.read(self.root, tables, by_path, self.options, warnings)
+        tables = [entry for entry in files if metadata.is_metadata(entry)]
+        known = self._tables(files).read(tables, warnings) if tables else metadata.Metadata()
         folders = {name: _PairedFolder(self, name) for name in self.options.paired if name not in known.paired}
-        partners: dict[str, Mapping[str, Entry] | _PairedFolder] = {**known.paired, **folders}
         inside = tuple(one.inside for one in folders.values() if one.inside)
-        images, caption_files = self._sort([one for one in files if not one.path.startswith(inside)], known, warnings)
-        beside = _Beside(caption_files, images)
+        files = [one for one in files if not one.path.startswith(inside)] if inside else files
+        images, texts, other_tables = self._sort(files, known, warnings)
+        beside, other_tables = self._caption_files(images, texts, other_tables, known, warnings)
 
-        shards, uncaptioned, used = [], 0, set()
-        for repeats, group in itertools.groupby(images, lambda entry: self._kohya(entry.path)[0]):
-            entries, remark = list(group), f"images with {repeats} repeats from a folder's name (data.kohya_folders)"
+        unpaired = [name for name, folder in folders.items() if not folder]
+        if other_tables and not tables and (unpaired or len(beside) < len(images)):
+            known = self._tables(files).guess(other_tables, beside, warnings)
+        else:
+            for entry in other_tables:
+                warnings.add(metadata.UNREAD, entry.path, about_captions=True)
+        for name in set(unpaired) - known.paired.keys():
+            where = folders[name].location
+            raise JobError(f"data.{name} is neither a metadata column nor a folder of images: {where}. Correct it.")
+        partners: dict[str, Mapping[str, Entry] | _PairedFolder] = {**known.paired}
+        partners |= {name: folder for name, folder in folders.items() if folder}
+        images = self._samples(images, beside, known, warnings)
+
+        shards, uncaptioned = [], 0
+        for repeats, group in itertools.groupby(images, lambda entry: self._kohya(entry.path).repeats):
+            entries = list(group)
             for run in base.runs_of([entry.path for entry in entries]):
                 spec = []
                 for entry in entries[run]:
-                    captions, caption_file = known.captions.get(entry.path), beside.find(entry.path)
-                    if caption_file:
-                        used.add(caption_file.path)
+                    captions, caption_file = known.captions.get(entry.path), beside.get(entry.path)
                     if captions and caption_file:
                         warnings.add(_OVERRULED, caption_file.path, about_captions=True)
                         caption_file = None
-                    elif tables and captions is None and not caption_file:
+                    elif (tables or known.captions) and captions is None and not caption_file:
                         warnings.add("images with no metadata row", entry.path)
-                    if repeats > 1:
-                        warnings.add(remark, entry.path)
-                    if not captions and not caption_file:
-                        captions = self._kohya(entry.path)[1]
+                    if (meaning := self._kohya(entry.path)).remark:
+                        warnings.add(meaning.remark, entry.path, serious=meaning.is_surprising)
+                    if meaning.captions and not captions and (not caption_file or _is_json(caption_file)):
+                        captions = list(meaning.captions)
                     uncaptioned += not (captions or (caption_file and caption_file.size))
                     paired = base.by_position({name: found.get(entry.path) for name, found in partners.items()})
                     spec.append([entry, captions or [], caption_file, *paired])
                 name, size = entries[run.start].path, sum(entry.size for entry in entries[run])
                 recoded = {one.path: known.recoded[one.path] for one in entries[run] if one.path in known.recoded}
                 shards.append(Shard(name, len(spec), size, Shard.pack(spec), repeats, recoded=recoded))
-        for entry in caption_files:
-            if entry.path not in used:
-                warnings.add("caption files that no image uses", entry.path, about_captions=True)
         return Contents(shards, uncaptioned < len(images), columns=known.columns, uncaptioned=uncaptioned)
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
@@ -86,23 +76,27 @@ class Folder(Source):
             fields = {name: ImageRef(path, version, size) for name, (path, size, version) in entries.items()}
             yield Record(image[0], tuple(captions), fields, Entry(*caption_file) if caption_file else None)
 
+    def _tables(self, files: Sequence[Entry]) -> metadata.Tables:
+        by_path = {entry.path: entry for entry in files}
+        return metadata.Tables(self.root.uri, by_path, lambda path: self.root / path, self.options)
+
     def _sort(
         self, files: Sequence[Entry], known: metadata.Metadata, warnings: ListingWarnings
-    ) -> tuple[list[Entry], list[Entry]]:
-        """The images and the caption files."""
-        images, caption_files = [], []
+    ) -> tuple[list[Entry], list[Entry], list[Entry]]:
+        """The images, the text files, and the JSON files and tables that are not known to be metadata."""
+        images, texts, tables = [], [], []
         unknown: dict[str, list[Entry]] = defaultdict(list)
         for entry in files:
             suffix = suffix_of(entry.path)
             if entry.path in known.companions:
                 if not self.options.paired:
-                    warnings.add("ignored images that another metadata column names", entry.path)
+                    warnings.add(_NAMED_ELSEWHERE, entry.path)
             elif suffix in decoding.SUFFIXES or entry.path in known.captions:
                 images.append(entry)
-            elif suffix in CAPTION_SUFFIXES:
-                caption_files.append(entry)
-            elif not metadata.is_metadata(entry.path):
-                unknown[suffix].append(entry)
+            elif suffix in caption_files.TEXT_SUFFIXES:
+                texts.append(entry)
+            elif not metadata.is_metadata(entry):
+                (tables if metadata.is_table(entry.path) else unknown[suffix]).append(entry)
         with ThreadPoolExecutor(32) as threads:
             for suffix, entries in unknown.items():
                 # A few files speak for their suffix, so that a million side files are not each opened.
@@ -111,11 +105,80 @@ class Folder(Source):
                 for entry, is_image in zip(entries, verdicts, strict=False):
                     if is_image:
                         images.append(entry)
-                    elif suffix in rows.SUFFIXES or entry.path.lower().endswith(("metadata.json", ".parquet")):
-                        warnings.add(_UNREAD_TABLES, entry.path, about_captions=True)
+                    elif suffix == ".parquet":
+                        warnings.add(metadata.UNREAD, entry.path, about_captions=True)
                     else:
                         warnings.add("ignored files that are not images", entry.path)
-        return sorted(images), caption_files
+        return sorted(images), texts, tables
+
+    def _caption_files(
+        self,
+        images: Sequence[Entry],
+        texts: Sequence[Entry],
+        tables: Sequence[Entry],
+        known: metadata.Metadata,
+        warnings: ListingWarnings,
+    ) -> tuple[dict[str, Entry], list[Entry]]:
+        """Each image's caption file, and those of `tables` that belong to no single image."""
+        finder = caption_files.Beside(texts, images)
+        found = {entry.path: file for entry in images if (file := finder.find(entry.path))}
+        used = set(found.values())
+        for entry in texts:
+            if entry not in used:
+                warnings.add("caption files that no image uses", entry.path, about_captions=True)
+
+        finder = caption_files.Beside(list(filter(_is_json, tables)), images)
+        objects = {entry.path: file for entry in images if (file := finder.find(entry.path))}
+        wanted = {
+            path: file
+            for path, file in objects.items()
+            if not known.captions.get(path) and not (path in found and found[path].size)
+        }
+        captioned, used = self._with_captions(sorted(set(wanted.values()))), set(objects.values())
+        for path, file in wanted.items():
+            if file in captioned:
+                found[path] = file
+            elif file.size > MAX_CAPTION_BYTES:
+                warnings.add(f"ignored JSON files beside images, of over {MAX_CAPTION_BYTES >> 10} kB", file.path, True)
+            else:
+                warnings.add(_NO_KEY, file.path, about_captions=True)
+        return found, [entry for entry in tables if entry not in used]
+
+    def _with_captions(self, files: Sequence[Entry]) -> set[Entry]:
+        """The JSON files that may hold a caption. Of many, a few speak for the rest, which are read when indexed."""
+
+        def has_caption(file: Entry) -> bool:
+            try:
+                found = caption_files.from_json((self.root / file.path).read(0, file.size), file.path, self.options)
+            except OSError:
+                return True  # the index names the fault
+            return bool(found and (found.texts or found.skipped))
+
+        files = [file for file in files if file.size <= MAX_CAPTION_BYTES]
+        probes = files[:: len(files) // _JSON_PROBES + 1]
+        with ThreadPoolExecutor(32) as threads:
+            found = set(itertools.compress(probes, threads.map(has_caption, probes)))
+        return set(files) if found and len(probes) < len(files) else found
+
+    def _samples(
+        self, images: Sequence[Entry], beside: Mapping[str, Entry], known: metadata.Metadata, warnings: ListingWarnings
+    ) -> list[Entry]:
+        """Without the images that go with another, or that are another under a second path."""
+
+        def description(entry: Entry) -> Hashable:
+            file = beside.get(entry.path)
+            caption = known.captions.get(entry.path) or (file and [os.path.realpath((self.root / file.path).path)])
+            meaning = self._kohya(entry.path)
+            return (meaning.repeats, *(caption or meaning.captions)) if caption or meaning.captions else None
+
+        captioned = beside.keys() | known.captions.keys()
+        named = known.mentioned - captioned
+        for path in sorted(named) if not self.options.paired else ():
+            warnings.add(_NAMED_ELSEWHERE, path)
+        named.update(partner.path for partners in known.paired.values() for partner in partners.values())
+        named -= known.captions.keys()
+        named |= companions.find([entry.path for entry in images if entry.path not in named], captioned, warnings)
+        return links.once(self.root, [entry for entry in images if entry.path not in named], warnings, description)
 
     def _is_image(self, entry: Entry) -> bool:
         try:
@@ -123,13 +186,18 @@ class Folder(Source):
         except OSError:
             return False
 
-    def _kohya(self, path: str) -> tuple[int, list[str]]:
-        """The repeats and the caption that the nearest folder named like `10_name` gives."""
-        return _kohya(self.root.name, path.rpartition("/")[0]) if self.options.kohya_folders else (1, [])
+    def _kohya(self, path: str) -> kohya.Meaning:
+        if not self.options.kohya_folders:
+            return kohya.Meaning()
+        return kohya.of_folder(self.root.name, path.rpartition("/")[0])
+
+
+def _is_json(entry: Entry) -> bool:
+    return suffix_of(entry.path) == ".json"
 
 
 class _PairedFolder:
-    """Finds an image's partner in the folder of a paired field."""
+    """Finds an image's partner in the folder of a paired field. It is false if there is no such folder of images."""
 
     def __init__(self, source: Source, name: str) -> None:
         where, prefix = source.options.paired[name], f"{source.root.path}/"
@@ -137,34 +205,22 @@ class _PairedFolder:
         if not folder.exists():
             folder = Location.parse(where, source.root.retry_seconds)
         found = [entry for entry in folder.walk() if suffix_of(entry.path) in decoding.SUFFIXES]
-        if not found:
-            raise JobError(f"data.{name} is neither a metadata column nor a folder of images: {folder}. Correct it.")
         self.inside = f"{folder.path.removeprefix(prefix)}/" if folder.path.startswith(prefix) else None
-        self._name, self._folder, self._owners = name, folder, dict[str, str]()
-        self._files = {key: entry for entry in sorted(found) for key in (_stem(entry.path), entry.path)}
+        self._name, self.location, self._owners = name, folder, dict[str, str]()
+        self._files = {key: entry for entry in sorted(found) for key in (stem_of(entry.path), entry.path)}
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
 
     def get(self, path: str) -> Entry | None:
         below = path.partition("/")[2] if self.inside else ""  # images/a.jpg pairs with edges/a.png
-        if (entry := next(filter(None, map(self._files.get, (path, _stem(path), below, _stem(below)))), None)) is None:
+        if (
+            entry := next(filter(None, map(self._files.get, (path, stem_of(path), below, stem_of(below)))), None)
+        ) is None:
             return None
-        if _stem(other := self._owners.setdefault(entry.path, path)) != _stem(path):
+        if stem_of(other := self._owners.setdefault(entry.path, path)) != stem_of(path):
             raise JobError(
                 f"Both {other} and {path} match the {self._name} image {entry.path}. "
-                f"Give {self._folder} the same folders inside as the images have."
+                f"Give {self.location} the same folders inside as the images have."
             )
-        return entry._replace(path=self.inside + entry.path if self.inside else str(self._folder / entry.path))
-
-
-class _Beside:
-    """Finds an image's caption file: the same name with the last suffix swapped."""
-
-    def __init__(self, caption_files: Sequence[Entry], images: Sequence[Entry]) -> None:
-        preferred_last = sorted(caption_files, key=lambda entry: suffix_of(entry.path) == ".txt")
-        self._exact = {_stem(entry.path): entry for entry in preferred_last}
-        # `IMG.JPG` finds `img.txt`, unless that file has an image of exactly its name.
-        strays = set(self._exact).difference(_stem(entry.path) for entry in images)
-        self._loose = {metadata.loosely(stem): self._exact[stem] for stem in sorted(strays)}
-
-    def find(self, path: str) -> Entry | None:
-        stem = _stem(path)
-        return self._exact.get(stem) or (self._loose.get(metadata.loosely(stem)) if self._loose else None)
+        return entry._replace(path=self.inside + entry.path if self.inside else str(self.location / entry.path))

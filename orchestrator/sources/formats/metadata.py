@@ -1,26 +1,46 @@
-"""The metadata files of Hugging Face's imagefolder layout, matched to the listed images."""
+"""Metadata files, such as those of Hugging Face's imagefolder layout, matched to the images of a folder or a tar."""
 
-import posixpath
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+import io
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
 from orchestrator.sources.base import ListingWarnings
-from orchestrator.sources.formats import columns, rows
-from orchestrator.storage import Entry, Location
+from orchestrator.sources.formats import columns, companions, compressed, documents, paths, rows
+from orchestrator.storage import Entry
 
 _NAMES = {f"metadata{suffix}" for suffix in (*rows.SUFFIXES, ".parquet")}
+_CAPTION_WORDS = re.compile(r"caption|prompt|meta|descri|text|tags")
+_FIRST_ROWS = 1000
+_MAX_FRUITLESS = 32
+UNREAD = "ignored tables, which are read if named metadata.csv, .jsonl or .parquet"
+_DISPUTED = (
+    "images that get no caption, since two files give different ones (remove one, or name the right one metadata)"
+)
+
+Table = tuple[list[str], Iterable[rows.Row]]
 
 
-def is_metadata(path: str) -> bool:
-    return path.rpartition("/")[2].lower() in _NAMES
+class Declared(Entry):
+    """A metadata file by the word of a data set's card, whatever its name."""
 
 
-def loosely(path: str) -> str:
-    """A path as macOS and Windows compare it."""
-    return unicodedata.normalize("NFC", path).casefold()
+def is_metadata(entry: Entry) -> bool:
+    return isinstance(entry, Declared) or compressed.plain_name(entry.path.rpartition("/")[2]) in _NAMES
+
+
+def is_table(path: str) -> bool:
+    """Whether a file of another name might describe images too."""
+    return compressed.plain_name(path).endswith((*rows.SUFFIXES, ".json"))
+
+
+def is_named_for_captions(path: str) -> bool:
+    return is_table(path) and _CAPTION_WORDS.search(path.rpartition("/")[2].lower()) is not None
 
 
 @dataclass
@@ -33,89 +53,217 @@ class Metadata:
     paired: dict[str, dict[str, Entry]] = field(default_factory=dict)
     """For each paired field that a column names, the images' partners."""
     companions: set[str] = field(default_factory=set)
-    """Images that another column names, such as conditioning images. They are not samples."""
+    """Images that a column for images names, such as conditioning images. They are not samples."""
+    mentioned: set[str] = field(default_factory=set)
+    """Images that any other column names. They are samples only with a caption of their own."""
     columns: list[str] = field(default_factory=list)
 
 
-class _Finder:
-    """Finds the listed file that a cell means."""
+class Tables:
+    """Reads tables about `files`, whose paths are relative to the address `root`."""
 
-    def __init__(self, root: Location, files: Mapping[str, Entry]) -> None:
-        self._root, self._files = root, files
-        self._loose: dict[str, str | None] = {}
+    def __init__(
+        self, root: str, files: Mapping[str, Entry], locate: Callable[[str], compressed.File], options: DataSet
+    ) -> None:
+        self._files, self._locate, self._options, self._find = files, locate, options, paths.Finder(root, files)
 
-    def __call__(self, cell: object, table: str) -> str | None:
-        if not isinstance(cell, str) or not cell.strip():
+    def read(self, tables: Sequence[Entry], warnings: ListingWarnings) -> Metadata:
+        """Files that can only be metadata, so that a fault in one is an error."""
+        metadata, described_in = Metadata(), dict[str, str]()
+        plain = {entry.path.lower() for entry in tables}
+        for table in tables:
+            if (name := compressed.plain_name(table.path)) != table.path.lower() and name in plain:
+                warnings.add("ignored compressed metadata files that lie beside the plain one", table.path)
+                continue
+            for path in self._add(metadata, table.path, self._table(table.path), warnings):
+                if len(tables) > 1 and described_in.setdefault(path, table.path) != table.path:
+                    warnings.add("images that two metadata files describe, which get the captions of both", path)
+        metadata.companions -= metadata.captions.keys()
+        return metadata
+
+    def guess(self, tables: Sequence[Entry], captioned: Collection[str], warnings: ListingWarnings) -> Metadata:
+        """What `metadata.json` and tables of any name say of the images that are not `captioned` yet."""
+        metadata, fruitless = Metadata(), 0
+        given_by: dict[str, str] = {}
+        for table in sorted((entry.path for entry in tables), key=lambda path: (_remoteness(path), path)):
+            found = self._try(table, bool(captioned), warnings) if fruitless < _MAX_FRUITLESS else None
+            if found is None:
+                fruitless += 1
+                warnings.add(UNREAD, table, about_captions=True)
+                continue
+            metadata.columns += [name for name in found.columns if name not in metadata.columns]
+            metadata.mentioned |= (found.companions | found.mentioned) - found.captions.keys()
+            for name, partners in found.paired.items():
+                metadata.paired[name] = partners | metadata.paired.get(name, {})
+            for path, captions in found.captions.items():
+                if not captions or path in captioned:
+                    continue
+                if (first := given_by.setdefault(path, table)) == table:
+                    metadata.captions[path] = captions
+                    metadata.recoded |= {path: table} if path in found.recoded else {}
+                elif _remoteness(first) == _remoteness(table) and metadata.captions.get(path, captions) != captions:
+                    del metadata.captions[path]
+                    warnings.add(_DISPUTED, f"{path} in {first} and {table}", about_captions=True, serious=True)
+        for table in sorted({given_by[path] for path in metadata.captions}):
+            warnings.add("files that captions are taken from", table, serious=not is_named_for_captions(table))
+        return metadata
+
+    def _try(self, table: str, has_captions: bool, warnings: ListingWarnings) -> Metadata | None:
+        found, is_named = Metadata(), _remoteness(table) == 0
+        try:
+            names, table_rows = self._table(table)
+            first = list(itertools.islice(table_rows := iter(table_rows), _FIRST_ROWS))
+            if not (names if _is_json(table) else self._describes_images(table, names, first)):
+                return None
+            has_partners = any(columns.named(names, column) for column in self._options.paired.values())
+            if not (is_named or has_partners or columns.caption_column(names, self._options.caption_column, table)):
+                example = text.redact(f"{table} has {', '.join(names[:20])}")
+                warnings.add("tables without captions (see data.caption_column)", example, about_captions=True)
+                return None
+            list(self._add(found, table, (names, itertools.chain(first, table_rows)), warnings))
+        except JobError as error:
+            if is_named and not has_captions and self._options.default_caption is None:
+                raise
+            is_serious = is_named_for_captions(table)
+            warnings.add("tables that cannot be read", text.redact(str(error)), about_captions=True, serious=is_serious)
             return None
-        inside = f"{self._root.uri.rstrip('/')}/"
-        tries = [
-            posixpath.join(posixpath.dirname(table), cell),
-            columns.path_of(cell, table).removeprefix(inside),
-            columns.path_of(cell, ""),
-        ]
-        if exact := next((path for path in tries[:2] if path in self._files), None):
-            return exact
-        if not self._loose:
-            for path in self._files:
-                self._loose[loosely(path)] = None if loosely(path) in self._loose else path
-        return next((found for path in tries if (found := self._loose.get(loosely(path)))), None)
+        return found
 
-
-def read(
-    root: Location, tables: Sequence[Entry], files: Mapping[str, Entry], options: DataSet, warnings: ListingWarnings
-) -> Metadata:
-    metadata, find = Metadata(), _Finder(root, files)
-    described_in: dict[str, str] = {}
-    for table in tables:
-        location = root / table.path
-        names, table_rows = _table(location, table.size, options)
+    def _add(self, metadata: Metadata, table: str, content: Table, warnings: ListingWarnings) -> Iterator[str]:
+        """Yields each image that it has added."""
+        (names, table_rows), options, where = content, self._options, str(self._locate(table))
         if not names:
-            warnings.add("empty metadata files", table.path)
-            continue
+            warnings.add("empty metadata files", table)
+            return
         metadata.columns += [name for name in names if name not in metadata.columns]
-        image = columns.image_column(names, options.image_column, str(location))
-        caption = columns.caption_column(names, options.caption_column, str(location))
-        paired = {name: column for name, where in options.paired.items() if (column := columns.named(names, where))}
+        image, caption = self._image_column(names, where), columns.caption_column(names, options.caption_column, where)
+        paired = {name: column for name, wanted in options.paired.items() if (column := columns.named(names, wanted))}
         others = [name for name in names if name != image and columns.plain(name).endswith(("filename", "image"))]
         partners = [(metadata.paired.setdefault(name, {}), column) for name, column in paired.items()]
-        for row in table_rows:
-            if (path := find(_cell(row, image), table.path)) is None:
-                example = f"{table.path}: {str(_cell(row, image))[:200]}"
-                warnings.add("metadata rows that match no file", example, about_captions=True)
+        first = list(itertools.islice(table_rows := iter(table_rows), _FIRST_ROWS))
+        if moved := self._moved(table, [_cell(row, image) for row in first]):
+            first += table_rows  # the first rows may be those of another split
+            moved = self._moved(table, [_cell(row, image) for row in first])
+        if moved:
+            example = f"{table}: '{moved[0]}' is read as '{moved[1]}'"
+            warnings.add("metadata files whose images are found in another folder", example)
+
+        def find(cell: object) -> Sequence[str]:
+            return self._find(cell, table, moved)
+
+        for row in itertools.chain(first, table_rows):
+            if not (described := find(_cell(row, image))):
+                warnings.add("metadata rows that match no file", f"{table}: {_shown(_cell(row, image))}", True)
                 continue
-            if len(tables) > 1 and described_in.setdefault(path, table.path) != table.path:
-                warnings.add("images that two metadata files describe, which get the captions of both", path)
-            found = columns.captions_of(_cell(row, caption), table.path, options.encoding, row.recoded)
+            found = columns.captions_of(_cell(row, caption), table, options.encoding, row.recoded)
             if found.skipped:
-                raise JobError(f"{location} describes {path}, but {found.skipped}.")
-            if found.recoded:
-                metadata.recoded[path] = found.recoded
-            known = metadata.captions.setdefault(path, [])
-            known += [one for one in found.texts if one not in known]
-            metadata.companions.update(filter(None, (find(_cell(row, name), table.path) for name in others)))
-            for images, column in partners:
-                if partner := find(_cell(row, column), table.path):
-                    metadata.companions.add(partner)
-                    images[path] = files[partner]
-    metadata.companions -= metadata.captions.keys()
-    return metadata
+                raise JobError(f"{where} describes {described[0]}, but {found.skipped}.")
+            metadata.companions.update(path for name in others for path in find(_cell(row, name)))
+            rest = [cell for name, cell in row.cells.items() if name != image and name != caption]
+            metadata.mentioned.update(path for cell in _image_names(rest) for path in find(cell))
+            for path in described:
+                if found.recoded:
+                    metadata.recoded[path] = found.recoded
+                known = metadata.captions.setdefault(path, [])
+                known += [one for one in found.texts if one not in known]
+                for images, column in partners:
+                    for partner in find(_cell(row, column))[:1]:
+                        metadata.companions.add(partner)
+                        images[path] = self._files[partner]
+                yield path
+
+    def _image_column(self, names: Sequence[str], where: str) -> str:
+        try:
+            return columns.image_column(names, self._options.image_column, where)
+        except JobError:
+            # Data sets of pairs call the picture `target` or `edited_image`.
+            pictures = [name for name in names if companions.names_a_picture(name)]
+            if self._options.image_column or len(pictures) != 1 or columns.plain(pictures[0]) in columns.KNOWN:
+                raise
+            return pictures[0]
+
+    def _moved(self, table: str, cells: Sequence[object]) -> tuple[str, str] | None:
+        if any(self._find(cell, table) for cell in cells):
+            return None
+        return self._find.moved_folder(
+            cells, table, lambda path: not companions.is_for_companions(path.rpartition("/")[0])
+        )
+
+    def _describes_images(self, table: str, names: Sequence[str], first: Sequence[rows.Row]) -> bool:
+        with suppress(JobError):
+            image = self._image_column(names, table)
+            moved = self._moved(table, cells := [_cell(row, image) for row in first])
+            return any(paths.is_image(path) for cell in cells for path in self._find(cell, table, moved))
+        return False
+
+    def _table(self, table: str) -> Table:
+        """JSON that describes no listed image has no columns."""
+        file = self._locate(table)
+        if compressed.plain_name(table).endswith(".parquet"):
+            return _parquet(file)
+        if not _is_json(table):
+            layout = rows.layout_of(file, self._options)
+            return [name for name in layout.names if name], rows.read(file, layout, self._options.encoding, 8 << 20)
+        document, recoded = documents.load(file, self._options.encoding)
+        for reading in documents.readings(document, self._options.image_column or "file_name"):
+            bare = self._bare_column(table, [row.get(documents.BARE_TEXT) for row in reading[:_FIRST_ROWS]])
+            for row in reading:
+                if documents.BARE_TEXT in row:
+                    row[bare] = row.pop(documents.BARE_TEXT)
+            found = [rows.Row(row, recoded) for row in reading]
+            names = list({name: None for row in reading[:_FIRST_ROWS] for name in row})
+            if self._describes_images(table, names, found[:: len(found) // _FIRST_ROWS + 1]):
+                return names, found
+        return [], []
+
+    def _bare_column(self, table: str, cells: Sequence[object]) -> str:
+        """Texts without a name may as well be hashes or addresses, which are single words."""
+        texts = [one for cell in cells for one in columns.captions_of(cell, table, None).texts]
+        prose = sum(" " in one or not one.isascii() for one in texts)
+        is_caption = 2 * prose > len(texts) or (is_named_for_captions(table) and "://" not in "".join(texts[:1]))
+        return self._options.caption_column or ("caption" if is_caption else "value")
+
+
+def _is_json(table: str) -> bool:
+    return compressed.plain_name(table).endswith(".json")
+
+
+def _remoteness(table: str) -> int:
+    """How far a name is from saying that its file holds captions."""
+    if compressed.plain_name(table.rpartition("/")[2]) == "metadata.json":
+        return 0
+    return 1 if is_named_for_captions(table) else 2
 
 
 def _cell(row: rows.Row, name: str | None) -> object:
     return row.cells.get(name if name in row.cells else columns.named(row.cells, name) or "") if name else None
 
 
-def _table(location: Location, size: int, options: DataSet) -> tuple[list[str], Iterator[rows.Row]]:
-    if not location.name.lower().endswith(".parquet"):
-        layout = rows.layout_of(location, options)
-        return [name for name in layout.names if name], rows.read(location, layout, options.encoding, 8 << 20)
+def _image_names(cells: Iterable[object], depth: int = 3) -> Iterator[str]:
+    for cell in cells:
+        if isinstance(cell, str) and paths.is_image(cell.strip()):
+            yield cell
+        elif isinstance(cell, list | dict) and depth:
+            yield from _image_names(cell.values() if isinstance(cell, dict) else cell, depth - 1)
 
+
+def _shown(cell: object) -> str:
+    """A listing is stored, so of an address it gets neither the password nor the query."""
+    shown = whole = str(cell)
+    if "//" in whole or "=" in whole:
+        shown = re.split(r"[?#;]", whole, maxsplit=1)[0]
+    if "//" in shown and "@" in whole:  # with the @ after the cut, all that is left may be a password
+        shown = f"{shown.partition('//')[0]}//***" + "".join(shown.rpartition("@")[1:] if "@" in shown else ())
+    return text.redact(shown[:1000])[:200]
+
+
+def _parquet(file: compressed.File) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with location.open(size) as file:
-            table = pq.ParquetFile(file).read(use_threads=False)
+        with file.open() if file.name.lower().endswith(".parquet") else io.BytesIO(documents.content(file)) as stream:
+            table = pq.ParquetFile(stream).read(use_threads=False)
     except pa.ArrowException as error:
-        raise JobError(f"{location} is not a readable Parquet file ({error}). Write it again or remove it.") from None
+        raise JobError(f"{file} is not a readable Parquet file ({error}). Write it again or remove it.") from None
     return table.column_names, (rows.Row(row) for batch in table.to_batches(4096) for row in batch.to_pylist())

@@ -14,11 +14,10 @@ from typing import NamedTuple
 from orchestrator import registry, text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
-from orchestrator.sources.formats import columns
-from orchestrator.storage import Location
+from orchestrator.sources.formats import columns, compressed
 
 MAX_LINE_CHARACTERS = 1 << 20
-SUFFIXES = registry.FORMATS["table"].endings
+SUFFIXES = registry.TABLES
 _HEAD_BYTES = 1 << 18
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # the mark of UTF-16 starts that of UTF-32
 _NOT_CAPTIONS = ("filename", "image", "url", "path")
@@ -54,16 +53,17 @@ class Layout(NamedTuple):
 class _Lines:
     """A file's lines from the layout's start, with the position after the last one given."""
 
-    def __init__(self, location: Location, layout: Layout, encoding: str | None, block_bytes: int) -> None:
+    def __init__(self, location: compressed.File, layout: Layout, encoding: str | None, block_bytes: int) -> None:
         self.location, self.layout, self._encoding, self._block_bytes = location, layout, encoding, block_bytes
         self.offset, self.number, self.last, self.recoded = layout.start, layout.line, "", False
 
     def __iter__(self) -> Iterator[str]:
         wide = self.layout.encoding in _WIDE
         errors = "replace" if wide else "surrogateescape"
-        binary = self.location.open(block_bytes=self._block_bytes)
-        binary.seek(self.offset)
-        with io.TextIOWrapper(binary, self.layout.encoding, errors, newline="") as file:
+        with (
+            compressed.opened(self.location, self.offset, self._block_bytes) as binary,
+            io.TextIOWrapper(binary, self.layout.encoding, errors, newline="") as file,
+        ):
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
                 self.number += 1
                 if len(line) > MAX_LINE_CHARACTERS:
@@ -93,11 +93,12 @@ def _line_encoding(head: bytes, given: str | None) -> str:
     return marked[0] if marked else allowed[0] if given and allowed else "utf-8"
 
 
-def layout_of(location: Location, options: DataSet) -> Layout:
+def layout_of(location: compressed.File, options: DataSet) -> Layout:
     """Find the delimiter and the header."""
-    encoding = _line_encoding(location.read(0, 4), options.encoding)
+    with compressed.opened(location, block_bytes=4) as start:
+        encoding = _line_encoding(start.read(4), options.encoding)
     whole = Layout(encoding, "", (), 0, 0)
-    if location.name.lower().endswith((".jsonl", ".ndjson")):
+    if compressed.plain_name(location.name).endswith((".jsonl", ".ndjson")):
         first = itertools.islice(read(location, whole, options.encoding), 1000)
         return whole._replace(names=list({name: None for row in first for name in row.cells}))
 
@@ -117,7 +118,9 @@ def layout_of(location: Location, options: DataSet) -> Layout:
     return layout
 
 
-def read(location: Location, layout: Layout, encoding: str | None, block_bytes: int = _HEAD_BYTES) -> Iterator[Row]:
+def read(
+    location: compressed.File, layout: Layout, encoding: str | None, block_bytes: int = _HEAD_BYTES
+) -> Iterator[Row]:
     """Each row that is not blank. `encoding` is `data.encoding`."""
     lines = _Lines(location, layout, encoding, block_bytes)
     for cells in _csv(lines) if layout.delimiter else _json(lines):

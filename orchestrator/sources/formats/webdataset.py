@@ -1,33 +1,32 @@
 """WebDataset tars, plain or compressed, img2dataset's included. A shard is a tar."""
 
+import functools
 import io
-import json
 import lzma
 import posixpath
 import tarfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any, Literal
 
 from orchestrator import text
-from orchestrator.job import DataSet
+from orchestrator.errors import JobError
+from orchestrator.logs import log
 from orchestrator.sources.base import MAX_IMAGE_BYTES, Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
 from orchestrator.sources.captions import MAX_CAPTION_BYTES
 from orchestrator.sources.files import is_junk
-from orchestrator.sources.formats import columns
+from orchestrator.sources.formats import caption_files, columns, companions, compressed, documents, metadata
 from orchestrator.sources.formats.columns import Captions
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _TEXT_SUFFIXES = ("caption.txt", "txt", "caption", "text", "prompt")
-# Beside 01.jpg, a member such as 01.mask.png describes that image, and is no sample.
-_COMPANIONS = {"mask", "depth", "seg", "segmentation", "normal", "edge", "edges", "canny", "pose", "control", "alpha"}
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 _PEEK_BYTES = 1 << 17
-_UNMARKED = "its JSON is UTF-16 without a byte order mark; save it as UTF-8, or set data.encoding"
+_JSON_BYTES = 1 << 20
 _IGNORED = "ignored members at the start of the first tar"
 
 
@@ -38,27 +37,39 @@ class WebDataset(Source):
         members = _Members(self, files[0], lambda part, data: None, warnings)
         with suppress(*_DAMAGE):
             members.read(io.BytesIO(head), sequential=True)
-        sample_bytes = len(head) / len(members.images) if members.images else 2 * _PEEK_BYTES
+        records = members.records(is_whole=len(head) == files[0].size)
+        if members.error and self.options.default_caption is None:
+            raise members.error
+        sample_bytes = len(head) / len(records) if records else 2 * _PEEK_BYTES
         shards = []
         for entry in files:
             sequential = not self.root.is_local or (self.root / entry.path).read(0, 6).startswith(_COMPRESSED)
             samples = max(1, round(entry.size / sample_bytes))
             shards.append(Shard(entry.path, samples, entry.size, Shard.pack(entry), sequential=sequential))
-        records = list(members.records())  # all of them, for their warnings
         return Contents(shards, any(record.captions for record in records) or None, counted=False)
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         entry = Entry(*shard.spec)
         self.check_unchanged(entry.path, entry.version)
-        members, damage = _Members(self, entry, keep, ListingWarnings()), None
+        members, damage = _Members(self, entry, keep, warnings := ListingWarnings()), None
         with (self.root / entry.path).open(entry.size) as file:
             try:
                 members.read(file, shard.sequential)
             except _DAMAGE as error:
                 damage = f"the tar is damaged or cut off after {text.count(len(members.images), 'image')} ({error})"
-        yield from members.records()
+        yield from members.records(is_whole=not damage)
         if damage:
             yield Record(entry.path, (), {}, skipped=damage)
+        # The listing saw only the start of one tar.
+        for remark in sorted(warnings.serious - self._said):
+            self._said.add(remark)
+            log.warning(
+                f"{entry.path} has {remark}: {warnings.counts[remark]:,}, such as {warnings.examples[remark][0]}"
+            )
+
+    @functools.cached_property
+    def _said(self) -> set[str]:
+        return set()
 
 
 class _Strict(tarfile.TarInfo):
@@ -84,6 +95,10 @@ class _Members:
         self.images: list[tuple[str, str, ImageRef]] = []
         self._partners: dict[tuple[str, str], list[ImageRef]] = defaultdict(list)  # by key and suffix
         self._texts: dict[tuple[str, str], list[Captions]] = defaultdict(list)
+        self.error: JobError | None = None
+        self._address = str(source.root / entry.path)
+        self._tables: dict[str, bytes] = {}
+        self._room = documents.MAX_BYTES  # for tables that are not known to be metadata
         chosen = source.options.caption_column
         self._suffixes = [*([chosen.lstrip(".")] if chosen else _TEXT_SUFFIXES), "json"]  # the best first
         self._paired = source.options.paired
@@ -112,30 +127,77 @@ class _Members:
             elif self._image_key(name) is not None:
                 self._add(name, ImageRef(self._entry.path, self._entry.version))
 
-    def records(self) -> Iterator[Record]:
+    def records(self, is_whole: bool) -> list[Record]:
         keys, total = {key for key, _, _ in self.images}, Counter(name for _, name, _ in self.images)
-        times: Counter[str] = Counter()
+        own = {name: found for key, name, _ in self.images if (found := self._own_captions(key, name, keys))}
+        try:
+            known = self._metadata(own, self._warnings if is_whole else ListingWarnings())
+        except JobError as error:  # met in the middle of a run, it must not stop it for good
+            self._warnings.add("metadata that cannot be read", text.redact(str(error)), True, serious=True)
+            known, self.error = metadata.Metadata(), error
+        captioned = own.keys() | known.captions.keys()
+        left_out = (known.companions | known.mentioned) - captioned
+        left_out |= companions.find([name for name in total if name not in left_out], captioned, self._warnings)
+        refs = {name: ref for _, name, ref in self.images}
+        records, times = [], Counter[str]()
         for key, name, ref in self.images:
-            # WebDataset's own key ends at the first dot, as in 01.image.jpg beside 01.txt.
-            folder, base = posixpath.split(key)
-            short, field = posixpath.join(folder, base.partition(".")[0]), base.partition(".")[2]
-            found = self._captions(key) or (self._captions(short) if short not in keys else [])
-            if not found and short in keys and field.lower() in _COMPANIONS:
+            if name in left_out:
                 self._warnings.add(_IGNORED, name)
                 continue
+            # WebDataset's own key ends at the first dot, as in 01.left.jpg beside 01.txt.
+            folder, base = posixpath.split(key)
+            short = posixpath.join(folder, base.partition(".")[0])
+            found = own.get(name) or (self._captions(short) if short not in keys else [])
             # Where a name comes twice, the nth image takes the nth caption. A lone one takes the last, as a correction.
             nth, times[name] = times[name], times[name] + 1
             captions = Captions() if nth >= len(found) else found[-1 if total[name] == 1 else nth]
+            if not found and known.captions.get(name):
+                table = known.recoded.get(name)
+                captions = Captions(tuple(known.captions[name]), table and f"{self._entry.path}/{table}")
             fields, skipped = {"image": ref}, None
             for paired, suffix in self._paired.items():
-                if partners := self._partners.get((key, suffix)):
+                if partners := self._partners.get((key, suffix)) or self._partners.get(
+                    (companions.subject_of(key), suffix)
+                ):
                     fields[paired] = partners[min(nth, len(partners) - 1)]
+                elif partner := known.paired.get(paired, {}).get(name):
+                    fields[paired] = refs[partner.path]
                 else:
                     skipped = f"it has no member that ends in .{suffix.lstrip('.')}"
             if not ref.is_embedded:
                 fields, skipped = {}, "it is a link to a file outside the tar"
             sample_id = f"{self._entry.path}/{name}" + (f"#{nth + 1}" if nth else "")
-            yield captions.add_to(Record(sample_id, (), fields, skipped=skipped))
+            records.append(captions.add_to(Record(sample_id, (), fields, skipped=skipped)))
+        return records
+
+    def _own_captions(self, key: str, name: str, keys: set[str]) -> list[Captions]:
+        if found := self._captions(key):
+            return found
+        others = (self._captions(other) for other in (name, companions.subject_of(key)) if other not in keys)
+        return next(filter(None, others), [])
+
+    def _metadata(self, captioned: Collection[str], warnings: ListingWarnings) -> metadata.Metadata:
+        """What the tables inside say, as in a tar of a folder. It is needed only for images without a caption."""
+        images = {name: Entry(name, ref.size, "") for _, name, ref in self.images}
+        if not self._tables or len(captioned) == len(images):
+            return metadata.Metadata()
+
+        def locate(name: str) -> compressed.Member:
+            if len(self._tables[name]) > documents.MAX_BYTES:
+                raise JobError(
+                    f"{self._address}/{name} is over the limit of {documents.MAX_BYTES >> 20} MB for a table in a tar. "
+                    "Unpack the tar and give the folder."
+                )
+            return compressed.Member(f"{self._address}/{name}", self._tables[name])
+
+        tables = metadata.Tables("", images, locate, self._options)
+        owned = {stem for key, name, _ in self.images for stem in (key, name, key.partition(".")[0])}
+        entries = [Entry(name, 0, "") for name in self._tables]
+        if named := list(filter(metadata.is_metadata, entries)):
+            return tables.read(named, warnings)
+        return tables.guess(
+            [one for one in entries if posixpath.splitext(one.path)[0] not in owned], captioned, warnings
+        )
 
     def _captions(self, key: str) -> list[Captions]:
         choices = (self._texts.get((key, suffix), []) for suffix in self._suffixes)
@@ -157,12 +219,19 @@ class _Members:
             if member.size <= MAX_IMAGE_BYTES:
                 self._keep(str(member.offset_data), _content(tar, member, member.size))
             return ref._replace(part=str(member.offset_data))
-        if (key := _split(name, self._suffixes)) is None:
+        key, file = _split(name, self._suffixes), f"{self._entry.path}/{name}"
+        if key and key[1] != "json":
+            return columns.file_captions(_content(tar, member, MAX_CAPTION_BYTES), file, self._options)
+        if metadata.is_metadata(Entry(name, 0, "")):
+            self._tables[name] = _content(tar, member, documents.MAX_BYTES + 1)
+            return Captions()
+        if not metadata.is_table(name):
             return None
-        file = f"{self._entry.path}/{name}"
-        if key[1] == "json":
-            return _from_json(_content(tar, member, 1 << 20), file, self._options)
-        return columns.file_captions(_content(tar, member, MAX_CAPTION_BYTES), file, self._options)
+        data = _content(tar, member, member.size if member.size <= self._room else _JSON_BYTES)
+        found = caption_files.from_json(data[:_JSON_BYTES], file, self._options) if key else None
+        if not (found and found.texts) and member.size <= self._room:
+            self._tables[name], self._room = data, self._room - len(data)
+        return found
 
     def _add(self, name: str, content: ImageRef | Captions) -> None:
         if not isinstance(content, ImageRef):
@@ -172,22 +241,6 @@ class _Members:
             self._partners[paired_key].append(content)
         elif (key := self._image_key(name)) is not None:
             self.images.append((key, name, content))
-
-
-def _from_json(data: bytes, file: str, options: DataSet) -> Captions | None:
-    """None for a member that is no JSON object."""
-    if (whole := columns.captions_of(data, file, options.encoding)).skipped:
-        return whole
-    try:
-        fields = json.loads("".join(whole.texts), parse_int=str, parse_float=str)
-    except (ValueError, RecursionError):
-        return Captions(skipped=_UNMARKED) if data.startswith((b"{\0", b"\0{")) else None
-    if not isinstance(fields, dict):
-        return None
-    wanted = [options.caption_column] if options.caption_column else ("caption", "text", "prompt", "captions")
-    cells = (fields.get(columns.named(fields, name) or "") for name in wanted)
-    found = (columns.captions_of(cell, file, None, bool(whole.recoded)) for cell in cells)
-    return next((captions for captions in found if captions.texts), Captions())
 
 
 def _split(name: str, suffixes: Sequence[str]) -> tuple[str, str] | None:

@@ -1,0 +1,98 @@
+"""The parts of a listed file's path, and which listed files a metadata file's cell means."""
+
+import functools
+import posixpath
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+from orchestrator.sources.formats import columns
+from orchestrator.sources.images import decoding
+
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+
+
+def stem_of(path: str) -> str:
+    stem, dot, suffix = path.rpartition(".")  # splitext costs seconds for each million files
+    return stem if dot and "/" not in suffix else path
+
+
+def suffix_of(path: str) -> str:
+    return path[len(stem_of(path)) :].lower()
+
+
+def is_image(path: str) -> bool:
+    return suffix_of(path) in decoding.SUFFIXES
+
+
+def loosely(path: str) -> str:
+    """A path as macOS and Windows compare it."""
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+class Finder:
+    """`root` is the address that `files` are relative to."""
+
+    def __init__(self, root: str, files: Collection[str]) -> None:
+        self._inside, self._files = f"{root.rstrip('/')}/", files
+
+    def __call__(self, cell: object, table: str, moved: tuple[str, str] | None = None) -> Sequence[str]:
+        """Several only for a name without its suffix. `moved` is what `moved_folder` gave."""
+        if not isinstance(cell, str) or not cell.strip():
+            return []
+        written = columns.path_of(cell, "")
+        if moved:
+            tries = [moved[1] + written.removeprefix(moved[0])] if written.startswith(moved[0]) else []
+        else:
+            beside = posixpath.join(posixpath.dirname(table), cell)
+            tries = [beside, columns.path_of(cell, table).removeprefix(self._inside), written]
+        if exact := next((path for path in tries[:2] if path in self._files), None):
+            return [exact]
+        if alike := next((found for path in tries if len(found := self._loose.get(loosely(path), ())) == 1), None):
+            return alike
+        for path in tries:
+            if found := self._by_stem.get(loosely(path)):
+                return [one for one in found if stem_of(one) == path] or found
+        return []
+
+    def moved_folder(
+        self, cells: Iterable[object], table: str, wanted: Callable[[str], bool]
+    ) -> tuple[str, str] | None:
+        """The folder that the cells name and the listed one that stands for it, if one pair explains them best.
+
+        Cells may hold another machine's paths, or bare names of images that lie in a folder.
+        """
+        votes: Counter[tuple[str, str]] = Counter()
+        for path in {columns.path_of(cell, "") for cell in cells if isinstance(cell, str) and "://" not in cell}:
+            *folders, name = path.split("/")
+            found = self._by_name.get(loosely(stem_of(name) if is_image(name) else name), [])
+            for listed in {posixpath.dirname(one) for one in found[:100] if wanted(one)}:
+                old, new = list(folders), listed.split("/") if listed else []
+                while old and new and old[-1] == new[-1]:
+                    del old[-1], new[-1]
+                is_foreign = _ABSOLUTE.match(path) and not path.startswith(self._inside)
+                # test/1.jpg does not mean train/1.jpg.
+                if not old or is_foreign or (not _ABSOLUTE.match(path) and "/".join(new) == posixpath.dirname(table)):
+                    votes["".join(f"{one}/" for one in old), "".join(f"{one}/" for one in new)] += 1
+        best = votes.most_common(2)
+        return best[0][0] if len(best) == 1 or (best and best[0][1] > best[1][1]) else None
+
+    @functools.cached_property
+    def _loose(self) -> Mapping[str, list[str]]:
+        return grouped(self._files, loosely)
+
+    @functools.cached_property
+    def _by_stem(self) -> Mapping[str, list[str]]:
+        return grouped(filter(is_image, self._files), lambda path: loosely(stem_of(path)))
+
+    @functools.cached_property
+    def _by_name(self) -> Mapping[str, list[str]]:
+        return grouped(filter(is_image, self._files), lambda path: loosely(stem_of(path).rpartition("/")[2]))
+
+
+def grouped(paths: Iterable[str], key: Callable[[str], str]) -> Mapping[str, list[str]]:
+    groups = defaultdict(list)
+    for path in paths:
+        groups[key(path)].append(path)
+    return groups
