@@ -79,6 +79,7 @@ def test_a_word_alone_leaves_nothing_out(images, captioned):
     [
         ("gas.jpg gas_mask.jpg fox.jpg", "", "gas_mask.jpg"),
         ("hat/1.jpg face/1.jpg face_mask/1.jpg", "", "face_mask/1.jpg"),
+        ("originals/a.jpg thumbnails/a.jpg", "", "originals/a.jpg"),
         ("10_hat/a.jpg 10_mask/a.png", "", "10_mask/a.png"),
         ("", "images/a.jpg control/a.jpg", "control/a.jpg"),
         ("", "a.jpg a.depth.png b.jpg b.depth.png", "a.depth.png b.depth.png"),
@@ -97,6 +98,7 @@ def test_what_may_be_a_coincidence_is_trained_on_and_said(images, captioned, dou
         ("gas_mask.jpg gas_mask_mask.png", "gas_mask_mask.png"),
         ("a.frame.jpg a.hint.jpg", "a.hint.jpg"),
         ("a.source.jpg a.mask.jpg", "a.mask.jpg"),
+        ("originals/1.png masks/1.png", "masks/1.png"),
         ("source/1.png target/1.png", "source/1.png"),
         ("cats/1.jpg dogs/1.jpg masks/cats/1.jpg", "masks/cats/1.jpg"),
         ("a.jpg b.jpg mask/a.jpg mask/b.jpg mask/deleted.jpg", "mask/a.jpg mask/b.jpg mask/deleted.jpg"),

@@ -28,10 +28,13 @@ class Beside:
     """Finds an image's file among those of one kind."""
 
     def __init__(self, files: Sequence[Entry], images: Iterable[Entry]) -> None:
-        preferred_last = sorted(files, key=lambda entry: -SUFFIXES.index(suffix_of(entry.path)))
-        self._exact = {stem_of(entry.path): entry for entry in preferred_last}
+        self._exact: dict[str, Entry] = {}
+        for entry in files:
+            rival = self._exact.setdefault(stem := stem_of(entry.path), entry)
+            if rival is not entry and SUFFIXES.index(suffix_of(entry.path)) <= SUFFIXES.index(suffix_of(rival.path)):
+                self._exact[stem] = entry
         # `IMG.JPG` finds `img.txt` or `IMG.JPG.txt`, unless that file has an image of exactly its name.
-        strays = set(self._exact).difference(companions.stem_of(entry.path) for entry in images if files)
+        strays = set(self._exact).difference(companions.stem_of(entry.path) for entry in images) if files else ()
         self._strays = {stem: self._exact[stem] for stem in strays}
         self._loose = {loosely(stem): self._exact[stem] for stem in sorted(strays)}
 

@@ -39,7 +39,9 @@ _LETTERS, _DIGITS, _SEPARATOR = re.compile(r"[^\W\d_]+"), re.compile(r"\d+"), re
 # OneTrainer's endings and ai-toolkit's folder mean nothing else, whatever a tagger has since put beside them.
 _RESERVED = re.compile(r"-(mask|cond)label\d*\.\w+$|(^|/)_controls/")
 _REPEATS = re.compile(r"[1-9]\d*_")
+_FOR_PICTURES = re.compile(r"[1-9]\d*_|(train|data|dataset)$")
 _LONGEST_LABEL = 48
+_MOST = 100  # companions of a picture in one folder
 
 
 class _Labelled(NamedTuple):
@@ -54,7 +56,8 @@ class _Labelled(NamedTuple):
 
 def find(images: Sequence[str], captioned: Collection[str], warnings: ListingWarnings) -> set[str]:
     """The images to leave out. `captioned` are those with a caption file or a metadata row of their own."""
-    suspects = [path for path in images if not _TELLING.isdisjoint(_LETTERS.findall(path.lower()))]
+    split = (path.rpartition("/") for path in images)
+    suspects = [above + slash + name for above, slash, name in split if is_for_companions(above) or _tells(name)]
     left_out, doubtful = {path for path in suspects if _RESERVED.search(path)}, set[str]()
     for rule in (_by_name, _by_folder) if suspects else ():
         for path, is_sure in rule([one for one in images if one not in left_out], suspects, captioned):
@@ -84,11 +87,21 @@ def names_a_picture(column: str) -> bool:
     return _rank(column) == _PICTURE
 
 
-@functools.lru_cache(maxsize=4096)
 def is_for_companions(folder: str) -> bool:
-    return not _TELLING.isdisjoint(_LETTERS.findall(folder.lower()))
+    return _folder_rank(folder) >= _SOURCE
 
 
+@functools.lru_cache(maxsize=4096)
+def _folder_rank(folder: str) -> int:
+    """One word is enough, as in `cat_masks`."""
+    return max((_RANKS.get(word, _FILLER) for word in _LETTERS.findall(folder.lower())), default=_FILLER)
+
+
+def _tells(name: str) -> bool:
+    return not _TELLING.isdisjoint(_LETTERS.findall(name.lower()))
+
+
+@functools.lru_cache(maxsize=4096)
 def _rank(label: str) -> int:
     """`_FILLER` unless all its words are known."""
     ranks = [_RANKS.get(word) for word in _LETTERS.findall(label.lower())]
@@ -118,7 +131,7 @@ def _stands_apart(path: str, picture: str, captioned: Collection[str]) -> bool:
 
 def _by_name(images: Sequence[str], suspects: Sequence[str], captioned: Collection[str]) -> Iterator[tuple[str, bool]]:
     """`fox.depth.png` or `fox_mask.png` beside `fox.jpg`, and whether it is sure."""
-    named = [path for path in suspects if not _TELLING.isdisjoint(_LETTERS.findall(_parts(path)[1]))]
+    named = [path for path in suspects if _tells(path.rpartition("/")[2])]
     folders = {_parts(path)[0] for path in named}
     pictures: dict[tuple[str, str, str], tuple[int, str]] = {}  # by folder, subject and number
     sizes: dict[str, int] = defaultdict(int)
@@ -161,6 +174,10 @@ def _by_folder(
         for depth, folder in enumerate(folders):
             if path in remaining and is_for_companions(folder):
                 groups[tuple(folders[: depth + 1])].append(path)
+    # A folder that holds nearly all the images holds the data itself.
+    groups = {
+        folder: members for folder, members in groups.items() if len(members) <= _MOST * (len(images) - len(members))
+    }
     parents = {folder[:-1] for folder in groups}
     pictures: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
     for path in images if groups else ():
@@ -169,7 +186,7 @@ def _by_folder(
             if above[:depth] in parents:
                 for name in {_parts(path)[1], subject_of(_parts(path)[1])}:
                     pictures[above[:depth], name].append(path)
-            if depth and is_for_companions(above[depth - 1]) and path not in captioned:
+            if depth and _folder_rank(above[depth - 1]) == _MAP and path not in captioned:
                 break
     for group, members in groups.items():
         pairs = {path: picture for path in members if (picture := _namesake(path, group, pictures))}
@@ -192,13 +209,13 @@ def _namesake(
 
 
 def _is_no_coincidence(path: str, picture: str, group: tuple[str, ...], captioned: Collection[str]) -> bool:
-    """Class folders such as `hat` and `mask` may each count their files from 1."""
-    if _stands_apart(path, picture, captioned) or not _parts(path)[1].rstrip(")")[-1:].isdigit():
+    """Class folders such as `hat` and `mask` may each count their files from 1, and `originals` may be the data."""
+    folders, rank = picture.split("/")[len(group) - 1 : -1], _folder_rank(group[-1])
+    if picture in captioned or any(_FILLER < _folder_rank(one) < rank or _FOR_PICTURES.match(one) for one in folders):
         return True
-    folders = picture.split("/")[len(group) - 1 : -1]
-    if folders == path.split("/")[len(group) : -1]:
-        return True
-    return any(names_a_picture(one) or one in ("train", "data", "dataset") or _REPEATS.match(one) for one in folders)
+    is_numbered = _parts(path)[1].rstrip(")")[-1:].isdigit()
+    is_mirrored = folders == path.split("/")[len(group) : -1]
+    return is_mirrored or (rank == _MAP and (not is_numbered or _stands_apart(path, picture, captioned)))
 
 
 def _under_other_words(images: Sequence[str], captioned: Collection[str]) -> Iterator[str]:

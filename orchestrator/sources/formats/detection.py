@@ -56,8 +56,8 @@ def of_files(
 ) -> tuple[str, list[Entry]]:
     """The format of a folder's files, and those of them that belong to it."""
     endings = {name: one.endings for name, one in registry.FORMATS.items() if one.endings}
-    any_ending = sum(endings.values(), ())
-    containers = [entry for entry in files if entry.path.lower().endswith(any_ending)]
+    last_letters = {ending[-2:] for one in endings.values() for ending in one}  # quick, for a million images
+    containers = [entry for entry in files if entry.path[-2:].lower() in last_letters]
     by_format = {name: [one for one in containers if one.path.lower().endswith(endings[name])] for name in endings}
     plain = {entry.path.lower() for entry in by_format["table"] if entry.path.lower().endswith(registry.TABLES)}
     by_format["table"] = [one for one in by_format["table"] if stem_of(one.path.lower()) not in plain]  # no row twice

@@ -84,7 +84,7 @@ class Folder(Source):
         self, files: Sequence[Entry], known: metadata.Metadata, warnings: ListingWarnings
     ) -> tuple[list[Entry], list[Entry], list[Entry]]:
         """The images, the text files, and the JSON files and tables that are not known to be metadata."""
-        images, texts, tables = [], [], []
+        images, texts, tables = list[Entry](), list[Entry](), list[Entry]()
         unknown: dict[str, list[Entry]] = defaultdict(list)
         for entry in files:
             suffix = suffix_of(entry.path)
@@ -122,11 +122,13 @@ class Folder(Source):
         """Each image's caption file, and those of `tables` that belong to no single image."""
         finder = caption_files.Beside(texts, images)
         found = {entry.path: file for entry in images if (file := finder.find(entry.path))}
-        used = set(found.values())
+        taken = {file.path for file in found.values()}
         for entry in texts:
-            if entry not in used:
+            if entry.path not in taken:
                 warnings.add("caption files that no image uses", entry.path, about_captions=True)
 
+        if not tables:
+            return found, []
         finder = caption_files.Beside(list(filter(_is_json, tables)), images)
         objects = {entry.path: file for entry in images if (file := finder.find(entry.path))}
         wanted = {
@@ -187,9 +189,9 @@ class Folder(Source):
             return False
 
     def _kohya(self, path: str) -> kohya.Meaning:
-        if not self.options.kohya_folders:
-            return kohya.Meaning()
-        return kohya.of_folder(self.root.name, path.rpartition("/")[0])
+        return (
+            kohya.of_folder(self.root.path, path.rpartition("/")[0]) if self.options.kohya_folders else kohya.Meaning()
+        )
 
 
 def _is_json(entry: Entry) -> bool:

@@ -19,9 +19,9 @@ class Meaning(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def of_folder(root: str, folder: str) -> Meaning:
-    """What the nearest such folder gives. `root` is the name of the data set's own."""
+    """What the nearest such folder gives. `root` is the data set's path, of which the last name counts."""
     passed_over = Meaning()
-    for name in (root, *folder.split("/"))[::-1]:
+    for name in (root.rpartition("/")[2], *folder.split("/"))[::-1]:
         if not (match := _NAME.fullmatch(name)):
             continue
         if _REPEATS.fullmatch(match[1]):

@@ -7,14 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from orchestrator import text
+from orchestrator import registry, text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
 from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.formats import columns, companions, compressed, documents, paths, rows
 from orchestrator.storage import Entry
 
-_NAMES = {f"metadata{suffix}" for suffix in (*rows.SUFFIXES, ".parquet")}
+_NAMES = {
+    f"metadata{suffix}{packed}" for suffix in (*rows.SUFFIXES, ".parquet") for packed in ("", *registry.COMPRESSIONS)
+}
 _CAPTION_WORDS = re.compile(r"caption|prompt|meta|descri|text|tags")
 _FIRST_ROWS = 1000
 _MAX_FRUITLESS = 32
@@ -31,7 +33,7 @@ class Declared(Entry):
 
 
 def is_metadata(entry: Entry) -> bool:
-    return isinstance(entry, Declared) or compressed.plain_name(entry.path.rpartition("/")[2]) in _NAMES
+    return isinstance(entry, Declared) or entry.path.rpartition("/")[2].lower() in _NAMES
 
 
 def is_table(path: str) -> bool:
