@@ -49,8 +49,9 @@ class Finder:
             tries = [beside, columns.path_of(cell, table).removeprefix(self._inside), written]
         if exact := next((path for path in tries[:2] if path in self._files), None):
             return [exact]
-        if alike := next((found for path in tries if len(found := self._loose.get(loosely(path), [])) == 1), None):
-            return alike
+        for path in tries:
+            if len(alike := self._loose.get(loosely(path), [])) == 1:
+                return alike
         for path in tries:
             if found := self._by_stem.get(loosely(path)):
                 return [one for one in found if stem_of(one) == path] or found
