@@ -11,7 +11,7 @@ from itertools import zip_longest
 
 from orchestrator.errors import JobError
 from orchestrator.job import Data, DataSet
-from orchestrator.sources import files, hub
+from orchestrator.sources import files, hub, links
 from orchestrator.sources.base import ListingWarnings, Shard, Source
 from orchestrator.sources.formats import detection
 from orchestrator.storage import Location
@@ -129,6 +129,8 @@ def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Sha
             warnings.add("folders that are trained on too, unless data.split=train is set", "test")
         if name == "folder" and not whole and not root.is_web:
             found = detection.with_captions(root, found)
+        if name != "folder":  # a folder's images are compared with their captions
+            found = links.once(root, found, warnings)
     contents = detection.source_for(name, options, root).scan(found, warnings) if found else None
     if contents is None or not contents.shards:
         seen = "".join(f"; {line}" for line in warnings.lines())

@@ -14,7 +14,7 @@ from orchestrator.errors import JobError, Outage, RunError, Unusable
 from orchestrator.job import Data
 from orchestrator.sources.base import MAX_IMAGE_BYTES, FileChanged, ImageRef, Record, Sample, Shard, Source
 from orchestrator.sources.captions import MAX_CAPTION_BYTES, MAX_CAPTION_CHARACTERS, variants
-from orchestrator.sources.formats import columns
+from orchestrator.sources.formats import caption_files
 from orchestrator.sources.images import decoding
 from orchestrator.sources.images.isolation import Isolated
 from orchestrator.sources.listing import DatasetInfo, open_sources
@@ -160,7 +160,7 @@ class Reader:
             else:
                 with self._classify(shard, ImageRef(file.path), "its caption file"):
                     data = source.locate(file.path).read(0, MAX_CAPTION_BYTES)
-                record = columns.file_captions(data, file.path, source.options).add_to(record)
+                record = caption_files.added_to(record, data, file.path, source.options)
         if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in record.captions):
             raise Unusable(_LONG_CAPTION)
         before: Mapping[str, ImageRef] = earlier.fields if earlier else {}
