@@ -113,6 +113,8 @@ class Inspection:
                     work = [(number + at, shard, one, drawn.get(one.id)) for at, one in enumerate(samples)]
                     number += len(samples)
                     totals.lost += sum(one.stands_for - 1 for one in samples)
+                    for remark, example in (pair for one in samples for pair in one.remarks):
+                        totals.remarks.add(f"tars with {remark}", f"{example} in {shard.name}")
                     totals.recoded |= recoded_files(samples)
                     for row in each(lambda one: self._row(*one), work):
                         self._count(row, row.pop("heading"))

@@ -51,6 +51,8 @@ class Findings:
     """Those that the user's filters left out."""
     recoded: dict[str, str] = field(default_factory=dict)
     """In the first epoch, their caption files that were not UTF-8, with a caption as it was read."""
+    remarks: dict[str, str] = field(default_factory=dict)
+    """`Sample.remarks`, each with an example."""
     missed: list[tuple[int, Visit]] = field(default_factory=list)
     """Where the skipped ones lie, each with its epoch."""
     windows: list[Window] = field(default_factory=list)
@@ -62,6 +64,7 @@ class Findings:
             self.skipped + later.skipped,
             self.filtered + later.filtered,
             self.recoded | later.recoded,
+            later.remarks | self.remarks,
             self.missed + later.missed,
             self.windows + later.windows,
             later.holdout if self.holdout is None else self.holdout,
@@ -187,6 +190,9 @@ class Schedule:
         epoch, found = opened.window.epoch, opened.found
         findings = Findings(windows=[opened.window])
         findings.recoded = {} if epoch else recoded_files(one.sample for one in found)
+        findings.remarks = {
+            remark: f"{example} in {one.shard.name}" for one in found for remark, example in one.sample.remarks
+        }
         if first_batch:  # it was counted when it was opened
             return findings
         findings.indexed = sum(one.sample.stands_for for one in found)

@@ -60,6 +60,8 @@ class Record(NamedTuple):
     """The text file that the captions are from, if it is not UTF-8 and `data.encoding` is unset."""
     heading: str | None = None
     """`Unusable.heading` of `skipped`."""
+    remarks: Sequence[Sequence[str]] = ()
+    """What the user must know of its shard, and the listing could not see: each remark with an example."""
 
 
 class Sample(NamedTuple):
@@ -70,6 +72,7 @@ class Sample(NamedTuple):
     skipped: str | None = None
     recoded: str | None = None
     heading: str | None = None
+    remarks: Sequence[Sequence[str]] = ()
     lost: int = 0
     """Where it stands for a shard that cannot be read, or for the rest of one, the samples of that."""
 

@@ -16,6 +16,8 @@ from orchestrator.storage import Entry, Location
 from orchestrator.text import redact
 
 FORMAT_VERSION = 1
+_READING = 2
+"""The first took some masks in tars for samples, and missed some captions there."""
 _CONCEALED = "concealed://"
 _READING_OPTIONS = {"image_column", "caption_column", "caption_lines"}
 
@@ -37,9 +39,9 @@ class IndexCache:
         records = build(shard, earlier)
         public = [one._replace(fields={name: concealed(ref) for name, ref in one.fields.items()}) for one in records]
         if (fingerprint, earlier) != (shard.fingerprint, public) and any(not record.skipped for record in records):
-            stored = {"format_version": FORMAT_VERSION, "fingerprint": shard.fingerprint, "records": public}
+            stored = {"format_version": FORMAT_VERSION, "reading": _READING, "fingerprint": shard.fingerprint}
             with suppress(OSError, ExplainedError):
-                file.write(gzip.compress(json.dumps(stored).encode(), 1))
+                file.write(gzip.compress(json.dumps(stored | {"records": public}).encode(), 1))
         return records
 
     def _is_settled(self, shard: Shard, records: Sequence[Record]) -> bool:
@@ -73,6 +75,13 @@ def concealed(ref: ImageRef) -> ImageRef:
     return ref._replace(path=_CONCEALED + _digest(re.sub(r"://[^/]*@", "://", ref.path, count=1)))
 
 
+def _may_be_misread(record: Record) -> bool:
+    """By the first reading."""
+    image = record.fields.get("image")
+    in_tar = image is not None and (image.offset is not None or image.part.isdigit())
+    return in_tar and (not record.captions or bool(record.skipped) or record.id.rpartition("/")[2].count(".") > 1)
+
+
 def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=12).hexdigest()
 
@@ -85,7 +94,9 @@ def _load(file: Location) -> tuple[str | None, list[Record]]:
         records = []
         for sample_id, captions, fields, file, *rest in stored["records"]:
             refs = {name: ImageRef(*ref) for name, ref in fields.items()}
-            records.append(Record(sample_id, tuple(captions), refs, Entry(*file) if file else None, *rest))
-        return stored["fingerprint"], records
+            record = Record(sample_id, tuple(captions), refs, Entry(*file) if file else None, *rest)
+            records.append(record._replace(remarks=tuple(map(tuple, record.remarks))))
+        is_current = stored.get("reading", 1) >= _READING or not any(map(_may_be_misread, records))
+        return stored["fingerprint"] if is_current else None, records
     except (OSError, ExplainedError, EOFError, zlib.error, ValueError, KeyError, TypeError):
         return None, []
