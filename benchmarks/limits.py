@@ -38,6 +38,8 @@ _OVERRIDES = {
     "Stages": (f"data.stages={[{'filter': 'a:b'}] * 1001}", "1,000"),
     "Data sets": (f"data.path={['a'] * 20_001}", "20,000"),
     "Names in a pattern": ("data.path=data/{0..999999999}.tar", "1,000,000"),
+    "Patterns with wildcards": ("data.path=data/{0..999999}*.png", "10,000"),
+    "Folders in a pattern": ("data.path=data/" + "**/" * 25 + "none", "does not exist"),
 }
 
 

@@ -12,6 +12,7 @@ from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.full_disk import explaining_full_disk, lack_of_room
 from orchestrator.job import Job, Model
+from orchestrator.job.schema import MAX_GRID_IMAGES
 from orchestrator.lazy import diffusers, torch
 from orchestrator.models import catalog, sampling
 from orchestrator.models.family import Family
@@ -214,6 +215,8 @@ class Run:
             raise JobError(f"{family.title} needs a prompt. Give one with --prompt.")
         if len(controls) != (len(prompts) if family.control else 0):
             raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
+        if not 0 < count * len(prompts) <= MAX_GRID_IMAGES:
+            raise JobError(f"That would be {count * len(prompts):,} images. Ask for between 1 and {MAX_GRID_IMAGES:,}.")
         side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
         hints = [conditioning.for_sampling(path, side, kind) for path in controls]
         folder = make_folder(Path(uploads.lasting(os.path.abspath(os.path.expanduser(to)))))

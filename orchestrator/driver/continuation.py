@@ -25,7 +25,9 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> l
     """Returns the warnings. Whether another `data.path` holds the same data is for the listing to show."""
     earlier, step = Job.from_dict(checkpoint.settings), checkpoint.cursor.step
     before, now = _comparable(earlier), _comparable(job)
-    changed = [key for key in now | before if now.get(key) != before.get(key) and _plain(key) not in _FREE + defaults.FREE]
+    changed = [
+        key for key in now | before if now.get(key) != before.get(key) and _plain(key) not in _FREE + defaults.FREE
+    ]
     changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
     if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
         changes.pop("model.revision", None)

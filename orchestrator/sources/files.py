@@ -13,6 +13,7 @@ from orchestrator.sources.base import ListingWarnings
 from orchestrator.storage import Entry, Location
 
 MAX_PATTERN_NAMES = 1_000_000
+MAX_WILDCARD_PATTERNS = 10_000
 _JUNK = re.compile(r"/(\.(?!\./)|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/|(Thumbs\.db|desktop\.ini)$)", re.IGNORECASE)
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
 _WILDCARD = re.compile(r"[*?\[]")
@@ -46,6 +47,11 @@ def find(location: Location, warnings: ListingWarnings) -> tuple[Location, list[
     root = replace(location, path="/".join(parts[:start]) or "/")
     patterns = list(dict.fromkeys(_expand("/".join(parts[start:]))))
     if any(_WILDCARD.search(pattern) for pattern in patterns):
+        if len(patterns) > MAX_WILDCARD_PATTERNS:
+            raise JobError(
+                f"The braces of {location} make over {MAX_WILDCARD_PATTERNS:,} patterns with wildcards. "
+                "Put a wildcard in place of the range."
+            )
         matching = [entry for entry in sorted(root.walk()) if any(matches(entry.path, one) for one in patterns)]
         if not (files := _tidy(matching, warnings)):
             raise FileNotFoundError(location.path)
@@ -55,15 +61,14 @@ def find(location: Location, warnings: ListingWarnings) -> tuple[Location, list[
 
 def matches(path: str, pattern: str) -> bool:
     """Whether a file, or a folder above it, fits the pattern. `*` stays within a name; `**` crosses folders."""
-
-    def fits(names: list[str], wanted: list[str]) -> bool:
-        if not wanted:
-            return True
-        if wanted[0] == "**":
-            return any(fits(names[skip:], wanted[1:]) for skip in range(len(names) + 1))
-        return bool(names) and fnmatch.fnmatchcase(names[0], wanted[0]) and fits(names[1:], wanted[1:])
-
-    return fits(path.split("/"), pattern.split("/"))
+    names = path.split("/")
+    reached = {0}  # how many of the names the pattern so far can stand for
+    for wanted in pattern.split("/"):
+        if wanted == "**":
+            reached = set(range(min(reached), len(names) + 1))
+        elif not (reached := {at + 1 for at in reached if at < len(names) and fnmatch.fnmatchcase(names[at], wanted)}):
+            return False
+    return True
 
 
 def _expand(pattern: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ import yaml
 from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
+from orchestrator.job.bounded import BoundedLoader, TooLarge
 from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.files import matches
 from orchestrator.sources.formats import metadata
@@ -150,9 +151,11 @@ def _select(files: Sequence[Entry], chosen: Sequence[bool], split: str, warnings
 def _configs(root: Location, warnings: ListingWarnings) -> list[dict[str, Any]]:
     try:
         match = re.match(r"\s*---\n(.*?)\n---", text.decode((root / "README.md").read(0, 8 << 20)), re.DOTALL)
-        card = yaml.safe_load(match[1]) if match else None
-    except (UnicodeError, yaml.YAMLError):
-        warnings.add("ignored cards with broken text or YAML, so that their splits do not apply", "README.md")
+        card = BoundedLoader(match[1]).get_single_data() if match else None
+    except (ValueError, yaml.YAMLError, TooLarge):
+        warnings.add(
+            "ignored cards with broken text or YAML, so that their splits do not apply", "README.md", serious=True
+        )
         return []
     configs = card.get("configs") if isinstance(card, dict) else None
     return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []

@@ -142,7 +142,9 @@ class Reader:
         for one in records:
             captions, recoded = variants(one.captions, options), one.recoded or shard.recoded.get(one.id)
             recoded = recoded and label + recoded
-            sample = Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded, one.heading, one.remarks)
+            sample = Sample(
+                label + one.id, captions, options.weight, one.fields, one.skipped, recoded, one.heading, one.remarks
+            )
             if not one.fields and one.id in (shard.name, f"{shard.name}{_REST}"):
                 sample = sample._replace(lost=max(1, shard.samples - len(records) + 1))
             samples.append(sample)

@@ -1,14 +1,16 @@
 """Masks and control images are no samples, in folders and tars alike. Pictures that only sound like them are."""
 
+import gzip
 import json
 
 import pytest
 
 from orchestrator.job import Data
 from orchestrator.sources.base import ListingWarnings
-from orchestrator.sources.formats import companions, webdataset
+from orchestrator.sources.formats import companions
 from orchestrator.sources.listing import list_data
-from testing.helpers import captions, counting, encoded, inspected, picture, report, write
+from testing.helpers import captions, encoded, inspected, job_for, picture, report, write
+from testing.in_process import train_here
 from tests.sources.containers import tar_of
 
 IMAGE, OTHER = encoded(picture(0, (32, 32))), encoded(picture(1, (40, 32)))
@@ -146,13 +148,26 @@ def test_a_named_picture_is_paired_with_its_named_source(tmp_path):
     assert captions(path, "data.control=source.png") == {"0.tar/a.target.png": "c"}
 
 
-def test_companions_in_a_later_tar_are_said_once(tmp_path):
-    write(tmp_path / "0.tar", tar_of(("a.png", IMAGE)))
+def test_companions_in_a_later_tar_are_said_once(ddpm, tmp_path):
+    data = write(tmp_path / "data/0.tar", tar_of(("a.png", IMAGE))).parent
     for name in ("1.tar", "2.tar"):
-        write(tmp_path / name, tar_of(("a.png", IMAGE), ("a.hint.png", OTHER)))
-    with counting(webdataset.log, "warning") as said:
-        assert len(inspected(tmp_path)) == 3
-    assert ["a.hint.png" in call.args[0] for call in said.call_args_list] == [True]
+        write(data / name, tar_of(("a.png", IMAGE), ("a.hint.png", OTHER)))
+    assert len(inspected(data)) == 3 and "(a.hint.png in 1.tar, a.hint.png in 2.tar)" in report(data)
+    for output in ("run", "from its index"):
+        (warning,) = train_here(job_for(ddpm, data, tmp_path / output, "train.steps=1")).summary["warnings"]
+        assert "left out" in warning and "such as a.hint.png in" in warning
+
+
+def test_an_index_that_took_masks_for_samples_is_made_again(tmp_path):
+    data = write(tmp_path / "data/0.tar", tar_of(("a.png", IMAGE), ("a.txt", b"c"), ("a.hint.png", OTHER))).parent
+    assert len(inspected(data, cache := f"cache.path={tmp_path / 'cache'}")) == 1
+    (file,) = (tmp_path / "cache").rglob("*.json.gz")
+    stored = json.loads(gzip.decompress(file.read_bytes()))
+    (record,) = stored["records"]
+    del stored["reading"]
+    stored["records"] = [record[:5], ["0.tar/a.hint.png", [], *record[2:5]]]
+    write(file, gzip.compress(json.dumps(stored).encode()))
+    assert list(inspected(data, cache)) == ["0.tar/a.png"]
 
 
 def test_companions_change_nothing_in_the_listing_of_the_pictures(tmp_path):

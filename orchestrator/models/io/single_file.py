@@ -53,7 +53,7 @@ class SingleFile:
         try:
             ends = [one["data_offsets"][1] for name, one in file.header().items() if name != "__metadata__"]
             whole = bool(ends) and 8 + length + max(ends) == entry.size
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             whole = False
         if not whole:
             raise JobError(f"{key} {location} is cut off, or is not a safetensors file. Download it again.")

@@ -12,7 +12,17 @@ from typing import IO, Any, Literal
 
 from orchestrator import text
 from orchestrator.errors import JobError
-from orchestrator.sources.base import MAX_IMAGE_BYTES, Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source, Version
+from orchestrator.sources.base import (
+    MAX_IMAGE_BYTES,
+    Contents,
+    ImageRef,
+    Keep,
+    ListingWarnings,
+    Record,
+    Shard,
+    Source,
+    Version,
+)
 from orchestrator.sources.captions import MAX_CAPTION_BYTES
 from orchestrator.sources.files import is_junk
 from orchestrator.sources.formats import caption_files, columns, companions, compressed, documents, metadata
@@ -223,7 +233,9 @@ class _Members:
         if not metadata.is_table(name):
             return None
         data = _content(tar, member, member.size if member.size <= self._room else _JSON_BYTES)
-        found = caption_files.from_json(data[:_JSON_BYTES], file, self._options) if key else None
+        found = caption_files.from_json(data, file, self._options) if key else None
+        if key and len(data) < member.size:
+            return Captions(skipped=f"its JSON is over the limit of {_JSON_BYTES >> 20} MB")
         if not (found and found.texts) and member.size <= self._room:
             self._tables[name], self._room = data, self._room - len(data)
         return found
