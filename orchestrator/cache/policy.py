@@ -29,12 +29,33 @@ def precisions(job: Job, on_gpu: bool) -> tuple[str, ...]:
     return ("bf16",) if job.train.precision == "bf16" else ("fp32",)
 
 
-def namespaces(family: Family, accepted: Sequence[str]) -> dict[str, dict[str, str]]:
+def namespaces(
+    family: Family, accepted: Sequence[str], folder: Location | None = None, writes: bool = False
+) -> dict[str, dict[str, str]]:
+    """`folder` is the cache's, and `writes` whether the caller will add to it."""
     found = {}
     for kind, spec in specs_of(family).items():
         mark = keys.digest(segments.FORMAT_VERSION, family.title, spec.identity()).hex()[:16]
+        if folder and (content := spec.lone_files_content()):
+            mark = _by_content(mark, content, folder, writes)
         found[kind] = {precision: f"{kind}/{precision}-{mark}" for precision in accepted}
     return found
+
+
+def _by_content(mark: str, content: str, folder: Location, writes: bool) -> str:
+    """A lone file's identity is its place, size and time, which an edit can keep.
+
+    Existing caches are filed under that, so it stays the mark of the content that the cache first saw.
+    """
+    note, other = folder / f"encoders/{mark}", keys.digest(mark, content).hex()[:16]
+    try:
+        if not note.exists():
+            if not writes:
+                return mark
+            note.write(content.encode())
+        return mark if note.read() == content.encode() else other
+    except (OSError, Outage):
+        return other
 
 
 def folder_of(job: Job) -> Location:
@@ -83,8 +104,10 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
 def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) -> CacheSettings | None:
     if not (job.cache.enabled and family.encoders):
         return None
-    folder, own, limit = folder_of(job), namespaces(family, accepted), int(job.cache.max_gb * 10**9)
-    if job.cache.write == "never" or (job.cache.write == "auto" and _is_one_pass(job, listing)):
+    folder, limit = folder_of(job), int(job.cache.max_gb * 10**9)
+    only_reads = job.cache.write == "never" or (job.cache.write == "auto" and _is_one_pass(job, listing))
+    own = namespaces(family, accepted, folder, writes=not only_reads)
+    if only_reads:
         why = "as cache.write is never" if job.cache.write == "never" else "as this run sees each sample once"
         log.info(f"Cache: reading {folder}, and adding nothing, {why}")
         return CacheSettings(folder, own, frozenset(), limit)

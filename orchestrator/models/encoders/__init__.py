@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from orchestrator import registry
 from orchestrator.models.family import Family
+from orchestrator.models.io import checksums, layout
+from orchestrator.models.io.single_file import SingleFile
 from orchestrator.models.types import Inputs, ModelMixin, Module, Tensors, dtype
 
 
@@ -29,6 +31,15 @@ class EncoderSpec(ABC):
     def identity(self) -> str:
         """It must change whenever the outputs would."""
         return self.family.encoder_identity(self.module)
+
+    def lone_files_content(self) -> str:
+        """The checksums of the local checkpoints and LoRAs that its weights come from, if any do."""
+        parts = self.family.parts
+        own = {"vae": ("vae",), "text_encoder": self.family.text_parts}.get(self.module, ())
+        files = [source for part in own if isinstance(source := parts.replaced.get(part), SingleFile)]
+        files += parts.merged if self.module == "text_encoder" else ()
+        places = dict.fromkeys(one for file in files for one in (file.location, layout.peft_config(file.location)))
+        return " ".join(checksums.of(place).content for place in places if place and place.is_local)
 
     @property
     def reads_images(self) -> bool:
