@@ -109,6 +109,8 @@ def test_a_config_is_absent_only_if_the_hub_says_so(hub, monkeypatch):
         with pytest.raises(JobError, match=r"HF_HUB_OFFLINE is set\. Unset it"):
             files.config("vae/config.json")
     assert files.config("vae/config.json")
+    hub.failure = lambda *_: 404  # without the hub's own headers, as a mirror answers
+    assert files.config("mirrored.json") is None
 
 
 def test_the_variant_is_chosen_once_and_is_part_of_the_identity(hub):

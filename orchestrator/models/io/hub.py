@@ -47,7 +47,7 @@ def commit_of(repository: str, revision: str | None, key: str) -> str:
 
 
 def _top_config(repository: str, revision: str | None) -> Path | None:
-    from huggingface_hub import errors, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     cached = {name: try_to_load_from_cache(repository, name, revision=revision) for name in _TOP_CONFIGS}
     here = next((Path(path) for path in cached.values() if isinstance(path, str)), None)
@@ -55,12 +55,13 @@ def _top_config(repository: str, revision: str | None) -> Path | None:
         return here
     try:
         for name in _TOP_CONFIGS:
-            with suppress(errors.RemoteEntryNotFoundError):
-                return _download(repository, name, revision, ASKING_SECONDS)
+            if path := _download(repository, name, revision, ASKING_SECONDS):
+                return path
     except Outage:
         if here is None:
             raise
-    return here
+        return here
+    return None
 
 
 def _known(repository: str, commit: str, name: str) -> bool | None:
@@ -120,8 +121,6 @@ def _ask(repository: str, commit: str, name: str, seconds: float, dry_run: bool 
 
     try:
         return _download(repository, name, commit, seconds, dry_run)
-    except errors.RemoteEntryNotFoundError:
-        return None
     except errors.GatedRepoError:
         raise _gated(repository) from None
     except OSError as error:
@@ -132,9 +131,9 @@ def _ask(repository: str, commit: str, name: str, seconds: float, dry_run: bool 
         raise JobError(f"Cannot download {name} of the model {repository}: {_reason(error)}. {remedy}.") from None
 
 
-def _download(repository: str, name: str, revision: str | None, seconds: float, dry_run: bool = False) -> Path:
-    """The library retries some requests by itself, for about 20 s, and waits out a rate limit."""
-    from huggingface_hub import hf_hub_download
+def _download(repository: str, name: str, revision: str | None, seconds: float, dry_run: bool = False) -> Path | None:
+    """None for a file that is absent. The library retries some requests too, and waits out a rate limit."""
+    from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
@@ -145,6 +144,12 @@ def _download(repository: str, name: str, revision: str | None, seconds: float, 
     )
     try:
         found = retrying(hf_hub_download, repository, name, revision=revision, dry_run=dry_run)
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError as error:
+        if _status(error) != 404:  # a mirror's answer may lack the header that tells the library what is missing
+            raise
+        return None
     except tenacity.RetryError as error:
         reason = _reason(error.last_attempt.exception() or error)
         raise Outage(f"The Hugging Face Hub stayed unreachable for the model {repository} ({reason}).", _WAIT) from None
@@ -159,12 +164,11 @@ def _may_pass(error: BaseException) -> bool:
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx
 
-    cause = _cause(error)
-    if isinstance(cause, errors.HfHubHTTPError | httpx.HTTPStatusError):
-        return cause.response.status_code in (408, 429) or cause.response.status_code >= 500
+    if status := _status(error):
+        return status in (408, 429) or status >= 500
     # A proxy's error page lacks the hub's headers. The last three are from Xet's client.
     passing = httpx.TransportError | errors.FileMetadataError | ConnectionError | TimeoutError | RuntimeError
-    return isinstance(cause, passing) and not is_offline()
+    return isinstance(_cause(error), passing) and not is_offline()
 
 
 def _cause(error: BaseException) -> BaseException:
@@ -173,7 +177,11 @@ def _cause(error: BaseException) -> BaseException:
     return (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
 
 
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(_cause(error), "response", None), "status_code", None)
+
+
 def _reason(error: BaseException) -> str:
-    cause = _cause(error)
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    return f"HTTP {status}" if status else text.redact(text.first_line(cause)).rstrip(".") or type(cause).__name__
+    if status := _status(error):
+        return f"HTTP {status}"
+    return text.redact(text.first_line(_cause(error))).rstrip(".") or type(_cause(error)).__name__
