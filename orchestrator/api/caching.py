@@ -147,5 +147,6 @@ def prune(job: Job) -> list[str]:
 
 def _folder_and_namespaces(job: Job) -> tuple[Location, set[str]]:
     job, family = prepare.identify(job)
-    found = policy.namespaces(family, policy.precisions(job, on_gpu=True))  # the wider of the two choices
+    accepted = policy.precisions(job, on_gpu=True)  # the wider of the two choices
+    found = policy.namespaces(family, accepted, policy.folder_of(job))
     return policy.folder_of(job), {namespace for by_precision in found.values() for namespace in by_precision.values()}

@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from orchestrator import registry
+from orchestrator.driver import base_model
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
 from orchestrator.lazy import diffusers, torch
@@ -122,7 +123,7 @@ class Run:
             with folder.model_on_disk() as path:
                 family = self._family(job)
                 return family.pipeline_class().from_pretrained(path, dtype=precision_of(family))
-        family = catalog.identify(job.model)
+        family = base_model.family_of(folder)
         model = method_of(family, model).starting_from(folder.model.uri) if exported else model
         precision = precision_of(family)
         trained = trainable.load(family, model, precision, seed=0)
@@ -152,7 +153,7 @@ class Run:
         from orchestrator.models import export
 
         catalog.quiet_libraries()
-        family, weights = catalog.identify(job.model), self._weights(step, ema)
+        family, weights = base_model.family_of(self._folder), self._weights(step, ema)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:

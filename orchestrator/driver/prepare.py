@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.cache import policy
+from orchestrator.driver import base_model
 from orchestrator.driver.resolve import on_earlier_run, resolve
 from orchestrator.errors import JobError
 from orchestrator.job import Job
@@ -57,8 +58,9 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
         raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
     job = resolve(job, family, folder)
+    same_files = base_model.check(job, family, folder, checkpoint)
     if checkpoint:
-        _check_continuation(job, checkpoint, folder)
+        _check_continuation(job, checkpoint, folder, same_files)
     stages = Stages.of(job.data.stages)
     listing = _stored_listing(folder, checkpoint) if checkpoint else list_data(job.data)
     check_data(job, family, listing)
@@ -98,6 +100,7 @@ def with_encoding(config: WorkerConfig, on_gpu: bool) -> WorkerConfig:
 def begin(config: WorkerConfig) -> None:
     """The first writes to the claimed folder."""
     folder = config.folder
+    base_model.record(config)
     folder.write_job(config.job)
     folder.launch.write(config.launch.encode())
     for stale in (folder.summary, folder.location / folder.live.name, folder.report):
@@ -142,9 +145,9 @@ def _stored_listing(folder: RunFolder, checkpoint: Checkpoint) -> Listing:
     raise JobError(f"{folder.listing} is missing or not this run's. Restore it, or start anew with --fresh.")
 
 
-def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> None:
+def _check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same_files: Collection[str]) -> None:
     before, now = _comparable(Job.from_dict(checkpoint.settings)), _comparable(job)
-    changed = [key for key in now | before if now.get(key) != before.get(key)]
+    changed = [key for key in now | before if now.get(key) != before.get(key) and key not in same_files]
     changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
     if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
         changes.pop("model.revision", None)
