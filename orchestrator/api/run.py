@@ -9,6 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from orchestrator import registry
+from orchestrator.driver import base_model
 from orchestrator.errors import JobError
 from orchestrator.full_disk import explaining_full_disk, lack_of_room
 from orchestrator.job import Job, Model
@@ -134,7 +135,7 @@ class Run:
             with on_disk(folder) as path:
                 family = self._family(job, exported)
                 return family.pipeline_class().from_pretrained(path, dtype=precision_of(family))
-        family = self._family(job)
+        family = base_model.family_of(folder, job)
         model = method_of(family, model).starting_from(folder.model.uri) if exported else model
         precision = precision_of(family)
         trained = trainable.load(family, model, precision, seed=0)
@@ -164,7 +165,7 @@ class Run:
         from orchestrator.models import export
 
         catalog.quiet_libraries()
-        family, weights = self._family(job), self._weights(step, ema)
+        family, weights = base_model.family_of(self._folder, job), self._weights(step, ema)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:

@@ -1,7 +1,7 @@
 """Which settings may change when a run is carried on from a checkpoint."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from orchestrator.driver import defaults
 from orchestrator.errors import JobError
@@ -21,13 +21,12 @@ _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "da
 _WARNED_OF = ("data.encoding", "model.quantize")
 
 
-def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder) -> list[str]:
-    """Returns the warnings. Whether another `data.path` holds the same data is for the listing to show."""
+def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same_files: Collection[str]) -> list[str]:
+    """Returns the warnings. The settings in `same_files` may name copies, and so may `data.path`: its listing shows."""
     earlier, step = Job.from_dict(checkpoint.settings), checkpoint.cursor.step
     before, now = _comparable(earlier), _comparable(job)
-    changed = [
-        key for key in now | before if now.get(key) != before.get(key) and _plain(key) not in _FREE + defaults.FREE
-    ]
+    free = {*_FREE, *defaults.FREE, *same_files}
+    changed = [key for key in now | before if now.get(key) != before.get(key) and _plain(key) not in free]
     changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
     if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
         changes.pop("model.revision", None)

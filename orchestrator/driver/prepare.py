@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from orchestrator.cache import policy
-from orchestrator.driver import defaults, limits, unused
+from orchestrator.driver import base_model, defaults, limits, unused
 from orchestrator.driver.continuation import check_continuation
 from orchestrator.driver.relisting import Resumption
 from orchestrator.driver.resolve import on_earlier_run, resolve
@@ -52,7 +52,8 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
     family = catalog.identify(job.model)
     job = resolve(job, family, folder, checkpoint)
-    warnings = check_continuation(job, checkpoint, folder) if checkpoint else []
+    same_files = base_model.check(job, family, folder, checkpoint)
+    warnings = check_continuation(job, checkpoint, folder, same_files) if checkpoint else []
     stages = Stages.of(job.data.stages)
     resumed = checkpoint and Resumption(job, family.multiple, folder, checkpoint, relist=True)
     listing = resumed.listing if resumed else list_data(job.data)
@@ -124,6 +125,7 @@ def with_encoding(config: WorkerConfig, on_gpu: bool) -> WorkerConfig:
 def begin(config: WorkerConfig) -> None:
     """The first writes to the claimed folder."""
     folder = config.folder
+    base_model.record(config)
     folder.write_job(config.job)
     folder.launch.write(config.launch.encode())
     for stale in (folder.summary, folder.location / folder.live.name, folder.report):
