@@ -135,7 +135,7 @@ class Run:
             with on_disk(folder) as path:
                 family = self._family(job, exported)
                 return family.pipeline_class().from_pretrained(path, dtype=precision_of(family))
-        family = base_model.family_of(folder, job)
+        family = self._family(job)
         model = method_of(family, model).starting_from(folder.model.uri) if exported else model
         precision = precision_of(family)
         trained = trainable.load(family, model, precision, seed=0)
@@ -165,7 +165,7 @@ class Run:
         from orchestrator.models import export
 
         catalog.quiet_libraries()
-        family, weights = base_model.family_of(self._folder, job), self._weights(step, ema)
+        family, weights = self._family(job), self._weights(step, ema)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
@@ -189,7 +189,7 @@ class Run:
         if exported and (self._folder.model / "model_index.json").exists():
             return catalog.identify(Model(path=self._folder.model.uri))
         try:
-            return catalog.identify(job.model)
+            return base_model.family_of(self._folder, job)
         except JobError as error:
             raise JobError(f"{error} The run's settings are in {self._folder.job}.") from None
 

@@ -22,7 +22,7 @@ _WARNED_OF = ("data.encoding", "model.quantize")
 
 
 def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same_files: Collection[str]) -> list[str]:
-    """Returns the warnings. The settings in `same_files` may name copies, and so may `data.path`: its listing shows."""
+    """Returns the warnings. The settings in `same_files` may name copies. The listing judges `data.path`."""
     earlier, step = Job.from_dict(checkpoint.settings), checkpoint.cursor.step
     before, now = _comparable(earlier), _comparable(job)
     free = {*_FREE, *defaults.FREE, *same_files}

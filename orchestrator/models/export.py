@@ -28,7 +28,9 @@ def modules_with(family: Family, model: Model, weights: Inputs) -> dict[str, Mod
 
 def assign(parameters: Inputs, weights: Inputs) -> None:
     if {name: one.shape for name, one in weights.items()} != {name: one.shape for name, one in parameters.items()}:
-        raise JobError("The model is not the one that this run was trained from. Restore it, or use --fresh.")
+        raise JobError(
+            "The model is not the one that this run was trained from. Restore it, or give its new path in the run's job.yaml."
+        )
     for name, parameter in parameters.items():
         parameter.data.copy_(weights[name])
 

@@ -21,6 +21,7 @@ from orchestrator.storage import Entry, Location
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")
 _FOR_ALL = re.compile(r"metadata\.|captions?\.json$")
+_BROKEN_CARD = "ignored cards with broken text or YAML, so that their splits do not apply"
 _SPLITS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -153,9 +154,7 @@ def _configs(root: Location, warnings: ListingWarnings) -> list[dict[str, Any]]:
         match = re.match(r"\s*---\n(.*?)\n---", text.decode((root / "README.md").read(0, 8 << 20)), re.DOTALL)
         card = BoundedLoader(match[1]).get_single_data() if match else None
     except (ValueError, yaml.YAMLError, TooLarge):
-        warnings.add(
-            "ignored cards with broken text or YAML, so that their splits do not apply", "README.md", serious=True
-        )
+        warnings.add(_BROKEN_CARD, "README.md", serious=True)
         return []
     configs = card.get("configs") if isinstance(card, dict) else None
     return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []

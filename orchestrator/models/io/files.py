@@ -73,7 +73,7 @@ class ModelFiles:
             parsed = json.loads(text.decode(data))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise JobError(f"{name} of the model {self} is not valid JSON ({error}). Correct or replace it.") from None
         return parsed if isinstance(parsed, dict) else None
 
