@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from orchestrator.errors import Unusable, missing_extra
+from orchestrator.sources.images import limits
 from orchestrator.sources.images.resizing import resize
 
 RENDERING = 2
 """Part of every cached latent's key. Raise it with any change to the pixels that `render` gives."""
-MAX_PIXELS = 300_000_000
 BACKGROUND = (255, 255, 255)
 NEEDS_HEIC = missing_extra("HEIC", "heic")
 """A reason to skip that stored indexes hold, and by which they know to try again."""
@@ -29,6 +29,7 @@ SUFFIXES = frozenset(
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "HEIF")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_STRIP_PIXELS = 1 << 22
 _ORIENTATION_TAG = 0x0112
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -70,7 +71,7 @@ def render(
     `position` runs from 0, the left or top, to 1 along whichever side is too long. With `like`, the upright size
     of a paired image, the cut covers the same share of this image as it does of that one.
     """
-    with _open(data) as image:
+    with _open(data) as image, limits.room_for(image, len(data)):
         orientation = _orientation(image)
         width, height = size[::-1] if orientation >= 5 else size
         scale = max(width / image.width, height / image.height)
@@ -89,6 +90,7 @@ def render(
         result = resize(result, (width, height), box)
         # Turning and colour conversion come last, when the image is small.
         result = _in_srgb(result, None if image.has_transparency_data else profile)
+        image.close()  # frees its pixels before another thread is given their room
     if orientation in _TRANSPOSES:
         result = result.transpose(_TRANSPOSES[orientation])
     return np.asarray(result.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else result)
@@ -117,7 +119,9 @@ def _cut(
 @functools.cache
 def _formats() -> tuple[str, ...]:
     # Pillow's own limit would refuse a 200-megapixel phone photo; `_open` applies ours.
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or math.inf, MAX_PIXELS)  # type: ignore[assignment]
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or math.inf, limits.MAX_PIXELS)  # type: ignore[assignment]
+    # glibc keeps freed blocks of up to 32 MB for their thread, so each thread would hold a whole image's memory.
+    Image.core.set_block_size(64 << 20)
     warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
         import pillow_heif
@@ -131,17 +135,16 @@ def _formats() -> tuple[str, ...]:
 
 @contextmanager
 def _open(data: bytes) -> Iterator[Image.Image]:
-    too_large = f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels"
     if not data:
         raise Unusable("the file is empty")
     ImageFile.LOAD_TRUNCATED_IMAGES = False  # other libraries switch this on, which pads cut-off files with grey
     try:
+        limits.check_webp(data)
         with Image.open(io.BytesIO(data), formats=_formats()) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Unusable(too_large)
+            limits.check(image, len(data))
             yield image
     except Image.DecompressionBombError:
-        raise Unusable(too_large) from None
+        raise Unusable(limits.TOO_MANY_PIXELS) from None
     except UnidentifiedImageError:
         if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
             raise Unusable(NEEDS_HEIC) from None
@@ -165,15 +168,35 @@ def _orientation(image: Image.Image) -> int:
 
 def _opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Image:
     """The image in mode L, RGB or CMYK, with any transparency laid on the background."""
+    if image.mode in ("L", "RGB", "CMYK") and not image.has_transparency_data:
+        return image
     key = image.info.get("transparency")
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _deep_grey(image, key)
-    elif image.format == "PNG" and key is not None and image.mode in ("L", "RGB") and data[24] != 8:
+    if image.format == "PNG" and key is not None and image.mode in ("L", "RGB") and data[24] != 8:
         # Pillow scales these pixels to 8 bits, but leaves their transparent colour at the file's depth.
         depth = data[24]
         scaled = [value >> 8 if depth == 16 else value * 255 // (2**depth - 1) for value in np.atleast_1d(key).tolist()]
         image.load()
         image.info["transparency"] = tuple(scaled) if image.mode == "RGB" else scaled[0]
+    white = _white(image) if image.mode in ("I", "F") or image.mode.startswith("I;16") else None
+    flat = None
+    for top, strip in _strips(image):
+        strip = _flattened(_deep_grey(strip, white, key) if white else strip, profile)
+        if strip.size == image.size:
+            return strip
+        flat = flat or Image.new(strip.mode, image.size)
+        flat.paste(strip, (0, top))
+    assert flat is not None
+    return flat
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each with its first row's number. Converting makes several copies, which of a whole image would be gigabytes."""
+    rows = max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _flattened(image: Image.Image, profile: bytes | None) -> Image.Image:
     if image.has_transparency_data:
         layer = image.convert("RGBA")
         flat = Image.new("RGB", image.size, BACKGROUND)
@@ -185,14 +208,17 @@ def _opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Ima
     return image if image.mode in ("L", "RGB", "CMYK") else image.convert("L" if image.mode == "1" else "RGB")
 
 
-def _deep_grey(image: Image.Image, key: object) -> Image.Image:
+def _white(image: Image.Image) -> float:
+    """The value of white in an image of 16 or 32 bits."""
+    most = np.nanmax([np.nanmax(np.asarray(strip)) for _, strip in _strips(image)])
+    if image.mode == "F":
+        return next((top for top in (1.0, 255.0) if most <= 1.5 * top), 65535.0)
+    return 2.0**31 if most > 65535 else 65535.0
+
+
+def _deep_grey(image: Image.Image, white: float, key: object) -> Image.Image:
     """Pillow's own conversion clips 16-bit and float values at 255, which turns most images white."""
     values = np.asarray(image)
-    white = 65535.0
-    if image.mode == "F":
-        white = next((top for top in (1.0, 255.0) if np.nanmax(values) <= 1.5 * top), white)
-    elif values.max() > white:
-        white = 2.0**31
     grey = np.nan_to_num(values.astype(np.float32) * np.float32(255 / white) + 0.5).clip(0, 255).astype(np.uint8)
     if isinstance(key, int):
         return Image.fromarray(np.dstack([grey, np.where(values == key, 0, 255).astype(np.uint8)]))
