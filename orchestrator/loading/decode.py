@@ -24,6 +24,8 @@ from orchestrator.sources.user_stages import Stages
 Files = Mapping[str, bytes | Exception]
 Entries = dict[str, CacheEntry]
 Decode = Callable[[SampleDraw, BucketKey, Files], dict[str, Value]]
+Row = tuple[Entries, Files, Exception | None]
+"""What was found for a draw, and what a caption stage raised for it."""
 
 
 def decode_images(
@@ -41,6 +43,11 @@ def decode_images(
                 size = decoding.upright_size(data)  # a table's size columns may be wrong
         except Unusable as error:
             raise error.in_field(name) from None
+        except MemoryError:  # the image is within the limits, so to skip it would make the run depend on the machine
+            raise JobError(
+                f"There is too little memory to decode {draw.sample.id} ({image.width} x {image.height}). "
+                "Scale it down or give the process more memory, then run the same command."
+            ) from None
     if "image" not in arrays:
         return arrays, 0
     began = time.perf_counter()
@@ -74,13 +81,13 @@ class Decoder:
     def __call__(
         self, block: Block, call: Callable[..., Any] = directly, quarantined: Mapping[str, str] | None = None
     ) -> Block:
-        """`call` runs the image decoder. `quarantined` has the samples that must not be opened, with the reasons."""
+        """`call` runs the image decoder and the stages. `quarantined` has the samples not to open, with the reasons."""
         spent = StageTimings()
-        refused: dict[str, Exception] = {name: Unusable(reason) for name, reason in (quarantined or {}).items()}
+        refusals: list[Exception | None] = [None for one in block if one.spec for _ in one.spec.draws]
 
         def decode(draw: SampleDraw, bucket: BucketKey, files: Files) -> dict[str, Value]:
-            if draw.sample.id in refused:
-                raise refused[draw.sample.id]
+            if quarantined and draw.sample.id in quarantined:
+                raise Unusable(quarantined[draw.sample.id])
             values = {name: field.value(draw, bucket) for name, field in self._read.items()}
             if files:
                 options = self._reader.sources[draw.shard.dataset].options
@@ -91,23 +98,29 @@ class Decoder:
 
         if self._stages.rewrites_captions:
             with self._cpu, spent.on("stages"):
-                block = [replace(one, spec=one.spec and self._recaption(one.spec, refused)) for one in block]
+                block, refusals = self._recaption(block, call)
         with spent.on("fetch"):
             draws = [(draw, one.spec.bucket) for one in block if one.spec for draw in one.spec.draws]
             entries = self._look_up(draws)
-            rows = zip(entries, self._fetch([draw for draw, _ in draws], entries), strict=True)
+            rows = zip(entries, self._fetch([draw for draw, _ in draws], entries), refusals, strict=True)
         with self._cpu, spent.on("decode"):
             block = [self._collate(one, one.spec, rows, decode) if one.spec else one for one in block]
         return spent.share_among(block)
 
-    def _recaption(self, spec: BatchSpec, refused: dict[str, Exception]) -> BatchSpec:
-        draws = list(spec.draws)
-        for row, draw in enumerate(draws):
+    def _recaption(self, block: Block, call: Callable[..., Any]) -> tuple[Block, list[Exception | None]]:
+        """Also returns what was raised for each draw. A stage may refuse one draw of a sample and pass the next."""
+        refusals: list[Exception | None] = []
+
+        def attempt(draw: SampleDraw) -> SampleDraw:
+            refusals.append(None)
             try:
-                draws[row] = recaption(draw, self._stages)
+                return call(recaption, draw, self._stages)
             except (Unusable, JobError) as error:
-                refused[draw.sample.id] = error
-        return spec._replace(draws=draws)
+                refusals[-1] = error
+                return draw
+
+        specs = [one.spec and one.spec._replace(draws=list(map(attempt, one.spec.draws))) for one in block]
+        return [replace(one, spec=spec) for one, spec in zip(block, specs, strict=True)], refusals
 
     def _look_up(self, draws: Sequence[tuple[SampleDraw, BucketKey]]) -> list[Entries]:
         wanted = [
@@ -148,15 +161,15 @@ class Decoder:
                         entries[at][kind] = entries[at][kind]._replace(cacheable=False)
         return files
 
-    def _collate(
-        self, micro_step: MicroStep, spec: BatchSpec, rows: Iterator[tuple[Entries, Files]], decode: Decode
-    ) -> MicroStep:
+    def _collate(self, micro_step: MicroStep, spec: BatchSpec, rows: Iterator[Row], decode: Decode) -> MicroStep:
         size, own, skipped = self._config.settings.micro_batch_size, [next(rows) for _ in spec.draws], []
         ids: list[str | None] = [None] * size
         values = defaultdict[str, list[Value]](lambda: [None] * size)
         entries: dict[str, list[CacheEntry | None]] = {kind: [None] * size for kind in self._encoders}
-        for row, (draw, (found, files)) in enumerate(zip(spec.draws, own, strict=True)):
+        for row, (draw, (found, files, refusal)) in enumerate(zip(spec.draws, own, strict=True)):
             try:
+                if refusal:
+                    raise refusal
                 for name, value in decode(draw, spec.bucket, files).items():
                     values[name][row] = value
             except Unusable as error:

@@ -5,9 +5,10 @@ import os
 import random
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -18,6 +19,7 @@ from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
 from orchestrator.sources.base import FILTERED, Sample
 from orchestrator.sources.captions import MAX_CAPTION_CHARACTERS
+from orchestrator.sources.images import isolation
 
 _FACTS = ("id", "width", "height", "rng")
 _OFFERED = {
@@ -96,9 +98,11 @@ class Call:
         ref = sample.fields["image"]
         offered = {"id": sample.id, "width": ref.width, "height": ref.height, **more}
         offered |= {"rng": np.random.default_rng(seed)} if "rng" in self.takes else {}
-        function = code.unpack(self.packed)
-        with blamed(f"The stage {self.name}", sample.id, seed):
-            return function(*leading, **{name: offered[name] for name in self.takes}, **self.args)
+        title = f"The stage {self.name}"
+        with isolation.running(title, sample.id):
+            function = code.unpack(self.packed)
+            with blamed(title, sample.id, seed):
+                return function(*leading, **{name: offered[name] for name in self.takes}, **self.args)
 
     def keeps(self, sample: Sample, seed: int, **more: object) -> bool:
         verdict = self(sample, seed, **more)
@@ -139,8 +143,11 @@ class Stages:
             if call.on_pixels
         ]
 
+    def sift(self, samples: Sequence[Sample], call: Callable[..., Any] = isolation.directly) -> list[Sample]:
+        """With the verdicts of the filters that need no pixels. `call` runs them, perhaps in another process."""
+        return [call(self.sifted, sample) for sample in samples]
+
     def sifted(self, sample: Sample) -> Sample:
-        """With the verdict of the filters that need no pixels."""
         caption = sample.captions[0] if sample.captions else ""
         for place, call in enumerate(self.calls):
             try:
