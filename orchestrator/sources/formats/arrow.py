@@ -5,14 +5,19 @@ import posixpath
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import pyarrow as pa
 
 from orchestrator.errors import JobError, Unusable
 from orchestrator.sources.base import Contents, Keep, ListingWarnings, Record, Shard, Source
-from orchestrator.sources.formats import parquet
-from orchestrator.sources.formats.columns import Columns
+from orchestrator.sources.formats import arrow_types, choice, parquet
 from orchestrator.storage import Entry
+
+
+def _is_inline(schema: pa.Schema, first: pa.RecordBatch | None, column: int) -> bool:
+    by_type = arrow_types.is_inline(schema.field(column))
+    return parquet.has_inline([first.select([column])], len(first)) if by_type is None and first else bool(by_type)
 
 
 class Arrow(Source):
@@ -25,11 +30,16 @@ class Arrow(Source):
                 schema, first = reader.schema, next(iter(reader), None)
         except Unusable as error:
             raise JobError(f"{where}: {error}. Replace the file or move it out of the data.") from None
-        chosen = Columns.choose(schema.names, self.options, where, parquet.embedded(schema))
+        first_rows = partial(parquet.first_rows, first)
+        chosen = choice.choose(self, files[0].path, schema.names, first_rows, arrow_types.embedded(schema))
+        arrow_types.refuse_pickles(schema, chosen.to_spec(), where)
+        inline = any(
+            _is_inline(schema, first, at) for at, name in enumerate(schema.names) if name in chosen.images.values()
+        )
         row_bytes = max(1, first.nbytes // len(first)) if first else 1
         shards = []
         for entry in files:
-            spec = Shard.pack(parquet.Rows(*entry, chosen.to_spec(), 0, 0, 0, sys.maxsize))
+            spec = parquet.Rows(*entry, chosen.to_spec(), 0, 0, 0, sys.maxsize, inline).pack()
             shards.append(Shard(entry.path, max(1, entry.size // row_bytes), entry.size, spec, sequential=True))
         return Contents(shards, chosen.caption is not None, counted=False, columns=schema.names, remarks=[str(chosen)])
 
@@ -64,4 +74,6 @@ class Arrow(Source):
         with (self.root / path).open(size, block_bytes) as file:
             file.seek(8 if file.read(6) == b"ARROW1" else 0)  # the file format is the stream format after a mark
             with parquet.damage_as("not a readable Arrow file"):
-                yield pa.ipc.open_stream(file)
+                reader = pa.ipc.open_stream(plain := arrow_types.PlainSchema(file))
+                plain.at_schema = False
+                yield reader

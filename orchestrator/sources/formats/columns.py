@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator import text
-from orchestrator.errors import JobError
+from orchestrator.errors import JobError, Unusable
 from orchestrator.job import DataSet
 from orchestrator.sources.base import ImageRef, Record, by_name, by_position
 from orchestrator.storage import is_uri
@@ -20,6 +20,7 @@ _FILES = (
     ("imageurl", "imgurl"),
     ("url", "uri"),
 )
+_LISTS_OF_FILES = (("images", "imgs"), ("filenames", "imagepaths", "imagefiles", "imageurls"))
 KNOWN = frozenset(name for group in _CAPTIONS + _FILES for name in group)
 
 
@@ -35,8 +36,13 @@ def named(names: Iterable[str], wanted: str) -> str | None:
 
 def _require(names: Sequence[str], chosen: str, setting: str, where: str) -> str:
     if (found := named(names, chosen)) is None:
-        raise JobError(f"{setting} is '{chosen}', but {where} has the columns {', '.join(names)}. Name one of them.")
+        raise JobError(f"{setting} is '{chosen}', but {where} has the columns {_listed(names)}. Name one of them.")
     return found
+
+
+def _listed(names: Sequence[str]) -> str:
+    """A table without a header has cells for names, and those may be whole images."""
+    return ", ".join(name if len(name) <= 80 else f"{name[:20]}..." for name in names)
 
 
 def _guess(names: Sequence[str], groups: Sequence[Sequence[str]], setting: str, where: str) -> str | None:
@@ -46,7 +52,7 @@ def _guess(names: Sequence[str], groups: Sequence[Sequence[str]], setting: str, 
             raise JobError(f"{where} has two columns called {matches[0]}. Rename one.")
         if len(matches) > 1:
             raise JobError(
-                f"{where} has the columns {', '.join(names)}, and any of {', '.join(matches)} could be meant. "
+                f"{where} has the columns {_listed(names)}, and any of {', '.join(matches)} could be meant. "
                 f"Choose with {setting}={matches[0]}."
             )
         if matches:
@@ -66,11 +72,12 @@ def image_column(names: Sequence[str], chosen: str | None, where: str, embedded:
         return _require(names, chosen, setting, where)
     found = _guess(embedded, _FILES, setting, where) or _guess(names, _FILES, setting, where)
     found = found or _guess(embedded, [[plain(name) for name in embedded]], setting, where)
+    found = found or _guess(names, _LISTS_OF_FILES, setting, where)
     if found is None and any(re.search(r"://|\.(jpe?g|png|webp)$", name, re.IGNORECASE) for name in names):
         raise JobError(f"{where} starts with data, not with column names. Add a first line such as file_name,text.")
     if found is None:
         raise JobError(
-            f"{where} has the columns {', '.join(names)}, and none is named like file_name, image or url. "
+            f"{where} has the columns {_listed(names)}, and none is named like file_name, image or url. "
             f"Name the one with the images in {setting}."
         )
     return found
@@ -149,11 +156,13 @@ class Columns(NamedTuple):
         return f"images from '{self.image}' (data.image_column), {captions} (data.caption_column)"
 
     def record(self, table: str, index: int, row: Mapping[str, object], captions: Captions) -> Record:
-        """A row's cells of images hold paths, URLs or an `ImageRef`."""
+        """A row's cells of images hold paths, URLs, an `ImageRef`, or why they cannot be used."""
         fields, skipped = {}, captions.skipped
         for name, column in self.images.items():
             if isinstance(cell := row.get(column), ImageRef):
                 fields[name] = cell
+            elif isinstance(cell, Unusable):
+                skipped = f"the row's '{column}' {cell}"
             elif isinstance(cell, str) and cell.strip():
                 path, (width, height) = path_of(cell, table), self._size(row) if name == "image" else (0, 0)
                 # A URL is its own identity; a file's version is read when it is indexed.

@@ -1,13 +1,15 @@
 """LMDB databases. A shard is a run of keys.
 
 Images are values of their own, with captions under a matching key (`image-01` and `label-01`, `a.jpg` and `a.txt`),
-or share a MessagePack map with their caption. Pickled values are never loaded.
+or share a MessagePack map or a JSON object with their caption. They may be in base64. Pickled values are never loaded.
 """
 
 import hashlib
+import json
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,9 +17,9 @@ import msgpack
 
 from orchestrator.errors import JobError, Unusable, missing_extra
 from orchestrator.sources import base
-from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
-from orchestrator.sources.formats import columns
-from orchestrator.sources.formats.columns import Captions, Columns
+from orchestrator.sources.base import MAX_IMAGE_BYTES, Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
+from orchestrator.sources.formats import cells, choice, columns
+from orchestrator.sources.formats.columns import Captions
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry
 from orchestrator.storage.copies import local_copy
@@ -35,8 +37,15 @@ _open: dict[str, tuple[str, "lmdb.Environment"]] = {}  # a process may open a da
 _open_lock = threading.Lock()
 
 
-def _is_map(value: bytes) -> bool:
-    return bool(value) and (0x81 <= value[0] <= 0x8F or value[0] == 0xDE) and not decoding.looks_like_image(value[:16])
+def _map_in(value: bytes) -> cells.Row | None:
+    packed = (
+        bool(value) and (0x81 <= value[0] <= 0x8F or value[0] == 0xDE) and not decoding.looks_like_image(value[:16])
+    )
+    if packed or value.startswith(b'{"'):
+        with suppress(ValueError, TypeError, RecursionError, msgpack.UnpackException):
+            raw = msgpack.unpackb(value, strict_map_key=False) if packed else json.loads(value)
+            return {key.decode() if isinstance(key, bytes) else str(key): cell for key, cell in raw.items()}
+    return None
 
 
 def _name_of(path: str, key: str) -> str:
@@ -51,13 +60,15 @@ class Lmdb(Source):
                 keys = [key.decode("latin-1") for key in transaction.cursor().iternext(values=False)]
             samples = self._group(keys, warnings)
             if samples:
-                first = self._get(entry.path, entry.version, samples[0][0])
+                first = self._get(entry.path, entry.version, samples[0][0], or_empty=True)
                 if first[:1] == b"\x80" and first[1:2] in b"\x02\x03\x04\x05":
                     raise JobError(
                         f"{self.root / entry.path} holds pickled values, and loading a pickle can run any code. "
                         "Store each image's encoded bytes as a value, or MessagePack maps."
                     )
-                captioned |= any(others[0] for _, others in samples) or self._unpack(first, "")[1] != Captions()
+                captioned |= (
+                    any(others[0] for _, others in samples) or self._unpack(first, entry.path, "")[1] != Captions()
+                )
             for run in base.runs_of([key for key, _ in samples], usual=512):
                 name, number = f"{entry.path}/{samples[run.start][0]}", run.stop - run.start
                 spec = Shard.pack([entry, [[key, *others] for key, others in samples[run]]])
@@ -67,13 +78,13 @@ class Lmdb(Source):
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         (path, _, version), samples = shard.spec
         for key, caption_key, *paired in samples:
-            value, sample_id = self._get(path, version, key), _name_of(path, key)
+            value, sample_id = self._get(path, version, key, or_empty=True), _name_of(path, key)
             parts = {name: f"image:{own}" for name, own in ({"image": key} | base.by_name(paired)).items()}
             if caption_key:
                 written = self._get(path, version, caption_key)
                 captions = columns.captions_of(written, _name_of(path, caption_key), self.options.encoding)
             else:
-                found, captions = self._unpack(value, sample_id)
+                found, captions = self._unpack(value, path, sample_id)
                 parts = {name: f"{name}:{key}" for name in found} or parts
             fields = {name: ImageRef(path, version, len(value), part=part) for name, part in parts.items()}
             yield captions.add_to(Record(sample_id, (), fields))
@@ -81,7 +92,13 @@ class Lmdb(Source):
     def read(self, ref: ImageRef, length: int) -> bytes:
         name, _, key = ref.part.partition(":")
         value = self._get(ref.path, ref.version, key)
-        return self._unpack(value, key)[0].get(name, value)[:length]
+        try:
+            found = cells.content(*self._unpack(value, ref.path, key)[0].get(name, (value, {})))
+        except Unusable as error:
+            raise Unusable(f"its value {error}") from None
+        if not isinstance(found, bytes):
+            raise Unusable("its value holds no image")
+        return found[:length]
 
     def _group(self, keys: Sequence[str], warnings: ListingWarnings) -> list[tuple[str, list[str | None]]]:
         """For each sample, the key of its image, and those of its caption and its paired images."""
@@ -108,26 +125,29 @@ class Lmdb(Source):
             samples.append((key, [caption, *paired]))
         return samples
 
-    def _unpack(self, value: bytes, sample_id: str) -> tuple[dict[str, bytes], Captions]:
-        """The images and captions of a MessagePack map. Any other value has none."""
-        if not _is_map(value):
+    def _unpack(self, value: bytes, path: str, sample_id: str) -> tuple[dict[str, tuple[object, cells.Row]], Captions]:
+        """The cells of images, each with its row, and the captions of a map. Any other value has none."""
+        if (row := _map_in(value)) is None:
             return {}, Captions()
+        binary = [name for name, cell in row.items() if isinstance(cell, bytes)]
         try:
-            raw = msgpack.unpackb(value, strict_map_key=False)
-        except (ValueError, TypeError, msgpack.UnpackException):
-            return {}, Captions()
-        fields = {key.decode() if isinstance(key, bytes) else str(key): cell for key, cell in raw.items()}
-        binary = [name for name, cell in fields.items() if isinstance(cell, bytes)]
-        chosen = Columns.choose(list(fields), self.options, f"A value in {self.root}", binary)
-        found = {name: fields[column] for name, column in chosen.images.items() if column in binary}
-        return found, columns.captions_of(fields.get(chosen.caption or ""), sample_id, self.options.encoding)
+            chosen = choice.choose(self, path, list(row), lambda: [row], binary)
+        except JobError:
+            if value.startswith(b"{"):  # JSON without an image is a note about the database
+                return {}, Captions()
+            raise
+        held = [name for name, cell in row.items() if name in binary or cells.is_inline(cell)]
+        found = {name: (row[column], row) for name, column in chosen.images.items() if column in held}
+        return found, columns.captions_of(row.get(chosen.caption or ""), sample_id, self.options.encoding)
 
-    def _get(self, path: str, version: str, key: str) -> bytes:
-        with self._database(path, version).begin() as transaction:
-            value: bytes | None = transaction.get(key.encode("latin-1"))
-        if value is None:
-            raise Unusable("its key is gone from the database")
-        return value
+    def _get(self, path: str, version: str, key: str, or_empty: bool = False) -> bytes:
+        """With `or_empty`, a value that is too large is left to be refused when it is read as an image."""
+        with self._database(path, version).begin(buffers=True) as transaction:
+            if (value := transaction.get(key.encode("latin-1"))) is None:
+                raise Unusable("its key is gone from the database")
+            if len(value) > MAX_IMAGE_BYTES and not or_empty:
+                raise Unusable(f"its value is over the limit of {MAX_IMAGE_BYTES >> 30} GB")
+            return bytes(value) if len(value) <= MAX_IMAGE_BYTES else b""
 
     def _database(self, path: str, version: str) -> "lmdb.Environment":
         try:
