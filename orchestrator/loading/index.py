@@ -71,7 +71,7 @@ class Indexes:
         if not self._config.stages.calls:
             return samples
         with self._filtering:  # users' functions need not be safe in threads
-            return [self._config.stages.sifted(sample) for sample in samples]
+            return self._reader.sift(shard, samples, self._config.stages)
 
     def _check_captions(self, shards: Sequence[Shard], indexes: Sequence[Sequence[Sample]]) -> None:
         """A data set must show a caption in the first window that it appears in."""

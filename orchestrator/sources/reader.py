@@ -19,6 +19,7 @@ from orchestrator.sources.images import decoding
 from orchestrator.sources.images.isolation import Isolated
 from orchestrator.sources.listing import DatasetInfo, open_sources
 from orchestrator.sources.shard_cache import CachedShard, ShardCache
+from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location, is_uri
 
 Measure = Callable[[bytes], tuple[int, int]]
@@ -145,6 +146,9 @@ class Reader:
                 Sample(label + one.id, captions, options.weight, one.fields, one.skipped, recoded, one.heading)
             )
         return samples
+
+    def sift(self, shard: Shard, samples: Sequence[Sample], stages: Stages) -> list[Sample]:
+        return stages.sift(samples)
 
     def _complete(
         self, shard: Shard, record: Record, earlier: Record | None, cached: CachedShard, measure: Measure

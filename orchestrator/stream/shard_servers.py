@@ -13,8 +13,10 @@ from ray.actor import ActorHandle
 from orchestrator.cluster.actors import get_result, side_actor
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
-from orchestrator.sources.base import ImageRef, Record, Shard
+from orchestrator.sources.base import ImageRef, Record, Sample, Shard
+from orchestrator.sources.images.isolation import Isolated, directly
 from orchestrator.sources.reader import Reader
+from orchestrator.sources.user_stages import Stages
 
 if TYPE_CHECKING:
     from orchestrator.stream.actors import StreamActors
@@ -72,6 +74,14 @@ class ClusterReader(Reader):
                     raise
                 time.sleep(min(5, tries))  # a shard server takes a moment to come back
                 isolate, tries = True, tries + 1
+
+    def sift(self, shard: Shard, samples: Sequence[Sample], stages: Stages) -> list[Sample]:
+        """If the filters were begun on this shard and never finished, they run in a process of their own."""
+        keys = [("sift", shard.dataset, shard.name)]
+        with Isolated() as isolated:
+            sifted = stages.sift(samples, isolated if ray.get(self._coordinator.begin.remote(keys))[0] else directly)
+        self._coordinator.finish.remote(keys, {})
+        return sifted
 
     def _index_once(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
         if shard.sequential:

@@ -15,6 +15,7 @@ from orchestrator import registry, text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
 from orchestrator.sources.formats import columns
+from orchestrator.sources.images import as_text
 from orchestrator.storage import Location
 
 MAX_LINE_CHARACTERS = 1 << 20
@@ -64,15 +65,15 @@ class _Lines:
         binary = self.location.open(block_bytes=self._block_bytes)
         binary.seek(self.offset)
         with io.TextIOWrapper(binary, self.layout.encoding, errors, newline="") as file:
-            while line := file.readline(MAX_LINE_CHARACTERS + 1):
+            while line := file.readline(as_text.MAX_CHARACTERS + 1):
                 self.number += 1
-                if len(line) > MAX_LINE_CHARACTERS:
-                    limit = f"{MAX_LINE_CHARACTERS:,} characters"
+                if len(line) > MAX_LINE_CHARACTERS and not as_text.fits(line, MAX_LINE_CHARACTERS):
+                    limit = f"{MAX_LINE_CHARACTERS:,} characters, or {as_text.MAX_CHARACTERS:,} with images in base64"
                     raise self.error(f"is over the limit of {limit}. Shorten it, and write one row a line.")
                 if self.number == 1 and "\0" in line[:2]:
                     raise self.error("has zero bytes, as UTF-16 does. Save it as UTF-8, or set data.encoding.")
                 raw, recoded = line.encode(self.layout.encoding, errors), wide and not self._encoding
-                if not wide and (self._encoding or _NOT_UTF8.search(line)):
+                if not wide and (self._encoding or (not line.isascii() and _NOT_UTF8.search(line))):
                     try:
                         line, recoded = text.read(raw, self._encoding)
                     except UnicodeError as error:
@@ -102,7 +103,7 @@ def layout_of(location: Location, options: DataSet) -> Layout:
         return whole._replace(names=list({name: None for row in first for name in row.cells}))
 
     lines = _Lines(location, whole, options.encoding, _HEAD_BYTES)
-    top = [(line, lines.offset, lines.number) for line in itertools.islice(lines, 50) if line.strip()]
+    top = [(line[: 1 << 16], lines.offset, lines.number) for line in itertools.islice(lines, 50) if line.strip()]
     if top and _BARE_URL.fullmatch(top[0][0].strip()):
         return Layout(encoding, "\t", ["url"], 0, 0)  # a bare list of addresses
     known = columns.KNOWN | {columns.plain(name) for name in (options.image_column, options.caption_column) if name}
@@ -140,7 +141,7 @@ def _json(lines: _Lines) -> Iterator[dict[str, object]]:
 
 
 def _csv(lines: _Lines) -> Iterator[dict[str, object]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), as_text.MAX_CHARACTERS))
     names, delimiter = list(lines.layout.names), lines.layout.delimiter
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
