@@ -20,6 +20,7 @@ from orchestrator.sources.images.isolation import Isolated
 from orchestrator.sources.index_cache import concealed
 from orchestrator.sources.listing import DatasetInfo, labels_of, open_sources
 from orchestrator.sources.shard_cache import CachedShard, ShardCache
+from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location, is_uri
 from orchestrator.storage.location import out_of_resources
 
@@ -149,6 +150,9 @@ class Reader:
                 sample = sample._replace(lost=max(1, shard.samples - len(records) + 1))
             samples.append(sample)
         return samples
+
+    def sift(self, shard: Shard, samples: Sequence[Sample], stages: Stages) -> list[Sample]:
+        return stages.sift(samples)
 
     def _complete(
         self, shard: Shard, record: Record, earlier: Record | None, cached: CachedShard, measure: Measure

@@ -263,9 +263,12 @@ def _parquet(file: compressed.File) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from orchestrator.sources.formats.arrow_types import PlainSchema
+
     try:
         with file.open() if file.name.lower().endswith(".parquet") else io.BytesIO(documents.content(file)) as stream:
-            table = pq.ParquetFile(stream).read(use_threads=False)
+            footer = pq.read_metadata(PlainSchema(stream))  # so that no column is unpickled
+            table = pq.ParquetFile(stream, metadata=footer).read(use_threads=False)
     except pa.ArrowException as error:
         raise JobError(f"{file} is not a readable Parquet file ({error}). Write it again or remove it.") from None
     return table.column_names, (rows.Row(row) for batch in table.to_batches(4096) for row in batch.to_pylist())
