@@ -10,7 +10,7 @@ from orchestrator.errors import JobError
 from orchestrator.job import Model
 from orchestrator.lazy import torch
 from orchestrator.models.family import Family
-from orchestrator.models.io import adapters
+from orchestrator.models.io import lora_header
 from orchestrator.models.types import Inputs, ModelMixin
 
 KOHYA_FILE = "lora.safetensors"
@@ -40,7 +40,7 @@ def write_pipeline(family: Family, modules: Mapping[str, ModelMixin], side: int,
         family.pipeline(modules).save_pretrained(folder)
         return
     parts, index = family.parts, dict(family.parts.index)
-    merged = {part for file in parts.merged for part in adapters.parts_in(family, file)}
+    merged = {part for file in parts.merged for part in lora_header.parts_in(family, file)}
     changed = {*modules, *parts.replaced, *merged}
     base = parts.files.folder(without=changed)
     for part in filter(str.isidentifier, filter(parts.has, parts.index)):

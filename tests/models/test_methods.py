@@ -50,11 +50,11 @@ KOHYA = {
     "sd": "lora_unet_down_blocks_0_attentions_0_transformer_blocks_0_attn1_to_out_0",
     "sdxl": "lora_unet_mid_block_attentions_0_transformer_blocks_0_attn2_to_k",
     "pixart-sigma": "transformer.transformer_blocks.0.attn1.to_q",
-    "sd3": "lora_transformer_transformer_blocks_0_attn_add_q_proj",
-    "flux": "lora_transformer_single_transformer_blocks_0_attn_to_v",
-    "flux2-klein": "lora_transformer_single_transformer_blocks_0_attn_to_out",
+    "sd3": "transformer.transformer_blocks.0.attn.add_q_proj",
+    "flux": "transformer.single_transformer_blocks.0.attn.to_v",
+    "flux2-klein": "lora_unet_single_blocks_0_linear2",
     "qwen-image": "lora_unet_transformer_blocks_0_attn_to_q",
-    "z-image": "transformer.layers.0.attention.to_out.0",
+    "z-image": "diffusion_model.layers.0.attention.to_out.0",
     "sana": "transformer.transformer_blocks.0.attn1.to_q",
 }
 
@@ -63,7 +63,13 @@ KOHYA = {
 def test_a_kohya_export_has_alpha_and_starts_a_lora_of_another_rank_and_alpha(tiny, photos, tmp_path, name):
     run = train_here(job_of(tiny(name), photos, tmp_path / "run", *LORA))
     file = run.export(tmp_path / "out", "kohya")
-    assert file == tmp_path / "out/run.safetensors" and load_file(file)[f"{KOHYA[name]}.alpha"] == 8
+    assert file == tmp_path / "out/run.safetensors"
+    tensors, stem = load_file(file), KOHYA[name]
+    if name in ("sd3", "flux", "sana"):  # diffusers reads these under its own names only, with alpha in the weights
+        unscaled = load_file(tmp_path / "run/model/pytorch_lora_weights.safetensors")[f"{stem}.lora_B.weight"]
+        assert torch.equal(tensors[f"{stem}.lora_B.weight"], 8 / 2 * unscaled)
+    else:
+        assert tensors[f"{stem}.alpha"] == 8
     model = run.job.replace({"model.lora": {"init": str(file), "rank": 3, "alpha": 1}}).model
     family = catalog.identify(model)
     encoders = {one: family.load_encoder(one, torch.float32) for one in family.encoders}

@@ -2,36 +2,17 @@
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple
 
-from orchestrator.errors import JobError
 from orchestrator.lazy import torch
+from orchestrator.models.io import original_names
+from orchestrator.models.io.lora_header import METADATA, LoraHeader, PipelineLayout, unfit
 from orchestrator.models.io.single_file import SingleFile
-from orchestrator.models.types import Inputs, Json, Module, Tensor
+from orchestrator.models.types import Module, Tensor
 
-_METADATA = "lora_adapter_metadata"
-_PEFT_CONFIG = "adapter_config.json"  # where peft keeps alpha
-_OWNERS = (
-    ("text_encoder_2", r"text_encoder_2\.|lora_te2_"),
-    ("text_encoder", r"text_encoder\.|lora_te1?_"),
-    ("", r"(unet|transformer|diffusion_model|base_model\.model)\.|lora_(unet|transformer)_|"),
-)
-_ROLE = re.compile(r"[._]lora(?:_linear_layer)?[._](?P<matrix>A|B|down|up)(?:\.default)?\.weight")
-
-
-class PipelineLayout(Protocol):
-    """What a LoRA's file is read and written by. A `Family` is one."""
-
-    title: ClassVar[str]
-    kohya_prefix: ClassVar[str]
-    denoiser_folder: str
-    text_parts: tuple[str, ...]
-    clip_parts: tuple[str, ...]
-
-    def pipeline_class(self) -> type: ...
+_FLUX_WIDTH = 3072
 
 
 class Adapter(NamedTuple):
@@ -50,37 +31,37 @@ Adapters = dict[str, Adapter]
 
 
 def layers_of(module: Module) -> dict[str, Module]:
-    kinds = torch.nn.Linear | torch.nn.Conv2d
-    return {name: layer for name, layer in module.named_modules() if isinstance(layer, kinds)}
-
-
-def parts_in(family: PipelineLayout, file: SingleFile) -> set[str]:
-    return {_owner(name)[0] or family.denoiser_folder for name in file.header() if name != "__metadata__"}
+    """Those that LoRA can adapt, which a depthwise convolution is not."""
+    kinds, layers = torch.nn.Linear | torch.nn.Conv2d, module.named_modules()
+    return {name: layer for name, layer in layers if isinstance(layer, kinds) and getattr(layer, "groups", 1) == 1}
 
 
 def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) -> Adapters:
     """A file's adapters for one part. Whatever in it does not fit that part is an error, and never dropped."""
-    from safetensors.torch import load_file
+    from safetensors import safe_open
 
-    owner = "" if part == family.denoiser_folder else part
-    tensors = {name: one for name, one in load_file(file.on_disk()).items() if _owner(name)[0] == owner}
-    if strays := parts_in(family, file) - {family.denoiser_folder, *family.clip_parts}:
-        raise JobError(f"The LoRA {file.location} adapts a {min(strays)}, which it cannot in {family.title}.")
-    stored = json.loads(file.header().get("__metadata__", {}).get(_METADATA, "{}"))
-    settings = {name.removeprefix(f"{part}."): one for name, one in stored.items() if name.startswith(f"{part}.")}
-    if file.location.name == "adapter_model.safetensors" and (peft := file.location.parent / _PEFT_CONFIG).exists():
-        settings = json.loads(peft.read())
-    found = _match(tensors, module, settings)
-    if isinstance(found, str) and not owner and hasattr(cls := family.pipeline_class(), "lora_state_dict"):
-        try:  # the original models' layer names, which diffusers knows
-            converted = cls.lora_state_dict(tensors, unet_config=module.config, return_alphas=True)
-            state, alphas = converted[:2] if isinstance(converted, tuple) else (converted, None)
-            found = _match(state | (alphas or {}), module, settings) if state else found
-        except (ValueError, KeyError, NotImplementedError, RuntimeError):
-            pass
-    if isinstance(found, str):
-        raise JobError(f"{file.location} is not a plain LoRA for this {family.title} model: {found} does not fit it.")
-    return found
+    path, header, layers = file.on_disk(), LoraHeader.read(family, file), layers_of(module)
+    own = {_normalize(name): (name,) for name in layers}
+    originals = {_normalize(name): one for name, one in original_names.to_read(type(module).__name__, layers).items()}
+    adapters: Adapters = {}
+    with safe_open(path, "pt") as tensors:
+        for layer, entry in header.entries.get(part, {}).items():
+            if not (names := own.get(_normalize(layer)) or originals.get(_normalize(layer))):
+                raise unfit(family, file.location, f"the {part} has no layer for {entry.down}")
+            down, up = (tensors.get_tensor(key).float() for key in (entry.down, entry.up))
+            alpha = float(tensors.get_tensor(entry.alpha)) if entry.alpha else header.alpha(part, layer, entry.rank)
+            weights = [layers[name].get_parameter("weight") for name in names]
+            rows = [len(weight) for weight in weights]
+            if (found := (len(up), down[0].numel())) != (wanted := (sum(rows), weights[0][0].numel())):
+                raise unfit(family, file.location, f"{entry.down} is for a weight of {found}, and this has {wanted}")
+            if not all(one.isfinite().all() for one in (down, up, torch.tensor(alpha))):
+                raise unfit(family, file.location, f"the adapter of {entry.down} holds NaN or infinity")
+            if _normalize(layer) not in own and _has_scale_first(module, names[0]):
+                up = up.roll(len(up) // 2, 0)
+            for name, adapter in _split(Adapter(down, up, alpha), names, rows):
+                if adapters.setdefault(name, adapter) is not adapter:
+                    raise unfit(family, file.location, f"{entry.down} is a second adapter for {name}")
+    return adapters
 
 
 def merge(module: Module, adapters: Adapters) -> None:
@@ -100,20 +81,73 @@ def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
         targets = sorted(name.removeprefix("text_model.") for name in own)
         config = {"r": len(adapter.down), "lora_alpha": adapter.alpha, "target_modules": targets}
         settings |= {f"{part}.{key}": value for key, value in config.items()}
-    _write(tensors, path, {_METADATA: json.dumps(settings)})
+    _write(tensors, path, {METADATA: json.dumps(settings)})
 
 
-def write_kohya(family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path) -> None:
+def write_kohya(
+    family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path, notes: Mapping[str, str] = {}
+) -> None:
+    """For ComfyUI and diffusers alike. Where diffusers would misread kohya's names, the file has diffusers' own."""
     tensors: dict[str, Tensor] = {}
+    renamed = _as_kohya(family.denoiser_class().__name__, adapters[family.denoiser_folder])
     first = "lora_te_" if family.text_parts == ("text_encoder",) else "lora_te1_"
     for part, own in adapters.items():
         prefix = {"text_encoder": first, "text_encoder_2": "lora_te2_"}.get(part, family.kohya_prefix)
-        for name, adapter in own.items():
-            stem = prefix + (_canonical(part, name).replace(".", "_") if prefix.endswith("_") else name)
-            tensors |= {f"{stem}.lora_down.weight": adapter.down, f"{stem}.lora_up.weight": adapter.up}
-            tensors[f"{stem}.alpha"] = torch.tensor(float(adapter.alpha))
-    sizes = {"ss_network_dim": str(len(adapter.down)), "ss_network_alpha": str(adapter.alpha)}
-    _write(tensors, path, {"ss_network_module": "networks.lora", **sizes})
+        for name, adapter in (renamed if renamed and part == family.denoiser_folder else own).items():
+            if renamed:
+                stem = prefix + (_canonical(part, name).replace(".", "_") if prefix.endswith("_") else name)
+                tensors |= {f"{stem}.lora_down.weight": adapter.down, f"{stem}.lora_up.weight": adapter.up}
+                tensors[f"{stem}.alpha"] = torch.tensor(float(adapter.alpha))
+            else:  # with these names diffusers takes no alpha from a tensor, and ComfyUI none from the notes
+                stem = f"{part}.{_canonical(part, name)}"
+                tensors |= {f"{stem}.lora_A.weight": adapter.down, f"{stem}.lora_B.weight": adapter.up * adapter.scale}
+    down, _, alpha = next(iter(adapters[family.denoiser_folder].values()))
+    sizes = {"ss_network_dim": str(len(down)), "ss_network_alpha": str(alpha if renamed else len(down))}
+    _write(tensors, path, {"ss_network_module": "networks.lora", **sizes, **notes})
+
+
+def _as_kohya(denoiser: str, adapters: Adapters) -> Adapters | None:
+    """By kohya's names for the layers, if diffusers converts all of those rightly."""
+    if denoiser in (original_names.SD3, original_names.SANA):  # for these it converts nothing
+        return None
+    originals = original_names.to_write(denoiser, adapters)
+    if denoiser == original_names.UNET:
+        added = {names[0]: original for original, names in originals.items() if names[0].startswith("add_embedding.")}
+        return {added.get(name, name): adapter for name, adapter in adapters.items()}
+    if denoiser not in (original_names.FLUX, original_names.FLUX2):
+        return adapters
+    if not all("transformer_blocks." in name for name in adapters):
+        return None
+    fused = {original: _fuse(adapters, names) for original, names in originals.items()}
+    widths = {adapter.down.shape[1] for original, adapter in fused.items() if original.endswith(".linear1")}
+    return None if denoiser == original_names.FLUX and widths - {_FLUX_WIDTH} else fused
+
+
+def _fuse(adapters: Adapters, names: Sequence[str]) -> Adapter:
+    """One adapter for FLUX's layers that share an input. Each has its own share of the rank, as with `split_qkv`."""
+    down, _, alpha = next(adapters[name] for name in names if name in adapters)
+    rank, width = down.shape
+    rows = {name: 4 * width if name.endswith("proj_mlp") else width for name in names}
+    blank = {name: Adapter(torch.zeros_like(down), down.new_zeros(rows[name], rank), alpha) for name in names}
+    downs, ups, _ = zip(*(adapters.get(name, blank[name]) for name in names), strict=True)
+    return Adapter(torch.cat(downs), torch.block_diag(*ups), alpha * len(names))
+
+
+def _split(adapter: Adapter, names: Sequence[str], rows: list[int]) -> Iterator[tuple[str, Adapter]]:
+    """Each layer's rows of a fused adapter. One made as by `_fuse` gives each layer its own rank back."""
+    ups, rank = adapter.up.split(rows), len(adapter.down) // len(names)
+    own = [up[:, at * rank : (at + 1) * rank] for at, up in enumerate(ups)]
+    if len(names) == 1 or not torch.equal(torch.block_diag(*(up.flatten(1) for up in own)), adapter.up):
+        yield from ((name, adapter._replace(up=up)) for name, up in zip(names, ups, strict=True))
+        return
+    for name, down, up in zip(names, adapter.down.split(rank), own, strict=True):
+        if down.any():
+            yield name, Adapter(down, up, adapter.alpha / len(names))
+
+
+def _has_scale_first(module: Module, name: str) -> bool:
+    """Whether diffusers' layer gives a norm's scale and then its shift, where the original has them the other way."""
+    return type(module.get_submodule(name.rpartition(".")[0])).__name__ == "AdaLayerNormContinuous"
 
 
 def _write(tensors: dict[str, Tensor], path: Path, notes: dict[str, str]) -> None:
@@ -134,37 +168,7 @@ def _canonical(part: str, name: str) -> str:
     return f"text_model.{name.removeprefix('text_model.')}" if part.startswith("text_encoder") else name
 
 
-def _owner(key: str) -> tuple[str, str]:
-    """The text part that a key belongs to, or '' for the denoiser, and the rest of the key."""
-    return next((part, key[match.end() :]) for part, prefix in _OWNERS if (match := re.match(prefix, key)))
-
-
 def _normalize(name: str) -> str:
     """The same for every layout's name of a layer."""
-    name = name.replace(".", "_").replace("_processor", "").removeprefix("text_model_")
-    return re.sub("to_out_0$", "to_out", name)
-
-
-def _match(tensors: Inputs, module: Module, settings: Json) -> Adapters | str:
-    """The adapters, or the first key that does not fit."""
-    layers = layers_of(module)
-    names = {_normalize(name): name for name in layers}
-    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        rest = _owner(key)[1]
-        role = _ROLE.search(rest)
-        stem = _normalize(rest[: role.start()] if role else rest.removesuffix(".alpha"))
-        if stem not in names or not (role or key.endswith(".alpha")):
-            return key
-        kind = "alpha" if not role or key.endswith(".alpha") else "down" if role["matrix"] in ("A", "down") else "up"
-        found[names[stem]][kind] = tensor
-    adapters = {}
-    for name, own in found.items():
-        down, up, weight = own.get("down"), own.get("up"), layers[name].get_parameter("weight")
-        if down is None or up is None or (len(up), down[0].numel()) != (len(weight), weight[0].numel()):
-            return name
-        patterns = settings.get("alpha_pattern", {})
-        special = [one for key, one in patterns.items() if re.fullmatch(rf"(.*\.)?{key}", name)]
-        alpha = float(own.get("alpha", (*special, settings.get("lora_alpha", len(down)))[0]))
-        adapters[name] = Adapter(down, up, alpha * len(down) ** 0.5 if settings.get("use_rslora") else alpha)
-    return adapters
+    name = re.sub("^((text_|language_)?model_)+|_processor", "", name.replace(".", "_"))
+    return re.sub("self_attn_to_(q|k|v|out)$", r"self_attn_\1_proj", re.sub("to_out_0$", "to_out", name))

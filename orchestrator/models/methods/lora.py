@@ -9,8 +9,9 @@ from typing import Any
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model, Train
 from orchestrator.lazy import torch
-from orchestrator.models import export
+from orchestrator.models import export, modelspec
 from orchestrator.models.io import adapters
+from orchestrator.models.io.lora_header import LoraHeader, parts_in
 from orchestrator.models.io.parts import LORA_FILE, lora_file
 from orchestrator.models.method import Method
 from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
@@ -23,14 +24,27 @@ class LoRA(Method):
     title, export_formats = "LoRA", ("diffusers", "kohya", "merged")
 
     def check(self, job: Job) -> Iterator[str]:
-        lora = self.model.lora
-        if lora.text_encoder and not self.family.clip_parts:
-            yield f"{self.family.title} has no CLIP. Remove model.lora.text_encoder."
+        family, lora = self.family, self.model.lora
+        if lora.text_encoder and not family.clip_parts:
+            yield f"{family.title} has no CLIP. Remove model.lora.text_encoder."
         for target in () if lora.targets == "auto" else lora.targets:
             try:
                 re.compile(target)
             except re.error:
                 yield f"model.lora.targets: '{target}' is no valid pattern. Correct it."
+        if not lora.init:
+            return
+        parts = parts_in(family, file := lora_file(lora.init, "model.lora.init"))
+        if frozen := (parts & set(family.text_parts)) - set(family.clip_parts):
+            cause = f"The LoRA {lora.init} also adapts the {min(frozen)}, which is no CLIP and does not train"
+            yield f"{cause}. Give it as model.merge, in place of model.lora.init."
+        if parts & set(family.clip_parts) and not lora.text_encoder:
+            yield f"The LoRA {lora.init} also adapts a text encoder. Set model.lora.text_encoder=true."
+        self._check_rank(LoraHeader.checked(family, file).known_rank)
+
+    def _check_rank(self, needed: int) -> None:
+        if needed > (lora := self.model.lora).rank:
+            raise JobError(f"The LoRA {lora.init} has rank {needed}. Set model.lora.rank to at least that.")
 
     def check_unused(self, job: Job) -> Iterator[str]:
         if self.model.lora.init or self.model.lora.text_encoder or self.model.lora.targets != "auto":
@@ -53,12 +67,10 @@ class LoRA(Method):
 
         family, lora = self.family, self.model.lora
         file, alpha = lora_file(lora.init, "model.lora.init") if lora.init else None, lora.alpha or lora.rank
-        if file and (adapters.parts_in(family, file) - set(modules)) & set(family.clip_parts):
-            raise JobError(f"The LoRA {file.location} also adapts a text encoder. Set model.lora.text_encoder=true.")
+        starts = {part: adapters.read(family, file, part, module) if file else {} for part, module in modules.items()}
+        self._check_rank(max((len(one.down) for start in starts.values() for one in start.values()), default=0))
         for part, module in modules.items():
-            start = adapters.read(family, file, part, module) if file else {}
-            if (rank := max((len(one.down) for one in start.values()), default=0)) > lora.rank:
-                raise JobError(f"The LoRA {lora.init} has rank {rank}. Set model.lora.rank to at least that.")
+            start = starts[part]
             chosen = part == family.denoiser_folder and lora.targets != "auto"
             usual = family.lora_targets if part == family.denoiser_folder else _CLIP_TARGETS
             if not (targets := _targets(module, lora.targets if chosen else usual, chosen) | set(start)):
@@ -82,7 +94,7 @@ class LoRA(Method):
                     down, up = layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data
                     own = len(adapter.down)
                     down[:own] = adapter.down.view_as(down[:own])
-                    up[:, :own] = adapter.up.float().view_as(up[:, :own]) * (adapter.scale / (alpha / lora.rank))
+                    up[:, :own] = adapter.up.view_as(up[:, :own]) * (adapter.scale / (alpha / lora.rank))
 
     def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         if self.family.trains_clips:
@@ -96,7 +108,7 @@ class LoRA(Method):
                 up = weights[name.replace(".lora_A.", ".lora_B.")]
                 trained[match[1]][match[2]] = adapters.Adapter(down, up, lora.alpha or lora.rank)
         if format == "kohya":
-            adapters.write_kohya(family, trained, folder / export.KOHYA_FILE)
+            adapters.write_kohya(family, trained, folder / export.KOHYA_FILE, modelspec.notes(family, side))
         elif format == "diffusers":
             adapters.write_diffusers(trained, folder / LORA_FILE)
         if format == "merged" or (format == "diffusers" and not hasattr(family.pipeline_class(), "load_lora_weights")):

@@ -1,0 +1,181 @@
+"""What a LoRA's file holds, from its header alone, so that a job is refused before any weights load."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+from orchestrator.errors import JobError
+from orchestrator.logs import log
+from orchestrator.models.io.single_file import SingleFile
+from orchestrator.models.types import Json
+from orchestrator.storage import Location
+
+METADATA = "lora_adapter_metadata"  # where diffusers keeps alpha
+_PEFT_FILE, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+_LARGE_ENCODER = "large text encoder"  # T5 or a language model, which has another number in each family
+_PREFIXES = (
+    ("text_encoder", r"text_encoder(_1)?\.|lora_te1?_|(text_encoders\.)?clip_[lh]\.(transformer\.)?"),
+    ("text_encoder_2", r"text_encoder_2\.|lora_te2_|(text_encoders\.)?clip_g\.(transformer\.)?"),
+    (_LARGE_ENCODER, r"text_encoder_3\.|lora_te3_|t5\.|text_encoders\.\w+\.(transformer\.)?"),
+    ("VAE", r"vae\.|lora_vae_"),
+    ("ControlNet", r"controlnet\."),
+    ("", r"(unet|transformer|(model\.)?diffusion_model)\.|lora_(unet|transformer)_|lycoris_|"),
+)
+_WRAPPERS = re.compile(r"\b(base_model\.model|_orig_mod)\.")  # peft's and torch.compile's
+_KEY = re.compile(
+    r"(?P<layer>.+?)((_lora)?\.alpha|([._]lora(_linear_layer)?[._]|(?<=_lora\d)\.)(?P<matrix>A|B|down|up)"
+    r"(\.(?!bias$)\w+)?(\.weight)?)"  # peft may add the adapter's name
+)
+_FUSED = re.compile("qkv|kv_linear|linear1")
+_ROLES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
+_OTHER_KINDS = {
+    "DoRA's magnitudes": r"dora_scale|magnitude",
+    "LoHa weights": r"hada_",
+    "LoKr weights": r"lokr_",
+    "OFT weights": r"oft_",
+    "GLoRA weights": r"\.[ab][12]\.weight$",
+    "IA3 weights": r"ia3_|\.on_input$",
+    "a Tucker decomposition (LoCon's lora_mid)": r"lora_mid",
+    "textual inversion embeddings": r"^(bundle_emb|emb_params|string_to_param|clip_[lg]$)",
+    "adapters of an embedding": r"lora_embedding_",
+    "a Control LoRA's weights": r"^lora_controlnet|reshape_weight",
+    "whole differences of weights (diff)": r"\.(diff|w_norm|set_weight)$",
+    "changes to biases": r"\.(diff_b|b_norm)$|lora_.*\.bias$",
+    "tensors that are neither a LoRA's matrices nor its alphas": "",
+}
+_ANOTHER = "Give a LoRA that was trained for this model"
+_PLAIN = "Give a plain LoRA, or merge this file into its base with another program and give the result as model.path"
+
+
+class PipelineLayout(Protocol):
+    """What a LoRA's file is read and written by. A `Family` is one."""
+
+    title: ClassVar[str]
+    kohya_prefix: ClassVar[str]
+    denoiser_folder: str
+    text_parts: tuple[str, ...]
+    clip_parts: tuple[str, ...]
+
+    def denoiser_class(self) -> type: ...
+
+
+class Entry(NamedTuple):
+    """One layer's keys in the file."""
+
+    down: str
+    up: str
+    alpha: str | None
+    rank: int
+
+
+@dataclass(frozen=True)
+class LoraHeader:
+    entries: dict[str, dict[str, Entry]]
+    """By part, and by the file's name for the layer. Every tensor of the file is in one."""
+    configs: dict[str, Json]
+    """By part, peft's settings."""
+
+    @staticmethod
+    def read(family: PipelineLayout, file: SingleFile) -> "LoraHeader":
+        tensors, location = dict(file.header()), file.location
+        notes = tensors.pop("__metadata__", None) or {}
+        keys = defaultdict[tuple[str, str], dict[str, str]](dict)
+        for key, (part, rest) in _owners(family, file).items():
+            if not (match := _KEY.fullmatch(rest)):
+                raise unfit(family, location, f"{key} names no layer")
+            if (other := keys[part, match["layer"]].setdefault(_ROLES[match["matrix"]], key)) != key:
+                raise unfit(family, location, f"{other} and {key} are for the same layer")
+        entries = defaultdict[str, dict[str, Entry]](dict)
+        for (part, layer), own in keys.items():
+            if problem := _problem(own, tensors):
+                raise unfit(family, location, problem)
+            entries[part][layer] = Entry(own["down"], own["up"], own.get("alpha"), tensors[own["down"]]["shape"][0])
+        return LoraHeader(dict(entries), {part: _config(family, location, notes, part) for part in entries})
+
+    @staticmethod
+    def checked(family: PipelineLayout, file: SingleFile) -> "LoraHeader":
+        """As `read`, with what the user is told once."""
+        header, location = LoraHeader.read(family, file), file.location
+        alphas = [entry.alpha for own in header.entries.values() for entry in own.values()]
+        if location.name == _PEFT_FILE and not any([*alphas, *header.configs.values()]):
+            log.warning(f"{location} has no {_PEFT_CONFIG} beside it, so its alpha is taken to equal its rank.")
+        return header
+
+    @property
+    def known_rank(self) -> int:
+        """The highest, or 0 if only fused layers have that: their tensors may show that each share is lower."""
+        ranks = [(entry.rank, not _FUSED.search(name)) for own in self.entries.values() for name, entry in own.items()]
+        rank, known = max(ranks)
+        return rank if known else 0
+
+    def alpha(self, part: str, layer: str, rank: int) -> float:
+        """For a layer whose alpha is not among the tensors."""
+        config = self.configs[part]
+        patterns = config.get("alpha_pattern") or {}
+        special = (one for key, one in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", layer))
+        alpha = float(next(special, config.get("lora_alpha", rank)))
+        return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
+
+
+def parts_in(family: PipelineLayout, file: SingleFile) -> set[str]:
+    return {part for part, _ in _owners(family, file).values()}
+
+
+def unfit(family: PipelineLayout, location: Location, cause: str, remedy: str = _ANOTHER) -> JobError:
+    return JobError(f"{location} is not a plain LoRA for this {family.title} model: {cause}. {remedy}.")
+
+
+def _owners(family: PipelineLayout, file: SingleFile) -> dict[str, tuple[str, str]]:
+    keys = [key for key in file.header() if key != "__metadata__"]
+    others = [key for key in keys if not _KEY.fullmatch(key)]
+    for kind, pattern in _OTHER_KINDS.items():
+        if key := next((key for key in others if re.search(pattern, key)), None):
+            raise unfit(family, file.location, f"it holds {kind}, such as {key}", _PLAIN)
+    return {key: _owner(family, file.location, key) for key in keys}
+
+
+def _owner(family: PipelineLayout, location: Location, key: str) -> tuple[str, str]:
+    """The part that a key belongs to, and the rest of the key."""
+    bare = _WRAPPERS.sub("", key)
+    part, rest = next((part, bare[match.end() :]) for part, prefix in _PREFIXES if (match := re.match(prefix, bare)))
+    if part == _LARGE_ENCODER:
+        part = next((one for one in family.text_parts if one not in family.clip_parts), part)
+    if part and part not in family.text_parts:
+        raise unfit(family, location, f"{key} adapts a {part}, which it cannot in this model")
+    return part or family.denoiser_folder, rest
+
+
+def _problem(keys: dict[str, str], tensors: Json) -> str | None:
+    """Why one layer's tensors are no adapter."""
+    if missing := {"down", "up"} - set(keys):
+        return f"{min(keys.values())} has no {min(missing)} matrix beside it"
+    down, up = (tensors[keys[role]]["shape"] for role in ("down", "up"))
+    if min(len(down), len(up)) < 2 or 0 in down or not down[0] == up[1] == math.prod(up[1:]):
+        return f"{keys['down']} has the shape {down}, and its up matrix {up}"
+    if any("F" not in tensors[keys[role]]["dtype"] for role in ("down", "up")):
+        return f"{keys['down']} is quantised"
+    if "alpha" in keys and math.prod(tensors[keys["alpha"]]["shape"]) != 1:
+        return f"{keys['alpha']} is not one number"
+    return None
+
+
+def _config(family: PipelineLayout, location: Location, notes: Json, part: str) -> Json:
+    beside = location.name == _PEFT_FILE and (location.parent / _PEFT_CONFIG).exists()
+    try:
+        stored = json.loads((location.parent / _PEFT_CONFIG).read() if beside else notes.get(METADATA, "{}"))
+        # A pipeline saves each part's settings under the part's name, and a lone model saves its own under none.
+        config = {key.removeprefix(f"{part}."): one for key, one in stored.items() if key.startswith(f"{part}.")}
+        config = config or (stored if part == family.denoiser_folder else {})
+        for pattern, alpha in {"": config.get("lora_alpha", 1), **(config.get("alpha_pattern") or {})}.items():
+            re.compile(pattern)
+            float(alpha)
+    except (ValueError, TypeError, AttributeError, re.error) as error:
+        where = location.parent / _PEFT_CONFIG if beside else f"The note {METADATA} in {location}"
+        raise JobError(f"{where}, which has the LoRA's alpha, is damaged ({error}). Download it again.") from None
+    if re.match("pissa|olora|corda", start := str(config.get("init_lora_weights"))):
+        raise unfit(family, location, f"it began as {start}, which changes the base too", _PLAIN)
+    return config
