@@ -20,9 +20,9 @@ from testing.pipelines import FAMILIES, job_of, stock
 from tests.models.loras import ALPHA, RANK, change, changes_in, drawn, family_of, part_of
 
 SETTINGS = ("model.method=lora", f"model.lora={{rank: {RANK}, alpha: {ALPHA}}}")
-# Every layer outside the blocks and of the first blocks; and then, without the CLIPs, only some of a fused layer.
+# Every layer outside the blocks and of the first blocks; and only some of a fused layer.
 EVERY, SOME = r"(?!(up_blocks|mid_block|transformer_blocks\.[1-9])).*", r"transformer_blocks\.0\.attn.*\.to_[kv]"
-DOUBLE = r"transformer_blocks\..*"
+DOUBLE, ATTENTION, OUTSIDE = r"transformer_blocks\..*", r".*\.attn\..*", "(?!.*transformer_blocks).*"
 
 
 def exported(base, pattern, format, folder, clips=True):
@@ -60,29 +60,40 @@ def test_every_kind_of_layer_loads_in_diffusers_and_here(tiny, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "pattern", "key"),
+    ("name", "pattern", "clips", "stem", "alpha"),
     [
-        ("flux", DOUBLE, "lora_unet_double_blocks_0_txt_mod_lin.alpha"),
-        ("flux", SOME, "lora_unet_double_blocks_0_img_attn_qkv.lora_down.weight"),
-        ("flux", "single.*", "transformer.single_transformer_blocks.0.proj_mlp.lora_A.weight"),
-        ("flux2-klein", f"(single_)?{DOUBLE}", "lora_unet_single_blocks_0_linear1.alpha"),
-        ("flux2-klein", SOME, "lora_unet_double_blocks_0_img_attn_qkv.lora_up.weight"),
+        ("flux", ATTENTION, True, "lora_transformer_single_transformer_blocks_0_attn_to_v", ALPHA),
+        ("flux", f"{SOME}|{OUTSIDE}", False, "lora_transformer_norm_out_linear", ALPHA),
+        ("flux", EVERY, False, "transformer.single_transformer_blocks.0.proj_mlp", RANK),
+        ("flux", DOUBLE, True, "lora_unet_double_blocks_0_txt_mod_lin", ALPHA),
+        ("flux", f"{SOME}|.*ff.net.2", True, "lora_unet_double_blocks_0_img_attn_qkv", 3 * ALPHA),
+        ("flux", "single.*", True, "transformer.single_transformer_blocks.0.proj_mlp", None),
+        ("flux2-klein", f"(single_)?{DOUBLE}", False, "lora_unet_single_blocks_0_linear1", ALPHA),
+        ("flux2-klein", SOME, False, "lora_unet_double_blocks_0_img_attn_qkv", 3 * ALPHA),
+        ("flux2-klein", "(x|context|.*timestep)_embedder.*|proj_out", False, "lora_unet_final_layer_linear", ALPHA),
+        ("flux2-klein", "single_stream_modulation.linear", False, "transformer.single_stream_modulation.linear", None),
     ],
 )
-def test_flux_has_kohyas_names_where_diffusers_reads_them(tiny, tmp_path, name, pattern, key):
-    file, wanted = exported(tiny(name), pattern, "kohya", tmp_path, clips=pattern != SOME)
-    assert key in load_file(file)
+def test_flux_has_kohyas_tensors_wherever_diffusers_reads_them(tiny, tmp_path, name, pattern, clips, stem, alpha):
+    file, wanted = exported(tiny(name), pattern, "kohya", tmp_path, clips)
+    tensors = load_file(file)
+    endings = {key.removeprefix(f"{stem}.") for key in tensors if key.startswith(f"{stem}.")}
+    assert endings == ({"lora_down.weight", "lora_up.weight", "alpha"} if alpha else {"lora_A.weight", "lora_B.weight"})
+    assert tensors.get(f"{stem}.alpha") == alpha
     torch.testing.assert_close(loaded_by(stock(tiny(name)), file), wanted)
     torch.testing.assert_close(changes_in(tiny(name), file), wanted)
 
 
-@pytest.mark.parametrize("layers", [{"attn.to_q": 3072, "attn.to_v": 3072}, {"proj_mlp": 12288}])
-def test_single_blocks_of_the_published_width_have_kohyas_names(tiny, tmp_path, layers):
+@pytest.mark.parametrize("layers", [{"attn.to_q": 3072, "attn.to_v": 3072, "proj_mlp": 12288}, {"proj_mlp": 12288}])
+def test_with_a_clip_single_blocks_of_the_published_width_are_fused(tiny, tmp_path, layers):
     own = {
         f"single_transformer_blocks.37.{name}": adapters.Adapter(*drawn((rows, 3072), seed), ALPHA)
         for seed, (name, rows) in enumerate(layers.items())
     }
-    adapters.write_kohya(family_of(tiny("flux")), {"transformer": own}, tmp_path / "lora.safetensors")
+    clip = {"encoder.layers.0.self_attn.out_proj": adapters.Adapter(*drawn((8, 8)), ALPHA)}
+    adapters.write_kohya(
+        family_of(tiny("flux")), {"transformer": own, "text_encoder": clip}, tmp_path / "lora.safetensors"
+    )
     tensors = load_file(tmp_path / "lora.safetensors")
     assert tensors["lora_unet_single_blocks_37_linear1.lora_up.weight"].shape == (7 * 3072, 4 * RANK)
     state = diffusers.FluxPipeline.lora_state_dict(tensors)
@@ -100,9 +111,14 @@ def test_a_trained_flux_lora_is_the_same_from_both_formats(tiny, photos, tmp_pat
     wanted = loaded_by(pipeline := stock(tiny("flux")), tmp_path / "run/model" / LORA_FILE)
     assert len(wanted) == 3
     torch.testing.assert_close(loaded_by(pipeline, file), wanted, atol=1e-9, rtol=1e-4)
-    model = run.job.replace({"model.lora.init": str(file)}).model  # and the fused layer needs no higher rank
-    started = trainable.trainable_parameters(trainable.load(family_of(tiny("flux")), model, torch.float32, 0))
-    assert sum("lora_B" in name and bool(one.any()) for name, one in started.items()) == 3 == len(started) / 2
+
+
+def test_a_fused_export_starts_a_lora_of_the_rank_that_it_was_trained_at(tiny, tmp_path):
+    file, wanted = exported(base := tiny("flux2-klein"), SOME, "kohya", tmp_path)
+    model = job_of(base, "data", "run", *SETTINGS, f"model.lora.init={file}", f"model.lora.targets=['{SOME}']").model
+    layers = trainable.load(family_of(base), model, torch.float32, 0).named_modules()
+    found = {name: one.get_delta_weight("default") for name, one in layers if isinstance(one, LoraLayer)}
+    torch.testing.assert_close(found, wanted)
 
 
 def test_a_depthwise_convolution_is_no_target(tiny):

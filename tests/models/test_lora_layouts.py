@@ -14,7 +14,7 @@ from orchestrator.models.io.single_file import SingleFile
 from testing.helpers import command_here, write
 from testing.in_process import train_here
 from testing.pipelines import job_of, stock
-from tests.models.loras import RANK, change, changes_in, drawn, family_of, keyed, part_of, saved
+from tests.models.loras import ALPHA, RANK, change, changes_in, drawn, family_of, keyed, part_of, saved
 
 KOHYA, PEFT = (".lora_down.weight", ".lora_up.weight"), (".lora_A.weight", ".lora_B.weight")
 XLABS, NAMED = (".down.weight", ".up.weight"), (".lora_A.default.weight", ".lora_B.default.weight")
@@ -60,6 +60,7 @@ def fitting(base, layers, seed=0):
         ("pixart-alpha", "diffusion_model.blocks.0.mlp.fc1", PEFT, [f"{BLOCK}ff.net.0.proj"]),
         ("pixart-alpha", "lora_unet_blocks_0_cross_attn_kv_linear", KOHYA, [f"{BLOCK}attn2.to_{one}" for one in "kv"]),
         ("pixart-alpha", "diffusion_model.t_block.1", KOHYA, ["transformer.adaln_single.linear"]),
+        ("flux2-klein", "diffusion_model.sformer_blocks.0.attn.to_q", PEFT, ATTENTION[:1]),
         ("qwen-image", "transformer_blocks.0.img_mod.1", NAMED, [f"{BLOCK}img_mod.1"]),
         ("qwen-image", "diffusion_model.transformer_blocks.0.attn.to_out.0", PEFT, [f"{BLOCK}attn.to_out.0"]),
         ("z-image", "lora_unet_layers_0_feed_forward_w1", KOHYA, ["transformer.layers.0.feed_forward.w1"]),
@@ -142,6 +143,32 @@ def test_alpha_comes_from_diffusers_notes_or_pefts_config(least_sd, tmp_path, pr
     torch.testing.assert_close(changes_in(least_sd, file), wanted)
 
 
+def test_pefts_config_is_for_every_part(least_sd, tmp_path):
+    down, up, wanted = fitting(least_sd, [f"text_encoder.{CLIP}"])
+    write(tmp_path / "adapter_config.json", json.dumps({"lora_alpha": ALPHA}))
+    file = saved(tmp_path / "adapter_model.safetensors", keyed(f"text_encoder.{CLIP}", down, up, PEFT, alpha=None))
+    torch.testing.assert_close(changes_in(least_sd, file), wanted)
+
+
+def test_an_alpha_may_be_named_after_its_matrix_as_diffusers_converts_it(least_sd, tmp_path):
+    down, up, wanted = fitting(least_sd, [f"unet.{UNET}"])
+    tensors, alphas = diffusers.StableDiffusionPipeline.lora_state_dict(keyed(STEM, down, up))[:2]
+    assert [key.endswith("to_q_lora.down.weight.alpha") for key in alphas] == [True]
+    file = saved(tmp_path / "lora.safetensors", tensors | {key: torch.tensor(one) for key, one in alphas.items()})
+    torch.testing.assert_close(changes_in(least_sd, file), wanted)
+
+
+def test_copies_of_an_adapter_and_differences_of_zero_change_nothing(tiny, tmp_path):
+    down, up, wanted = fitting(tiny("flux"), ATTENTION)
+    tensors = keyed("diffusion_model.double_blocks.0.img_attn.qkv", down, up)
+    tensors |= keyed(ATTENTION[0], down.bfloat16(), up.chunk(3)[0].bfloat16())
+    tensors |= {f"diffusion_model.{key}": torch.zeros(8) for key in ("img_in.diff_b", "double_blocks.0.norm.diff")}
+    torch.testing.assert_close(changes_in(tiny("flux"), saved(tmp_path / "lora.safetensors", tensors)), wanted)
+    tensors["diffusion_model.img_in.diff_b"][-1] = 1e-8
+    with pytest.raises(JobError, match=r"biases, such as diffusion_model\.img_in\.diff_b"):
+        changes_in(tiny("flux"), saved(tmp_path / "lora.safetensors", tensors))
+
+
 def checked(base, photos, folder, *overrides):
     """All that happens to a job before Ray starts and weights load."""
     job = job_of(base, photos, folder / "run", *overrides)
@@ -156,6 +183,8 @@ def test_pefts_file_says_when_its_config_is_missing_or_no_use(least_sd, photos, 
         write(tmp_path / "adapter_config.json", config)
         with pytest.raises(JobError, match=message):
             checked(least_sd, photos, tmp_path, f"model.merge={file}")
+    write(tmp_path / "adapter_config.json", "{}")  # without init_lora_weights, as the last message advises
+    assert checked(least_sd, photos, tmp_path, f"model.merge={file}").job.model.merge == [str(file)]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +225,7 @@ def test_what_is_no_plain_lora_is_refused_by_name_before_weights_load(least_sd, 
         ("lora_te_text_model_encoder_layers_7_mlp_fc1", (32, 32), 1, "the text_encoder has no layer"),
         (STEM.replace("to_q", "to_k"), (16, 24), 1, r"a weight of \(16, 24\), and this has \(16, 16\)"),
         (STEM.replace("to_q", "to_k"), (16, 16), torch.nan, "NaN"),
-        (f"unet.{UNET}", (16, 16), 1, "a second adapter"),
+        (f"unet.{UNET}", (16, 16), 1.05, "a second adapter"),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_named(least_sd, tmp_path, stem, shape, factor, message):
@@ -213,8 +242,6 @@ def test_a_dora_ends_the_command_with_status_2_and_a_plain_lora_then_trains(leas
     assert command_here("train", write(tmp_path / "job.yaml", json.dumps(job.to_dict()))) == 2
     assert "DoRA" in capsys.readouterr().err
     saved(file, plain)
-    with pytest.raises(JobError, match=r"model\.merge adds to trained weights"):
-        train_here(job.replace({"model.from_scratch": True, "model.method": "full"}))
     assert train_here(job).summary["status"] == "finished"
 
 

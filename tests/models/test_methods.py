@@ -51,7 +51,7 @@ KOHYA = {
     "sdxl": "lora_unet_mid_block_attentions_0_transformer_blocks_0_attn2_to_k",
     "pixart-sigma": "transformer.transformer_blocks.0.attn1.to_q",
     "sd3": "transformer.transformer_blocks.0.attn.add_q_proj",
-    "flux": "transformer.single_transformer_blocks.0.attn.to_v",
+    "flux": "transformer.transformer_blocks.0.ff.net.2",
     "flux2-klein": "lora_unet_single_blocks_0_linear2",
     "qwen-image": "lora_unet_transformer_blocks_0_attn_to_q",
     "z-image": "diffusion_model.layers.0.attention.to_out.0",
@@ -65,11 +65,10 @@ def test_a_kohya_export_has_alpha_and_starts_a_lora_of_another_rank_and_alpha(ti
     file = run.export(tmp_path / "out", "kohya")
     assert file == tmp_path / "out/run.safetensors"
     tensors, stem = load_file(file), KOHYA[name]
-    if name in ("sd3", "flux", "sana"):  # diffusers reads these under its own names only, with alpha in the weights
+    if name in ("sd3", "flux", "sana"):  # diffusers reads no alpha for these, so it is in the weights
         unscaled = load_file(tmp_path / "run/model/pytorch_lora_weights.safetensors")[f"{stem}.lora_B.weight"]
-        assert torch.equal(tensors[f"{stem}.lora_B.weight"], 8 / 2 * unscaled)
-    else:
-        assert tensors[f"{stem}.alpha"] == 8
+        assert torch.equal(tensors[f"{stem}.lora_{'up' if name == 'flux' else 'B'}.weight"], 8 / 2 * unscaled)
+    assert tensors.get(f"{stem}.alpha") == {"sd3": None, "sana": None, "flux": 2}.get(name, 8)
     model = run.job.replace({"model.lora": {"init": str(file), "rank": 3, "alpha": 1}}).model
     family = catalog.identify(model)
     encoders = {one: family.load_encoder(one, torch.float32) for one in family.encoders}

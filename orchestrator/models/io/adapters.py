@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from orchestrator.lazy import torch
 from orchestrator.models.io import original_names
-from orchestrator.models.io.lora_header import METADATA, LoraHeader, PipelineLayout, unfit
+from orchestrator.models.io.lora_header import METADATA, LoraHeader, PipelineLayout, stray, unfit
 from orchestrator.models.io.single_file import SingleFile
 from orchestrator.models.types import Module, Tensor
 
-_FLUX_WIDTH = 3072
+_FLUX_WIDTH = 3072  # at which diffusers splits a single block's `linear1`, whatever the model
+_ORIGINAL, _DOTTED = "lora_unet_", "transformer."
 
 
 class Adapter(NamedTuple):
@@ -24,6 +25,14 @@ class Adapter(NamedTuple):
     @property
     def scale(self) -> float:
         return self.alpha / len(self.down)
+
+    @property
+    def change(self) -> Tensor:
+        return self.scale * self.up.float().flatten(1) @ self.down.float().flatten(1)
+
+    def folded(self) -> "Adapter":
+        """The same change with alpha equal to the rank, for a program that reads no alpha."""
+        return Adapter(self.down, self.up * self.scale, float(len(self.down)))
 
 
 Adapters = dict[str, Adapter]
@@ -47,7 +56,7 @@ def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) ->
     with safe_open(path, "pt") as tensors:
         for layer, entry in header.entries.get(part, {}).items():
             if not (names := own.get(_normalize(layer)) or originals.get(_normalize(layer))):
-                raise unfit(family, file.location, f"the {part} has no layer for {entry.down}")
+                raise stray(family, file.location, f"the {part} has no layer for {entry.down}")
             down, up = (tensors.get_tensor(key).float() for key in (entry.down, entry.up))
             alpha = float(tensors.get_tensor(entry.alpha)) if entry.alpha else header.alpha(part, layer, entry.rank)
             weights = [layers[name].get_parameter("weight") for name in names]
@@ -59,27 +68,25 @@ def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) ->
             if _normalize(layer) not in own and _has_scale_first(module, names[0]):
                 up = up.roll(len(up) // 2, 0)
             for name, adapter in _split(Adapter(down, up, alpha), names, rows):
-                if adapters.setdefault(name, adapter) is not adapter:
-                    raise unfit(family, file.location, f"{entry.down} is a second adapter for {name}")
+                if (first := adapters.setdefault(name, adapter)) is not adapter and not _is_copy(adapter, first):
+                    raise stray(family, file.location, f"{entry.down} is a second adapter for {name}")
     return adapters
 
 
 def merge(module: Module, adapters: Adapters) -> None:
     for name, adapter in adapters.items():
         weight = module.get_parameter(f"{name}.weight")
-        change = adapter.scale * adapter.up.float().flatten(1) @ adapter.down.float().flatten(1)
-        weight.data = (weight.float() + change.view(weight.shape)).to(weight.dtype).detach()
+        weight.data = (weight.float() + adapter.change.view(weight.shape)).to(weight.dtype).detach()
 
 
 def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
     """For `load_lora_weights`, which takes alpha from the metadata, and without it would take the rank."""
     tensors, settings = dict[str, Tensor](), dict[str, object]()
     for part, own in adapters.items():
-        for name, adapter in own.items():
-            stem = f"{part}.{_canonical(part, name)}"
-            tensors |= {f"{stem}.lora_A.weight": adapter.down, f"{stem}.lora_B.weight": adapter.up}
+        tensors |= _diffusers_tensors(part, own)
+        down, _, alpha = next(iter(own.values()))
         targets = sorted(name.removeprefix("text_model.") for name in own)
-        config = {"r": len(adapter.down), "lora_alpha": adapter.alpha, "target_modules": targets}
+        config = {"r": len(down), "lora_alpha": alpha, "target_modules": targets}
         settings |= {f"{part}.{key}": value for key, value in config.items()}
     _write(tensors, path, {METADATA: json.dumps(settings)})
 
@@ -87,40 +94,61 @@ def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
 def write_kohya(
     family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path, notes: Mapping[str, str] = {}
 ) -> None:
-    """For ComfyUI and diffusers alike. Where diffusers would misread kohya's names, the file has diffusers' own."""
-    tensors: dict[str, Tensor] = {}
-    renamed = _as_kohya(family.denoiser_class().__name__, adapters[family.denoiser_folder])
+    """For ComfyUI and diffusers alike."""
+    kind, denoiser, prefix = family.denoiser_class().__name__, family.denoiser_folder, _kohya_prefix(family, adapters)
+    # With these keys diffusers takes no alpha from a tensor, and ComfyUI never takes one from the notes.
+    if prefix is None or (kind, prefix) == (original_names.FLUX, _DOTTED):
+        adapters = {part: {name: one.folded() for name, one in own.items()} for part, own in adapters.items()}
+    down, _, alpha = next(iter(adapters[denoiser].values()))
+    if prefix == _ORIGINAL:
+        adapters = {**adapters, denoiser: _as_original(kind, adapters[denoiser])}
     first = "lora_te_" if family.text_parts == ("text_encoder",) else "lora_te1_"
+    tensors: dict[str, Tensor] = {}
     for part, own in adapters.items():
-        prefix = {"text_encoder": first, "text_encoder_2": "lora_te2_"}.get(part, family.kohya_prefix)
-        for name, adapter in (renamed if renamed and part == family.denoiser_folder else own).items():
-            if renamed:
-                stem = prefix + (_canonical(part, name).replace(".", "_") if prefix.endswith("_") else name)
-                tensors |= {f"{stem}.lora_down.weight": adapter.down, f"{stem}.lora_up.weight": adapter.up}
-                tensors[f"{stem}.alpha"] = torch.tensor(float(adapter.alpha))
-            else:  # with these names diffusers takes no alpha from a tensor, and ComfyUI none from the notes
-                stem = f"{part}.{_canonical(part, name)}"
-                tensors |= {f"{stem}.lora_A.weight": adapter.down, f"{stem}.lora_B.weight": adapter.up * adapter.scale}
-    down, _, alpha = next(iter(adapters[family.denoiser_folder].values()))
-    sizes = {"ss_network_dim": str(len(down)), "ss_network_alpha": str(alpha if renamed else len(down))}
+        if prefix is None:
+            tensors |= _diffusers_tensors(part, own)
+            continue
+        start = {"text_encoder": first, "text_encoder_2": "lora_te2_"}.get(part, prefix)
+        for name, adapter in own.items():
+            stem = start + (_canonical(part, name).replace(".", "_") if start.endswith("_") else name)
+            tensors |= {f"{stem}.lora_down.weight": adapter.down, f"{stem}.lora_up.weight": adapter.up}
+            tensors[f"{stem}.alpha"] = torch.tensor(float(adapter.alpha))
+    sizes = {"ss_network_dim": str(len(down)), "ss_network_alpha": str(alpha)}
     _write(tensors, path, {"ss_network_module": "networks.lora", **sizes, **notes})
 
 
-def _as_kohya(denoiser: str, adapters: Adapters) -> Adapters | None:
-    """By kohya's names for the layers, if diffusers converts all of those rightly."""
-    if denoiser in (original_names.SD3, original_names.SANA):  # for these it converts nothing
+def _diffusers_tensors(part: str, adapters: Adapters) -> dict[str, Tensor]:
+    return {
+        f"{part}.{_canonical(part, name)}.lora_{letter}.weight": matrix
+        for name, adapter in adapters.items()
+        for letter, matrix in (("A", adapter.down), ("B", adapter.up))
+    }
+
+
+def _kohya_prefix(family: PipelineLayout, adapters: Mapping[str, Adapters]) -> str | None:
+    """That of the denoiser's keys, or None where diffusers reads no `lora_down` and `lora_up` for these layers."""
+    kind, own = family.denoiser_class().__name__, adapters[family.denoiser_folder]
+    in_blocks = [name for name in own if "transformer_blocks." in name]
+    if kind == original_names.FLUX:
+        if all(".attn." in name for name in in_blocks):  # under this prefix diffusers fails on a block's other layers
+            return family.kohya_prefix
+        if len(adapters) == 1:  # and under this one it drops the CLIP's
+            return _DOTTED
+        fused = [name for name in own if re.match(r"single_.*\.(to_[qkv]|proj_mlp)$", name)]
+        fits = all(own[name].down.shape[1] == _FLUX_WIDTH for name in fused)
+        return _ORIGINAL if fits and len(in_blocks) == len(own) else None
+    if kind == original_names.FLUX2 and any(re.match("norm_out|.*_modulation|.*guidance_embedder", one) for one in own):
         return None
-    originals = original_names.to_write(denoiser, adapters)
-    if denoiser == original_names.UNET:
-        added = {names[0]: original for original, names in originals.items() if names[0].startswith("add_embedding.")}
-        return {added.get(name, name): adapter for name, adapter in adapters.items()}
-    if denoiser not in (original_names.FLUX, original_names.FLUX2):
-        return adapters
-    if not all("transformer_blocks." in name for name in adapters):
-        return None
-    fused = {original: _fuse(adapters, names) for original, names in originals.items()}
-    widths = {adapter.down.shape[1] for original, adapter in fused.items() if original.endswith(".linear1")}
-    return None if denoiser == original_names.FLUX and widths - {_FLUX_WIDTH} else fused
+    return None if kind in (original_names.SD3, original_names.SANA) else family.kohya_prefix
+
+
+def _as_original(kind: str, adapters: Adapters) -> Adapters:
+    """With the original names of those layers that diffusers knows by no other in kohya's files."""
+    originals = original_names.to_write(kind, adapters)
+    if kind in (original_names.FLUX, original_names.FLUX2):
+        return {original: _fuse(adapters, names) for original, names in originals.items()}
+    added = {names[0]: original for original, names in originals.items() if names[0].startswith("add_embedding.")}
+    return {added.get(name, name): adapter for name, adapter in adapters.items()}
 
 
 def _fuse(adapters: Adapters, names: Sequence[str]) -> Adapter:
@@ -143,6 +171,11 @@ def _split(adapter: Adapter, names: Sequence[str], rows: list[int]) -> Iterator[
     for name, down, up in zip(names, adapter.down.split(rank), own, strict=True):
         if down.any():
             yield name, Adapter(down, up, adapter.alpha / len(names))
+
+
+def _is_copy(adapter: Adapter, other: Adapter) -> bool:
+    """Some files have each adapter under two names, for two programs. The copy may be rounded differently."""
+    return bool((adapter.change - other.change).norm() <= 0.01 * other.change.norm())
 
 
 def _has_scale_first(module: Module, name: str) -> bool:
@@ -171,4 +204,5 @@ def _canonical(part: str, name: str) -> str:
 def _normalize(name: str) -> str:
     """The same for every layout's name of a layer."""
     name = re.sub("^((text_|language_)?model_)+|_processor", "", name.replace(".", "_"))
+    name = re.sub("^sformer_", "transformer_", name)  # as in some of FLUX.2's files, which diffusers accepts
     return re.sub("self_attn_to_(q|k|v|out)$", r"self_attn_\1_proj", re.sub("to_out_0$", "to_out", name))

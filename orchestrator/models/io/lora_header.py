@@ -26,10 +26,9 @@ _PREFIXES = (
     ("", r"(unet|transformer|(model\.)?diffusion_model)\.|lora_(unet|transformer)_|lycoris_|"),
 )
 _WRAPPERS = re.compile(r"\b(base_model\.model|_orig_mod)\.")  # peft's and torch.compile's
-_KEY = re.compile(
-    r"(?P<layer>.+?)((_lora)?\.alpha|([._]lora(_linear_layer)?[._]|(?<=_lora\d)\.)(?P<matrix>A|B|down|up)"
-    r"(\.(?!bias$)\w+)?(\.weight)?)"  # peft may add the adapter's name
-)
+# peft may add the adapter's name after the matrix's.
+_MATRIX = r"([._]lora(_linear_layer)?[._]|(?<=_lora\d)\.)({}A|B|down|up)(\.(?!bias$)\w+)?(\.weight)?"
+_KEY = re.compile(rf"(?P<layer>.+?)(({_MATRIX.format('')}|_lora)?\.alpha|{_MATRIX.format('?P<matrix>')})")
 _FUSED = re.compile("qkv|kv_linear|linear1")
 _ROLES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
 _OTHER_KINDS = {
@@ -49,6 +48,11 @@ _OTHER_KINDS = {
 }
 _ANOTHER = "Give a LoRA that was trained for this model"
 _PLAIN = "Give a plain LoRA, or merge this file into its base with another program and give the result as model.path"
+# Earlier releases left such tensors out of a merge. Their runs can change neither model.merge nor model.path.
+_BEGUN = (
+    "A run that has already trained with this file in model.merge did so without such tensors: to carry it on or "
+    "export it, keep a copy of the file, and save it again under the same name without them"
+)
 
 
 class PipelineLayout(Protocol):
@@ -75,7 +79,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class LoraHeader:
     entries: dict[str, dict[str, Entry]]
-    """By part, and by the file's name for the layer. Every tensor of the file is in one."""
+    """By part, and by the file's name for the layer. Every tensor that changes a weight is in one."""
     configs: dict[str, Json]
     """By part, peft's settings."""
 
@@ -86,11 +90,13 @@ class LoraHeader:
         keys = defaultdict[tuple[str, str], dict[str, str]](dict)
         for key, (part, rest) in _owners(family, file).items():
             if not (match := _KEY.fullmatch(rest)):
-                raise unfit(family, location, f"{key} names no layer")
+                raise stray(family, location, f"{key} names no layer")
             if (other := keys[part, match["layer"]].setdefault(_ROLES[match["matrix"]], key)) != key:
-                raise unfit(family, location, f"{other} and {key} are for the same layer")
+                raise stray(family, location, f"{other} and {key} are for the same layer")
         entries = defaultdict[str, dict[str, Entry]](dict)
         for (part, layer), own in keys.items():
+            if missing := {"down", "up"} - set(own):
+                raise stray(family, location, f"{min(own.values())} has no {min(missing)} matrix beside it")
             if problem := _problem(own, tensors):
                 raise unfit(family, location, problem)
             entries[part][layer] = Entry(own["down"], own["up"], own.get("alpha"), tensors[own["down"]]["shape"][0])
@@ -109,7 +115,7 @@ class LoraHeader:
     def known_rank(self) -> int:
         """The highest, or 0 if only fused layers have that: their tensors may show that each share is lower."""
         ranks = [(entry.rank, not _FUSED.search(name)) for own in self.entries.values() for name, entry in own.items()]
-        rank, known = max(ranks)
+        rank, known = max(ranks, default=(0, True))
         return rank if known else 0
 
     def alpha(self, part: str, layer: str, rank: int) -> float:
@@ -129,13 +135,26 @@ def unfit(family: PipelineLayout, location: Location, cause: str, remedy: str = 
     return JobError(f"{location} is not a plain LoRA for this {family.title} model: {cause}. {remedy}.")
 
 
+def stray(family: PipelineLayout, location: Location, cause: str, remedy: str = _ANOTHER) -> JobError:
+    """For tensors that have no place in the model, in a file whose others may fit."""
+    return unfit(family, location, cause, f"{remedy}. {_BEGUN}")
+
+
 def _owners(family: PipelineLayout, file: SingleFile) -> dict[str, tuple[str, str]]:
-    keys = [key for key in file.header() if key != "__metadata__"]
-    others = [key for key in keys if not _KEY.fullmatch(key)]
+    tensors = {key: one for key, one in file.header().items() if key != "__metadata__"}
+    others = {key: one for key, one in tensors.items() if not _KEY.fullmatch(key)}
     for kind, pattern in _OTHER_KINDS.items():
-        if key := next((key for key in others if re.search(pattern, key)), None):
-            raise unfit(family, file.location, f"it holds {kind}, such as {key}", _PLAIN)
-    return {key: _owner(family, file.location, key) for key in keys}
+        for key in [key for key in others if re.search(pattern, key)]:
+            # ComfyUI's extraction writes a difference for every norm and bias, also where none was trained.
+            if not (key.endswith((".diff", ".diff_b")) and _is_zero(file.location, others.pop(key))):
+                raise stray(family, file.location, f"it holds {kind}, such as {key}", _PLAIN)
+            del tensors[key]
+    return {key: _owner(family, file.location, key) for key in tensors}
+
+
+def _is_zero(location: Location, tensor: Json) -> bool:
+    start, end = tensor["data_offsets"]
+    return not location.read(8 + int.from_bytes(location.read(0, 8), "little") + start, end - start).strip(b"\0")
 
 
 def _owner(family: PipelineLayout, location: Location, key: str) -> tuple[str, str]:
@@ -145,14 +164,12 @@ def _owner(family: PipelineLayout, location: Location, key: str) -> tuple[str, s
     if part == _LARGE_ENCODER:
         part = next((one for one in family.text_parts if one not in family.clip_parts), part)
     if part and part not in family.text_parts:
-        raise unfit(family, location, f"{key} adapts a {part}, which it cannot in this model")
+        raise stray(family, location, f"{key} adapts a {part}, which it cannot in this model")
     return part or family.denoiser_folder, rest
 
 
 def _problem(keys: dict[str, str], tensors: Json) -> str | None:
     """Why one layer's tensors are no adapter."""
-    if missing := {"down", "up"} - set(keys):
-        return f"{min(keys.values())} has no {min(missing)} matrix beside it"
     down, up = (tensors[keys[role]]["shape"] for role in ("down", "up"))
     if min(len(down), len(up)) < 2 or 0 in down or not down[0] == up[1] == math.prod(up[1:]):
         return f"{keys['down']} has the shape {down}, and its up matrix {up}"
@@ -165,17 +182,18 @@ def _problem(keys: dict[str, str], tensors: Json) -> str | None:
 
 def _config(family: PipelineLayout, location: Location, notes: Json, part: str) -> Json:
     beside = location.name == _PEFT_FILE and (location.parent / _PEFT_CONFIG).exists()
+    where = location.parent / _PEFT_CONFIG if beside else f"the note {METADATA} in {location}"
     try:
         stored = json.loads((location.parent / _PEFT_CONFIG).read() if beside else notes.get(METADATA, "{}"))
         # A pipeline saves each part's settings under the part's name, and a lone model saves its own under none.
-        config = {key.removeprefix(f"{part}."): one for key, one in stored.items() if key.startswith(f"{part}.")}
-        config = config or (stored if part == family.denoiser_folder else {})
+        config = {key.removeprefix(f"{part}."): one for key, one in stored.items()}
         for pattern, alpha in {"": config.get("lora_alpha", 1), **(config.get("alpha_pattern") or {})}.items():
             re.compile(pattern)
             float(alpha)
     except (ValueError, TypeError, AttributeError, re.error) as error:
-        where = location.parent / _PEFT_CONFIG if beside else f"The note {METADATA} in {location}"
-        raise JobError(f"{where}, which has the LoRA's alpha, is damaged ({error}). Download it again.") from None
+        raise JobError(f"The LoRA's alpha is in {where}, which is damaged ({error}). Download it again.") from None
     if re.match("pissa|olora|corda", start := str(config.get("init_lora_weights"))):
-        raise unfit(family, location, f"it began as {start}, which changes the base too", _PLAIN)
+        vouch = "If model.path is that changed base, or a run has already trained with this file"
+        remedy = f"{_PLAIN}. {vouch}, remove init_lora_weights from {where}"
+        raise unfit(family, location, f"it began as {start}, which changes the base too", remedy)
     return config
