@@ -66,14 +66,16 @@ class LoRA(Method):
         from peft import LoraConfig, inject_adapter_in_model
 
         family, lora = self.family, self.model.lora
-        file, alpha = lora_file(lora.init, "model.lora.init") if lora.init else None, lora.alpha or lora.rank
+        file = lora_file(lora.init, "model.lora.init") if lora.init and not self.restored else None
+        alpha = lora.alpha or lora.rank
         starts = {part: adapters.read(family, file, part, module) if file else {} for part, module in modules.items()}
         self._check_rank(max((len(one.down) for start in starts.values() for one in start.values()), default=0))
         for part, module in modules.items():
-            start = starts[part]
+            start, layers = starts[part], adapters.layers_of(module)
+            joined = {*start, *(name for name in layers if f"{part}.{name}.lora_A.default.weight" in self.restored)}
             chosen = part == family.denoiser_folder and lora.targets != "auto"
             usual = family.lora_targets if part == family.denoiser_folder else _CLIP_TARGETS
-            if not (targets := _targets(module, lora.targets if chosen else usual, chosen) | set(start)):
+            if not (targets := _targets(module, lora.targets if chosen else usual, chosen) | joined):
                 raise JobError("The model has no attention layers for LoRA to adapt. Set model.method=full.")
             pattern = "|".join(map(re.escape, sorted(targets)))
             config = LoraConfig(
