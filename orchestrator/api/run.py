@@ -125,9 +125,10 @@ class Run:
         family = catalog.identify(job.model)
         model = method_of(family, model).starting_from(folder.model.uri) if exported else model
         precision = precision_of(family)
-        trained = trainable.load(family, model, precision, seed=0)
+        weights = {} if exported else self._weights(step, ema)
+        trained = trainable.load(family, model, precision, seed=0, restored=set(weights))
         if not exported:
-            export.assign(trainable.trainable_parameters(trained), self._weights(step, ema))
+            export.assign(trainable.trainable_parameters(trained), weights)
         encoders = {name: family.load_encoder(name, precision) for name in family.encoders}
         return trained.eval().to(precision).pipeline(encoders)
 

@@ -56,7 +56,7 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
     if resume and not checkpoint and folder.model.exists():
         raise JobError(f"{folder} has a model, but no checkpoint to carry on from. Use --fresh to start another run.")
     family = catalog.identify(job.model)
-    job = resolve(job, family, folder)
+    job = resolve(job, family, folder, checkpoint)
     if checkpoint:
         _check_continuation(job, checkpoint, folder)
     stages = Stages.of(job.data.stages)

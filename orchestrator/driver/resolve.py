@@ -10,9 +10,10 @@ from orchestrator.job import Job, Model, Stage
 from orchestrator.job.code import Code, names_file
 from orchestrator.job.files import flatten
 from orchestrator.models.family import Family
+from orchestrator.models.io.lora_header import LoraHeader
 from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.method import Method, method_of
-from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.sources import hub
 from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location
@@ -46,8 +47,12 @@ def on_earlier_run(job: Job) -> Job:
     return job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
 
 
-def resolve(job: Job, family: Family, folder: RunFolder) -> Job:
+def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | None = None) -> Job:
     """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths."""
+    named, init = job.model.lora.init, checkpoint and checkpoint.settings["model"]["lora"]["init"]
+    if named and init and f"{init}/".startswith(f"{Location.parse(named)}/"):  # the checkpoint has all that it gave
+        without = job.replace({"model.lora.init": None})
+        return resolve(without, family, folder, checkpoint).replace({"model.lora.init": init})
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
     cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / ".orchestrator-cache"
@@ -120,6 +125,8 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield f"The model {family.parts} has no weights. For random ones, set model.from_scratch=true."
     if model.from_scratch and method.freezes_base:
         yield "LoRA and ControlNet adapt a trained model, and this one starts from scratch. Set model.method=full."
+    for file in family.parts.merged:
+        LoraHeader.checked(family, file)
     if job.validation.prompts and not family.captioned:
         yield f"{title} takes no prompts. Remove validation.prompts, and set validation.images instead."
     if job.resources.encoders != "trainer" and not family.encoders:

@@ -4,7 +4,7 @@ A job is checked before torch is imported, so a method takes it from `lazy`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import ClassVar
 
@@ -23,6 +23,8 @@ class Method(ABC):
     """With `control`, the family reads control images. Other fields reach every method."""
     freezes_base: ClassVar[bool] = True
     can_shard: ClassVar[bool] = True
+    restored: Collection[str] = ()
+    """The names of a checkpoint's weights that will replace those of `build`, so that it needs no file for them."""
 
     def __init__(self, family: Family, model: Model) -> None:
         self.family, self.model = family, model

@@ -1,6 +1,6 @@
 """All that a step runs: the denoiser, and what the method adds to it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -34,9 +34,12 @@ class TrainableModel(nn.ModuleDict):
         return self.family.pipeline(frozen | dict(self.items()))
 
 
-def load(family: Family, model: Model, frozen: torch.dtype, seed: int) -> TrainableModel:
+def load(
+    family: Family, model: Model, frozen: torch.dtype, seed: int, restored: Collection[str] = ()
+) -> TrainableModel:
     """Weights that train are fp32 and the rest are `frozen`. New weights depend only on `seed`."""
     part, method = family.denoiser_folder, method_of(family, model)
+    method.restored = restored
     frozen = frozen if family.halves_frozen_weights else torch.float32
     with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

@@ -79,7 +79,7 @@ def work(
 def _load(config: WorkerConfig, cache: Cache | None, world: DistributedContext, events: EventSink) -> TrainState:
     job, family = config.job, config.family
     precision = Precision.choose(job.train.precision, world.device, family.survives_fp16)
-    model = trainable.load(family, job.model, precision.dtype, seed_for(job.train.seed, "weights"))
+    model = trainable.load(family, job.model, precision.dtype, seed_for(job.train.seed, "weights"), _restored(config))
     sharded, kind = job.train.shard and world.size > 1, TrainStep
     if sharded:
         from orchestrator.training.distributed.sharding import ShardedTrainStep as kind
@@ -89,6 +89,13 @@ def _load(config: WorkerConfig, cache: Cache | None, world: DistributedContext, 
     inputs = InputEncoder(Encoder(family, config.stream.precisions, world.device, cache), precision.dtype)
     timer = StepTimer(world.device.type == "cuda", "startup")
     return TrainState(config, world, events, train_step, inputs, timer, config.cursor, sharded)
+
+
+def _restored(config: WorkerConfig) -> set[str]:
+    """Only a LoRA's `init` adds weights that the settings do not name, and other checkpoints are large."""
+    if not (config.checkpoint and config.job.model.lora.init):
+        return set()
+    return set(state_dict.read(config.folder.checkpoints, config.checkpoint, state_dict.WEIGHTS))
 
 
 class _Worker:

@@ -15,7 +15,7 @@ class Flux2Klein(Family):
     pipelines = ("Flux2KleinPipeline",)
     patch, draws_latents = 1, False
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
-    kohya_prefix = "lora_transformer_"
+    kohya_prefix = "lora_unet_"
     guidance = 4.0
     text_width_in_config = ("joint_attention_dim", 7680)
 

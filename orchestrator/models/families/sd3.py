@@ -16,7 +16,6 @@ class StableDiffusion3(Family):
     clip_parts = ("text_encoder", "text_encoder_2")
     text_parts = (*clip_parts, _T5)
     lora_targets = JOINT_ATTENTION
-    kohya_prefix = "lora_transformer_"
 
     def read_configs(self) -> None:
         super().read_configs()

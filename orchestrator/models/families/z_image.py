@@ -12,6 +12,7 @@ class ZImage(Family):
     title = "Z-Image"
     pipelines = ("ZImagePipeline",)
     draws_latents = False
+    kohya_prefix = "diffusion_model."
     guidance = 4.0
     eager_reason = "Z-Image takes each caption at its own length"
     text_width_in_config = ("cap_feat_dim", 2560)

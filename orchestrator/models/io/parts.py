@@ -21,7 +21,8 @@ def is_one_file(path: str) -> bool:
 
 def lora_file(path: str, key: str) -> SingleFile:
     """`path` is the file, or the folder or the run that holds it."""
-    inside = [] if is_one_file(path) else [Location.parse(path) / name for name in (LORA_FILE, f"model/{LORA_FILE}")]
+    names = (LORA_FILE, f"model/{LORA_FILE}", "adapter_model.safetensors")  # the last is peft's
+    inside = [] if is_one_file(path) else [Location.parse(path) / name for name in names]
     return SingleFile.find(next((one.uri for one in inside if one.exists()), path), key)
 
 
