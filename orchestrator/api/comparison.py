@@ -30,10 +30,10 @@ class Comparison:
         cells = [[printable(str(cell)) for cell in row] for row in (rows[0], *(one.values() for one in rows))]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n".join([*map(printable, warnings), *table])
+        return "\n".join([*table, *map(printable, warnings)])
 
     def _shown(self) -> tuple[list[JsonObject], list[str]]:
-        """The warnings are sentences, so they stand above the table."""
+        """The warnings are sentences, so they stand below the table."""
         rows = [{key: one for key, one in row.items() if key != "warnings"} for row in self.rows]
         return rows, [f"Warning in {row['run']}: {warning}" for row in self.rows for warning in row["warnings"]]
 

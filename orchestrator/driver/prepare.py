@@ -6,7 +6,7 @@ from dataclasses import replace
 from orchestrator.cache import policy
 from orchestrator.driver import base_model, defaults, limits, unused
 from orchestrator.driver.continuation import check_continuation
-from orchestrator.driver.relisting import Resumption
+from orchestrator.driver.relisting import Resumption, is_listed_again
 from orchestrator.driver.resolve import on_earlier_run, resolve
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet, Job
@@ -160,8 +160,9 @@ def describe(config: WorkerConfig) -> None:
                 log.info(f"  {count(bare, 'sample')} without a caption get data.default_caption, or an empty one")
             else:
                 log.warning(f"In {info.root}, {count(bare, 'sample')} without a caption train with an empty one.")
-    on_hub = all(hub.is_name(one.path) for one in job.data.sets)
-    if config.checkpoint and config.changes is None and job.data.relist == "auto" and not on_hub:
+    on_hub = any(hub.is_name(one.path) for one in job.data.sets)
+    is_large = job.data.relist == "auto" and not is_listed_again(job, config.stream.listing) and not on_hub
+    if config.checkpoint and config.changes is None and is_large:
         log.warning(
             "The data is as it was last listed: files added since are left out. To list it, set data.relist=true."
         )

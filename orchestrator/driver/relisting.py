@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from orchestrator.errors import JobError
+from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job
 from orchestrator.logs import log
 from orchestrator.runfolder import Checkpoint, RunFolder
@@ -17,7 +17,7 @@ from orchestrator.schedule.state import DataState, Relisting, Replacement
 from orchestrator.schedule.windows import Visit
 from orchestrator.sources import hub
 from orchestrator.sources.changes import Changes, Comparison, Earlier
-from orchestrator.sources.listing import Listing, list_data
+from orchestrator.sources.listing import Listing, NoData, list_data
 from orchestrator.telemetry.completeness import is_over_limit
 from orchestrator.text import count, redact
 
@@ -57,16 +57,16 @@ class Resumption:
         """Of what this launch takes up."""
 
         listings, step = Listings(folder.listing), checkpoint.cursor.step
-        previous = listings.read(self.state.listing)
-        wanted = previous is None or (relist and (self._has_moved or is_listed_again(job, previous)))
-        self.listing = listing = self._list(previous) if wanted or previous is None else previous
+        previous = stored = listings.read(self.state.listing)
+        is_kept = stored and not (relist and (self._has_moved or is_listed_again(job, stored)))
+        self.listing = listing = stored if stored and is_kept else self._list(stored)
         if previous is None and self.state.listing in (listing.key, listing.fingerprint):
             log.info(f"The run's listing in {folder} was missing or damaged. The same one has been made again.")
             previous = listing
         is_one = self.state.epoch_listing == self.state.listing
         begun_with = previous if is_one else listings.read(self.state.epoch_listing)
         self.state = replace(self.state, listing=listing.key, epoch_listing=(begun_with or listing).key)
-        if previous and wanted:
+        if previous and listing is not stored:
             self._compare(Comparison(job.data, previous, listing), previous.key != listing.key)
         elif previous is None and self.state.holdout:  # the samples stay out of training, but their shards are unknown
             self.state = replace(self.state, holdout=[one._replace(shard=-1) for one in self.state.holdout])
@@ -83,10 +83,19 @@ class Resumption:
     def _list(self, previous: Listing | None) -> Listing:
         try:
             listing = list_data(self._job.data)
-        except JobError as error:
+        except (JobError, RunError) as error:
             if previous is None or self._has_moved:
                 raise
-            raise JobError(f"{error} To carry on with the files that were listed, set data.relist=false.") from None
+            train, (step, epoch, *_) = self._job.train, self.checkpoint.cursor
+            if step >= (train.steps or math.inf) or epoch >= (train.epochs or math.inf):
+                return previous  # at most the export is left
+            if isinstance(error, NoData):
+                raise Outage(
+                    f"The run's data is gone or empty ({str(error).partition('. ')[0]}).",
+                    "Put it back, or set data.path to its new place, and run the same command again.",
+                ) from None
+            kind = JobError if isinstance(error, JobError) else RunError
+            raise kind(f"{error} To carry on with the files that were listed, set data.relist=false.") from None
         if previous is None:
             return listing
         datasets = []

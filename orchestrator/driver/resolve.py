@@ -11,6 +11,7 @@ from orchestrator.job import Job, Model, Stage
 from orchestrator.job.code import Code, names_file
 from orchestrator.job.files import flatten
 from orchestrator.models.family import Family
+from orchestrator.models.io.lora_header import LoraHeader
 from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.method import Method, method_of
 from orchestrator.runfolder import Checkpoint, RunFolder
@@ -55,6 +56,10 @@ def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint 
 
     With a `checkpoint`, settings that have no effect are only warned of, since its run cannot change them.
     """
+    named, init = job.model.lora.init, checkpoint and checkpoint.settings["model"]["lora"]["init"]
+    if named and init and f"{init}/".startswith(f"{Location.parse(named)}/"):  # the checkpoint has all that it gave
+        without = job.replace({"model.lora.init": None})
+        return resolve(without, family, folder, checkpoint).replace({"model.lora.init": init})
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
     cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / unused.DEFAULT_CACHE
@@ -128,6 +133,8 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield f"The model {family.parts} has no weights. For random ones, set model.from_scratch=true."
     if model.from_scratch and method.freezes_base:
         yield "LoRA and ControlNet adapt a trained model, and this one starts from scratch. Set model.method=full."
+    for file in family.parts.merged:
+        LoraHeader.checked(family, file)
     if job.validation.prompts and not family.captioned:
         yield f"{title} takes no prompts. Remove validation.prompts, and set validation.images instead."
     if job.resources.encoders != "trainer" and not family.encoders:

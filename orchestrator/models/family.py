@@ -228,7 +228,7 @@ class Family(ABC):
         if not config.get("use_dynamic_shifting"):
             return float(config.get("flow_shift" if config.get("use_flow_sigmas") else "shift", 1))
         mu = self.dynamic_shift(height, width)
-        return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
+        return mu if config.get("time_shift_type") == "linear" else math.exp(min(mu, 80))  # within fp32
 
     def dynamic_shift(self, height: int, width: int) -> float:
         config, tokens = self.scheduler_config, height * width // self.patch**2

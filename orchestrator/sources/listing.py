@@ -20,6 +20,10 @@ from orchestrator.storage import Location
 FORMAT_VERSION = 1
 
 
+class NoData(JobError):
+    """The path is missing or has no image, as when its disk is not mounted."""
+
+
 @dataclass(frozen=True)
 class DatasetInfo:
     """One listed data set."""
@@ -85,9 +89,11 @@ class Listing:
         origins = [asdict(info) for info in self.datasets]
         for origin in origins:
             del origin["caption_warnings"]
-        recoded = [shard.pop("recoded") for shard in shards]  # version 1 has no room for it in a shard
+        # Version 1 has no room for these in a shard or an origin.
+        recoded = [shard.pop("recoded") for shard in shards]
+        further = [{key: origin.pop(key) for key in ("serious", "name")} for origin in origins]
         stored = {"format_version": FORMAT_VERSION, "origins": origins, "shards": shards, "recoded": recoded}
-        return gzip.compress(json.dumps(stored).encode(), 1, mtime=0)
+        return gzip.compress(json.dumps(stored | {"further": further}).encode(), 1, mtime=0)
 
     @staticmethod
     def from_bytes(data: bytes) -> "Listing":
@@ -97,7 +103,8 @@ class Listing:
         for shard, recoded in zip_longest(stored["shards"], stored.get("recoded", ())):
             shard |= {"sequential": shard.pop("held"), "recoded": recoded or {}}
         shards = [Shard(**shard | {"packed": base64.b64decode(shard["packed"])}) for shard in stored["shards"]]
-        return Listing([DatasetInfo(**info) for info in stored["origins"]], shards)
+        origins = zip_longest(stored["origins"], stored.get("further", ()), fillvalue={})
+        return Listing([DatasetInfo(**origin, **further) for origin, further in origins], shards)
 
 
 def list_data(data: Data) -> Listing:
@@ -106,7 +113,7 @@ def list_data(data: Data) -> Listing:
         try:
             info, found = _list(options, min(data.outage_seconds, 20))  # a wrong address should fail soon
         except FileNotFoundError:
-            raise JobError(f"data.path does not exist: {Location.parse(options.path)}. Correct the path.") from None
+            raise NoData(f"data.path does not exist: {Location.parse(options.path)}. Correct the path.") from None
         except OSError as error:
             raise JobError(
                 f"Cannot read data.path {Location.parse(options.path)}: {error}. Check the permissions or credentials."
@@ -171,7 +178,7 @@ def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Sha
     if contents is None or not contents.shards:
         seen = "".join(f"; {line}" for line in warnings.lines())
         remedy = "Give a folder with images or shards in it" if name == "folder" else f"Add samples to its {name} files"
-        raise JobError(f"data.path holds no images: {location}{seen}. {remedy}.")
+        raise NoData(f"data.path holds no images: {location}{seen}. {remedy}.")
     info = DatasetInfo(
         name,
         str(replace(root, query="")),

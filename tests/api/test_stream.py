@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from orchestrator import JobError, Stream
 from orchestrator.errors import Stopped
 from orchestrator.loading.micro_steps import MicroStep, split_steps
-from orchestrator.schedule import Cursor
+from orchestrator.schedule import Cursor, Skip
+from orchestrator.schedule.steps import Findings
 from orchestrator.sources.images.isolation import CRASHES, Isolated
 from orchestrator.stream.records import RecordDecoder, RecordSchedule
 from testing.helpers import write
@@ -58,7 +59,7 @@ def test_files_are_records_and_a_missing_one_is_skipped(tmp_path):
 def test_a_record_that_kills_its_decoder_is_found_and_skipped():
     stream = Stream(range(3), lambda number: os.abort() if number == 1 else number, sorted)
     with Isolated() as isolated:
-        assert decoded(stream, isolated) == ([[0, 2]], [[("1", CRASHES)]])
+        assert decoded(stream, isolated) == ([[0, 2]], [[Skip("1", CRASHES)]])
 
 
 def test_under_a_launcher_a_stream_needs_a_process_group_of_any_size(monkeypatch, tmp_path):
@@ -77,7 +78,7 @@ def test_under_a_launcher_a_stream_needs_a_process_group_of_any_size(monkeypatch
 def test_a_stream_warns_once_of_captions_that_are_not_utf8(monkeypatch, caplog):
     stream = Stream(range(4), collate=list, batch_size=2)
     block = RecordDecoder(stream._source)([one for (one,) in split_steps(stream._source.schedule, Cursor(), 1, False)])
-    micro_steps = (replace(one, step=replace(one.step, recoded={"a.txt": "café"})) for one in block)
+    micro_steps = (replace(one, step=replace(one.step, findings=Findings(recoded={"a.txt": "café"}))) for one in block)
     monkeypatch.setattr("orchestrator.api.stream.StreamSession", lambda *_: mock.Mock(micro_steps=micro_steps))
     assert len(list(stream)) == 2 and caplog.text.count("a.txt was read as 'café'") == 1
 

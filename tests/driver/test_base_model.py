@@ -95,14 +95,14 @@ def test_a_changed_file_is_refused_until_it_is_restored(runs, tmp_path, capsys, 
     assert command_here("export", root / run, "--to", tmp_path / "exported") == 0
 
 
-def test_vouching_keeps_the_steps_and_is_said(runs, logged):
+def test_vouching_keeps_the_steps_and_is_said(runs):
     root, jobs = runs
     save_file({name: one + 1e-3 for name, one in load_file(root / "base" / UNET).items()}, root / "base" / UNET)
     with pytest.raises(JobError, match="has changed") as refusal:
         Run(root / "folder").pipeline()
     Path(re.search(r"deleting (\S+)\. ", str(refusal.value))[1]).unlink()
-    assert [line["step"] for line in train_here(jobs["folder"]).metrics] == [1, 2]
-    assert sum(f"{UNET} was modified after" in line for line in logged) == 1
+    assert [line["step"] for line in (run := train_here(jobs["folder"])).metrics] == [1, 2]
+    assert sum(f"{UNET} was modified after" in line for line in run.warnings) == 1
     edit(root / "base" / UNET)
     with pytest.raises(JobError, match="has changed"):
         prepared(jobs["folder"])

@@ -171,7 +171,7 @@ def test_setting_the_encoding_as_advised_carries_the_run_on(sd, tmp_path):
     assert "set data.encoding" in before["warnings"][-1]
     run = train_here(job.replace({"train.epochs": 2, "data.encoding": "cp1251"}))
     assert run.summary["captions_encoded"] == before["captions_encoded"] + 1
-    assert run.summary["warnings"] == ["After step 1, data.encoding was None, and is now cp1251."]
+    assert run.summary["warnings"] == [f"After step {before['steps']}, data.encoding was None, and is now cp1251."]
 
 
 @pytest.mark.parametrize(("subject", "repeats", "others"), [(2, 2, 10), (3, 3, 4)])

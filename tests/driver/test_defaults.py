@@ -24,6 +24,7 @@ def begun_earlier(job, **then):
         run = train_here(job)
     manifest = run._folder.checkpoints.location(1) / "manifest.json"
     stored = json.loads(manifest.read()) | then
+    del stored["checksum"]
     for key in defaults.FREE:
         del stored["settings"]["model"][key.removeprefix("model.")]
     manifest.write(json.dumps(stored).encode())
@@ -94,7 +95,7 @@ def test_nf4_spares_qwen_images_modulation_unless_the_run_began_without(tiny, ph
 
 def test_a_setting_for_another_quantiser_is_named(sd, photos, tmp_path, logged):
     prepared(job_of(sd, photos, tmp_path / "run", "model.quantize=nf4", "model.int8_threshold=4"))
-    assert "model.int8_threshold has no effect without model.quantize=int8." in logged
+    assert "Warning: model.int8_threshold has no effect without model.quantize=int8." in logged
 
 
 def on_an_older_gpu(config):

@@ -201,6 +201,14 @@ def test_other_data_is_refused_and_the_run_carries_on_with_its_own(least_ddpm, t
     assert column(train_here(job), "step") == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_finished_run_needs_no_data(least_ddpm, tmp_path):
+    job = job_on(least_ddpm, write_folder(tmp_path / "data", 3), tmp_path / "run", "train.steps=1")
+    train_here(job)
+    shutil.rmtree(tmp_path / "data")
+    shutil.rmtree(tmp_path / "run/model")
+    assert train_here(job).summary["status"] == "finished" and (tmp_path / "run/model").exists()
+
+
 def test_a_tar_that_is_replaced_under_a_live_run_is_listed_again(least_ddpm, tmp_path):
     data = datasets_on_disk.tars(tmp_path / "data", [(jpeg(n), "a") for n in range(60)], 30)
 

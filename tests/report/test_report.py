@@ -42,7 +42,8 @@ def test_the_page_stands_alone_leads_with_the_verdict_and_keeps_text_as_text(run
     assert command_here("report", run.path, "--to", tmp_path / "alone.html") == 0
     browser.get((tmp_path / "alone.html").as_uri())
     sections = browser.execute_script("return [...document.querySelectorAll('section')].map(one => one.id)")
-    assert sections == ["verdict", "loss", "throughput", "breakdown", "sizes", "buckets", "samples", "skipped"]
+    assert " ".join(sections) == "verdict warnings loss throughput breakdown sizes buckets samples skipped"
+    assert "Skipped 1 sample" in browser.find_element("id", "warnings").text
     assert run.summary["advice"] in browser.find_element("id", "verdict").text
     images = browser.execute_script(
         "return [...document.images].map(one => [one.src.slice(0, 5), one.naturalWidth > 0])"
@@ -85,8 +86,8 @@ def test_comparing_shows_the_settings_that_differ(run, tmp_path):
     )
     comparison = orchestrator.compare(run, other.path)
     assert [row["train.learning_rate"] for row in comparison.rows] == [0.001, 0.01]
-    assert "train.seed" not in comparison.rows[0] and len(repr(comparison).splitlines()) == 3
-    assert set(re.findall(r"<(\w+)", comparison._repr_html_())) == {"table", "tr", "th", "td", "img"}
+    assert "train.seed" not in comparison.rows[0] and repr(comparison).splitlines()[3].startswith("Warning in")
+    assert set(re.findall(r"<(\w+)", comparison._repr_html_())) == {"table", "tr", "th", "td", "p", "img"}
     assert "<b>$fox" not in run._repr_html_()
     assert run.grid().tobytes() == Image.open(f"{run.path}/samples/step-00000006.png").tobytes()
     with pytest.raises(JobError, match="one of 0, 3, 6"):

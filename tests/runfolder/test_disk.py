@@ -47,7 +47,7 @@ class At(Listener):
             self.act()
 
 
-@pytest.mark.parametrize(("size", "file"), [(0, "orchestrator-run"), (100, "job.yaml")])
+@pytest.mark.parametrize(("size", "file"), [(0, "orchestrator-run"), (100, "base.json")])
 def test_a_full_disk_at_the_start(finished, job, size, file):
     with pytest.raises(RunError, match=r"Cannot write .* Make room, and run the same") as stop, files_limited_to(size):
         train_here(job)

@@ -299,12 +299,12 @@ def test_inspect_starts_neither_ray_nor_torch_and_keeps_names_as_text(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "site"]
 
 
-def test_a_new_run_reads_only_what_changed_and_a_resumed_one_lists_nothing(tmp_path, ddpm):
+def test_a_run_reads_only_what_changed_and_can_resume_without_listing(tmp_path, ddpm):
     data = write_folder(tmp_path / "data", 300)
 
-    def headers_read(name, steps=1):
+    def headers_read(name, *overrides, steps=1):
         with counting(decoding, "upright_size") as reads:
-            train_here(job_for(ddpm, data, tmp_path / name, f"train.steps={steps}"))
+            train_here(job_for(ddpm, data, tmp_path / name, f"train.steps={steps}", *overrides))
         return reads.call_count
 
     assert (headers_read("first"), headers_read("second")) == (300, 0)
@@ -314,8 +314,9 @@ def test_a_new_run_reads_only_what_changed_and_a_resumed_one_lists_nothing(tmp_p
     assert headers_read("third") == 2
     rows = inspected(data, f"cache.path={tmp_path / '.orchestrator-cache'}")
     assert (rows["007.png"]["width"], rows["200.png"]["caption"]) == (64, "edited")
+    assert headers_read("third", steps=2) == 0
     with counting(Location, "walk") as walks:
-        assert headers_read("third", steps=2) == 0
+        assert headers_read("third", "data.relist=false", steps=3) == 0
     assert not [call for call in walks.call_args_list if call.args[0].path == str(data)]
 
 
@@ -339,7 +340,7 @@ def test_a_file_that_vanishes_mid_run_is_skipped_but_a_vanished_folder_stops_the
         train_here(job)
     (tmp_path / "away").rename(data)
     (data / "003.png").unlink()
-    run = train_here(job)
+    run = train_here(job.replace({"data.relist": False}))
     assert [(line["id"], line["reason"][:19]) for line in run.skipped] == [("003.png", "the file is missing")]
     assert column(run, "step") == list(range(1, 9))
 

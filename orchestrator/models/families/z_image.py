@@ -12,6 +12,7 @@ class ZImage(Family):
     title = "Z-Image"
     pipelines = ("ZImagePipeline",)
     draws_latents = False
+    kohya_prefix = "diffusion_model."
     guidance = 4.0
     survives_fp16 = False  # its activations overflow, and diffusers clips none of them
     training_shift = 3.0  # the undistilled model samples with 6

@@ -2,36 +2,18 @@
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple
 
-from orchestrator.errors import JobError
 from orchestrator.lazy import torch
+from orchestrator.models.io import original_names
+from orchestrator.models.io.lora_header import METADATA, LoraHeader, PipelineLayout, stray, unfit
 from orchestrator.models.io.single_file import SingleFile
-from orchestrator.models.types import Inputs, Json, Module, Tensor
+from orchestrator.models.types import Module, Tensor
 
-_METADATA = "lora_adapter_metadata"
-_PEFT_CONFIG = "adapter_config.json"  # where peft keeps alpha
-_OWNERS = (
-    ("text_encoder_2", r"text_encoder_2\.|lora_te2_"),
-    ("text_encoder", r"text_encoder\.|lora_te1?_"),
-    ("", r"(unet|transformer|diffusion_model|base_model\.model)\.|lora_(unet|transformer)_|"),
-)
-_ROLE = re.compile(r"[._]lora(?:_linear_layer)?[._](?P<matrix>A|B|down|up)(?:\.default)?\.weight")
-
-
-class PipelineLayout(Protocol):
-    """What a LoRA's file is read and written by. A `Family` is one."""
-
-    title: ClassVar[str]
-    kohya_prefix: ClassVar[str]
-    denoiser_folder: str
-    text_parts: tuple[str, ...]
-    clip_parts: tuple[str, ...]
-
-    def pipeline_class(self) -> type: ...
+_FLUX_WIDTH = 3072  # at which diffusers splits a single block's `linear1`, whatever the model
+_ORIGINAL, _DOTTED = "lora_unet_", "transformer."
 
 
 class Adapter(NamedTuple):
@@ -44,76 +26,161 @@ class Adapter(NamedTuple):
     def scale(self) -> float:
         return self.alpha / len(self.down)
 
+    @property
+    def change(self) -> Tensor:
+        return self.scale * self.up.float().flatten(1) @ self.down.float().flatten(1)
+
+    def folded(self) -> "Adapter":
+        """The same change with alpha equal to the rank, for a program that reads no alpha."""
+        return Adapter(self.down, self.up * self.scale, float(len(self.down)))
+
 
 Adapters = dict[str, Adapter]
 """Of one part, by the name of the layer."""
 
 
 def layers_of(module: Module) -> dict[str, Module]:
-    kinds = torch.nn.Linear | torch.nn.Conv2d
-    return {name: layer for name, layer in module.named_modules() if isinstance(layer, kinds)}
-
-
-def parts_in(family: PipelineLayout, file: SingleFile) -> set[str]:
-    return {_owner(name)[0] or family.denoiser_folder for name in file.header() if name != "__metadata__"}
+    """Those that LoRA can adapt, which a depthwise convolution is not."""
+    kinds, layers = torch.nn.Linear | torch.nn.Conv2d, module.named_modules()
+    return {name: layer for name, layer in layers if isinstance(layer, kinds) and getattr(layer, "groups", 1) == 1}
 
 
 def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) -> Adapters:
     """A file's adapters for one part. Whatever in it does not fit that part is an error, and never dropped."""
-    from safetensors.torch import load_file
+    from safetensors import safe_open
 
-    owner = "" if part == family.denoiser_folder else part
-    tensors = {name: one for name, one in load_file(file.on_disk()).items() if _owner(name)[0] == owner}
-    if strays := parts_in(family, file) - {family.denoiser_folder, *family.clip_parts}:
-        raise JobError(f"The LoRA {file.location} adapts a {min(strays)}, which it cannot in {family.title}.")
-    stored = json.loads(file.header().get("__metadata__", {}).get(_METADATA, "{}"))
-    settings = {name.removeprefix(f"{part}."): one for name, one in stored.items() if name.startswith(f"{part}.")}
-    if file.location.name == "adapter_model.safetensors" and (peft := file.location.parent / _PEFT_CONFIG).exists():
-        settings = json.loads(peft.read())
-    found = _match(tensors, module, settings)
-    if isinstance(found, str) and not owner and hasattr(cls := family.pipeline_class(), "lora_state_dict"):
-        try:  # the original models' layer names, which diffusers knows
-            converted = cls.lora_state_dict(tensors, unet_config=module.config, return_alphas=True)
-            state, alphas = converted[:2] if isinstance(converted, tuple) else (converted, None)
-            found = _match(state | (alphas or {}), module, settings) if state else found
-        except (ValueError, KeyError, NotImplementedError, RuntimeError):
-            pass
-    if isinstance(found, str):
-        raise JobError(f"{file.location} is not a plain LoRA for this {family.title} model: {found} does not fit it.")
-    return found
+    path, header, layers = file.on_disk(), LoraHeader.read(family, file), layers_of(module)
+    own = {_normalize(name): (name,) for name in layers}
+    originals = {_normalize(name): one for name, one in original_names.to_read(type(module).__name__, layers).items()}
+    adapters: Adapters = {}
+    with safe_open(path, "pt") as tensors:
+        for layer, entry in header.entries.get(part, {}).items():
+            if not (names := own.get(_normalize(layer)) or originals.get(_normalize(layer))):
+                raise stray(family, file.location, f"the {part} has no layer for {entry.down}")
+            down, up = (tensors.get_tensor(key).float() for key in (entry.down, entry.up))
+            alpha = float(tensors.get_tensor(entry.alpha)) if entry.alpha else header.alpha(part, layer, entry.rank)
+            weights = [layers[name].get_parameter("weight") for name in names]
+            rows = [len(weight) for weight in weights]
+            if (found := (len(up), down[0].numel())) != (wanted := (sum(rows), weights[0][0].numel())):
+                raise unfit(family, file.location, f"{entry.down} is for a weight of {found}, and this has {wanted}")
+            if not all(one.isfinite().all() for one in (down, up, torch.tensor(alpha))):
+                raise unfit(family, file.location, f"the adapter of {entry.down} holds NaN or infinity")
+            if _normalize(layer) not in own and _has_scale_first(module, names[0]):
+                up = up.roll(len(up) // 2, 0)
+            for name, adapter in _split(Adapter(down, up, alpha), names, rows):
+                if (first := adapters.setdefault(name, adapter)) is not adapter and not _is_copy(adapter, first):
+                    raise stray(family, file.location, f"{entry.down} is a second adapter for {name}")
+    return adapters
 
 
 def merge(module: Module, adapters: Adapters) -> None:
     for name, adapter in adapters.items():
         weight = module.get_parameter(f"{name}.weight")
-        change = adapter.scale * adapter.up.float().flatten(1) @ adapter.down.float().flatten(1)
-        weight.data = (weight.float() + change.view(weight.shape)).to(weight.dtype).detach()
+        weight.data = (weight.float() + adapter.change.view(weight.shape)).to(weight.dtype).detach()
 
 
 def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
     """For `load_lora_weights`, which takes alpha from the metadata, and without it would take the rank."""
     tensors, settings = dict[str, Tensor](), dict[str, object]()
     for part, own in adapters.items():
-        for name, adapter in own.items():
-            stem = f"{part}.{_canonical(part, name)}"
-            tensors |= {f"{stem}.lora_A.weight": adapter.down, f"{stem}.lora_B.weight": adapter.up}
+        tensors |= _diffusers_tensors(part, own)
+        down, _, alpha = next(iter(own.values()))
         targets = sorted(name.removeprefix("text_model.") for name in own)
-        config = {"r": len(adapter.down), "lora_alpha": adapter.alpha, "target_modules": targets}
+        config = {"r": len(down), "lora_alpha": alpha, "target_modules": targets}
         settings |= {f"{part}.{key}": value for key, value in config.items()}
-    _write(tensors, path, {_METADATA: json.dumps(settings)})
+    _write(tensors, path, {METADATA: json.dumps(settings)})
 
 
-def write_kohya(family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path) -> None:
-    tensors: dict[str, Tensor] = {}
+def write_kohya(
+    family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path, notes: Mapping[str, str] = {}
+) -> None:
+    """For ComfyUI and diffusers alike."""
+    kind, denoiser, prefix = family.denoiser_class().__name__, family.denoiser_folder, _kohya_prefix(family, adapters)
+    # With these keys diffusers takes no alpha from a tensor, and ComfyUI never takes one from the notes.
+    if prefix is None or (kind, prefix) == (original_names.FLUX, _DOTTED):
+        adapters = {part: {name: one.folded() for name, one in own.items()} for part, own in adapters.items()}
+    down, _, alpha = next(iter(adapters[denoiser].values()))
+    if prefix == _ORIGINAL:
+        adapters = {**adapters, denoiser: _as_original(kind, adapters[denoiser])}
     first = "lora_te_" if family.text_parts == ("text_encoder",) else "lora_te1_"
+    tensors: dict[str, Tensor] = {}
     for part, own in adapters.items():
-        prefix = {"text_encoder": first, "text_encoder_2": "lora_te2_"}.get(part, family.kohya_prefix)
+        if prefix is None:
+            tensors |= _diffusers_tensors(part, own)
+            continue
+        start = {"text_encoder": first, "text_encoder_2": "lora_te2_"}.get(part, prefix)
         for name, adapter in own.items():
-            stem = prefix + (_canonical(part, name).replace(".", "_") if prefix.endswith("_") else name)
+            stem = start + (_canonical(part, name).replace(".", "_") if start.endswith("_") else name)
             tensors |= {f"{stem}.lora_down.weight": adapter.down, f"{stem}.lora_up.weight": adapter.up}
             tensors[f"{stem}.alpha"] = torch.tensor(float(adapter.alpha))
-    sizes = {"ss_network_dim": str(len(adapter.down)), "ss_network_alpha": str(adapter.alpha)}
-    _write(tensors, path, {"ss_network_module": "networks.lora", **sizes})
+    sizes = {"ss_network_dim": str(len(down)), "ss_network_alpha": str(alpha)}
+    _write(tensors, path, {"ss_network_module": "networks.lora", **sizes, **notes})
+
+
+def _diffusers_tensors(part: str, adapters: Adapters) -> dict[str, Tensor]:
+    return {
+        f"{part}.{_canonical(part, name)}.lora_{letter}.weight": matrix
+        for name, adapter in adapters.items()
+        for letter, matrix in (("A", adapter.down), ("B", adapter.up))
+    }
+
+
+def _kohya_prefix(family: PipelineLayout, adapters: Mapping[str, Adapters]) -> str | None:
+    """That of the denoiser's keys, or None where diffusers reads no `lora_down` and `lora_up` for these layers."""
+    kind, own = family.denoiser_class().__name__, adapters[family.denoiser_folder]
+    in_blocks = [name for name in own if "transformer_blocks." in name]
+    if kind == original_names.FLUX:
+        if all(".attn." in name for name in in_blocks):  # under this prefix diffusers fails on a block's other layers
+            return family.kohya_prefix
+        if len(adapters) == 1:  # and under this one it drops the CLIP's
+            return _DOTTED
+        fused = [name for name in own if re.match(r"single_.*\.(to_[qkv]|proj_mlp)$", name)]
+        fits = all(own[name].down.shape[1] == _FLUX_WIDTH for name in fused)
+        return _ORIGINAL if fits and len(in_blocks) == len(own) else None
+    if kind == original_names.FLUX2 and any(re.match("norm_out|.*_modulation|.*guidance_embedder", one) for one in own):
+        return None
+    return None if kind in (original_names.SD3, original_names.SANA) else family.kohya_prefix
+
+
+def _as_original(kind: str, adapters: Adapters) -> Adapters:
+    """With the original names of those layers that diffusers knows by no other in kohya's files."""
+    originals = original_names.to_write(kind, adapters)
+    if kind in (original_names.FLUX, original_names.FLUX2):
+        return {original: _fuse(adapters, names) for original, names in originals.items()}
+    added = {names[0]: original for original, names in originals.items() if names[0].startswith("add_embedding.")}
+    return {added.get(name, name): adapter for name, adapter in adapters.items()}
+
+
+def _fuse(adapters: Adapters, names: Sequence[str]) -> Adapter:
+    """One adapter for FLUX's layers that share an input. Each has its own share of the rank, as with `split_qkv`."""
+    down, _, alpha = next(adapters[name] for name in names if name in adapters)
+    rank, width = down.shape
+    rows = {name: 4 * width if name.endswith("proj_mlp") else width for name in names}
+    blank = {name: Adapter(torch.zeros_like(down), down.new_zeros(rows[name], rank), alpha) for name in names}
+    downs, ups, _ = zip(*(adapters.get(name, blank[name]) for name in names), strict=True)
+    return Adapter(torch.cat(downs), torch.block_diag(*ups), alpha * len(names))
+
+
+def _split(adapter: Adapter, names: Sequence[str], rows: list[int]) -> Iterator[tuple[str, Adapter]]:
+    """Each layer's rows of a fused adapter. One made as by `_fuse` gives each layer its own rank back."""
+    ups, rank = adapter.up.split(rows), len(adapter.down) // len(names)
+    own = [up[:, at * rank : (at + 1) * rank] for at, up in enumerate(ups)]
+    if len(names) == 1 or not torch.equal(torch.block_diag(*(up.flatten(1) for up in own)), adapter.up):
+        yield from ((name, adapter._replace(up=up)) for name, up in zip(names, ups, strict=True))
+        return
+    for name, down, up in zip(names, adapter.down.split(rank), own, strict=True):
+        if down.any():
+            yield name, Adapter(down, up, adapter.alpha / len(names))
+
+
+def _is_copy(adapter: Adapter, other: Adapter) -> bool:
+    """Some files have each adapter under two names, for two programs. The copy may be rounded differently."""
+    return bool((adapter.change - other.change).norm() <= 0.01 * other.change.norm())
+
+
+def _has_scale_first(module: Module, name: str) -> bool:
+    """Whether diffusers' layer gives a norm's scale and then its shift, where the original has them the other way."""
+    return type(module.get_submodule(name.rpartition(".")[0])).__name__ == "AdaLayerNormContinuous"
 
 
 def _write(tensors: dict[str, Tensor], path: Path, notes: dict[str, str]) -> None:
@@ -134,37 +201,8 @@ def _canonical(part: str, name: str) -> str:
     return f"text_model.{name.removeprefix('text_model.')}" if part.startswith("text_encoder") else name
 
 
-def _owner(key: str) -> tuple[str, str]:
-    """The text part that a key belongs to, or '' for the denoiser, and the rest of the key."""
-    return next((part, key[match.end() :]) for part, prefix in _OWNERS if (match := re.match(prefix, key)))
-
-
 def _normalize(name: str) -> str:
     """The same for every layout's name of a layer."""
-    name = name.replace(".", "_").replace("_processor", "").removeprefix("text_model_")
-    return re.sub("to_out_0$", "to_out", name)
-
-
-def _match(tensors: Inputs, module: Module, settings: Json) -> Adapters | str:
-    """The adapters, or the first key that does not fit."""
-    layers = layers_of(module)
-    names = {_normalize(name): name for name in layers}
-    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        rest = _owner(key)[1]
-        role = _ROLE.search(rest)
-        stem = _normalize(rest[: role.start()] if role else rest.removesuffix(".alpha"))
-        if stem not in names or not (role or key.endswith(".alpha")):
-            return key
-        kind = "alpha" if not role or key.endswith(".alpha") else "down" if role["matrix"] in ("A", "down") else "up"
-        found[names[stem]][kind] = tensor
-    adapters = {}
-    for name, own in found.items():
-        down, up, weight = own.get("down"), own.get("up"), layers[name].get_parameter("weight")
-        if down is None or up is None or (len(up), down[0].numel()) != (len(weight), weight[0].numel()):
-            return name
-        patterns = settings.get("alpha_pattern", {})
-        special = [one for key, one in patterns.items() if re.fullmatch(rf"(.*\.)?{key}", name)]
-        alpha = float(own.get("alpha", (*special, settings.get("lora_alpha", len(down)))[0]))
-        adapters[name] = Adapter(down, up, alpha * len(down) ** 0.5 if settings.get("use_rslora") else alpha)
-    return adapters
+    name = re.sub("^((text_|language_)?model_)+|_processor", "", name.replace(".", "_"))
+    name = re.sub("^sformer_", "transformer_", name)  # as in some of FLUX.2's files, which diffusers accepts
+    return re.sub("self_attn_to_(q|k|v|out)$", r"self_attn_\1_proj", re.sub("to_out_0$", "to_out", name))
