@@ -103,8 +103,8 @@ class Listing:
         for shard, recoded in zip_longest(stored["shards"], stored.get("recoded", ())):
             shard |= {"sequential": shard.pop("held"), "recoded": recoded or {}}
         shards = [Shard(**shard | {"packed": base64.b64decode(shard["packed"])}) for shard in stored["shards"]]
-        origins = zip_longest(stored["origins"], stored.get("further", ()), fillvalue={})
-        return Listing([DatasetInfo(**origin, **further) for origin, further in origins], shards)
+        origins = zip_longest(stored["origins"], stored.get("further", ()))
+        return Listing([DatasetInfo(**origin, **further or {}) for origin, further in origins], shards)
 
 
 def list_data(data: Data) -> Listing:

@@ -101,7 +101,8 @@ def test_vouching_keeps_the_steps_and_is_said(runs):
     with pytest.raises(JobError, match="has changed") as refusal:
         Run(root / "folder").pipeline()
     Path(re.search(r"deleting (\S+)\. ", str(refusal.value))[1]).unlink()
-    assert [line["step"] for line in (run := train_here(jobs["folder"])).metrics] == [1, 2]
+    run = train_here(jobs["folder"])
+    assert [line["step"] for line in run.metrics] == [1, 2]
     assert sum(f"{UNET} was modified after" in line for line in run.warnings) == 1
     edit(root / "base" / UNET)
     with pytest.raises(JobError, match="has changed"):
