@@ -23,20 +23,23 @@ the key that was misspelt, or what takes the place of [another trainer's](migrat
 TAIL = """
 ## Settings without effect
 
-`train` and `inspect` name each setting that differs from its default and can have no effect. Where the model would not
-be the one that you expect, the job is refused. A run that has a checkpoint is only warned, and carries on.
+`train` and `inspect` name each setting that differs from its default and can have no effect. Where the run would train
+on other data or weights than you named, the job is refused. A run that has a checkpoint is only warned, and carries on.
 
 | Setting | Has no effect | Result |
 |---|---|---|
 | `data.control` | Unless `model.method` is `controlnet` | Refused |
 | `data.regularization` | On every data set, or the only one | Refused |
-| `data.caption_lines` | In Parquet, Arrow, LMDB or a table | Refused |
-| `data.caption_column` | In a folder without a metadata file or JSON captions | Refused |
 | `data.subset`, `data.split` | With one file, unless named for the split; `subset` also with a pattern | Refused |
 | `model.merge` | From scratch | Refused |
-| `model.revision` | For a model that is not on the hub | Refused |
-| `model.lora.rank`, `alpha`, `dropout` | With another method | Refused if `auto` chose it, else a warning |
-| `train.logit_mean`, `logit_std` | With uniform timesteps | Refused if `auto` chose them, else a warning |
+| `model.lora.init`, `targets`, `text_encoder` | Unless `model.method` is `lora` | Refused |
+| `data.conditioning`, `validation.controls`, `model.controlnet_init` | Without a ControlNet | Refused |
+| `model.revision` | For a model that is not on the hub | A warning |
+| `model.lora.rank`, `alpha`, `dropout` | With another method, also one that `auto` chose | A warning |
+| `train.logit_mean`, `logit_std` | With uniform timesteps | A warning |
+| `data.caption_lines` | In Parquet, Arrow, LMDB or a table | A warning |
+| `data.caption_column` | In a folder without a metadata file or JSON captions | A warning |
+| `model.int8_threshold`, `nf4_spared` | Without that kind of `model.quantize` | A warning |
 | `model.guidance` | Unless the model is guidance-distilled | A warning |
 | The captions' keys and stages, `model.encoder_precision`, `cache.max_gb` | For DDPM | A warning |
 | `data.keep_tags`, `shuffle_variants` | Without `shuffle_tags` | A warning |
