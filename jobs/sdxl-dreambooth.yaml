@@ -1,5 +1,5 @@
 # DreamBooth on SDXL: a few pictures of one subject, and pictures of its class as a second data set, which keep the
-# model from forgetting what other dogs look like. Set repeats so that both are drawn about as often.
+# model from forgetting what other dogs look like. An epoch draws as many of them as of the subject.
 model:
   path: stabilityai/stable-diffusion-xl-base-1.0
   method: lora
@@ -8,7 +8,7 @@ data:
   resolution: 1024
   path:
     - {path: ./my-dog, default_caption: a photo of sks dog, repeats: 20}
-    - {path: ./dogs, default_caption: a photo of a dog, weight: 1.0}
+    - {path: ./dogs, default_caption: a photo of a dog, regularization: true, weight: 1.0}
 train:
   steps: 800
   batch_size: 2
