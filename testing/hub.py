@@ -15,7 +15,8 @@ _API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/([
 _FILE = re.compile(r"/(?:datasets/)?([^/]+/[^/]+)/resolve/([^/]+)/(.*)")
 
 
-def _answer(server, request):
+def _answer(request):
+    server = request.server
     path, _, query = request.path.partition("?")
     api, file = _API.fullmatch(path), _FILE.fullmatch(path)
     server.requests.append(("API" if api else request.command, unquote(file[3] if file else path)))
@@ -51,15 +52,15 @@ def _entry(path, folder):
     }
 
 
-class Server(http.server.ThreadingHTTPServer):
-    """`repositories` maps names to folders. `failure(method, name)` may give a status, or one with headers."""
+class Loopback(http.server.ThreadingHTTPServer):
+    """It serves while it is a context. `answer(request)` gives the status, the headers and the body."""
 
     request_queue_size = 128
 
-    def __init__(self, home):
+    def __init__(self, answer):
         class Handler(http.server.BaseHTTPRequestHandler):
             def reply(self):
-                status, headers, body = _answer(self.server, self)
+                status, headers, body = answer(self)
                 self.send_response(status)
                 for name, value in {**headers, "Content-Length": len(body)}.items():
                     self.send_header(name, str(value))
@@ -67,12 +68,28 @@ class Server(http.server.ThreadingHTTPServer):
                 if self.command != "HEAD":
                     self.wfile.write(body)
 
-            do_GET = do_HEAD = reply
+            do_GET = do_HEAD = do_PUT = reply
 
             def log_message(self, *_):
                 pass
 
         super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class Server(Loopback):
+    """`repositories` maps names to folders. `failure(method, name)` may give a status, or one with headers."""
+
+    def __init__(self, home):
+        super().__init__(_answer)
         self.home, self.commit, self.repositories, self.requests = home, COMMIT, {}, []
         self.failure = lambda method, name: None
 
@@ -104,11 +121,9 @@ def server(home):
     from orchestrator.models.io import hub
 
     with Server(home) as serving:
-        url = f"http://127.0.0.1:{serving.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        template = serving.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": serving.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         settings |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
-        threading.Thread(target=serving.serve_forever, args=(0.02,), daemon=True).start()
         with (
             mock.patch.multiple(constants, HF_HUB_CACHE="", **settings),
             mock.patch.multiple(hub, ASKING_SECONDS=0, DOWNLOAD_SECONDS=0),
@@ -120,4 +135,3 @@ def server(home):
                 yield serving
             finally:
                 serving.new_process()
-                serving.shutdown()
