@@ -17,7 +17,7 @@ from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import Model
 from orchestrator.lazy import diffusers, torch
-from orchestrator.models.io import adapters
+from orchestrator.models.io import adapters, lora_header
 from orchestrator.models.io.parts import Parts
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
 
@@ -91,7 +91,11 @@ class Family(ABC):
         self.scheduler_config = self.parts.config("scheduler", "scheduler_config.json")
         self.vae_config = self.parts.config("vae")
         self.text_parts = tuple(filter(self.parts.has, self.text_parts))
-        self.channels, self.reduction = self.vae_shape(self.vae_config)
+        try:
+            self.channels, self.reduction = self.vae_shape(self.vae_config)
+        except KeyError as error:
+            remedy = "Correct or remove model.vae, or restore the model's vae/config.json"
+            raise JobError(f"The VAE is not one for {self.title}: its config has no {error}. {remedy}.") from None
         if self.text_width_in_config:
             self.text_values = self.caption_tokens * self.denoiser_config.get(*self.text_width_in_config)
         if self.denoiser_config.get("in_channels", self.channels) not in (self.channels, self.channels * 4):
@@ -158,7 +162,10 @@ class Family(ABC):
     def encoder_identity(self, name: str) -> str:
         if name == "vae":
             return self.parts.identity([name]) + ("+control" if self.control == "latents" else "")
-        return self.parts.identity([*self.text_parts, *map(_tokenizer_of, self.text_parts)])
+        # Caches from when a merge left out all text encoders but CLIP hold the outputs without those adapters.
+        large = set(self.text_parts) - set(self.clip_parts)
+        mark = "+merged" if any(large & lora_header.parts_in(self, file) for file in self.parts.merged) else ""
+        return self.parts.identity([*self.text_parts, *map(_tokenizer_of, self.text_parts)]) + mark
 
     def tokenizer(self, part: str) -> Tokenizer:
         """Each thread has its own, because padding and truncation are a tokenizer's state."""

@@ -9,6 +9,7 @@ from diffusers.loaders import single_file_utils
 
 from orchestrator import JobError
 from orchestrator.driver import prepare
+from orchestrator.models import catalog
 from orchestrator.models.io import adapters, original_names
 from orchestrator.models.io.single_file import SingleFile
 from testing.helpers import command_here, write
@@ -275,3 +276,11 @@ def test_init_names_the_rank_that_all_parts_need_and_then_trains(least_sd, photo
             checked(least_sd, photos, tmp_path, *settings)
         settings.append(remedy)
     assert train_here(job_of(least_sd, photos, tmp_path / "run", *settings)).summary["status"] == "finished"
+
+
+def test_a_merge_into_t5_shares_no_cache_with_releases_that_left_it_out(tiny, tmp_path):
+    for stem, is_as_released in (("lora_te1_layer", True), ("lora_te3_layer", False)):
+        file = saved(tmp_path / f"{stem}.safetensors", keyed(stem, *drawn((4, 4))))
+        family = catalog.identify(job_of(tiny("flux"), "data", "run", f"model.merge={file}").model)
+        released = family.parts.identity([*family.text_parts, "tokenizer", "tokenizer_2"])
+        assert (family.encoder_identity("text_encoder") == released) == is_as_released

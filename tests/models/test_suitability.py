@@ -244,3 +244,26 @@ def test_a_lone_vae_is_judged_by_its_latents(sd, photos, tmp_path, refusal, logg
     prepared(job.replace(single | {"model.path": bare}))
     assert "not at hand to compare" in "".join(logged)
     assert train_here(job.replace({"model.vae": str(rounded)})).summary["status"] == "finished"
+
+
+def test_the_tokenizer_of_an_absent_text_encoder_is_not_needed(tiny, photos, tmp_path):
+    model = shutil.copytree(tiny("sd3"), tmp_path / "model", ignore=shutil.ignore_patterns("*_3"))
+    edited(model / "model_index.json", text_encoder_3=[None, None])
+    assert prepared(job_of(model, photos, tmp_path / "run")).family.text_parts == ("text_encoder", "text_encoder_2")
+
+
+def test_a_vae_of_another_architecture_is_refused(sd, tiny, photos, tmp_path):
+    job = job_of(sd, photos, tmp_path / "run")
+    with pytest.raises(JobError, match=r"not one for Stable Diffusion.* remove model\.vae"):
+        prepared(job.replace({"model.vae": str(tiny("qwen-image") / "vae")}))
+    prepared(job)
+
+
+@pytest.mark.parametrize(("part", "key"), [("unet", "cross_attention_dim"), ("text_encoder", "intermediate_size")])
+def test_a_config_that_does_not_fit_its_weights_is_refused_until_restored(sd, photos, tmp_path, part, key):
+    job = job_of(model := shutil.copytree(sd, tmp_path / "model"), photos, tmp_path / "run")
+    edited(model / part / "config.json", **{key: 24})
+    with pytest.raises(JobError, match=f"Cannot load {part} .* other shapes .* Restore"):
+        catalog.identify(job.model).load(part, torch.float32)
+    shutil.copy(sd / part / "config.json", model / part)
+    catalog.identify(job.model).load(part, torch.float32)

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from pickle import UnpicklingError
 
 from orchestrator import text
 from orchestrator.errors import JobError, Outage
@@ -21,6 +22,7 @@ from orchestrator.storage.copies import copies_folder, local_copy
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WEIGHTS = (".safetensors", ".bin")
+_OTHER_SHAPE = re.compile("ignore_mismatched_sizes|size mismatch")  # neither library has an error class for it
 
 
 @dataclass(frozen=True)
@@ -176,9 +178,13 @@ class ModelFiles:
         try:
             return cls.from_pretrained(str(root), subfolder=subfolder, **options)
         except Exception as error:
-            if not isinstance(error, OSError) and type(error).__name__ != "SafetensorError":
+            if _OTHER_SHAPE.search(str(error)):
+                cause = "its weights have other shapes than its config.json gives"
+            elif isinstance(error, OSError | UnpicklingError) or type(error).__name__ == "SafetensorError":
+                cause = text.first_line(error).rstrip(".")
+            else:
                 raise
-            raise JobError(f"{what}: {text.first_line(error)}") from None
+            raise JobError(f"{what}: {cause}. Restore its files, or download them again.") from None
 
     def folder(self, without: Collection[str] = ()) -> Path:
         """The pipeline's configs and one set of its weights, on this node. The parts `without` may be missing."""

@@ -35,6 +35,8 @@ def commit_of(repository: str, revision: str | None, key: str) -> str:
         if config := _top_config(repository, revision):
             return config.parent.name  # a snapshot is named after its commit
     except Outage as error:
+        if revision:
+            raise
         raise Outage(error.reason, f"{_WAIT} If {key} was meant as a folder, there is none: correct it.") from None
     except errors.GatedRepoError:
         raise _gated(repository) from None

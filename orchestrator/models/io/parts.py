@@ -124,6 +124,8 @@ class Parts:
         if self.files.revision:
             return
         for part in [part for part in self.index if part.startswith("tokenizer") and self.has(part)]:
+            if not self.has(part.replace("tokenizer", "text_encoder")):  # as in Stable Diffusion 3 without its T5
+                continue
             names = [entry.path for entry in (Location.parse(self.files.path) / part).walk() if entry.size]
             if fault := tokenizers.missing_file(self.index[part][1], names):
                 raise self.bad_tokenizer(part, fault)
