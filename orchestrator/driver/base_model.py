@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
+from orchestrator.job.files import flatten
 from orchestrator.logs import log
 from orchestrator.models import catalog
 from orchestrator.models.family import Family
@@ -24,6 +25,7 @@ from orchestrator.training.config import WorkerConfig
 FORMAT_VERSION = 1
 RECORD = "base.json"
 _TOP_CONFIGS = ("model_index.json", "scheduler_config.json")
+_STARTS = ("model.lora.init", "model.controlnet_init")  # a checkpoint replaces their weights
 _NOTES = ("_name_or_path", "_diffusers_version", "transformers_version")  # saving a model again changes them
 Files = dict[str, Checksum]
 Record = dict[str, Files]
@@ -31,7 +33,7 @@ Record = dict[str, Files]
 
 
 def check(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | None) -> set[str]:
-    """Refuse a base that changed in place. Returns the settings whose files are the same, wherever they are now.
+    """Refuse a base that changed in place. Returns the settings whose files count as the same, wherever they are.
 
     It also chooses each part's weights, for every rank. A setting that names other files is the caller's to refuse.
     """
@@ -39,9 +41,26 @@ def check(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | 
         _check_earlier_runs(job.model, family)
         _variants(job.model, family)
         return set()
-    before, now = checkpoint.settings["model"], stored_settings(job)["model"]
+    before, now = flatten(checkpoint.settings), flatten(stored_settings(job))
     keys = ("path", "config", "vae", "merge", "from_scratch", *(["revision"] if family.files.revision else []))
-    return _compare(job.model, family, folder, {f"model.{key}" for key in keys if before.get(key) != now[key]})
+    other = {key for name in keys if before.get(key := f"model.{name}") != now[key]}
+    same = _compare(job.model, family, folder, other)
+    # Nothing can be compared for these, and the earlier setting cannot be restored without the files.
+    for key in (*_STARTS, *sorted(other if _stored(folder) is None else ())):
+        if _has_moved(before.get(key), now[key]):
+            same.add(key)
+            limit = "Its weights are not used again" if key in _STARTS else f"Without {RECORD}, nothing proves it"
+            log.warning(f"{key} was {before[key]}, which is gone, and {now[key]} is taken for the same. {limit}.")
+    return same
+
+
+def _has_moved(before: object, now: object) -> bool:
+    """Whether a setting's files are gone from this machine, and it names others of the same name in their place."""
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        return before != now and all(old == new or _has_moved(old, new) for old, new in zip(before, now, strict=True))
+    if not (isinstance(before, str) and isinstance(now, str) and os.path.isabs(before)):
+        return False
+    return not os.path.exists(before) and os.path.basename(before) == Location.parse(now).name
 
 
 def family_of(folder: RunFolder, job: Job) -> Family:
@@ -138,7 +157,7 @@ def _record_of(model: Model, family: Family, before: Record) -> Record:
         elif not (files is family.files and files.stamp):  # `model.revision` pins that one
             found[key] = _of_folder(files, parts, before.get(key, {}))
     for key, name, file in _single_files(family):
-        found.setdefault(key, {})[name] = checksums.of(file.location, before.get(key, {}).get(name))
+        found.setdefault(key, {})[name] = file.checksum(before.get(key, {}).get(name))
         if config := layout.peft_config(file.location):
             found[key][f"the config of {name}"] = checksums.of(config)
     return found

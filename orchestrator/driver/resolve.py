@@ -1,25 +1,30 @@
 """A job against its model: the settings that do not fit it are refused, and every `auto` gets its value."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib.util import find_spec
+from typing import TypeVar
 
 from orchestrator import registry
 from orchestrator.driver import defaults, limits, unused
-from orchestrator.errors import JobError, missing_extra
+from orchestrator.errors import JobError, Outage, missing_extra
 from orchestrator.job import Job, Model, Stage
 from orchestrator.job.code import Code, names_file
 from orchestrator.job.files import flatten
 from orchestrator.models.family import Family
 from orchestrator.models.io.lora_header import LoraHeader
-from orchestrator.models.io.parts import LORA_FILE
+from orchestrator.models.io.parts import LORA_FILE, lora_file
 from orchestrator.models.method import Method, method_of
 from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.model import damage as model_damage
+from orchestrator.runfolder.stored import Damaged
 from orchestrator.sources import hub
 from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location
 
+T = TypeVar("T")
 DEFAULT_STEPS = 1000
 _PRODIGY_LEAST_RATE = 0.01
 
@@ -48,7 +53,40 @@ def on_earlier_run(job: Job) -> Job:
     base = folder.read_job().model
     changes = {f"model.{key}": getattr(base, key) for key in ("path", "revision", "config", "prediction")}
     merged = [*base.merge, (folder.model / LORA_FILE).uri, *job.model.merge]
-    return job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
+    job = job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
+    for path in (base.path, *base.merge):
+        if os.path.isabs(path) and not os.path.exists(path):
+            raise JobError(
+                f"model.path {folder} is a run that was trained on {path}, which does not exist. Restore it, or if it "
+                f"was moved, correct its path in {folder.job}."
+            )
+    return job
+
+
+def as_new_or_begun(job: Job, check: Callable[[Checkpoint | None], T]) -> T:
+    """For commands that do not train. What a new run is refused passes if the job's run has begun, as in `train`."""
+    try:
+        return check(None)
+    except JobError:
+        if (checkpoint := _begun(job)) is None:
+            raise
+    return check(checkpoint)
+
+
+def _begun(job: Job) -> Checkpoint | None:
+    """The newest manifest in the job's output, unless that holds a run on another model. No tensor is read."""
+
+    def names(model: Model) -> list[str]:
+        """As they are before and after a job is resolved, which adds the folder or the commit."""
+        return [Location.parse(path).name.partition("@")[0] for path in (model.path, model.vae) if path]
+
+    with suppress(JobError, OSError, Outage):
+        checkpoints = RunFolder(Location.parse(job.output, retry_seconds=0).lasting).checkpoints
+        for step in reversed(checkpoints.steps()):
+            with suppress(Damaged):
+                earlier = Job.from_dict((checkpoint := checkpoints.manifest(step)).settings)
+                return checkpoint if names(earlier.model) == names(on_earlier_run(job).model) else None
+    return None
 
 
 def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | None = None) -> Job:
@@ -57,7 +95,9 @@ def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint 
     With a `checkpoint`, settings that have no effect are only warned of, since its run cannot change them.
     """
     named, init = job.model.lora.init, checkpoint and checkpoint.settings["model"]["lora"]["init"]
-    if named and init and f"{init}/".startswith(f"{Location.parse(named)}/"):  # the checkpoint has all that it gave
+    if named and init:  # the checkpoint has all that it gave
+        if not f"{init}/".startswith(f"{Location.parse(named)}/"):
+            init = lora_file(named, "model.lora.init").location.uri
         without = job.replace({"model.lora.init": None})
         return resolve(without, family, folder, checkpoint).replace({"model.lora.init": init})
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import shutil
 from pathlib import Path
@@ -132,6 +133,44 @@ def test_a_base_may_move_but_not_be_swapped(runs):
             prepared(jobs["folder"].replace({key: str(value)}))
 
 
+def test_without_a_record_a_base_may_move_only_under_its_name(runs, logged):
+    root, jobs = runs
+    (root / "folder/base.json").unlink()
+    job = jobs["folder"].replace({"model.path": str(shutil.copytree(root / "base", root / "disk/base"))})
+    with pytest.raises(JobError, match="other settings"):  # the earlier one can still be given
+        prepared(job)
+    with pytest.raises(JobError, match="other settings"):
+        prepared(job.replace({"model.path": str((root / "base").rename(root / "other"))}))
+    assert prepared(job).cursor.step == 1 and "disk/base is taken for the same" in "".join(logged)
+
+
+def test_a_new_run_on_an_earlier_one_says_where_to_correct_its_base(runs):
+    root, jobs = runs
+    job = jobs["folder"].replace({"model.path": str(root / "folder"), "output": str(root / "next")})
+    moved, settings = (root / "base").rename(root / "moved"), root / "folder/job.yaml"
+    with pytest.raises(JobError, match=f"trained on {root / 'base'}, .* correct its path in {settings}"):
+        prepared(job)
+    write(settings, settings.read_text().replace(str(root / "base"), str(moved)))
+    assert prepared(job).job.model.path == str(moved)
+
+
+def test_a_base_that_each_submission_unpacks_anew_is_no_change(runs, monkeypatch):
+    root, jobs = runs
+    sources = {"path": "one.safetensors", "config": "configs", "vae": "vae"}
+    job = jobs["single"].replace({f"model.{key}": f"./{name}" for key, name in sources.items()})
+    first, second = (root / "runtime_resources/working_dir_files" / name for name in ("first", "second"))
+    for folder in (first, second):
+        shutil.copytree(root.with_name("saved"), folder, copy_function=shutil.copy)
+    monkeypatch.chdir(first)
+    assert train_here(job).warnings == []
+    monkeypatch.chdir(second)
+    shutil.rmtree(first)
+    assert prepared(job).cursor.step == 2
+    edit(second / "one.safetensors")
+    with pytest.raises(JobError, match="has changed since the run"):
+        prepared(job)
+
+
 def test_a_new_run_is_refused_on_an_earlier_one_whose_base_changed(runs):
     root, jobs = runs
     job = jobs["folder"].replace({"model.path": str(root / "folder"), "output": str(root / "next")})
@@ -150,15 +189,18 @@ def test_a_run_without_a_record_carries_on(runs, logged, content):
     assert ["base.json is damaged" in line for line in logged] == ([] if content is None else [True])
 
 
-def test_a_worker_refuses_weights_that_changed_after_the_launch(runs):
+@pytest.mark.parametrize(
+    ("run", "name"), [("folder", f"base/{UNET}"), ("single", "one.safetensors"), ("single", f"folder/{LORA}")]
+)
+def test_a_worker_refuses_weights_that_changed_after_the_launch_but_not_a_newer_time(runs, run, name):
     root, jobs = runs
-    family, file = prepared(jobs["folder"]).family, root / "base/vae/diffusion_pytorch_model.safetensors"
+    family, file = pickle.loads(pickle.dumps(prepared(jobs[run]).family)), root / name
     original = file.read_bytes()
     edit(file)
     with pytest.raises(JobError, match="changed since this command began"):
-        family.load("vae", torch.float32)
+        family.load("unet", torch.float32)
     file.write_bytes(original)
-    family.load("vae", torch.float32)
+    family.load("unet", torch.float32)
 
 
 def test_the_cache_tells_an_edited_single_file_from_the_one_that_it_saw(runs, tmp_path):

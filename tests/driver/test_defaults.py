@@ -1,17 +1,20 @@
 """A new run gets the corrected defaults and stores them. A run from before them carries on with its own."""
 
 import json
+import shutil
 from unittest import mock
 
 import bitsandbytes as bnb
 import pytest
 import torch
+import yaml
 
 from orchestrator import JobError
-from orchestrator.driver import defaults
+from orchestrator.driver import defaults, prepare
 from orchestrator.models import trainable
 from orchestrator.models.objectives import objective_of
 from orchestrator.training.precision import Precision
+from testing.helpers import command_here, write
 from testing.in_process import Listener, train_here
 from testing.inputs import CPU
 from testing.pipelines import job_of
@@ -143,5 +146,13 @@ def test_an_earlier_run_on_a_model_that_is_now_refused_carries_on_and_exports(sd
     vae = f"model.vae={unrelated_vae(sd, tmp_path / 'vae.safetensors')}"
     _, job = begun_earlier(job_of(file, photos, tmp_path / "run", *SHORT, f"model.config={sd}", vae))
     run, said = carried_on(job)
-    assert "EDM's objective" in said and "another latent space" in said and said.count("carries on") == 2
+    assert "EDM's objective" in said and "another latent space" in said
+    assert sum("carries on" in warning for warning in run.warnings) == 2
     assert (run.export(tmp_path / "merged", "merged") / "model_index.json").exists()
+
+    assert prepare.prepare_trial(job).checkpoint is None  # as `cache` and `tune` begin
+    settings = write(tmp_path / "job.yaml", yaml.safe_dump(job.to_dict()))
+    assert command_here("inspect", settings) == 0
+    other = shutil.copy(file, tmp_path / "other.safetensors")
+    for change in (f"output={tmp_path / 'new'}", f"model.path={other}"):
+        assert command_here("inspect", settings, change) == 2

@@ -25,6 +25,7 @@ def begun(base, photos, folder, setting):
     wanted = load_file(folder / "whole/model" / LORA_FILE)
     run = train_here(job.replace({"train.steps": 1}))
     saved(file, plain | {f"{STEM}.dora_scale": torch.ones(16, 1)})
+    (folder / "run/base.json").unlink()  # those releases wrote none
     return job, run, file, wanted
 
 
@@ -33,7 +34,11 @@ def test_a_checkpoint_takes_the_place_of_init(least_sd, photos, tmp_path):
     assert f"{LAYER}.lora_A.default" in dict(run.pipeline(step=1).unet.named_modules())
     with pytest.raises(JobError, match=r"other settings: model\.lora\.init"):
         train_here(job.replace({"model.lora.init": str(tmp_path / "whole")}))
-    assert train_here(job.replace({"train.steps": 2})).summary["steps"] == 2
+    (tmp_path / "moved").mkdir()
+    file = file.rename(tmp_path / "moved" / file.name)
+    job = job.replace({"model.lora.init": str(file)})
+    run = train_here(job.replace({"train.steps": 2}))
+    assert run.summary["steps"] == 2 and "Its weights are not used again" in run.warnings[0]
     file.unlink()
     assert train_here(job).job.model.lora.init == str(file)
     torch.testing.assert_close(load_file(tmp_path / "run/model" / LORA_FILE), wanted, atol=0, rtol=0)
@@ -47,7 +52,14 @@ def test_a_refused_merge_says_how_the_run_carries_on(least_sd, photos, tmp_path)
     with pytest.raises(JobError, match=advice) as refusal:
         train_here(job)
     named = re.search(advice, str(refusal.value))[1]
-    saved(file, {key: one.clone() for key, one in load_file(file).items() if key != named})
+    plain = {key: one.clone() for key, one in load_file(file).items() if key != named}
+
+    # Only a worker finds a layer that the model lacks, and by then the launch has recorded the file.
+    saved(file, plain | keyed("lora_unet_absent", *drawn((4, 4))))
+    with pytest.raises(JobError, match=r"no layer for lora_unet_absent.* without them, and delete any base\.json"):
+        train_here(job)
+    saved(file, plain)
+    (tmp_path / "run/base.json").unlink()
     assert (run.export(tmp_path / "merged", "merged") / "model_index.json").exists()
     train_here(job, listener := Listener())
     assert listener.steps == [2, 3]

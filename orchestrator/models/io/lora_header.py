@@ -51,7 +51,8 @@ _PLAIN = "Give a plain LoRA, or merge this file into its base with another progr
 # Earlier releases left such tensors out of a merge. Their runs can change neither model.merge nor model.path.
 _BEGUN = (
     "A run that has already trained with this file in model.merge did so without such tensors: to carry it on or "
-    "export it, keep a copy of the file, and save it again under the same name without them"
+    "export it, keep a copy of the file, save it again under the same name without them, and delete any base.json in "
+    "the run's folder"
 )
 
 

@@ -3,11 +3,14 @@
 import hashlib
 import json
 import re
+import socket
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.errors import JobError
+from orchestrator.models.io import checksums
+from orchestrator.models.io.checksums import Checksum
 from orchestrator.models.io.files import locate
 from orchestrator.models.types import Json, ModelMixin, dtype
 from orchestrator.storage import Location
@@ -41,6 +44,8 @@ class SingleFile:
 
     location: Location
     version: str
+    # The driver fills this before it sends the model to the workers.
+    _checksums: list[Checksum] = field(default_factory=list, compare=False, repr=False)
 
     @staticmethod
     def find(path: str, key: str) -> "SingleFile":
@@ -63,11 +68,22 @@ class SingleFile:
         length = int.from_bytes(self.location.read(0, 8), "little")
         return json.loads(self.location.read(8, min(length, _MAX_HEADER_BYTES)))
 
+    def checksum(self, earlier: Checksum | None = None) -> Checksum:
+        """From the first call on, `on_disk` goes by the content, so the file may be touched or copied back."""
+        self._checksums.append(checksums.of(self.location, self._checksums[-1] if self._checksums else earlier))
+        return self._checksums[-1]
+
     def on_disk(self) -> Path:
-        entry = self.location.stat() if self.location.exists() else None
-        if entry is None or entry.version != self.version:
-            cause = f"{self.location} has changed since the run started, or this node cannot see it"
-            raise JobError(f"{cause}. On several nodes, keep it in object storage or on a shared file system.")
+        node = socket.gethostname()
+        if (entry := self.location.stat() if self.location.exists() else None) is None:
+            remedy = "Restore it. On several nodes, keep it in object storage or on a shared file system"
+            raise JobError(f"The node {node} cannot see {self.location}. {remedy}.")
+        first = self._checksums[0] if self._checksums else None
+        if not (self.checksum().content == first.content if first else entry.version == self.version):
+            raise JobError(
+                f"{self.location} has changed since this command began, or differs on the node {node}. "
+                "Restore it, and run the same command again."
+            )
         if self.location.is_local:
             return Path(self.location.path)
         name = hashlib.sha256(self.identity.encode()).hexdigest()[:32]
