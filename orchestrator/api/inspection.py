@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from orchestrator.driver import limits, prepare, unused
-from orchestrator.driver.resolve import load_stage
+from orchestrator.driver.resolve import as_new_or_begun, load_stage
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Job
 from orchestrator.loading.config import StreamConfig
@@ -57,7 +57,7 @@ def config_of(job: Job, keep_index: bool) -> StreamConfig:
     stages = Stages.of(job.data.stages)
     listing = list_data(job.data)
     limits.check_repeats(job.data, listing)
-    unused.check_formats(job, listing)
+    as_new_or_begun(job, lambda begun: unused.check_formats(job, listing, resumed=bool(begun)))
     return StreamConfig(job.data, listing, Settings.of(job, multiple), index_folder, stages=stages)
 
 

@@ -7,7 +7,7 @@ from orchestrator.cache import policy
 from orchestrator.driver import base_model, defaults, limits, unused
 from orchestrator.driver.continuation import check_continuation
 from orchestrator.driver.relisting import Resumption, is_listed_again
-from orchestrator.driver.resolve import on_earlier_run, resolve
+from orchestrator.driver.resolve import as_new_or_begun, on_earlier_run, resolve
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet, Job
 from orchestrator.loading.config import StreamConfig
@@ -16,7 +16,7 @@ from orchestrator.models import catalog
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_pinned
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import RunFolder, recovery
+from orchestrator.runfolder import Checkpoint, RunFolder, recovery
 from orchestrator.runfolder.listings import Listings
 from orchestrator.schedule import Settings
 from orchestrator.schedule.state import DataState
@@ -45,23 +45,24 @@ def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
     return folder
 
 
-def prepare(job: Job, folder: RunFolder, resume: bool = True) -> WorkerConfig:
+def prepare(job: Job, folder: RunFolder, resume: bool = True, begun: Checkpoint | None = None) -> WorkerConfig:
+    """Without `resume`, `begun` gives the settings of a run whose defaults hold."""
     checkpoint = recovery.resume_point(folder) if resume and folder.is_run() else None
     job = on_earlier_run(job)
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
     family = catalog.identify(job.model)
-    job = resolve(job, family, folder, checkpoint)
+    job = resolve(job, family, folder, begun := checkpoint or begun)
     same_files = base_model.check(job, family, folder, checkpoint)
     warnings = check_continuation(job, checkpoint, folder, same_files) if checkpoint else []
     stages = Stages.of(job.data.stages)
     resumed = checkpoint and Resumption(job, family.multiple, folder, checkpoint, relist=True)
     listing = resumed.listing if resumed else list_data(job.data)
     check_data(job, family, listing, is_new=not resumed)
-    if not checkpoint:
+    if not begun:
         limits.check_repeats(job.data, listing)
-    unused.check_formats(job, listing, resumed=bool(checkpoint))
-    defaults.check_weights(job, family, checkpoint)
+    unused.check_formats(job, listing, resumed=bool(begun))
+    defaults.check_weights(job, family, begun)
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
     index_folder = cache / "index" if cache else folder.index  # which still spares later epochs the headers
@@ -103,7 +104,8 @@ def _resumed(config: WorkerConfig, resumed: Resumption, changed_settings: Sequen
 
 def prepare_trial(job: Job) -> WorkerConfig:
     """As for a new run, for commands that use the stream and leave the output alone."""
-    config = prepare(job, RunFolder(Location.parse(job.output).lasting), resume=False)
+    folder = RunFolder(Location.parse(job.output).lasting)
+    config = as_new_or_begun(job, lambda begun: prepare(job, folder, resume=False, begun=begun))
     describe(config)
     return config
 
@@ -111,7 +113,8 @@ def prepare_trial(job: Job) -> WorkerConfig:
 def identify(job: Job) -> tuple[Job, Family]:
     """The resolved job and its family, for commands that do not train."""
     family = catalog.identify((job := on_earlier_run(job)).model)
-    return resolve(job, family, RunFolder(Location.parse(job.output).lasting)), family
+    folder = RunFolder(Location.parse(job.output).lasting)
+    return as_new_or_begun(job, lambda begun: resolve(job, family, folder, begun)), family
 
 
 def with_encoding(config: WorkerConfig, on_gpu: bool) -> WorkerConfig:
