@@ -83,7 +83,8 @@ def _check_output(config: WorkerConfig) -> None:
         time.sleep(1)
     raise JobError(
         f"A worker on {socket.gethostname()} cannot see the output {config.folder}. "
-        "On several nodes, put the output in object storage or on a shared file system."
+        "On several nodes, move it to object storage or a shared file system. "
+        "Once it is moved, or if it just was, run the same command with output set to its new place."
     )
 
 

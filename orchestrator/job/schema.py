@@ -373,9 +373,11 @@ class Train(Section):
     @property
     def micro(self) -> int:
         """`micro_batch_size` as a number."""
-        if self.micro_batch_size == "auto":
-            return max(size for size in range(1, 9) if self.batch_size % size == 0)
-        return self.micro_batch_size
+        return self.largest_micro(8) if self.micro_batch_size == "auto" else self.micro_batch_size
+
+    def largest_micro(self, limit: int) -> int:
+        """The largest divisor of `batch_size` up to the limit, or 0."""
+        return next((size for size in range(limit, 0, -1) if self.batch_size % size == 0), 0)
 
     @property
     def micro_batches(self) -> int:
@@ -471,10 +473,12 @@ class Job(Section):
         workers, train = self.resources.workers, self.train
         least = 1 if workers == "auto" else workers if isinstance(workers, int) else workers[0]
         if least > train.micro_batches:
+            smaller = train.largest_micro(train.batch_size // least)
+            lower = f"Lower train.micro_batch_size to {smaller}, or use" if smaller else "Use"
             raise ValueError(
                 f"resources.workers asks for {least}, but a step of {train.batch_size} samples in micro-batches of "
-                f"{train.micro} has work for only {train.micro_batches}. Raise train.batch_size to "
-                f"{least * train.micro}, lower train.micro_batch_size, or use fewer workers"
+                f"{train.micro} has work for only {train.micro_batches}. {lower} fewer workers. A new run can "
+                f"instead set train.batch_size={least * train.micro} and train.micro_batch_size={train.micro}"
             )
         return self
 

@@ -150,7 +150,7 @@ def _exchange(timings: RankTimings, context: RunContext, share: float) -> Diagno
     volume = f" ({size(context.gradient_bytes)} a step)" if context.gradient_bytes else ""
     finding = f"Exchanging gradients{volume} took {share:.0%} of the time"
     if train.shard:
-        return Diagnosis("sync", "exchange", finding, "Raise train.micro_batch_size, or use a faster link")
+        return Diagnosis("sync", "exchange", finding, f"{_larger_micro_batches(context)}, or use a faster link")
     if train.compress_gradients == "none":
         finding += ", which train.compress_gradients=bf16 would halve"
     reach = f"{workers} workers reach {0.9 * workers:.1f}x one worker"
@@ -167,7 +167,7 @@ def _imbalance(timings: RankTimings, context: RunContext, share: float) -> Diagn
         return Diagnosis("sync", "uneven", finding, f"{_set(changes)} in a new run", changes, 1 / (1 - share))
     slowest = int(timings.column("compute").argmax())
     if timings.column("compute").max() - timings.mean("compute") < timings.cost("imbalance") / 2:
-        remedy = "Raise train.batch_size, so that they even out within a step"
+        remedy = "Raise train.batch_size in a new run, so that they even out within a step"
         return Diagnosis("sync", "uneven", f"{finding}, because micro-batches take unequal times", remedy)
     remedy = "Give all workers the same kind of GPU with resources.accelerator_type, or take that node out"
     return Diagnosis("sync", "slower_rank", f"{finding}: rank {slowest}", remedy, {}, 1 / (1 - share))
@@ -175,8 +175,11 @@ def _imbalance(timings: RankTimings, context: RunContext, share: float) -> Diagn
 
 def _checkpoint(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
     train, factor = context.job.train, math.ceil(share / (1 - share) / 0.02)
-    changes = {"train.checkpoint_every": train.checkpoint_every * factor}
-    if timings.seconds / timings.steps * train.checkpoint_every > 60 * train.checkpoint_minutes:
+    # A snapshot's step has a checkpoint too.
+    intervals = {"train.checkpoint_every": train.checkpoint_every, "train.snapshot_every": train.snapshot_every}
+    shortest = min(filter(None, intervals.values()))
+    changes = {key: shortest * factor for key, every in intervals.items() if every and every < shortest * factor}
+    if timings.seconds / timings.steps * shortest > 60 * train.checkpoint_minutes:
         changes = {"train.checkpoint_minutes": math.ceil(train.checkpoint_minutes * factor)}
     finding = f"Checkpoints took {share:.0%} of the time"
     return Diagnosis("checkpoint", "checkpoint", finding, _set(changes), changes, 0.98 / (1 - share))
@@ -190,7 +193,7 @@ def _launch(timings: RankTimings, context: RunContext, share: float) -> Diagnosi
         changes = {"train.cuda_graphs": True}
         return Diagnosis("launch", "launch", finding, _set(changes), changes, gain)
     finding += f", and CUDA graphs are off because {context.eager_reason}" if context.eager_reason else ""
-    return Diagnosis("launch", "launch", finding, "Raise train.micro_batch_size in a new run", {}, gain)
+    return Diagnosis("launch", "launch", finding, _larger_micro_batches(context), {}, gain)
 
 
 def _compute(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
@@ -200,7 +203,15 @@ def _compute(timings: RankTimings, context: RunContext, share: float) -> Diagnos
         changes = {"train.gradient_checkpointing": False}
         return Diagnosis("compute", "model", finding, f"{_set(changes)} if memory allows", changes, 1 / (1 - share / 4))
     remedy = "Raise resources.workers" if context.plan.gpus_each else "Use a GPU"
-    return Diagnosis("compute", "model", finding, f"{remedy}, or lower data.resolution")
+    return Diagnosis("compute", "model", finding, f"{remedy}, or lower data.resolution in a new run")
+
+
+def _larger_micro_batches(context: RunContext) -> str:
+    """A run keeps its batch size, which must leave a micro-batch for each worker."""
+    train = context.job.train
+    if train.largest_micro(train.batch_size // context.plan.workers) > train.micro:
+        return "Raise train.micro_batch_size"
+    return "Raise train.micro_batch_size and train.batch_size in a new run"
 
 
 def _per_worker(actors: int, workers: int) -> float:

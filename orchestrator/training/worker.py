@@ -1,7 +1,7 @@
 """One rank's run, from loading the model to the export: the loop, with the callbacks between its steps."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from orchestrator.cache.client import Cache
@@ -68,13 +68,18 @@ def work(
     except RuntimeError as error:
         if not memory.ran_out(error) or first_use.open & {COMPILE, OVERLAP}:  # the run may fit without these
             raise
-        remedies = [] if train.gradient_checkpointing else ["set train.gradient_checkpointing=true"]
-        remedies += [f"lower train.micro_batch_size from {train.micro}"] if train.micro > 1 else []
-        remedies += ["set train.overlap=false"] if train.overlap is True else []
-        remedies += method_of(config.family, config.job.model).memory_remedies(train, world.size)
-        anew = " in a new run" if config.folder.checkpoints.steps() else ""
-        advice = ", or ".join([*remedies, f"lower data.resolution{anew}"])
-        raise JobError(f"The GPU ran out of memory. To fit, {advice}.") from None
+        raise JobError(_out_of_memory(config, world.size)) from None
+
+
+def _out_of_memory(config: WorkerConfig, workers: int) -> str:
+    train, saved = config.train, config.folder.checkpoints.steps()
+    remedies = [] if train.gradient_checkpointing else ["set train.gradient_checkpointing=true"]
+    if smaller := train.largest_micro(train.micro - 1):
+        remedies.append(f"lower train.micro_batch_size from {train.micro} to {smaller}")
+    remedies += ["set train.overlap=false"] if train.overlap is True else []
+    remedies += method_of(config.family, config.job.model).memory_remedies(train, workers)
+    advice = ", or ".join([*remedies, f"lower data.resolution{' in a new run' if saved else ''}"])
+    return f"The GPU ran out of memory. To fit, {advice}." + (f" Step {saved[-1]} is saved." if saved else "")
 
 
 def _load(config: WorkerConfig, cache: Cache | None, world: DistributedContext, events: EventSink) -> TrainState:
@@ -154,6 +159,13 @@ class _Worker:
         except (JobError, RunError) as error:
             if error is state.shared_error or self.world.size == 1:  # all ranks are here, between two steps
                 self.checkpointer.save()
+            raise
+        except RuntimeError as error:
+            # An update may be half applied, and the controller judges a fast path by the checkpoints after its use.
+            is_whole = state.timer.phase != "update" and not state.train_step.first_use.open
+            if memory.ran_out(error) and is_whole and self.world.size == 1:
+                with suppress(RuntimeError):  # the first error is the one to report
+                    self.checkpointer.save()
             raise
 
     def _encode_holdout(self, micro_steps: Iterator[MicroStep]) -> list[tuple[int, Tensors]]:

@@ -79,7 +79,7 @@ def test_an_empty_section_has_its_defaults(tmp_path):
         ("train.precision=fp8", "must be 'auto', 'bf16', 'fp16' or 'fp32'."),
         ("resources.workers=[4,2]", "resources.workers: a range is written [low, high]."),
         ("resources.workers=two", "must be 'auto' or a whole number or a pair"),
-        ("resources.workers=2", "has work for only 1. Raise train.batch_size to 16"),
+        ("resources.workers=2", "has work for only 1. Lower train.micro_batch_size to 4"),
         ("train.micro_batch_size=3", "train.batch_size (8) must be a multiple of train.micro_batch_size (3)."),
         ("data.encoding=klingon", "data.encoding: 'klingon' is no known encoding. Name one such as shift_jis"),
         ("data.path=[{path: a, encoding: base64}]", "'base64' is no known encoding."),
