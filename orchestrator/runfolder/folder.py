@@ -95,6 +95,7 @@ class RunFolder:
     skipped = _File("skipped.jsonl")
     not_utf8 = _File("not_utf8.jsonl")
     listing = _File("listing.json.gz")
+    base = _File("base.json")
     fallbacks = _File("fallbacks.json")
     samples = _File("samples")
     model = _File("model")

@@ -1,9 +1,11 @@
 """Damage to a run's files gives a recovery, or one message whose advice works."""
 
+import functools
 import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +13,15 @@ import yaml
 from safetensors.torch import load_file
 
 import orchestrator
-from orchestrator import JobError, Run
+from orchestrator import JobError, Run, RunError
+from orchestrator.driver import base_model, prepare
+from orchestrator.job import files as job_files
 from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.report import charts
 from orchestrator.runfolder import RunFolder, model, recovery
 from orchestrator.storage import Location
-from testing.helpers import column, command_here, job_for, starting_weights, weights_of, write
+from orchestrator.training.step import TrainStep
+from testing.helpers import column, command_here, job_for, picture, starting_weights, weights_of, write, write_folder
 from testing.in_process import Listener, train_here
 
 NEWEST = "checkpoints/step-00000004"
@@ -56,9 +61,10 @@ def undrawn(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_no_file_ends_a_reader_in_a_traceback_or_gives_other_weights(finished, copy, job, kind):
+def test_no_file_ends_a_reader_in_a_traceback_or_gives_other_weights(finished, copy, job, kind, monkeypatch):
+    monkeypatch.setattr(job_files, "parse", functools.cache(job_files.parse))  # or job.yaml takes most of the time
     files = [file for file in sorted(copy.rglob("*")) if file.is_file() and file.stat().st_size]
-    assert len(files) > 25
+    assert len(files) > 25 and {"base.json", "listing.json.gz", "data.json"} < {file.name for file in files}
     for file in files:
         if re.search(r"step-0000000[023]|ray\.log|\.launch", str(file)) and kind != "cut":
             continue  # nothing here reads these, which one kind of damage shows
@@ -69,6 +75,9 @@ def test_no_file_ends_a_reader_in_a_traceback_or_gives_other_weights(finished, c
             assert run.job.model == job.model and repr(orchestrator.compare(run))
         assert run.summary in ({}, finished.summary) and run._repr_html_()
         assert all(line in finished.skipped for line in run.skipped)
+        if file.name in ("base.json", "listing.json.gz"):
+            assert prepare.prepare(job, opened(copy)).cursor.step == 4
+            assert base_model.family_of(opened(copy), run.job)
         resumed = recovery.resume_point(opened(copy)).cursor.step
         assert resumed == (3 if NEWEST in str(file) else 4)
         needed = re.search(r"/model/|summary.json", str(file.relative_to(copy.parent)))
@@ -101,6 +110,60 @@ def test_every_command_goes_on_without_the_small_files(finished, copy, job, tmp_
         assert name in capsys.readouterr().err and name in (copy / "report.html").read_text()
     assert train_here(job.replace({"train.steps": 5})).summary["steps"] == 5
     assert json.loads((copy / ".orchestrator-run").read_text()) and Run(copy).job.train.steps == 5
+
+
+@pytest.fixture(scope="module")
+def relisted(finished, tmp_path_factory):
+    """A run without a cache, stopped in an epoch that began on another listing. Returns its job and a copy."""
+    folder = tmp_path_factory.mktemp("relisted")
+    data = write_folder(folder / "data", 11)
+    settings = ("train.steps=7", "train.batch_size=2", "train.micro_batch_size=1", "cache.enabled=false")
+    job = job_for(finished.job.model.path, data, folder / "run", *settings, "tracking.to=[]")
+    train_here(job.replace({"train.steps": 1}))
+    write(data / "added.png", picture(11))
+    assert train_here(job, Listener(stop_after=1)).summary["steps"] == 4
+    stopped = shutil.copytree(job.output, folder / "stopped")
+    return job, stopped, weights_of(train_here(job))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kind", "said"),
+    [
+        ("listing.json.gz", "cut", "begins again"),
+        ("listings/*", "emptied", "has been made again"),
+        ("base.json", "overwritten", "base.json is damaged"),
+        ("checkpoints/*4/data.json", "deleted", "goes back to step 1"),
+        ("index/*/*", "cut", ""),
+    ],
+)
+def test_a_stopped_run_goes_on_without_its_records_of_the_data_and_the_base(relisted, pattern, kind, said):
+    job, stopped, weights = relisted
+    shutil.rmtree(job.output)
+    (file,) = shutil.copytree(stopped, Path(job.output)).glob(pattern)
+    whole = file.read_bytes()
+    for other in DAMAGE.keys() - {kind}:
+        damage(file, other)
+        assert prepare.prepare(job, opened(job.output)).cursor.step == (1 if file.name == "data.json" else 4)
+        file.write_bytes(whole)
+    damage(file, kind)
+    run = train_here(job, listener := Listener())
+    assert (run.summary["status"], column(run, "step")) == ("finished", [*range(1, 8)])
+    assert said in "".join(listener.shown) and torch.equal(weights_of(run), weights) == (said != "begins again")
+
+
+def test_a_run_whose_folder_is_deleted_keeps_its_epoch_and_the_record_of_its_base(relisted, tmp_path):
+    job, stopped, weights = relisted
+    output = shutil.copytree(stopped, tmp_path / "run")
+    job, update = job.replace({"output": str(output)}), TrainStep.update
+
+    def deleting(*arguments):
+        shutil.rmtree(output, ignore_errors=True)
+        return update(*arguments)
+
+    with mock.patch.object(TrainStep, "update", deleting), pytest.raises(RunError, match="Step 5 is saved"):
+        train_here(job)
+    assert (tmp_path / "run-rescued/base.json").read_bytes() == (stopped / "base.json").read_bytes()
+    assert torch.equal(weights_of(train_here(job.replace({"output": f"{output}-rescued"}))), weights)
 
 
 def test_a_checkpoint_alone_marks_a_run(copy):
@@ -268,7 +331,7 @@ def test_a_second_command_on_a_live_run_is_told_how_to_keep_its_steps(copy, job)
     assert listener.steps == [5]
 
 
-def test_warnings_lead_the_report_the_comparison_and_the_card_as_text(finished, copy, undrawn):
+def test_warnings_reach_the_report_the_comparison_and_the_card_as_text(finished, copy, undrawn):
     warning = "<script>alert(1)</script> is \x1b[31mlost"
     edit(copy / "summary.json", lambda summary: summary.update(warnings=[warning]))
     run, comparison = Run(copy), orchestrator.compare(copy, finished)
@@ -276,8 +339,8 @@ def test_warnings_lead_the_report_the_comparison_and_the_card_as_text(finished, 
     page = Path(run.report()).read_text()
     for html in (page, run._repr_html_(), comparison._repr_html_()):
         assert "&lt;script&gt;alert(1)" in html and "<script" not in html and "\x1b" not in html
-    assert page.index("&lt;script") < page.index('<section id="verdict"')
-    assert repr(comparison).splitlines()[0].endswith(r"is \x1b[31mlost")
+    assert page.index("&lt;script") < page.index("<dl")
+    assert repr(comparison).splitlines()[-1].endswith(r"is \x1b[31mlost")
 
     edit(copy / "summary.json", lambda summary: summary.pop("warnings"))
     assert run.warnings == [] and 'id="warnings"' not in Path(run.report()).read_text()

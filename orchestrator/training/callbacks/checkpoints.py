@@ -10,9 +10,10 @@ from safetensors import SafetensorError
 
 from orchestrator.errors import RunError
 from orchestrator.logs import log
-from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder
+from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder, stored
 from orchestrator.runfolder.checkpoints import AVERAGE, WEIGHTS, Writers
 from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder.listings import Listings
 from orchestrator.runfolder.model import new_model
 from orchestrator.runfolder.moves import FolderMoved
 from orchestrator.runfolder.stored import Damaged
@@ -31,6 +32,12 @@ class Checkpointer(Callback):
         self._substitute: RunFolder | None = None
         if self.world.rank == 0:
             self.folder.hold()
+        # A substitute needs these, and by then they are gone.
+        self._base = self._epoch_listing = None
+        if self.world.rank == 0 and self.folder.location.is_local:
+            stream, self._base = state.config.stream, stored.read(self.folder.base)
+            if stream.earlier:
+                self._epoch_listing = Listings(self.folder.listing).read(stream.state.epoch_listing)
         cache, keep = state.inputs.encoder.cache, self.job.train.keep_checkpoints
         if cache and self.world.rank == 0 and self.folder.location.is_local:
             # A checkpoint has the weights and two moments; one more is written before the oldest goes, then the export.
@@ -104,6 +111,10 @@ class Checkpointer(Callback):
             with substitute.claimed():
                 substitute.write_job(self.job)
                 substitute.listing.write(self.state.config.stream.listing.to_bytes())
+                if self._epoch_listing:
+                    Listings(substitute.listing).add(self._epoch_listing, is_first=False)
+                if self._base:
+                    substitute.base.write(self._base)
             self._substitute = substitute
         return self._substitute or self.folder
 
