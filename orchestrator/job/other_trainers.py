@@ -45,7 +45,7 @@ _SAME = {
     "discrete_flow_shift flow_schedule_shift flux_schedule_shift": "train.timestep_shift",
     "mixed_precision train_dtype train.dtype": "train.precision",
     "torch_compile": "train.compile",
-    "checkpointing_steps checkpoint_step_interval": "train.checkpoint_every",
+    "checkpointing_steps checkpoint_step_interval save_steps": "train.checkpoint_every",
     "checkpoints_total_limit rolling_backup_count": "train.keep_checkpoints",
     "save_every_n_steps save_every": "train.snapshot_every",
     "validation_prompt validation_prompts": "validation.prompts",

@@ -13,6 +13,8 @@ _AMBIGUOUS = re.compile(
     "every|enabled|write|to|shard|split|subset|encoders|prefetch|filter|caption|args|variants|version|actors|gpus|"
     "data|model|train|output"
 )
+# Under these, `lr` and `num_steps` are not the training's.
+_OTHER_PARTS = re.compile(r"(val|eval|sampl|infer|text_enc|embedding|clip|t5|vae|cache|tracking).*|te_?\d?")
 _OF_THE_WHOLE_RUN = ("", "train", "data", "model")  # a rate or a size under any other would be that section's own
 
 
@@ -26,8 +28,7 @@ def hint(parents: Sequence[str], name: str, value: object, keys: Sequence[str]) 
     for path in () if meant else (*(inside if len(inside) == 1 else ()), plain):
         joined = f"{section}.{path}".replace(".", "_")
         for written in (f"{section}.{path}", joined, path, path.replace(".", "_"), path.rpartition(".")[2]):
-            # Under validation, `num_steps` and its like are not the training's.
-            if written in SAME and (section != "validation" or SAME[written].startswith(section)):
+            if written in SAME and _fits(SAME[written], f"{section}.{path}".split(".")[:-1]):
                 return f"Did you mean {SAME[written]}?"
             if written in DIFFERENT:
                 return DIFFERENT[written]
@@ -37,6 +38,13 @@ def hint(parents: Sequence[str], name: str, value: object, keys: Sequence[str]) 
         meant = [key for key, own in moved.items() if not _AMBIGUOUS.fullmatch(own) and _is_misspelling(plain, own)]
         meant = [key for key in meant if moved[key] == plain] or meant
     return f"Did you mean {' or '.join(meant)}?" if meant else f"The keys here are {', '.join(siblings)}."
+
+
+def _fits(key: str, sections: Sequence[str]) -> bool:
+    """Whether our key can be meant by a name that stood under these sections."""
+    if "validation" in sections:
+        return key.startswith("validation")
+    return not (key.startswith("train") and any(map(_OTHER_PARTS.fullmatch, sections)))
 
 
 def shortened(key: str) -> str:

@@ -71,12 +71,18 @@ def test_a_key_that_means_the_same_is_offered(written, meant):
                 *("data.min_aspect", "data.clip", "data.prompts", "train.max_snr_gamma", "train.learning_rate_2"),
                 *("train.dropout", "train.checkpoint_hours", "model.lora.weight", "model.text_encoder", "cache.format"),
                 *("validation.batch_size", "validation.num_steps", "resources.max_workers"),
+                *("tracking.max_steps", "cache.lr"),
             )
         ),
     ],
 )
 def test_a_key_that_means_something_else_is_not(written, advice):
     assert advice in answer(written) and "Did you mean" not in answer(written)
+
+
+@pytest.mark.parametrize("written", ["te.lr", "vae.lr", "eval.max_steps", "sample.num_steps", "train.te2.lr"])
+def test_another_parts_rate_or_steps_are_not_taken_for_the_trainings(written):
+    assert "Did you mean train." not in answer(written)
 
 
 def test_a_slip_in_any_key_is_corrected():
