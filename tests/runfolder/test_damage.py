@@ -340,7 +340,7 @@ def test_warnings_reach_the_report_the_comparison_and_the_card_as_text(finished,
     for html in (page, run._repr_html_(), comparison._repr_html_()):
         assert "&lt;script&gt;alert(1)" in html and "<script" not in html and "\x1b" not in html
     assert page.index("&lt;script") < page.index("<dl")
-    assert repr(comparison).splitlines()[-1].endswith(r"is \x1b[31mlost")
+    assert repr(comparison).splitlines()[3].endswith(r"is \x1b[31mlost")  # below the table
 
     edit(copy / "summary.json", lambda summary: summary.pop("warnings"))
     assert run.warnings == [] and 'id="warnings"' not in Path(run.report()).read_text()
