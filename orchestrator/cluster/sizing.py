@@ -156,7 +156,7 @@ def judge(wanted: Resources, micro_batches: int, capacity: Capacity) -> Request:
     if high > micro_batches:
         remarks.append(
             f"A step has {count(micro_batches, 'micro-batch')}, so at most that many of {high} workers are used. "
-            "To use more, raise train.batch_size or lower train.micro_batch_size."
+            "To use more, lower train.micro_batch_size, or raise train.batch_size in a new run."
         )
     request = Request(low, min(high, micro_batches), gpus_each, encoders=pool, remarks=remarks)
     if wanted.encoders != "trainer" and (actors := wanted.encoders.actors) != "auto":

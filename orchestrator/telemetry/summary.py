@@ -42,7 +42,7 @@ class RunTimings:
     """The ranks' timings over one launch."""
 
     def __init__(self) -> None:
-        self.whole = RankTimings()
+        self.whole = self._before_last = RankTimings()
         self.memory: dict[int, tuple[int, int]] = {}
         """Each rank's peak and total bytes of GPU memory."""
         self.phases = Counter[str]()
@@ -58,6 +58,7 @@ class RunTimings:
         """The `last` table holds the final checkpoint and the export, which no setting spares."""
         timings = RankTimings.of_step(table)
         self.whole += timings
+        self._before_last += RankTimings() if last else timings
         self.phases.update(timings.phases())
         if timings.total("resized"):
             self.restart()
@@ -73,7 +74,7 @@ class RunTimings:
     @property
     def steady(self) -> RankTimings:
         """The settled steps, or for want of any, all."""
-        return self.settled if self.settled.steps else self.whole
+        return self.settled if self.settled.steps else self._before_last
 
     @property
     def recent(self) -> RankTimings:

@@ -12,7 +12,7 @@ class Full(Method):
     title, export_formats, freezes_base = "full fine-tune", ("diffusers", "merged"), False
 
     def memory_remedies(self, train: Train, workers: int) -> list[str]:
-        return ["set train.shard=true"] if workers > 1 and not train.shard else []
+        return ["set train.shard=true"] if workers > 1 and not train.shard and train.optimizer == "adamw" else []
 
     def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         pass

@@ -177,7 +177,11 @@ class MetricsLogger(Callback):
         if self._overflows > (_MAX_OVERFLOWS_IN_A_ROW if scaled else 0):
             remedy = "set train.precision to bf16 or fp32" if scaled else "check the model's weights"
             what = "gradient" if math.isfinite(loss) else "loss"
-            raise RunError(f"The {what} is not finite at step {step.number}. Lower train.learning_rate, or {remedy}.")
+            raise RunError(
+                f"The {what} is not finite at step {step.number}. Lower train.learning_rate, or {remedy}. If it stays "
+                f"so, the newest checkpoint has diverged: move it out of {self.folder.location / 'checkpoints'}, and "
+                "the same command goes back to the one before."
+            )
         if self.world.rank == 0:
             waited = parts["data_wait"] if self.world.size == 1 else min(took, self._waited)
             shown = loss if math.isfinite(loss) else None
