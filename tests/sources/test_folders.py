@@ -212,7 +212,7 @@ def test_a_list_of_captions_or_several_rows_give_several_captions(tmp_path):
             "file_name,text,prompt\na.png,x,y\n",
             "any of text, prompt could be meant. Choose with data.caption_column",
         ),
-        ("csv", "id,text\na.png,x\n", "columns id, text, and none is named like file_name"),
+        ("csv", "id,text\n17,x\n", "columns id, text, and none is named like file_name"),
         ("csv", 'file_name,text\na.png,"open\nb.png,x\n', "line 2, opens a quotation"),
         ("csv", "file_name,text,n\na.png,one, two,3\n", "line 2, has more cells than the 3 named"),
         ("csv", "file_name,text,\na.png,a cat, sitting\n", "line 2, has more cells than the 2 named"),

@@ -130,9 +130,7 @@ def test_faults_in_metadata_json_are_refused_and_their_remedies_work(data, monke
     file = write(data / "metadata.json", json.dumps([row | {"prompt": "other"} for row in ROWS]))
     with pytest.raises(JobError, match=r"Choose with data.caption_column=text"):
         inspected(data)
-    with pytest.raises(JobError, match=r"Give that folder as data.path"):
-        inspected(file)
-    assert captions(data, "data.caption_column=text") == EXPECTED
+    assert captions(data, "data.caption_column=text") == captions(file, "data.caption_column=text") == EXPECTED
     monkeypatch.setattr(documents, "MAX_BYTES", 50)
     with pytest.raises(JobError, match=r"over the limit of .* Write it as metadata.jsonl"):
         inspected(data)

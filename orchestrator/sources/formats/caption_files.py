@@ -21,37 +21,37 @@ def stems_for(image: str) -> Iterator[str]:
     yield (stem := companions.stem_of(image))
     yield image
     yield f"{stem}.caption"
+    yield f"{stem}_caption"
     yield companions.subject_of(stem)
 
 
-class Beside:
-    """Finds an image's file among those of one kind."""
-
-    def __init__(self, files: Sequence[Entry], images: Iterable[Entry]) -> None:
-        self._exact: dict[str, Entry] = {}
-        for entry in files:
-            rival = self._exact.setdefault(stem := stem_of(entry.path), entry)
-            if rival is not entry and SUFFIXES.index(suffix_of(entry.path)) <= SUFFIXES.index(suffix_of(rival.path)):
-                self._exact[stem] = entry
-        # `IMG.JPG` finds `img.txt` or `IMG.JPG.txt`, unless that file has an image of exactly its name.
-        strays = set(self._exact).difference(companions.stem_of(entry.path) for entry in images) if files else ()
-        self._strays = {stem: self._exact[stem] for stem in strays}
-        self._loose = {loosely(stem): self._exact[stem] for stem in sorted(strays)}
-
-    def find(self, path: str) -> Entry | None:
-        if not self._exact:
-            return None
-        if (exact := self._exact.get(companions.stem_of(path))) or not self._strays:
-            return exact
-        found = (self._strays.get(stem) or self._loose.get(loosely(stem)) for stem in stems_for(path))
-        return next(filter(None, found), None)
+def beside(images: Iterable[Entry], files: Sequence[Entry]) -> dict[str, Entry]:
+    """Each image's file among those of one kind."""
+    exact: dict[str, Entry] = {}
+    for entry in files:
+        rival = exact.setdefault(stem := stem_of(entry.path), entry)
+        if rival is not entry and SUFFIXES.index(suffix_of(entry.path)) <= SUFFIXES.index(suffix_of(rival.path)):
+            exact[stem] = entry
+    stems = {entry.path: companions.stem_of(entry.path) for entry in images} if files else {}
+    found = {path: exact[stem] for path, stem in stems.items() if stem in exact}
+    # `IMG.JPG` finds `img.txt` or `IMG.JPG.txt`, unless that file has an image of exactly its name.
+    strays = {stem: exact[stem] for stem in sorted(exact.keys() - stems.values())}
+    loose = {loosely(stem): file for stem, file in strays.items()}
+    for path in stems if strays else ():
+        if path not in found:
+            others = (strays.get(stem) or loose.get(loosely(stem)) for stem in stems_for(path))
+            if file := next(filter(None, others), None):
+                found[path] = file
+    return found
 
 
 def added_to(record: Record, data: bytes, file: str, options: DataSet) -> Record:
-    """The record with the captions in its caption file. JSON that holds none leaves it as it is."""
+    """The record with the captions in its caption file. A JSON object that holds none leaves it as it is."""
     if suffix_of(file) != ".json":
         return columns.file_captions(data, file, options).add_to(record)
     found = from_json(data, file, options)
+    if found is None and data.strip():
+        return record._replace(skipped="its caption file is not a valid JSON object")
     return found.add_to(record) if found and (found.texts or found.skipped) else record
 
 

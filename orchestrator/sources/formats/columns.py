@@ -21,7 +21,9 @@ _FILES = (
     ("url", "uri"),
 )
 _LISTS_OF_FILES = (("images", "imgs"), ("filenames", "imagepaths", "imagefiles", "imageurls"))
-KNOWN = frozenset(name for group in _CAPTIONS + _FILES for name in group)
+FOR_CAPTIONS = frozenset(name for group in _CAPTIONS for name in group)
+FOR_IMAGES = frozenset(name for group in _FILES for name in group)
+KNOWN = FOR_CAPTIONS | FOR_IMAGES
 
 
 def plain(name: str) -> str:

@@ -19,13 +19,13 @@ DOUBTFUL = "images that are trained on, though named like another's mask or cont
 # Of `a.target.png`, `a.source.png` and `a.mask.png`, the one whose word has the lowest rank is the picture.
 _FILLER, _PICTURE, _SOURCE, _MAP = range(4)
 _WORDS = {
-    _FILLER: "map data dir file path anything",
+    _FILLER: "map data dir file path anything pixel value",
     _PICTURE: "image img picture photo rgb target tgt output gt after edited result end hq hr",
     _SOURCE: "source src input original orig before reference ref start lq lr",
     _MAP: "mask masked masklabel condlabel matte alpha trimap inpaint inpainting seg segmentation semantic label "
     "annotation depth disparity midas zoe normal edge canny hed softedge line lineart scribble sketch mlsd pose "
     "openpose dwpose densepose skeleton control controlnet ctrl cond condition conditional conditioning hint guide "
-    "guidance keypoint contour outline parsing kontext",
+    "matting guidance keypoint contour outline parsing kontext",
 }
 _RANKS = {
     word + joined + plural: rank
@@ -56,8 +56,7 @@ class _Labelled(NamedTuple):
 
 def find(images: Sequence[str], captioned: Collection[str], warnings: ListingWarnings) -> set[str]:
     """The images to leave out. `captioned` are those with a caption file or a metadata row of their own."""
-    split = (path.rpartition("/") for path in images)
-    suspects = [above + slash + name for above, slash, name in split if is_for_companions(above) or _tells(name)]
+    suspects = list(_suspects(images))
     left_out, doubtful = {path for path in suspects if _RESERVED.search(path)}, set[str]()
     for rule in (_by_name, _by_folder) if suspects else ():
         for path, is_sure in rule([one for one in images if one not in left_out], suspects, captioned):
@@ -70,10 +69,17 @@ def find(images: Sequence[str], captioned: Collection[str], warnings: ListingWar
     return left_out
 
 
+def _suspects(images: Sequence[str]) -> Iterator[str]:
+    """Those with a telling word anywhere in their path. Most have none, so many are searched at once."""
+    for start in range(0, len(images), 64):
+        if _tells("/".join(some := images[start : start + 64])):
+            yield from filter(_tells, some)
+
+
 def stem_of(path: str) -> str:
     """The suffix of `fox.mask` is part of its name."""
-    stem = paths.stem_of(path)
-    return path if path[len(stem) + 1 :].lower() in _TELLING else stem
+    stem, dot, suffix = path.rpartition(".")
+    return stem if dot and "/" not in suffix and suffix.lower() not in _TELLING else path
 
 
 def subject_of(stem: str) -> str:
@@ -220,10 +226,14 @@ def _is_no_coincidence(path: str, picture: str, group: tuple[str, ...], captione
 
 def _under_other_words(images: Sequence[str], captioned: Collection[str]) -> Iterator[str]:
     """Images without a caption that are named after a picture with one, as `fox.xyz.png` or a folder of namesakes."""
+    folders = {path.rpartition("/")[0].lower() for path in captioned}
+    split = ((path, *path.lower().rpartition("/")) for path in images if path not in captioned)
+    bare = [path for path, folder, _, name in split if folder not in folders or name.count(".") > 1]
+    if not bare:
+        return
     pictures = {(folder, one) for folder, name in map(_parts, captioned) for one in (name, paths.stem_of(name))}
-    names, folders = {name for _, name in pictures}, {folder for folder, _ in pictures}
-    bare = paths.grouped((path for path in images if path not in captioned), lambda path: _parts(path)[0])
-    for folder, members in bare.items():
+    names = {name for _, name in pictures}
+    for folder, members in paths.grouped(bare, lambda path: _parts(path)[0]).items():
         named = {path: _parts(path)[1] for path in members}
         if folder not in folders and names.issuperset(named.values()):
             yield from members

@@ -1,7 +1,9 @@
 """Which of `registry.FORMATS` a list of files is in."""
 
+import itertools
 import posixpath
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from orchestrator import registry
@@ -9,10 +11,12 @@ from orchestrator.errors import JobError, Unusable
 from orchestrator.job import DataSet
 from orchestrator.sources.base import ListingWarnings, Source
 from orchestrator.sources.files import is_junk
-from orchestrator.sources.formats import caption_files, columns, compressed, metadata
-from orchestrator.sources.formats.paths import stem_of, suffix_of
+from orchestrator.sources.formats import caption_files, cells, choice, columns, compressed, metadata, rows
+from orchestrator.sources.formats.paths import Finder, is_image, stem_of, suffix_of
 from orchestrator.sources.images import decoding
-from orchestrator.storage import Entry, Location
+from orchestrator.storage import Entry, Location, is_uri
+
+_PREVIEWS = 3
 
 
 def source_for(name: str, options: DataSet, root: Location) -> Source:
@@ -35,20 +39,48 @@ def of_one_file(root: Location, entry: Entry, options: DataSet) -> tuple[str, li
         return "webdataset", [entry]
     if b"\xde\xc0\xef\xbe" in head[:32]:
         return "lmdb", [entry]
+    # Only the reader of metadata files takes whole documents, and matches names to files.
+    plain = compressed.plain_name(entry.path)
+    if not root.is_web and plain.endswith((".json", ".parquet")) and not entry.path.lower().endswith(".parquet"):
+        return "folder", [metadata.Chosen(*entry), *_images_under(root)]
+    if not root.is_web and plain.endswith(registry.TABLES) and (images := _images_without_suffix(root, entry, options)):
+        return "folder", [metadata.Chosen(*entry), *images]
     for name, (_, endings) in reversed(registry.FORMATS.items()):
         if entry.path.lower().endswith(endings):
             return name, [entry]
-    if compressed.plain_name(entry.path).endswith(".txt"):
+    if plain.endswith(".txt"):
         return "table", [entry]
-    if compressed.plain_name(entry.path).endswith(".json"):
-        raise JobError(
-            f"{root / entry.path} is JSON, which is read as part of a folder of images. "
-            "Give that folder as data.path, with this file in it."
-        )
     advice = "Unpack it and give the folder" if head.startswith((b"PK", b"7z", b"Rar!")) else "Give a folder of images"
     raise JobError(
         f"{root / entry.path} is in no known format. {advice}, or Parquet, tar, LMDB, CSV or JSON Lines files."
     )
+
+
+def _images_under(root: Location) -> list[Entry]:
+    return sorted(entry for entry in root.walk() if is_image(entry.path) and not is_junk(entry.path))
+
+
+def _images_without_suffix(root: Location, entry: Entry, options: DataSet) -> list[Entry]:
+    """The folder's images, if a text table's first rows say `fox` for `fox.jpg`."""
+    names = [cell.strip() for cell in _first_cells(root, entry, options) if isinstance(cell, str) and cell.strip()]
+    if not names or any(is_uri(name) or name[0] == "/" or is_image(name) or cells.is_inline(name) for name in names):
+        return []
+    with suppress(OSError, ValueError):  # of a cell that cannot be a path
+        if not any((root / columns.path_of(name, "")).exists() for name in names):
+            images = _images_under(root)
+            find = Finder(root.uri, {one.path for one in images})
+            return images if any(find(name, "") for name in names) else []
+    return []
+
+
+def _first_cells(root: Location, entry: Entry, options: DataSet) -> list[object]:
+    """Of a text table's image column. A fault is left for the format to report."""
+    with suppress(JobError):
+        layout = rows.layout_of(root / entry.path, options)
+        column = columns.image_column([name for name in layout.names if name], options.image_column, "")
+        first = itertools.islice(rows.read(root / entry.path, layout, options.encoding), choice.FIRST_ROWS)
+        return [row.cells.get(column) for row in first]
+    return []
 
 
 def of_files(
@@ -61,26 +93,34 @@ def of_files(
     by_format = {name: [one for one in containers if one.path.lower().endswith(endings[name])] for name in endings}
     plain = {entry.path.lower() for entry in by_format["table"] if entry.path.lower().endswith(registry.TABLES)}
     by_format["table"] = [one for one in by_format["table"] if stem_of(one.path.lower()) not in plain]  # no row twice
-    name = _detect(root, files, by_format) if options.format in ("auto", "hub") else options.format
+    name = _detect(root, files, by_format, options) if options.format in ("auto", "hub") else options.format
     if name == "folder":
         return name, list(files)
     if not (chosen := set(by_format[name])):
         wanted = " or ".join(registry.TABLES if name == "table" else endings[name])
         raise JobError(f"data.format is {name}, but no file in {root} ends in {wanted}. Correct it.")
     for entry in files:
-        if entry not in chosen and not entry.path.endswith("lock.mdb"):
+        if name == "webdataset" and (metadata.is_metadata(entry) or metadata.is_named_for_captions(entry.path)):
+            warnings.add(metadata.BESIDE_TARS, entry.path, about_captions=True)
+        elif entry not in chosen and not entry.path.endswith("lock.mdb"):
             warnings.add(f"files not read as {name} shards", entry.path)
     return name, by_format[name]
 
 
-def _detect(root: Location, files: Sequence[Entry], by_format: dict[str, list[Entry]]) -> str:
+def _detect(root: Location, files: Sequence[Entry], by_format: dict[str, list[Entry]], options: DataSet) -> str:
     loose = sum(suffix_of(entry.path) in decoding.SUFFIXES for entry in files)
     # A folder of images may hold an archive of itself, and a folder of shards a preview.
     for name, shards in reversed(by_format.items()):
         if name not in ("parquet", "table") and shards and (len(shards) > loose or _outweigh(shards, files, loose)):
             return name
+    # Images in a table's cells outrank a few previews. A metadata file that has them describes no loose file.
+    for name in ("parquet", "table"):
+        for entry in by_format[name][:1]:
+            may_be_data = metadata.is_metadata(entry) or (0 < loose <= _PREVIEWS and not _has_caption_files(files))
+            if may_be_data and _holds_images(name, root, entry, options):
+                return name
     tables = [entry for entry in by_format["parquet"] if not (loose and metadata.is_metadata(entry))]
-    captioned = any(suffix_of(entry.path) in caption_files.TEXT_SUFFIXES for entry in files) if tables else False
+    captioned = bool(tables) and any(suffix_of(entry.path) in caption_files.TEXT_SUFFIXES for entry in files)
     if tables and (not loose or _describes_images(root, tables[0], captioned)):
         return "parquet"
     # A metadata file among files with odd suffixes describes those files.
@@ -88,10 +128,27 @@ def _detect(root: Location, files: Sequence[Entry], by_format: dict[str, list[En
     return "table" if by_format["table"] and not loose and not others else "folder"
 
 
+def _has_caption_files(files: Sequence[Entry]) -> bool:
+    images = [entry for entry in files if is_image(entry.path)]
+    others = [entry for entry in files if suffix_of(entry.path) in caption_files.SUFFIXES]
+    return any(map(metadata.is_metadata, files)) or bool(caption_files.beside(images, others))
+
+
+def _holds_images(name: str, root: Location, entry: Entry, options: DataSet) -> bool:
+    """Whether the column that a metadata file would have its names in has the images themselves."""
+    if name == "table":
+        return any(cells.image_in(cell, {}) for cell in _first_cells(root, entry, options))
+    from orchestrator.sources.formats import parquet
+
+    with suppress(JobError):
+        return parquet.Parquet(name, options, root).holds_images(entry)
+    return False
+
+
 def _outweigh(shards: Sequence[Entry], files: Sequence[Entry], loose: int) -> bool:
     """A few previews, far smaller than the shards."""
     image_bytes = sum(entry.size for entry in files if suffix_of(entry.path) in decoding.SUFFIXES)
-    return loose <= 3 and sum(entry.size for entry in shards) > 20 * image_bytes + 20_000
+    return loose <= _PREVIEWS and sum(entry.size for entry in shards) > 20 * image_bytes + 20_000
 
 
 def _describes_images(root: Location, entry: Entry, captioned: bool) -> bool:

@@ -42,6 +42,10 @@ def load(file: compressed.File, encoding: str | None) -> tuple[object, bool]:
         raise JobError(f"{file} is {error}.") from None
     except (ValueError, RecursionError) as error:
         raise JobError(f"{file} is not valid JSON ({text.first_line(error)}). Correct it or remove it.") from None
+    except MemoryError:
+        raise JobError(
+            f"There is too little memory to read {file}. Write it as metadata.jsonl, one row a line."
+        ) from None
     return document, recoded
 
 

@@ -19,14 +19,16 @@ from orchestrator.storage import Entry, Location
 _NEVER_IMAGES = {".npz", ".npy", ".md", ".dng", ".cr2", ".nef", ".arw", ".orf", ".pef", ".bak", ".thm"}
 _OVERRULED = "caption files overruled by a metadata row"
 _NAMED_ELSEWHERE = "ignored images that another metadata column names"
-_NO_KEY = "JSON files beside images without a caption, text or prompt (name another key in data.caption_column)"
+_NO_KEY = "JSON files beside images that are invalid or have no caption (name another key in data.caption_column)"
 _JSON_PROBES = 256
 
 
 class Folder(Source):
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
-        tables = [entry for entry in files if metadata.is_metadata(entry)]
+        tables = list(filter(metadata.is_metadata, files))
         known = self._tables(files).read(tables, warnings) if tables else metadata.Metadata()
+        if tables and isinstance(tables[0], metadata.Chosen):
+            files = self._described(files, tables[0], known)
         folders = {name: _PairedFolder(self, name) for name in self.options.paired if name not in known.paired}
         inside = tuple(one.inside for one in folders.values() if one.inside)
         files = [one for one in files if not one.path.startswith(inside)] if inside else files
@@ -47,7 +49,9 @@ class Folder(Source):
         images = self._samples(images, beside, known, warnings)
 
         shards, uncaptioned = [], 0
-        for repeats, group in itertools.groupby(images, lambda entry: self._kohya(entry.path).repeats):
+        alone: Sequence[Entry | None] = base.by_position({})
+        meanings = {entry.path: self._kohya(entry.path) for entry in images}
+        for repeats, group in itertools.groupby(images, lambda entry: meanings[entry.path].repeats):
             entries = list(group)
             for run in base.runs_of([entry.path for entry in entries]):
                 spec = []
@@ -58,12 +62,14 @@ class Folder(Source):
                         caption_file = None
                     elif (tables or known.captions) and captions is None and not caption_file:
                         warnings.add("images with no metadata row", entry.path)
-                    if (meaning := self._kohya(entry.path)).remark:
+                    if (meaning := meanings[entry.path]).remark:
                         warnings.add(meaning.remark, entry.path, serious=meaning.is_surprising)
                     if meaning.captions and not captions and (not caption_file or _is_json(caption_file)):
                         captions = list(meaning.captions)
                     uncaptioned += not (captions or (caption_file and caption_file.size))
-                    paired = base.by_position({name: found.get(entry.path) for name, found in partners.items()})
+                    paired = alone
+                    if partners:
+                        paired = base.by_position({name: found.get(entry.path) for name, found in partners.items()})
                     spec.append([entry, captions or [], caption_file, *paired])
                 name, size = entries[run.start].path, sum(entry.size for entry in entries[run])
                 recoded = {one.path: known.recoded[one.path] for one in entries[run] if one.path in known.recoded}
@@ -89,6 +95,15 @@ class Folder(Source):
     def _tables(self, files: Sequence[Entry]) -> metadata.Tables:
         by_path = {entry.path: entry for entry in files}
         return metadata.Tables(self.root.uri, by_path, lambda path: self.root / path, self.options)
+
+    def _described(self, files: Sequence[Entry], table: Entry, known: metadata.Metadata) -> list[Entry]:
+        if not known.captions:
+            raise JobError(
+                f"{self.root / table.path} names no image in or below its folder. Put it with the images, or name "
+                "their column in data.image_column. For URLs, images in cells or files elsewhere, write it as JSON "
+                "Lines under a name that ends in .jsonl, or as plain Parquet."
+            )
+        return [entry for entry in files if entry.path in known.captions]
 
     def _sort(
         self, files: Sequence[Entry], known: metadata.Metadata, warnings: ListingWarnings
@@ -130,8 +145,7 @@ class Folder(Source):
         warnings: ListingWarnings,
     ) -> tuple[dict[str, Entry], list[Entry]]:
         """Each image's caption file, and those of `tables` that belong to no single image."""
-        finder = caption_files.Beside(texts, images)
-        found = {entry.path: file for entry in images if (file := finder.find(entry.path))}
+        found = caption_files.beside(images, texts)
         taken = {file.path for file in found.values()}
         for entry in texts:
             if entry.path not in taken:
@@ -139,17 +153,20 @@ class Folder(Source):
 
         if not tables:
             return found, []
-        finder = caption_files.Beside(list(filter(_is_json, tables)), images)
-        objects = {entry.path: file for entry in images if (file := finder.find(entry.path))}
+        objects = caption_files.beside(images, list(filter(_is_json, tables)))
+        with_text = {path for path in objects if path in found and found[path].size}
+        # As in a tar, a key that the job names outranks a text file.
         wanted = {
             path: file
             for path, file in objects.items()
-            if not known.captions.get(path) and not (path in found and found[path].size)
+            if not known.captions.get(path) and (self.options.caption_column or path not in with_text)
         }
         captioned, used = self._with_captions(sorted(set(wanted.values()))), set(objects.values())
         for path, file in wanted.items():
             if file in captioned:
                 found[path] = file
+            elif path in with_text:
+                continue
             elif file.size > MAX_CAPTION_BYTES:
                 warnings.add(f"ignored JSON files beside images, of over {MAX_CAPTION_BYTES >> 10} kB", file.path, True)
             else:
@@ -159,18 +176,20 @@ class Folder(Source):
     def _with_captions(self, files: Sequence[Entry]) -> set[Entry]:
         """The JSON files that may hold a caption. Of many, a few speak for the rest, which are read when indexed."""
 
-        def has_caption(file: Entry) -> bool:
+        def has_caption(file: Entry) -> bool | None:
+            """None for a broken file."""
             try:
                 found = caption_files.from_json((self.root / file.path).read(0, file.size), file.path, self.options)
             except OSError:
                 return True  # the index names the fault
-            return bool(found and (found.texts or found.skipped))
+            return None if found is None else bool(found.texts or found.skipped)
 
         files = [file for file in files if file.size <= MAX_CAPTION_BYTES]
         probes = files[:: len(files) // _JSON_PROBES + 1]
         with ThreadPoolExecutor(32) as threads:
-            found = set(itertools.compress(probes, threads.map(has_caption, probes)))
-        return set(files) if found and len(probes) < len(files) else found
+            verdicts = dict(zip(probes, threads.map(has_caption, probes), strict=True))
+        # Among files with captions a broken one is kept, so that the index names it.
+        return {file for file in files if verdicts.get(file) is not False} if any(verdicts.values()) else set()
 
     def _samples(
         self, images: Sequence[Entry], beside: Mapping[str, Entry], known: metadata.Metadata, warnings: ListingWarnings

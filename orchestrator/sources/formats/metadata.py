@@ -18,9 +18,11 @@ _NAMES = {
     f"metadata{suffix}{packed}" for suffix in (*rows.SUFFIXES, ".parquet") for packed in ("", *registry.COMPRESSIONS)
 }
 _CAPTION_WORDS = re.compile(r"caption|prompt|meta|descri|text|tags")
+_FOR_NAMES = re.compile(r"(id|identifier|name|key|stem|file|path)$")
 _FIRST_ROWS = 1000
 _MAX_FRUITLESS = 32
 UNREAD = "ignored tables, which are read if named metadata.csv, .jsonl or .parquet"
+BESIDE_TARS = "tables beside tars, which are not read (put one inside each tar, or unpack the tars)"
 _DISPUTED = (
     "images that get no caption, since two files give different ones (remove one, or name the right one metadata)"
 )
@@ -30,6 +32,10 @@ Table = tuple[list[str], Iterable[rows.Row]]
 
 class Declared(Entry):
     """A metadata file by the word of a data set's card, whatever its name."""
+
+
+class Chosen(Declared):
+    """A metadata file that is `data.path` itself, so that only the images which it describes are samples."""
 
 
 def is_metadata(entry: Entry) -> bool:
@@ -138,11 +144,12 @@ class Tables:
             warnings.add("empty metadata files", table)
             return
         metadata.columns += [name for name in names if name not in metadata.columns]
-        image, caption = self._image_column(names, where), columns.caption_column(names, options.caption_column, where)
+        first = list(itertools.islice(table_rows := iter(table_rows), _FIRST_ROWS))
+        image = self._image_column(table, names, first, where)
+        caption = columns.caption_column(names, options.caption_column, where)
         paired = {name: column for name, wanted in options.paired.items() if (column := columns.named(names, wanted))}
         others = [name for name in names if name != image and columns.plain(name).endswith(("filename", "image"))]
         partners = [(metadata.paired.setdefault(name, {}), column) for name, column in paired.items()]
-        first = list(itertools.islice(table_rows := iter(table_rows), _FIRST_ROWS))
         if moved := self._moved(table, [_cell(row, image) for row in first]):
             first += table_rows  # the first rows may be those of another split
             moved = self._moved(table, [_cell(row, image) for row in first])
@@ -174,15 +181,20 @@ class Tables:
                         images[path] = self._files[partner]
                 yield path
 
-    def _image_column(self, names: Sequence[str], where: str) -> str:
+    def _image_column(self, table: str, names: Sequence[str], first: Sequence[rows.Row], where: str) -> str:
         try:
             return columns.image_column(names, self._options.image_column, where)
         except JobError:
             # Data sets of pairs call the picture `target` or `edited_image`.
             pictures = [name for name in names if companions.names_a_picture(name)]
-            if self._options.image_column or len(pictures) != 1 or columns.plain(pictures[0]) in columns.KNOWN:
+            if self._options.image_column or not columns.FOR_IMAGES.isdisjoint(map(columns.plain, names)):
                 raise
-            return pictures[0]
+            # Catalogues have an `id` or a `name`, which only its cells show to be the file's.
+            free = (name for name in names if not companions.is_for_companions(name))
+            likely = (name for name in free if _FOR_NAMES.search(columns.plain(name)))
+            if len(found := pictures or [name for name in likely if self._names_images(table, name, first)]) != 1:
+                raise
+            return found[0]
 
     def _moved(self, table: str, cells: Sequence[object]) -> tuple[str, str] | None:
         if any(self._find(cell, table) for cell in cells):
@@ -193,16 +205,18 @@ class Tables:
 
     def _describes_images(self, table: str, names: Sequence[str], first: Sequence[rows.Row]) -> bool:
         with suppress(JobError):
-            image = self._image_column(names, table)
-            moved = self._moved(table, cells := [_cell(row, image) for row in first])
-            return any(paths.is_image(path) for cell in cells for path in self._find(cell, table, moved))
+            return self._names_images(table, self._image_column(table, names, first, table), first)
         return False
+
+    def _names_images(self, table: str, column: str, first: Sequence[rows.Row]) -> bool:
+        moved = self._moved(table, cells := [_cell(row, column) for row in first])
+        return any(paths.is_image(path) for cell in cells for path in self._find(cell, table, moved))
 
     def _table(self, table: str) -> Table:
         """JSON that describes no listed image has no columns."""
         file = self._locate(table)
         if compressed.plain_name(table).endswith(".parquet"):
-            return _parquet(file)
+            return _parquet(file, self._options)
         if not _is_json(table):
             layout = rows.layout_of(file, self._options)
             return [name for name in layout.names if name], rows.read(file, layout, self._options.encoding, 8 << 20)
@@ -214,7 +228,9 @@ class Tables:
                     row[bare] = row.pop(documents.BARE_TEXT)
             found = [rows.Row(row, recoded) for row in reading]
             names = list({name: None for row in reading[:_FIRST_ROWS] for name in row})
-            if self._describes_images(table, names, found[:: len(found) // _FIRST_ROWS + 1]):
+            # The folder may hold a few of the images that a file of captions describes.
+            step = 1 if is_named_for_captions(table) else len(found) // _FIRST_ROWS + 1
+            if self._describes_images(table, names, found[::step]):
                 return names, found
         return [], []
 
@@ -259,11 +275,11 @@ def _shown(cell: object) -> str:
     return text.redact(shown[:1000])[:200]
 
 
-def _parquet(file: compressed.File) -> Table:
+def _parquet(file: compressed.File, options: DataSet) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from orchestrator.sources.formats.arrow_types import PlainSchema
+    from orchestrator.sources.formats.arrow_types import PlainSchema, refuse_pickles
 
     try:
         with file.open() if file.name.lower().endswith(".parquet") else io.BytesIO(documents.content(file)) as stream:
@@ -271,4 +287,8 @@ def _parquet(file: compressed.File) -> Table:
             table = pq.ParquetFile(stream, metadata=footer).read(use_threads=False)
     except pa.ArrowException as error:
         raise JobError(f"{file} is not a readable Parquet file ({error}). Write it again or remove it.") from None
+    chosen = {columns.plain(name) for name in (options.image_column, options.caption_column) if name}
+    unset = (() if options.image_column else columns.FOR_IMAGES, () if options.caption_column else columns.FOR_CAPTIONS)
+    used = chosen.union(*unset)
+    refuse_pickles(table.schema, [name for name in table.column_names if columns.plain(name) in used], str(file))
     return table.column_names, (rows.Row(row) for batch in table.to_batches(4096) for row in batch.to_pylist())

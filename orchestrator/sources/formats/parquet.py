@@ -194,18 +194,23 @@ class Parquet(Source):
             yield from _reader(file, self._footer(entry), 1 << 20).iter_batches(batch_size, [group], names, False)
 
     def _choose(self, entry: Entry) -> Columns:
+        schema = self._footer(entry).schema.to_arrow_schema()
+        return choice.choose(self, entry.path, schema.names, lambda: self._first_rows(entry), embedded(schema))
+
+    def _first_rows(self, entry: Entry) -> list[cells.Row]:
         metadata = self._footer(entry)
-        schema = metadata.schema.to_arrow_schema()
+        if not metadata.num_rows or not (group := metadata.row_group(0)).num_rows:
+            return []
+        fields = filter(arrow_types.may_hold_images, metadata.schema.to_arrow_schema())
+        names = [one.name for one in fields if not _too_large(group, one.name)]
+        size = _size(group, names)
+        count = max(1, min(choice.FIRST_ROWS, _READ_BYTES * group.num_rows // max(1, size.bytes, size.values)))
+        return first_rows(next(self._peek(entry, 0, names, count), None))
 
-        def first() -> list[cells.Row]:
-            if not metadata.num_rows or not (group := metadata.row_group(0)).num_rows:
-                return []
-            names = [one.name for one in filter(arrow_types.may_hold_images, schema) if not _too_large(group, one.name)]
-            size = _size(group, names)
-            count = max(1, min(choice.FIRST_ROWS, _READ_BYTES * group.num_rows // max(1, size.bytes, size.values)))
-            return first_rows(next(self._peek(entry, 0, names, count), None))
-
-        return choice.choose(self, entry.path, schema.names, first, embedded(schema))
+    def holds_images(self, entry: Entry) -> bool:
+        """Whether the column that its names suggest has images, and not links."""
+        column = columns.image_column(self._footer(entry).schema.to_arrow_schema().names, self.options.image_column, "")
+        return any(cells.image_in(row.get(column), row) for row in self._first_rows(entry))
 
     def _is_inline(self, entry: Entry, groups: Sequence[pq.RowGroupMetaData], field: pa.Field) -> bool:
         """Of text, the first rows are read, and the row group with the longest cells if those are long for links."""

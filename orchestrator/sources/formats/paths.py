@@ -19,7 +19,8 @@ def stem_of(path: str) -> str:
 
 
 def suffix_of(path: str) -> str:
-    return path[len(stem_of(path)) :].lower()
+    _, dot, suffix = path.rpartition(".")
+    return f".{suffix.lower()}" if dot and "/" not in suffix else ""
 
 
 def is_image(path: str) -> bool:
@@ -31,6 +32,15 @@ def loosely(path: str) -> str:
     return unicodedata.normalize("NFC", path).casefold()
 
 
+def name_in(cell: object) -> object:
+    """A name may be written as `{path}`, as a list of one, or as a number."""
+    if isinstance(cell, list) and len(cell) == 1:
+        cell = cell[0]
+    if isinstance(cell, dict):
+        cell = cell.get("path")
+    return str(cell) if type(cell) is int else cell
+
+
 class Finder:
     """`root` is the address that `files` are relative to."""
 
@@ -39,7 +49,7 @@ class Finder:
 
     def __call__(self, cell: object, table: str, moved: tuple[str, str] | None = None) -> Sequence[str]:
         """Several only for a name without its suffix. `moved` is what `moved_folder` gave."""
-        if not isinstance(cell, str) or not cell.strip():
+        if not isinstance(cell := name_in(cell), str) or not cell.strip():
             return []
         written = columns.path_of(cell, "")
         if moved:
@@ -65,7 +75,8 @@ class Finder:
         Cells may hold another machine's paths, or bare names of images that lie in a folder.
         """
         votes: Counter[tuple[str, str]] = Counter()
-        for path in {columns.path_of(cell, "") for cell in cells if isinstance(cell, str) and "://" not in cell}:
+        names = (name for name in map(name_in, cells) if isinstance(name, str) and "://" not in name)
+        for path in {columns.path_of(name, "") for name in names}:
             *folders, name = path.split("/")
             found = self._by_name.get(loosely(stem_of(name) if is_image(name) else name), [])
             for listed in {posixpath.dirname(one) for one in found[:100] if wanted(one)}:

@@ -48,6 +48,8 @@ class WebDataset(Source):
         records = members.records(is_whole=len(head) == files[0].size)
         if members.error and self.options.default_caption is None:
             raise members.error
+        if records and not any(record.captions for record in records):
+            warnings.serious |= {metadata.BESIDE_TARS} & warnings.counts.keys()
         sample_bytes = len(head) / len(records) if records else 2 * _PEEK_BYTES
         shards = []
         for entry in files:
