@@ -23,7 +23,6 @@ from orchestrator.storage import Location
 from orchestrator.training.config import WorkerConfig
 
 FORMAT_VERSION = 1
-RECORD = "base.json"
 _TOP_CONFIGS = ("model_index.json", "scheduler_config.json")
 _STARTS = ("model.lora.init", "model.controlnet_init")  # a checkpoint replaces their weights
 _NOTES = ("_name_or_path", "_diffusers_version", "transformers_version")  # saving a model again changes them
@@ -49,7 +48,7 @@ def check(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | 
     for key in (*_STARTS, *sorted(other if _stored(folder) is None else ())):
         if _has_moved(before.get(key), now[key]):
             same.add(key)
-            limit = "Its weights are not used again" if key in _STARTS else f"Without {RECORD}, nothing proves it"
+            limit = "Its weights are not used again" if key in _STARTS else "Without base.json, nothing proves it"
             log.warning(f"{key} was {before[key]}, which is gone, and {now[key]} is taken for the same. {limit}.")
     return same
 
@@ -76,7 +75,7 @@ def record(config: WorkerConfig) -> None:
     if config.checkpoint and _stored(folder):  # waiting for the cluster may have taken long
         _compare(job.model, family, folder)
     found = _record_of(job.model, family, _stored(folder) or {})
-    write_json(folder.location / RECORD, {"format_version": FORMAT_VERSION, "files": found})
+    write_json(folder.base, {"format_version": FORMAT_VERSION, "files": found})
     if variants := _variants(job.model, family):
         log.info(f"Weights: {', '.join(variants)}, for lack of the default ones")
 
@@ -87,7 +86,7 @@ def _compare(model: Model, family: Family, folder: RunFolder, other_settings: Co
         _warn_of_newer_files(model, family, folder)
         if model.merge and family.flow and folder.checkpoints.steps():
             log.warning(
-                f"No {RECORD} shows how the run {folder} read model.merge. All its tensors are applied now; an earlier "
+                f"No base.json shows how the run {folder} read model.merge. All its tensors are applied now; an earlier "
                 "release left out those of T5, and misread some of FLUX's last and modulation layers."
             )
         return set()
@@ -99,7 +98,7 @@ def _compare(model: Model, family: Family, folder: RunFolder, other_settings: Co
         listed = ", ".join(changes[:3]) + (f", and {len(changes) - 3} more" if len(changes) > 3 else "")
         raise JobError(
             f"{key} {_named_by(key, family)} has changed since the run {folder} began ({listed}). Restore the files, "
-            f"or vouch for them by deleting {folder.location / RECORD}. Either way the trained steps stay."
+            f"or vouch for them by deleting {folder.base}. Either way the trained steps stay."
         )
     return same
 
@@ -127,7 +126,7 @@ def _check_earlier_runs(model: Model, family: Family) -> None:
 def _stored(folder: RunFolder) -> Record | None:
     """None for a run that has none: an older one, or one whose user has vouched for its base."""
     try:
-        stored = json.loads((folder.location / RECORD).read())
+        stored = json.loads(folder.base.read())
         if stored["format_version"] > FORMAT_VERSION:
             raise JobError(f"{folder} was written by a newer orchestrator. Upgrade to open it.")
         return {key: {name: Checksum(*one) for name, one in files.items()} for key, files in stored["files"].items()}
@@ -136,8 +135,8 @@ def _stored(folder: RunFolder) -> Record | None:
 
 
 def _warn_of_newer_files(model: Model, family: Family, folder: RunFolder) -> None:
-    if (folder.location / RECORD).exists():
-        log.warning(f"{folder.location / RECORD} is damaged, so nothing shows that {family.parts} is unchanged.")
+    if folder.base.exists():
+        log.warning(f"{folder.base} is damaged, so nothing shows that {family.parts} is unchanged.")
         return
     paths = [file.location for _, _, file in _single_files(family)]
     for _, files, parts in _folders(model, family):
@@ -145,7 +144,7 @@ def _warn_of_newer_files(model: Model, family: Family, folder: RunFolder) -> Non
     with suppress(OSError):
         launched = os.stat(folder.job.path).st_mtime if folder.location.is_local else float("inf")
         if newer := [path for path in paths if path.is_local and os.stat(path.path).st_mtime > launched]:
-            cause = f"{newer[0]} was modified after the run {folder} last started, and no {RECORD} shows what it held"
+            cause = f"{newer[0]} was modified after the run {folder} last started, and no base.json shows what it held"
             log.warning(f"{cause}. The base is taken as it is now.")
 
 

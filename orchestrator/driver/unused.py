@@ -210,7 +210,8 @@ def _of_formats(data: Data, listing: Listing) -> Iterator[Unused]:
     reason = "it is for caption files, and these captions are cells"
     yield Unused(in_formats("caption_lines", *_OF_ROWS), reason, "Store each sample's captions as a list")
     reason = "the folder has no metadata file, so it has no columns"
-    yield Unused(_idle_options(data, ["caption_column"], has_no_keys), reason, "Add a metadata.jsonl")
+    keys = _idle_options(data, ["caption_column"], has_no_keys)
+    yield Unused(keys, f"{reason}, and no JSON file beside an image has that key", "Correct it, add a metadata.jsonl")
     yield Unused(_idle_options(data, ["image_column"], has_no_table), reason)
     reason, remedy = "data.path chooses the files itself", "Give the data set's folder"
     keys = _idle_options(data, ["subset"], is_part) + _idle_options(data, ["split"], is_other_file)
