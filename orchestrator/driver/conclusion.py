@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 
 from orchestrator.driver.fallbacks import fallback_remarks
 from orchestrator.driver.relisting import is_listed_again
@@ -30,8 +31,12 @@ def closing_warnings(config: WorkerConfig, stats: RunStats, finished: bool) -> I
     job, state, listing = config.job, config.stream.state, config.stream.listing
     longer = f"Raise train.{'epochs' if job.train.epochs else 'steps'} and run the same command to train on them."
     if config.stream.earlier and stats.epoch <= state.epoch:
-        old, new = (sum(one.samples for one in shards) for shards in (config.stream.earlier.shards, listing.shards))
-        if new > old or any(one.added for one in state.relistings[-1:]):
+        old, new = (
+            sum(one.samples for one in shards if listing.datasets[one.dataset].counted)  # a mended tar seems to grow
+            for shards in (config.stream.earlier.shards, listing.shards)
+        )
+        in_epoch = takewhile(lambda one: one.listing != state.epoch_listing, reversed(state.relistings))
+        if new > old or any(one.added for one in in_epoch):
             yield f"The samples that were added are left out, as the run ended before epoch {state.epoch + 2}. {longer}"
     if listing.files < _FILES_LISTED_AT_THE_END and is_listed_again(job, listing):
         with suppress(JobError, RunError):  # the model is sound, whatever has become of the data

@@ -1,5 +1,6 @@
 """Which settings may change when a run is carried on from a checkpoint."""
 
+import bisect
 import os
 from collections.abc import Collection, Iterator
 
@@ -58,20 +59,24 @@ def _rate_change(earlier: Job, job: Job, checkpoint: Checkpoint, folder: RunFold
     if (old.steps, old.epochs) == (new.steps, new.epochs) or new.lr_schedule == "constant":
         return
     lines = [line for line in read_lines(folder.metrics) if 0 < line.get("step", 0) <= step]
+    last = lines[-1].get("learning_rate") if lines else None
     if new.steps:
         progress = step / new.steps
+    elif not epoch and old.epochs and old.lr_schedule != "constant" and last is not None:
+        # Within the first epoch, only the rate shows how much of it is done.
+        thousandths = bisect.bisect(range(1000), -last, key=lambda done: -learning_rate(old, step, done / 1000))
+        progress = thousandths / 1000 * old.epochs / (new.epochs or 1)
     else:  # the steps of earlier epochs give the length of one
         earlier_steps = sum(line.get("epoch", 0) <= epoch for line in lines)
         within = min(1, (step - earlier_steps) * epoch / earlier_steps) if earlier_steps else 0
         progress = (epoch + within) / (new.epochs or 1)
     if progress < 1:
-        last = lines[-1].get("learning_rate") if lines else None
         was = "" if last is None else f"from {last:.3g} "
         end = f"step {new.steps}" if new.steps else f"the end of epoch {new.epochs}"
         yield (
             f"After step {step} the {new.lr_schedule} schedule has another length, so the learning rate goes {was}to "
             f"{'' if new.steps else 'about '}{learning_rate(new, step + 1, progress):.3g}, and falls to zero at {end}. "
-            "For no jump, lower train.learning_rate or set train.lr_schedule=constant with the earlier rate."
+            "For no jump, adjust train.learning_rate or set train.lr_schedule=constant with the earlier rate."
         )
 
 

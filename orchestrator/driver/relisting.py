@@ -67,9 +67,10 @@ class Resumption:
         begun_with = previous if is_one else listings.read(self.state.epoch_listing)
         self.state = replace(self.state, listing=listing.key, epoch_listing=(begun_with or listing).key)
         if previous and listing is not stored:
-            self._compare(Comparison(job.data, previous, listing), previous.key != listing.key)
+            self._compare(previous)
         elif previous is None and self.state.holdout:  # the samples stay out of training, but their shards are unknown
             self.state = replace(self.state, holdout=[one._replace(shard=-1) for one in self.state.holdout])
+            self.warnings.append(f"After step {step} the holdout's loss is not measured, as the listing was lost.")
         if begun_with is None:
             self._begin_epoch_again(step)
         elif begun_with.key != listing.key:
@@ -95,7 +96,8 @@ class Resumption:
                     "Put it back, or set data.path to its new place, and run the same command again.",
                 ) from None
             kind = JobError if isinstance(error, JobError) else RunError
-            raise kind(f"{error} To carry on with the files that were listed, set data.relist=false.") from None
+            remedy = "If the files that were listed are unchanged, data.relist=false carries on with just those."
+            raise kind(f"{error} {remedy}") from None
         if previous is None:
             return listing
         datasets = []
@@ -108,7 +110,8 @@ class Resumption:
             datasets.append(replace(new, name=old.label))
         return Listing(datasets, listing.shards)
 
-    def _compare(self, comparison: Comparison, differs: bool) -> None:
+    def _compare(self, previous: Listing) -> None:
+        comparison, differs = Comparison(self._job.data, previous, self.listing), previous.key != self.listing.key
         self.changes = changes = comparison.changes if differs else Changes()
         if not differs:
             return
@@ -125,7 +128,13 @@ class Resumption:
         self.state = replace(state, relistings=relistings, holdout=holdout)
         if changes.is_certain:
             joining = f" New samples join from epoch {state.epoch + 2}." if changes.added else ""
-            self.warnings.append(f"The data changed after step {cursor.step}: {changes}.{joining}")
+            # One changed table can hold most of the samples.
+            sizes = "".join(
+                f" {new.label} has {count(new.samples, 'sample')}, and had {old.samples:,}."
+                for old, new in zip(previous.datasets, self.listing.datasets, strict=True)
+                if new.counted and new.format != "folder" and new.samples != old.samples
+            )
+            self.warnings.append(f"The data changed after step {cursor.step}: {changes}.{sizes}{joining}")
         if (changes.changed or changes.removed) and not state.window and cursor.batch:
             self.warnings.append(
                 f"The checkpoint of step {cursor.step} does not record its window's samples, so the rest of epoch "
@@ -179,6 +188,7 @@ class Resumption:
         replacements = [*state.replacements, replacement]
         self.state = replace(state, window=None, replacements=replacements, missed=() if retries else state.missed)
         counts["indexed"] = max(0, counts["indexed"] - len(undrawn))  # they are counted again
+        counts["retries"] += bool(missed)
         cursor = Cursor(cursor.step, window.epoch, window.number)
         self.checkpoint = replace(self.checkpoint, cursor=cursor, counts=dict(counts))
         if missed:

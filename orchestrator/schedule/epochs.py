@@ -88,10 +88,7 @@ class Epochs:
         under_way: bool = False,
     ) -> Opened:
         """`indexes` are of `shards_of` the visits. A window that is `under_way` keeps the members that it had."""
-        held_out, shards = {one.id for one in self.held_out}, self.shards_of(epoch, visits)
-        indexes = self._index(shards) if indexes is None else indexes
-        by_name = {(shard.dataset, shard.name): samples for shard, samples in zip(shards, indexes, strict=True)}
-        found = [one for visit in visits for one in self._find(epoch, visit, by_name)]
+        held_out, found = {one.id for one in self.held_out}, self._found(epoch, visits, indexes)
         if under_way and (window := self._state.window) and window[:2] == (epoch, number):
             damage = {one.number: one.sample.skipped for one in found if one.sample.is_rest}
             candidates = _candidates(window.members, {one.sample.id: one[2:] for one in found}, damage)
@@ -128,27 +125,27 @@ class Epochs:
 
     @cached_property
     def _holdout(self) -> tuple[list[Member], list[Candidate]]:
-        """From the first shards of a seeded order."""
-        settings, shards = self._settings, self._shards
+        """From the first shards of a seeded order, in the listing that a checkpoint without a holdout had."""
+        settings, shards = self._settings, self.listed(self._state.epoch)
         if not settings.holdout:
             return [], []
         order = permutation(len(shards), settings.seed, "holdout")
         order = [at for at in order if shards[at].dataset not in settings.regularization]
-        candidates: list[tuple[int, Sample]] = []
+        candidates: list[Found] = []
         while order and len(candidates) <= settings.holdout:
             # Neighbouring files resemble each other, so several shards contribute, up to half a window.
             taken = [order.pop()]
             while order and len(taken) < 16 and self._fits_half_a_window([shards[at] for at in (*taken, order[-1])]):
                 taken.append(order.pop())
-            for at, samples in zip(taken, self._index([shards[at] for at in taken]), strict=True):
-                candidates += [(at, sample) for sample in samples if not sample.skipped]
+            found = self._found(self._state.epoch, [Visit(at) for at in taken], None)
+            candidates += [one for one in found if not one.sample.skipped]
         if len(candidates) <= settings.holdout:
             cause = f"validation.holdout is {settings.holdout}, but the data has {len(candidates)} usable samples"
             raise JobError(f"{cause}, which leaves none to train on. Lower it.")
-        candidates.sort(key=lambda one: seed_for(settings.seed, "holdout", one[1].id))
-        chosen = candidates[: settings.holdout]
-        members = [Member(at, sample.id, *_shape(sample)) for at, sample in chosen]
-        return members, [Candidate(sample, shards[at], _shape(sample)) for at, sample in chosen]
+        candidates.sort(key=lambda one: seed_for(settings.seed, "holdout", one.sample.id))
+        chosen = [Candidate(one.sample, one.shard, _shape(one.sample)) for one in candidates[: settings.holdout]]
+        numbers = {(shard.dataset, shard.name): at for at, shard in enumerate(self._shards)}
+        return [Member(numbers[shard.dataset, shard.name], one.id, *shape) for one, shard, shape in chosen], chosen
 
     def _fits_half_a_window(self, shards: Sequence[Shard]) -> bool:
         sequential_bytes = sum(shard.bytes for shard in shards if shard.sequential)
@@ -161,6 +158,12 @@ class Epochs:
     def _holders(self, epoch: int, number: int) -> Sequence[tuple[int, Collection[str] | None]]:
         return earlier.holders[number] if (earlier := self._earlier_in(epoch)) else [(number, None)]
 
+    def _found(self, epoch: int, visits: Sequence[Visit], indexes: Sequence[Sequence[Sample]] | None) -> list[Found]:
+        shards = self.shards_of(epoch, visits)
+        indexes = self._index(shards) if indexes is None else indexes
+        by_name = {(shard.dataset, shard.name): samples for shard, samples in zip(shards, indexes, strict=True)}
+        return [one for visit in visits for one in self._find(epoch, visit, by_name)]
+
     def _find(self, epoch: int, visit: Visit, indexes: dict[tuple[int, str], Sequence[Sample]]) -> Iterator[Found]:
         held = [
             (sample, shard)
@@ -169,15 +172,25 @@ class Epochs:
             for sample in indexes[shard.dataset, shard.name]
             if ids is None or sample.id in ids or sample.is_rest
         ]
+        if visit.ids is not None:
+            yield from _named(visit.shard, Counter(visit.ids), held)
+            return
         start, stop = visit.start, len(held)
         if visit.stop is not None:
             listed = self.listed(epoch)[visit.shard].samples
             start, stop = start * len(held) // listed, visit.stop * len(held) // listed
-        times = None if visit.ids is None else Counter(visit.ids)
         for position, (sample, shard) in enumerate(held):
             if sample.is_rest or start <= position < stop:
-                found = Found(visit.shard, position, sample, shard)
-                yield from [found] * (1 if times is None or sample.is_rest else times[sample.id])
+                yield Found(visit.shard, max(start, position), sample, shard)  # it may break off before `start`
+
+
+def _named(number: int, times: Counter[str], held: Sequence[tuple[Sample, Shard]]) -> Iterator[Found]:
+    """A shard that breaks off loses only the named samples here, as another visit stands for the rest of it."""
+    for position, (sample, shard) in enumerate(held):
+        if sample.is_rest:
+            yield from (Found(number, position, sample._replace(id=name, lost=0), shard) for name in times.elements())
+        else:
+            yield from [Found(number, position, sample, shard)] * times.pop(sample.id, 0)
 
 
 def without_skipped(batch: BatchSpec) -> BatchSpec:

@@ -65,7 +65,7 @@ class DataState:
     """Within the epoch."""
     relistings: Sequence[Relisting] = ()
     warnings: Sequence[str] = ()
-    """Of changes that earlier steps were trained through."""
+    """Of what earlier steps were trained through."""
     unusable: frozenset[str] = field(default=frozenset(), compare=False)
     """Where `window` is not recorded, the samples that the window under way left out. It is not stored."""
 

@@ -137,14 +137,13 @@ class Schedule:
             yield from itertools.islice(steps, settings.steps - cursor.step)
             return
         # With epochs, only the absence of another step shows which is the last.
+        epochs = settings.epochs or 0
         for step, following in itertools.pairwise(itertools.chain(steps, [None])):
             assert step is not None
-            yield step if following else replace(step, last=True, findings=step.findings + unreported.pop())
-        if unreported and unreported[0].skipped and self._state.replacements:
-            raise JobError(
-                f"The skipped samples still cannot be used ({_examples(unreported[0].skipped)}). "
-                "Mend them or raise data.max_skipped, then run the same command."
-            )
+            end = Cursor(step.number, epochs)
+            yield step if following else replace(step, after=end, last=True, findings=step.findings + unreported.pop())
+        if unreported and unreported[0].skipped:  # all that was left is lost, and only a step can tell of that
+            yield Step(cursor.step + 1, epochs, 1, Cursor(cursor.step + 1, epochs), True, [], unreported[0])
 
     def _place_batches(self, cursor: Cursor, unreported: list[Findings]) -> Iterator[_Placed]:
         _, epoch, first_window, first_batch = cursor
@@ -240,12 +239,8 @@ def _without_losses(opened: Opened, first_batch: int) -> tuple[dict[int, BatchSp
     return usable, losses
 
 
-def _examples(skipped: Sequence[Skip]) -> str:
-    return "; ".join(f"{skip.id}: {skip.reason}" for skip in skipped[:3])
-
-
 def _nothing_usable(findings: Findings) -> JobError:
     if findings.filtered:
         return JobError("The filters of data.stages leave no sample to train on. Loosen them.")
-    examples = _examples(findings.skipped) or "its shards hold no images"
+    examples = "; ".join(f"{skip.id}: {skip.reason}" for skip in findings.skipped[:3]) or "its shards hold no images"
     return JobError(f"No sample in the data can be used ({examples}). 'orchestrator inspect' lists every reason.")

@@ -31,6 +31,8 @@ def of_epoch(shards: Sequence[Shard], settings: Settings, epoch: int) -> list[li
         parts = shards
     else:
         wanted = sum(shards[visit.shard].samples * repeats for visit, repeats in visits.items())
+        listed = sum(shards[visit.shard].samples for visit in visits)
+        wanted -= wanted * min(listed, settings.holdout) // max(1, listed)  # the held-out ones are not drawn
         visits |= Counter(_regularization(shards, settings, epoch * wanted, wanted))
         parts = [_part(shards, visit, repeats) for visit, repeats in visits.items()]
     order, by_number = shard_order(parts, settings.seed, "shards", epoch), list(visits)

@@ -21,7 +21,10 @@ def is_over_limit(counts: Counter[str], limit: float) -> bool:
 def count_warnings(counts: Counter[str], skipped: int, caption_tokens: object) -> Iterator[str]:
     if skipped:
         shards = f", counting those of {count(lost, 'damaged shard')}" if (lost := counts["lost_shards"]) else ""
-        yield f"Skipped {count(skipped, 'sample')} that could not be used{shards}. skipped.jsonl has the reasons."
+        mended = " Any that were mended when the run stopped for them were trained on." if counts["retries"] else ""
+        yield (
+            f"Skipped {count(skipped, 'sample')} that could not be used{shards}. skipped.jsonl has the reasons.{mended}"
+        )
     if empty := counts["empty_steps"]:
         yield f"{count(empty, 'step')} had no usable sample, and trained nothing."
     if truncated := counts["truncated"]:

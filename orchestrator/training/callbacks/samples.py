@@ -27,7 +27,7 @@ class SampleLedger:
     def __init__(self, config: WorkerConfig, counts: Counter[str]) -> None:
         self._config, self._counts, self._state = config, counts, config.stream.state
         self._missed, self._latest, self._step = list(self._state.missed), "", config.cursor.step
-        self._said = [note for info in config.stream.listing.datasets for note in info.serious]
+        self._serious = [note for info in config.stream.listing.datasets for note in info.serious]
         self._shards: tuple[Window | None, dict[str, int]] = None, {}
 
         def is_kept(line: Line) -> bool:
@@ -55,9 +55,10 @@ class SampleLedger:
             self._step = step.number
             self._follow(step, stats)
             for remark, example in step.findings.remarks.items():
-                if not any(said.startswith(remark) for said in self._said):
-                    self._said.append(remark)
-                    log.warning(f"The data has {remark}, such as {example}.")
+                if not any(remark in said for said in (*self._serious, *self._state.warnings)):
+                    log.warning(warning := f"The data has {remark}, such as {example}.")
+                    # A later launch may not come to that shard again.
+                    self._state = replace(self._state, warnings=[*self._state.warnings, warning])
         for skip in [*(step.skipped if step else ()), *(skip for _, skip in stats.skipped)]:
             self._latest = f"{skip.id}: {skip.reason}"
             if skip.id in self.skipped:
