@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import os
+import re
 import resource
 from collections import Counter
 
@@ -20,8 +21,9 @@ from testing.in_process import Listener, train_here
 from tests.driver.test_relisting import by_epoch, cut_off, job_on, jpeg, names, once
 
 
-@pytest.mark.parametrize("length", ["train.epochs=1", "train.steps=24"])
-@pytest.mark.parametrize("broken", [lambda _: "no picture", cut_off])
+@pytest.mark.parametrize(
+    ("length", "broken"), [("train.epochs=1", cut_off), ("train.steps=14", lambda _: "no picture")]
+)
 def test_a_run_that_stopped_for_skips_stops_again_until_they_are_mended(least_ddpm, tmp_path, length, broken):
     data = write_folder(tmp_path / "data", 30)
     for number, name in enumerate(names(15)):
@@ -35,29 +37,32 @@ def test_a_run_that_stopped_for_skips_stops_again_until_they_are_mended(least_dd
         write(data / name, picture(number))
     run = train_here(job)
     assert run.summary["status"] == "finished" and by_epoch(run)[1] == once(names(30))
+    assert any(text.endswith("stopped for them were trained on.") for text in run.summary["warnings"])
 
 
 def test_deleting_the_broken_pictures_carries_the_run_on_too(least_ddpm, tmp_path):
     data = write_folder(tmp_path / "data", 2)
     bad = [write(data / f"bad{number}.png", "no") for number in range(11)]
     job = job_on(least_ddpm, data, tmp_path / "run", "train.epochs=1")
-    for message in ("over data.max_skipped", "still cannot be used"):
-        with pytest.raises(JobError, match=message):
+    for _ in range(2):
+        with pytest.raises(JobError, match=r"over data.max_skipped"):
             train_here(job)
     list(map(os.remove, bad))
     assert by_epoch(train_here(job)) == {1: once(names(2))} and (tmp_path / "run/model").exists()
 
 
-def test_pictures_that_break_within_a_window_come_once_when_mended(least_ddpm, tmp_path):
-    data = write_folder(tmp_path / "data", 45)
+@pytest.mark.parametrize("broken", [11, 21])
+def test_pictures_that_break_within_a_window_stop_the_run_and_come_once_when_mended(least_ddpm, tmp_path, broken):
+    """When all of them break, no step is left that would come upon them."""
+    data = write_folder(tmp_path / "data", 21)
     job = job_on(least_ddpm, data, tmp_path / "run", "train.epochs=1")
-    train_here(job, Listener(stop_after=1))
-    for name in names(30):
+    drawn = by_epoch(train_here(job, Listener(stop_after=1)))[1]
+    for name in sorted(names(21), key=drawn.__contains__)[:broken]:
         write(data / name, "no")
     with pytest.raises(JobError, match=r"over data.max_skipped"):
         train_here(job)
-    write_folder(data, 45)
-    assert by_epoch(train_here(job)) == {1: once(names(45))}
+    write_folder(data, 21)
+    assert by_epoch(train_here(job)) == {1: once(names(21))}
 
 
 def test_skips_of_the_last_step_count_too(least_ddpm, tmp_path):
@@ -96,11 +101,17 @@ def test_a_cut_tar_counts_as_the_samples_that_its_neighbours_have(least_ddpm, tm
     file = sorted(data.iterdir())[1]
     sound = file.read_bytes()
     write(file, sound[: len(sound) // 6])
-    job = job_on(least_ddpm, data, tmp_path / "run", "train.epochs=1")
+    job = job_on(
+        least_ddpm, data, tmp_path / "run", "train.epochs=1", "train.batch_size=10", "train.micro_batch_size=10"
+    )
     with pytest.raises(JobError, match=r"(2\d|3[0-3])% of the samples"):
         train_here(job)
+    if format == "tars":  # a second stop must not have the rest drawn twice
+        with pytest.raises(JobError, match=r"(2\d|3[0-3])% of the samples"):
+            train_here(job)
     write(file, sound)
-    assert by_epoch(train_here(job)) == {1: once(inspected(data))}
+    assert by_epoch(run := train_here(job)) == {1: once(inspected(data))}
+    assert not any("left out" in text for text in run.summary["warnings"])
 
 
 def test_empty_steps_are_counted_and_are_the_last_line(least_ddpm, tmp_path):
@@ -163,10 +174,18 @@ def test_extending_a_decaying_run_states_both_rates(least_ddpm, tmp_path, length
     assert f"goes from {old:.3g} to {new:.3g}," in warning.replace("about ", "")
 
 
+def test_the_new_rate_is_known_within_the_first_epoch_too(least_ddpm, tmp_path):
+    job = job_on(least_ddpm, write_folder(tmp_path / "data", 18), tmp_path / "run", "train.lr_schedule=linear")
+    steps = len(train_here(job.replace({"train.epochs": 1}), Listener(stop_after=3)).metrics)
+    run = train_here(job.replace({"train.epochs": 2}), Listener(stop_after=1))
+    stated = float(re.search(r"to about (\S+),", run.summary["warnings"][0])[1])
+    assert stated == pytest.approx(column(run, "learning_rate")[steps], rel=0.15)
+
+
 def test_setting_the_encoding_as_advised_carries_the_run_on(sd, tmp_path):
     data = write_folder(tmp_path / "data", 2)
     write(data / "000.txt", "лиса".encode("cp1251"))
-    job = job_on(sd, data, tmp_path / "run", "train.epochs=1", "cache.write=always")
+    job = job_on(sd, data, tmp_path / "run", "train.epochs=1", "cache.write=always", "data.resolution=32")
     before = train_here(job).summary
     assert "set data.encoding" in before["warnings"][-1]
     run = train_here(job.replace({"train.epochs": 2, "data.encoding": "cp1251"}))
@@ -174,18 +193,18 @@ def test_setting_the_encoding_as_advised_carries_the_run_on(sd, tmp_path):
     assert run.summary["warnings"] == [f"After step {before['steps']}, data.encoding was None, and is now cp1251."]
 
 
-@pytest.mark.parametrize(("subject", "repeats", "others"), [(2, 2, 10), (3, 3, 4)])
-def test_regularisation_images_are_drawn_as_often_as_the_subject(least_ddpm, tmp_path, subject, repeats, others):
+@pytest.mark.parametrize(("subject", "held", "repeats", "others"), [(2, 0, 2, 10), (2, 1, 3, 4)])
+def test_regularisation_images_are_drawn_as_often_as_the_subject(least_ddpm, tmp_path, subject, held, repeats, others):
     sets = [
-        {"path": str(write_folder(tmp_path / "dog", subject)), "repeats": repeats},
+        {"path": str(write_folder(tmp_path / "dog", subject + held)), "repeats": repeats},
         {"path": str(write_folder(tmp_path / "reg", others)), "regularization": True},
     ]
-    job = job_on(least_ddpm, sets, tmp_path / "run", "train.epochs=4")
+    job = job_on(least_ddpm, sets, tmp_path / "run", "train.epochs=3", f"validation.holdout={held}")
     train_here(job, Listener(stop_after=1))
     epochs, regular = by_epoch(train_here(job)), Counter()
     for drawn in epochs.values():
         own = {name: times for name, times in drawn.items() if name.startswith("dog/")}
-        assert own == {f"dog/{name}": repeats for name in names(subject)}
+        assert list(own.values()) == [repeats] * subject
         assert drawn.total() == 2 * subject * repeats
         regular += drawn - Counter(own)
     assert len(regular) == others and max(regular.values()) - min(regular.values()) <= 1

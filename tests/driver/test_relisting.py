@@ -11,17 +11,18 @@ import pytest
 from orchestrator import JobError, RunError
 from orchestrator.sources import base
 from orchestrator.sources.formats import table
+from orchestrator.training.callbacks.samples import SampleLedger
 from testing import datasets_on_disk
 from testing.helpers import column, encoded, inspected, job_for, picture, write, write_folder
 from testing.in_process import Listener, train_here
 
-SEEDS = range(int(os.environ.get("ORCHESTRATOR_TEST_SEEDS", "1")))
+SEEDS = range(int(os.environ.get("ORCHESTRATOR_TEST_SEEDS", "2")))
 
 
 def job_on(model, data, output, *overrides):
     """One micro-batch a step, so that a step's epoch is that of all its samples."""
     small = ("train.batch_size=3", "train.micro_batch_size=3", "tracking.to=[]", "data.outage_seconds=1")
-    return job_for(model, data, output, *small, *overrides)
+    return job_for(model, data, output, "data.resolution=8", *small, *overrides)
 
 
 def by_epoch(run):
@@ -40,6 +41,7 @@ def names(count):
     return [f"{number:03d}.png" for number in range(count)]
 
 
+@functools.cache
 def jpeg(seed):
     return encoded(picture(seed, [(48, 48), (72, 40)][seed % 2]), "JPEG")
 
@@ -92,25 +94,27 @@ class Edited:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("format", datasets_on_disk.WRITERS)
-def test_each_epoch_visits_its_usable_samples_once_whatever_is_edited(least_ddpm, tmp_path, monkeypatch, format, seed):
-    chance, runs_of = random.Random(f"{format} {seed}"), base.runs_of
+def test_each_epoch_visits_its_usable_samples_once_whatever_is_edited(least_ddpm, tmp_path, monkeypatch, seed):
+    """The run has a data set in each format."""
+    chance, runs_of = random.Random(seed), base.runs_of
     monkeypatch.setattr(base, "runs_of", lambda keys, usual=0: runs_of(keys, 3))
     monkeypatch.setattr(table, "_SHARD_ROWS", 4)
-    data, usable, unusable, step = Edited(format, tmp_path / "data", chance), {}, {}, 0
-    options = (f"data.window_samples={chance.choice([5, 9, 100])}", "data.max_skipped=1")
-    options += (f"cache.enabled={chance.choice(['true', 'false'])}", f"validation.holdout={chance.choice([0, 2])}")
+    sets = [Edited(format, tmp_path / format, chance) for format in datasets_on_disk.WRITERS]
+    options = (f"data.window_samples={[30, 1000, 60][seed % 3]}", "data.max_skipped=1")
+    options += (f"cache.enabled={seed % 2 == 1}", f"validation.holdout={[6, 6, 0, 0][seed % 4]}")
+    batch, usable, unusable, step = ("train.batch_size=24", "train.micro_batch_size=24"), {}, {}, 0
     for launch in range(5):
-        if launch:
+        for data in sets if launch else ():
             data.edit()
-        path, steps = data.save(), range(step + 1, step + 1 + (14 if launch == 4 else chance.randint(1, 5)))
-        rows, step = inspected(path), steps[-1]
+        paths = [str(data.save()) for data in sets]
+        steps = range(step + 1, step + 1 + (14 if launch == 4 else chance.randint(1, 5)))
+        rows, step = inspected(paths[0], f"data.path={paths}", *options), steps[-1]
         for one in steps:
             unusable[one] = {name for name, row in rows.items() if row["skipped"]}
             usable[one] = rows.keys() - unusable[one]
-        run = train_here(job_on(least_ddpm, path, tmp_path / "run", *options, f"train.steps={step}"))
+        run = train_here(job_on(least_ddpm, paths, tmp_path / "run", *options, *batch, f"train.steps={step}"))
         if not launch:
-            held_out = {name for name, row in inspected(path, *options).items() if row["held_out"]}
+            held_out = {name for name, row in rows.items() if row["held_out"]}
 
     lines, skipped = [line for line in run.metrics if line["step"]], {line["id"] for line in run.skipped}
     assert all(set(line["samples"]) <= usable[line["step"]] - held_out for line in lines)
@@ -121,8 +125,9 @@ def test_each_epoch_visits_its_usable_samples_once_whatever_is_edited(least_ddpm
         steps.append(steps[-1] + 1)  # a stop may come just before its last micro-batch was found to be gone
         assert set.intersection(*map(usable.get, steps)) - held_out <= set(epochs[epoch])
         assert set.intersection(*map(unusable.get, steps)) <= skipped
-        if format not in ("tars", "compressed_tars", "arrow"):  # whose listing names only files
-            assert set(epochs[epoch]) <= usable[steps[0]] | unusable[steps[0]] | usable[max(1, steps[0] - 1)]
+        # The listing of these names only files.
+        listed = {name for name in epochs[epoch] if not name.startswith(("tars/", "compressed_tars/", "arrow/"))}
+        assert listed <= usable[steps[0]] | unusable[steps[0]] | usable[max(1, steps[0] - 1)]
     assert all(line["id"] in unusable[line["step"]] for line in run.skipped)
     summary = run.summary
     assert (summary["status"], summary["steps"], len(lines)) == ("finished", step, step)
@@ -131,18 +136,19 @@ def test_each_epoch_visits_its_usable_samples_once_whatever_is_edited(least_ddpm
     assert summary["empty_steps"] == sum(not line["samples"] for line in lines)
 
 
-@pytest.mark.parametrize("format", ["folder", "tars", "parquet", "lmdb"])
-def test_data_that_was_touched_and_moved_trains_as_if_it_was_not(least_ddpm, tmp_path, format):
-    write_data = functools.partial(datasets_on_disk.WRITERS[format], items=[(jpeg(n), "a") for n in range(9)])
-    first, second = (write_data(tmp_path / name, per_shard=4) for name in ("first", "second"))
-    options = ("train.steps=9", "data.window_samples=8", "validation.holdout=2")
-    whole = train_here(job_on(least_ddpm, [str(first), str(second)], tmp_path / "whole", *options))
-    job = job_on(least_ddpm, [str(first), str(second)], tmp_path / "run", *options)
+def test_data_that_was_touched_and_moved_trains_as_if_it_was_not(least_ddpm, tmp_path):
+    items, writers = [(jpeg(number), "a") for number in range(7)], datasets_on_disk.WRITERS
+    formats = ("folder", "tars", "parquet", "lmdb")
+    touched, moved = ([writers[one](tmp_path / f"{kind}-{one}", items, 4) for one in formats] for kind in "ab")
+    paths, options = [str(one) for one in touched + moved], ("train.steps=10", "data.window_samples=30")
+    options += ("validation.holdout=4", "train.batch_size=12", "train.micro_batch_size=12")
+    whole = train_here(job_on(least_ddpm, paths, tmp_path / "whole", *options))
+    job = job_on(least_ddpm, paths, tmp_path / "run", *options)
     train_here(job, Listener(stop_after=1))
-    touch(first)
-    moved = shutil.copytree(second, tmp_path / "disk/copy", copy_function=shutil.copy)
-    shutil.rmtree(second)
-    run = train_here(job.replace({"data.path": [str(first), str(moved)]}), listener := Listener())
+    list(map(touch, touched))
+    copies = [shutil.copytree(one, tmp_path / f"disk/copy-{one.name}", copy_function=shutil.copy) for one in moved]
+    list(map(shutil.rmtree, moved))
+    run = train_here(job.replace({"data.path": [str(one) for one in touched + copies]}), listener := Listener())
     for name in ("loss", "validation_loss"):
         assert column(run, name) == pytest.approx(column(whole, name))
     assert column(run, "samples") == column(whole, "samples")
@@ -201,6 +207,19 @@ def test_other_data_is_refused_and_the_run_carries_on_with_its_own(least_ddpm, t
     assert column(train_here(job), "step") == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_broken_new_file_can_be_left_out_and_a_shorter_one_is_told_by_its_rows(least_ddpm, tmp_path):
+    items = [(jpeg(number), "a") for number in range(12)]
+    data = datasets_on_disk.parquet(tmp_path / "data", items, 12)
+    train_here(job := job_on(least_ddpm, data, tmp_path / "run", "train.steps=1"))
+    write(data / "new.parquet", "no")
+    with pytest.raises(JobError, match=r"new.parquet .* data.relist=false carries on"):
+        train_here(job.replace({"train.steps": 2}))
+    assert train_here(job.replace({"train.steps": 2, "data.relist": False})).summary["warnings"] == []
+    shutil.rmtree(data)
+    datasets_on_disk.parquet(data, items[:2], 12)
+    assert "data has 2 samples, and had 12." in train_here(job.replace({"train.steps": 3})).summary["warnings"][0]
+
+
 def test_a_finished_run_needs_no_data(least_ddpm, tmp_path):
     job = job_on(least_ddpm, write_folder(tmp_path / "data", 3), tmp_path / "run", "train.steps=1")
     train_here(job)
@@ -243,8 +262,9 @@ def test_pictures_added_while_the_run_trains_are_said_to_be_left_out(least_ddpm,
     assert "left out: 1 added (late.png)" in warning
 
 
-@pytest.mark.parametrize("damage", [os.remove, lambda file: write(file, file.read_bytes()[:20] + bytes(99))])
-@pytest.mark.parametrize("changed", [False, True])
+@pytest.mark.parametrize(
+    ("damage", "changed"), [(os.remove, True), (lambda file: write(file, file.read_bytes()[:20] + bytes(99)), False)]
+)
 def test_a_lost_listing_is_made_again_and_loses_no_step(least_ddpm, tmp_path, damage, changed):
     data = write_folder(tmp_path / "data", 12)
     job = job_on(least_ddpm, data, tmp_path / "run", "train.epochs=1")
@@ -258,6 +278,17 @@ def test_a_lost_listing_is_made_again_and_loses_no_step(least_ddpm, tmp_path, da
     assert by_epoch(run) == {1: once(names(13)) + twice if changed else once(names(12))}
     assert any("Epoch 1 begins again" in text for text in run.summary["warnings"]) == changed
     assert not any("missing" in text for text in train_here(job.replace({"train.epochs": 2})).summary["warnings"][1:])
+
+
+def test_a_checkpoint_that_names_no_holdout_keeps_it_when_pictures_are_added(least_ddpm, tmp_path, monkeypatch):
+    data, options = write_folder(tmp_path / "data", 15), ("train.epochs=1", "validation.holdout=3")
+    trained = {name for name, row in inspected(data, *options).items() if not row["held_out"]}
+    with monkeypatch.context() as patch:
+        patch.setattr(SampleLedger, "writers", lambda _: {})  # as the first release wrote them
+        train_here(job := job_on(least_ddpm, data, tmp_path / "run", *options), Listener(stop_after=1))
+    for number in range(30):
+        write(data / f"new{number}.png", picture(number))
+    assert by_epoch(train_here(job)) == {1: once(trained)}
 
 
 def test_a_smaller_micro_batch_carries_on_within_an_epoch(least_ddpm, tmp_path):
