@@ -187,7 +187,8 @@ def _provides_captions(job: Job, options: DataSet) -> bool:
 def check_data(job: Job, family: Family, listing: Listing, is_new: bool = True) -> None:
     for options, info in zip(job.data.sets, listing.datasets, strict=True):
         if family.captioned and info.captioned is False and not _provides_captions(job, options):
-            raise uncaptioned(info)
+            lost = f"{info.root} has lost its captions since the run began. Restore them, and run the same command."
+            raise uncaptioned(info) if is_new else JobError(lost)
     samples = sum(info.samples for info in listing.datasets)
     if is_new and all(info.counted for info in listing.datasets) and job.validation.holdout >= samples:
         raise JobError(

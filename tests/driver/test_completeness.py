@@ -182,6 +182,16 @@ def test_the_new_rate_is_known_within_the_first_epoch_too(least_ddpm, tmp_path):
     assert stated == pytest.approx(column(run, "learning_rate")[steps], rel=0.15)
 
 
+def test_a_run_whose_captions_are_gone_carries_on_once_they_are_back(sd, tmp_path):
+    data = write_folder(tmp_path / "data", 1)
+    train_here(job := job_on(sd, data, tmp_path / "run", "train.steps=1"))
+    (data / "000.txt").unlink()
+    with pytest.raises(JobError, match="has lost its captions since the run began"):
+        train_here(job := job.replace({"train.steps": 2}))
+    write_folder(data, 1)
+    assert train_here(job).summary["steps"] == 2
+
+
 def test_setting_the_encoding_as_advised_carries_the_run_on(sd, tmp_path):
     data = write_folder(tmp_path / "data", 2)
     write(data / "000.txt", "лиса".encode("cp1251"))
