@@ -86,8 +86,8 @@ def _compare(model: Model, family: Family, folder: RunFolder, other_settings: Co
         _warn_of_newer_files(model, family, folder)
         if model.merge and family.flow and folder.checkpoints.steps():
             log.warning(
-                f"No base.json shows how the run {folder} read model.merge. All its tensors are applied now; an earlier "
-                "release left out those of T5, and misread some of FLUX's last and modulation layers."
+                f"No base.json shows how the run {folder} read model.merge. All its tensors are applied now; an "
+                "earlier release left out those of T5, and misread some of FLUX's last and modulation layers."
             )
         return set()
     now = _record_of(model, family, before)

@@ -105,7 +105,8 @@ class Lora(Section):
     text_encoder: bool = False
     """Adapt the attention of the CLIP text encoders too. Their outputs are then not cached."""
     init: PathText | None = None
-    """A LoRA to start from: a .safetensors file in diffusers', peft's, kohya's or ComfyUI's layout, or an earlier run."""
+    """A LoRA to start from: a .safetensors file in diffusers', peft's, kohya's or ComfyUI's layout, or an earlier
+    run."""
 
 
 class Model(Section):
