@@ -95,7 +95,8 @@ def test_a_dead_ray_address_is_a_plain_error(job_file, monkeypatch, capsys):
 def test_closing_the_terminal_stops_the_run_with_a_checkpoint(job_file):
     ours, theirs = os.openpty()
     # A session of its own, whose controlling terminal is the new one: the kernel then sends the hang-up itself.
-    login = "import os, sys; os.login_tty(0); os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    login = "import os, signal, sys; os.login_tty(0); signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # also under nohup
+    login += "; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
     arguments = [sys.executable, "-c", login, "-m", "orchestrator", "train", "fox.yaml", "train.steps=100000"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     process = subprocess.Popen(arguments, cwd=job_file.parent, env=environment, stdin=theirs)
