@@ -1,9 +1,9 @@
 """Files that symbolic links put into a listing more than once."""
 
+import functools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 
 from orchestrator.sources.base import ListingWarnings
 from orchestrator.storage import Entry, Location
@@ -21,18 +21,18 @@ def once(
     """Without the further paths to a file that is listed itself, unless they give it a `description` of their own."""
     if not root.is_local:
         return list(files)
-    # Resolving a path is slow, so it is left to files that share their time, size and inode.
-    versions, inodes = Counter(entry.version for entry in files), defaultdict(list)
+    # Resolving a path is slow, so it is left to files that share their time and size, and done once for a folder.
+    versions, by_target = Counter(entry.version for entry in files), defaultdict(list)
+    real_folder = functools.cache(os.path.realpath)
     for entry in files:
-        if versions[entry.version] > 1:
-            with suppress(OSError):
-                inodes[os.stat(f"{root.path}/{entry.path}").st_ino].append(entry)
-    by_target = defaultdict(list)
-    for entry in (entry for group in inodes.values() if len(group) > 1 for entry in group):
-        by_target[os.path.realpath(f"{root.path}/{entry.path}")].append(entry)
+        if versions[entry.version] > 1 and entry.size:
+            folder, _, name = (path := f"{root.path}/{entry.path}").rpartition("/")
+            by_target[os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"].append(entry)
 
     inside, spare = os.path.realpath(root.path).rstrip("/") + "/", set()
     for target, group in by_target.items():
+        if len(group) == 1:
+            continue
         own = target.removeprefix(inside)
         first, *others = sorted(group, key=lambda entry: (not description(entry), entry.path != own, entry))
         is_listed, seen = any(entry.path == own for entry in group), {None, description(first)}
