@@ -25,7 +25,7 @@ def closing_warnings(config: WorkerConfig, stats: RunStats, finished: bool) -> I
     counts = Counter(stats.counts)
     if all(one.encoding for one in config.job.data.sets):
         del counts["not_utf8"]  # the advice has been followed
-    yield from count_warnings(counts, stats.skipped, config.family.caption_tokens)
+    yield from count_warnings(counts, config.family.caption_tokens)
     if not finished:
         return
     job, state, listing = config.job, config.stream.state, config.stream.listing

@@ -21,7 +21,7 @@ OnStep = Callable[[Progress], None]
 
 def initial_stats(config: WorkerConfig) -> RunStats:
     counts = (config.checkpoint.counts if config.checkpoint else {}) | {"restarts": config.restarts}
-    return RunStats(steps=config.cursor.step, counts=counts, skipped=counts.get("skipped", 0))
+    return RunStats(steps=config.cursor.step, counts=counts)
 
 
 class WorkerMonitor:

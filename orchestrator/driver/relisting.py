@@ -66,15 +66,16 @@ class Resumption:
         is_one = self.state.epoch_listing == self.state.listing
         begun_with = previous if is_one else listings.read(self.state.epoch_listing)
         self.state = replace(self.state, listing=listing.key, epoch_listing=(begun_with or listing).key)
-        if previous and listing is not stored:
-            self._compare(previous)
+        comparison = Comparison(job.data, previous, listing) if previous and listing is not stored else None
+        if previous and comparison:
+            self._compare(previous, comparison)
         elif previous is None and self.state.holdout:  # the samples stay out of training, but their shards are unknown
             self.state = replace(self.state, holdout=[one._replace(shard=-1) for one in self.state.holdout])
             self.warnings.append(f"After step {step} the holdout's loss is not measured, as the listing was lost.")
         if begun_with is None:
             self._begin_epoch_again(step)
         elif begun_with.key != listing.key:
-            self.earlier = Comparison(job.data, begun_with, listing).earlier
+            self.earlier = ((is_one and comparison) or Comparison(job.data, begun_with, listing)).earlier
         self._replace_window()
 
     @property
@@ -110,8 +111,8 @@ class Resumption:
             datasets.append(replace(new, name=old.label))
         return Listing(datasets, listing.shards)
 
-    def _compare(self, previous: Listing) -> None:
-        comparison, differs = Comparison(self._job.data, previous, self.listing), previous.key != self.listing.key
+    def _compare(self, previous: Listing, comparison: Comparison) -> None:
+        differs = previous.key != self.listing.key
         self.changes = changes = comparison.changes if differs else Changes()
         if not differs:
             return

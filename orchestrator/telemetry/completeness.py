@@ -18,8 +18,8 @@ def is_over_limit(counts: Counter[str], limit: float) -> bool:
     return min(draws, counts.get("skipped", draws)) > SKIPS_ALWAYS_ALLOWED and lost_share(counts) > limit
 
 
-def count_warnings(counts: Counter[str], skipped: int, caption_tokens: object) -> Iterator[str]:
-    if skipped:
+def count_warnings(counts: Counter[str], caption_tokens: object) -> Iterator[str]:
+    if skipped := counts["skipped"]:
         shards = f", counting those of {count(lost, 'damaged shard')}" if (lost := counts["lost_shards"]) else ""
         mended = " Any that were mended when the run stopped for them were trained on." if counts["retries"] else ""
         yield (

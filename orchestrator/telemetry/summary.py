@@ -25,7 +25,6 @@ class RunStats(Event):
     status: str = "failed"
     steps: int = 0
     counts: dict[str, int] = field(default_factory=dict)
-    skipped: int = 0
     epoch: int = 0
     """Of this launch's latest micro-batch, from 0."""
     samples_per_second: float = 0.0
@@ -95,7 +94,7 @@ def summarise(
         "status": run_stats.status,
         "steps": run_stats.steps,
         "samples": counts.get("samples", 0),
-        "skipped": run_stats.skipped,
+        "skipped": counts.get("skipped", 0),
         "empty_steps": counts.get("empty_steps", 0),
         "filtered": counts.get("filtered", 0),
         "restarts": counts.get("restarts", 0),

@@ -95,8 +95,7 @@ class MetricsLogger(Callback):
         if memory := self.gpu.memory():
             state.events.emit(GpuMemory(self.world.rank, memory))
         if self.world.rank == 0:
-            stats.steps, stats.counts, stats.skipped = state.cursor.step, dict(self.counts), self.counts["skipped"]
-            stats.epoch = self._epoch
+            stats.steps, stats.counts, stats.epoch = state.cursor.step, dict(self.counts), self._epoch
             # Over the steps after the first few, without validation, checkpoints and steps that capture or compile.
             seconds = self._steady_seconds
             stats.samples_per_second = self._steady_samples / seconds if seconds else self._rate
