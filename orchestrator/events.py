@@ -65,6 +65,11 @@ class ExecutionOpened(Event):
 
 
 @dataclass
+class PoolsIdle(Event):
+    """The cache has served every sample for a while, so the pools have ended. They start again at the next miss."""
+
+
+@dataclass
 class ActorPlaced(Event):
     execution: int
     actor: str

@@ -1,4 +1,4 @@
-"""Two hosts on this machine: network namespaces that are made here, joined by a link whose speed can be set."""
+"""Hosts on this machine: network namespaces that are made here, joined by links whose speed can be set."""
 
 import ctypes
 import json
@@ -36,41 +36,68 @@ def inside(host: subprocess.Popen) -> Iterator[None]:
             enter(own)
 
 
-class Link:
-    def __init__(self, head: subprocess.Popen, other: subprocess.Popen) -> None:
-        self.head, self.other = head, other
+class Host:
+    """One of several, joined to a switch by a link of its own."""
+
+    def __init__(self, process: subprocess.Popen, switch: subprocess.Popen, number: int) -> None:
+        self.process, self.address = process, f"10.213.0.{number}"
+        self._ends = (process, "lan"), (switch, f"port{number}")
+        _ip(switch, f"link add port{number} type veth peer name lan netns {process.pid}")
+        _ip(switch, f"link set port{number} master switch up")
+        _ip(process, f"address add {self.address}/24 dev lan", "link set lan up", "link set lo up")
 
     def limit(self, megabits: float) -> None:
         """A second, in each direction."""
         burst = max(80_000, round(megabits * 250))  # bytes: two milliseconds' worth, and over one offloaded packet
-        for host in (self.head, self.other):
-            with inside(host):
+        for namespace, device in self._ends:
+            with inside(namespace):
                 queue = f"tbf rate {round(megabits * 1000)}kbit burst {burst} latency 400ms"
-                subprocess.run(f"tc qdisc replace dev lan root {queue}".split(), check=True)
+                subprocess.run(f"tc qdisc replace dev {device} root {queue}".split(), check=True)
+
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that it has received and sent so far."""
+        with inside(self.process):
+            (device,) = json.loads(subprocess.check_output(["ip", "-json", "-stats", "link", "show", "dev", "lan"]))
+        return device["stats64"]["rx"]["bytes"], device["stats64"]["tx"]["bytes"]
+
+
+class Link:
+    def __init__(self, head: Host, other: Host) -> None:
+        self._head, self.head, self.other, self.limit = head, head.process, other.process, head.limit
 
     def sent(self) -> int:
         """The head's bytes so far."""
-        (device,) = json.loads(subprocess.check_output(["ip", "-json", "-stats", "link", "show", "dev", "lan"]))
-        return device["stats64"]["tx"]["bytes"]
+        return self._head.traffic()[1]
+
+
+def _ip(namespace: subprocess.Popen, *changes: str) -> None:
+    with inside(namespace):
+        for change in changes:
+            subprocess.run(["ip", *change.split()], check=True)
+
+
+@contextmanager
+def hosts(number: int) -> Iterator[list[Host]]:
+    """Inside, this thread is on the first one's network, at `HEAD`."""
+    with ExitStack() as stack:
+        processes = []
+        for _ in range(number + 1):
+            process = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            processes.append(stack.enter_context(process))
+            os.write(process.stdin.fileno(), b".")
+            process.stdout.read(1)  # it has its namespace by now
+        switch = processes.pop()
+        _ip(switch, "link add switch type bridge", "link set switch up")
+        made = [Host(process, switch, at) for at, process in enumerate(processes, start=1)]
+        with inside(processes[0]):
+            yield made
 
 
 @contextmanager
 def two_hosts() -> Iterator[Link]:
     """Inside, this thread is on the head's network."""
-    with ExitStack() as stack:
-        hosts = []
-        for _ in range(2):
-            host = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            hosts.append(stack.enter_context(host))
-            os.write(host.stdin.fileno(), b".")
-            host.stdout.read(1)  # it has its namespace by now
-        stack.enter_context(inside(hosts[0]))
-        subprocess.run(f"ip link add lan type veth peer name lan netns {hosts[1].pid}".split(), check=True)
-        for host, address in zip(hosts, (HEAD, OTHER), strict=True):
-            with inside(host):
-                for change in (f"address add {address}/24 dev lan", "link set lan up", "link set lo up"):
-                    subprocess.run(["ip", *change.split()], check=True)
-        yield Link(*hosts)
+    with hosts(2) as both:
+        yield Link(*both)
 
 
 @contextmanager

@@ -42,6 +42,20 @@ def open_stream(
     return _open(partial(_dataset, ray.put(ImageSource(config)), ray.put(ImageSource(brief)), brief), first, quiet)
 
 
+def restart_stream(
+    actors: StreamActors, config: StreamConfig, cursor: Cursor, plan: ScalingPlan
+) -> list[StreamIterator]:
+    """Every rank's end for the next group of workers. The earlier ones end."""
+    close_stream(actors)
+    return open_stream(config, cursor, plan, actors.node, actors.emit)
+
+
+def close_stream(actors: StreamActors) -> None:
+    ray.get(actors.coordinator.close.remote())
+    for actor in filter(None, (actors.coordinator, actors.manager, *actors.servers)):
+        ray.kill(actor)
+
+
 def open_records(
     source: StreamSource, cursor: Cursor, plan: ScalingPlan, node: str, emit: Emit
 ) -> list[StreamIterator]:

@@ -1,4 +1,4 @@
-"""What happens between the steps. Every rank calls each callback, in the order of the list in `worker`."""
+"""What happens between the steps. Every rank calls each callback, in the order of the list in `trainer`."""
 
 from dataclasses import dataclass
 
