@@ -108,12 +108,13 @@ class StreamSession:
                 pools.rescale()
 
         def end() -> None:
+            from orchestrator.stream.graph import close_stream
+
             with suppress(ray.exceptions.RayError):
                 if ray.is_initialized():
                     pools.release()
-                    ray.get(actors.coordinator.close.remote())
-                    for actor in (queue.actor, actors.coordinator, *actors.servers):
-                        ray.kill(actor)
+                    close_stream(actors)
+                    ray.kill(queue.actor)
 
         self._stack.callback(end)
         self._stack.enter_context(queue.polling(rescale))

@@ -1,6 +1,6 @@
 """The actors beside the graph. The cache's imports this file, which therefore does not import Ray Data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
@@ -16,14 +16,17 @@ from orchestrator.storage.credentials import Credentials
 
 @dataclass(frozen=True)
 class StreamActors:
-    """They live on one `node`, so the loss of another cannot take them."""
+    """They live on the supervisor's `node`, so the loss of another cannot take them. No image passes through them."""
 
     node: str
     emit: Emit
     coordinator: ActorHandle
-    servers: Sequence[ActorHandle] = ()
+    servers: ActorHandle | None = None
+    """Their directory."""
     manager: ActorHandle | None = None
     cache_settings: CacheSettings | None = None
+    listing: str = ""
+    """The key of the one that they were started for."""
 
     def cache(self) -> Cache | None:
         return Cache(self.cache_settings, cast(CacheManager, _Remote(self.manager))) if self.cache_settings else None

@@ -1,21 +1,26 @@
-"""A block as a table of one row. Arrays lie beside the pickle, so a rank reads them in place from shared memory."""
+"""A part as a table of one row. Arrays lie beside the pickle, so a rank reads them in place from shared memory."""
 
 import pickle
 
 import pyarrow as pa
 
 from orchestrator.loading.micro_steps import Block
+from orchestrator.stream.parts import PartKey
 
 
-def pack(address: tuple[int, int], block: Block) -> pa.Table:
-    """`address` is the block group and the rank."""
+def table_of(head: bytes, *buffers: memoryview) -> pa.Table:
+    """`head` is the pickled key and micro-steps."""
+    return pa.table({"block": pa.array([[head, *buffers]], pa.list_(pa.large_binary()))})
+
+
+def pack(key: PartKey, block: Block) -> pa.Table:
     buffers: list[pickle.PickleBuffer] = []
-    head = pickle.dumps((address, block), protocol=5, buffer_callback=buffers.append)
-    return pa.table({"block": pa.array([[head, *(one.raw() for one in buffers)]], pa.list_(pa.large_binary()))})
+    head = pickle.dumps((key, block), protocol=5, buffer_callback=buffers.append)
+    return table_of(head, *(one.raw() for one in buffers))
 
 
-def unpack(table: pa.Table) -> tuple[tuple[int, int], Block]:
+def unpack(table: pa.Table) -> tuple[PartKey, Block]:
     (row,) = table["block"]
     head, *buffers = (cell.as_buffer() for cell in row.values)
-    address, block = pickle.loads(head, buffers=buffers)
-    return address, block
+    key, block = pickle.loads(head, buffers=buffers)
+    return key, block

@@ -1,31 +1,34 @@
-"""A rank's end of the stream: every micro-step once and in order, across the stream's executions."""
+"""A rank's end of the stream: it reads what the cache has, has the actors make the rest, and yields both in order."""
 
+import itertools
 import pickle
 import queue
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import pyarrow as pa
 import ray
 
+from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import Stopped
 from orchestrator.events import Starved
-from orchestrator.loading.micro_steps import Block, MicroStep, cursor_after
+from orchestrator.loading.micro_steps import Block, MicroStep
 from orchestrator.loading.prefetcher import Prefetcher
 from orchestrator.stream.actors import StreamActors
+from orchestrator.stream.block_sizes import BlockAck
 from orchestrator.stream.blocks import unpack
-from orchestrator.stream.coordinator import BlockAck
-
-T = TypeVar("T")
+from orchestrator.stream.parts import PartKey
+from orchestrator.stream.source import Pending
 
 _POLL_SECONDS = 0.5
 _STARVED_SECONDS = 3
 _CLOSING_SECONDS = 5
+_FETCHED_AHEAD = 2
+_FETCH_TRIES = 8
+_CLOSED = "The stream was closed while it waited for data."
 
 
 @dataclass(frozen=True)
@@ -34,109 +37,140 @@ class StreamIterator:
 
     rank: int
     actors: StreamActors
+    generation: int
+    plan: ScalingPlan
 
     def reader(self, stopping: Callable[[], bool] = lambda: False) -> "BlockReader":
-        """The stream starts as soon as every rank has called this.
+        """It starts to read ahead at once.
 
         If no data comes while `stopping` holds, a micro-step with the error `Stopped` ends the wait.
         """
-        return BlockReader(self.rank, self.actors, stopping)
+        return BlockReader(self, stopping)
 
     def close(self) -> None:
         """End the stream for all ranks, so that the pools' resources come free without this process ending."""
         self.actors.coordinator.close.remote()
 
 
+class _Begun(NamedTuple):
+    pending: Pending
+    parts: Sequence[tuple[PartKey, bytes, str | None]]
+    tables: "ray.ObjectRef | None"
+    """The coordinator's answer."""
+    has_pools: bool
+
+
 class BlockReader:
     """Before Ray shuts down: `close` this, then close the stream, then `join`.
 
-    Ray Data's iterator calls Ray from our threads as it ends. After a shutdown, that call would start a new Ray.
+    Its threads call Ray. After a shutdown, such a call would start a new Ray.
     """
 
-    def __init__(self, rank: int, actors: StreamActors, stopping: Callable[[], bool]) -> None:
-        self._rank, self._coordinator, self._emit, self._stopping = rank, actors.coordinator, actors.emit, stopping
-        self._execution = self._floor = 0
-        self._lock, self._closed = threading.RLock(), False  # garbage collection may call `close` in any thread
-        self._readers: weakref.WeakSet[Prefetcher[pa.Table]] = weakref.WeakSet()
-        self._executions = Prefetcher(self._follow_executions(), 0)  # last, since its thread uses these
+    def __init__(self, iterator: StreamIterator, stopping: Callable[[], bool]) -> None:
+        self._rank, self._generation, self._stopping = iterator.rank, iterator.generation, stopping
+        self._coordinator, self._emit = iterator.actors.coordinator, iterator.actors.emit
+        (source,) = ray.get(self._coordinator.source.remote())
+        self._begin = ray.get(source).loader(iterator.actors, iterator.plan)
+        self._taken, self._closed = 0, False
+        self._moved = threading.Condition()  # its lock is re-entrant, as garbage collection may call `close` anywhere
+        self._begun = Prefetcher(self._begin_all(), 0)  # last, since their threads use the above
+        # A thread for each block, so that one slow entry or node does not leave this rank's link idle.
+        self._fetches: list[Prefetcher[tuple[Block, bool]]] = []
+        self._fetching = Prefetcher(map(self._start_fetch, self._begun), _FETCHED_AHEAD - 1)
 
     def close(self) -> None:
-        with self._lock:
+        with self._moved:
             self._closed = True
-            for reader in self._readers:
-                reader.close()
+            self._moved.notify()
+        self._fetching.close()
 
     def join(self) -> None:
         """A thread that waits for data ends only once the stream is closed."""
         deadline = time.monotonic() + _CLOSING_SECONDS
-        for reader in list(self._readers):
-            reader.join(max(0, deadline - time.monotonic()))
+        for thread in (self._begun, self._fetching, *self._fetches):
+            thread.join(max(0, deadline - time.monotonic()))
 
     def __iter__(self) -> Iterator[MicroStep]:
-        newest, pools = (-1, 0), None
+        pools = (0, 0)
         try:
-            for block in self._blocks():
+            while fetch := self._wait_for(self._fetching):
+                block, has_pools = self._wait_for(fetch)
+                self._note_taken(block)
                 for micro_step in block:
-                    if micro_step.error or micro_step.place > newest:
-                        if pools not in (None, micro_step.pools):
-                            micro_step.spent.add(resized=1)
-                        newest, pools = micro_step.place, micro_step.pools
-                        yield micro_step
+                    before, pools = pools, micro_step.pools if any(micro_step.pools) or not has_pools else pools
+                    if pools != before:
+                        micro_step.spent.add(resized=1)
+                    yield micro_step if micro_step.pools == pools else replace(micro_step, pools=pools)
         except Stopped as stop:
             yield MicroStep(closes=True, error=stop)
 
-    def _follow_executions(self) -> Iterator[tuple[int, Prefetcher[pa.Table]]]:
-        """Each execution starts as soon as it exists, while the one before is still being read."""
-        number = -1
-        while execution := ray.get(self._coordinator.execution.remote(number, self._rank)):
-            number, floor, iterator = execution
-            self._raise_floor(floor)
-            tables = pickle.loads(iterator).iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-            with self._lock:
-                if self._closed:
-                    return
-                self._readers.add(reader := Prefetcher(tables, 1))
-            yield number, reader
-
-    def _raise_floor(self, floor: int) -> None:
-        with self._lock:
-            self._floor = max(self._floor, floor)
-
-    def _blocks(self) -> Iterator[Block]:
-        while execution := self._wait_for(self._executions, lambda: False):
-            self._execution, tables = execution
-            try:
-                yield from self._blocks_of(tables)
-            except Stopped:
-                raise
-            except Exception as error:
-                self._check_open()
-                if (floor := ray.get(self._coordinator.broke.remote(self._execution))) is None:
-                    raise
-                print(f"Execution {self._execution} of the stream ended with {error!r}")
-                self._raise_floor(floor)
-            finally:
-                tables.close()
-            if self._execution >= self._floor and ray.get(self._coordinator.is_last.remote(self._execution)):
+    def _begin_all(self) -> Iterator[_Begun]:
+        newest = (-1, 0)
+        for number in itertools.count():
+            served = self._get(self._coordinator.next_block.remote(self._generation, self._rank, number, self._taken))
+            if served.pickled is None:
                 return
+            # A scheduler that takes over begins at a whole step.
+            block = [one for one in pickle.loads(served.pickled) if one.error or one.place > newest]
+            newest = max([newest, *(one.place for one in block)])
+            pending = self._begin(block)
+            keys = (PartKey(self._generation, number, self._rank, at) for at in itertools.count())
+            parts = [
+                (key, pickle.dumps((key, part), protocol=5), node)
+                for (node, part), key in zip(pending.parts.items(), keys, strict=False)
+            ]
+            self._check_open()
+            yield _Begun(pending, parts, self._coordinator.decode.remote(parts) if parts else None, served.has_pools)
+            del block, pending, parts
+            with self._moved:
+                while not self._closed and number + 1 >= max(self._taken + served.ahead, served.until):
+                    self._moved.wait()
+            self._check_open()
 
-    def _blocks_of(self, tables: Prefetcher[pa.Table]) -> Iterator[Block]:
-        number = 0
-        while (table := self._wait_for(tables, lambda: self._execution < self._floor)) is not None:
-            address, block = unpack(table)
-            # Ray gives one-row blocks to the ranks in rotation, but does not promise to.
-            if address != (number, self._rank):
-                raise RuntimeError(f"Rank {self._rank} expected block group {number} and got (group, rank) {address}.")
+    def _start_fetch(self, begun: _Begun) -> Prefetcher[tuple[Block, bool]]:
+        self._check_open()
+        fetch = Prefetcher(map(self._fetch, [begun]), 0)
+        self._fetches = [*self._fetches[-_FETCHED_AHEAD - 1 :], fetch]
+        return fetch
+
+    def _fetch(self, begun: _Begun) -> tuple[Block, bool]:
+        tables, answer = [], begun.tables
+        for tries_left in reversed(range(_FETCH_TRIES if answer else 0)):
+            references = self._get(answer)
+            try:
+                tables = ray.get(references)
+                break
+            except ray.exceptions.RayError:  # their node or their executor is gone
+                if not tries_left:
+                    raise
+                self._check_open()
+                answer = self._coordinator.decode.remote(begun.parts)
+        decoded = {}
+        for (key, _, node), table in zip(begun.parts, tables, strict=True):
+            found, decoded[node] = unpack(table)
+            if found != key:  # Ray keeps one-row blocks apart and in order, but does not promise to
+                raise RuntimeError(f"Rank {self._rank} expected {key} and got {found}.")
+        return begun.pending.finish(decoded), begun.has_pools
+
+    def _get(self, call: "ray.ObjectRef | None") -> Any:
+        answer = ray.get(call)
+        self._check_open()
+        if answer is None:
+            raise Stopped(_CLOSED)
+        return answer
+
+    def _note_taken(self, block: Block) -> None:
+        with self._moved:
+            self._taken += 1
+            self._moved.notify()
+        if self._rank == 0 and block:
             warm = not any(micro_step.spent.get("opened") for micro_step in block)
-            ack = BlockAck(number, cursor_after(block), len(block), table.nbytes, warm)
-            self._coordinator.reached.remote(self._execution, self._rank, ack)
-            number += 1
-            yield block
+            self._coordinator.reached.remote(self._generation, BlockAck(len(block), _bytes_of(block), warm))
 
-    def _wait_for(self, items: Prefetcher[T], superseded: Callable[[], bool]) -> T | None:
-        """The next item, or None when there is none to wait for."""
+    def _wait_for(self, items: Prefetcher[Any]) -> Any:
+        """The next item, or None after the last."""
         began = time.monotonic()
-        while not superseded():
+        while True:
             with suppress(queue.Empty):
                 try:
                     return items.take(_POLL_SECONDS)
@@ -148,9 +182,15 @@ class BlockReader:
                 if self._stopping():
                     raise Stopped("The run was asked to stop while it waited for data.")
                 self._emit(Starved(waited))
-        return None
 
     def _check_open(self) -> None:
         """Another thread or a signal handler may close this during a wait, which is not the schedule's end."""
         if self._closed:
-            raise Stopped("The stream was closed while it waited for data.")
+            raise Stopped(_CLOSED)
+
+
+def _bytes_of(block: Block) -> int:
+    batches = [one.batch for one in block if one.batch]
+    entries = (entry for batch in batches for own in batch.entries.values() for entry in own if entry and entry.data)
+    arrays = sum(array.nbytes for batch in batches for array in batch.arrays.values())
+    return arrays + sum(len(entry.data or b"") for entry in entries)

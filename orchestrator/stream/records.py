@@ -3,7 +3,7 @@
 import itertools
 import pickle
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.job import code
 from orchestrator.loading.micro_steps import Block, MicroBatch, MicroStep, StageTimings, group_blocks, split_steps
@@ -20,7 +21,8 @@ from orchestrator.sources.images.isolation import directly
 from orchestrator.sources.user_stages import blamed
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
-from orchestrator.stream.source import Call, DecodeBlock, Execution, NextSize
+from orchestrator.stream.actors import StreamActors
+from orchestrator.stream.source import Call, DecodeBlock, NextSize, Pending, Position
 
 MAX_RECORDS = 100_000_000
 """An epoch's order takes 16 bytes for each."""
@@ -81,13 +83,26 @@ class RecordSource:
     """Of the files."""
     credentials: Credentials = field(default_factory=Credentials)
 
-    def block_groups(self, execution: Execution, size: NextSize) -> Iterator[list[Block]]:
-        schedule = replace(self.schedule, workers=execution.plan.workers)
-        return group_blocks(split_steps(schedule, execution.cursor, schedule.workers, False), size, lambda *_: 0)
+    def block_groups(self, actors: StreamActors, position: Position, size: NextSize) -> Iterator[list[Block]]:
+        schedule = replace(self.schedule, workers=position.plan.workers)
+        return group_blocks(split_steps(schedule, position.cursor, schedule.workers, False), size, lambda *_: 0)
 
-    def decoder(self, execution: Execution) -> DecodeBlock:
+    def loader(self, actors: StreamActors, plan: ScalingPlan) -> Callable[[Block], Pending]:
+        return WholeBlock
+
+    def decoder(self, actors: StreamActors, threads: int) -> DecodeBlock:
         self.credentials.adopt()
-        return RecordDecoder(self, execution.reading_threads)
+        return RecordDecoder(self, threads)
+
+
+class WholeBlock:
+    """Records are not cached, so the actors get all of it."""
+
+    def __init__(self, block: Block) -> None:
+        self.parts: Mapping[str | None, Block] = {None: block}
+
+    def finish(self, decoded: Mapping[str | None, Block]) -> Block:
+        return decoded[None]
 
 
 def _decode_record(packed: bytes, index: int, file: File | None, seed: int, pickled: bool) -> object:

@@ -1,18 +1,17 @@
 """What a stream carries. The graph knows only `StreamSource`: a job's images, or a user's own records."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-import ray
-
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.loading.batch_sampler import sample_blocks
+from orchestrator.loading.block_loader import BlockLoader
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import Decoder
 from orchestrator.loading.micro_steps import Block, BlockSize
 from orchestrator.schedule import Cursor
-from orchestrator.schedule.steps import Findings
+from orchestrator.schedule.state import Member, Window
 from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.shard_servers import ClusterReader
 
@@ -24,45 +23,54 @@ DecodeBlock = Callable[[Block, Call, Mapping[str, str]], Block]
 
 
 @dataclass(frozen=True)
-class Execution:
-    """One Dataset of a stream, with pools of one size."""
+class Position:
+    """Where the schedule is to be read from, and for whom."""
 
-    number: int
     cursor: Cursor
-    with_holdout: bool
     plan: ScalingPlan
-    actors: StreamActors
+    with_holdout: bool = True
+    window: Window | None = None
+    holdout: Sequence[Member] | None = None
+    """With `window`, as they were when the schedule was read up to the cursor. None if it was not."""
+
+
+class Pending(Protocol):
+    """As `PendingBlock`."""
 
     @property
-    def reading_threads(self) -> int:
-        return min(512, max(64, 16 * self.plan.prefetch))
+    def parts(self) -> Mapping[str | None, Block]: ...
+
+    def finish(self, decoded: Mapping[str | None, Block]) -> Block: ...
 
 
 class StreamSource(Protocol):
-    def block_groups(self, execution: Execution, size: NextSize) -> Iterator[list[Block]]: ...
+    def block_groups(self, actors: StreamActors, position: Position, size: NextSize) -> Iterator[list[Block]]:
+        """In the scheduler."""
 
-    def decoder(self, execution: Execution) -> DecodeBlock: ...
+    def loader(self, actors: StreamActors, plan: ScalingPlan) -> Callable[[Block], Pending]:
+        """In each rank."""
+
+    def decoder(self, actors: StreamActors, threads: int) -> DecodeBlock:
+        """In each decoding actor."""
 
 
 @dataclass(frozen=True)
 class ImageSource:
     config: StreamConfig
 
-    def block_groups(self, execution: Execution, size: NextSize) -> Iterator[list[Block]]:
-        actors, cursor, workers = execution.actors, execution.cursor, max(1, execution.plan.workers)
-        reader = ClusterReader(self.config, actors, tasks=min(16, max(2, execution.plan.actors)))
-        config, coordinator = self.config, actors.coordinator
-        # An execution that takes over within a window must find it as it was, whatever has been mended since.
-        if execution.number and (opened := ray.get(coordinator.opened.remote(cursor))):
-            config = replace(config, state=replace(config.state, window=opened[0], holdout=opened[1]))
-        for blocks in sample_blocks(config, reader, actors.cache(), cursor, workers, size, execution.with_holdout):
-            findings = sum(
-                (one.step.findings for one in blocks[0] if one.step and one.step.findings.windows), Findings()
-            )
-            if findings.windows:
-                coordinator.note_opened.remote(findings.windows, findings.holdout)
-            yield blocks
+    def block_groups(self, actors: StreamActors, position: Position, size: NextSize) -> Iterator[list[Block]]:
+        config, plan = self.config, position.plan
+        reader = ClusterReader(config, actors, tasks=min(16, max(2, plan.actors)))
+        if position.holdout is not None:
+            config = replace(config, state=replace(config.state, window=position.window, holdout=position.holdout))
+        workers = max(1, plan.workers)
+        return sample_blocks(config, reader, actors.cache(), position.cursor, workers, size, position.with_holdout)
 
-    def decoder(self, execution: Execution) -> DecodeBlock:
-        reader = ClusterReader(self.config, execution.actors, threads=execution.reading_threads)
-        return Decoder(self.config, reader, execution.actors.cache())
+    def loader(self, actors: StreamActors, plan: ScalingPlan) -> Callable[[Block], Pending]:
+        reader, pooled = ClusterReader(self.config, actors), plan.encoders is not None
+        loader = BlockLoader(self.config, reader, actors.cache(), pooled=pooled)
+        # Encoders want whole micro-batches.
+        return lambda block: loader.begin(block, (lambda _: {}) if pooled else reader.nodes_of)
+
+    def decoder(self, actors: StreamActors, threads: int) -> DecodeBlock:
+        return Decoder(self.config, ClusterReader(self.config, actors, threads=threads), actors.cache())

@@ -1,0 +1,73 @@
+"""The Ray Data graph of one execution: a task takes parts from the coordinator, and actor pools decode and encode."""
+
+import os
+from dataclasses import dataclass
+
+import ray
+
+from orchestrator.cluster.capacity import NODE_LABEL, this_node
+from orchestrator.cluster.placement import Share
+from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.stream.actors import StreamActors
+from orchestrator.stream.block_sizes import BLOCKS_PER_ENCODER
+
+
+@dataclass(frozen=True)
+class Execution:
+    """One Dataset of a stream, with its share of the pools."""
+
+    number: int
+    share: Share
+    plan: ScalingPlan
+    actors: StreamActors
+    source: ray.ObjectRef
+
+    @property
+    def reading_threads(self) -> int:
+        return min(512, max(64, 16 * self.plan.prefetch))
+
+
+class Executor:
+    """It owns the pools and what they make, which end with it. Only its process imports Ray Data."""
+
+    def run(self, execution: Execution, quiet: bool) -> None:
+        """With `quiet`, its remarks stay out of a user's own output. Ray Data has a log file."""
+        for descriptor in (1, 2) if quiet else ():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        tables = (table for bundle in _dataset(execution).iter_internal_ref_bundles() for table in bundle.block_refs)
+        for table in tables:
+            ray.get(execution.actors.coordinator.delivered.remote(execution.number, [table]))
+            del table  # or it would stay in the object store until the next
+
+
+def _dataset(execution: Execution) -> "ray.data.Dataset":
+    from orchestrator.ray_compat import data as ray_data
+    from orchestrator.stream.stages import Decode, Encode, PartsDatasource
+
+    ray_data.leave_scaling_to_us()
+    plan, share, here = execution.plan, execution.share, {NODE_LABEL: this_node()}
+    dataset = ray.data.read_datasource(
+        PartsDatasource(execution), override_num_blocks=1, num_cpus=0, label_selector=here
+    )
+    context = dataset.context
+    context.target_max_block_size = 1  # or rows would be merged into blocks of 128 MB
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = False
+    context.execution_no_progress_timeout_s = -1  # a long validation is no stall
+    ray_data.leave_backpressure_to_us(context)
+    stage = {"batch_size": 1, "batch_format": "pyarrow", "zero_copy_batch": True, "fn_constructor_args": (execution,)}
+    on_cpu = {"num_cpus": plan.cpus_each_actor, "label_selector": here if share.node else plan.selector}
+    threaded = ray.data.ActorPoolStrategy(
+        size=share.actors,
+        max_tasks_in_flight_per_actor=plan.prefetch,
+        max_concurrent_calls_per_actor=plan.prefetch,
+        enable_true_multi_threading=True,
+    )
+    dataset = dataset.map_batches(Decode, compute=threaded, **stage, **on_cpu)
+    if pool := plan.encoders:
+        # Decoders may hold that node's CPUs.
+        on_gpu: dict[str, object] = {"num_gpus": pool.gpus, "num_cpus": 0, "label_selector": plan.selector}
+        on_gpu |= {"accelerator_type": pool.accelerator_type} if pool.accelerator_type else {}
+        plain = ray.data.ActorPoolStrategy(size=share.encoders, max_tasks_in_flight_per_actor=BLOCKS_PER_ENCODER)
+        dataset = dataset.map_batches(Encode, compute=plain, **stage, **(on_gpu if pool.gpus else on_cpu))
+    return dataset

@@ -1,0 +1,65 @@
+"""The parts that wait for the actors, and which execution gets which. This only decides, so it is tested without Ray."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+PATIENCE_SECONDS = 0.5
+"""For this long a part waits for the node that has its shards. Another would fetch its files over the network."""
+
+
+class PartKey(NamedTuple):
+    """Parts are needed in this order."""
+
+    generation: int
+    """Rises with each set of ranks."""
+    block: int
+    rank: int
+    number: int
+
+
+@dataclass(order=True)
+class Part:
+    """The draws of one block that the cache cannot serve, and whose shards lie on one node."""
+
+    key: PartKey
+    pickled: bytes = field(compare=False)
+    node: str | None = field(compare=False)
+    since: float = field(compare=False)
+    result: Any = field(default=None, compare=False)
+    """A future for the reference to its decoded table."""
+    breaks: int = field(default=0, compare=False)
+    """Executions that failed while they had it."""
+
+
+class PartQueue:
+    def __init__(self) -> None:
+        self._by_node = defaultdict[str | None, list[Part]](list)
+
+    def add(self, part: Part) -> None:
+        heapq.heappush(self._by_node[part.node], part)
+
+    @property
+    def first(self) -> Part | None:
+        return min((parts[0] for parts in self._by_node.values()), default=None)
+
+    def take(self, node: str | None, served: Collection[str | None], is_idle: bool, now: float) -> Part | None:
+        """For the actors on `node`: the first part that is theirs, or whose own node is not among those `served`.
+
+        Without one, and if some of them are idle, the first that has waited too long for its own node.
+        """
+        heads = [parts[0] for parts in self._by_node.values()]
+        own = [part for part in heads if part.node == node or part.node not in served]
+        overdue = [part for part in heads if is_idle and now - part.since >= PATIENCE_SECONDS]
+        if part := min(own or overdue, default=None):
+            heapq.heappop(self._by_node[part.node])
+            if not self._by_node[part.node]:
+                del self._by_node[part.node]
+        return part
+
+    def clear(self) -> list[Part]:
+        parts = [part for own in self._by_node.values() for part in own]
+        self._by_node.clear()
+        return parts

@@ -1,0 +1,153 @@
+"""The actor that reads the schedule, and the coordinator's store of what it has read."""
+
+import asyncio
+import gc
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import ray
+from ray.actor import ActorHandle
+
+from orchestrator.cluster.actors import side_actor
+from orchestrator.loading.micro_steps import BlockSize, cursor_after
+from orchestrator.schedule import Cursor
+from orchestrator.schedule.state import Member, Window
+from orchestrator.schedule.steps import Findings
+from orchestrator.stream.actors import StreamActors
+from orchestrator.stream.source import Position, StreamSource
+from orchestrator.stream.waiting import Changes
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, a third of the schedule's time goes to walking its windows
+_BREAKS_IN_A_ROW = 3
+_PROBED_GROUPS = 2  # the first may be the holdout's
+_STUCK_SECONDS = 30
+
+
+class BlockGroup(NamedTuple):
+    blocks: Sequence[bytes]
+    """Each rank's, pickled."""
+    after: Cursor | None
+    windows: Sequence[Window]
+    holdout: Sequence[Member] | None
+    misses: bool
+    """Whether it is known to need the actors."""
+
+
+class Scheduler:
+    """A process of its own, since the user's filters and the decoders that index a shard may crash it."""
+
+    def __init__(self, actors: StreamActors) -> None:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        self._actors, self._size, self._number = actors, BlockSize(), 0
+
+    def seek(self, source: StreamSource, position: Position) -> None:
+        self._groups = source.block_groups(self._actors, position, lambda: self._size)
+        self._loader, self._number = source.loader(self._actors, position.plan), 0
+
+    def next_group(self, size: BlockSize) -> BlockGroup | None:
+        self._size, self._number = size, self._number + 1
+        if (blocks := next(self._groups, None)) is None:
+            return None
+        findings = sum((one.step.findings for one in blocks[0] if one.step and one.step.findings.windows), Findings())
+        pickled = [pickle.dumps(block, protocol=5) for block in blocks]
+        misses = self._number <= _PROBED_GROUPS and bool(self._loader(pickle.loads(pickled[0])).parts)
+        return BlockGroup(pickled, cursor_after(blocks[0]), findings.windows, findings.holdout, misses)
+
+
+class SchedulerProcess:
+    """It outlives a set of ranks, and is started again when it has died."""
+
+    def __init__(self, actors: StreamActors) -> None:
+        self._actors = actors
+        self._actor: ActorHandle | None = None
+
+    @property
+    def actor(self) -> ActorHandle:
+        self._actor = self._actor or side_actor(Scheduler, self._actors.node).remote(self._actors)
+        return self._actor
+
+    def end(self) -> None:
+        if self._actor:
+            ray.kill(self._actor)
+        self._actor = None
+
+
+class BlockGroups:
+    """The schedule for one set of ranks, read a little ahead of the fastest and kept until the slowest has it."""
+
+    def __init__(
+        self,
+        scheduler: SchedulerProcess,
+        source: ray.ObjectRef,
+        position: Position,
+        size: Callable[[], BlockSize],
+        on_miss: Callable[[], None],
+    ) -> None:
+        self._scheduler, self._source, self._position = scheduler, source, position
+        self._size, self._on_miss = size, on_miss
+        self._blocks = [dict[int, bytes]() for _ in range(max(1, position.plan.workers))]
+        self._windows: dict[tuple[int, int], Window] = {}
+        self._read, self._wanted, self._changes = 0, _PROBED_GROUPS, Changes()
+        self._asked_at: float | None = None
+        self._reading = asyncio.create_task(self._read_all())
+        self._reading.add_done_callback(lambda _: self._changes.notify())
+
+    async def take(self, rank: int, number: int) -> bytes | None:
+        """None at the schedule's end, and once this is closed."""
+        if number + _PROBED_GROUPS > self._wanted:
+            self._wanted = number + _PROBED_GROUPS
+            self._changes.notify()
+        await self._changes.until(lambda: number < self._read or self._reading.done())
+        if number >= self._read and not self._reading.cancelled():
+            self._reading.result()
+        return self._blocks[rank].pop(number, None)
+
+    def end_if_stuck(self) -> None:
+        if self._asked_at is not None and time.monotonic() - self._asked_at > _STUCK_SECONDS:
+            self._asked_at = None
+            self._scheduler.end()
+
+    def close(self) -> None:
+        self._reading.cancel()
+
+    async def _read_all(self) -> None:
+        """After a crash it reads on from the last whole step, and the ranks drop the micro-steps that they have had."""
+        breaks = 0
+        while True:
+            try:
+                actor = self._scheduler.actor
+                await actor.seek.remote(self._source, self._position)
+                while True:
+                    await self._changes.until(lambda: self._read < self._wanted)
+                    self._asked_at = time.monotonic()
+                    group, self._asked_at = await actor.next_group.remote(self._size()), None
+                    if group is None:
+                        return
+                    breaks *= group.after is None
+                    self._keep(group)
+            except ray.exceptions.RayError as error:
+                breaks += self._asked_at is not None or not isinstance(error, ray.exceptions.RayActorError)
+                self._scheduler.end()
+                if breaks > _BREAKS_IN_A_ROW:
+                    raise
+                print(f"The stream's schedule ended with {error!r}")
+                await asyncio.sleep(1)
+
+    def _keep(self, group: BlockGroup) -> None:
+        for own, block in zip(self._blocks, group.blocks, strict=True):
+            own[self._read] = block
+        self._read += 1
+        self._changes.notify()
+        if group.misses:
+            self._on_miss()
+        # A process that takes over within a window must find it as it was, whatever has been mended since.
+        position, cursor = self._position, group.after or self._position.cursor
+        known = self._windows | {window[:2]: window for window in group.windows}
+        self._windows = {place: window for place, window in known.items() if place >= cursor[1:3]}
+        holdout = position.holdout if group.holdout is None else group.holdout
+        self._position = replace(position, cursor=cursor, window=self._windows.get(cursor[1:3]), holdout=holdout)
+        if group.after:
+            self._position = replace(self._position, with_holdout=False)
