@@ -1,4 +1,4 @@
-"""The parts that wait for the actors, and which execution gets which. This only decides, so it is tested without Ray."""
+"""The parts that wait for the actors, and which execution gets which. It is tested without Ray."""
 
 import heapq
 from collections import defaultdict

@@ -1,61 +1,84 @@
 """The threads of a rank's end of the stream, without Ray."""
 
-import itertools
+import pickle
 import threading
-import time
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import ray
 
 from orchestrator.errors import Stopped
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.stream import iterator
 from orchestrator.stream.blocks import pack
+from orchestrator.stream.coordinator import Served
+from orchestrator.stream.records import WholeBlock
+
+AHEAD = 3
+
+
+@pytest.fixture
+def coordinator(monkeypatch):
+    """Each block has one micro-step. A call's result is a function, which `ray.get` runs."""
+
+    def get(call):
+        return [get(one) for one in call] if isinstance(call, list) else call()
+
+    monkeypatch.setattr(iterator, "ray", SimpleNamespace(get=get, exceptions=ray.exceptions))
+    made = mock.Mock()
+    made.source.remote.return_value = lambda: [lambda: SimpleNamespace(loader=lambda *_: WholeBlock)]
+    made.next_block.remote.side_effect = lambda _, __, number, ___: lambda: served(number)
+    made.decode.remote.side_effect = decoded
+    return made
+
+
+def served(*positions):
+    return Served(pickle.dumps([MicroStep(position=one) for one in positions]), AHEAD, 0, True)
+
+
+def decoded(parts):
+    return lambda: [lambda part=part: pack(*pickle.loads(part)) for _, part, _ in parts]
+
+
+def reader_of(coordinator):
+    return iterator.StreamIterator(0, mock.Mock(coordinator=coordinator), 0, None).reader()
 
 
 @pytest.mark.parametrize("waiting", [False, True], ids=["with data ahead", "waiting for data"])
-def test_closing_ends_the_iterators_of_all_executions(waiting):
-    begun, ended, stream_closed = threading.Semaphore(0), [], threading.Event()
-
-    class Tables:
-        def __init__(self, execution):
-            self.execution = execution
-
-        def __iter__(self):
-            begun.release()
-            try:
-                yield pack((0, 0), [MicroStep()])
-                if waiting:
-                    stream_closed.wait()
-                yield from (pack((number, 0), [MicroStep()]) for number in itertools.count(1))
-            finally:
-                time.sleep(0.1)
-                ended.append(self.execution)
-
-    def unpickled(execution):
-        return SimpleNamespace(iter_batches=lambda **_: Tables(execution))
-
-    actors = mock.Mock()
-    actors.coordinator.execution.remote.side_effect = [(0, 0, 0), (1, 0, 1), None]
-    with mock.patch.multiple(
-        iterator, ray=SimpleNamespace(get=lambda got: got), pickle=SimpleNamespace(loads=unpickled)
-    ):
-        reader = iterator.StreamIterator(0, actors).reader()
-        next(micro_steps := iter(reader))
-        assert begun.acquire(timeout=60) and begun.acquire(timeout=60)
-        reader.close()
-        stream_closed.set()
-        reader.join()
-    assert sorted(ended) == [0, 1]
-    assert isinstance(next(micro_steps).error, Stopped) and not actors.coordinator.is_last.remote.called
+def test_closing_ends_all_threads_after_a_bounded_number_of_blocks(coordinator, waiting):
+    before, stream_closed = set(threading.enumerate()), threading.Event()
+    if waiting:
+        coordinator.decode.remote.side_effect = lambda parts: (
+            (lambda: stream_closed.wait() and None) if parts[0][0].block else decoded(parts)
+        )
+    reader = reader_of(coordinator)
+    assert next(micro_steps := iter(reader)).error is None
+    reader.close()
+    stream_closed.set()
+    reader.join()
+    assert set(threading.enumerate()) <= before
+    assert coordinator.next_block.remote.call_count <= 1 + AHEAD
+    assert isinstance(next(micro_steps).error, Stopped)
 
 
-def test_the_reader_is_whole_before_its_thread_starts(monkeypatch):
-    def published(self):
-        self._raise_floor(3)
-        yield from ()
+def test_a_micro_step_that_a_new_scheduler_repeats_is_dropped(coordinator):
+    blocks = [served(0, 1), served(0), served(1, 2), Served(None, AHEAD, 0, True)]
+    coordinator.next_block.remote.side_effect = [lambda one=one: one for one in blocks]
+    assert [one.position for one in reader_of(coordinator)] == [0, 1, 2]
 
-    monkeypatch.setattr(iterator.BlockReader, "_follow_executions", published)
-    monkeypatch.setattr(iterator, "Prefetcher", lambda items, depth: list(items))
-    assert iterator.BlockReader(0, mock.Mock(), bool)._floor == 3
+
+def test_a_lost_table_is_decoded_again(coordinator):
+    def lost():
+        raise ray.exceptions.RayError("its owner died")
+
+    coordinator.next_block.remote.side_effect = [lambda: served(7), lambda: Served(None, AHEAD, 0, True)]
+    answers = iter([lambda _: lambda: [lost], decoded])
+    coordinator.decode.remote.side_effect = lambda parts: next(answers)(parts)
+    assert [one.position for one in reader_of(coordinator)] == [7]
+
+
+def test_a_stream_that_went_on_without_this_rank_is_not_taken_for_the_schedules_end(coordinator):
+    coordinator.next_block.remote.side_effect = [lambda: None]
+    (only,) = reader_of(coordinator)
+    assert isinstance(only.error, Stopped)
