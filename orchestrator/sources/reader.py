@@ -32,8 +32,19 @@ _REST = " (the rest)"
 _CACHED_WINDOWS = 4  # the one in use, the next, the tail of the last, and room for uneven ones
 
 
+def cached_size(data: Data, largest: Shard | None) -> tuple[int, int]:
+    """The bytes and samples of sequential shards that must be kept, so that none is read twice."""
+    return (
+        _CACHED_WINDOWS * max(int(data.window_mb * 2**20), largest.bytes if largest else 0),
+        _CACHED_WINDOWS * max(data.window_samples, largest.samples if largest else 0),
+    )
+
+
 class Reader:
     """Safe to share between threads."""
+
+    sequential_at_once = 16
+    """How many sequential shards may be indexed at a time."""
 
     def __init__(
         self,
@@ -45,26 +56,30 @@ class Reader:
     ) -> None:
         """`largest` is of the sequential shards. `lead` is the bytes and samples that may be scheduled and unread."""
         self.sources = open_sources(data, datasets)
-        self._shard_cache = ShardCache(
-            self.sources,
-            _CACHED_WINDOWS * max(int(data.window_mb * 2**20), largest.bytes if largest else 0) + lead[0],
-            _CACHED_WINDOWS * max(data.window_samples, largest.samples if largest else 0) + lead[1],
-        )
+        size, samples = cached_size(data, largest)
+        self.shard_cache = ShardCache(self.sources, size + lead[0], samples + lead[1])
         self._threads = ThreadPoolExecutor(threads, "read")
         self._labels = labels_of(datasets)
+
+    def shards_ahead(self) -> int:
+        """How many sequential shards to read ahead, if the next window is not enough."""
+        return 0
+
+    def expect(self, shards: Sequence[Shard]) -> None:
+        """A coming window has these sequential shards, so those that are kept should stay."""
 
     def preload(self, shard: Shard) -> None:
         """Read a sequential shard ahead of use. Its errors are met again, and reported, when its images are read."""
         with suppress(Unusable, RunError), self._classify(shard, None):
-            self._shard_cache.get(shard)
+            self.shard_cache.get(shard)
 
     def read(self, shard: Shard, ref: ImageRef, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
-        return self._read(shard, ref, length, lambda: self._shard_cache.get(shard))
+        return self._read(shard, ref, length, lambda: self.shard_cache.get(shard))
 
     def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
         """Several images at once. One that cannot be read leaves its error in its place."""
         sequential = {shard for shard, ref in wanted if shard.sequential and ref.part}
-        loading = {shard: self._threads.submit(self._shard_cache.get, shard) for shard in sequential}
+        loading = {shard: self._threads.submit(self.shard_cache.get, shard) for shard in sequential}
         outages: list[Exception] = []
 
         def attempt(request: tuple[Shard, ImageRef]) -> bytes | Exception:
@@ -109,7 +124,7 @@ class Reader:
         source = self.sources[shard.dataset]
         try:
             with self._classify(shard, None):
-                cached = self._shard_cache.get(shard) if shard.sequential else CachedShard(source, shard)
+                cached = self.shard_cache.get(shard) if shard.sequential else CachedShard(source, shard)
         except Unusable as error:
             reason = f"the shard cannot be read: {error}"
             heading = f"the shard cannot be read: {error.heading or error}"

@@ -4,12 +4,18 @@ import os
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import IO
 
 from orchestrator.errors import RunError, Unusable
 from orchestrator.sources.base import Record, Shard, Source
+
+Key = tuple[int, str]
+
+
+def key_of(shard: Shard) -> Key:
+    return shard.dataset, shard.name
 
 
 class CachedShard:
@@ -57,11 +63,11 @@ class ShardCache:
 
     def __init__(self, sources: Sequence[Source], max_bytes: int, max_samples: int) -> None:
         self._sources, self._max_bytes, self._max_samples = sources, max_bytes, max_samples
-        self._cached: OrderedDict[tuple[int, str], Future[CachedShard]] = OrderedDict()
+        self._cached: OrderedDict[Key, Future[CachedShard]] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, shard: Shard) -> CachedShard:
-        key = (shard.dataset, shard.name)
+        key = key_of(shard)
         with self._lock:
             missing = key not in self._cached
             future = self._cached.setdefault(key, Future())
@@ -75,6 +81,17 @@ class ShardCache:
                 future.set_exception(error)
             self._evict()
         return future.result()
+
+    def keys(self) -> set[Key]:
+        with self._lock:
+            return set(self._cached)
+
+    def discard(self, keys: Iterable[Key]) -> None:
+        """One that is still being read stays."""
+        with self._lock:
+            for key in keys:
+                if key in self._cached and self._cached[key].done():
+                    del self._cached[key]
 
     def _evict(self) -> None:
         with self._lock:

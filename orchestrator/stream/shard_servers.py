@@ -1,37 +1,34 @@
-"""A `Reader` that works through the cluster: shard servers cache sequential shards, and tasks index the others."""
+"""A `Reader` that works through the cluster: shard servers keep sequential shards, and tasks index the others."""
 
 import threading
 import time
-import zlib
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.actor import ActorHandle
 
 from orchestrator.cluster.actors import get_result, side_actor
+from orchestrator.errors import RunError
 from orchestrator.loading.config import StreamConfig
-from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
 from orchestrator.sources.base import ImageRef, Record, Sample, Shard
 from orchestrator.sources.images.isolation import Isolated, directly
 from orchestrator.sources.reader import Reader
 from orchestrator.sources.user_stages import Stages
+from orchestrator.stream.shard_directory import Address, ShardDirectory
 
 if TYPE_CHECKING:
     from orchestrator.stream.actors import StreamActors
 
-_INDEX_TRIES = 12
+_TRIES = 12
 _FEW_SAMPLES = 4096  # starting a process for so few local files takes longer than reading their headers
+_TRUSTED_SECONDS = 1  # for which the directory's word holds, and between questions whether a slow server lives
 
 
-class ShardServer(Reader):
-    """It holds nothing that it cannot read again, so it may be killed at any time."""
-
-    def __init__(self, config: StreamConfig, blocks: int) -> None:
-        config.credentials.adopt()
-        lead = (blocks * MAX_BLOCK_BYTES, blocks * MAX_BLOCK_IMAGES)
-        super().__init__(config.data, config.listing.datasets, config.largest_sequential, lead)
+class _Lost(Exception):
+    """A server, or a task's process, ended before it answered."""
 
 
 def _index(config: StreamConfig, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
@@ -39,26 +36,100 @@ def _index(config: StreamConfig, shard: Shard, earlier: Sequence[Record], isolat
     return Reader(config.data, config.listing.datasets).index(shard, earlier, isolate)
 
 
-def start_shard_servers(config: StreamConfig, actors: int, blocks_ahead: int, node: str) -> list[ActorHandle]:
+def start_shard_servers(config: StreamConfig, node: str) -> ActorHandle | None:
+    """Their `ShardDirectory`, on `node`. They end with it."""
     if config.largest_sequential is None:
-        return []
-    server, count = side_actor(ShardServer, node, restarts=True), min(4, 1 + actors // 8)
-    return [server.remote(config, -(-blocks_ahead // count)) for _ in range(count)]
+        return None
+    return side_actor(ShardDirectory, node, restarts=True).remote(config.without_shards(), node)
+
+
+class _Servers:
+    """Calls to the shard servers, which never wait for one that is lost."""
+
+    def __init__(self, directory: ActorHandle) -> None:
+        self.directory = directory
+        self._handles: dict[Address, ActorHandle] = {}
+        self._addresses: dict[Shard, Address] = {}
+        self._expiry = 0.0
+
+    def locate(self, shards: Collection[Shard]) -> dict[Shard, Address]:
+        if time.monotonic() > self._expiry:
+            self._addresses, self._expiry = {}, time.monotonic() + _TRUSTED_SECONDS
+        known = self._addresses
+        if asked := [shard for shard in shards if shard not in known]:
+            known.update(zip(asked, ray.get(self.directory.locate.remote(asked)), strict=True))
+        return {shard: known[shard] for shard in shards}
+
+    def start(self, address: Address, method: str, *arguments: object) -> Future[Any]:
+        """`ray.get` has a thread of its own, since its timeout would cancel a transfer that is merely slow."""
+        reply = Future[Any]()
+        if (server := self._handles.get(address) or ray.get(self.directory.handle.remote(address))) is None:
+            reply.set_exception(_Lost("it was lost"))
+            return reply
+        self._handles[address] = server
+
+        def receive(call: ray.ObjectRef) -> None:
+            try:
+                reply.set_result(_result(call))
+            except BaseException as error:
+                reply.set_exception(error)
+
+        threading.Thread(target=receive, args=[getattr(server, method).remote(*arguments)], daemon=True).start()
+        return reply
+
+    def finish(self, address: Address, reply: Future[Any]) -> Any:
+        try:
+            while not wait([reply], _TRUSTED_SECONDS).done:
+                if address not in ray.get(self.directory.living.remote()):
+                    raise _Lost("it does not answer")
+            return reply.result()
+        except _Lost:
+            ray.get(self.directory.locate.remote([], [address]))
+            self._handles.pop(address, None)
+            self._addresses = {}
+            raise
+
+
+def _result(call: ray.ObjectRef) -> Any:
+    try:
+        return get_result(call)
+    except ray.exceptions.RayTaskError:
+        raise
+    except ray.exceptions.RayError as error:
+        raise _Lost(str(error)) from None
+
+
+def _given_up(shard: Shard, error: _Lost) -> RunError:
+    return RunError(
+        f"{_TRIES} processes in a row ended while they read {shard.name}. If it is too large for their memory, "
+        f"split it or use larger nodes, then run the same command. Of the last, Ray says: {error}"
+    )
 
 
 class ClusterReader(Reader):
+    sequential_at_once = 256  # each server has a limit of its own
+
     def __init__(self, config: StreamConfig, actors: "StreamActors", tasks: int = 1, threads: int = 64) -> None:
         config.credentials.adopt()
         super().__init__(config.data, config.listing.datasets, threads=threads)
-        self._config, self._servers, self._coordinator = config.without_shards(), actors.servers, actors.coordinator
+        self._config, self._coordinator = config.without_shards(), actors.coordinator
+        self._servers = _Servers(actors.servers)
         self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=0)(_index)
         self._task_limit = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
 
-    def _server(self, shard: Shard) -> int:
-        return zlib.crc32(shard.name.encode(errors="replace")) % len(self._servers)
+    def nodes_of(self, shards: Collection[Shard]) -> dict[Shard, str]:
+        """The node that has, or will have, each of those that are sequential."""
+        addresses = self._servers.locate(dict.fromkeys(shard for shard in shards if shard.sequential))
+        return {shard: address.node for shard, address in addresses.items()}
+
+    def shards_ahead(self) -> int:
+        return int(ray.get(directory.shards_ahead.remote())) if (directory := self._servers.directory) else 0
+
+    def expect(self, shards: Sequence[Shard]) -> None:
+        ray.get(self._servers.directory.renew.remote(shards))
 
     def preload(self, shard: Shard) -> None:
-        self._servers[self._server(shard)].preload.remote(shard)
+        self._servers.directory.preload.remote(shard)
 
     def index(self, shard: Shard, earlier: Sequence[Record] = (), isolate: bool = False) -> list[Record]:
         """If a process died over this shard, this one included, the next try isolates the decoder."""
@@ -69,10 +140,10 @@ class ClusterReader(Reader):
                 records = self._index_once(shard, earlier, isolate)
                 self._coordinator.finish.remote(keys, {})
                 return records
-            except ray.exceptions.RayError as error:
-                if isinstance(error, ray.exceptions.RayTaskError) or tries == _INDEX_TRIES:
-                    raise
-                time.sleep(min(5, tries))  # a shard server takes a moment to come back
+            except _Lost as error:
+                if tries == _TRIES:
+                    raise _given_up(shard, error) from None
+                time.sleep(min(5, tries - 1))
                 isolate, tries = True, tries + 1
 
     def sift(self, shard: Shard, samples: Sequence[Sample], stages: Stages) -> list[Sample]:
@@ -83,22 +154,32 @@ class ClusterReader(Reader):
         self._coordinator.finish.remote(keys, {})
         return sifted
 
-    def _index_once(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
+    def _index_once(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> Any:
         if shard.sequential:
-            index = self._servers[self._server(shard)].index.options(max_task_retries=0)
-            return get_result(index.remote(shard, earlier, isolate))
+            address = self._servers.locate([shard])[shard]
+            return self._servers.finish(address, self._servers.start(address, "index", shard, earlier, isolate))
         if self._config.listing.datasets[shard.dataset].samples <= _FEW_SAMPLES:
             return super().index(shard, earlier, isolate)
         with self._task_limit:
-            return get_result(self._task.remote(self._config, shard, earlier, isolate))
+            return _result(self._task.remote(self._config, shard, earlier, isolate))
 
     def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
-        places: dict[int, list[int]] = defaultdict(list)
-        for place, (shard, ref) in enumerate(wanted):
-            places[self._server(shard) if shard.sequential and ref.part else -1].append(place)
-        direct = places.pop(-1, [])
-        calls = {one: self._servers[one].read_all.remote([wanted[i] for i in own]) for one, own in places.items()}
-        found = dict(zip(direct, super().read_all([wanted[i] for i in direct]), strict=True))
-        for one, call in calls.items():
-            found.update(zip(places[one], get_result(call), strict=True))
+        found: dict[int, bytes | Exception] = {}
+        served = {place: shard for place, (shard, ref) in enumerate(wanted) if shard.sequential and ref.part}
+        for tries in range(1, _TRIES + 1):
+            addresses, places = self._servers.locate(dict.fromkeys(served.values())), defaultdict(list)
+            for place, shard in served.items():
+                places[addresses[shard]].append(place)
+            calls = {at: self._servers.start(at, "read_all", [wanted[i] for i in own]) for at, own in places.items()}
+            direct = [place for place in range(len(wanted)) if place not in served and place not in found]
+            found.update(zip(direct, super().read_all([wanted[i] for i in direct]), strict=True))
+            for address, call in calls.items():
+                try:
+                    found.update(zip(places[address], self._servers.finish(address, call), strict=True))
+                except _Lost as error:
+                    if tries == _TRIES:
+                        found.update({place: _given_up(served[place], error) for place in places[address]})
+            if not (served := {place: shard for place, shard in served.items() if place not in found}):
+                break
+            time.sleep(min(5, tries - 1))
         return [found[place] for place in range(len(wanted))]
