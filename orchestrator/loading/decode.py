@@ -1,20 +1,21 @@
-"""The work of a CPU actor: look a block's samples up in the cache, and fetch and decode the files that it lacks."""
+"""The work of a CPU actor: fetch and decode the files of the draws that the cache lacks."""
 
+import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from orchestrator.cache.client import Cache
+from orchestrator.cache.client import Cache, Key
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.job import DataSet
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.fields import Value, all_fields, image_fields
-from orchestrator.loading.micro_steps import Block, CacheEntry, MicroBatch, MicroStep, StageTimings
+from orchestrator.loading.micro_steps import IN_CACHE, Block, CacheEntry, Entries, MicroBatch, MicroStep, StageTimings
 from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Skip
 from orchestrator.sources.images import decoding
 from orchestrator.sources.images.isolation import directly
@@ -22,7 +23,6 @@ from orchestrator.sources.reader import Reader
 from orchestrator.sources.user_stages import Stages
 
 Files = Mapping[str, bytes | Exception]
-Entries = dict[str, CacheEntry]
 Decode = Callable[[SampleDraw, BucketKey, Files], dict[str, Value]]
 Row = tuple[Entries, Files, Exception | None]
 """What was found for a draw, and what a caption stage raised for it."""
@@ -64,7 +64,7 @@ def recaption(draw: SampleDraw, stages: Stages) -> SampleDraw:
     return draw if draw.dropped else draw._replace(caption=stages.caption(draw.sample, draw.caption, draw.stage_seed))
 
 
-def cache_keys(config: StreamConfig, reader: Reader, draw: SampleDraw, bucket: BucketKey) -> list[tuple[str, bytes]]:
+def cache_keys(config: StreamConfig, reader: Reader, draw: SampleDraw, bucket: BucketKey) -> list[Key]:
     """For each encoder, its kind and the key of its output."""
     fields, source, specs = all_fields(), reader.sources[draw.shard.dataset], config.encoders.values()
     return [(spec.kind, fields[spec.fields[0]].cache_key(draw, bucket, source, config.stages)) for spec in specs]
@@ -81,9 +81,25 @@ class Decoder:
     def __call__(
         self, block: Block, call: Callable[..., Any] = directly, quarantined: Mapping[str, str] | None = None
     ) -> Block:
-        """`call` runs the image decoder and the stages. `quarantined` has the samples not to open, with the reasons."""
+        """A micro-batch for each spec, without padding and without the bytes of cached entries.
+
+        `call` runs the image decoder and the stages. `quarantined` has the samples not to open, with the reasons.
+        """
+        if not self._stages.rewrites_captions:
+            return self.decode(block, call, quarantined)
+        with self._cpu, (spent := StageTimings()).on("stages"):
+            block, refusals = self._recaption(block, call)
+        return spent.share_among(self.decode(block, call, quarantined, refusals))
+
+    def decode(
+        self,
+        block: Block,
+        call: Callable[..., Any] = directly,
+        quarantined: Mapping[str, str] | None = None,
+        refusals: Sequence[Exception | None] = (),
+    ) -> Block:
+        """All that follows the caption stages."""
         spent = StageTimings()
-        refusals: list[Exception | None] = [None for one in block if one.spec for _ in one.spec.draws]
 
         def decode(draw: SampleDraw, bucket: BucketKey, files: Files) -> dict[str, Value]:
             if quarantined and draw.sample.id in quarantined:
@@ -96,19 +112,19 @@ class Decoder:
                 values |= arrays
             return values
 
-        if self._stages.rewrites_captions:
-            with self._cpu, spent.on("stages"):
-                block, refusals = self._recaption(block, call)
         with spent.on("fetch"):
-            draws = [(draw, one.spec.bucket) for one in block if one.spec for draw in one.spec.draws]
-            entries = self._look_up(draws)
-            rows = zip(entries, self._fetch([draw for draw, _ in draws], entries), refusals, strict=True)
+            draws = [draw for one in block if one.spec for draw in one.spec.draws]
+            entries = [dict(own) for one in block for own in one.entries] or self._look_up(block)
+            rows = zip(entries, self._fetch(draws, entries), refusals or [None] * len(draws), strict=True)
         with self._cpu, spent.on("decode"):
             block = [self._collate(one, one.spec, rows, decode) if one.spec else one for one in block]
         return spent.share_among(block)
 
     def _recaption(self, block: Block, call: Callable[..., Any]) -> tuple[Block, list[Exception | None]]:
-        """Also returns what was raised for each draw. A stage may refuse one draw of a sample and pass the next."""
+        """Also returns what was raised for each draw. A stage may refuse one draw of a sample and pass the next.
+
+        What the rank found is dropped, since it was for the old captions.
+        """
         refusals: list[Exception | None] = []
 
         def attempt(draw: SampleDraw) -> SampleDraw:
@@ -120,19 +136,24 @@ class Decoder:
                 return draw
 
         specs = [one.spec and one.spec._replace(draws=list(map(attempt, one.spec.draws))) for one in block]
-        return [replace(one, spec=spec) for one, spec in zip(block, specs, strict=True)], refusals
+        return [replace(one, spec=spec, entries=()) for one, spec in zip(block, specs, strict=True)], refusals
 
-    def _look_up(self, draws: Sequence[tuple[SampleDraw, BucketKey]]) -> list[Entries]:
-        wanted = [
-            (kind, key, draw.shard.repeats > 1 or (draw.common and not self._encoders[kind].reads_images))
-            for draw, bucket in draws
-            for kind, key in cache_keys(self._config, self._reader, draw, bucket)
-        ]
-        found = self._cache.get(wanted) if self._cache else [None] * len(wanted)
-        entries = (CacheEntry(key, data) for (_, key, _), data in zip(wanted, found, strict=True))
-        return [{kind: next(entries) for kind in self._encoders} for _ in draws]
+    def keys(self, block: Block) -> list[list[Key]]:
+        """Those of each draw."""
+        specs = [one.spec for one in block if one.spec]
+        return [cache_keys(self._config, self._reader, draw, spec.bucket) for spec in specs for draw in spec.draws]
 
-    def _files_to_read(self, draw: SampleDraw, entries: Entries) -> list[str]:
+    @staticmethod
+    def entries(keys: Sequence[Sequence[Key]], cached: Container[Key]) -> list[Entries]:
+        return [{key[0]: CacheEntry(key[1], IN_CACHE if key in cached else None) for key in own} for own in keys]
+
+    def _look_up(self, block: Block) -> list[Entries]:
+        keys = self.keys(block)
+        wanted = [key for own in keys for key in own]
+        there = self._cache.manager.has(wanted) if self._cache and wanted else [False] * len(wanted)
+        return self.entries(keys, set(itertools.compress(wanted, there)))
+
+    def files_to_read(self, draw: SampleDraw, entries: Entries) -> list[str]:
         """The sample's files, without those that every encoder which reads them has cached."""
         hits, misses = set[str](), set[str]()
         for kind, entry in entries.items():
@@ -147,9 +168,11 @@ class Decoder:
         wanted = [
             (at, name, (draw.shard, draw.sample.fields[name]))
             for at, draw in enumerate(draws)
-            for name in self._files_to_read(draw, entries[at])
+            for name in self.files_to_read(draw, entries[at])
         ]
         files: list[dict[str, bytes | Exception]] = [{} for _ in draws]
+        if not wanted:
+            return files
         for (at, name, _), data in zip(wanted, self._reader.read_all([one for *_, one in wanted]), strict=True):
             files[at][name] = data
         for kind in self._config.image_kinds:
@@ -162,7 +185,7 @@ class Decoder:
         return files
 
     def _collate(self, micro_step: MicroStep, spec: BatchSpec, rows: Iterator[Row], decode: Decode) -> MicroStep:
-        size, own, skipped = self._config.settings.micro_batch_size, [next(rows) for _ in spec.draws], []
+        size, own, skipped = len(spec.draws), [next(rows) for _ in spec.draws], []
         ids: list[str | None] = [None] * size
         values = defaultdict[str, list[Value]](lambda: [None] * size)
         entries: dict[str, list[CacheEntry | None]] = {kind: [None] * size for kind in self._encoders}
@@ -176,10 +199,11 @@ class Decoder:
                 skipped.append(Skip(draw.sample.id, str(error)))
                 continue
             except (JobError, RunError) as error:
-                return replace(micro_step, spec=None, error=error)
+                return replace(micro_step, spec=None, entries=(), error=error)
             ids[row] = draw.sample.id
             for kind, entry in found.items():
                 entries[kind][row] = entry
         collated = {name: field.collate(values[name]) for name, field in all_fields().items()}
         fields = {name: one for name, one in collated.items() if one is not None}
-        return replace(micro_step, spec=None, batch=MicroBatch(fields, ids, spec.bucket, entries, skipped))
+        batch = MicroBatch(fields, ids, spec.bucket, entries, skipped)
+        return replace(micro_step, spec=None, entries=(), batch=batch)

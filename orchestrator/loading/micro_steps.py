@@ -60,8 +60,13 @@ class CacheEntry(NamedTuple):
 
     key: bytes
     data: bytes | None
-    """As safetensors. None until it is encoded."""
+    """As safetensors. None until it is encoded, and `IN_CACHE` until its rank has read it."""
     cacheable: bool = True
+
+
+IN_CACHE = b""
+Entries = dict[str, CacheEntry]
+"""A draw's, by the encoder's kind."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class MicroBatch:
     ids: Sequence[str | None]
     """None for padding."""
     bucket: BucketKey
-    entries: Mapping[str, Sequence[CacheEntry | None]]
+    entries: Mapping[str, list[CacheEntry | None]]
     """By the encoder's kind. None for padding."""
     skipped: Sequence[Skip] = ()
     encoded: Counter[str] = field(default_factory=Counter)
@@ -88,6 +93,9 @@ class MicroBatch:
     @property
     def captions(self) -> list[str]:
         return list(self.fields["caption"])
+
+    def row(self, at: int) -> dict[str, np.ndarray | str]:
+        return {name: one[at, ...] if isinstance(one, np.ndarray) else one[at] for name, one in self.fields.items()}
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,8 @@ class MicroStep:
     spent: StageTimings = field(default_factory=StageTimings, compare=False)
     pools: tuple[int, int] = field(default=(0, 0), compare=False)
     """The decoding and the encoding actors of the execution that it came through."""
+    entries: Sequence[Entries] = ()
+    """In a part for the actors: what its rank found in the cache for each of the spec's draws."""
 
     @property
     def place(self) -> tuple[int, int]:
