@@ -1,11 +1,8 @@
 """Ray Data: what the stream needs of its executor."""
 
-import os
-
 import ray
 from ray._common.usage.usage_lib import usage_stats_enabled
-from ray.actor import ActorHandle
-from ray.data import DataContext, DataIterator, ExecutionResources
+from ray.data import DataContext, ExecutionResources
 from ray.data._internal.cluster_autoscaler import ClusterAutoscaler
 from ray.data._internal.execution import streaming_executor
 from ray.data._internal.execution.node_trackers.actor_location import get_or_create_actor_location_tracker
@@ -53,7 +50,7 @@ def keep_no_block_stats() -> None:
 def leave_backpressure_to_us(context: DataContext) -> None:
     """A task may be only two blocks ahead of the executor, which looks ten times a second.
 
-    That would hold the schedule's one task, and so the whole stream, under 20 blocks a second.
+    That would hold the one task that takes the parts, and so the whole stream, under 20 blocks a second.
     """
     assert hasattr(context, "_max_num_blocks_in_streaming_gen_buffer")
     context._max_num_blocks_in_streaming_gen_buffer = None
@@ -62,24 +59,9 @@ def leave_backpressure_to_us(context: DataContext) -> None:
 def start_shared_actors() -> None:
     """Call in the driver. Ray Data starts actors that never end on the first node that runs a Dataset.
 
-    That would be rank 0's, which the autoscaler could then never remove.
+    That may be a CPU node, which the autoscaler could then never remove.
     """
     get_or_create_stats_actor()
     get_or_create_actor_location_tracker()
     if usage_stats_enabled():
         get_or_create_usage_collection_actor()
-
-
-def actor_of(iterator: DataIterator) -> ActorHandle:
-    """The actor that runs a split's executor. It owns the pools, which end with it."""
-    return iterator._coord_actor
-
-
-def silence(actor: ActorHandle) -> None:
-    """Its remarks would appear among a user's own output. Its errors reach the ranks, and Ray Data has a log file."""
-
-    def redirect(_: object) -> None:
-        for descriptor in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-
-    ray.get(actor.__ray_call__.remote(redirect))

@@ -2,15 +2,18 @@
 
 import pickle
 
+import numpy as np
 import pyarrow as pa
 
 from orchestrator.loading.micro_steps import Block
 from orchestrator.stream.parts import PartKey
 
 
-def table_of(head: bytes, *buffers: memoryview) -> pa.Table:
-    """`head` is the pickled key and micro-steps."""
-    return pa.table({"block": pa.array([[head, *buffers]], pa.list_(pa.large_binary()))})
+def table_of(*cells: bytes | memoryview) -> pa.Table:
+    """The pickled key and micro-steps, then the arrays. `pa.array` would never let go of a memoryview."""
+    offsets, data = np.cumsum([0, *map(len, cells)], dtype=np.int64), b"".join(cells)
+    values = pa.Array.from_buffers(pa.large_binary(), len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    return pa.table({"block": pa.ListArray.from_arrays([0, len(cells)], values)})
 
 
 def pack(key: PartKey, block: Block) -> pa.Table:

@@ -45,6 +45,7 @@ def _dataset(execution: Execution) -> "ray.data.Dataset":
     from orchestrator.stream.stages import Decode, Encode, PartsDatasource
 
     ray_data.leave_scaling_to_us()
+    ray_data.keep_no_block_stats()
     plan, share, here = execution.plan, execution.share, {NODE_LABEL: this_node()}
     dataset = ray.data.read_datasource(
         PartsDatasource(execution), override_num_blocks=1, num_cpus=0, label_selector=here

@@ -68,6 +68,9 @@ def close_stream(actors: StreamActors) -> None:
 
 
 def _coordinator(node: str) -> ray.actor.ActorHandle:
+    from orchestrator.ray_compat.data import start_shared_actors
+
+    start_shared_actors()
     return side_actor(StreamCoordinator, node).options(max_concurrency=_WAITING_CALLS).remote()
 
 

@@ -118,18 +118,19 @@ class BlockGroups:
         breaks = 0
         while True:
             try:
-                actor = self._scheduler.actor
+                actor, self._asked_at = self._scheduler.actor, time.monotonic()
                 await actor.seek.remote(self._source, self._position)
                 while True:
+                    self._asked_at = None
                     await self._changes.until(lambda: self._read < self._wanted)
                     self._asked_at = time.monotonic()
-                    group, self._asked_at = await actor.next_group.remote(self._size()), None
-                    if group is None:
+                    if (group := await actor.next_group.remote(self._size())) is None:
+                        self._asked_at = None
                         return
                     breaks *= group.after is None
                     self._keep(group)
             except ray.exceptions.RayError as error:
-                breaks += self._asked_at is not None or not isinstance(error, ray.exceptions.RayActorError)
+                breaks += self._asked_at is not None  # unless it was ended here
                 self._scheduler.end()
                 if breaks > _BREAKS_IN_A_ROW:
                     raise

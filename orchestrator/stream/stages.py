@@ -17,6 +17,7 @@ from orchestrator.cluster.capacity import Bundle
 from orchestrator.errors import JobError
 from orchestrator.lazy import torch
 from orchestrator.loading import allocator
+from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import StageTimings
 from orchestrator.sources.images import isolation
 from orchestrator.stream.blocks import pack, table_of, unpack
@@ -79,10 +80,8 @@ class Decode:
 
 class Encode:
     def __init__(self, execution: Execution) -> None:
-        config, on_gpu = (
-            ray.get(execution.source).config,
-            bool(execution.plan.encoders and execution.plan.encoders.gpus),
-        )
+        config: StreamConfig = ray.get(execution.source).config
+        on_gpu = bool(execution.plan.encoders and execution.plan.encoders.gpus)
         config.credentials.adopt()
         from orchestrator.loading.encode import Encoder
         from orchestrator.models.catalog import quiet_libraries

@@ -41,8 +41,8 @@ class Trainer:
         state, metrics, stats = self.state, self.metrics, RunStats()
         with ExitStack() as ending:  # which runs these from the last to the first, whatever they raise
             ending.callback(self.checkpointer.wait)
-            if self.encoder.cache and self.world.rank == 0:
-                ending.callback(self.encoder.cache.manager.close)
+            if self.encoder.cache:
+                ending.callback(self.encoder.cache.writer.flush)
             ending.callback(metrics.report, stats)
             finished = self._train(micro_steps)
             metrics.time(state.timer.end_step())

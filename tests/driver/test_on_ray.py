@@ -94,10 +94,14 @@ def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_pat
         if got.batch:
             assert got.batch.arrays["image"].dtype == "uint8" and not got.batch.arrays["image"].flags.owndata
             assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
+
+    def groups_read():
+        return ray.get(iterator.actors.coordinator.__ray_call__.remote(lambda self: self._groups._read))
+
     time.sleep(2)
-    admitted = ray.get(iterator.actors.coordinator.admit.remote(0, 0))[0]
+    read = groups_read()
     time.sleep(1)
-    assert admitted == ray.get(iterator.actors.coordinator.admit.remote(0, 0))[0] < 200 + 10
+    assert read == groups_read() < 200 + 10
     iterator.close()
 
 

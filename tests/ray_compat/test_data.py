@@ -1,13 +1,11 @@
 """A test for each use of Ray Data's internals, named after it. tests/stream runs them together."""
 
 import inspect
-import os
 from unittest import mock
 
 import ray
 from ray.data._internal.execution import streaming_executor
 from ray.data._internal.execution.operators import map_operator, task_pool_map_operator
-from ray.data._internal.iterator.stream_split_iterator import StreamSplitDataIterator
 from ray.data.block import BlockMetadata
 
 from orchestrator.ray_compat import data
@@ -54,21 +52,3 @@ def test_start_shared_actors():
     with mock.patch.multiple(data, **mocks), mock.patch.object(data, "usage_stats_enabled", autospec=True):
         data.start_shared_actors()
     assert [one.call_count for one in mocks.values()] == [1, 1, 1]
-
-
-def test_actor_of():
-    iterator = StreamSplitDataIterator(coord_actor=mock.sentinel.actor, output_split_idx=0, world_size=1)
-    assert data.actor_of(iterator) is mock.sentinel.actor
-
-
-def test_silence(monkeypatch):
-    @ray.remote
-    class Executor:
-        pass
-
-    actor = mock.Mock(spec=["__ray_call__"])
-    actor.__ray_call__ = mock.Mock(remote=object.__new__(Executor.__ray_metadata__.modified_class).__ray_call__)
-    monkeypatch.setattr(ray, "get", lambda result: result)
-    with mock.patch.object(os, "dup2") as redirect:
-        data.silence(actor)
-    assert [call.args[1] for call in redirect.call_args_list] == [1, 2]

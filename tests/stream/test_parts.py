@@ -39,7 +39,7 @@ def snapshot(leaving=(), **nodes):
 
 
 def test_actors_go_evenly_to_the_cpu_nodes_and_then_to_the_gpu_nodes():
-    cluster = snapshot(["leaving"], gpu=(64, 8), a=(4, 0), b=(2, 0), head=(0, 0), leaving=(8, 0))
+    cluster = snapshot(["going"], gpu=(64, 8), a=(4, 0), b=(2, 0), head=(0, 0), going=(8, 0))
     assert actors_by_node(ScalingPlan(8, 1, 4, 1), cluster) == {"a": 2, "b": 2}
     assert actors_by_node(ScalingPlan(8, 1, 9, 1), cluster) == {"a": 4, "b": 2, "gpu": 3}
     assert actors_by_node(ScalingPlan(8, 1, 3, 1, avoid=frozenset("a")), cluster) == {"b": 2, "gpu": 1}

@@ -2,9 +2,9 @@
 
 import itertools
 import os
-import pickle
 from unittest import mock
 
+import psutil
 import pytest
 import ray
 
@@ -15,10 +15,10 @@ from orchestrator.cluster.connection import embedded
 from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver import train_worker
-from orchestrator.events import ExecutionOpened
+from orchestrator.errors import Stopped
+from orchestrator.events import ActorPlaced, ExecutionOpened
 from orchestrator.loading.local import local_stream
 from orchestrator.loading.micro_steps import BlockSize
-from orchestrator.ray_compat import data as ray_data
 from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
 from orchestrator.stream import graph
@@ -84,7 +84,8 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_shard_server_that_is_kil
     seen = set()
     for number, (got, expected) in enumerate(zip(iter(iterator.reader()), local_stream(config, Cursor()), strict=True)):
         if number == 20:
-            ray.kill(iterator.actors.servers[0], no_restart=False)
+            (address,) = ray.get(iterator.actors.servers.living.remote())
+            ray.kill(ray.get(iterator.actors.servers.handle.remote(address)))
         if expected.batch:
             assert (got.batch.ids, got.batch.captions) == (expected.batch.ids, expected.batch.captions)
             assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
@@ -93,17 +94,22 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_shard_server_that_is_kil
     assert seen == {"tars", "loose"}
 
 
-def test_two_ranks_get_each_micro_step_once_through_rollovers_a_resize_a_rebuild_and_a_dead_executor(
+def kill_the(title):
+    (process,) = [one for one in psutil.Process().children(recursive=True) if title in " ".join(one.cmdline())]
+    process.kill()
+
+
+def test_two_ranks_get_each_micro_step_once_through_rollovers_a_resize_a_rebuild_and_dead_processes(
     photos, monkeypatch
 ):
     class Even(graph.StreamCoordinator):
         """With blocks of two micro-steps at any speed, so that the last execution surely rolls over."""
 
-        async def admit(self, number, group):
-            return (await super().admit(number, group))[0], BlockSize(2)
+        def _block_size(self):
+            return BlockSize(2)
 
     monkeypatch.setattr(graph, "StreamCoordinator", Even)
-    monkeypatch.setattr(graph, "BLOCKS_PER_EXECUTION", 64)
+    monkeypatch.setattr(graph, "PARTS_PER_EXECUTION", 80)
     options = ["data.resolution=16", "validation.holdout=3", "train.batch_size=6", "train.micro_batch_size=2"]
     config, cursor = config_for(str(photos), [*options, "train.steps=115"]), Cursor(2, 0, 0, 6)
     queue = EventQueue()
@@ -121,17 +127,28 @@ def test_two_ranks_get_each_micro_step_once_through_rollovers_a_resize_a_rebuild
         elif number == 41:
             coordinator.reopen.remote(ScalingPlan(2, 0, 1, 0.5), True)
         elif number == 81:
-            ray.kill(ray_data.actor_of(pickle.loads(ray.get(coordinator.execution.remote(-1, 0))[2])))
+            kill_the("ray::Executor.run")
+            kill_the("ray::Scheduler")
         contents = [(one.place, one.closes, one.batch and one.batch.ids) for one in micro_steps]
         assert contents[:2] == contents[2:]
-    iterators[0].close()
-    opened = [event.plan.actors for event in queue.take() if isinstance(event, ExecutionOpened)]
-    assert opened[:4] == [1, 2, 1, 1] and len(opened) > 4
+    events = queue.take()
+    assert [event.plan.actors for event in events if isinstance(event, ExecutionOpened)] == [1, 2, 1]
+    assert sum(isinstance(event, ActorPlaced) and event.execution == 2 for event in events) >= 3
     assert all(resized == (size != before) for (before, _), (size, resized) in itertools.pairwise(sizes))
     assert any(resized for _, resized in sizes)
 
+    # Three other ranks go on from another step with the same pools, and the first two get no more.
+    later = graph.restart_stream(iterators[0].actors, config, Cursor(), ScalingPlan(3, 0, 1, 0.5))
+    streams = [*(iter(one.reader()) for one in later), *(local_stream(config, Cursor(), rank, 3) for rank in range(3))]
+    for _, *micro_steps in zip(range(3), *streams, strict=False):
+        contents = [(one.place, one.closes, one.batch and one.batch.ids) for one in micro_steps]
+        assert contents[:3] == contents[3:]
+    assert isinstance(next(iter(iterators[0].reader())).error, Stopped)
+    assert not any(isinstance(event, ExecutionOpened) for event in queue.take())
+    graph.close_stream(later[0].actors)
 
-def test_a_picture_mended_before_a_rebuild_of_the_stream_displaces_none(tmp_path):
+
+def test_a_picture_mended_before_the_scheduler_dies_displaces_none(tmp_path):
     data = write_folder(tmp_path, 60)
     write(data / "004.png", "no")
     config = config_for(str(data), ["data.resolution=16", "train.batch_size=1", "train.epochs=1"])
@@ -141,6 +158,6 @@ def test_a_picture_mended_before_a_rebuild_of_the_stream_displaces_none(tmp_path
         drawn += micro_step.batch.ids if micro_step.batch else []
         if number == 5:
             write(data / "004.png", picture(4))
-            ray.get(iterator.actors.coordinator.reopen.remote(ScalingPlan(1, 0, 1, 1), True))
+            kill_the("ray::Scheduler")
     iterator.close()
     assert sorted(drawn) == [f"{number:03d}.png" for number in range(60) if number != 4]
