@@ -6,6 +6,7 @@ back into the queue.
 
 import asyncio
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -67,6 +68,8 @@ class Executions:
         self._retired: list[_Running] = []
         self._opened, self._wanted, self._idle = -1, False, False
         self._is_due: Callable[[PartKey | None], bool] | None = None
+        # Ray would warn that this thread's calls block the event loop, which they do not.
+        logging.getLogger(ray.get.__module__).setLevel(logging.ERROR)
         self._events = ThreadPoolExecutor(1, "events")
         self._task = asyncio.create_task(self._run())
 

@@ -95,7 +95,9 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_shard_server_that_is_kil
 
 
 def kill_the(title):
-    (process,) = [one for one in psutil.Process().children(recursive=True) if title in " ".join(one.cmdline())]
+    own = {one.pid for one in psutil.Process().children(recursive=True)}
+    titles = {one: " ".join(one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"]) if one.pid in own}
+    (process,) = [one for one in titles if title in titles[one]]
     process.kill()
 
 
