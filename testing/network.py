@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -39,6 +39,10 @@ def inside(host: subprocess.Popen) -> Iterator[None]:
 class Host:
     """One of several, joined to a switch by a link of its own."""
 
+    node: str
+    """The id of its Ray node, if `nodes` started one."""
+    program: clusters.Program
+
     def __init__(self, process: subprocess.Popen, switch: subprocess.Popen, number: int) -> None:
         self.process, self.address = process, f"10.213.0.{number}"
         self._ends = (process, "lan"), (switch, f"port{number}")
@@ -53,6 +57,11 @@ class Host:
             with inside(namespace):
                 queue = f"tbf rate {round(megabits * 1000)}kbit burst {burst} latency 400ms"
                 subprocess.run(f"tc qdisc replace dev {device} root {queue}".split(), check=True)
+
+    def cut(self) -> None:
+        """As when its power fails: no peer is told."""
+        switch, port = self._ends[1]
+        _ip(switch, f"link set {port} nomaster")
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that it has received and sent so far."""
@@ -101,11 +110,22 @@ def two_hosts() -> Iterator[Link]:
 
 
 @contextmanager
+def nodes(members: Sequence[Host], cpus: Sequence[int]) -> Iterator[clusters.Cluster]:
+    """A Ray node on each host, the first of `hosts` as the head. A process that is started inside joins them."""
+    with clusters.cluster(HEAD, **ENVIRONMENT) as cluster:
+        for host, own in zip(members, cpus, strict=True):
+            with inside(host.process):
+                if cluster.nodes:
+                    host.program = cluster.add_host(own, host.address, ())
+                else:
+                    host.program = cluster.head(f"--num-cpus={own}", f"--node-ip-address={HEAD}")
+            host.node = list(cluster.nodes)[-1]
+        with mock.patch.dict(os.environ, cluster.environment | {"RAY_ADDRESS": cluster.address}):
+            yield cluster
+
+
+@contextmanager
 def two_nodes() -> Iterator[Link]:
     """Inside, `orchestrator.start` joins a cluster that has one CPU on each host."""
-    with two_hosts() as link, clusters.cluster(HEAD, **ENVIRONMENT) as cluster:
-        cluster.head("--num-cpus=1", f"--node-ip-address={HEAD}")
-        with inside(link.other):
-            cluster.add_host(1, OTHER, ())
-        with mock.patch.dict(os.environ, cluster.environment | {"RAY_ADDRESS": cluster.address}):
-            yield link
+    with hosts(2) as both, nodes(both, [1, 1]):
+        yield Link(*both)

@@ -1,8 +1,9 @@
-"""The schedule's view of the shards: indexes built when they are first needed, a window ahead of training."""
+"""The schedule's view of the shards: indexes built when they are first needed, ahead of training."""
 
+import itertools
 import statistics
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -10,11 +11,14 @@ from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
 from orchestrator.schedule import BatchSpec, Schedule
-from orchestrator.schedule.steps import BatchesOf
+from orchestrator.schedule.steps import Coming
 from orchestrator.sources.base import Sample, Shard
 from orchestrator.sources.index_cache import IndexCache
 from orchestrator.sources.listing import uncaptioned
 from orchestrator.sources.reader import Reader
+from orchestrator.sources.shard_cache import Key, key_of
+
+_MOST_SAMPLES_AHEAD = 1 << 18  # their indexes take about 200 MB
 
 
 def schedule_of(config: StreamConfig, reader: Reader, cache: Cache | None = None) -> Schedule:
@@ -23,44 +27,67 @@ def schedule_of(config: StreamConfig, reader: Reader, cache: Cache | None = None
 
 
 class Indexes:
-    """Holds the window in use and the next, and no more."""
+    """Holds the window in use and those that are read ahead, and no more."""
 
     def __init__(self, config: StreamConfig, reader: Reader, cache: Cache | None) -> None:
         self._config, self._reader, self._cache = config, reader, cache
         self._stored = IndexCache(config.index_folder, reader.sources) if config.index_folder else None
         self._threads, self._preloader = ThreadPoolExecutor(16, "index"), ThreadPoolExecutor(1, "preload")
+        self._sequential = ThreadPoolExecutor(reader.sequential_at_once, "index")
         self._filtering = threading.Lock()
-        self._known: dict[tuple[int, str], Future[list[Sample]]] = {}
+        self._known: dict[Key, Future[list[Sample]]] = {}
+        self._coming: dict[tuple[int, int], Sequence[Shard]] = {}
         # A caption file or column may turn out blank, so only a listing that also found gaps is taken at its word.
         self._unsure = {number for number, info in enumerate(config.listing.datasets) if not info.uncaptioned}
 
-    def prefetch(self, shards: Sequence[Shard], batches_of: BatchesOf) -> None:
-        """Index a window, and have its sequential shards read, unless the cache has all that it needs of them."""
-        new = {shard for shard in shards if shard.sequential and (shard.dataset, shard.name) not in self._known}
-        indexes = self._start(shards)
-        if new:
-            self._preloader.submit(self._preload, new, lambda: batches_of([index.result() for index in indexes]))
+    def prefetch(self, windows: Iterator[Coming]) -> None:
+        """Index the next window. Several shard servers need more, or some would have nothing to download."""
+        told, self._coming = self._coming, {}
+        wanted, sequential, samples = None, 0, 0
+        for window in windows:
+            self._coming[window.epoch, window.number] = window.shards
+            own = [shard for shard in window.shards if shard.sequential]
+            if (window.epoch, window.number) not in told:
+                self._read_ahead(window, own)
+            if wanted is None:
+                wanted = self._reader.shards_ahead() if own else 0
+            sequential, samples = sequential + len(own), samples + sum(shard.samples for shard in window.shards)
+            # A window's shards seldom divide evenly, so a server that is done goes on with the window after it.
+            if not wanted or (len(self._coming) > 1 and sequential >= wanted) or samples >= _MOST_SAMPLES_AHEAD:
+                break
 
-    def _preload(self, shards: set[Shard], batches: Callable[[], Sequence[BatchSpec]]) -> None:
+    def _read_ahead(self, window: Coming, sequential: Sequence[Shard]) -> None:
+        """Its sequential shards are read too, unless the cache has all that it needs of them."""
+        if sequential:
+            self._reader.expect(sequential)
+        new = [shard for shard in sequential if key_of(shard) not in self._known]
+        indexes = self._start(window.shards)
+        if new:
+            self._preloader.submit(self._preload, new, lambda: window.batches_of([one.result() for one in indexes]))
+
+    def _preload(self, shards: Sequence[Shard], batches: Callable[[], Sequence[BatchSpec]]) -> None:
         if self._cache and (kinds := self._config.image_kinds):
-            draws = [(draw, spec.bucket) for spec in batches() for draw in spec.draws if draw.shard in shards]
+            new = set(map(key_of, shards))
+            draws = [(draw, spec.bucket) for spec in batches() for draw in spec.draws if key_of(draw.shard) in new]
             keys_of = partial(cache_keys, self._config, self._reader)
             keys = [(draw.shard, key) for draw, bucket in draws for key in keys_of(draw, bucket)]
             wanted = [(shard, key) for shard, key in keys if key[0] in kinds]
             cached = self._cache.manager.has([key for _, key in wanted])
-            shards = {shard for (shard, _), there in zip(wanted, cached, strict=True) if not there}
+            missed = {key_of(shard) for (shard, _), there in zip(wanted, cached, strict=True) if not there}
+            shards = [shard for shard in shards if key_of(shard) in missed]
         for shard in shards:
             self._reader.preload(shard)
 
     def _start(self, shards: Sequence[Shard]) -> list[Future[list[Sample]]]:
         for shard in shards:
-            if (shard.dataset, shard.name) not in self._known:
-                self._known[shard.dataset, shard.name] = self._threads.submit(self._samples, shard)
-        return [self._known[shard.dataset, shard.name] for shard in shards]
+            if key_of(shard) not in self._known:
+                threads = self._sequential if shard.sequential else self._threads
+                self._known[key_of(shard)] = threads.submit(self._samples, shard)
+        return [self._known[key_of(shard)] for shard in shards]
 
     def get(self, shards: Sequence[Shard]) -> list[list[Sample]]:
         started = self._start(shards)
-        self._known = {(shard.dataset, shard.name): index for shard, index in zip(shards, started, strict=True)}
+        self._known = {key: self._known[key] for key in map(key_of, itertools.chain(shards, *self._coming.values()))}
         indexes = [index.result() for index in started]
         if self._config.needs_captions and self._unsure:
             self._check_captions(shards, indexes)

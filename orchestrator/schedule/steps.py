@@ -5,12 +5,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from orchestrator.errors import JobError
 from orchestrator.schedule.buckets import BucketKey
 from orchestrator.schedule.draws import BatchSpec
-from orchestrator.schedule.epochs import Epochs, Index, Opened, is_error, without_skipped
+from orchestrator.schedule.epochs import Epochs, Index, Opened, Span, is_error, without_skipped
 from orchestrator.schedule.settings import Settings
 from orchestrator.schedule.state import DataState, Member, Window
 from orchestrator.schedule.windows import Visit
@@ -18,9 +19,21 @@ from orchestrator.sources.base import FILTERED, Sample, Shard
 from orchestrator.sources.captions import recoded_files
 from orchestrator.sources.changes import Earlier
 
-BatchesOf = Callable[[Sequence[Sequence[Sample]]], Sequence[BatchSpec]]
-Prefetch = Callable[[Sequence[Shard], BatchesOf], None]
-"""Is told of a window while the one before it is in use: its shards, and how their samples become micro-batches."""
+Batches = Sequence[BatchSpec]
+
+
+class Coming(NamedTuple):
+    """A window after the one in use."""
+
+    epoch: int
+    number: int
+    shards: Sequence[Shard]
+    batches_of: Callable[[Sequence[Sequence[Sample]]], Batches]
+    """Its micro-batches, from its shards' samples."""
+
+
+Prefetch = Callable[[Iterator[Coming]], None]
+"""Is offered the windows up to the end of the next epoch, once in each window, and takes as many as it needs."""
 
 
 class Cursor(NamedTuple):
@@ -149,7 +162,7 @@ class Schedule:
         _, epoch, first_window, first_batch = cursor
         epochs, state = self.settings.epochs, self._state
         findings: Findings | None = Findings(holdout=self.epochs.held_out)
-        current = self.epochs.spans(epoch)
+        current, starting = self.epochs.spans(epoch), True
         while epochs is None or epoch < epochs:
             following = self.epochs.spans(epoch + 1)
             empty = (first_window, first_batch) == (0, 0) and not (state.replacements and epoch == state.epoch)
@@ -159,17 +172,17 @@ class Schedule:
                 findings, batches = (findings or Findings()) + self._findings(opened, first_batch), opened.batches
                 end = Cursor(0, epoch, number + 1) if number + 1 < len(current) else Cursor(0, epoch + 1)
                 usable, losses = _without_losses(opened, first_batch)
-                positions = list(usable)
+                # Not at a run's very start, where reading ahead would delay the first step.
+                positions, reads_ahead = list(usable), max(0, len(batches) // 8 - first_batch) if starting else 0
                 for order, position in enumerate(positions):
-                    # Not at the window's very start, where reading ahead would delay a run's first step.
-                    if order == max(0, len(batches) // 8 - first_batch) and end.epoch != epochs:
-                        self._read_ahead(end, (current if end.window else following)[end.window].visits)
+                    if order == reads_ahead:
+                        self._prefetch(self._coming(epoch, number, current, following))
                     after = end if position == positions[-1] else Cursor(0, epoch, number, position + 1)
                     done = epoch + (start + length * position / len(batches)) / total
                     if position in losses:
                         findings = (findings or Findings()) + losses.pop(position)
                     yield _Placed(usable[position], (epoch, number), done, after, findings)
-                    findings, empty = None, False
+                    findings, empty, starting = None, False, False
                 first_batch = 0
                 if losses:  # nothing of the window was left
                     findings = sum(losses.values(), findings or Findings())
@@ -181,9 +194,15 @@ class Schedule:
             epoch, first_window, current = epoch + 1, 0, following
         unreported.append(findings or Findings())
 
-    def _read_ahead(self, at: Cursor, visits: Sequence[Visit]) -> None:
-        shards = self.epochs.shards_of(at.epoch, visits)
-        self._prefetch(shards, lambda indexes: self.epochs.open(at.epoch, at.window, visits, indexes).batches)
+    def _coming(self, now: int, in_use: int, current: Sequence[Span], following: Sequence[Span]) -> Iterator[Coming]:
+        def batches(epoch: int, number: int, visits: Sequence[Visit], indexes: Sequence[Sequence[Sample]]) -> Batches:
+            return self.epochs.open(epoch, number, visits, indexes).batches
+
+        for epoch, first, spans in (now, in_use + 1, current), (now + 1, 0, following):
+            for number in range(first, len(spans)) if epoch != self.settings.epochs else ():
+                visits = spans[number].visits
+                shards = self.epochs.shards_of(epoch, visits)
+                yield Coming(epoch, number, shards, partial(batches, epoch, number, visits))
 
     def _findings(self, opened: Opened, first_batch: int) -> Findings:
         epoch, found = opened.window.epoch, opened.found
