@@ -59,7 +59,7 @@ class Indexes:
     def _read_ahead(self, window: Coming, sequential: Sequence[Shard]) -> None:
         """Its sequential shards are read too, unless the cache has all that it needs of them."""
         if sequential:
-            self._reader.expect(sequential)
+            self._reader.expect(sequential, window.epoch)
         new = [shard for shard in sequential if key_of(shard) not in self._known]
         indexes = self._start(window.shards)
         if new:

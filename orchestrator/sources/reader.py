@@ -65,7 +65,7 @@ class Reader:
         """How many sequential shards to read ahead, if the next window is not enough."""
         return 0
 
-    def expect(self, shards: Sequence[Shard]) -> None:
+    def expect(self, shards: Sequence[Shard], epoch: int) -> None:
         """A coming window has these sequential shards, so those that are kept should stay."""
 
     def preload(self, shard: Shard) -> None:

@@ -29,6 +29,7 @@ class _Assigned(NamedTuple):
     slot: Slot
     size: Size
     placement: int
+    epoch: int
 
 
 class Assignment:
@@ -44,7 +45,7 @@ class Assignment:
         self.actors: dict[Slot, float] = {}
         self._given, self._placement = Counter[Slot](), 0
         self._shards: OrderedDict[Key, _Assigned] = OrderedDict()
-        self._total = Size()
+        self._total, self._epoch = Size(), -1
 
     def place(self, actors: Mapping[str, int], lead: Size) -> None:
         """`actors` are by node, and `lead` may be scheduled and unread. No shard moves yet."""
@@ -60,12 +61,14 @@ class Assignment:
             self._add(shard, self._emptiest(shard))
         return self._shards[key_of(shard)].slot
 
-    def renew(self, shards: Iterable[Shard]) -> None:
-        """The schedule has come to these again. Those from before the pool changed are shared out anew."""
+    def renew(self, shards: Iterable[Shard], epoch: int) -> None:
+        """A coming window has these. Those kept since an earlier epoch, and from another pool, are shared out anew."""
+        self._epoch = epoch
         for shard in shards:
             if (known := self._shards.get(key_of(shard))) is None:
                 continue
-            if known.placement == self._placement:
+            if known.placement == self._placement or known.epoch == epoch:
+                self._shards[key_of(shard)] = known._replace(epoch=epoch)
                 self._shards.move_to_end(key_of(shard))
                 continue
             self._remove(key_of(shard))
@@ -99,7 +102,7 @@ class Assignment:
         return min(self.actors, key=lambda slot: self._load(slot, shard.bytes / 2))
 
     def _add(self, shard: Shard, slot: Slot) -> None:
-        self._shards[key_of(shard)] = _Assigned(slot, Size(shard.bytes, shard.samples), self._placement)
+        self._shards[key_of(shard)] = _Assigned(slot, Size(shard.bytes, shard.samples), self._placement, self._epoch)
         self._given[slot] += max(1, shard.bytes)
         self._total = Size(self._total.bytes + shard.bytes, self._total.samples + shard.samples)
 

@@ -119,8 +119,8 @@ class ShardDirectory:
     async def living(self) -> set[Address]:
         return {server.address for server in self._servers.values()}
 
-    async def renew(self, shards: Sequence[Shard]) -> None:
-        self._assignment.renew(shards)
+    async def renew(self, shards: Sequence[Shard], epoch: int) -> None:
+        self._assignment.renew(shards, epoch)
         self._trim()
 
     async def preload(self, shard: Shard) -> None:

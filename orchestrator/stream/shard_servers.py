@@ -1,5 +1,6 @@
 """A `Reader` that works through the cluster: shard servers keep sequential shards, and tasks index the others."""
 
+import itertools
 import threading
 import time
 from collections import defaultdict
@@ -9,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.actor import ActorHandle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster.actors import get_result, side_actor
+from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.errors import RunError
 from orchestrator.loading.config import StreamConfig
 from orchestrator.sources.base import ImageRef, Record, Sample, Shard
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 _TRIES = 12
 _FEW_SAMPLES = 4096  # starting a process for so few local files takes longer than reading their headers
+_SNAPSHOT_SECONDS = 5
 _TRUSTED_SECONDS = 1  # for which the directory's word holds, and between questions whether a slow server lives
 
 
@@ -34,6 +38,12 @@ class _Lost(Exception):
 def _index(config: StreamConfig, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
     config.credentials.adopt()
     return Reader(config.data, config.listing.datasets).index(shard, earlier, isolate)
+
+
+def index_nodes(snapshot: ClusterSnapshot, own: str) -> list[str]:
+    """Where index tasks go: not to the workers' nodes, nor to the supervisor's `own`, while there are others."""
+    nodes = {node: one for node, one in snapshot.totals.items() if one.cpus and snapshot.keeps(node)}
+    return [node for node, one in nodes.items() if not one.gpus and node != own] or list(nodes) or [own]
 
 
 def start_shard_servers(config: StreamConfig, node: str) -> ActorHandle | None:
@@ -114,8 +124,9 @@ class ClusterReader(Reader):
         super().__init__(config.data, config.listing.datasets, threads=threads)
         self._config, self._coordinator = config.without_shards(), actors.coordinator
         self._servers = _Servers(actors.servers)
-        self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_retries=0)(_index)
+        self._task = ray.remote(num_cpus=0, max_retries=0)(_index)
         self._task_limit = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
+        self._node, self._nodes, self._turns = actors.node, (0.0, [actors.node]), itertools.count()
 
     def nodes_of(self, shards: Collection[Shard]) -> dict[Shard, str]:
         """The node that has, or will have, each of those that are sequential."""
@@ -125,8 +136,8 @@ class ClusterReader(Reader):
     def shards_ahead(self) -> int:
         return int(ray.get(directory.shards_ahead.remote())) if (directory := self._servers.directory) else 0
 
-    def expect(self, shards: Sequence[Shard]) -> None:
-        ray.get(self._servers.directory.renew.remote(shards))
+    def expect(self, shards: Sequence[Shard], epoch: int) -> None:
+        ray.get(self._servers.directory.renew.remote(shards, epoch))
 
     def preload(self, shard: Shard) -> None:
         self._servers.directory.preload.remote(shard)
@@ -158,10 +169,18 @@ class ClusterReader(Reader):
         if shard.sequential:
             address = self._servers.locate([shard])[shard]
             return self._servers.finish(address, self._servers.start(address, "index", shard, earlier, isolate))
-        if self._config.listing.datasets[shard.dataset].samples <= _FEW_SAMPLES:
+        is_few = self._config.listing.datasets[shard.dataset].samples <= _FEW_SAMPLES
+        if is_few and (self.sources[shard.dataset].root.is_local or self._index_nodes() == [self._node]):
             return super().index(shard, earlier, isolate)
         with self._task_limit:
-            return _result(self._task.remote(self._config, shard, earlier, isolate))
+            nodes = self._index_nodes()
+            there = NodeAffinitySchedulingStrategy(nodes[next(self._turns) % len(nodes)], soft=True)
+            return _result(self._task.options(scheduling_strategy=there).remote(self._config, shard, earlier, isolate))
+
+    def _index_nodes(self) -> list[str]:
+        if time.monotonic() > self._nodes[0]:
+            self._nodes = time.monotonic() + _SNAPSHOT_SECONDS, index_nodes(ClusterSnapshot.take(), self._node)
+        return self._nodes[1]
 
     def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
         found: dict[int, bytes | Exception] = {}
