@@ -10,7 +10,7 @@ from functools import partial
 from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
-from orchestrator.schedule import BatchSpec, Schedule
+from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule
 from orchestrator.schedule.steps import Coming
 from orchestrator.sources.base import Sample, Shard
 from orchestrator.sources.index_cache import IndexCache
@@ -18,6 +18,7 @@ from orchestrator.sources.listing import uncaptioned
 from orchestrator.sources.reader import Reader
 from orchestrator.sources.shard_cache import Key, key_of
 
+_SAMPLED = 16
 _MOST_SAMPLES_AHEAD = 1 << 18  # their indexes take about 200 MB
 
 
@@ -66,17 +67,24 @@ class Indexes:
             self._preloader.submit(self._preload, new, lambda: window.batches_of([one.result() for one in indexes]))
 
     def _preload(self, shards: Sequence[Shard], batches: Callable[[], Sequence[BatchSpec]]) -> None:
-        if self._cache and (kinds := self._config.image_kinds):
-            new = set(map(key_of, shards))
-            draws = [(draw, spec.bucket) for spec in batches() for draw in spec.draws if key_of(draw.shard) in new]
-            keys_of = partial(cache_keys, self._config, self._reader)
-            keys = [(draw.shard, key) for draw, bucket in draws for key in keys_of(draw, bucket)]
-            wanted = [(shard, key) for shard, key in keys if key[0] in kinds]
-            cached = self._cache.manager.has([key for _, key in wanted])
-            missed = {key_of(shard) for (shard, _), there in zip(wanted, cached, strict=True) if not there}
+        if self._cache and self._config.image_kinds:
+            draws: dict[Key, list[tuple[SampleDraw, BucketKey]]] = {key_of(shard): [] for shard in shards}
+            for bucket, drawn in batches():
+                for draw in drawn:
+                    draws.get(key_of(draw.shard), []).append((draw, bucket))
+            # A key costs more than its draw. A miss that a sample overlooks costs only the wait for its shard.
+            sampled = [one for own in draws.values() for one in own[: max(_SAMPLED, len(own) // _SAMPLED)]]
+            if missed := self._with_misses(self._cache, sampled):
+                missed |= self._with_misses(self._cache, [one for key in draws.keys() - missed for one in draws[key]])
             shards = [shard for shard in shards if key_of(shard) in missed]
         for shard in shards:
             self._reader.preload(shard)
+
+    def _with_misses(self, cache: Cache, draws: Sequence[tuple[SampleDraw, BucketKey]]) -> set[Key]:
+        kinds, keys_of = self._config.image_kinds, partial(cache_keys, self._config, self._reader)
+        wanted = [(draw.shard, key) for draw, bucket in draws for key in keys_of(draw, bucket) if key[0] in kinds]
+        cached = cache.manager.has([key for _, key in wanted]) if wanted else []
+        return {key_of(shard) for (shard, _), there in zip(wanted, cached, strict=True) if not there}
 
     def _start(self, shards: Sequence[Shard]) -> list[Future[list[Sample]]]:
         for shard in shards:

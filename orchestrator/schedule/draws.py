@@ -1,8 +1,10 @@
 """A window's samples to micro-batches: their order, variants and buckets."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import NamedTuple, TypeVar
 
 from orchestrator.schedule.buckets import BucketKey, Buckets, merge_sparse
 from orchestrator.schedule.settings import Settings
@@ -10,6 +12,12 @@ from orchestrator.seeding import permutation, random_ints
 from orchestrator.sources.base import Sample, Shard
 
 _DRAWN = ("size", "crop", "flip", "text", "dropout")
+Row = TypeVar("Row", bound=tuple[object, ...])
+
+
+def rows_of(kind: type[Row], *columns: Iterable[object]) -> list[Row]:
+    """Named tuples from a column for each field, in a third of their constructor's time."""
+    return list(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))
 
 
 class SampleDraw(NamedTuple):
@@ -53,24 +61,26 @@ class Batcher:
     def shuffled(self, candidates: Sequence[Candidate], epoch: int, window: int) -> list[BatchSpec]:
         """In training order. Where a sample lands depends only on the candidates' order and shapes."""
         settings, key = self._settings, (self._settings.seed, epoch, window)
-        shuffled = [candidates[index] for index in permutation(len(candidates), *key, "samples")]
+        if not candidates:
+            return []
+        shuffled = map(candidates.__getitem__, permutation(len(candidates), *key, "samples"))
+        samples, shards, shapes = zip(*shuffled, strict=True)
 
         sizes, crops, flips, texts, drops = (random_ints(len(candidates), *key, what) for what in _DRAWN)
-        dropped = [drop < settings.caption_dropout * 2**64 for drop in drops]
+        threshold = math.ceil(settings.caption_dropout * 2**64)  # integers compare faster, and with the same result
+        dropped = [drop < threshold for drop in drops]
         captions = [
             sample.captions[text % len(sample.captions)] if sample.captions and not drop else ""
-            for (sample, _, _), text, drop in zip(shuffled, texts, dropped, strict=True)
+            for sample, text, drop in zip(samples, texts, dropped, strict=True)
         ]
         staged = random_ints(len(candidates), *key, "stages") if settings.staged else [0] * len(candidates)
         times = Counter(captions)
         positions = [crop % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5 for crop in crops]
-        columns = zip(shuffled, positions, flips, captions, staged, dropped, strict=True)
-        draws = [
-            SampleDraw(sample, shard, crop, settings.flip and flip % 2 == 1, caption, times[caption] > 1, seed, drop)
-            for (sample, shard, _), crop, flip, caption, seed, drop in columns
-        ]
-        chosen = [size % len(self._buckets) for size in sizes]
-        batches = self._batch(draws, [one.shape for one in shuffled], chosen, self._buckets)
+        flipped = [flip & 1 == 1 for flip in flips] if settings.flip else repeat(False)
+        common = [times[caption] > 1 for caption in captions]
+        draws = rows_of(SampleDraw, samples, shards, positions, flipped, captions, common, staged, dropped)
+        chosen = [size % len(self._buckets) for size in sizes] if len(self._buckets) > 1 else [0] * len(sizes)
+        batches = self._batch(draws, shapes, chosen, self._buckets)
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
 
     def centred(self, candidates: Sequence[Candidate]) -> list[BatchSpec]:
@@ -91,10 +101,11 @@ class Batcher:
         for resolution, buckets in enumerate(bucket_sets):
             nearest = {shape: buckets.nearest(*shape) for shape in set(shapes)}
             # Merging looks at the draws of every resolution, so a sample keeps its buckets from epoch to epoch.
-            merged = merge_sparse((nearest[shape] for shape in shapes), size * len(bucket_sets))
+            merged = merge_sparse(map(nearest.__getitem__, shapes), size * len(bucket_sets))
+            target = {shape: by_bucket[merged[bucket]] for shape, bucket in nearest.items()}
             for draw, shape, own in zip(draws, shapes, chosen, strict=True):
                 if own == resolution:
-                    by_bucket[merged[nearest[shape]]].append(draw)
+                    target[shape].append(draw)
         return [
             BatchSpec(bucket, members[start : start + size])
             for bucket, members in sorted(by_bucket.items())

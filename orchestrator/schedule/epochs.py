@@ -5,13 +5,15 @@ epoch keeps its windows, and finds their samples by id in the newer listing.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import count, repeat
+from operator import is_
 from typing import NamedTuple
 
 from orchestrator.errors import JobError
 from orchestrator.schedule import windows
-from orchestrator.schedule.draws import Batcher, BatchSpec, Candidate
+from orchestrator.schedule.draws import Batcher, BatchSpec, Candidate, rows_of
 from orchestrator.schedule.settings import Settings
 from orchestrator.schedule.state import DataState, Member, Window
 from orchestrator.schedule.windows import Visit
@@ -59,6 +61,7 @@ class Epochs:
         """`earlier` is the listing of the state's epoch, if that is not the one with `shards`."""
         self._settings, self._shards, self._index, self._state, self._earlier = settings, shards, index, state, earlier
         self._batcher = Batcher(settings)
+        self._ahead: dict[tuple[int, int], tuple[Sequence[Sequence[Sample]], Opened]] = {}
 
     def listed(self, epoch: int) -> Sequence[Shard]:
         return earlier.shards if (earlier := self._earlier_in(epoch)) else self._shards
@@ -79,15 +82,26 @@ class Epochs:
         numbers = dict.fromkeys(number for visit in visits for number, _ in self._holders(epoch, visit.shard))
         return [self._shards[number] for number in numbers]
 
-    def open(
-        self,
-        epoch: int,
-        number: int,
-        visits: Sequence[Visit],
-        indexes: Sequence[Sequence[Sample]] | None = None,
-        under_way: bool = False,
+    def open(self, epoch: int, number: int, visits: Sequence[Visit], under_way: bool = False) -> Opened:
+        """A window that is `under_way` keeps the members that it had."""
+        indexes = self._index(self.shards_of(epoch, visits))
+        before, opened = self._ahead.get((epoch, number), ((), None))
+        self._ahead = {place: one for place, one in self._ahead.copy().items() if place > (epoch, number)}
+        if opened and not under_way and all(map(is_, before, indexes)):
+            return opened
+        return self._open(epoch, number, visits, indexes, under_way)
+
+    def open_ahead(
+        self, epoch: int, number: int, visits: Sequence[Visit], indexes: Sequence[Sequence[Sample]]
+    ) -> list[BatchSpec]:
+        """For another thread. `indexes` are of `shards_of` the visits. `open` takes this work over if they hold."""
+        opened = self._open(epoch, number, visits, indexes, False)
+        self._ahead[epoch, number] = indexes, opened
+        return opened.batches
+
+    def _open(
+        self, epoch: int, number: int, visits: Sequence[Visit], indexes: Sequence[Sequence[Sample]], under_way: bool
     ) -> Opened:
-        """`indexes` are of `shards_of` the visits. A window that is `under_way` keeps the members that it had."""
         held_out, found = {one.id for one in self.held_out}, self._found(epoch, visits, indexes)
         if under_way and (window := self._state.window) and window[:2] == (epoch, number):
             damage = {one.number: one.sample.skipped for one in found if one.sample.is_rest}
@@ -95,12 +109,11 @@ class Epochs:
         else:
             left_out = held_out | self._state.unusable if under_way else held_out
             usable = [one for one in found if not one.sample.skipped and one.sample.id not in left_out]
-            candidates = [Candidate(one.sample, one.shard, _shape(one.sample)) for one in usable]
-            members = [
-                Member(one.number, one.sample.id, *candidate.shape)
-                for one, candidate in zip(usable, candidates, strict=True)
-            ]
-            window = Window(epoch, number, members)
+            numbers, _, samples, shards = zip(*usable, strict=True) if usable else [()] * 4
+            images = [sample.fields["image"] for sample in samples]
+            widths, heights = [image.width for image in images], [image.height for image in images]
+            candidates = rows_of(Candidate, samples, shards, zip(widths, heights, strict=True))
+            window = Window(epoch, number, rows_of(Member, numbers, [one.id for one in samples], widths, heights))
         return Opened(window, self._batcher.shuffled(candidates, epoch, number), found)
 
     def undrawn(self, window: Window, batch: int) -> list[str]:
@@ -164,7 +177,13 @@ class Epochs:
         by_name = {(shard.dataset, shard.name): samples for shard, samples in zip(shards, indexes, strict=True)}
         return [one for visit in visits for one in self._find(epoch, visit, by_name)]
 
-    def _find(self, epoch: int, visit: Visit, indexes: dict[tuple[int, str], Sequence[Sample]]) -> Iterator[Found]:
+    def _find(self, epoch: int, visit: Visit, indexes: dict[tuple[int, str], Sequence[Sample]]) -> Iterable[Found]:
+        if visit == Visit(visit.shard) and not self._earlier_in(epoch):  # as nearly always, all of one shard
+            shard = self._shards[visit.shard]
+            return rows_of(Found, repeat(visit.shard), count(), indexes[shard.dataset, shard.name], repeat(shard))
+        return self._find_some(epoch, visit, indexes)
+
+    def _find_some(self, epoch: int, visit: Visit, indexes: dict[tuple[int, str], Sequence[Sample]]) -> Iterator[Found]:
         held = [
             (sample, shard)
             for number, ids in self._holders(epoch, visit.shard)

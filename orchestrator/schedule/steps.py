@@ -19,8 +19,6 @@ from orchestrator.sources.base import FILTERED, Sample, Shard
 from orchestrator.sources.captions import recoded_files
 from orchestrator.sources.changes import Earlier
 
-Batches = Sequence[BatchSpec]
-
 
 class Coming(NamedTuple):
     """A window after the one in use."""
@@ -28,7 +26,7 @@ class Coming(NamedTuple):
     epoch: int
     number: int
     shards: Sequence[Shard]
-    batches_of: Callable[[Sequence[Sequence[Sample]]], Batches]
+    batches_of: Callable[[Sequence[Sequence[Sample]]], Sequence[BatchSpec]]
     """Its micro-batches, from its shards' samples."""
 
 
@@ -195,17 +193,15 @@ class Schedule:
         unreported.append(findings or Findings())
 
     def _coming(self, now: int, in_use: int, current: Sequence[Span], following: Sequence[Span]) -> Iterator[Coming]:
-        def batches(epoch: int, number: int, visits: Sequence[Visit], indexes: Sequence[Sequence[Sample]]) -> Batches:
-            return self.epochs.open(epoch, number, visits, indexes).batches
-
         for epoch, first, spans in (now, in_use + 1, current), (now + 1, 0, following):
             for number in range(first, len(spans)) if epoch != self.settings.epochs else ():
                 visits = spans[number].visits
                 shards = self.epochs.shards_of(epoch, visits)
-                yield Coming(epoch, number, shards, partial(batches, epoch, number, visits))
+                yield Coming(epoch, number, shards, partial(self.epochs.open_ahead, epoch, number, visits))
 
     def _findings(self, opened: Opened, first_batch: int) -> Findings:
-        epoch, found = opened.window.epoch, opened.found
+        epoch = opened.window.epoch
+        found = [one for one in opened.found if (sample := one.sample).skipped or sample.recoded or sample.remarks]
         findings = Findings(windows=[opened.window])
         findings.recoded = {} if epoch else recoded_files(one.sample for one in found)
         findings.remarks = {
@@ -213,7 +209,7 @@ class Schedule:
         }
         if first_batch:  # it was counted when it was opened
             return findings
-        findings.indexed = sum(one.sample.stands_for for one in found)
+        findings.indexed = len(opened.found) + sum(one.sample.stands_for - 1 for one in found)
         for number, position, sample, _ in found:
             if sample.skipped == FILTERED:
                 findings.filtered += 1
