@@ -25,6 +25,7 @@ T = TypeVar("T")
 _DOWNLOADS = 8  # at once on a server; the others wait their turn, so that the nearest window comes first
 _UNLIMITED = (1 << 62, 1 << 62)
 _CHECK_SECONDS = 1
+_AWAY_SECONDS = 15
 _HUNG_SECONDS = 120
 _IDLE_SECONDS = 600
 _IDLE_SECONDS_OUTSIDE_THE_POOL = 30
@@ -91,14 +92,14 @@ class ShardDirectory:
         self._assignment = Assignment(Size(*cached_size(config.data, largest)), Size(largest.bytes, largest.samples))
         self._servers: dict[Slot, _Server] = {}
         self._pool: Mapping[str, int] = {}
-        self._away: set[str] = set()
+        self._away: dict[str, asyncio.Task[None]] = {}
         self._lead = Size()
         self._probe: asyncio.Task[set[str]] | None = None
         self._share_out()
 
     async def place(self, actors: Mapping[str, int], blocks_ahead: int) -> None:
         """`actors` are the decoding actors on each node. `blocks_ahead` may be under way, for all ranks together."""
-        self._pool, self._away = actors, set()
+        self._pool = actors
         self._lead = Size(blocks_ahead * MAX_BLOCK_BYTES, blocks_ahead * MAX_BLOCK_IMAGES)
         self._share_out()
 
@@ -172,13 +173,22 @@ class ShardDirectory:
             if self._probe is None or self._probe.done():
                 self._probe = asyncio.create_task(asyncio.to_thread(_nodes_that_answer))
             if slot.node not in await self._probe and slot.node != self._node and not call.done():
-                self._away.add(slot.node)
+                if slot.node not in self._away:
+                    self._away[slot.node] = asyncio.create_task(self._await_return(slot.node))
                 self._share_out()
             elif time.monotonic() < deadline:
                 continue
             call.cancel()
             raise TimeoutError
         return call.result()
+
+    async def _await_return(self, node: str) -> None:
+        """Its link may only have been congested."""
+        await asyncio.sleep(_AWAY_SECONDS)
+        while node in self._pool and node not in await asyncio.to_thread(_nodes_that_answer):
+            await asyncio.sleep(_AWAY_SECONDS)
+        del self._away[node]
+        self._share_out()
 
 
 def _nodes_that_answer() -> set[str]:
