@@ -53,6 +53,12 @@ class EntryLocation(NamedTuple):
 
 
 Locations = dict[bytes, EntryLocation]
+Stored = tuple[str, int, int, int]
+"""An `EntryLocation` as a plain tuple, which pickles faster and which the garbage collector does not walk."""
+
+
+def plain(locations: Locations) -> dict[bytes, Stored]:
+    return {key: location[:] for key, location in locations.items()}
 
 
 def listed(folder: Location) -> list[Segment]:

@@ -27,7 +27,10 @@ def sample_blocks(
     size: Callable[[], BlockSize],
     with_holdout: bool = True,
 ) -> Iterator[list[Block]]:
-    weigh = partial(weight_of, text_bytes=2 * config.family.text_values if config.family else 0)
+    side, width = max(config.data.resolutions), 4 if config.precisions[0] == "fp32" else 2
+    entry_bytes = {kind: width * spec.values(side) for kind, spec in config.encoders.items()}
+    of_images = sum(entry_bytes.pop(kind) for kind in config.image_kinds)
+    weigh = partial(weight_of, text_bytes=sum(entry_bytes.values()), latent_bytes=of_images / side**2)
     if not config.filling:
         return group_blocks(split_steps(schedule_of(config, reader, cache), cursor, workers, with_holdout), size, weigh)
     assert cache is not None

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.cache.client import Cache, Key
+from orchestrator.cache.client import Cache
+from orchestrator.cache.manager import Key
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.job import DataSet
 from orchestrator.loading.config import StreamConfig

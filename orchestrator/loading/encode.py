@@ -12,7 +12,7 @@ import torch
 from orchestrator.cache.client import Cache
 from orchestrator.errors import JobError, RunError
 from orchestrator.first_use import FirstUse
-from orchestrator.loading.micro_steps import CacheEntry, MicroBatch, MicroStep
+from orchestrator.loading.micro_steps import IN_CACHE, CacheEntry, MicroBatch, MicroStep
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
@@ -90,7 +90,7 @@ class Encoder:
         keeping = self.cache is not None and kind in self.cache.settings.writes
         if keeping and self.cache and (asked := [key for key in first if key not in found]):
             # The batch was looked up some steps ago, and any rank may have encoded its samples since.
-            late = zip(asked, self.cache.get([(kind, key, False) for key in asked]), strict=True)
+            late = zip(asked, self.cache.get([(kind, key) for key in asked]), strict=True)
             found |= {key: spec.unpack(data) for key, data in late if data}
         if rows := sorted(row for key, row in first.items() if key not in found):
             outputs = self._encode(spec, rows, batch, inputs)
@@ -103,8 +103,11 @@ class Encoder:
             found |= new
         return {row: found[key] for row, key in keys.items()}
 
-    def complete(self, micro_step: MicroStep) -> MicroStep:
-        """The pool's work: an entry for every row, in place of the images that the encoders read."""
+    def complete(self, micro_step: MicroStep, filling: bool = False) -> MicroStep:
+        """The pool's work: an entry for every row, in place of the images that the encoders read.
+
+        When `filling`, no trainer waits for them, so they go to the cache alone.
+        """
         if (batch := micro_step.batch) is None:
             return micro_step
         before, entries = self.encoded.copy(), {kind: list(own) for kind, own in batch.entries.items()}
@@ -113,18 +116,18 @@ class Encoder:
                 inputs = {name: torch.tensor(one) for name, one in batch.arrays.items() if name in spec.fields}
                 inputs = {name: one.to(self.device) for name, one in (inputs | spec.tokenize(batch.captions)).items()}
                 for row, outputs in self.rows(spec.kind, batch, inputs).items():
-                    entries[spec.kind][row] = CacheEntry(b"", spec.pack(outputs))
+                    entries[spec.kind][row] = CacheEntry(b"", IN_CACHE if filling else spec.pack(outputs))
             self.flush()
         except (JobError, RunError) as error:
             return replace(micro_step, batch=None, error=error)
         except torch.OutOfMemoryError:
             remedy = "Raise resources.encoders.gpus, or lower train.micro_batch_size"
             return replace(micro_step, batch=None, error=JobError(f"An encoder actor ran out of GPU memory. {remedy}."))
-        fields = {name: one for name, one in batch.fields.items() if name not in self.encoded_images}
+        fields = {name: one for name, one in batch.fields.items() if name not in self.encoded_images and not filling}
         return replace(micro_step, batch=replace(batch, fields=fields, entries=entries, encoded=self.encoded - before))
 
     def flush(self) -> None:
-        """Wait until the cache manager has all that was encoded here, and raise if any of it was not finite."""
+        """Wait until the cache has all that was encoded here, and raise if any of it was not finite."""
         self._outbox.join()
         if self.error:
             raise self.error
@@ -162,7 +165,7 @@ class Encoder:
                     self.error = RunError(f"{cause}. {remedy}.")
                 elif self.cache and any(keys):
                     rows = {key: {name: one[at] for name, one in outputs.items()} for at, key in enumerate(keys) if key}
-                    self.cache.manager.put([(spec.kind, self.precision, key, spec.pack(rows[key])) for key in rows])
+                    self.cache.writer.put(spec.kind, self.precision, {key: spec.pack(row) for key, row in rows.items()})
             except Exception as error:  # these entries are lost to the cache, which costs only time
                 print(f"Entries did not reach the cache: {error!r}")
             finally:

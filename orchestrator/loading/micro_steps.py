@@ -173,7 +173,7 @@ def _split_step(step: Step | None, batches: Sequence[BatchSpec], workers: int) -
 def group_blocks(
     micro_steps: Iterable[list[MicroStep]], block_size: Callable[[], BlockSize], weigh: Callable[[BatchSpec, bool], int]
 ) -> Iterator[list[Block]]:
-    """Each block group. `weigh` gives the bytes that an actor holds for a micro-batch."""
+    """Each block group. `weigh` gives the bytes that an actor or a rank holds for a micro-batch."""
     pending: list[list[MicroStep]] = []
     size = images = 0
     for ranks in micro_steps:
@@ -188,8 +188,11 @@ def group_blocks(
         yield [list(block) for block in zip(*pending, strict=True)]
 
 
-def weight_of(spec: BatchSpec, warm: bool, text_bytes: int = 0) -> int:
-    """The files, their pixels and the captions' embeddings, each of `text_bytes`."""
-    pixels = 3 * spec.bucket.width * spec.bucket.height
-    cold = sum(pixels + ref.size for draw in spec.draws for ref in draw.sample.fields.values())
-    return cold // (_WARM_SHRINKAGE if warm else 1) + text_bytes * len(spec.draws)
+def weight_of(spec: BatchSpec, warm: bool, text_bytes: int = 0, latent_bytes: float = 0) -> int:
+    """The files and their pixels, or else the latents, and the captions' embeddings.
+
+    `text_bytes` are those of one caption, and `latent_bytes` those for one pixel.
+    """
+    pixels, draws = spec.bucket.width * spec.bucket.height, len(spec.draws)
+    cold = sum(3 * pixels + ref.size for draw in spec.draws for ref in draw.sample.fields.values())
+    return max(cold // (_WARM_SHRINKAGE if warm else 1), int(latent_bytes * pixels * draws)) + text_bytes * draws

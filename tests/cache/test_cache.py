@@ -8,7 +8,7 @@ from diffusers import StableDiffusionPipeline
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.cache import manager, policy, segments
+from orchestrator.cache import manager, policy, segments, writer
 from orchestrator.cache.client import Cache
 from orchestrator.cache.manager import CacheManager, CacheSettings
 from orchestrator.driver import prepare
@@ -172,15 +172,15 @@ def test_a_damaged_segment_costs_a_warning_and_one_encoding(train, tmp_path, mon
 
 
 def test_two_runs_write_one_cache_at_once(tmp_path, monkeypatch, logged):
-    monkeypatch.setattr(manager, "SEGMENT_BYTES", 2000)
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 2000)
     settings = CacheSettings(Location.parse(tmp_path), {"text": {"fp32": "text/fp32-0"}}, frozenset(["text"]), 10**9)
     entries = {b"%016d" % number: bytes([number]) * 300 for number in range(200)}
 
     def run(keys):
-        own = CacheManager(settings)
+        own = Cache(settings, CacheManager(settings)).writer
         for key in keys:
-            own.put([("text", "fp32", key, entries[key])])
-        own.close()
+            own.put("text", "fp32", {key: entries[key]})
+        own.flush()
 
     threads = [threading.Thread(target=run, args=(keys,)) for keys in (list(entries)[:150], list(entries)[50:])]
     for thread in threads:
@@ -188,9 +188,9 @@ def test_two_runs_write_one_cache_at_once(tmp_path, monkeypatch, logged):
     for thread in threads:
         thread.join()
     later = Cache(settings, CacheManager(settings))
-    assert later.get([("text", key, False) for key in entries]) == list(entries.values()) and logged == []
+    assert later.get([("text", key) for key in entries]) == list(entries.values()) and logged == []
     shutil.rmtree(tmp_path / "text")  # pruned under a running job
-    assert later.get([("text", key, False) for key in entries]) == [None] * 200 and len(logged) == 1
+    assert later.get([("text", key) for key in entries]) == [None] * 200 and len(logged) == 1
 
 
 def test_a_warm_epoch_from_s3_reads_the_caches_bytes_about_once(train, tmp_path, s3):
