@@ -14,6 +14,7 @@ from orchestrator.cache import segments
 from orchestrator.cache.client import Cache
 from orchestrator.cache.manager import CacheManager
 from orchestrator.driver import prepare
+from orchestrator.loading import micro_steps
 from orchestrator.loading.batch_sampler import sample_blocks
 from orchestrator.loading.block_loader import BlockLoader
 from orchestrator.loading.decode import Decoder
@@ -150,3 +151,11 @@ def test_entries_that_are_pruned_after_the_look_up_are_decoded_at_the_rank(least
     world.check(pending.finish(decoded), lambda key: key[0] == "text")
     assert random.getstate() == before[0] and torch.get_rng_state().equal(before[1])
     assert sum("is damaged" in text for text in logged) == 1
+
+
+def test_a_warm_block_is_cut_by_the_bytes_of_its_entries(least_sd, tmp_path, monkeypatch):
+    world = World(least_sd, tmp_path)
+    entry_bytes = sum(4 * spec.values(world.config.data.resolutions[0]) for spec in world.config.encoders.values())
+    monkeypatch.setattr(micro_steps, "MAX_BLOCK_BYTES", 10 * entry_bytes)
+    blocks = sample_blocks(world.config, world.reader, None, Cursor(), 1, lambda: BlockSize(99, warm=True))
+    assert max(sum(len(one.spec.draws) for one in block if one.spec) for (block,) in blocks) in range(10, 15)
