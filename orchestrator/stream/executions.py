@@ -60,7 +60,7 @@ class Executions:
     def __init__(
         self, actors: StreamActors, source: ray.ObjectRef, plan: ScalingPlan, most_parts: float, quiet: bool
     ) -> None:
-        """An execution is replaced after `most_parts`, since its executor's memory grows with each."""
+        """An execution is replaced after `most_parts`, which frees what its executor has gathered."""
         self.plan, self.running = plan, False
         self._actors, self._source, self._most_parts, self._quiet = actors, source, most_parts, quiet
         self._queue, self._changes, self._numbers = PartQueue(), Changes(), itertools.count()

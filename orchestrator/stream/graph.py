@@ -17,7 +17,7 @@ from orchestrator.stream.iterator import StreamIterator
 from orchestrator.stream.shard_servers import start_shard_servers
 from orchestrator.stream.source import ImageSource, Position, StreamSource
 
-PARTS_PER_EXECUTION = 20_000  # the executor keeps about 4 kB for each
+PARTS_PER_EXECUTION = 100_000  # a bound on whatever Ray Data keeps for each
 _WAITING_CALLS = 1_000_000  # every block under way is a call that waits, and none may keep another out
 _generations = itertools.count()
 

@@ -92,6 +92,9 @@ def _input(timings: RankTimings, context: RunContext, share: float) -> Diagnosis
     def gain(decoders: int = plan.actors, prefetch: int = plan.prefetch, encoding: float = pooled) -> float:
         return seconds / max(fed, actor_seconds(spent, prefetch) / decoders, encoding)
 
+    if timings.column("cache").max() > max(_BUSY * seconds, pooled, occupied / plan.actors):
+        finding = f"{waited}, because the cache's storage is slow"
+        return Diagnosis("input", "cache", finding, "Move cache.path to faster storage, or nearer to the workers")
     if max(pooled, occupied / plan.actors) < _BUSY * seconds:
         finding = f"{waited}, though the actors were mostly idle: the schedule waited for shards to be indexed or read"
         remedy = "Keep cache.enabled, so that later epochs find the index, or pack the data into fewer, larger shards"

@@ -13,7 +13,7 @@ WORK = ("data_wait", "copy", "encode", "compute", "update", "other")
 PAUSES = ("startup", "checkpoint", "validation")
 ON_DUTY = (*WORK, "sync", "validation")
 """The time over which the GPU's utilisation is reckoned."""
-STREAM = ("fetch", "decode", "stages", "actor_cpu", "pool", "prepare", "opened", "resized")
+STREAM = ("cache", "fetch", "decode", "stages", "actor_cpu", "pool", "prepare", "opened", "resized")
 COLUMNS = ("steps", "images", "micro_batches", "graphed", *WORK, "sync", *PAUSES, "launch", "gpu_busy", *STREAM)
 _AT = {name: place for place, name in enumerate(COLUMNS)}
 _OWN = [_AT[name] for name in (*WORK, *PAUSES)]

@@ -47,6 +47,8 @@ def verdict(*ranks, plan=PLAN, changes=None):
         ({"data_wait": 1, "decode": 4}, "input", "cpus", {"resources.cpus_per_worker": 4.5}, 2),
         ({"data_wait": 1, "fetch": 11.5, "decode": 0.5}, "input", "storage", {"resources.prefetch": 9}, 2),
         ({"data_wait": 1, "decode": 0.5}, "input", "index", {}, None),
+        ({"data_wait": 1, "cache": 1.9, "decode": 0.5}, "input", "cache", {}, None),
+        ({"data_wait": 1, "cache": 0.2}, "input", "index", {}, None),
         ({"copy": 1}, "input", "copy", {}, None),
         ({"encode": 0.5}, "encode", "encoders", {"resources.encoders": {"actors": "auto"}}, 1.5),
         ({"sync": 1}, "sync", "exchange", {"train.batch_size": 144}, 1.8),
