@@ -20,6 +20,7 @@ PARTS = (
     *(f"large:{part}" for part in ("sdxl", "flux")),
     *(f"pools:{part}" for part in ("scaling", "auto", "tune", "warm")),
     *(f"hosts:{part}" for part in ("tars", "parquet")),
+    *(f"ceiling:{part}" for part in ("sd", "flux")),
 )
 
 

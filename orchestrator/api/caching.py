@@ -79,7 +79,7 @@ def _fill_on_ray(config: WorkerConfig, console: Console) -> dict[str, int]:
         ending.callback(last_events)
         ending.enter_context(queue.polling(relay))
         reader = iterator.reader()
-        for step in reversed((reader.close, iterator.close, reader.join, cache.manager.close)):
+        for step in reversed((reader.close, cache.manager.commit, iterator.close, reader.join)):
             ending.callback(step)
         return drain(iter(reader), cache)
 

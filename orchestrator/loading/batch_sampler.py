@@ -9,7 +9,7 @@ from orchestrator.cache.client import Cache
 from orchestrator.errors import JobError, RunError
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
-from orchestrator.loading.index import schedule_of
+from orchestrator.loading.index import Indexes, schedule_of
 from orchestrator.loading.micro_steps import Block, BlockSize, MicroStep, group_blocks, split_steps, weight_of
 from orchestrator.schedule import BatchSpec, Cursor, SampleDraw, Schedule, Step
 from orchestrator.schedule.steps import Findings
@@ -26,16 +26,18 @@ def sample_blocks(
     workers: int,
     size: Callable[[], BlockSize],
     with_holdout: bool = True,
+    indexes: Indexes | None = None,
 ) -> Iterator[list[Block]]:
     side, width = max(config.data.resolutions), 4 if config.precisions[0] == "fp32" else 2
     entry_bytes = {kind: width * spec.values(side) for kind, spec in config.encoders.items()}
     of_images = sum(entry_bytes.pop(kind) for kind in config.image_kinds)
     weigh = partial(weight_of, text_bytes=sum(entry_bytes.values()), latent_bytes=of_images / side**2)
     if not config.filling:
-        return group_blocks(split_steps(schedule_of(config, reader, cache), cursor, workers, with_holdout), size, weigh)
+        schedule = schedule_of(config, reader, cache, indexes)
+        return group_blocks(split_steps(schedule, cursor, workers, with_holdout), size, weigh)
     assert cache is not None
     endless = replace(config, settings=replace(config.settings, steps=1 << 62, epochs=None))
-    misses = _Misses(config, reader, cache).micro_steps(schedule_of(endless, reader, cache))
+    misses = _Misses(config, reader, cache).micro_steps(schedule_of(endless, reader, cache, indexes))
     return group_blocks(([micro_step] for micro_step in misses), size, weigh)
 
 

@@ -22,8 +22,11 @@ _SAMPLED = 16
 _MOST_SAMPLES_AHEAD = 1 << 18  # their indexes take about 200 MB
 
 
-def schedule_of(config: StreamConfig, reader: Reader, cache: Cache | None = None) -> Schedule:
-    indexes = Indexes(config, reader, cache)
+def schedule_of(
+    config: StreamConfig, reader: Reader, cache: Cache | None = None, indexes: "Indexes | None" = None
+) -> Schedule:
+    """`indexes` are those of an earlier schedule of the same listing."""
+    indexes = indexes or Indexes(config, reader, cache)
     return Schedule(config.settings, config.listing.shards, indexes.get, indexes.prefetch, config.state, config.earlier)
 
 

@@ -29,7 +29,8 @@ class StreamActors:
     """The key of the one that they were started for."""
 
     def cache(self) -> Cache | None:
-        return Cache(self.cache_settings, cast(CacheManager, _Remote(self.manager))) if self.cache_settings else None
+        manager = cast(CacheManager, _Remote(self.manager))
+        return Cache(self.cache_settings, manager, ray.put, ray.get) if self.cache_settings else None
 
 
 class _Remote:

@@ -29,7 +29,7 @@ _IDLE_BLOCKS = 32  # of each rank, since a pause for validation says nothing abo
 class Served(NamedTuple):
     """A rank's next block."""
 
-    pickled: bytes | None
+    specs: bytes | None
     """None at the schedule's end."""
     ahead: int
     """How many blocks the rank may have under way."""
@@ -120,7 +120,7 @@ class StreamCoordinator:
             return None
         self._fetched[rank], executions = fetched, self._executions
         executions.release((generation, min(self._fetched)))
-        pickled = await self._groups.take(rank, number)
+        specs = await self._groups.take(rank, number)
         if not self._serves(generation):
             return None
         self._asked[rank], (missed_at, missed_in) = number + 1, self._last_miss
@@ -128,7 +128,7 @@ class StreamCoordinator:
         if is_warm and executions.running and not executions.winding_down:
             executions.wind_down(idle=True)
             self._idle_seconds *= 2  # the next miss would cost a wait for new pools
-        return Served(pickled, groups_ahead(executions.plan), self._until, executions.running)
+        return Served(specs, groups_ahead(executions.plan), self._until, executions.running)
 
     async def decode(self, parts: Sequence[tuple[PartKey, bytes, str | None]]) -> list[ray.ObjectRef] | None:
         """The tables of one block's parts, each given with the node that has its shards."""

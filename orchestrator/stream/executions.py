@@ -162,6 +162,9 @@ class Executions:
                     running.taken += 1
                     return part.pickled
             await self._changes.next(PATIENCE_SECONDS / 2 if first or self._is_due else None)
+        if running and running.encoders and self._actors.manager:  # they end with entries that are not yet written
+            await self._changes.until(lambda: not running.parts or number not in self._running)
+            await self._actors.manager.commit.remote()
         return None
 
     def placed(self, number: int, actor: str, bundle: Bundle, encodes: bool) -> None:

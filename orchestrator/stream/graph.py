@@ -60,9 +60,9 @@ def restart_stream(
 
 def close_stream(actors: StreamActors) -> None:
     with suppress(ray.exceptions.RayActorError):
+        if actors.manager:  # first, since encoder actors write their own entries
+            ray.get(actors.manager.commit.remote())
         ray.get(actors.coordinator.close.remote())
-        if actors.manager:
-            ray.get(actors.manager.close.remote())
     for actor in filter(None, (actors.coordinator, actors.manager, actors.servers)):
         ray.kill(actor)
 

@@ -22,6 +22,7 @@ from orchestrator.stream.block_sizes import BlockAck
 from orchestrator.stream.blocks import unpack
 from orchestrator.stream.parts import PartKey
 from orchestrator.stream.source import Pending
+from orchestrator.stream.specs import unpack_specs
 
 _POLL_SECONDS = 0.5
 _STARVED_SECONDS = 3
@@ -108,10 +109,10 @@ class BlockReader:
         newest = (-1, 0)
         for number in itertools.count():
             served = self._get(self._coordinator.next_block.remote(self._generation, self._rank, number, self._taken))
-            if served.pickled is None:
+            if served.specs is None:
                 return
             # A scheduler that takes over begins at a whole step.
-            block = [one for one in pickle.loads(served.pickled) if one.error or one.place > newest]
+            block = [one for one in unpack_specs(served.specs) if one.error or one.place > newest]
             newest = max([newest, *(one.place for one in block)])
             pending = self._begin(block)
             keys = (PartKey(self._generation, number, self._rank, at) for at in itertools.count())

@@ -83,7 +83,10 @@ class RecordSource:
     """Of the files."""
     credentials: Credentials = field(default_factory=Credentials)
 
-    def block_groups(self, actors: StreamActors, position: Position, size: NextSize) -> Iterator[list[Block]]:
+    def indexes(self, actors: StreamActors, plan: ScalingPlan) -> None:
+        return None
+
+    def block_groups(self, indexes: None, position: Position, size: NextSize) -> Iterator[list[Block]]:
         schedule = replace(self.schedule, workers=position.plan.workers)
         return group_blocks(split_steps(schedule, position.cursor, schedule.workers, False), size, lambda *_: 0)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import pickle
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,12 +11,13 @@ import ray
 from ray.actor import ActorHandle
 
 from orchestrator.cluster.actors import side_actor
-from orchestrator.loading.micro_steps import BlockSize, cursor_after
+from orchestrator.loading.micro_steps import Block, BlockSize, cursor_after
 from orchestrator.schedule import Cursor
 from orchestrator.schedule.state import Member, Window
 from orchestrator.schedule.steps import Findings
 from orchestrator.stream.actors import StreamActors
-from orchestrator.stream.source import Position, StreamSource
+from orchestrator.stream.source import Pending, Position, StreamSource
+from orchestrator.stream.specs import pack_specs
 from orchestrator.stream.waiting import Changes
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, a third of the schedule's time goes to walking its windows
@@ -28,7 +28,7 @@ _STUCK_SECONDS = 30
 
 class BlockGroup(NamedTuple):
     blocks: Sequence[bytes]
-    """Each rank's, pickled."""
+    """Each rank's, packed."""
     after: Cursor | None
     windows: Sequence[Window]
     holdout: Sequence[Member] | None
@@ -42,19 +42,22 @@ class Scheduler:
     def __init__(self, actors: StreamActors) -> None:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._actors, self._size, self._number = actors, BlockSize(), 0
+        self._kept: tuple[object, Callable[[Block], Pending]] | None = None
 
     def seek(self, source: StreamSource, position: Position) -> None:
-        self._groups = source.block_groups(self._actors, position, lambda: self._size)
-        self._loader, self._number = source.loader(self._actors, position.plan), 0
+        actors, plan = self._actors, position.plan
+        indexes, self._loader = self._kept = self._kept or (source.indexes(actors, plan), source.loader(actors, plan))
+        self._groups, self._number = source.block_groups(indexes, position, lambda: self._size), 0
 
     def next_group(self, size: BlockSize) -> BlockGroup | None:
         self._size, self._number = size, self._number + 1
         if (blocks := next(self._groups, None)) is None:
             return None
+        if any(one.error for one in blocks[0]):  # an index may hold it, and would raise it again
+            self._kept = None
         findings = sum((one.step.findings for one in blocks[0] if one.step and one.step.findings.windows), Findings())
-        pickled = [pickle.dumps(block, protocol=5) for block in blocks]
-        misses = self._number <= _PROBED_GROUPS and bool(self._loader(pickle.loads(pickled[0])).parts)
-        return BlockGroup(pickled, cursor_after(blocks[0]), findings.windows, findings.holdout, misses)
+        misses = self._number <= _PROBED_GROUPS and bool(self._loader(blocks[0]).parts)
+        return BlockGroup(pack_specs(blocks), cursor_after(blocks[0]), findings.windows, findings.holdout, misses)
 
 
 class SchedulerProcess:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from orchestrator.cache.client import Cache
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.loading.batch_sampler import sample_blocks
 from orchestrator.loading.block_loader import BlockLoader
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import Decoder
+from orchestrator.loading.index import Indexes
 from orchestrator.loading.micro_steps import Block, BlockSize
 from orchestrator.schedule import Cursor
 from orchestrator.schedule.state import Member, Window
@@ -44,7 +46,10 @@ class Pending(Protocol):
 
 
 class StreamSource(Protocol):
-    def block_groups(self, actors: StreamActors, position: Position, size: NextSize) -> Iterator[list[Block]]:
+    def indexes(self, actors: StreamActors, plan: ScalingPlan) -> Any:
+        """What the scheduler keeps from one set of ranks to the next."""
+
+    def block_groups(self, indexes: Any, position: Position, size: NextSize) -> Iterator[list[Block]]:
         """In the scheduler."""
 
     def loader(self, actors: StreamActors, plan: ScalingPlan) -> Callable[[Block], Pending]:
@@ -58,13 +63,15 @@ class StreamSource(Protocol):
 class ImageSource:
     config: StreamConfig
 
-    def block_groups(self, actors: StreamActors, position: Position, size: NextSize) -> Iterator[list[Block]]:
-        config, plan = self.config, position.plan
-        reader = ClusterReader(config, actors, tasks=min(16, max(2, plan.actors)))
+    def indexes(self, actors: StreamActors, plan: ScalingPlan) -> tuple[ClusterReader, Cache | None, Indexes]:
+        reader, cache = ClusterReader(self.config, actors, tasks=min(16, max(2, plan.actors))), actors.cache()
+        return reader, cache, Indexes(self.config, reader, cache)
+
+    def block_groups(self, indexes: Any, position: Position, size: NextSize) -> Iterator[list[Block]]:
+        config, workers, (reader, cache, kept) = self.config, max(1, position.plan.workers), indexes
         if position.holdout is not None:
             config = replace(config, state=replace(config.state, window=position.window, holdout=position.holdout))
-        workers = max(1, plan.workers)
-        return sample_blocks(config, reader, actors.cache(), position.cursor, workers, size, position.with_holdout)
+        return sample_blocks(config, reader, cache, position.cursor, workers, size, position.with_holdout, kept)
 
     def loader(self, actors: StreamActors, plan: ScalingPlan) -> Callable[[Block], Pending]:
         reader, pooled = ClusterReader(self.config, actors), plan.encoders is not None

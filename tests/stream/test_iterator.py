@@ -14,6 +14,7 @@ from orchestrator.stream import iterator
 from orchestrator.stream.blocks import pack
 from orchestrator.stream.coordinator import Served
 from orchestrator.stream.records import WholeBlock
+from orchestrator.stream.specs import pack_specs
 
 AHEAD = 3
 
@@ -34,7 +35,7 @@ def coordinator(monkeypatch):
 
 
 def served(*positions):
-    return Served(pickle.dumps([MicroStep(position=one) for one in positions]), AHEAD, 0, True)
+    return Served(pack_specs([[MicroStep(position=one) for one in positions]])[0], AHEAD, 0, True)
 
 
 def decoded(parts):
