@@ -1,6 +1,7 @@
 """The shard servers, and the actor that starts them, shares the shards among them and notices their loss."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -157,18 +158,20 @@ class ShardDirectory:
 
     async def _watch(self, slot: Slot, server: _Server) -> None:
         """Ends a server that is dead, hung, cut off or not needed. An idle one would keep its node in the cluster."""
+        patience = math.inf  # at first, since a new node may have packages to install
         with suppress(ray.exceptions.RayError, TimeoutError):
             while self._servers.get(slot) is server:
-                idle = await self._answer(slot, asyncio.ensure_future(server.actor.idle_seconds.remote()))
+                idle = await self._answer(slot, asyncio.ensure_future(server.actor.idle_seconds.remote()), patience)
+                patience = _HUNG_SECONDS
                 if idle > (_IDLE_SECONDS if slot in self._assignment.actors else _IDLE_SECONDS_OUTSIDE_THE_POOL):
                     break
                 await asyncio.sleep(_CHECK_SECONDS)
         if self._servers.get(slot) is server:
             self._end(slot)
 
-    async def _answer(self, slot: Slot, call: "asyncio.Future[float]") -> float:
+    async def _answer(self, slot: Slot, call: "asyncio.Future[float]", patience: float) -> float:
         """Ray takes up to a minute to notice a lost node, and waits for ever to start an actor on one."""
-        deadline = time.monotonic() + _HUNG_SECONDS
+        deadline = time.monotonic() + patience
         while not (await asyncio.wait([call], timeout=_CHECK_SECONDS))[0]:
             if self._probe is None or self._probe.done():
                 self._probe = asyncio.create_task(asyncio.to_thread(_nodes_that_answer))
