@@ -60,8 +60,13 @@ class CacheEntry(NamedTuple):
 
     key: bytes
     data: bytes | None
-    """As safetensors. None until it is encoded."""
+    """As safetensors. None until it is encoded, and `IN_CACHE` until its rank has read it."""
     cacheable: bool = True
+
+
+IN_CACHE = b""
+Entries = dict[str, CacheEntry]
+"""A draw's, by the encoder's kind."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class MicroBatch:
     ids: Sequence[str | None]
     """None for padding."""
     bucket: BucketKey
-    entries: Mapping[str, Sequence[CacheEntry | None]]
+    entries: Mapping[str, list[CacheEntry | None]]
     """By the encoder's kind. None for padding."""
     skipped: Sequence[Skip] = ()
     encoded: Counter[str] = field(default_factory=Counter)
@@ -88,6 +93,9 @@ class MicroBatch:
     @property
     def captions(self) -> list[str]:
         return list(self.fields["caption"])
+
+    def row(self, at: int) -> dict[str, np.ndarray | str]:
+        return {name: one[at, ...] if isinstance(one, np.ndarray) else one[at] for name, one in self.fields.items()}
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,8 @@ class MicroStep:
     spent: StageTimings = field(default_factory=StageTimings, compare=False)
     pools: tuple[int, int] = field(default=(0, 0), compare=False)
     """The decoding and the encoding actors of the execution that it came through."""
+    entries: Sequence[Entries] = ()
+    """In a part for the actors: what its rank found in the cache for each of the spec's draws."""
 
     @property
     def place(self) -> tuple[int, int]:
@@ -163,7 +173,7 @@ def _split_step(step: Step | None, batches: Sequence[BatchSpec], workers: int) -
 def group_blocks(
     micro_steps: Iterable[list[MicroStep]], block_size: Callable[[], BlockSize], weigh: Callable[[BatchSpec, bool], int]
 ) -> Iterator[list[Block]]:
-    """Each block group. `weigh` gives the bytes that an actor holds for a micro-batch."""
+    """Each block group. `weigh` gives the bytes that an actor or a rank holds for a micro-batch."""
     pending: list[list[MicroStep]] = []
     size = images = 0
     for ranks in micro_steps:
@@ -178,8 +188,11 @@ def group_blocks(
         yield [list(block) for block in zip(*pending, strict=True)]
 
 
-def weight_of(spec: BatchSpec, warm: bool, text_bytes: int = 0) -> int:
-    """The files, their pixels and the captions' embeddings, each of `text_bytes`."""
-    pixels = 3 * spec.bucket.width * spec.bucket.height
-    cold = sum(pixels + ref.size for draw in spec.draws for ref in draw.sample.fields.values())
-    return cold // (_WARM_SHRINKAGE if warm else 1) + text_bytes * len(spec.draws)
+def weight_of(spec: BatchSpec, warm: bool, text_bytes: int = 0, latent_bytes: float = 0) -> int:
+    """The files and their pixels, or else the latents, and the captions' embeddings.
+
+    `text_bytes` are those of one caption, and `latent_bytes` those for one pixel.
+    """
+    pixels, draws = spec.bucket.width * spec.bucket.height, len(spec.draws)
+    cold = sum(3 * pixels + ref.size for draw in spec.draws for ref in draw.sample.fields.values())
+    return max(cold // (_WARM_SHRINKAGE if warm else 1), int(latent_bytes * pixels * draws)) + text_bytes * draws
