@@ -229,9 +229,6 @@ class CacheManager:
                 self._changed.wait(1)
                 self._maintain(time.monotonic())
 
-    close = commit
-    """For the end of a run. The cache manager has nothing of its own to stop, and goes on serving."""
-
     def _release(self, writer: str, keys: Sequence[Key]) -> None:
         with self._changed:
             if (own := self._writers.get(writer)) is None:

@@ -120,7 +120,6 @@ def cached(run):
             assert all(entries.values()), f"the cache lacks an entry for {name}"
             latents, text = (stream.encoders[kind].unpack(entries[kind]) for kind in ("latents", "text"))
             found[name] = latents | text
-    manager.close()
     assert len(found) == PICTURES
     return found
 
