@@ -1,14 +1,14 @@
-"""What the workers and the stream's actors tell the driver."""
+"""What the workers and the stream's actors tell the driver, and what it tells the workers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from numpy import ndarray
-    from ray.actor import ActorHandle
+    from ray import ObjectRef
 
     from orchestrator.cluster.capacity import Bundle
     from orchestrator.cluster.sizing import ScalingPlan
@@ -43,19 +43,37 @@ class Activity(Event):
 
 
 @dataclass
-class ControllerStarted(Event):
-    handle: bytes
+class Report(Event):
+    """A worker's events since its last report. One comes a few times a second, as a sign of life."""
+
+    worker: str
+    events: Sequence[Event]
 
 
 @dataclass
-class WorkerPlaced(Event):
-    rank: int
-    bundle: Bundle
+class Ready(Event):
+    """The worker is in no group, and waits for `Join`."""
+
+    address: tuple[str, int]
+    """Where it listens, should it become rank 0."""
+    pid: int
 
 
 @dataclass
-class StreamOpened(Event):
-    coordinator: ActorHandle
+class Survived(Event):
+    """The worker has lost a peer, and waits for `Leave`."""
+
+    step: int | None
+    """The one that it can write a checkpoint of."""
+    reason: str
+
+
+@dataclass
+class WorkerEnded(Event):
+    worker: str
+    error: str
+    death: str | None = None
+    """Ray's description, if the process died, as opposed to raising."""
 
 
 @dataclass
@@ -83,7 +101,7 @@ class Starved(Event):
 
 @dataclass
 class TrainingStarted(Event):
-    """The model is loaded."""
+    """The ranks have met, and the model is loaded."""
 
 
 @dataclass
@@ -125,3 +143,32 @@ class CompileCheckpoint(Event):
 @dataclass
 class Failed(Event):
     error: Exception
+
+
+class Order:
+    """From the driver to one worker."""
+
+
+@dataclass
+class Join(Order):
+    shared: ObjectRef
+    """The group's `WorkerConfig`, and all ranks' ends of the stream."""
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    address: tuple[str, int]
+    """Rank 0's."""
+
+
+class Stop(Order):
+    """After this step, with a checkpoint."""
+
+
+class Abort(Order):
+    """A peer is lost, so no collective will end."""
+
+
+@dataclass
+class Leave(Order):
+    saving: bool

@@ -1,12 +1,12 @@
-"""The real launch, controller and worker, with a worker group in this process in place of Ray's."""
+"""The real launch, controller and worker, with a worker in this process in place of Ray Train's."""
 
-from concurrent.futures import Future
-from contextlib import ExitStack, nullcontext
+import itertools
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 from orchestrator import JobError, Run, RunError
 from orchestrator.errors import DataChanged
-from orchestrator.events import Failed, StepFinished
+from orchestrator.events import Failed, Join, Ready, Report, StepFinished
 from orchestrator.logs import shown_by
 from orchestrator.telemetry.progress import Console
 from orchestrator.training.distributed.context import DistributedContext
@@ -37,7 +37,61 @@ class Listener:
         return self.stop_after is not None and any(step >= self.stop_after for step in self.steps)
 
 
-def _work(config, listener, world):
+READY = Ready(("", 0), 1)
+
+
+class WithoutRay:
+    """Stands in for Ray below the controller. `obey(worker, order)` plays the workers, which answer through `say`.
+
+    A worker is ready as soon as it starts, unless `started` is replaced.
+    """
+
+    def __init__(self, obey, cluster):
+        self.obey, self.cluster, self.emit = obey, cluster, None
+        self.events, self.processes, self._names = [], {}, map(str, itertools.count())
+
+    def started(self, worker, start):
+        self.say(worker, READY)
+
+    def say(self, worker, *events):
+        self.events.append(Report(worker, events))
+
+    def take(self):
+        events, self.events = self.events, []
+        return events
+
+    def send(self, worker, order):
+        self.obey(worker, order)
+
+    def close(self):
+        pass
+
+    def _group(self, start, bundles, _):
+        processes = [mock.Mock(unplaced=False, bundle=bundle) for bundle in bundles]
+        for process in processes:
+            process.name = next(self._names)
+            self.processes[process.name] = process
+            self.started(process.name, start)
+        return mock.Mock(processes=processes, has_failed=False)
+
+    @contextmanager
+    def patched(self):
+        from orchestrator.cluster.capacity import ClusterSnapshot
+        from orchestrator.driver import controller, scaler, workers
+
+        stream = mock.Mock(return_value=[mock.Mock()])
+        streams = {"open_stream": stream, "restart_stream": stream, "close_stream": mock.Mock()}
+        shared = mock.Mock(put=lambda value: value)
+        with (
+            mock.patch.multiple(ClusterSnapshot, first=lambda: self.cluster, take=lambda *_: self.cluster),
+            mock.patch.multiple(workers, EventQueue=lambda: self, WorkerGroup=self._group, ray=shared),
+            mock.patch.multiple(scaler, this_node=str, unreachable_nodes=set, _SETTLING_SECONDS=0, **streams),
+            mock.patch.object(controller.ray_data, "start_shared_actors"),
+        ):
+            yield self
+
+
+def _work(config, listener, world, loaded=None):
     from orchestrator.cache.client import Cache
     from orchestrator.cache.manager import CacheManager
     from orchestrator.loading import local
@@ -49,44 +103,36 @@ def _work(config, listener, world):
     with shown_by(listener.messages.append, all_threads=True):
         cache = stream.cache and Cache(stream.cache, CacheManager(stream.cache))
         try:
-            work(
-                config, local.local_stream(stream, config.cursor, world.rank, world.size, cache), cache, world, listener
-            )
+            micro_steps = local.local_stream(stream, config.cursor, world.rank, world.size, cache)
+            work(config, micro_steps, cache, world, listener, loaded)
         except (JobError, RunError) as error:
             listener.emit(Failed(error))
 
 
 def _launch(job, listener, world, report):
     from orchestrator.cluster.capacity import ClusterSnapshot, Nodes
-    from orchestrator.driver import controller, launch, monitor, prepare
+    from orchestrator.driver import launch, prepare
+    from orchestrator.training.worker import Loaded
 
-    class WorkerGroup:
-        """It has ended by the time that it is made. An exception that the worker did not explain is not retried."""
-
-        def __init__(self, config, plan):
-            groups.append(self)
-            self.ended, self._first, failures = Future(), len(listener.events), len(listener.of(Failed))
-            _work(world.broadcast(lambda: config), listener, world)
+    def obey(worker, order):
+        """A group has ended once it is joined. An exception that the worker did not explain is not retried."""
+        if isinstance(order, Join) and order.rank == 0:
+            groups.append(config := order.shared[0])
+            first, failures = len(listener.events), len(listener.of(Failed))
+            _work(world.broadcast(lambda: config), listener, world, loaded)
             if any(isinstance(event.error, DataChanged) for event in listener.of(Failed)[failures:]):
                 groups.pop()  # the controller answers that itself
-            self.ended.set_result(None)
+            fake.say(worker, *listener.events[first:])
+        fake.say(worker, READY)
 
-        def poll(self, stop):
-            return listener.events[self._first :]
-
-        def shutdown(self):
-            pass
-
-    groups, console = [], Console(quiet=True)
+    groups, console, loaded = [], Console(quiet=True), Loaded()
     console.log = listener.shown.append
     resources = {"CPU": 64, "GPU": world.size if world.device.type == "cuda" else 0}
-    cluster = ClusterSnapshot({"here": Nodes.of(1, resources)}, {"here": resources})
+    fake = WithoutRay(obey, ClusterSnapshot({"here": Nodes.of(1, resources)}, {"here": resources}))
     with ExitStack() as stack:
         stack.callback(lambda: groups or world.broadcast(lambda: None))  # the other ranks wait for a config
-        stack.enter_context(mock.patch.multiple(ClusterSnapshot, first=lambda: cluster, take=lambda *_: cluster))
+        stack.enter_context(fake.patched())
         stack.enter_context(mock.patch.object(launch, "connected", nullcontext))
-        stack.enter_context(mock.patch.object(controller.ray_data, "start_shared_actors"))
-        stack.enter_context(mock.patch.object(monitor, "WorkerGroup", WorkerGroup))
         if not report:  # its charts take longer than a tiny run
             stack.enter_context(mock.patch.object(launch, "_write_report"))
         launch.launch(job, prepare.output_of(job, fresh=False), console, asked_to_stop=lambda: len(groups))

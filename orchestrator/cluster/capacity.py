@@ -92,19 +92,23 @@ class ClusterSnapshot:
     def keeps(self, node: str) -> bool:
         return node in self.totals and node not in self.leaving
 
-    def capacity(self, own: Iterable[Bundle] = ()) -> Capacity:
+    def usable(self, own: Iterable[Bundle] = (), taken: Iterable[Bundle] = ()) -> dict[str, Nodes]:
+        """On each node that stays: what is free or the job's `own`, less what is about to be `taken`."""
         cpus = {node: self.free.get(node, {}).get("CPU", 0) for node in self.totals if self.keeps(node)}
         gpus = {node: self.free.get(node, {}).get("GPU", 0) for node in cpus}
-        for bundle in own:
-            if bundle.node in cpus:
-                cpus[bundle.node] += bundle.cpus
-                gpus[bundle.node] += bundle.gpus
-        present = [
-            total._replace(cpus=min(total.cpus, round(cpus[node], 2)), gpus=min(total.gpus, round(gpus[node], 2)))
+        for sign, bundles in ((1, own), (-1, taken)):
+            for bundle in filter(lambda bundle: bundle.node in cpus, bundles):
+                cpus[bundle.node] += sign * bundle.cpus
+                gpus[bundle.node] += sign * bundle.gpus
+        return {
+            node: total._replace(cpus=min(total.cpus, round(cpus[node], 2)), gpus=min(total.gpus, round(gpus[node], 2)))
             for node, total in self.totals.items()
             if node in cpus
-        ]
-        staying = [self.totals[node] for node in cpus]
+        }
+
+    def capacity(self, own: Iterable[Bundle] = ()) -> Capacity:
+        usable = self.usable(own)
+        present, staying = list(usable.values()), [self.totals[node] for node in usable]
         scales = cpus_of(self.scaled) > cpus_of(staying) or gpus_of(self.scaled) > gpus_of(staying)
         return Capacity(present, self.scaled if scales else list(self.totals.values()), scales)
 

@@ -1,29 +1,39 @@
-"""The actor through which events reach the driver, and a stop request the workers."""
+"""The actor through which events reach the driver, and its orders the workers."""
 
+import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
+from orchestrator import events
 from orchestrator.cluster.actors import side_actor
 from orchestrator.cluster.capacity import this_node
-from orchestrator.events import Activity, Event, FastPathFailed, FastPathUse
+from orchestrator.events import Event, Order, Report
 from orchestrator.lazy import ray
+
+# The driver waits for these, or the process may not live for another moment.
+_URGENT = (events.FastPathUse, events.FastPathFailed, events.TrainingStarted, events.Ready, events.Survived)
 
 
 class _Events:
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._stop = False
+        self._orders = defaultdict[str, list[Order]](list)
 
-    def put(self, events: Sequence[Event]) -> bool:
-        self._events += events
-        return self._stop
+    def put(self, event: Event) -> None:
+        self._events.append(event)
 
-    def take(self, stop: bool) -> list[Event]:
-        self._stop |= stop
-        events, self._events = self._events, []
-        return events
+    def take(self) -> list[Event]:
+        taken, self._events = self._events, []
+        return taken
+
+    def send(self, worker: str, order: Order) -> None:
+        self._orders[worker].append(order)
+
+    def report(self, report: Report) -> list[Order]:
+        self.put(report)
+        return self._orders.pop(report.worker, [])
 
 
 class EventQueue:
@@ -33,10 +43,20 @@ class EventQueue:
         self.actor = side_actor(_Events, this_node()).remote()
 
     def emit(self, event: Event) -> None:
-        ray.get(self.actor.put.remote([event]))
+        ray.get(self.actor.put.remote(event))
 
-    def take(self, stop: bool = False) -> list[Event]:
-        return list(ray.get(self.actor.take.remote(stop)))
+    def take(self) -> list[Event]:
+        return list(ray.get(self.actor.take.remote()))
+
+    def send(self, worker: str, order: Order) -> None:
+        """The worker gets it with the answer to its next report."""
+        self.actor.send.remote(worker, order)
+
+    def report(self, report: Report) -> list[Order]:
+        return list(ray.get(self.actor.report.remote(report)))
+
+    def close(self) -> None:
+        ray.kill(self.actor)
 
     @contextmanager
     def polling(self, handle: Callable[[list[Event]], None]) -> Iterator[None]:
@@ -58,18 +78,39 @@ class EventQueue:
 class EventSender:
     """A worker's `EventSink`. A thread sends events a few times a second, so the loop never waits for the network."""
 
-    def __init__(self, queue: EventQueue) -> None:
+    def __init__(self, driver: EventQueue, worker: str) -> None:
         self.stop_requested = False
         self.activity: Callable[[], str] | None = None
-        self._queue, self._events = queue, deque[Event]()
+        self._driver, self._worker, self._events = driver, worker, deque[Event]()
+        self._orders, self._aborted = queue.SimpleQueue[Order](), False
+        self._abort: Callable[[], None] | None = None
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="events")
         self._thread.start()
 
     def emit(self, event: Event) -> None:
         self._events.append(event)
-        if isinstance(event, FastPathUse | FastPathFailed):  # the process may not live for another moment
+        if isinstance(event, _URGENT):
             self._send()
+
+    def next_order(self) -> Order | None:
+        """Wait for a `Join` or a `Leave`. None once the driver is gone."""
+        while self._send():
+            with suppress(queue.Empty):
+                return self._orders.get(timeout=0.1)
+        return None
+
+    @contextmanager
+    def aborting(self, abort: Callable[[], None]) -> Iterator[None]:
+        """Inside, any thread may call `abort` once the driver has said that a peer is lost."""
+        with self._sending:
+            self._abort = abort
+            if self._aborted:
+                abort()
+        try:
+            yield
+        finally:
+            self._abort = None
 
     def close(self) -> None:
         self._closed.set()
@@ -83,13 +124,29 @@ class EventSender:
 
     def _send(self) -> bool:
         """Returns whether the driver is still there."""
-        with self._sending:  # so that events keep their order
-            events = [self._events.popleft() for _ in range(len(self._events))]
-            if self.activity:
-                events.append(Activity(self.activity()))
+        with self._sending:  # so that events and orders keep their order
+            new = [self._events.popleft() for _ in range(len(self._events))]
+            if activity := self.activity:
+                new.append(events.Activity(activity()))
             try:
-                self.stop_requested = ray.get(self._queue.actor.put.remote(events))
+                orders = self._driver.report(Report(self._worker, new))
             except ray.exceptions.RayError:
                 self.stop_requested = True
                 return False
+            for order in orders:
+                self._follow(order)
         return True
+
+    def _follow(self, order: Order) -> None:
+        match order:
+            case events.Stop():
+                self.stop_requested = True
+            case events.Abort():
+                self._aborted = True
+                if abort := self._abort:
+                    abort()
+            case events.Join():  # what came before was for an earlier group
+                self.stop_requested = self._aborted = False
+                self._orders.put(order)
+            case _:
+                self._orders.put(order)

@@ -1,11 +1,12 @@
 """When a running job changes its size. This only decides, from what it is given, so it is tested without Ray."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from orchestrator.cluster.capacity import Bundle, ClusterSnapshot
+from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, cpus_of
 from orchestrator.cluster.pool_autoscaler import Load, PoolAutoscaler
-from orchestrator.cluster.sizing import ActorDemand, Request, ScalingPlan, fit, refit, shortfall
+from orchestrator.cluster.sizing import ActorDemand, Request, ScalingPlan, fit, missing_workers, refit, shortfall
 from orchestrator.text import count
 
 _SETTLING_SECONDS = 10  # nodes that were asked for together arrive a little apart
@@ -14,45 +15,72 @@ _STALL_SECONDS = 60
 
 
 class ScalingDecision(NamedTuple):
-    kind: Literal["abandon", "restart", "reopen", "rebuild"]
-    """Give the workers up; stop them with a checkpoint; replace the pools as they drain; replace them at once."""
+    kind: Literal["abandon", "restart", "grow", "reopen", "rebuild"]
+    """Give a worker up; stop all with a checkpoint; add workers; replace the pools as they drain, or at once."""
     reason: str
     plan: ScalingPlan | None = None
 
 
 class ScalingPolicy:
-    """For one group of workers. Times are in seconds, on any steady clock."""
+    """For one stream, and one group of workers after another. Times are in seconds, on any steady clock."""
 
     def __init__(self, request: Request, plan: ScalingPlan, autoscaler: PoolAutoscaler, outage_seconds: float) -> None:
         self.request, self.plan, self._autoscaler, self._outage_seconds = request, plan, autoscaler, outage_seconds
         self.workers: dict[int, Bundle] = {}
         self.actors: dict[str, Bundle] = {}
+        self.has_pools = False
+        """Not before the first miss, nor while the cache serves every sample. `plan` has those that would start."""
+        self.growing = False
+        """Further workers are loading the model."""
         self.starved_seconds = 0.0
         """The longest that a rank has now gone without data."""
         self.worth_growing = False
         """The workers are training, and will be for longer than a restart takes."""
         self.wanted: Sequence[Mapping[str, float]] = ()
         """What to ask the autoscaler for."""
-        self._asked = True  # for pools that are not open yet
+        self._asked = False  # for pools that are not open yet
         self._rebuilds = 0
         self._better: tuple[tuple[int, ...], float] | None = None
 
-    def opened(self, plan: ScalingPlan) -> None:
-        self.plan, self.actors, self.starved_seconds, self._asked = plan, {}, 0, False
+    def regrouped(self, plan: ScalingPlan, workers: Sequence[Bundle]) -> None:
+        self.plan, self.workers, self.starved_seconds, self._better = plan, dict(enumerate(workers)), 0, None
+        self.wanted, self.worth_growing = (), False
         self._autoscaler.reset()
+
+    def opened(self, plan: ScalingPlan) -> None:
+        """The pools may have been planned for an earlier group."""
+        self.plan, self.actors, self.starved_seconds = replace(plan, workers=self.plan.workers), {}, 0
+        self.has_pools, self._asked = True, False
+        self._autoscaler.reset()
+
+    def closed(self) -> None:
+        self.actors, self.has_pools, self._asked = {}, False, False
+
+    @property
+    def placed(self) -> bool:
+        return self.has_pools and len(self.actors) >= self.plan.pooled
+
+    def pools_can_stay(self, snapshot: ClusterSnapshot) -> bool:
+        return self.placed and not self._asked and all(snapshot.keeps(one.node) for one in self.actors.values())
 
     def stepped(self, load: Load) -> None:
         self._rebuilds, self.starved_seconds = 0, 0
-        if len(self.actors) >= self.plan.pooled and not self._asked:
+        if self.placed and not self._asked:
             self._autoscaler.note(load, self.plan)
 
     def decide(self, snapshot: ClusterSnapshot, arrived: Sequence[Bundle], now: float) -> ScalingDecision | None:
         """`arrived` is what the autoscaler has supplied of `wanted`."""
-        decision = self._decide(snapshot, arrived, now)
-        if decision and decision.kind in ("reopen", "rebuild") and decision.plan is None:
-            decision = ScalingDecision("restart", f"{decision.reason}, and no encoder fits beside the workers")
-        if decision:
-            self.wanted, self._better, self._asked, self.starved_seconds = (), None, True, 0
+        if (decision := self._decide(snapshot, arrived, now)) is None:
+            return None
+        self.wanted, self._better, self.starved_seconds = (), None, 0
+        if decision.kind not in ("reopen", "rebuild"):
+            return decision
+        if decision.plan is None:
+            return ScalingDecision("restart", f"{decision.reason}, and no encoder fits beside the workers")
+        if decision.kind == "rebuild":
+            self.closed()
+        self._asked = self.has_pools
+        self.plan = self.plan if self.has_pools else decision.plan
         return decision
 
     def _decide(self, snapshot: ClusterSnapshot, arrived: Sequence[Bundle], now: float) -> ScalingDecision | None:
@@ -61,40 +89,48 @@ class ScalingPolicy:
         if any(bundle.node in snapshot.leaving for bundle in self.workers.values()):
             return ScalingDecision("restart", "A worker's node is being taken away")
 
-        pooled, demand = [*self.actors.values(), *arrived], self._autoscaler.demand
-        capacity = snapshot.capacity([*self.workers.values(), *pooled])
-        pools = refit(self.request, self.plan, capacity, snapshot.capacity(pooled).present, demand)
-        placed = len(self.actors) >= self.plan.pooled
+        pooled, demand, plan = [*self.actors.values(), *arrived], self._autoscaler.demand, self.plan
+        capacity, left = snapshot.capacity([*self.workers.values(), *pooled]), snapshot.capacity(pooled).present
+        pools = refit(self.request, plan, capacity, left, demand)
         # Storage is retried for a while before the run stops, which a rebuild would only start again.
-        if self.starved_seconds > (_STALL_SECONDS + placed * self._outage_seconds) * 2**self._rebuilds:
+        patience = (_STALL_SECONDS + self.placed * self._outage_seconds) * 2**self._rebuilds
+        if self.has_pools and self.starved_seconds > patience:
             self._rebuilds += 1
             return ScalingDecision("rebuild", f"No data came for {self.starved_seconds:.0f} s", pools)
         if any(bundle.node not in snapshot.totals for bundle in self.actors.values()):
-            self.actors = {}
             return ScalingDecision("rebuild", "An actor's node is gone", pools)
         if self._asked:
             return None
         if any(bundle.node in snapshot.leaving for bundle in self.actors.values()):
             return ScalingDecision("reopen", "An actor's node is being taken away", pools)
-        if not (placed and self.worth_growing):
+        if self.growing or not self.worth_growing or self.has_pools != self.placed:
             self.wanted = ()
             return None
 
-        self.wanted = shortfall(self.request, self.plan, capacity, demand)
-        whole = fit(self.request, capacity, demand)
-        workers, sizes = max(self.plan.workers, whole.workers if whole else 0), (pools or self.plan).sizes
-        grows = any(new > old for new, old in zip(sizes, self.plan.sizes, strict=True))
-        if workers == self.plan.workers and not grows and not self._has_spare(demand):
+        whole, sizes = fit(self.request, capacity, demand), (pools or plan).sizes
+        workers, grows = max(plan.workers, whole.workers if whole else 0), False
+        if self.has_pools:
+            self.wanted = shortfall(self.request, plan, capacity, demand)
+            grows = any(new > old for new, old in zip(sizes, plan.sizes, strict=True))
+            # Workers that came later than the actors found too few CPUs free.
+            crowded = sizes[0] < plan.actors and any(one.cpus < plan.cpus_each for one in self.workers.values())
+            resizes = grows or crowded or self._has_spare(demand)
+        else:  # only so that the next miss does not wait for actors on nodes that have gone meanwhile
+            self.wanted = missing_workers(self.request, plan.workers, capacity)
+            resizes = pools is not None and (
+                plan.actors * plan.cpus_each_actor > cpus_of(left) or sizes[1] < plan.sizes[1]
+            )
+        if workers == plan.workers and not resizes:
             self._better = None
             return None
         if self._better is None or self._better[0] != (workers, *sizes):
             self._better = (workers, *sizes), now
-        more_workers = workers > self.plan.workers
-        complete = workers == self.request.high if more_workers else len(arrived) >= len(self.wanted)
+        more_workers = workers > plan.workers
+        complete = workers == self.request.high if more_workers else self.has_pools and len(arrived) >= len(self.wanted)
         if now - self._better[1] < (_CONFIRMING_SECONDS if complete else _SETTLING_SECONDS):
             return None
         if more_workers:
-            return ScalingDecision("restart", f"There is room for {count(workers, 'worker')}")
+            return ScalingDecision("grow", f"There is room for {count(workers, 'worker')}", whole)
         return ScalingDecision("reopen", "There is room for more actors" if grows else "Fewer actors are enough", pools)
 
     def _has_spare(self, demand: ActorDemand) -> bool:

@@ -1,11 +1,12 @@
 """How many workers and actors a job gets, or why the cluster can never supply what it asks for."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from orchestrator.cluster.capacity import NODE_LABEL, Capacity, Nodes, cpus_of, gpus_of
+from orchestrator.cluster.capacity import NODE_LABEL, Bundle, Capacity, ClusterSnapshot, Nodes, cpus_of, gpus_of
 from orchestrator.errors import JobError
 from orchestrator.job import EncoderPool, Resources
 from orchestrator.ray_compat.core import ACCELERATOR_PREFIX
@@ -192,24 +193,51 @@ def refit(
     return replace(plan, actor_cpus=_share(0, 0, plan.pooled, left))
 
 
+def place_workers(
+    plan: ScalingPlan, others: Sequence[Bundle], snapshot: ClusterSnapshot, own: Sequence[Bundle] = ()
+) -> list[Bundle]:
+    """For the workers that the plan has beyond the `others`, as far as what is free or `own` has room.
+
+    GPU workers keep together, for the links between GPUs. CPU workers keep apart, since each uses every core. Where
+    actors hold the CPUs, a worker reserves what is left, and the pools shrink once it trains.
+    """
+    gpus_each, usable = plan.gpus_each, snapshot.usable(own)
+    cpus = {node: one.cpus for node, one in usable.items() if gpus_each or snapshot.totals[node].cpus}
+    beside, placed = Counter(bundle.node for bundle in others), list[Bundle]()
+    room = {node: _room([usable[node]], gpus_each, plan.accelerator_type) if gpus_each else math.inf for node in cpus}
+
+    def merit(node: str) -> tuple[float, ...]:
+        return (beside[node], room[node]) if gpus_each else (cpus[node] >= plan.cpus_each, -beside[node], cpus[node])
+
+    while len(others) + len(placed) < plan.workers and any(room.values()):
+        node = max(filter(room.__getitem__, room), key=merit)
+        placed.append(Bundle(node, min(plan.cpus_each, math.floor(8 * cpus[node]) / 8), gpus_each))
+        beside[node], room[node], cpus[node] = beside[node] + 1, room[node] - 1, cpus[node] - placed[-1].cpus
+    return placed
+
+
+def missing_workers(request: Request, workers: int, capacity: Capacity) -> list[dict[str, float]]:
+    """A bundle of resources for each further worker that the autoscaler could supply."""
+    pool, gpus_each, kind = request.encoders, request.gpus_each, request.accelerator_type
+    room = _room(capacity.possible, gpus_each, kind, pool) if gpus_each else int(cpus_of(capacity.possible))
+    return [bundle_of(gpus_each, kind)] * (max(request.low, min(request.high, room)) - workers) * capacity.scales
+
+
 def shortfall(
     request: Request, plan: ScalingPlan | None, capacity: Capacity, demand: ActorDemand = _UNKNOWN
 ) -> list[dict[str, float]]:
     """What to ask the autoscaler for: a bundle of resources for each worker and actor that the job lacks."""
     if not capacity.scales:
         return []
-    pool, gpus_each, kind = request.encoders, request.gpus_each, request.accelerator_type
-    room = _room(capacity.possible, gpus_each, kind, pool) if gpus_each else int(cpus_of(capacity.possible))
-    workers = max(request.low, min(request.high, room)) - (plan.workers if plan else 0)
-    bundles = [_bundle(gpus_each, kind)] * workers
+    bundles = missing_workers(request, plan.workers if plan else 0, capacity)
     if pool := request.pool(plan.workers if plan else request.low, demand):
         most = _room(capacity.possible, pool.gpus, pool.accelerator_type)
         pool = replace(pool, actors=min(pool.actors, most))
         running = plan.encoders.actors if plan and plan.encoders else 0
-        bundles += [_bundle(pool.gpus, pool.accelerator_type)] * (pool.actors - running)
+        bundles += [bundle_of(pool.gpus, pool.accelerator_type)] * (pool.actors - running)
     if plan:  # not before, since the workers' nodes bring CPUs of their own
         reach = _cpus_in_reach(capacity) - plan.workers - (pool.actors if pool else 0)
-        bundles += [_bundle(0, None)] * (min(request.decoders(plan.workers, demand), int(reach)) - plan.actors)
+        bundles += [bundle_of(0, None)] * (min(request.decoders(plan.workers, demand), int(reach)) - plan.actors)
     return bundles
 
 
@@ -285,7 +313,7 @@ def _whole(actors: float) -> int:
     return math.ceil(actors - 1e-9)
 
 
-def _bundle(gpus: float, kind: str | None) -> dict[str, float]:
+def bundle_of(gpus: float, kind: str | None) -> dict[str, float]:
     return {"GPU": gpus} | ({ACCELERATOR_PREFIX + kind: 0.001} if kind else {}) if gpus else {"CPU": 1}
 
 

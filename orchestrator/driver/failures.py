@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from orchestrator.ray_compat.core import death_of, worker_failures
+from orchestrator.events import WorkerEnded
 
 
 class Cause(NamedTuple):
@@ -14,36 +14,39 @@ class Cause(NamedTuple):
 
 
 DIED = Cause("its process died.", True)
+SILENT = "silent"
+"""The `death` of a worker that the driver has given up."""
 _PEER_GONE = re.compile(r"gloo.*Connection (closed|reset) by peer")
 
 
-def failed_first(error: BaseException) -> Mapping[int, BaseException]:
-    """The errors of a failed group, by rank. When one worker dies the others raise too, so only deaths count then."""
-    errors = worker_failures(error)
-    return {rank: one for rank, one in errors.items() if death_of(one) is not None} or errors
+Crash = Mapping[int, WorkerEnded]
+"""How the workers of a group failed, by rank, the first first."""
 
 
-def death_unreported(error: BaseException) -> bool:
-    """Ray Train ends a group at the first error that it polls, which may come before the news of a peer's death."""
-    errors = failed_first(error).values()
-    return bool(errors) and all(_PEER_GONE.search(str(one)) for one in errors)
+def failed_first(crash: Crash) -> Crash:
+    """When one worker dies the others may raise too, so only deaths count then."""
+    return {rank: one for rank, one in crash.items() if one.death is not None} or crash
 
 
-def failed_ranks(error: BaseException, workers: int) -> set[int]:
-    reported = set(failed_first(error))
-    return set(range(workers)) - reported if death_unreported(error) else reported
+def death_unreported(crash: Crash) -> bool:
+    """A group that has nothing to save ends at the first error, which may come before the news of a peer's death."""
+    return all(one.death is None and _PEER_GONE.search(one.error) for one in crash.values())
 
 
-def cause_of(error: BaseException) -> Cause:
-    if death_unreported(error):
-        return DIED
-    causes = [*failed_first(error).values()] or [error]
-    deaths = [death for death in map(death_of, causes) if death is not None]
-    if deaths and "memory" not in deaths[0]:
-        return DIED
-    if deaths:
+def failed_ranks(crash: Crash, workers: int) -> set[int]:
+    reported = set(failed_first(crash))
+    return set(range(workers)) - reported if death_unreported(crash) else reported
+
+
+def cause_of(crash: Crash) -> Cause:
+    first = next(iter(failed_first(crash).values()))
+    if first.death == SILENT:
+        return Cause("its process stopped answering.", True)
+    if first.death is not None and "memory" in first.death:
         return Cause("its process died, perhaps for lack of memory on its node.", True)
-    lines = [line.strip() for line in str(causes[0]).splitlines() if line.strip()] or [type(causes[0]).__name__]
+    if first.death is not None or death_unreported(crash):
+        return DIED
+    lines = [line.strip() for line in first.error.splitlines() if line.strip()]
     return Cause(lines[-1 if "Traceback" in lines[0] else 0].rstrip(".") + ".", False)
 
 
@@ -54,9 +57,9 @@ class Failures:
         self.limit, self.count = limit, 0
         self._step, self._causes = -1, set[Cause]()
 
-    def allow(self, cause: Cause, checkpointed_step: int, renewing_step: int | None = None) -> bool:
-        """If the newest checkpoint is no sign of progress, `renewing_step` is that of the one before."""
-        if (checkpointed_step if renewing_step is None else renewing_step) > self._step:
+    def allow(self, cause: Cause, checkpointed_step: int) -> bool:
+        """The step is that of the newest checkpoint that is a sign of progress."""
+        if checkpointed_step > self._step:
             self.count, self._causes = 0, set()
         self.count += 1
         repeated = cause in self._causes and not cause.killed  # the same steps would raise it a third time

@@ -1,17 +1,20 @@
 """Following one group of workers from the driver: showing what they report, and scaling them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from orchestrator import events
 from orchestrator.cluster.capacity import describe
+from orchestrator.driver.failures import Crash
 from orchestrator.driver.fallbacks import Fallbacks, Uses
-from orchestrator.driver.pools import Pools
-from orchestrator.driver.worker_group import WorkerGroup
-from orchestrator.errors import Stopped
+from orchestrator.driver.rescue import Rescue, give_up
+from orchestrator.driver.scaler import Scaler
+from orchestrator.driver.workers import Worker
+from orchestrator.errors import Stopped, WorkerFailure
 from orchestrator.logs import log
 from orchestrator.telemetry.progress import Progress, duration
 from orchestrator.telemetry.summary import RunStats, RunTimings
+from orchestrator.text import count
 from orchestrator.training.config import WorkerConfig
 
 _SECONDS_OF_SILENCE = 60
@@ -26,68 +29,113 @@ def initial_stats(config: WorkerConfig) -> RunStats:
 
 class WorkerMonitor:
     def __init__(
-        self, config: WorkerConfig, pools: Pools, timings: RunTimings, fallbacks: Fallbacks, on_step: OnStep
+        self,
+        config: WorkerConfig,
+        scaler: Scaler,
+        ranks: Sequence[Worker],
+        timings: RunTimings,
+        fallbacks: Fallbacks,
+        on_step: OnStep,
     ) -> None:
-        self._config, self._pools, self._timings, self._on_step = config, pools, timings, on_step
-        self.policy, self._fallbacks, self.uses = pools.policy, fallbacks, Uses()
+        self._config, self._scaler, self._timings, self._on_step = config, scaler, timings, on_step
+        self._workers, self._pools, self.ranks = scaler.workers, scaler.pools, ranks
+        self.policy, self._fallbacks, self.uses = scaler.policy, fallbacks, Uses()
+        self.rescue = Rescue(scaler.workers, ranks)
+        self.was_made_whole = False
+        """It stopped only to take in the replacements of lost workers."""
         self.run_stats = initial_stats(config)
         """Rank 0's latest."""
         self.before_compiling: dict[int, int] = {}
         """From the step of a checkpoint that was taken only because compiling followed, to the one before."""
         self._error: BaseException | None = None
         self._activity: str | None = None
-        self._stopping = self._training = False
+        self._joined = self._stopping = self._training = False
         self._first: tuple[Progress, float] | None = None
         self._began = self._stepped_at = self._remarked_at = self._polled_at = time.monotonic()
 
-    def run(self, stop_level: Callable[[], int]) -> BaseException | None:
-        """Until the group ends. Raises an error that the workers explained, and returns any other as their crash."""
-        self._group = group = WorkerGroup(self._config, self.policy.plan)
-        try:
-            abandoned = False
-            while True:
-                done = group.ended.done()
-                for event in group.poll(self._stopping):
-                    self.handle(event)
-                if stop_level() == 1 and not self._stopping:
-                    self._stop(
-                        "Stopping after this step, with a checkpoint. Interrupt again to stop at once, without one."
-                    )
-                if not done and not abandoned:
-                    abandoned = not self._rescale() or stop_level() > 1 or (self._stopping and not self._training)
-                    self._remark_on_silence()
-                if done or (abandoned and group.controller):
-                    break
-                time.sleep(0.1)
-        finally:
-            self._pools.release()
-            group.shutdown()
+    def run(self, stop_level: Callable[[], int], on_failed_start: Callable[[Sequence[Worker]], None]) -> Crash:
+        """Until the group ends. Raises an error that the workers explained, and returns any other as their crash.
+
+        `on_failed_start` is given workers that failed outside the group. If it raises, the group stops first.
+        """
+        workers, ranks = self._workers, self.ranks
+        while True:
+            for event in workers.poll():
+                self.handle(event)
+            self.rescue.advance()
+            if self._joined and all(worker.ready for worker in ranks if worker in workers):
+                break
+            if stop_level() == 1:
+                self._stop("Stopping after this step, with a checkpoint. Interrupt again to stop at once, without one.")
+            # Before the first step there is nothing to save, and a rendezvous cannot be broken off.
+            if stop_level() > 1 or (not self._training and (self._stopping or self.rescue.has_begun)):
+                workers.dismiss(ranks)
+                break
+            if not self._joined and all(worker.ready for worker in ranks):
+                self._scaler.join(ranks, self._config)
+                self._joined = True
+                continue
+            self._watch_newcomers(on_failed_start)
+            if time.monotonic() - self._polled_at > 1:
+                self._rescale()
+                self._polled_at = time.monotonic()
+            self._remark_on_silence()
+            time.sleep(0.1)
+        self.run_stats.steps = max(self.run_stats.steps, self.rescue.step or 0)
+        if self._config.train.shard:  # FSDP has changed the model, and holds on to the process group
+            workers.dismiss(ranks)
         if self._error and not isinstance(self._error, Stopped):
             raise self._error
-        return group.ended.exception() if done else None
+        return self.rescue.crash
 
     def _stop(self, message: str) -> None:
-        self._stopping = True
-        self._pools.release()
-        if self._training:
-            log.info(message)
+        if not self._stopping:
+            self._stopping = True
+            self._workers.tell(self.ranks, events.Stop())
+            if self._training:
+                log.info(message)
 
-    def _rescale(self) -> bool:
-        """Returns whether the workers can go on."""
-        now = time.monotonic()
-        if now - self._polled_at < 1:
-            return True
-        self._polled_at = now
-        if not self.policy.workers and now - self._began > _SECONDS_UNPLACED and self._group.unplaced:
-            log.info("The workers' resources went before they could start.")
-            return False
-        decision = self._pools.rescale(self._stopping)
-        if decision and decision.kind == "abandon":
-            log.info(f"{decision.reason}.")
-            return False
-        if decision and not self._stopping:
+    def _watch_newcomers(self, on_failed_start: Callable[[Sequence[Worker]], None]) -> None:
+        newcomers = [worker for worker in self._workers if worker not in self.ranks]
+        self.policy.growing = bool(newcomers)
+        if failed := [worker for worker in newcomers if worker.ended]:
+            self._workers.dismiss(failed)
+            try:
+                if not self._error:
+                    on_failed_start(failed)
+            except WorkerFailure as error:
+                self._error = error
+            if self._error:
+                self._stop("A new worker has failed. Taking a checkpoint.")
+        elif newcomers and all(worker.ready for worker in newcomers) and self._first and not self._is_ending:
+            self.was_made_whole = all(worker.replaces for worker in newcomers)
+            self._stop(f"The model is loaded on {count(len(newcomers), 'more worker')}. Taking a checkpoint.")
+
+    @property
+    def _is_ending(self) -> bool:
+        return self._stopping or self.rescue.has_begun
+
+    def _rescale(self) -> None:
+        nodes, now = self._scaler.snapshot().totals, time.monotonic()
+        for worker in self._workers:
+            if worker.bundle.node not in nodes:
+                give_up(worker, "Its node is gone.")
+            elif not worker.pid and now - worker.began > _SECONDS_UNPLACED and worker.process.unplaced:
+                log.info("The workers' resources went before they could start.")
+                if worker in self.ranks:
+                    self._stopping = True
+                self._workers.dismiss(other for other in self._workers if other.group is worker.group)
+                return
+        if self._joined and len(self.ranks) > 1 and not self._config.train.shard:  # others are worth a longer wait
+            self.rescue.check_the_silent()
+        if self._is_ending or not (decision := self._pools.rescale()) or decision.kind == "abandon":
+            return
+        if decision.plan and (
+            more := self._scaler.grow(decision.plan, self._config, self.run_stats.encoders_in_workers)
+        ):
+            log.info(f"{decision.reason}. Loading the model on {more} more, while training goes on.")
+        else:
             self._stop(f"{decision.reason}. Taking a checkpoint.")
-        return True
 
     def handle(self, event: events.Event) -> None:
         match event:
@@ -109,13 +157,11 @@ class WorkerMonitor:
                 self._fallbacks.add(path, reason, self.run_stats.steps)
             case events.CompileCheckpoint(step, previous_step):
                 self.before_compiling[step] = previous_step
-            case events.WorkerPlaced(rank, bundle):
-                self.policy.workers[rank] = bundle
             case events.StepTimed(table, last):
                 self.policy.stepped(self._timings.add(table, last).load)
             case events.GpuMemory(rank, peak_and_total):
                 self._timings.memory[rank] = peak_and_total
-            case events.ExecutionOpened(execution, plan) if plan.sizes != self.policy.plan.sizes or not execution:
+            case events.ExecutionOpened(_, plan) if plan.sizes != self.policy.plan.sizes:
                 self._timings.restart()
         if self._training or not isinstance(event, events.Starved):
             self._pools.handle(event)
@@ -125,9 +171,10 @@ class WorkerMonitor:
         self.run_stats.steps = max(self.run_stats.steps, progress.step)
         self._on_step(progress)
         first, at = self._first = self._first or (progress, now)
+        self._scaler.start_seconds = max(self._scaler.start_seconds, at - self._began)
         if progress.done > first.done and now - at > 1:
             left = (1 - progress.done) * (now - at) / (progress.done - first.done)
-            self.policy.worth_growing = left > 2 * (at - self._began)
+            self.policy.worth_growing = left > 2 * self._scaler.start_seconds
 
     def _remark_on_silence(self) -> None:
         now, policy = time.monotonic(), self.policy
@@ -135,8 +182,11 @@ class WorkerMonitor:
             return
         self._remarked_at, plan = now, policy.plan
         doing = self._activity or "waiting for the workers to start"
-        if len(policy.workers) + len(policy.actors) < plan.workers + plan.pooled:
-            started = f"{len(policy.workers)} of {plan.workers} workers and {len(policy.actors)} of {plan.pooled}"
+        workers, actors = sum(bool(worker.pid) for worker in self.ranks), plan.pooled * policy.has_pools
+        if self.rescue.has_begun:
+            doing = "waiting for the workers that are left to save the run"
+        elif workers + len(policy.actors) < plan.workers + actors:
+            started = f"{workers} of {plan.workers} workers and {len(policy.actors)} of {actors}"
             free = describe(self._pools.snapshot().capacity().present)
             doing += f" ({started} actors have started, and {free} are free)"
         log.info(f"No step for {duration(now - self._stepped_at)}: {doing}.")

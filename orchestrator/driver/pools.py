@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.cluster.capacity import Bundle, ClusterSnapshot
 from orchestrator.cluster.scaling_policy import ScalingDecision, ScalingPolicy
-from orchestrator.events import ActorPlaced, Event, ExecutionOpened, Starved, StreamOpened
+from orchestrator.events import ActorPlaced, Event, ExecutionOpened, PoolsIdle, Starved
 from orchestrator.lazy import ray
 from orchestrator.logs import log
 
@@ -48,24 +48,27 @@ class Pools:
     def handle(self, event: Event) -> None:
         policy = self.policy
         match event:
-            case StreamOpened(coordinator):
-                self.coordinator = coordinator
             case ExecutionOpened(execution, plan):
                 self._execution, self._opened_at = execution, time.monotonic()
                 policy.opened(plan)
-            case ActorPlaced(execution, actor, bundle) if execution == self._execution:
+            case ActorPlaced(execution, actor, bundle) if execution == self._execution and policy.has_pools:
                 policy.actors[actor] = bundle
+            case PoolsIdle():
+                policy.closed()
             case Starved(seconds):  # for any execution, since an older one may still be draining
                 policy.starved_seconds = max(policy.starved_seconds, min(seconds, time.monotonic() - self._opened_at))
 
-    def rescale(self, stopping: bool = False) -> ScalingDecision | None:
+    def rescale(self) -> ScalingDecision | None:
         """Resize the pools if they need it. Returns a decision that concerns the workers."""
         decision = self.policy.decide(self.snapshot(), self._requests.arrived(), time.monotonic())
-        self._requests.set(() if stopping else self.policy.wanted)
+        if decision and decision.kind == "grow":  # the nodes that have arrived stay held for the new workers
+            return decision
+        self._requests.set(self.policy.wanted)
         if decision is None or decision.plan is None:
             return decision
-        if self.coordinator and not stopping:
-            log.info(f"{decision.reason}. Going on with {decision.plan.pools}.")
+        if self.coordinator:
+            if self.policy.has_pools or decision.kind == "rebuild":
+                log.info(f"{decision.reason}. Going on with {decision.plan.pools}.")
             self.coordinator.reopen.remote(decision.plan, decision.kind == "rebuild")
         return None
 

@@ -1,8 +1,10 @@
-"""The process of one Ray Train worker: it opens the stream, joins the other ranks, and trains.
+"""The process of one Ray Train worker: it trains in one group of ranks after another, and keeps its model.
 
-The process group is set up here and not by Ray's torch back end. That keeps torch out of the driver's and Ray Train's
-own processes, starts the stream before the slow imports, and binds the rendezvous to the node's own address.
+The process group is set up here and not by Ray's torch back end. That lets it end while the process goes on, keeps
+torch out of the driver's and Ray Train's own processes, and binds the rendezvous to the node's own address.
 """
+
+from __future__ import annotations
 
 import faulthandler
 import gc
@@ -11,17 +13,16 @@ import socket
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 import ray
-import ray.train
-from ray.train.collective import broadcast_from_rank_zero
 
-from orchestrator.cluster.capacity import Bundle, this_node
+from orchestrator.cluster.capacity import this_node
 from orchestrator.cluster.event_queue import EventQueue, EventSender
-from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError, RunError
-from orchestrator.events import Failed, Message, StreamOpened, WorkerPlaced
+from orchestrator.events import Failed, Join, Leave, Message, Ready, Survived
 from orchestrator.first_use import NCCL, FirstUse
 from orchestrator.lazy import torch
 from orchestrator.loading import allocator
@@ -30,49 +31,106 @@ from orchestrator.models.catalog import quiet_libraries
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.distributed.context import TIMEOUT, DistributedContext, avoid_unsupported_links
 
+if TYPE_CHECKING:
+    from orchestrator.training.worker import Loaded
+
 _SIGHT_SECONDS = 10
 _NCCL_SECONDS = 300
+_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def train_func(config: WorkerConfig, plan: ScalingPlan, queue: EventQueue) -> None:
+class Start(NamedTuple):
+    config: WorkerConfig
+    cuda: bool
+    loads_first: bool
+    """Others train meanwhile. Otherwise it joins first, so that the stream starts before the slow imports."""
+    encoding: bool
+    """The others have needed their encoders."""
+
+
+def train_func(start: Start, queue: EventQueue) -> None:
     gc.disable()  # collecting takes a fifth of the time of the imports, which leave little garbage
-    if not plan.gpus_each:
+    if not start.cuda:
         allocator.keep_freed_memory()
         allocator.use_huge_pages()
-    config.stream.credentials.adopt()
-    rank = ray.train.get_context().get_world_rank()
-    with closing(EventSender(queue)) as events, shown_by(lambda text: events.emit(Message(text)), all_threads=True):
+    start.config.stream.credentials.adopt()
+    events = EventSender(queue, ray.get_runtime_context().get_actor_id())
+    with closing(events), shown_by(lambda text: events.emit(Message(text)), all_threads=True):
         try:
-            events.emit(WorkerPlaced(rank, Bundle(this_node(), plan.cpus_each, plan.gpus_each)))
-            if rank == 0:
-                events.activity = lambda: "loading the model"
-            _check_output(config)
-            from orchestrator.stream.graph import open_stream
-
-            listener, iterators, address = None, [], ("", 0)
-            if rank == 0:
-                host = ray.util.get_node_ip_address()
-                listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-                address = listener.getsockname()[:2]
-                iterators = open_stream(config.stream, config.cursor, plan, this_node(), queue.emit)
-                events.emit(StreamOpened(iterators[0].actors.coordinator))
-            if plan.workers > 1:
-                iterators, address = broadcast_from_rank_zero((iterators, address) if rank == 0 else None)
-            micro_steps = iter(iterators[rank].reader(lambda: events.stop_requested))
-            # NCCL refuses two ranks on one GPU.
-            nccl = plan.gpus_each == 1 and plan.workers > 1 and config.train.distributed_backend == "auto"
-            world = _join(bool(plan.gpus_each), address, listener, "nccl" if nccl else "gloo")
-            if nccl:
-                _try_nccl(world, FirstUse(events.emit, rank, world.synchronize))
-
-            from orchestrator.training.worker import work
-
-            gc.freeze()
-            gc.enable()
-            work(config, micro_steps, iterators[rank].actors.cache(), world, events)
+            _check_output(start.config)
+            _Worker(start, events).serve()
         except (JobError, RunError) as error:
             events.emit(Failed(error))
             raise
+
+
+class _Worker:
+    def __init__(self, start: Start, events: EventSender) -> None:
+        self._start, self._events = start, events
+        self._world: DistributedContext | None = None
+        self._broken: list[object] = []
+
+    def serve(self) -> None:
+        if self._start.loads_first:
+            import orchestrator.stream.iterator  # noqa: F401
+
+            self._loaded.prepare(self._start.config, torch.device(self._device), self._start.encoding)
+        host = ray.util.get_node_ip_address()
+        while True:
+            with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+                self._events.emit(Ready(listener.getsockname()[:2], os.getpid()))
+                if not isinstance(order := self._events.next_order(), Join):
+                    return
+                self._train(order, listener)
+
+    @cached_property
+    def _device(self) -> str:
+        return _take_gpu() if self._start.cuda else "cpu"
+
+    @cached_property
+    def _loaded(self) -> Loaded:
+        _ = self._device  # before any library looks for GPUs
+        from orchestrator.training.worker import Loaded
+
+        quiet_libraries()
+        gc.freeze()
+        gc.enable()
+        return Loaded()
+
+    def _train(self, order: Join, listener: socket.socket) -> None:
+        events, (config, iterators) = self._events, ray.get(order.shared)
+        if order.rank == 0:
+            events.activity = lambda: "loading the model"
+        iterator = iterators[order.rank]
+        with closing(iterator.reader(lambda: events.stop_requested)) as reader:
+            # NCCL refuses two ranks on one GPU.
+            nccl = iterator.plan.gpus_each == 1 and order.size > 1 and config.train.distributed_backend == "auto"
+            self._leave_process_group()
+            self._world = world = _join(order, listener, self._device, "nccl" if nccl else "gloo")
+            if nccl:
+                _try_nccl(world, FirstUse(events.emit, order.rank, world.synchronize))
+            loaded = self._loaded
+            from orchestrator.training.worker import work
+
+            with events.aborting(world.abort):
+                work(config, iter(reader), iterator.actors.cache(), world, events, loaded, self._is_to_save)
+        events.activity = None
+
+    def _is_to_save(self, step: int | None, reason: str) -> bool:
+        self._events.emit(Survived(step, reason))
+        return self._events.next_order() == Leave(saving=True)
+
+    def _leave_process_group(self) -> None:
+        """Only now, since a rank that closed its sockets as it finished could break another's last collective."""
+        if self._world is None:
+            return
+        from accelerate.state import AcceleratorState
+
+        AcceleratorState._reset_state(reset_partial_state=True)  # it has the rank, by which trackers keep quiet
+        if DistributedContext.is_initialized():
+            if self._world.watch.reason:  # gloo's destructor would wait for the collective that a lost node never ends
+                self._broken += [torch.distributed.group.WORLD, self._world.cpu_group]
+            torch.distributed.destroy_process_group()
 
 
 def _check_output(config: WorkerConfig) -> None:
@@ -88,39 +146,41 @@ def _check_output(config: WorkerConfig) -> None:
     )
 
 
-def _join(cuda: bool, address: tuple[str, int], listener: socket.socket | None, backend: str) -> DistributedContext:
-    context = ray.train.get_context()
-    rank, size, neighbours = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
-    if cuda:
-        from ray.train.torch import get_device
+def _take_gpu() -> str:
+    """NCCL's direct paths need each rank to see its neighbours' GPUs, in one order, and neighbours may come later."""
+    every = _node_environment().get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(int(_node_total("GPU")))))
+    own = str(ray.get_gpu_ids()[0])
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible = every if own in every.split(",") else own
+    if not torch.cuda.is_available():
+        raise JobError(
+            f"This node has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch "
+            "that fits the driver, or set resources.gpus_per_worker=0 to train on CPU."
+        )
+    os.environ["ACCELERATE_TORCH_DEVICE"] = device = f"cuda:{visible.split(',').index(own)}"
+    torch.cuda.set_device(device)
+    avoid_unsupported_links()
+    return device
 
-        if not torch.cuda.is_available():
-            raise JobError(
-                f"This node has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch "
-                "that fits the driver, or set resources.gpus_per_worker=0 to train on CPU."
-            )
-        torch.cuda.set_device(get_device())
-        os.environ["ACCELERATE_TORCH_DEVICE"] = str(get_device())
-        avoid_unsupported_links()
+
+def _join(order: Join, listener: socket.socket, device: str, backend: str) -> DistributedContext:
+    rank, size, cuda = order.rank, order.size, device != "cpu"
+    for name in _PLACE:
+        os.environ.pop(name, None)
     if size > 1:
-        place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": address[0], "MASTER_PORT": address[1]}
-        place |= {"LOCAL_RANK": context.get_local_rank(), "LOCAL_WORLD_SIZE": neighbours}
-        os.environ.update({name: str(value) for name, value in place.items()})
-        descriptor = listener.detach() if listener else None
-        store = torch.distributed.TCPStore(*address, size, rank == 0, TIMEOUT, master_listen_fd=descriptor)
+        place = (rank, size, order.local_rank, order.local_size, *order.address)
+        os.environ.update(zip(_PLACE, map(str, place), strict=True))
+        descriptor = listener.detach() if rank == 0 else None
+        store = torch.distributed.TCPStore(*order.address, size, rank == 0, TIMEOUT, master_listen_fd=descriptor)
         torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-    elif listener:
-        listener.close()
+    listener.close()
     world = DistributedContext.join(cuda)
     if cuda:
-        torch.cuda.set_device(get_device())
-        world = replace(world, device_name=get_device())
+        torch.cuda.set_device(device)
+        world = replace(world, device_name=device)
     elif not _threads_are_chosen():  # Ray gives each worker one
-        node = next(node for node in ray.nodes() if node["NodeID"] == this_node())
-        cpus = int(min(node["Resources"].get("CPU", 1), os.cpu_count() or 1))
-        world = replace(world, cores=max(1, (cpus - cpus // 8) // neighbours))
+        cpus = int(min(_node_total("CPU"), os.cpu_count() or 1))
+        world = replace(world, cores=max(1, (cpus - cpus // 8) // order.local_size))
         torch.set_num_threads(world.cores)
-    quiet_libraries()
     return world
 
 
@@ -137,7 +197,15 @@ def _try_nccl(world: DistributedContext, first_use: FirstUse) -> None:
 
 def _threads_are_chosen() -> bool:
     """Whether the user set OMP_NUM_THREADS, for the job or the node. This process has it in any case, from Ray."""
-    given = dict(ray.get_runtime_context().runtime_env.get("env_vars") or {})
+    given = ray.get_runtime_context().runtime_env.get("env_vars") or {}
+    return "OMP_NUM_THREADS" in given or "OMP_NUM_THREADS" in _node_environment()
+
+
+def _node_environment() -> dict[str, str]:
     with suppress(psutil.Error):
-        given |= raylet.environ() if (raylet := psutil.Process().parent()) else {}
-    return "OMP_NUM_THREADS" in given
+        return dict(raylet.environ()) if (raylet := psutil.Process().parent()) else {}
+    return {}
+
+
+def _node_total(resource: str) -> float:
+    return float(next(node for node in ray.nodes() if node["NodeID"] == this_node())["Resources"].get(resource, 1))

@@ -1,96 +1,81 @@
-"""The workers as a Ray Train worker group, seen from the driver."""
+"""Starting and ending the processes of Ray Train workers, from the driver."""
 
 import tempfile
-import threading
 import uuid
-from concurrent.futures import Future
+from collections.abc import Sequence
 
+import psutil
 import ray
 import ray.train
-from ray import cloudpickle
-from ray.train.backend import Backend, BackendConfig
-from ray.util.placement_group import placement_group_table
 
+from orchestrator.cluster.capacity import NODE_LABEL, Bundle
 from orchestrator.cluster.event_queue import EventQueue
-from orchestrator.cluster.sizing import ScalingPlan
-from orchestrator.driver.train_worker import train_func
-from orchestrator.events import ControllerStarted, Event
+from orchestrator.driver.train_worker import Start, train_func
+from orchestrator.events import WorkerEnded
 from orchestrator.ray_compat import core
 from orchestrator.ray_compat import train as ray_train
-from orchestrator.training.config import WorkerConfig
-
-_ABORT_SECONDS = 3
 
 
-class _SharedGpus(Backend):
-    share_cuda_visible_devices = True  # NCCL's direct paths need each rank to see its neighbours' GPUs
+class WorkerProcess:
+    """It starts in the background, once its node has the bundle free."""
 
-
-class _Config(BackendConfig):
-    backend_cls = _SharedGpus
-
-
-class WorkerGroup:
-    """One group of workers, of a fixed size, from its start to its end. It starts at once, in the background."""
-
-    def __init__(self, config: WorkerConfig, plan: ScalingPlan) -> None:
-        self.ended: Future[None] = Future()
-        self.controller: ray.actor.ActorHandle | None = None
-        """Ray Train's. The group cannot be ended before it is known."""
-        cpus = plan.cpus_each or (0 if plan.gpus_each else 0.001)
-        self._resources = {"CPU": cpus} | ({"GPU": plan.gpus_each} if plan.gpus_each else {})
-        self._plan, self._queue, self._earlier = plan, EventQueue(), set(placement_group_table())
-        threading.Thread(target=self._fit, args=(config, plan, self._queue), daemon=True, name="trainer").start()
+    def __init__(self, bundle: Bundle) -> None:
+        self._here = {NODE_LABEL: bundle.node}
+        resources = {name: amount for name, amount in (("CPU", bundle.cpus), ("GPU", bundle.gpus)) if amount}
+        # Ray takes no empty bundle.
+        self._reservation = ray.util.placement_group([resources or {"memory": 1}], bundle_label_selector=[self._here])
+        self.name, self.actor = ray_train.start_worker(self._reservation, bundle.cpus, bundle.gpus)
+        self._asking: ray.ObjectRef | None = None
 
     @property
     def unplaced(self) -> bool:
-        return "PENDING" in self._placement_states().values()
+        return bool(ray.util.placement_group_table(self._reservation)["state"] == "PENDING")
 
-    def poll(self, stop: bool) -> list[Event]:
-        """The events since the last call. With `stop`, the workers stop after their step, with a checkpoint."""
-        events = self._queue.take(stop)
-        for event in events:
-            if isinstance(event, ControllerStarted):
-                self.controller = cloudpickle.loads(event.handle)
-        return events
+    def is_frozen(self, pid: int) -> bool:
+        """Whether its node has found it stopped. The answer comes at a later call.
 
-    def shutdown(self) -> None:
-        """End the workers at once, and free what they reserved."""
-        if self.controller and not self.ended.done():
-            ray_train.abort(self.controller, _ABORT_SECONDS)
-        if self.controller:  # one that waits for a dead node does not respond, and a pickled handle keeps any alive
-            ray.kill(self.controller)
-        for name in self._placement_states():  # also those of a controller that something else killed
-            core.remove_placement_group_by_id(name)
-        ray.kill(self._queue.actor)
-
-    def _placement_states(self) -> dict[str, str]:
-        cpus = [self._resources["CPU"]] * self._plan.workers
-        return {
-            name: table["state"]
-            for name, table in placement_group_table().items()
-            if name not in self._earlier and core.is_of_this_job(name) and table["state"] != "REMOVED"
-            if [one.get("CPU", 0) for one in table["bundles"].values()] == cpus
-        }
-
-    def _fit(self, config: WorkerConfig, plan: ScalingPlan, queue: EventQueue) -> None:
-        # Pickled, or the queue would spend seconds importing Ray Train, and the controller wait for it.
-        announce = ray_train.OnControllerStart(lambda actor: queue.emit(ControllerStarted(cloudpickle.dumps(actor))))
+        Silence alone does not show it, since a library may hold the interpreter's lock while it writes a checkpoint.
+        """
+        if self._asking is None:
+            ask = ray.remote(num_cpus=0, max_retries=0, label_selector=self._here)(_is_stopped)
+            self._asking = ask.remote(pid)
+        if not ray.wait([self._asking], timeout=0)[0]:
+            return False
+        answer, self._asking = self._asking, None
         try:
-            reference = ray.put(config)
-            scaling = ray.train.ScalingConfig(
-                num_workers=plan.workers,
-                use_gpu=bool(plan.gpus_each),
-                resources_per_worker=self._resources,
-                accelerator_type=plan.accelerator_type,
-                placement_strategy="PACK" if plan.gpus_each else "SPREAD",  # a CPU worker uses every core
-                label_selector=plan.selector or None,
-            )
-            # The folder is for Ray Train's own notes; the run folder holds all that matters.
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-                run = ray.train.RunConfig(f"orchestrator-{uuid.uuid4().hex[:8]}", scratch, callbacks=[announce])
-                configs = {"backend_config": _Config(), "scaling_config": scaling, "run_config": run}
-                ray_train.Trainer(lambda: train_func(ray.get(reference), plan, queue), **configs).fit()
-            self.ended.set_result(None)
-        except BaseException as error:
-            self.ended.set_exception(error)
+            return bool(ray.get(answer))
+        except ray.exceptions.RayError:  # the process or its node is gone, which is reported anyway
+            return False
+
+    def end(self) -> None:
+        ray.kill(self.actor)
+        ray.util.remove_placement_group(self._reservation)
+
+
+def _is_stopped(pid: int) -> bool:
+    return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+class WorkerGroup:
+    """The workers that one Ray Train controller starts and watches. They need not train together."""
+
+    def __init__(self, start: Start, bundles: Sequence[Bundle], queue: EventQueue) -> None:
+        def report(worker: str, error: BaseException) -> None:
+            queue.emit(WorkerEnded(worker, str(error).strip() or type(error).__name__, core.death_of(error)))
+
+        self.processes, reference = [WorkerProcess(bundle) for bundle in bundles], ray.put(start)
+        # The folder is for Ray Train's own notes; the run folder holds all that matters.
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        run = ray.train.RunConfig(f"orchestrator-{uuid.uuid4().hex[:8]}", self._scratch.name)
+        actors = [process.actor for process in self.processes]
+        self._trainer = ray_train.Trainer(lambda: train_func(ray.get(reference), queue), actors, report, run_config=run)
+        self._trainer.fit()
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(ray.wait([self._trainer.ended], timeout=0)[0])
+
+    def end(self) -> None:
+        """Once all of its processes have ended."""
+        ray.kill(self._trainer.controller)
+        self._scratch.cleanup()

@@ -1,16 +1,21 @@
 """One rank's run, from loading the model to the export."""
 
-from collections.abc import Iterable
-from contextlib import closing
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import torch
 
 from orchestrator.cache.client import Cache
-from orchestrator.errors import JobError, RunError
+from orchestrator.errors import JobError, PeerLost, RunError
 from orchestrator.events import EventSink, Failed
 from orchestrator.first_use import COMPILE, OVERLAP, FirstUse
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.models import memory, trainable
 from orchestrator.models.method import method_of
+from orchestrator.models.trainable import TrainableModel
 from orchestrator.seeding import seed_for
 from orchestrator.telemetry.timer import StepTimer
 from orchestrator.training import state_dict
@@ -26,34 +31,100 @@ from orchestrator.training.trainer import Trainer
 from orchestrator.training.transfer import Transfer
 
 
+class Loaded:
+    """What a worker keeps from one group of ranks to the next: the model, on its device, and the encoders."""
+
+    def __init__(self) -> None:
+        self._model: TrainableModel | None = None
+        self._encoder: Encoder | None = None
+        self._has_trained = False
+
+    def prepare(self, config: WorkerConfig, device: torch.device, encoding: bool) -> None:
+        """Before joining workers that train meanwhile. With `encoding`, the first miss does not hold them up either."""
+        if config.checkpoint:  # they may have deleted it since
+            config = replace(config, checkpoint=config.folder.checkpoints.newest())
+        with _explaining_memory(config, 1, FirstUse()):
+            self._model = _load_model(config, device, sharded=False)
+            if _is_reusable(config):
+                self._model.to(device)
+            encoder = self.encoder(config, device, None)
+            for spec in encoder.specs.values() if encoding else ():
+                encoder.module(spec.module)
+
+    def model(self, config: WorkerConfig, device: torch.device, sharded: bool) -> TrainableModel:
+        """As it is loaded, but for the weights that train. Those may be any, if there is a checkpoint to restore."""
+        if self._has_trained:
+            if not (config.checkpoint and _is_reusable(config)):
+                self._model = None
+            for parameter in self._model.parameters() if self._model else ():
+                # Compiling changes the layout, and ranks add up their gradients as they lie in memory.
+                parameter.data, parameter.grad = parameter.data.contiguous(), None
+            gc.collect()  # the last group's optimiser, gradients and graphs
+            torch.cuda.empty_cache()
+        self._model, self._has_trained = self._model or _load_model(config, device, sharded), True
+        return self._model.train()
+
+    def encoder(self, config: WorkerConfig, device: torch.device, cache: Cache | None) -> Encoder:
+        self._encoder = encoder = self._encoder or Encoder(config.family, config.stream.precisions, device, cache)
+        encoder.cache = cache
+        encoder.encoded.clear()
+        return encoder
+
+
+def _is_reusable(config: WorkerConfig) -> bool:
+    """FSDP changes a model for good, and bitsandbytes' layers change as they move and run."""
+    return not config.job.train.shard and config.job.model.quantize == "none"
+
+
 def work(
     config: WorkerConfig,
     micro_steps: Iterable[MicroStep],
     cache: Cache | None,
     world: DistributedContext,
     events: EventSink,
+    loaded: Loaded | None = None,
+    is_to_save: Callable[[int | None, str], bool] | None = None,
 ) -> None:
     """Train to the end, or until asked to stop. Rank 0 emits `RunStats` now and then, and however it ends.
 
     An error that all ranks know of is emitted as `Failed`. One that only this rank knows of is raised.
+    When a peer is lost, `is_to_save` is given the step that this rank could save, and the reason.
     """
     train, first_use = config.train, FirstUse(events.emit, world.rank, world.synchronize)
-    try:
+    with _explaining_memory(config, world.size, first_use):
         transfer = Transfer(world.device, train.pin_memory, first_use)
-        with closing(DevicePrefetcher(micro_steps, config.family, train, transfer)) as prefetcher:
-            state = _load(config, cache, world, events)
+        with closing(DevicePrefetcher(micro_steps, config.family, train, transfer, world.watch.check)) as prefetcher:
+            state = _load(config, cache, world, events, loaded or Loaded())
             state.train_step.first_use = state.inputs.encoder.first_use = first_use
             try:
                 with closing(MetricsLogger(state)) as metrics:
-                    Trainer(state, metrics).run(prefetcher)
+                    _run(Trainer(state, metrics), prefetcher, is_to_save)
             except (JobError, RunError) as error:
                 if error is not state.shared_error:
                     raise
-                events.emit(Failed(error))  # if any rank raised, Ray Train would kill rank 0 during its checkpoint
+                events.emit(Failed(error))  # this process is sound, and goes on if the data is listed again
+
+
+def _run(
+    trainer: Trainer, micro_steps: Iterator[MicroStep], is_to_save: Callable[[int | None, str], bool] | None
+) -> None:
+    try:
+        trainer.run(micro_steps)
+    except PeerLost as error:
+        if is_to_save is None:
+            raise
+        if is_to_save(trainer.state.cursor.step if trainer.can_save_alone else None, str(error)):
+            trainer.save_alone()
+
+
+@contextmanager
+def _explaining_memory(config: WorkerConfig, workers: int, first_use: FirstUse) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         if not memory.ran_out(error) or first_use.open & {COMPILE, OVERLAP}:  # the run may fit without these
             raise
-        raise JobError(_out_of_memory(config, world.size)) from None
+        raise JobError(_out_of_memory(config, workers)) from None
 
 
 def _out_of_memory(config: WorkerConfig, workers: int) -> str:
@@ -67,19 +138,28 @@ def _out_of_memory(config: WorkerConfig, workers: int) -> str:
     return f"The GPU ran out of memory. To fit, {advice}." + (f" Step {saved[-1]} is saved." if saved else "")
 
 
-def _load(config: WorkerConfig, cache: Cache | None, world: DistributedContext, events: EventSink) -> TrainState:
+def _load(
+    config: WorkerConfig, cache: Cache | None, world: DistributedContext, events: EventSink, loaded: Loaded
+) -> TrainState:
     job, family = config.job, config.family
     precision = Precision.choose(job.train.precision, world.device, family.survives_fp16)
-    model = trainable.load(family, job.model, precision.dtype, seed_for(job.train.seed, "weights"), _restored(config))
     sharded, kind = job.train.shard and world.size > 1, TrainStep
+    model = loaded.model(config, world.device, sharded)
     if sharded:
         from orchestrator.training.distributed.sharding import ShardedTrainStep as kind
     train_step = kind(model, config.train, precision, world)
     if config.checkpoint:
         state_dict.restore(train_step, config.folder.checkpoints, config.checkpoint)
-    inputs = InputEncoder(Encoder(family, config.stream.precisions, world.device, cache), precision.dtype)
+    inputs = InputEncoder(loaded.encoder(config, world.device, cache), precision.dtype)
     timer = StepTimer(world.device.type == "cuda", "startup")
     return TrainState(config, world, events, train_step, inputs, timer, config.cursor, sharded)
+
+
+def _load_model(config: WorkerConfig, device: torch.device, sharded: bool) -> TrainableModel:
+    job, family = config.job, config.family
+    precision = Precision.choose(job.train.precision, device, family.survives_fp16)
+    seed = seed_for(job.train.seed, "weights")
+    return trainable.load(family, job.model, precision.dtype, seed, _restored(config))
 
 
 def _restored(config: WorkerConfig) -> set[str]:

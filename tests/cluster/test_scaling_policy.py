@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, Nodes
 from orchestrator.cluster.pool_autoscaler import Load, PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
-from orchestrator.cluster.sizing import fit, judge
+from orchestrator.cluster.sizing import ScalingPlan, fit, judge, place_workers
 from orchestrator.driver.failures import Cause, Failures
 from orchestrator.job import Resources
 
@@ -82,7 +82,7 @@ def test_nodes_that_arrive_together_cost_one_restart():
     for name in "bc":
         run.nodes[name] = GPU
         assert run.decide(6) is None
-    assert run.decide(6)[:2] == ("restart", "There is room for 3 workers")
+    assert run.decide(6)[:2] == ("grow", "There is room for 3 workers")
 
 
 def test_a_run_near_its_end_or_of_a_fixed_size_is_left_alone():
@@ -111,6 +111,7 @@ def test_a_stall_is_rebuilt_later_each_time_and_never_before_an_outage_is_given_
         run.policy.starved_seconds = seconds
         decision = run.decide(1)
         assert (decision is not None and decision.kind == "rebuild") == rebuilt
+        run.open(run.policy.plan)
 
 
 def test_actors_whose_cpus_another_job_took_are_rebuilt_smaller_within_about_a_minute():
@@ -118,6 +119,46 @@ def test_actors_whose_cpus_another_job_took_are_rebuilt_smaller_within_about_a_m
     run.policy.actors = {name: bundle for name, bundle in run.policy.actors.items() if bundle.node == "a"}
     run.policy.starved_seconds = 61
     assert run.decide(1).plan.actors == 3
+
+
+def test_without_pools_only_the_workers_grow():
+    run = Running({"a": GPU}, scaled=[Nodes(2, 4, 1), Nodes(50, 4, 0)], workers=(1, 2), cpus_per_worker=8)
+    run.policy.closed()
+    run.bundles, run.policy.starved_seconds = list(run.policy.workers.values()), 1000
+    run.nodes["b"] = CPU
+    assert run.decide(60) is None and run.policy.wanted == [{"GPU": 1}]
+    run.nodes["c"] = GPU
+    assert run.decide(5).kind == "grow"
+    run.policy.growing = True
+    assert run.decide(60) is None
+
+
+def test_pools_that_have_ended_are_planned_for_the_nodes_that_are_left():
+    run = Running({"a": GPU, "b": CPU})
+    run.policy.closed()
+    run.bundles = list(run.policy.workers.values())
+    del run.nodes["b"]
+    assert run.decide(15).plan.actors == 3 and run.decide(60) is None
+
+
+def test_a_new_worker_starts_though_the_pools_hold_the_cpus_and_they_then_shrink():
+    run = Running({"a": Nodes(1, 8, 1)}, workers=(1, 2))
+    run.nodes["a"] = Nodes(1, 8, 2)  # another job has ended
+    plan, old = run.decide(5).plan, list(run.policy.workers.values())
+    new = place_workers(plan, old, run.snapshot())
+    assert new == [Bundle("a", 0, 1)]
+    run.bundles += new
+    run.policy.regrouped(replace(run.policy.plan, workers=2), old + new)
+    run.policy.worth_growing = True
+    assert len(run.policy.actors) == 7 and changes(run.train(60, decode=5.9)) == [7, 6]
+
+
+@pytest.mark.parametrize(("gpus", "nodes"), [(1, "bbbac"), (0, "bacba")])
+def test_gpu_workers_keep_together_and_cpu_workers_apart(gpus, nodes):
+    totals = {"head": Nodes(1, 0, 0), "a": Nodes(1, 4, 1), "b": Nodes(1, 8, 3), "c": Nodes(1, 2, 1)}
+    snapshot = ClusterSnapshot(totals, {name: {"CPU": one.cpus, "GPU": one.gpus} for name, one in totals.items()})
+    placed = place_workers(ScalingPlan(5 + gpus, gpus, 1, 1), [], snapshot)
+    assert "".join(bundle.node for bundle in placed) == nodes
 
 
 def changes(sizes, pool=0):
@@ -163,7 +204,7 @@ def test_the_pools_follow_a_change_in_the_workers():
     run = Running({"a": Nodes(1, 64, 2)}, workers=(1, 8))
     assert run.train(60, decode=5.4)[-1] == (6, 0)
     run.nodes["b"] = Nodes(1, 64, 4)
-    assert run.decide(15).kind == "restart"
+    assert run.decide(15).kind == "grow"
     assert str(fit(run.request, run.snapshot().capacity(run.bundles), run.autoscaler.demand)).endswith(
         "by 18 CPU actors"
     )

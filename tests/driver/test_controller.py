@@ -1,32 +1,25 @@
 """The controller's answer to a series of failed groups of workers, without Ray."""
 
 import json
-from collections import defaultdict
-from dataclasses import replace
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 
 from orchestrator import RunError
-from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, Nodes
-from orchestrator.cluster.sizing import Request, ScalingPlan
-from orchestrator.driver import controller, prepare
-from orchestrator.driver.monitor import WorkerMonitor
-from orchestrator.events import CompileCheckpoint, FastPathUse, WorkerPlaced
+from orchestrator.cluster.sizing import Request
+from orchestrator.driver import prepare
+from orchestrator.events import CompileCheckpoint, Failed, FastPathUse
 from orchestrator.first_use import COMPILE, GRAPHS, PINNED
-from orchestrator.runfolder.checkpoints import Checkpoints
-from orchestrator.schedule import Cursor
-from orchestrator.telemetry.progress import Console
 from orchestrator.telemetry.summary import RunStats
 from testing.helpers import job_for
+from testing.in_process import READY
+from tests.driver.simulated import Simulated, node
 
 ILLEGAL = RuntimeError("CUDA error: an illegal memory access was encountered")
 CUBLAS = RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
 BUG = ValueError("a bug")
 EXPLAINED = RunError("The loss is not finite.")
 PEER_GONE = RuntimeError("[third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:6")
-DEATH = SimpleNamespace(health_check_failure="The actor died.")
+DEATH = RuntimeError("The actor died.")
 
 
 def used(*paths):
@@ -38,44 +31,32 @@ def crash(error, events=(), reached=10, checkpointed=0):
 
 
 @pytest.fixture
-def controlled(ddpm, photos, tmp_path, monkeypatch):
+def controlled(ddpm, photos, tmp_path):
     """A function from the groups' crashes, after which a group finishes, to the status and the paths that stay off."""
 
     def controlled(*crashes, gpus=1, workers=1, stored=2):
-        job, left, newest = job_for(ddpm, photos, tmp_path / "run"), list(crashes), defaultdict(int)
-        config = prepare.prepare(job, prepare.output_of(job, False))
+        def scene(error, events, reached, checkpointed):
+            def play(run, first, *_):
+                run.say(first, *events, RunStats(steps=reached))
+                run.stored = [checkpointed]
+                if isinstance(error, RunError):
+                    run.stored = [checkpointed, reached][-stored:]  # the workers write a checkpoint as they stop
+                    run.say(first, Failed(error), READY)
+                else:
+                    run.end(first, str(error), "the actor died." if error is DEATH else None)
 
-        def run(monitor, stop_level):
-            if not left:
-                return monitor.handle(RunStats(status="finished"))
-            error, events, reached, newest["step"] = left.pop(0)
-            bundles = [WorkerPlaced(rank, Bundle("node", 1, gpus)) for rank in range(workers)]
-            for event in [*bundles, *events, RunStats(steps=reached)]:
-                monitor.handle(event)
-            if isinstance(error, RunError):
-                newest["at the error"] = reached  # the workers write a checkpoint as they stop
-                raise error
-            (failed := RuntimeError()).worker_failures = {0: error}
-            return failed
+            return play
 
-        def checkpoint():
-            return SimpleNamespace(cursor=Cursor()._replace(step=newest["step"]), counts={})
-
-        monkeypatch.setattr(WorkerMonitor, "run", run)
-        monkeypatch.setattr(prepare, "restarted", lambda config: replace(config, checkpoint=checkpoint()))
-        monkeypatch.setattr(Checkpoints, "steps", lambda _: [newest["step"], newest["at the error"]][-stored:])
-        monkeypatch.setattr(controller, "unreachable_nodes", set)
-        monkeypatch.setattr(controller.ray_data, "start_shared_actors", mock.Mock())
-        one = controller.Controller(config, Request(1, 1, gpus), (), Console(), lambda: 0, 0)
-        one._snapshot = lambda: ClusterSnapshot({"node": Nodes.of(1, {"CPU": 2, "GPU": gpus})}, {})
-        one._wait_for_plan, one._await_release = lambda: ScalingPlan(workers, gpus, 1, 1), mock.Mock()
+        job = job_for(ddpm, photos, tmp_path / "run")
+        run = Simulated([scene(*one) for one in crashes], here=node(gpus=gpus * workers))
         try:
-            one.run()
+            status = run.run(prepare.prepare(job, prepare.output_of(job, False)), Request(workers, workers, gpus))
         except RunError as error:
             assert error is EXPLAINED or "A worker failed" in str(error)
-        assert not left
+            status = "failed"
+        assert not run.scenes
         file = tmp_path / "run/fallbacks.json"
-        return one.status, list(json.loads(file.read_text())) if file.exists() else []
+        return status, list(json.loads(file.read_text())) if file.exists() else []
 
     return controlled
 

@@ -1,7 +1,6 @@
 """Going without a fast path that failed: what a worker announces, and what the run keeps. tests/gpu has a whole run."""
 
 import json
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from orchestrator import JobError, Run
 from orchestrator.driver.failures import DIED, Cause, failed_ranks
 from orchestrator.driver.fallbacks import Fallbacks, Uses, fallback_remarks
-from orchestrator.events import CompileCheckpoint, FastPathFailed, FastPathUse
+from orchestrator.events import CompileCheckpoint, FastPathFailed, FastPathUse, WorkerEnded
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train
 from orchestrator.models import compiling
@@ -190,13 +189,10 @@ def test_a_path_without_which_the_run_got_no_further_is_not_kept(folder, tmp_pat
 
 
 def test_only_the_rank_that_failed_first_is_asked():
-    uses, death = Uses(), SimpleNamespace(health_check_failure="gone")
+    uses, raised = Uses(), {0: WorkerEnded("a", "The hook failed")}
     uses.note(0, OVERLAP, True)
-    raised = SimpleNamespace(worker_failures={0: RuntimeError("The hook failed")})
     assert uses.open_on(failed_ranks(raised, 2)) == OVERLAP
-    died = SimpleNamespace(worker_failures=raised.worker_failures | {1: death})
-    assert uses.open_on(failed_ranks(died, 2)) is None
-    assert uses.open_on(failed_ranks(RuntimeError("the controller died"), 2)) is None
+    assert uses.open_on(failed_ranks(raised | {1: WorkerEnded("b", "It died.", "gone")}, 2)) is None
 
 
 def test_a_cuda_error_that_keeps_coming_back_costs_the_cheapest_path_in_use():

@@ -1,7 +1,10 @@
+import itertools
 import os
+import re
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from orchestrator import Run
@@ -12,6 +15,7 @@ from testing.in_process import train_here
 ENDLESS = ("train.steps=1000000", "train.batch_size=6", "train.learning_rate=1e-4", "train.checkpoint_every=20")
 VARIED = ("data.crop=random", "data.flip=true", "train.warmup_steps=5")
 LEAD = 40  # more steps than the stream has ready
+_START = r"Starting .*?(?:from step (\d+))?\. Output"
 
 
 def sabotaged(folder):
@@ -43,6 +47,20 @@ class Trial:
     def goes_on(self, command, steps=10, workers=None):
         done = len(self.steps)
         command.until(lambda: len([one for one in self.steps[done:] if workers in (None, one)]) >= steps)
+
+    def worker(self, rank):
+        return psutil.Process(int((self.folder / f"rank-{rank}").read_text()))
+
+    def loses_no_step(self, command, disturb):
+        """Of two workers, or at most the step under way. Returns the step from which the survivor trains alone."""
+        earlier, workers = command.output.count("Starting"), {self.worker(0), self.worker(1)}
+        disturb()
+        command.says("Starting", earlier + 1)
+        *_, before, after = [int(step or 0) for step in re.findall(_START, command.output)[: earlier + 1]]
+        self.goes_on(command, 3, workers=1)
+        together = [len(list(steps)) for size, steps in itertools.groupby(self.steps) if size == 2]
+        assert together[-1] - (after - before) <= 1 and self.worker(0) in workers
+        return after
 
     def stop(self, command):
         command.process.send_signal(signal.SIGTERM)

@@ -43,8 +43,13 @@ def test_a_shard_server_dies_then_three_workers_then_two_on_a_spot_notice_with_a
         assert len(node.titled(SHARD_SERVER)) == 1 and command.output.count("Starting") == 1
 
         commits[later] = models.ddpm(tmp_path / "later", layers_per_block=2)
+        first = trial.worker(0)
         cluster.add(2, HF_HOME=str(tmp_path / "hf-2"))
+        command.says("There is room for 3 workers. Loading the model on 2 more")
+        trial.goes_on(command, 5, workers=1)
         trial.goes_on(command, workers=3)
+        assert trial.worker(0) == first
+        staying = [trial.worker(1), trial.worker(2)]
 
         doomed = list(cluster.nodes)[1]
         watcher = [sys.executable, "-m", "orchestrator.cluster.spot", cluster.address, metadata.url, doomed]
@@ -53,6 +58,7 @@ def test_a_shard_server_dies_then_three_workers_then_two_on_a_spot_notice_with_a
         metadata.notice = True
         command.says("A worker's node is being taken away. Taking a checkpoint.")
         trial.goes_on(command, workers=2)
+        assert [trial.worker(0), trial.worker(1)] == staying
         trial.stop(command)
 
     run = trial.check(tmp_path / "run")

@@ -6,7 +6,7 @@ from testing import clusters
 from testing.helpers import column, encoded, picture, write, write_folder
 from tests.faults.conftest import LEAD, Trial
 
-DECODER, WORKER, RANK_0 = "MapBatches(Decode)", "RayTrainWorker", "ray::StreamCoordinator"
+DECODER, WORKER = "MapBatches(Decode)", "RayTrainWorker"
 
 
 def test_a_decode_actor_then_s3_for_20_seconds_then_the_only_cpu_node(trial, cluster, s3, keys, photos):
@@ -38,19 +38,20 @@ def test_a_decode_actor_then_s3_for_20_seconds_then_the_only_cpu_node(trial, clu
     assert seconds["data_wait"] + seconds["checkpoint"] >= 2, seconds  # the stall, less the step that it began in
 
 
-def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, cluster, s3, keys):
+def test_each_rank_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, cluster, s3, keys):
     cluster.head(), cluster.add(1), cluster.add(1)
     arguments = ("train", trial.file, "resources.workers=[1,2]", "output=s3://bucket/runs/workers")
     command = cluster.command(*arguments, **keys)
-    trial.goes_on(command, 25, workers=2)
+    trial.goes_on(command, 3, workers=2)
+    decoders = [one for node in cluster.nodes.values() for one in node.titled(DECODER)]
+    assert 3 <= trial.loses_no_step(command, trial.worker(0).kill) < 20  # before the first checkpoint
+    assert "A worker failed: its process died. Restart 1 of 3." in command.output
     second = cluster.command(*arguments, **keys)
     assert second.process.wait(180) == 2 and "is writing to s3://bucket/runs/workers" in second.output
-
-    (other,) = [node for node in cluster.nodes.values() if node.titled(WORKER) and not node.titled(RANK_0)]
-    other.titled(WORKER)[0].kill()
-    command.says("A worker failed: its process died. Restart 1 of 3.")
-    command.says("carrying on from step")
-    trial.goes_on(command, 25, workers=2)
+    trial.goes_on(command, 3, workers=2)
+    trial.loses_no_step(command, trial.worker(1).kill)
+    trial.goes_on(command, 22, workers=2)
+    assert decoders and all(one.is_running() for one in decoders)
 
     write(trial.folder / "stall-checkpoint", "")
     command.until((trial.folder / "stalled").exists)
@@ -62,16 +63,17 @@ def test_a_worker_then_the_driver_in_a_checkpoint_then_rank_0s_node(trial, clust
     stored = s3.client.list_objects_v2(Bucket="bucket", Prefix=f"runs/workers/checkpoints/{torn}/")["Contents"]
     assert [one["Key"].rpartition("/")[2] for one in stored if one["Size"]] == ["weights.safetensors"]
 
+    write(trial.folder / "steps", "")
     command = cluster.command(*arguments, "resources.max_failures=0", **keys)
     resumed_at = int(torn.removeprefix("step-")) - 20
     command.says(f"carrying on from step {resumed_at}.")
-    trial.goes_on(command, 25, workers=2)
-    cluster.hosting(RANK_0)[1].kill()
-    command.says("A worker's node is gone")
-    trial.goes_on(command, workers=1)
+    trial.goes_on(command, 3, workers=2)
+    (node,) = [node for node in cluster.nodes.values() if trial.worker(0) in node.titled(WORKER)]
+    trial.loses_no_step(command, node.kill)
+    assert "A worker's node is gone" in command.output
     trial.stop(command)
     run = trial.check("s3://bucket/runs/workers", resumed_at=resumed_at)
-    assert run.summary["restarts"] == 3 and column(run, "workers")[-1] == 1
+    assert run.summary["restarts"] == 4 and column(run, "workers")[-1] == 1
 
 
 def test_files_that_crash_the_decoder_are_skipped_and_a_starved_run_stops_with_every_step(ddpm, tmp_path):

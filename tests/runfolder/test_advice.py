@@ -8,9 +8,10 @@ import torch
 
 from orchestrator import Job, JobError, Run, RunError
 from orchestrator.cluster.sizing import ScalingPlan
-from orchestrator.driver import controller, prepare, train_worker
+from orchestrator.driver import prepare, train_worker
 from orchestrator.driver.continuation import check_continuation
 from orchestrator.driver.monitor import WorkerMonitor
+from orchestrator.events import WorkerEnded
 from orchestrator.models.methods.full import Full
 from orchestrator.telemetry.diagnosis import RunContext, diagnose
 from orchestrator.telemetry.timings import RankTimings
@@ -76,9 +77,7 @@ def test_a_run_goes_back_before_a_checkpoint_that_has_diverged(copy, job, tmp_pa
 def test_the_same_command_goes_on_after_a_worker_that_kept_failing(copy, job):
     job = job.replace({"train.steps": 5})
     with (
-        mock.patch.object(WorkerMonitor, "run", return_value=ValueError("a bug")),
-        mock.patch.object(controller, "unreachable_nodes", set),
-        mock.patch.object(controller.Controller, "_await_release"),
+        mock.patch.object(WorkerMonitor, "run", return_value={0: WorkerEnded("0", "a bug")}),
         pytest.raises(RunError, match=r"A worker failed: a bug\..* restarted 1 of .* Run the same command"),
     ):
         train_here(job)

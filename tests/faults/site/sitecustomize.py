@@ -1,7 +1,7 @@
 """Loaded by every process of a fault test. It paces the steps, so that a fault lands mid-run, and injects faults.
 
 Files in the folder SABOTAGE switch the faults on. `pace` there holds the seconds that each optimiser update sleeps, and
-`steps` gets a line for each step of rank 0.
+`steps` gets a line for each step of rank 0. `rank-N` holds the id of that rank's process.
 """
 
 import gc
@@ -22,6 +22,10 @@ def train_step(module):
                 print(self._world.size, file=file)
         time.sleep(float((FOLDER / "pace").read_text()))
 
+    def sign(self, model, train, precision, world):
+        (FOLDER / f"rank-{world.rank}").write_text(str(os.getpid()))
+
+    before(module.TrainStep, "__init__", sign)
     before(module.TrainStep, "update", pace)
 
 

@@ -1,0 +1,87 @@
+"""Noticing that a group has lost a worker, and having one of the survivors save the run."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from orchestrator import events
+from orchestrator.cluster.capacity import unreachable_nodes
+from orchestrator.driver.failures import SILENT
+from orchestrator.driver.workers import Worker, Workers
+from orchestrator.logs import log
+
+_SUSPICIOUS_SECONDS = 5
+_FROZEN_SECONDS = 10
+_FIRST_SURVIVOR_SECONDS = 600  # each may be compiling, or validating
+_LATER_SURVIVOR_SECONDS = 60  # they are at most a step further
+
+
+def give_up(worker: Worker, reason: str) -> None:
+    worker.ended = worker.ended or events.WorkerEnded(worker.process.name, reason, SILENT)
+
+
+class Rescue:
+    """For one group of ranks. Call `advance` again and again."""
+
+    def __init__(self, workers: Workers, ranks: Sequence[Worker]) -> None:
+        self._workers, self._ranks = workers, ranks
+        self.crash: dict[int, events.WorkerEnded] = {}
+        self.step: int | None = None
+        """The one that a survivor was asked to save."""
+        self._deadline: float | None = None
+        self._saver: Worker | None = None
+        self._released = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self._deadline is not None
+
+    def check_the_silent(self) -> None:
+        """A frozen process and a node that is cut off close no socket, so their peers would go on waiting."""
+        silent = [one for one in self._ranks if one in self._workers and one.silent_seconds > _SUSPICIOUS_SECONDS]
+        gone = unreachable_nodes() if silent else set()
+        for worker in silent:
+            if worker.bundle.node in gone:
+                give_up(worker, "Its node does not answer.")
+            elif worker.silent_seconds > _FROZEN_SECONDS and worker.process.is_frozen(worker.pid):
+                give_up(worker, "Its process is stopped.")
+
+    def advance(self) -> None:
+        now, living = time.monotonic(), self._dismiss_the_failed()
+        survivors = [worker for worker in living if worker.survived]
+        if self._released or not (self.crash or survivors):
+            return
+        if self._deadline is None:
+            self._deadline = now + _FIRST_SURVIVOR_SECONDS
+            self._workers.tell(living, events.Abort())
+        self._deadline = min(self._deadline, now + _LATER_SURVIVOR_SECONDS if survivors else math.inf)
+        # Only one may write to the run's folder, so none saves before all have left it or are dead.
+        if stragglers := [worker for worker in living if not (worker.survived or worker.ready)]:
+            for worker in stragglers if now > self._deadline else ():
+                give_up(worker, "It did not leave its step.")
+            return
+        if self._saver in survivors:
+            return
+        if not self.crash:  # a collective failed, though every worker is there
+            reasons = {
+                self._ranks.index(one): (one.process.name, one.survived.reason) for one in survivors if one.survived
+            }
+            self.crash = {rank: events.WorkerEnded(*reason) for rank, reason in reasons.items()}
+        steps = {one: one.survived.step for one in survivors if one.survived and one.survived.step is not None}
+        if steps and self._saver not in living:
+            self._saver = max(steps, key=steps.__getitem__)  # of equals, the first
+            self.step = steps[self._saver]
+            self._workers.tell([self._saver], events.Leave(saving=True))
+            if self.step:
+                log.info(f"A worker is lost. One of the others saves step {self.step}.")
+        else:
+            self._released = True
+            self._workers.tell(survivors, events.Leave(saving=False))
+
+    def _dismiss_the_failed(self) -> list[Worker]:
+        """Returns the others."""
+        for rank, worker in enumerate(self._ranks):
+            if worker.ended and worker in self._workers:
+                self.crash[rank] = worker.ended
+                self._workers.dismiss([worker])
+        return [worker for worker in self._ranks if worker in self._workers]
