@@ -60,7 +60,7 @@ def _distance(job: Path, output: Path) -> float:
     from testing.in_process import train_here
 
     run = Run(output)
-    reference = train_here(Job.load(job, f"output={output}-undisturbed", f"train.steps={run.summary['steps']}"))
+    reference = train_here(Job.load(job, [f"output={output}-undisturbed", f"train.steps={run.summary['steps']}"]))
     travelled = (weights_of(reference) - starting_weights(reference)).norm()
     return float((weights_of(run) - weights_of(reference)).norm() / travelled)
 
