@@ -114,7 +114,6 @@ class _Worker:
 
             with events.aborting(world.abort):
                 work(config, iter(reader), iterator.actors.cache(), world, events, loaded, self._is_to_save)
-        events.activity = None
 
     def _is_to_save(self, step: int | None, reason: str) -> bool:
         self._events.emit(Survived(step, reason))

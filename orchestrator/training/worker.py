@@ -103,6 +103,8 @@ def work(
                 if error is not state.shared_error:
                     raise
                 events.emit(Failed(error))  # this process is sound, and goes on if the data is listed again
+            finally:
+                events.activity = None  # it holds the state
 
 
 def _run(
