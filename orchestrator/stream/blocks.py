@@ -1,21 +1,29 @@
-"""A block as a table of one row. Arrays lie beside the pickle, so a rank reads them in place from shared memory."""
+"""A part as a table of one row. Arrays lie beside the pickle, so a rank reads them in place from shared memory."""
 
 import pickle
 
+import numpy as np
 import pyarrow as pa
 
 from orchestrator.loading.micro_steps import Block
+from orchestrator.stream.parts import PartKey
 
 
-def pack(address: tuple[int, int], block: Block) -> pa.Table:
-    """`address` is the block group and the rank."""
+def table_of(*cells: bytes | memoryview) -> pa.Table:
+    """The pickled key and micro-steps, then the arrays. `pa.array` would never let go of a memoryview."""
+    offsets, data = np.cumsum([0, *map(len, cells)], dtype=np.int64), b"".join(cells)
+    values = pa.Array.from_buffers(pa.large_binary(), len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    return pa.table({"block": pa.ListArray.from_arrays([0, len(cells)], values)})
+
+
+def pack(key: PartKey, block: Block) -> pa.Table:
     buffers: list[pickle.PickleBuffer] = []
-    head = pickle.dumps((address, block), protocol=5, buffer_callback=buffers.append)
-    return pa.table({"block": pa.array([[head, *(one.raw() for one in buffers)]], pa.list_(pa.large_binary()))})
+    head = pickle.dumps((key, block), protocol=5, buffer_callback=buffers.append)
+    return table_of(head, *(one.raw() for one in buffers))
 
 
-def unpack(table: pa.Table) -> tuple[tuple[int, int], Block]:
+def unpack(table: pa.Table) -> tuple[PartKey, Block]:
     (row,) = table["block"]
     head, *buffers = (cell.as_buffer() for cell in row.values)
-    address, block = pickle.loads(head, buffers=buffers)
-    return address, block
+    key, block = pickle.loads(head, buffers=buffers)
+    return key, block
