@@ -33,6 +33,10 @@ class Stopped(RunError):
     """No failure: a stop that was asked for, and that came before the step's data did."""
 
 
+class PeerLost(RuntimeError):
+    """Another worker has died or hangs. This one may still hold the last whole step."""
+
+
 class Unusable(Exception):
     """One sample that cannot be trained on. It is skipped, and the message is the reason."""
 

@@ -352,8 +352,13 @@ class Train(Section):
     """Decides the order, crops, flips, noise, timesteps and initial weights."""
     checkpoint_every: Count = 500
     """Steps between checkpoints."""
-    checkpoint_minutes: Positive = 15
-    """Minutes after which a checkpoint is taken, whatever the step."""
+    checkpoint_minutes: Auto | Positive = "auto"
+    """Minutes after which a checkpoint is taken, whatever the step. `auto` follows a checkpoint's measured cost: 2% of
+    the time, within 1 to 15 minutes, or where a surviving worker could save the run, 1% within 5 to 30."""
+    max_minutes: Positive | None = None
+    """Stop with a checkpoint once the command has run this long. The same command carries on."""
+    timeout_minutes: Annotated[float, Field(gt=0, le=10**6)] = 20
+    """How long, beyond `data.outage_seconds`, workers wait in a step for one that hangs. They then save and restart."""
     keep_checkpoints: Count = 3
     """Older checkpoints than this many are deleted."""
     snapshot_every: Count | None = None

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from orchestrator.full_disk import explaining_full_disk
@@ -23,14 +23,14 @@ _SHAPES: dict[str, type] = {
 }
 
 
-def read_lines(location: Location) -> list[Line]:
+def read_lines(location: Location, quiet: bool = False) -> list[Line]:
     """The whole lines. A killed run may have left part of one at the end."""
     *whole, _ = (stored.read(location) or b"").split(b"\n")
     lines, shape = [], _SHAPES.get(location.name, dict)
     for line in whole:
         with suppress(ValueError):  # a power cut can leave zeros where the last blocks should be
             lines.append(stored.parsed(line, shape))
-    if damaged := sum(1 for line in whole if line.strip()) - len(lines):
+    if not quiet and (damaged := sum(1 for line in whole if line.strip()) - len(lines)):
         log.warning(f"Left out {count(damaged, 'damaged line')} of {location}. The weights do not depend on it.")
     return lines
 
@@ -46,10 +46,10 @@ class Journal:
     On a full disk the lines wait in memory, so that no step is lost if there is room again by the next checkpoint.
     """
 
-    def __init__(self, location: Location, keep: Callable[[Line], bool]) -> None:
-        """Of the lines that are there already, only those that `keep` accepts stay."""
+    def __init__(self, location: Location, keep: Callable[[Line], bool], added: Iterable[Line] = ()) -> None:
+        """Of the lines that are there already, only those that `keep` accepts stay. The `added` ones follow them."""
         self._location, self._lock, self._warned = location, threading.Lock(), False
-        earlier = b"".join(_encode(line) for line in read_lines(location) if keep(line))
+        earlier = b"".join(map(_encode, [*filter(keep, read_lines(location)), *added]))
         location.write(earlier)
         if location.is_local:
             self._file, self._name = open(location.path, "ab", buffering=0), str(location)  # noqa: SIM115

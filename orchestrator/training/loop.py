@@ -1,15 +1,18 @@
 """The training loop. It takes any iterator of micro-steps, so it runs the same with Ray and without."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.job import Train
 from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.models import memory
 from orchestrator.models.types import Tensor, Tensors
 from orchestrator.schedule import Step
 from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
 from orchestrator.telemetry.timer import StepTimer, StepTimes
 from orchestrator.training.distributed.step_stats import StepStats
+from orchestrator.training.distributed.watch import Receipt
 from orchestrator.training.rates import learning_rate
 from orchestrator.training.step import TrainStep
 
@@ -22,6 +25,8 @@ class StepResult(NamedTuple):
     result: Tensor
     """The loss and the gradient's norm. Valid once `times` has been read."""
     times: StepTimes
+    receipt: Receipt
+    """Until it is confirmed, the device may yet skip the update."""
 
     @property
     def final(self) -> bool:
@@ -35,38 +40,49 @@ def train_steps(
     reduce_stats: Callable[[StepStats], StepStats],
     train: Train,
     timer: StepTimer,
+    sharded: bool = False,
 ) -> Iterator[StepResult]:
     """Yields after each optimiser step. An error on any rank is raised on all, with its step left unapplied."""
     stats = StepStats()
     for micro_step in micro_steps:
         stats.note(micro_step)
         timer.note(micro_step.spent)
-        inputs = None
-        if micro_step.step and micro_step.has_samples:
-            timer.switch("encode")
-            inputs = encode(micro_step)
-        passed, failed = train_step.align(inputs, micro_step.error is not None)
-        if micro_step.step and passed:
-            timer.switch("startup" if train_step.is_new(passed, micro_step.closes) else "compute")
-            seed = seed_for(train.seed, "dropout", micro_step.step.number, micro_step.position)
-            with GLOBAL_GENERATORS:
-                graphed = train_step.accumulate(passed, seed, micro_step.closes)
-            stats.micro_batches += inputs is not None
-            stats.graphed += graphed
+        inputs, failed = None, False
+        try:
+            if micro_step.step and micro_step.has_samples and not stats.out_of_memory:
+                timer.switch("encode")
+                inputs = encode(micro_step)
+            passed, failed = train_step.align(inputs, micro_step.error is not None)
+            if micro_step.step and passed:
+                timer.switch("startup" if train_step.is_new(passed, micro_step.closes) else "compute")
+                seed = seed_for(train.seed, "dropout", micro_step.step.number, micro_step.position)
+                with GLOBAL_GENERATORS:
+                    graphed = train_step.accumulate(passed, seed, micro_step.closes)
+                stats.micro_batches += inputs is not None
+                stats.graphed += graphed
+        except RuntimeError as error:
+            # Sharded ranks are inside a collective, and the controller judges a fast path by how its first use ends.
+            if not memory.ran_out(error) or sharded or train_step.first_use.open:
+                raise
+            stats.out_of_memory = 1
         if micro_step.closes or failed:
             timer.switch("sync")
             train_step.reduce_gradients()  # whatever the error, since other ranks may have begun it
+            receipt = train_step.reducer.receipt()
             counts = {"images": stats.samples, "micro_batches": stats.micro_batches, "graphed": stats.graphed}
             timer.note({"steps": 1, **counts})
             everyone, stats = reduce_stats(stats), StepStats()
             if everyone.error:
                 raise everyone.error
             assert micro_step.step is not None
+            if train_step.ema or train_step.scale.active or train.optimizer != "adamw":
+                receipt.confirm()  # only AdamW's own step can be called off on the device
             timer.switch("update")
             rate = learning_rate(train, micro_step.step.number, micro_step.step.progress)
             result = train_step.update(everyone.samples, rate)
             if train_step.ema:
                 train_step.ema.update(micro_step.step.number)
             timer.switch("other")
-            yield StepResult(micro_step.step, everyone, rate, result, timer.end_step())
+            step = replace(micro_step.step, findings=everyone.findings)
+            yield StepResult(step, everyone, rate, result, timer.end_step(), receipt)
         timer.switch("data_wait")

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from orchestrator.errors import JobError, RunError
+import torch
+
+from orchestrator.errors import JobError, PeerLost, RunError
 from orchestrator.events import TrainingStarted
 from orchestrator.loading.micro_steps import MicroStep
-from orchestrator.models import memory
 from orchestrator.models.types import Tensors
 from orchestrator.telemetry.summary import RunStats
 from orchestrator.training.callbacks import TrainState
@@ -15,6 +16,7 @@ from orchestrator.training.callbacks.checkpoints import Checkpointer, Exporter
 from orchestrator.training.callbacks.metrics import MetricsLogger
 from orchestrator.training.callbacks.speedups import Speedups
 from orchestrator.training.callbacks.validation import Validator
+from orchestrator.training.distributed.context import TIMEOUT
 from orchestrator.training.distributed.step_stats import StepStats, all_reduce
 from orchestrator.training.loop import StepResult, train_steps
 
@@ -27,68 +29,119 @@ _ACTIVITIES = {
 }
 
 
+class _NoRoom(torch.OutOfMemoryError):
+    """On all ranks, between two steps, when one has run out of memory."""
+
+
 class Trainer:
     def __init__(self, state: TrainState, metrics: MetricsLogger) -> None:
         self.state, self.world, self.encoder = state, state.world, state.inputs.encoder
         self.metrics = metrics
         self.checkpointer = Checkpointer(state, self.metrics)
+        self._validator: Validator | None = None
         self.speedups = Speedups(state, self.checkpointer)
         if self.world.rank == 0:
             state.events.activity = lambda: _ACTIVITIES.get(state.timer.phase, "computing a step")
             state.events.emit(TrainingStarted())
 
     def run(self, micro_steps: Iterator[MicroStep]) -> None:
+        """After `PeerLost`, this rank writes nothing more unless `save_alone` is called, and holds nothing open."""
         state, metrics, stats = self.state, self.metrics, RunStats()
         with ExitStack() as ending:  # which runs these from the last to the first, whatever they raise
-            ending.callback(self.checkpointer.wait)
+            ending.callback(self.checkpointer.close)
             if self.encoder.cache and self.world.rank == 0:
-                ending.callback(self.encoder.cache.manager.close)
+                ending.callback(self._close_cache)
             ending.callback(metrics.report, stats)
-            finished = self._train(micro_steps)
-            metrics.time(state.timer.end_step())
-            metrics.gather_timings(last=True)
-            stats.encoders_in_workers = self.world.totals([self.encoder.has_encoded])[0] > 0
+            try:
+                finished = self._train(micro_steps)
+                metrics.time(state.timer.end_step())
+                metrics.gather_timings(last=True)
+                stats.encoders_in_workers = self.world.totals([self.encoder.has_encoded])[0] > 0
+            except PeerLost as error:
+                self._stand_still(error)
+                raise
             stats.status = "finished" if finished else "interrupted"
+
+    def save_alone(self) -> bool:
+        """After `PeerLost`, on one rank, once the others have left `run` or are dead. It needs no collective.
+
+        Returns whether `state.cursor.step`, or a later step, has a whole checkpoint now.
+        """
+        return self.can_save_alone and self.checkpointer.save_alone(self._validated == self.state.cursor.step)
+
+    @property
+    def can_save_alone(self) -> bool:
+        return self.state.is_whole and not self.state.sharded
+
+    @property
+    def _validated(self) -> int | None:
+        return self._validator and self._validator.latest
+
+    def _close_cache(self) -> None:
+        if self.encoder.cache and self.world.watch.reason is None:  # the next workers go on with it
+            self.encoder.cache.manager.close()
+
+    def _stand_still(self, error: PeerLost) -> None:
+        """Find the last whole step, and let go of the run's files, which another survivor may be the one to finish."""
+        self.world.abort(str(error))  # a GPU's queue stands behind the exchange until then
+        with suppress(PeerLost):  # which leaves the cursor at the step before
+            self.metrics.settle()
+        with suppress(PeerLost, RunError):  # the step is not finite
+            self.metrics.flush()
+        with suppress(RunError):  # a survivor's attempt tells whether the cause has passed
+            self.checkpointer.wait()
+        with suppress(OSError, RunError):
+            self.metrics.close()
 
     def _train(self, micro_steps: Iterator[MicroStep]) -> bool:
         """Returns whether the schedule was trained to its end."""
         state, metrics, finished = self.state, self.metrics, True
-        validator = Validator(state, metrics, self._encode_holdout(micro_steps))
-        callbacks = (metrics, validator, self.checkpointer, self.speedups, Exporter(state))
+        self._validator = Validator(state, metrics, self._encode_holdout(micro_steps))
+        callbacks = (metrics, self._validator, self.checkpointer, self.speedups, Exporter(state))
         for callback in callbacks:
             callback.on_train_begin()
         for result in self._steps(micro_steps):
             metrics.flush()
             state.cursor = result.step.after
+            self._limit_waits(patient=True)
             for callback in callbacks:
                 callback.on_step_end(result)
             if result.final:
                 finished = result.step.last
                 break
+            # The others wait in the next step for what rank 0 has still to do of a checkpoint or a validation.
+            self._limit_waits(patient=state.cursor.step in (self.checkpointer.saved_step, self._validated))
         with state.timer.during("checkpoint"):
             for callback in callbacks:
                 callback.on_train_end(finished)
             self.encoder.flush()
         return finished
 
+    def _limit_waits(self, patient: bool) -> None:
+        job = self.state.config.job
+        seconds = 60 * job.train.timeout_minutes + job.data.outage_seconds
+        self.world.wait_at_most(max(seconds, TIMEOUT.total_seconds()) if patient else seconds)
+
     def _steps(self, micro_steps: Iterator[MicroStep]) -> Iterator[StepResult]:
-        state = self.state
+        state, train = self.state, self.state.config.train
 
         def encode(micro_step: MicroStep) -> Tensors:
             return state.train_step.with_room(lambda: state.inputs(micro_step), recurring=True)
 
         try:
-            yield from train_steps(micro_steps, encode, state.train_step, self._reduce, state.config.train, state.timer)
+            yield from train_steps(
+                micro_steps, encode, state.train_step, self._reduce, train, state.timer, state.sharded
+            )
         except (JobError, RunError) as error:
             if error is state.shared_error or self.world.size == 1:  # all ranks are here, between two steps
                 self.checkpointer.save()
             raise
-        except RuntimeError as error:
-            # An update may be half applied, and the controller judges a fast path by the checkpoints after its use.
-            is_whole = state.timer.phase != "update" and not state.train_step.first_use.open
-            if memory.ran_out(error) and is_whole and self.world.size == 1:
-                with suppress(RuntimeError):  # the first error is the one to report
-                    self.checkpointer.save()
+        except _NoRoom:
+            self._limit_waits(patient=True)
+            with suppress(RuntimeError):  # the first error is the one to report
+                self.checkpointer.save()
+            self.checkpointer.wait()
+            self.world.totals([0])  # a rank that ended sooner would have rank 0 killed as it writes
             raise
 
     def _encode_holdout(self, micro_steps: Iterator[MicroStep]) -> list[tuple[int, Tensors]]:
@@ -108,16 +161,21 @@ class Trainer:
         return batches
 
     def _reduce(self, own: StepStats) -> StepStats:
+        self.metrics.settle()  # the step before. This one's passes are queued, so the device has work meanwhile
         own.stop = self.state.events.stop_requested
         own.note_encoded(self.encoder.encoded)
         self.encoder.encoded.clear()
         own.error = own.error or self.encoder.error  # under fp16 it would pass for an overflow, step after step
-        if self.metrics.ledger:  # on rank 0
-            own.checkpoint = self.checkpointer.timed_out
+        if self.world.rank == 0:
+            own.checkpoint, own.durable = self.checkpointer.timed_out, self.checkpointer.durable_step
+            self.metrics.checkpoint_minutes = self.checkpointer.minutes
             own.error = own.error or self.checkpointer.reason_to_stop() or self.metrics.ledger.too_many_skips()
         with_ids = self.state.config.job.train.log_samples
         everyone, timings = all_reduce(self.world, own, self.metrics.take_timings(), with_ids)
+        self.metrics.journals.forget(everyone.durable)
         self.metrics.emit_timings(timings)
         self.speedups.fast_paths.note(timings)
         self.state.shared_error = everyone.error
+        if everyone.out_of_memory and not everyone.error:
+            raise _NoRoom("A worker's GPU ran out of memory.")
         return everyone

@@ -25,6 +25,13 @@ class TrainState:
     sharded: bool
     shared_error: JobError | RunError | None = None
     """One that all ranks know of."""
+    is_whole: bool = True
+    """Whether the weights, once the queued work is done, are those of a sound step."""
+
+    @property
+    def has_survivors(self) -> bool:
+        """Whether another rank holds all that this one does."""
+        return self.world.size > 1 and not self.sharded
 
 
 class Callback:

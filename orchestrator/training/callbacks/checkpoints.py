@@ -1,9 +1,13 @@
 """Checkpoints and the export. Training pauses only for a copy to the host's memory, and a thread writes that."""
 
 import itertools
+import statistics
+import threading
 import time
+from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from safetensors import SafetensorError
@@ -13,14 +17,23 @@ from orchestrator.logs import log
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder, stored
 from orchestrator.runfolder.checkpoints import AVERAGE, WEIGHTS, Writers
 from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder.journal import Line
 from orchestrator.runfolder.listings import Listings
 from orchestrator.runfolder.model import new_model
 from orchestrator.runfolder.moves import FolderMoved
 from orchestrator.runfolder.stored import Damaged
 from orchestrator.training import state_dict
 from orchestrator.training.callbacks import Callback, TrainState
-from orchestrator.training.callbacks.metrics import MetricsLogger
+from orchestrator.training.callbacks.metrics import VALIDATION_OWED, MetricsLogger
 from orchestrator.training.loop import StepResult
+
+# For `train.checkpoint_minutes: auto`: the share of the time that checkpoints may cost, and the bounds in minutes.
+_ALONE, _WITH_SURVIVORS = (0.02, 1, 15), (0.01, 5, 30)
+
+
+def auto_minutes(cost_seconds: float, has_survivors: bool) -> float:
+    share, shortest, longest = _WITH_SURVIVORS if has_survivors else _ALONE
+    return min(max(cost_seconds / share / 60, shortest), longest)
 
 
 class Checkpointer(Callback):
@@ -30,8 +43,10 @@ class Checkpointer(Callback):
         self._writing: Future[None] | None = None
         self.saved_step, self._saved_at = state.cursor.step, time.monotonic()
         self._substitute: RunFolder | None = None
-        if self.world.rank == 0:
-            self.folder.hold()
+        self.durable_step = -1
+        """Of the latest checkpoint that this rank wrote together with its lines."""
+        self._costs, self._snapshot_written = deque[float](maxlen=3), threading.Event()
+        self.folder.hold()
         # A substitute needs these, and by then they are gone.
         self._base = self._epoch_listing = None
         if self.world.rank == 0 and self.folder.location.is_local:
@@ -44,8 +59,17 @@ class Checkpointer(Callback):
             cache.manager.leave_room(state.train_step.flat_grads.nbytes * (3 * (keep + 1) + 2))
 
     @property
+    def minutes(self) -> float:
+        """Between two checkpoints. Until one has been measured, `auto` is its shortest."""
+        if (minutes := self.job.train.checkpoint_minutes) != "auto":
+            return minutes
+        return auto_minutes(statistics.median(self._costs.copy() or [0]), self.state.has_survivors)
+
+    @property
     def timed_out(self) -> bool:
-        return time.monotonic() - self._saved_at > 60 * self.job.train.checkpoint_minutes
+        if self.job.train.checkpoint_minutes == "auto" and self._writing and not self._writing.done():
+            return False
+        return time.monotonic() - self._saved_at > 60 * self.minutes
 
     @property
     def _snapshot_due(self) -> bool:
@@ -59,6 +83,11 @@ class Checkpointer(Callback):
         due = result.step.number % self.job.train.checkpoint_every == 0 or self._snapshot_due
         if due or result.final or result.stats.checkpoint:
             self.save()
+        if self._snapshot_due and self.state.has_survivors:  # one that had trained on could not make up for it
+            with self.state.timer.during("checkpoint"):
+                if self._writing:
+                    self._snapshot_written.wait()
+                self.world.totals([0])
 
     def on_train_end(self, finished: bool) -> None:
         self.wait()  # its copy and the export's would be in the host's memory together
@@ -69,17 +98,17 @@ class Checkpointer(Callback):
 
     def save(self) -> None:
         self.metrics.flush()
-        state, counts = self.state, dict(self.metrics.counts)
+        state = self.state
         # The last one may have been deleted with the folder.
         unsaved = state.cursor.step > self.saved_step or isinstance(state.shared_error, FolderMoved)
-        if (self.world.rank == 0 or state.sharded) and unsaved and counts.get("samples"):
+        if (self.world.rank == 0 or state.sharded) and unsaved and self.metrics.counts["samples"]:
             with state.timer.during("checkpoint"):
                 self.wait()
-                scale, snapshot = state.train_step.scale.state(), self._snapshot_due
-                listing = state.config.stream.listing.fingerprint
-                checkpoint = Checkpoint(state.cursor, stored_settings(self.job), listing, counts, scale)
+                began, checkpoint, snapshot = time.monotonic(), self._manifest(), self._snapshot_due
                 writers = state_dict.writers(state.train_step, keep=self.world.rank == 0)
-                writers |= self.metrics.ledger.writers() if self.metrics.ledger else {}
+                writers |= self.metrics.ledger.writers()
+                if state.sharded:
+                    self.world.receipt().confirm()
 
                 def write() -> None:
                     try:
@@ -88,18 +117,48 @@ class Checkpointer(Callback):
                         if not self.folder.has_moved:
                             raise
                         self._write(checkpoint, writers, snapshot)  # it moved during the first attempt
+                    finally:
+                        self._snapshot_written.set()
+                    self._costs.append(time.monotonic() - began)
 
                 if self.world.rank == 0:
+                    self._snapshot_written.clear()
                     self._writing = self._thread.submit(write)
         self.saved_step, self._saved_at = state.cursor.step, time.monotonic()
+
+    def save_alone(self, validation_owed: bool) -> bool:
+        """Once no other rank writes. Returns whether this step, or a later one, has a whole checkpoint now."""
+        folder, step = self.folder, self.state.cursor.step
+        if folder.is_deleted or not self.metrics.counts["samples"]:
+            return False
+        # Rank 0 may have written this step's, or been a step ahead.
+        if any(_whole(folder.checkpoints, one) for one in folder.checkpoints.steps() if one >= step):
+            return True
+        lacking: list[Line] = []
+        with suppress(OSError):  # the steps matter more than their lines
+            lacking = self.metrics.journals.complete(folder, step)
+        checkpoint = self._manifest()
+        checkpoint.counts.update({VALIDATION_OWED: 1} if validation_owed else {})
+        writers = state_dict.writers(self.state.train_step, keep=True) | self.metrics.ledger.writers()
+        with self._explaining():
+            self._write(checkpoint, writers, self._snapshot_due)
+        self.metrics.catch_up(lacking)
+        return True
+
+    def _manifest(self) -> Checkpoint:
+        state, settings = self.state, stored_settings(self.job)
+        listing, scale = state.config.stream.listing.fingerprint, state.train_step.scale.state()
+        return Checkpoint(state.cursor, settings, listing, dict(self.metrics.counts), scale)
 
     def _write(self, checkpoint: Checkpoint, writers: Writers, snapshot: bool) -> None:
         folder = self._destination()
         with suppress(OSError):  # the steps matter more than their lines, which wait for another attempt
             self.metrics.save()  # so that the lines which lead up to the checkpoint are durable
+            self.durable_step = checkpoint.cursor.step
         if snapshot:  # first, or a kill between the two would leave a gap among the snapshots
             weights = {file: one for file, one in writers.items() if file in (WEIGHTS, AVERAGE)}
             _add_snapshot(folder, checkpoint, weights)
+            self._snapshot_written.set()
         if not (folder.has_moved and _whole(folder.checkpoints, checkpoint.cursor.step)):
             folder.checkpoints.write(checkpoint, writers, self.job.train.keep_checkpoints)
 
@@ -142,9 +201,18 @@ class Checkpointer(Callback):
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
-        try:
-            if writing:
+        if writing:
+            with self._explaining():
                 writing.result()
+
+    def close(self) -> None:
+        with self._thread:
+            self.wait()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except RunError:
             raise
         except (OSError, SafetensorError) as error:
@@ -182,6 +250,8 @@ class Exporter(Callback):
         if not (finished and (first or self.state.sharded)):
             return
         weights = state_dict.on_host(step, step.ema.weights if step.ema else step.parameters, first)
+        if self.state.sharded:
+            self.world.receipt().confirm()
         if first:
             with new_model(self.folder) as folder:
                 step.model.method.export(weights, "diffusers", self.job.data.resolutions[0], folder)

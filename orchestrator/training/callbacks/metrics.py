@@ -15,7 +15,6 @@ from orchestrator.errors import RunError
 from orchestrator.events import GpuMemory, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
-from orchestrator.runfolder import Journal
 from orchestrator.runfolder.journal import Line, read_lines
 from orchestrator.schedule import Step
 from orchestrator.sources.captions import recoded_warning
@@ -25,11 +24,14 @@ from orchestrator.telemetry.progress import Progress
 from orchestrator.telemetry.summary import BUCKET, RunStats
 from orchestrator.telemetry.timer import StepTimes
 from orchestrator.training.callbacks import Callback, TrainState
+from orchestrator.training.callbacks.journals import Journals
 from orchestrator.training.callbacks.samples import SampleLedger
 from orchestrator.training.distributed.step_stats import StepStats
 from orchestrator.training.loop import StepResult
 from orchestrator.training.trackers import Trackers
 
+VALIDATION_OWED = "validation_owed"
+"""Among a checkpoint's counts, where a survivor could not tell that the step's validation was stored."""
 _MAX_OVERFLOWS_IN_A_ROW = 30
 _STEP_PHASES = {
     "data_wait": ("data_wait", "copy"),
@@ -46,33 +48,42 @@ class MetricsLogger(Callback):
         super().__init__(state)
         checkpoint, folder, world = state.config.checkpoint, self.folder, self.world
         self._pending: StepResult | None = None
+        self._uncounted: StepResult | None = None
+        self._counted = state.cursor
         self._reported_at = -math.inf
         self.counts = Counter(checkpoint.counts if checkpoint else {})
         self.counts["restarts"] = state.config.restarts
+        self.validation_owed = bool(self.counts.pop(VALIDATION_OWED, 0))
         self.gpu = Gpu(world.device)
         self.trackers: Trackers | None = None
         self._unsent_timings = Counter[str]()
-        self._waited = 0.0
-        self.ledger: SampleLedger | None = None
+        self._waited, self._closed = 0.0, False
         self._epoch = 0
-        self._recoded: set[str] = set()
+        self.checkpoint_minutes: float | None = None
         self._timed_steps = self._steady_samples = self._overflows = 0
         self._steady_seconds = self._rate = 0.0
-        self._journals: dict[str, Journal] = {}
+        self._recoded = {line["file"] for line in read_lines(folder.not_utf8, world.rank > 0)} if checkpoint else set()
+        self.journals = Journals(state.config, world.rank == 0, state.has_survivors)
+        self.ledger = SampleLedger(state.config, self.counts, self.journals, quiet=world.rank > 0)
         if world.rank == 0:
-            if checkpoint:
-                self._recoded = {line["file"] for line in read_lines(folder.not_utf8)}
-            last = checkpoint.cursor.step if checkpoint else -1
-            self._journals["metrics"] = Journal(folder.metrics, lambda line: line["step"] <= last)
-            self.ledger = SampleLedger(state.config, self.counts)
-            self._journals["skipped"] = self.ledger.journal
-            self.trackers = Trackers(self.job, folder, max(0, last))
+            self.trackers = Trackers(self.job, folder, state.cursor.step)
 
     def on_step_end(self, result: StepResult) -> None:
-        self._pending = result
-        self.count(result.stats, result.step)
+        self._pending = self._uncounted = result
+        if not self.world.queues:
+            self.settle()
         if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             self.report(RunStats(encoders_in_workers=self.state.inputs.encoder.has_encoded))
+
+    def settle(self) -> None:
+        """Count the latest step, once its exchange is known to have come through. If it did not, there is no step."""
+        if result := self._uncounted:
+            self._uncounted, pending, self._pending = None, self._pending, None
+            reached, self.state.cursor = self.state.cursor, self._counted
+            result.receipt.confirm()
+            self.state.cursor = self._counted = reached
+            self._pending = pending
+            self.count(result.stats, result.step)
 
     def flush(self) -> None:
         """Write the latest step's line. This waits for the device to finish that step, so it is done a step late."""
@@ -80,11 +91,13 @@ class MetricsLogger(Callback):
             self.write(self.take_line())
 
     def take_line(self) -> Line:
+        self.settle()
         result, self._pending, encoder = self._pending, None, self.state.inputs.encoder
         assert result is not None
         try:
             return self._line_of(result)
         except RunError as error:  # all ranks found the step not finite, and an encoder on one may know why
+            self.state.is_whole = False
             with suppress(RunError):
                 encoder.flush()
             self.state.shared_error = next(filter(None, self.world.gather(encoder.error)), error)
@@ -120,24 +133,21 @@ class MetricsLogger(Callback):
             self.counts.update(truncated=stats.truncated, filtered=stats.filtered + step.findings.filtered)
             for bucket, samples in step.buckets:
                 self.counts[f"{BUCKET}{bucket}"] += samples
-            if step.recoded and self.world.rank == 0:
-                self._note_recoded(step.recoded)
-        if self.ledger:
-            self.ledger.note(stats, step)
+            if step.recoded:
+                self._note_recoded(step.recoded, step.number)
+        self.ledger.note(stats, step)
 
-    def _note_recoded(self, files: Mapping[str, str]) -> None:
-        if not self._recoded:
+    def _note_recoded(self, files: Mapping[str, str], step: int) -> None:
+        if not self._recoded and self.world.rank == 0:
             log.info(f"{recoded_warning(files)} {self.folder.not_utf8} lists them all.")
-        if "not_utf8" not in self._journals:
-            self._journals["not_utf8"] = Journal(self.folder.not_utf8, lambda line: line["file"] in self._recoded)
         for file in [file for file in files if file not in self._recoded]:
             self._recoded.add(file)
-            self._journals["not_utf8"].add({"file": file, "caption": files[file]})
+            self.journals.add("not_utf8", {"file": file, "caption": files[file]}, step)
         self.counts["not_utf8"] = len(self._recoded)
 
     def on_train_end(self, finished: bool) -> None:
         """The last check before the export."""
-        if finished and (error := self.world.broadcast(lambda: self.ledger and self.ledger.verdict())):
+        if finished and (error := self.world.broadcast(self.ledger.verdict)):
             self.state.shared_error = error
             raise error
 
@@ -197,18 +207,28 @@ class MetricsLogger(Callback):
         return line
 
     def write(self, line: Line) -> None:
+        self.journals.add("metrics", line, line["step"])
         if self.trackers:
-            self._journals["metrics"].add(line)
             self.trackers.log(line)
 
     def save(self) -> None:
-        for journal in list(self._journals.values()):  # the loop's thread may add one meanwhile
-            journal.save()
+        self.journals.save()
         if self.trackers:
             self.trackers.save()
 
     def close(self) -> None:
-        self.gpu.close()
-        with closing(self.trackers) if self.trackers else nullcontext():
-            for journal in self._journals.values():
-                journal.close()
+        """It may be called again."""
+        if not self._closed:
+            self._closed = True
+            self.gpu.close()
+            trackers, self.trackers = self.trackers, None
+            with closing(trackers) if trackers else nullcontext():
+                self.journals.close()
+
+    def catch_up(self, lines: list[Line]) -> None:
+        """With the lines that died with rank 0. The other trackers have a server, which got them as they came."""
+        if lines and "tensorboard" in self.job.tracking.to:
+            job = self.job.model_copy(update={"tracking": self.job.tracking.model_copy(update={"to": ["tensorboard"]})})
+            with closing(Trackers(job, self.folder, max(0, lines[0]["step"] - 1))) as trackers:
+                for line in lines:
+                    trackers.log(line)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from orchestrator.errors import JobError
 from orchestrator.logs import log
-from orchestrator.runfolder import Journal
-from orchestrator.runfolder.journal import Line, read_lines
+from orchestrator.runfolder.journal import read_lines
 from orchestrator.schedule import Skip, Step
 from orchestrator.schedule.state import FILE, Window
 from orchestrator.schedule.windows import Visit
 from orchestrator.telemetry.completeness import is_over_limit, lost_share
+from orchestrator.training.callbacks.journals import Journals
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.distributed.step_stats import StepStats
 
@@ -22,23 +22,18 @@ _MOST_MISSED = 100_000  # every checkpoint holds them. Further ones wait for the
 
 
 class SampleLedger:
-    """Rank 0's. It adds to `counts`."""
+    """Every rank keeps one, so that any could write a checkpoint. It adds to `counts`."""
 
-    def __init__(self, config: WorkerConfig, counts: Counter[str]) -> None:
+    def __init__(self, config: WorkerConfig, counts: Counter[str], journals: Journals, quiet: bool) -> None:
+        self._journals, self._quiet = journals, quiet
         self._config, self._counts, self._state = config, counts, config.stream.state
         self._missed, self._latest, self._step = list(self._state.missed), "", config.cursor.step
         self._serious = [note for info in config.stream.listing.datasets for note in info.serious]
         self._shards: tuple[Window | None, dict[str, int]] = None, {}
-
-        def is_kept(line: Line) -> bool:
-            """What was skipped after the checkpoint may have been mended since."""
-            return config.checkpoint is not None and line.get("step", 0) <= config.cursor.step
-
         self.skipped: dict[str, str] = {}
         self._named, self._shown = Counter[str](), 0
-        for line in filter(is_kept, read_lines(config.folder.skipped)):
+        for line in filter(journals.is_kept, read_lines(config.folder.skipped, quiet) if config.checkpoint else ()):
             self._add(Skip(line["id"], line["reason"], line.get("samples", 1)))
-        self.journal = Journal(config.folder.skipped, is_kept)
 
     def writers(self) -> dict[str, Callable[[Path], None]]:
         """For a checkpoint of the latest step."""
@@ -56,7 +51,9 @@ class SampleLedger:
             self._follow(step, stats)
             for remark, example in step.findings.remarks.items():
                 if not any(remark in said for said in (*self._serious, *self._state.warnings)):
-                    log.warning(warning := f"The data has {remark}, such as {example}.")
+                    warning = f"The data has {remark}, such as {example}."
+                    if not self._quiet:
+                        log.warning(warning)
                     # A later launch may not come to that shard again.
                     self._state = replace(self._state, warnings=[*self._state.warnings, warning])
         for skip in [*(step.skipped if step else ()), *(skip for _, skip in stats.skipped)]:
@@ -64,8 +61,11 @@ class SampleLedger:
             if skip.id in self.skipped:
                 continue
             self._add(skip)
-            line = {"id": skip.id, "reason": skip.reason, "step": step.number if step else self._step + 1}
-            self.journal.add(line | ({"samples": skip.samples} if skip.samples > 1 else {}))
+            number = step.number if step else self._step + 1
+            line = {"id": skip.id, "reason": skip.reason, "step": number}
+            self._journals.add("skipped", line | ({"samples": skip.samples} if skip.samples > 1 else {}), number)
+            if self._quiet:
+                continue
             self._shown += 1
             if self._shown <= _SKIPS_SHOWN:
                 log.info(f"Skipped {self._latest}" + (f" ({skip.samples:,} samples)" if skip.samples > 1 else ""))

@@ -31,6 +31,8 @@ class Validator(Callback):
         job, family, settings = self.job, state.config.family, self.job.validation
         self._metrics, self._family, self._inputs, self._train_step = metrics, family, state.inputs, state.train_step
         self._held_out = held_out
+        self.latest: int | None = None
+        """The last step whose validation was begun."""
         prompts = settings.prompts if family.captioned else [""]
         side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
         controls = [conditioning.for_sampling(path, side, kind) for path in settings.controls]
@@ -41,19 +43,32 @@ class Validator(Callback):
         ]
 
     def on_train_begin(self) -> None:
-        if self.state.cursor.step == 0 and (loss := self._validate()) is not None:
+        step = self.state.cursor.step
+        if step == 0 and (loss := self._validate()) is not None:
             self._metrics.write({"step": 0, "epoch": 0, "workers": self.world.size, "validation_loss": loss})
+        elif self._metrics.validation_owed and (loss := self._validate()) is not None:
+            self._metrics.journals.amend(step, {"validation_loss": loss})
+            if self._metrics.trackers:
+                self._metrics.trackers.log({"step": step, "validation_loss": loss})
 
     def on_step_end(self, result: StepResult) -> None:
         every = self.job.validation.every
         if result.step.last or (every and result.step.number % every == 0):
             line = self._metrics.take_line()  # first, so that a step which is not finite is not validated
-            loss = self._validate()
-            self._metrics.write(line if loss is None else line | {"validation_loss": loss})
+            loss = None
+            try:
+                loss = self._validate()
+            finally:  # the step is whole without it
+                self._metrics.write(line if loss is None else line | {"validation_loss": loss})
 
     def _validate(self) -> float | None:
+        if not (self.job.validation.holdout or self._requests):
+            return None
+        self.latest = self.state.cursor.step
         with self.state.timer.during("validation"):
             loss, grid = self.loss(), self.grid()
+            if self.state.sharded:
+                self.world.receipt().confirm()
             if self.world.rank == 0 and loss is not None:
                 log.info(f"step {self.state.cursor.step}  validation loss {loss:.5f}")
             try:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import datetime
 import os
+import pickle
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.lazy import torch
+from orchestrator.training.distributed.watch import Receipt, Watch, outlive_nccl_errors
 
 T = TypeVar("T")
 
@@ -24,6 +26,7 @@ def avoid_unsupported_links() -> None:
     """Call before NCCL starts. RTX 40 cards under an old driver offer direct links that do not work."""
     from accelerate.utils import check_cuda_p2p_ib_support
 
+    outlive_nccl_errors()
     if not check_cuda_p2p_ib_support():
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
 
@@ -37,6 +40,7 @@ class DistributedContext:
     """Through it, ranks agree without waiting for their GPUs, and before they have chosen one."""
     cores: int = 0
     """The most threads that this rank may choose to compute with, or 0 if their number is not its choice."""
+    watch: Watch = field(default_factory=Watch, compare=False)
 
     @staticmethod
     def is_initialized() -> bool:
@@ -73,30 +77,80 @@ class DistributedContext:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
+    @cached_property
+    def queues(self) -> bool:
+        """Whether an exchange is only queued on the device, as under NCCL, so that its failure shows late."""
+        return self.size > 1 and torch.distributed.get_backend() == "nccl"
+
+    def abort(self, reason: str = "Another worker is lost.") -> None:
+        """From any thread. The collective that this rank waits in, and every later one, raises `PeerLost`."""
+        if self.watch.give_up(reason) and self.queues and self.device.type == "cuda":
+            torch.distributed.group.WORLD.abort()  # type: ignore[union-attr]
+
+    def wait_at_most(self, seconds: float) -> None:
+        """In each collective from here on."""
+        if seconds != self.watch.seconds and self.size > 1:
+            self.watch.seconds = seconds
+            # gloo's own limit is only to lie beyond the watch's, whose message names the setting.
+            limit = datetime.timedelta(seconds=seconds if self.queues else seconds + 60)
+            torch.distributed.group.WORLD.set_timeout(limit)  # type: ignore[union-attr]
+            if self.cpu_group:
+                self.cpu_group.set_timeout(datetime.timedelta(seconds=seconds + 60))
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> torch.distributed.Work:
+        with self.watch.guarding():
+            return torch.distributed.all_reduce(tensor, async_op=True)
+
+    def finish(self, work: torch.distributed.Work) -> None:
+        with self.watch.guarding():
+            if self.queues:
+                work.wait()  # it is the stream that waits
+            else:
+                self.watch.wait(work)
+
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum over the ranks, in place: accelerate's `reduce` would copy gigabytes of gradients."""
         if self.size > 1:
-            torch.distributed.all_reduce(tensor)
+            self.finish(self.start_all_reduce(tensor))
+
+    def receipt(self) -> Receipt:
+        """For what has been exchanged so far. All ranks must ask."""
+        return self.watch.receipt(self.device, self.size, self.all_reduce) if self.queues else Receipt()
+
+    def _on_host(self, collective: Callable[..., Any], *arguments: object) -> None:
+        with self.watch.guarding():
+            self.watch.wait(collective(*arguments, group=self.cpu_group, async_op=True))
 
     def totals(self, numbers: Sequence[float]) -> list[float]:
         sums = np.array(numbers, np.float64)
         if self.size > 1:
-            torch.distributed.all_reduce(torch.from_numpy(sums), group=self.cpu_group)
+            self._on_host(torch.distributed.all_reduce, torch.from_numpy(sums))
         return list(sums.tolist())
+
+    def _rows(self, own: np.ndarray) -> np.ndarray:
+        rows = np.stack([own] * self.size)
+        if self.size > 1:
+            tensor = torch.from_numpy(rows)
+            self._on_host(torch.distributed.all_gather, list(tensor), tensor[0].clone())
+        return rows
 
     def table(self, numbers: Sequence[float]) -> np.ndarray:
         """A row from each rank."""
-        rows = np.array([numbers] * self.size, np.float64)
-        if self.size > 1:
-            tensor = torch.from_numpy(rows)
-            torch.distributed.all_gather(list(tensor), tensor[0].clone(), group=self.cpu_group)
-        return rows
+        return self._rows(np.array(numbers, np.float64))
 
     def gather(self, own: T) -> list[T]:
-        everyone = [own] * self.size
-        if self.size > 1:
-            torch.distributed.all_gather_object(everyone, own, group=self.cpu_group)
-        return everyone
+        """torch's collectives of objects block, so nothing could end them."""
+        if self.size == 1:
+            return [own]
+        data = pickle.dumps(own)
+        longest = int(self.table([len(data)]).max())
+        return [pickle.loads(row) for row in self._rows(np.frombuffer(data.ljust(longest), np.uint8))]
+
+    def relay(self, data: bytes, length: int) -> bytes:
+        """The one rank's data that is not empty. As a sum round the ring, it costs that rank no more for more ranks."""
+        words = np.frombuffer(bytearray(data.ljust(-(-length // 8) * 8, b"\0")), np.int64)
+        self._on_host(torch.distributed.all_reduce, torch.from_numpy(words))
+        return words.tobytes()[:length]
 
     def broadcast(self, make: Callable[[], T]) -> T:
         """What rank 0 makes, or on all ranks its error."""
@@ -106,7 +160,9 @@ class DistributedContext:
         except (JobError, RunError) as error:
             outcome = [None, error]
         if self.size > 1:
-            torch.distributed.broadcast_object_list(outcome, group=self.cpu_group)
+            data = b"" if self.rank else pickle.dumps(outcome)
+            data = self.relay(data, round(self.totals([len(data)])[0]))
+            outcome = pickle.loads(data) if self.rank else outcome
         if outcome[1]:
             raise outcome[1]
         return outcome[0]

@@ -1,5 +1,6 @@
 """Summing the gradient buffer over the ranks: at once, or in pieces that leave while the backward pass goes on."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.distributed.watch import Receipt
 
 _PIECES = 16
 _MOST_FLOATS_A_PIECE = 1 << 24
@@ -77,15 +79,22 @@ class GradientReducer:
             self._order, self._learnt = [*seen, *(one for one in self._order if one not in seen)], True
         self._sent, self._ready = [], []
 
+    def receipt(self) -> Receipt:
+        """Call after the exchange. If that turns out to have failed, the device skips the update as for an overflow."""
+        receipt = self._world.receipt()
+        if receipt.on_device is not None:
+            self._flat_grads[:1].masked_fill_(~receipt.on_device, math.nan)
+        return receipt
+
     def _send_next(self) -> None:
         piece = self._pieces[self._order[len(self._sent)]][0]
         wire = piece.to(torch.bfloat16) if self._compress else piece
-        self._sent.append((piece, wire, dist.all_reduce(wire, async_op=True)))
+        self._sent.append((piece, wire, self._world.start_all_reduce(wire)))
 
     def _receive(self, number: int) -> None:
         piece, wire, work = self._sent[number]
         if work is not None:
-            work.wait()  # on CUDA it is the stream that waits
+            self._world.finish(work)
             if wire is not piece:
                 piece.copy_(wire)
             self._sent[number] = piece, piece, None
