@@ -77,7 +77,7 @@ class WithoutRay:
     @contextmanager
     def patched(self):
         from orchestrator.cluster.capacity import ClusterSnapshot
-        from orchestrator.driver import controller, scaler, workers
+        from orchestrator.driver import scaler, workers
 
         stream = mock.Mock(return_value=[mock.Mock()])
         streams = {"open_stream": stream, "restart_stream": stream, "close_stream": mock.Mock()}
@@ -86,7 +86,6 @@ class WithoutRay:
             mock.patch.multiple(ClusterSnapshot, first=lambda: self.cluster, take=lambda *_: self.cluster),
             mock.patch.multiple(workers, EventQueue=lambda: self, WorkerGroup=self._group, ray=shared),
             mock.patch.multiple(scaler, this_node=str, unreachable_nodes=set, _SETTLING_SECONDS=0, **streams),
-            mock.patch.object(controller.ray_data, "start_shared_actors"),
         ):
             yield self
 

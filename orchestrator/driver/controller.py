@@ -21,7 +21,6 @@ from orchestrator.driver.workers import Worker
 from orchestrator.errors import DataChanged, RunError, WorkerFailure
 from orchestrator.first_use import FastPath
 from orchestrator.logs import log
-from orchestrator.ray_compat import data as ray_data
 from orchestrator.runfolder import JsonObject
 from orchestrator.runfolder.folder import stored_fallbacks
 from orchestrator.telemetry.diagnosis import RunContext
@@ -100,7 +99,6 @@ class Controller:
         return summary
 
     def _run(self) -> str:
-        ray_data.start_shared_actors()
         scaler, encoding = self._scaler, False
         while ranks := scaler.next_group(config := self.config, self._stop_level, encoding):
             resumed = f", carrying on from step {config.cursor.step}" if config.checkpoint else ""
@@ -174,10 +172,11 @@ class Controller:
 
     def _lost_a_node(self, crash: Crash, workers: Sequence[Worker]) -> bool:
         for ended in crash.values():
-            print(f"Worker {ended.worker} ended: {ended.error} {ended.death or ''}", file=sys.stderr)  # to the log
-        self._scaler.look_for_lost_nodes()
-        snapshot = self._scaler.snapshot()
-        if lost := not all(snapshot.keeps(worker.bundle.node) for worker in workers):
+            print(f"Worker {ended.worker} ended: {ended.error}", file=sys.stderr)  # to the log
+        nodes = {worker.bundle.node for worker in workers}
+        if all(map(self._scaler.snapshot().keeps, nodes)):
+            self._scaler.look_for_lost_nodes()
+        if lost := not all(map(self._scaler.snapshot().keeps, nodes)):
             log.info("A worker's node is gone.")
         return lost
 

@@ -19,6 +19,7 @@ from orchestrator.training.config import WorkerConfig
 
 _SECONDS_OF_SILENCE = 60
 _SECONDS_UNPLACED = 30
+_SECONDS_LOADING = 300
 OnStep = Callable[[Progress], None]
 
 
@@ -51,7 +52,7 @@ class WorkerMonitor:
         self._activity: str | None = None
         self._joined = self._stopping = self._training = False
         self._first: tuple[Progress, float] | None = None
-        self._began = self._stepped_at = self._remarked_at = self._polled_at = time.monotonic()
+        self._began = self._stepped_at = self._remarked_at = self._polled_at = self._reminded_at = time.monotonic()
 
     def run(self, stop_level: Callable[[], int], on_failed_start: Callable[[Sequence[Worker]], None]) -> Crash:
         """Until the group ends. Raises an error that the workers explained, and returns any other as their crash.
@@ -116,6 +117,9 @@ class WorkerMonitor:
         return self._stopping or self.rescue.has_begun
 
     def _rescale(self) -> None:
+        # Where no other worker could save the run, Ray's slower verdict is worth the wait.
+        if self._joined and len(self.ranks) > 1 and not self._config.train.shard:
+            self.rescue.check_the_silent(self._scaler.look_for_lost_nodes)
         nodes, now = self._scaler.snapshot().totals, time.monotonic()
         for worker in self._workers:
             if worker.bundle.node not in nodes:
@@ -126,8 +130,6 @@ class WorkerMonitor:
                     self._stopping = True
                 self._workers.dismiss(other for other in self._workers if other.group is worker.group)
                 return
-        if self._joined and len(self.ranks) > 1 and not self._config.train.shard:  # others are worth a longer wait
-            self.rescue.check_the_silent()
         if self._is_ending or not (decision := self._pools.rescale()) or decision.kind == "abandon":
             return
         if decision.plan and (
@@ -178,6 +180,10 @@ class WorkerMonitor:
 
     def _remark_on_silence(self) -> None:
         now, policy = time.monotonic(), self.policy
+        loading = [worker.began for worker in self._workers if worker not in self.ranks and not worker.ready]
+        if loading and now - max(loading[0], self._reminded_at) > _SECONDS_LOADING:
+            self._reminded_at, waited = now, duration(now - loading[0])
+            log.info(f"Waiting since {waited} for {count(len(loading), 'more worker')} to load the model.")
         if now - self._remarked_at < _SECONDS_OF_SILENCE:
             return
         self._remarked_at, plan = now, policy.plan

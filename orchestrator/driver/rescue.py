@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from orchestrator import events
-from orchestrator.cluster.capacity import unreachable_nodes
 from orchestrator.driver.failures import SILENT
 from orchestrator.driver.workers import Worker, Workers
 from orchestrator.logs import log
@@ -36,14 +35,13 @@ class Rescue:
     def has_begun(self) -> bool:
         return self._deadline is not None
 
-    def check_the_silent(self) -> None:
+    def check_the_silent(self, look_for_lost_nodes: Callable[[], None]) -> None:
         """A frozen process and a node that is cut off close no socket, so their peers would go on waiting."""
         silent = [one for one in self._ranks if one in self._workers and one.silent_seconds > _SUSPICIOUS_SECONDS]
-        gone = unreachable_nodes() if silent else set()
+        if silent:
+            look_for_lost_nodes()
         for worker in silent:
-            if worker.bundle.node in gone:
-                give_up(worker, "Its node does not answer.")
-            elif worker.silent_seconds > _FROZEN_SECONDS and worker.process.is_frozen(worker.pid):
+            if worker.silent_seconds > _FROZEN_SECONDS and worker.process.is_frozen(worker.pid):
                 give_up(worker, "Its process is stopped.")
 
     def advance(self) -> None:

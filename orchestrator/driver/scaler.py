@@ -21,6 +21,7 @@ from orchestrator.training.config import WorkerConfig
 
 _SETTLING_SECONDS = 0.3
 _RELEASE_SECONDS = 10
+_GONE_SECONDS = 60  # by then Ray has noticed too, or the node is back
 _SECONDS_BETWEEN_REMARKS = 60
 
 
@@ -33,13 +34,15 @@ class Scaler:
         self.pools = Pools(self.policy, self._node_requests, self.snapshot)
         self.start_seconds = 0.0
         """The longest that a group has taken to its first step."""
+        self._looked_at = 0.0
         self._iterators: Sequence[StreamIterator] = ()
 
     def snapshot(self) -> ClusterSnapshot:
         return ClusterSnapshot.take(self._scaled, self._gone)
 
     def look_for_lost_nodes(self) -> None:
-        self._gone = frozenset(unreachable_nodes())
+        """Snapshots then leave them out, though Ray still counts them."""
+        self._gone, self._looked_at = frozenset(unreachable_nodes()), time.monotonic()
 
     def next_group(self, config: WorkerConfig, stop_level: Callable[[], int], encoding: bool) -> list[Worker]:
         """Its workers by rank, or none if the run is interrupted first. The stream is then at `config.cursor`.
@@ -103,7 +106,7 @@ class Scaler:
             self._iterators = open_stream(config.stream, config.cursor, plan, this_node(), self.workers.queue.emit)
         coordinator = self._iterators[0].actors.coordinator
         is_new, self.pools.coordinator = coordinator != self.pools.coordinator, coordinator
-        if not (is_new or pools_stay):
+        if self.policy.has_pools and not (is_new or pools_stay):
             coordinator.reopen.remote(plan, True)
         if is_new or not pools_stay:
             self.policy.closed()
@@ -119,6 +122,8 @@ class Scaler:
         began, remarked, workers = time.monotonic(), None, self.workers
         while not stop_level():
             self._take_events()
+            if self._gone and time.monotonic() - self._looked_at > _GONE_SECONDS:
+                self.look_for_lost_nodes()
             snapshot = self.snapshot()
             workers.dismiss(worker for worker in workers if worker.ended or not snapshot.keeps(worker.bundle.node))
             self._await_release()
@@ -132,7 +137,7 @@ class Scaler:
                 continue
             if plan:
                 return replace(plan, avoid=self._gone)
-            if self.policy.has_pools:
+            if self.policy.has_pools and self._iterators:
                 self._end_pools()
                 continue
             self._node_requests.set(shortfall(self._request, None, capacity))
@@ -142,7 +147,6 @@ class Scaler:
                 free, remarked = describe(capacity.present), time.monotonic()
                 log.info(f"Waiting{since} for room for {self._request}. {free} are free; {source}.")
             time.sleep(1)
-            self._gone = self._gone and frozenset(unreachable_nodes())
         return None
 
     def _end_pools(self) -> None:

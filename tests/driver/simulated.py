@@ -122,8 +122,7 @@ class Simulated(WithoutRay):
         with self.patched(), ExitStack() as stack:
             for module in (monitor, rescue, scaler, workers):
                 stack.enter_context(mock.patch.object(module, "time", clock))
-            for module in (rescue, scaler):
-                stack.enter_context(mock.patch.object(module, "unreachable_nodes", lambda: self.unreachable))
+            stack.enter_context(mock.patch.object(scaler, "unreachable_nodes", lambda: self.unreachable))
             stack.enter_context(mock.patch("orchestrator.driver.pools.time", clock))
             stack.enter_context(mock.patch.object(ClusterSnapshot, "take", snapshot))
             stack.enter_context(mock.patch.object(prepare, "restarted", self._restarted))
