@@ -13,9 +13,8 @@ from orchestrator.cluster.sizing import Request
 from orchestrator.driver import prepare
 from orchestrator.events import Failed, FastPathUse, Survived
 from orchestrator.first_use import GRAPHS
-from orchestrator.models import trainable
+from orchestrator.training import worker
 from orchestrator.training.step import TrainStep
-from orchestrator.training.worker import Loaded
 from testing import in_process
 from testing.helpers import assert_within_rounding, job_for
 from testing.in_process import Listener, train_here
@@ -208,7 +207,7 @@ def test_with_no_room_for_the_least_the_run_is_saved_and_holds_nothing(config):
 
 def test_a_model_that_is_kept_trains_as_a_new_one_and_the_last_step_object_is_freed(ddpm, photos, tmp_path):
     job = job_for(ddpm, photos, tmp_path / "run", "train.steps=4", "train.ema_decay=0.5")
-    reference, loaded, steps = train_here(job.replace({"output": str(tmp_path / "reference")})), Loaded(), []
+    reference, loaded, steps = train_here(job.replace({"output": str(tmp_path / "reference")})), worker.Loaded(), []
     made, work = TrainStep.__init__, in_process._work
 
     def make(self, model, *rest):
@@ -219,7 +218,7 @@ def test_a_model_that_is_kept_trains_as_a_new_one_and_the_last_step_object_is_fr
     with (
         mock.patch.object(in_process, "_work", lambda *given: work(*given[:3], loaded)),
         mock.patch.object(TrainStep, "__init__", make),
-        mock.patch.object(trainable, "load", wraps=trainable.load) as load,
+        mock.patch.object(worker, "_load_model", wraps=worker._load_model) as load,
     ):
         train_here(job.replace({"output": str(tmp_path / "unsaved"), "train.steps": 1}))
         gc.disable()
