@@ -66,6 +66,10 @@ def conclude(summary: JsonObject, config: WorkerConfig) -> None:
             log.info(f"Samples before and after: {grid}")
     else:
         log.info(stop_message(summary["steps"], max(config.folder.checkpoints.steps(), default=0)))
+        if summary.get("out_of_time") and summary["steps"] <= config.cursor.step:
+            log.warning(
+                "train.max_minutes ran out before a step was trained. Raise it: starting and waiting count too."
+            )
     repeat_warnings(summary)
 
 

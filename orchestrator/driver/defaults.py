@@ -30,6 +30,8 @@ def settle(job: Job, family: Family, checkpoint: Checkpoint | None) -> Job:
         _allow_fp16(job, family)
     changes = dict(_prediction(job, family, stored)) | dict(_shift(job, family, stored))
     changes |= _quantisation(job, family, stored)
+    if "checkpoint_minutes" not in job.train.model_fields_set:
+        changes["train.checkpoint_minutes"] = stored["train.checkpoint_minutes"] if stored else "auto"
     return job.replace(changes) if changes else job
 
 

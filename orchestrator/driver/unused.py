@@ -178,6 +178,7 @@ def _of_resources(job: Job, family: Family) -> Iterator[Unused]:
     if resources.workers in (1, (1, 1)) or job.train.micro_batches == 1:
         overlap = ["train.overlap"] if job.train.overlap is True else []
         keys = _set(job, "train.shard", *overlap, "train.compress_gradients", "train.distributed_backend")
+        keys += _set(job, "train.timeout_minutes")
         remedy = "Lower train.micro_batch_size" if job.train.micro_batches == 1 else "Raise resources.workers"
         yield Unused(keys, "the job has only one worker", remedy)
     if resources.gpus_per_worker == 0:

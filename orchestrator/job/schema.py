@@ -352,9 +352,9 @@ class Train(Section):
     """Decides the order, crops, flips, noise, timesteps and initial weights."""
     checkpoint_every: Count = 500
     """Steps between checkpoints."""
-    checkpoint_minutes: Auto | Positive = "auto"
-    """Minutes after which a checkpoint is taken, whatever the step. `auto` follows a checkpoint's measured cost: 2% of
-    the time, within 1 to 15 minutes, or where a surviving worker could save the run, 1% within 5 to 30."""
+    checkpoint_minutes: Auto | Positive = 15
+    """Minutes after which a checkpoint is taken, whatever the step. Unless it is given, a new run takes `auto`, which
+    follows a checkpoint's measured cost, and an earlier run keeps its own value."""
     max_minutes: Positive | None = None
     """Stop with a checkpoint once the command has run this long. The same command carries on."""
     timeout_minutes: Annotated[float, Field(gt=0, le=10**6)] = 20
@@ -509,6 +509,8 @@ class Job(Section):
     def replace(self, changes: Mapping[str, Any]) -> "Job":
         """A copy with other values, such as `job.replace({"train.steps": 200})`."""
         settings = self.to_dict()
+        if "checkpoint_minutes" not in self.train.model_fields_set:  # it is still for the run to decide
+            del settings["train"]["checkpoint_minutes"]
         if not isinstance(self.data.path, str):
             settings["data"]["path"] = [item.model_dump(exclude_unset=True) for item in self.data.path]
         settings["data"]["stages"] = [dict(stage) for stage in self.data.stages]  # with the functions themselves

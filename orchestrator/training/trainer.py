@@ -54,6 +54,7 @@ class Trainer:
             ending.callback(metrics.report, stats)
             try:
                 finished = self._train(micro_steps)
+                metrics.checkpoint_minutes = self.checkpointer.minutes
                 metrics.time(state.timer.end_step())
                 metrics.gather_timings(last=True)
                 stats.encoders_in_workers = self.world.totals([self.encoder.has_encoded])[0] > 0

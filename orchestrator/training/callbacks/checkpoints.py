@@ -131,6 +131,8 @@ class Checkpointer(Callback):
         folder, step = self.folder, self.state.cursor.step
         if folder.is_deleted or not self.metrics.counts["samples"]:
             return False
+        if step == self.state.config.cursor.step:
+            return True
         # Rank 0 may have written this step's, or been a step ahead.
         if any(_whole(folder.checkpoints, one) for one in folder.checkpoints.steps() if one >= step):
             return True
@@ -240,8 +242,14 @@ def _add_snapshot(folder: RunFolder, checkpoint: Checkpoint, writers: Writers) -
                     f"is kept. The new one is {saved.location(step)}. To use it with --step, swap the two folders."
                 )
             return
-        if (earlier.settings["train"], earlier.cursor) == (checkpoint.settings["train"], checkpoint.cursor):
+        if _history(earlier) == _history(checkpoint):
             return  # the same steps again
+
+
+def _history(checkpoint: Checkpoint) -> object:
+    """No setting in minutes shapes the weights."""
+    train = checkpoint.settings["train"]
+    return {key: one for key, one in train.items() if not key.endswith("_minutes")}, checkpoint.cursor
 
 
 class Exporter(Callback):

@@ -117,6 +117,7 @@ class MetricsLogger(Callback):
             stats.gradient_bytes, stats.compiled = step.reducer.bytes, len(step.compiled.verified)
             way = "sharded" if state.sharded else "overlapped" if step.reducer.overlaps else "plain"
             stats.exchange = way if self.world.size > 1 else None
+            stats.checkpoint_minutes = self.checkpoint_minutes
             stats.precision = step.precision.name
             state.events.emit(stats)
 
