@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
 from orchestrator.training.step import TrainStep
+from testing import faults
 from testing.in_process import train_here
 
 
@@ -68,11 +70,20 @@ def _train(job, starved_after=None, all_reduce=True):
 def pair(store):
     ranks = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _join, (store, rank)) for rank in range(2)]
 
-    def train(*given, **options):
-        outcomes = [rank.submit(_train, *given, **options) for rank in ranks]
+    def on_both(function, *given, **options):
+        outcomes = [rank.submit(function, *given, **options) for rank in ranks]
         assert not wait(outcomes, 300).not_done, "a rank hangs"
         return [one.result() for one in outcomes]
 
+    def train(*given, **options):
+        return on_both(_train, *given, **options)
+
+    def with_fault(job, fault):
+        """What each rank's `faults.train` returns, or None if it died."""
+        with tempfile.TemporaryDirectory() as scratch:
+            return on_both(faults.in_child, scratch, dict(os.environ), job, fault)
+
+    train.with_fault = with_fault
     try:
         yield train
     finally:

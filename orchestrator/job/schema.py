@@ -352,7 +352,7 @@ class Train(Section):
     """Decides the order, crops, flips, noise, timesteps and initial weights."""
     checkpoint_every: Count = 500
     """Steps between checkpoints."""
-    checkpoint_minutes: Auto | Positive = 15
+    checkpoint_minutes: Auto | Positive = 15.0
     """Minutes after which a checkpoint is taken, whatever the step. Unless it is given, a new run takes `auto`, which
     follows a checkpoint's measured cost, and an earlier run keeps its own value."""
     max_minutes: Positive | None = None

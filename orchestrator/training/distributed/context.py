@@ -23,7 +23,10 @@ TIMEOUT = datetime.timedelta(hours=2)  # above any download, export or retried o
 
 
 def avoid_unsupported_links() -> None:
-    """Call before NCCL starts. RTX 40 cards under an old driver offer direct links that do not work."""
+    """Call before NCCL starts. RTX 40 cards under an old driver offer direct links that do not work.
+
+    It also keeps NCCL's errors from ending the process.
+    """
     from accelerate.utils import check_cuda_p2p_ib_support
 
     outlive_nccl_errors()

@@ -44,7 +44,7 @@ class StepStats:
     """Each with its micro-batch's position."""
     error: JobError | RunError | None = None
     findings: Findings = field(default_factory=Findings)
-    """The step's. The stream gives them to one rank."""
+    """The step's. The stream gives them to rank 0."""
 
     def note(self, micro_step: MicroStep) -> None:
         self.error, self.pools = self.error or micro_step.error, micro_step.pools
@@ -74,7 +74,7 @@ def all_reduce(
 ) -> tuple[StepStats, np.ndarray]:
     """The sum of all ranks' stats, and each one's `timings`."""
     news = bool(own.skipped or own.error or with_ids)
-    found = pickle.dumps(own.findings) if world.size > 1 and own.findings != _NOTHING else b""
+    found = pickle.dumps(own.findings) if world.size > 1 and not world.rank and own.findings != _NOTHING else b""
     table = world.table([*(getattr(own, name) for name in _NUMBERS), news, len(found), *timings])
     *numbers, any_news, length = table[:, : len(_NUMBERS) + 2].sum(axis=0).tolist()
     everyone = StepStats(pools=own.pools, findings=own.findings)

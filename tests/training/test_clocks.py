@@ -1,0 +1,38 @@
+"""The interval between checkpoints, and the limit on a command's time."""
+
+import pytest
+
+from orchestrator.driver import time_limit
+from orchestrator.training.callbacks.checkpoints import auto_minutes
+from testing.in_process import Listener, train_here
+from testing.pipelines import job_of
+
+
+@pytest.mark.parametrize(("seconds", "alone", "with_survivors"), [(0, 1, 5), (6, 5, 10), (12, 10, 20), (600, 15, 30)])
+def test_the_interval_follows_the_cost_within_its_bounds(seconds, alone, with_survivors):
+    assert [auto_minutes(seconds, False), auto_minutes(seconds, True)] == pytest.approx([alone, with_survivors])
+
+
+def test_a_new_run_takes_auto_and_one_that_has_begun_keeps_its_number(least_ddpm, photos, tmp_path):
+    job = job_of(least_ddpm, photos, tmp_path / "run", "train.steps=1")
+    run = train_here(job)
+    assert run.job.train.checkpoint_minutes == "auto" and 1 <= run.summary["checkpoint_minutes"] <= 15
+    train_here(job.replace({"train.steps": 2, "train.checkpoint_minutes": 15}))
+    run = train_here(job.replace({"train.steps": 3}))
+    assert run.job.train.checkpoint_minutes == run.summary["checkpoint_minutes"] == 15
+
+
+def test_a_run_whose_time_is_up_says_so_and_carries_on_under_another_limit(least_ddpm, photos, tmp_path):
+    job = job_of(least_ddpm, photos, tmp_path / "run", "train.steps=2", "train.max_minutes=1e-9")
+    summary = train_here(job, listener := Listener()).summary
+    assert (summary["status"], summary["out_of_time"], summary["steps"]) == ("interrupted", True, 0)
+    assert any("train.max_minutes ran out before a step" in text for text in listener.shown)
+    train_here(job.replace({"train.max_minutes": 60}), Listener(stop_after=0))
+    summary = train_here(job.replace({"train.max_minutes": 90, "train.steps": 3}), listener := Listener()).summary
+    assert (summary["status"], summary["out_of_time"]) == ("finished", False)
+    assert not any("max_minutes" in text for text in listener.shown)
+
+
+def test_the_limit_counts_from_the_start_of_the_command():
+    began = time_limit.time.monotonic() - 90
+    assert [time_limit.TimeLimit(minutes, began).is_reached() for minutes in (1, 60, None)] == [True, False, False]
