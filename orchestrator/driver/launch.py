@@ -12,6 +12,7 @@ from orchestrator.cluster.sizing import judge
 from orchestrator.driver import prepare
 from orchestrator.driver.conclusion import closing_warnings, conclude, repeat_warnings
 from orchestrator.driver.fallbacks import fallback_remarks
+from orchestrator.driver.time_limit import TimeLimit
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.full_disk import explaining_full_disk
 from orchestrator.job import Job
@@ -66,8 +67,10 @@ def launch(
                 log.info("Ray deletes the job's uploaded folder, so the output is kept outside it, on this node.")
             prepare.begin(config)
 
+            limit = TimeLimit(job.train.max_minutes, began)
+
             def stop_level() -> int:
-                return signals() + asked_to_stop() if has_claim() else 2
+                return (signals() + asked_to_stop() or limit.is_reached()) if has_claim() else 2
 
             controller = Controller(config, request, snapshot.scaled, console, stop_level, began)
             try:
@@ -75,6 +78,7 @@ def launch(
             finally:
                 console.finish()
                 summary = controller.summary()
+                summary["out_of_time"] = limit.has_stopped and controller.status == "interrupted"
                 closing = closing_warnings(controller.config, controller.run_stats, controller.status == "finished")
                 summary["warnings"] = [redact(one) for one in (*warnings, *closing)]
                 # After a failure, the first error is the one to report.
