@@ -62,9 +62,8 @@ class Validator(Callback):
                 self._metrics.write(line if loss is None else line | {"validation_loss": loss})
 
     def _validate(self) -> float | None:
-        if not (self.job.validation.holdout or self._requests):
-            return None
-        self.latest = self.state.cursor.step
+        if self.job.validation.holdout or self._requests:
+            self.latest = self.state.cursor.step
         with self.state.timer.during("validation"):
             loss, grid = self.loss(), self.grid()
             if self.state.sharded:
