@@ -76,7 +76,7 @@ class Trainer:
 
     @property
     def _validated(self) -> int | None:
-        return self._validator and self._validator.latest
+        return self._validator.latest if self._validator else None
 
     def _close_cache(self) -> None:
         if self.encoder.cache and self.world.watch.reason is None:  # the next workers go on with it
