@@ -76,7 +76,7 @@ class Trainer:
 
     @property
     def _validated(self) -> int | None:
-        return self._validator and self._validator.latest
+        return self._validator.latest if self._validator else None
 
     def _stand_still(self, error: PeerLost) -> None:
         """Find the last whole step, and let go of the run's files, which another survivor may be the one to finish."""
