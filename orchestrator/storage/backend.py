@@ -40,8 +40,8 @@ class Backend(ABC):
     def read(self, path: str, offset: int, length: int | None) -> bytes:
         """Up to `length` bytes from `offset`."""
 
-    def create(self, path: str) -> AbstractContextManager[BinaryIO]:
-        """A file that appears, whole, when the context ends."""
+    def create(self, path: str, size: int = 0) -> AbstractContextManager[BinaryIO]:
+        """A file that appears, whole, when the context ends. `size` is the bytes to come, where they are known."""
         raise PermissionError("this storage is read-only")
 
     def remove(self, path: str) -> None:
@@ -81,7 +81,7 @@ class Disk(Backend):
             return file.read(-1 if length is None else min(length, max(0, os.fstat(file.fileno()).st_size - offset)))
 
     @contextmanager
-    def create(self, path: str) -> Iterator[BinaryIO]:
+    def create(self, path: str, size: int = 0) -> Iterator[BinaryIO]:
         folder, name = os.path.split(path)
         os.makedirs(folder, exist_ok=True)
         partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")

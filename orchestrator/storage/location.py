@@ -47,7 +47,7 @@ class Location:
     path: str = field(repr=False)
     query: str = field(default="", repr=False)
     retry_seconds: float = field(default=120, compare=False)
-    """Seconds for which a failing request is retried before it counts as an `Outage`."""
+    """Seconds for which a failing request is retried, from its first failure, before it counts as an `Outage`."""
 
     @staticmethod
     def parse(written: str | os.PathLike[str], retry_seconds: float = 120) -> "Location":
@@ -145,14 +145,14 @@ class Location:
         """Replace the file in one step: readers see the old content or the new."""
 
         def put(backend: Backend, path: str) -> None:
-            with backend.create(path) as file:
+            with backend.create(path, memoryview(data).nbytes) as file:
                 file.write(data)
 
         self._retry(put)
 
     def upload(self, local: Path) -> None:
         def put(backend: Backend, path: str) -> None:
-            with local.open("rb") as source, backend.create(path) as file:
+            with local.open("rb") as source, backend.create(path, local.stat().st_size) as file:
                 shutil.copyfileobj(source, file, _BLOCK_BYTES)
 
         self._retry(put)
@@ -173,6 +173,7 @@ class Location:
                     raise
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
+            after=_count_from_first_failure,
             stop=self._gives_up,
             wait=self._pause,
         )
@@ -206,6 +207,12 @@ def free_bytes(folder: Location) -> int:
     if not folder.is_local:
         return 1 << 62
     return shutil.disk_usage(next(path for path in Path(folder.path, "x").parents if path.exists())).free
+
+
+def _count_from_first_failure(state: tenacity.RetryCallState) -> None:
+    """Otherwise an upload that takes longer than the patience would get no retry."""
+    if state.attempt_number == 1 and state.outcome_timestamp:
+        state.start_time = state.outcome_timestamp
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """S3, anything that speaks its protocol, and Google Cloud Storage, through pyarrow's file systems."""
 
 import datetime
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,6 +13,10 @@ from orchestrator.errors import JobError
 from orchestrator.storage.backend import Backend, Entry, Transient
 
 TIMEOUT_SECONDS = 30
+# `Location` retries whole operations, which for an upload in parts would send them all again. So pyarrow retries those.
+_PART_BYTES = 8 << 20
+_PART_ATTEMPTS = 6  # on S3, with growing pauses
+_PART_SECONDS = 60  # on GCS, which counts a request's own time too
 _OPTIONS = ("endpoint_override", "region", "scheme", "anonymous")
 _DENIED = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "status 403", "PERMISSION_DENIED")
 _ABSENT = ("NO_SUCH_BUCKET", "NO_SUCH_KEY", "RESOURCE_NOT_FOUND", "NOT_FOUND")
@@ -41,7 +46,14 @@ class ObjectStore(Backend):
             )
         anonymous = options.get("anonymous", "").lower() in ("1", "true")
         settings: dict[str, str | bool] = {**options, "anonymous": anonymous}
-        self._files = _s3(bucket, settings) if scheme == "s3" else _gcs(settings)
+        self._connect = (
+            functools.partial(_s3, bucket, settings) if scheme == "s3" else functools.partial(_gcs, settings)
+        )
+        self._files = self._connect(retries=False)
+
+    @functools.cached_property
+    def _retrying_files(self) -> fs.FileSystem:
+        return self._connect(retries=True)
 
     def stat(self, path: str) -> Entry | None:
         with _classify():
@@ -65,8 +77,9 @@ class ObjectStore(Backend):
         return data
 
     @contextmanager
-    def create(self, path: str) -> Iterator[BinaryIO]:
-        with _classify(), self._files.open_output_stream(path, compression=None) as file:
+    def create(self, path: str, size: int = 0) -> Iterator[BinaryIO]:
+        files = self._retrying_files if size > _PART_BYTES else self._files
+        with _classify(), files.open_output_stream(path, compression=None) as file:
             yield file
 
     def remove(self, path: str) -> None:
@@ -76,7 +89,7 @@ class ObjectStore(Backend):
                 (self._files.delete_file if is_file else self._files.delete_dir)(path)
 
 
-def _s3(bucket: str, settings: dict[str, str | bool]) -> fs.FileSystem:
+def _s3(bucket: str, settings: dict[str, str | bool], retries: bool) -> fs.FileSystem:
     environment = os.environ
     if endpoint := environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL"):
         settings.setdefault("endpoint_override", endpoint)
@@ -90,14 +103,14 @@ def _s3(bucket: str, settings: dict[str, str | bool]) -> fs.FileSystem:
         **settings,
         connect_timeout=10,
         request_timeout=TIMEOUT_SECONDS,
-        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),  # `Location` does the retrying
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=_PART_ATTEMPTS if retries else 1),
         allow_delayed_open=True,  # a small object is one request, not a three-part upload
     )
 
 
-def _gcs(settings: dict[str, str | bool]) -> fs.FileSystem:
+def _gcs(settings: dict[str, str | bool], retries: bool) -> fs.FileSystem:
     settings.pop("region", None)
-    return fs.GcsFileSystem(**settings, retry_time_limit=datetime.timedelta(seconds=5))
+    return fs.GcsFileSystem(**settings, retry_time_limit=datetime.timedelta(seconds=_PART_SECONDS if retries else 5))
 
 
 def _entry(path: str, info: fs.FileInfo) -> Entry:

@@ -2,7 +2,9 @@
 
 import errno
 import gzip
+import random
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -11,7 +13,8 @@ from orchestrator import JobError
 from orchestrator.errors import Outage
 from orchestrator.events import StepFinished
 from orchestrator.storage import Location
-from orchestrator.storage.backend import Disk
+from orchestrator.storage.backend import Disk, Transient
+from orchestrator.storage.object_store import ObjectStore
 from orchestrator.text import redact
 from testing import datasets_on_disk
 from testing.helpers import assert_within_rounding, captions, epoch_of, job_for, picture, write
@@ -165,3 +168,35 @@ def test_a_network_mount_is_retried_with_growing_pauses_and_other_errors_are_not
         Location.parse(tmp_path / "a", 0.05).read()
     with pytest.raises(FileNotFoundError):
         location.read()
+
+
+def test_a_refused_part_is_sent_again_alone(s3, tmp_path):
+    data = random.Random(0).randbytes(17 << 20)
+    file, remote = write(tmp_path / "large", data), Location.parse("s3://bucket/parts/large", retry_seconds=0)
+    for send in (lambda: remote.upload(file), lambda: remote.write(data)):
+        s3.control(part=2, refusals=1)
+        send()
+        assert s3.control()["parts"] == 2 and remote.read() == data
+        remote.remove()
+
+
+def test_gcs_has_longer_for_a_part_than_for_other_requests():
+    store = ObjectStore("gs", "bucket", {"anonymous": "true", "endpoint_override": "127.0.0.1:9"})
+    limits = [files.__reduce__()[1][0]["retry_time_limit"].seconds for files in (store._files, store._retrying_files)]
+    assert limits == [5, 60]
+
+
+def test_patience_counts_from_the_first_failure(s3, monkeypatch):
+    real, attempts, elapsed, clock = ObjectStore.create, [], [0], time.monotonic
+
+    def fails_after_an_hour(*arguments):
+        attempts.append(arguments)
+        if len(attempts) == 1:
+            elapsed[0] = 3600
+            raise Transient("Slow down")
+        return real(*arguments)
+
+    monkeypatch.setattr(ObjectStore, "create", fails_after_an_hour)
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + elapsed[0])
+    (remote := Location.parse("s3://bucket/parts/slow")).write(b"whole")
+    assert remote.read() == b"whole" and len(attempts) == 2
