@@ -1,6 +1,13 @@
 # An autoscaling cluster on AWS: ray up cluster.yaml. docs/clusters.md says how to submit a job to it.
 # Each group of workers scales on its own, from zero. Only the head runs while there is no job.
 #
+# Fill in the two values that start with REPLACE:
+#   image     Build and push the Dockerfile. For a private registry, log in under initialization_commands.
+#   ImageId   An Ubuntu machine image with Docker, NVIDIA's container toolkit and driver 580 or later. Ray's default
+#             is too old for torch. This prints the id of AWS's Deep Learning Base image in a region:
+#               aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text --name \
+#                 /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+#
 # Make two instance profiles first. orchestrator-worker may read and write your bucket. orchestrator-head may do that
 # too, manage EC2 instances, and pass the worker's role (iam:PassRole).
 cluster_name: orchestrator
@@ -18,8 +25,10 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: rayproject/ray:2.61.0-py311-gpu
+  image: REPLACE-WITH-THE-IMAGE-OF-THE-DOCKERFILE
   container_name: ray
+  # Ray picks NVIDIA's runtime on a node with GPUs, and that passes on only those that this variable names.
+  run_options: [--env NVIDIA_VISIBLE_DEVICES=all, "--ulimit nofile=65536:65536"]
 
 head_node_type: head
 available_node_types:
@@ -28,6 +37,7 @@ available_node_types:
     resources: {CPU: 0}  # it runs the command, and no worker or actor
     node_config:
       InstanceType: m6i.xlarge
+      ImageId: &machine_image REPLACE-WITH-A-MACHINE-IMAGE-ID
       IamInstanceProfile: {Name: orchestrator-head}
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 256, VolumeType: gp3}}
@@ -38,6 +48,7 @@ available_node_types:
     resources: {CPU: 16}
     node_config:
       InstanceType: c6i.4xlarge
+      ImageId: *machine_image
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: orchestrator-worker}
       BlockDeviceMappings: *disk
@@ -49,6 +60,7 @@ available_node_types:
     resources: {CPU: 4, GPU: 1, "accelerator_type:L4": 1}
     node_config:
       InstanceType: g6.xlarge
+      ImageId: *machine_image
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: orchestrator-worker}
       BlockDeviceMappings: *disk
@@ -60,21 +72,18 @@ available_node_types:
     resources: {CPU: 8, GPU: 1, "accelerator_type:L40S": 1}
     node_config:
       InstanceType: g6e.2xlarge
+      ImageId: *machine_image
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: orchestrator-worker}
       BlockDeviceMappings: *disk
 
-file_mounts:
-  /tmp/orchestrator/orchestrator: ./orchestrator
-  /tmp/orchestrator/pyproject.toml: ./pyproject.toml
-  /tmp/orchestrator/constraints.txt: ./constraints.txt
-  /tmp/orchestrator/README.md: ./README.md
+# These run on each host before it pulls the image. For ECR, let both profiles read it, and add:
+#   aws ecr get-login-password --region us-west-2 | docker login --username AWS --password-stdin REGISTRY
+initialization_commands: []
 
-setup_commands:
-  - cp -r /tmp/orchestrator ~/ && pip install --quiet --constraint ~/orchestrator/constraints.txt ~/orchestrator
-
-head_setup_commands:
-  - pip install --quiet boto3
+# The image has all that is needed. Left out, these would be Ray's defaults, which install packages.
+setup_commands: []
+head_setup_commands: []
 
 head_start_ray_commands:
   - ray stop

@@ -1,7 +1,7 @@
-# A run on Kubernetes, with the KubeRay operator: kubectl apply -f jobs/kuberay-rayjob.yaml
+# A run on Kubernetes, with the KubeRay operator, 1.6 or later: kubectl apply -f jobs/kuberay-rayjob.yaml
 #
-# Build an image from rayproject/ray:2.61.0-py311-gpu with this project installed and its folder as the working
-# directory, and name it below. The secret `orchestrator` holds HF_TOKEN and the AWS keys; only the head needs it.
+# Build and push the Dockerfile, and name the image below in place of REPLACE. GPU nodes need NVIDIA's driver 580 or
+# later. The secret `orchestrator` holds HF_TOKEN and the AWS keys; only the head needs it.
 # Applying this again, or a retry after the head was lost, carries the run on from its last checkpoint.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -22,6 +22,7 @@ spec:
   ttlSecondsAfterFinished: 600
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}  # Ray's head does not start without a token. KubeRay makes one, and gives it to each pod
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
@@ -34,7 +35,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: ray-head
-              image: &image orchestrator:latest
+              image: &image REPLACE-WITH-THE-IMAGE-OF-THE-DOCKERFILE
               env:
                 # The run reads this RayCluster to learn which nodes it may ask for.
                 - name: RAY_CLUSTER_NAME

@@ -1,7 +1,9 @@
-"""cluster.yaml, the RayJob and the runtime environment, against their schemas."""
+"""cluster.yaml, the RayJob, the Dockerfile and the runtime environment, against their schemas."""
 
 import copy
+import re
 import shlex
+import tomllib
 from typing import Any, Literal
 from unittest import mock
 
@@ -45,8 +47,8 @@ def test_the_cluster_file_is_valid_private_and_scales_from_zero():
         validate_config(prepare_config(config | {"idle_timeout": 5}))
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
     assert "security_group" not in config["provider"] and config.get("auth_mode", "token") == "token"
-    assert all((ROOT / source).exists() for source in config["file_mounts"].values())
-    assert f"ray=={config['docker']['image'].split(':')[1].split('-')[0]}" in (ROOT / "constraints.txt").read_text()
+    prepared = prepare_config(copy.deepcopy(config))
+    assert prepared["head_setup_commands"] == prepared["worker_setup_commands"] == []
 
     pool = "resources.encoders={actors: 2, accelerator_type: L4}"
     job = Job.load(ROOT / "jobs/sd15-lora.yaml", ["resources.workers=[1,2]", pool])
@@ -82,8 +84,13 @@ class AutoscalerOptions(Strict):
     idleTimeoutSeconds: int
 
 
+class AuthOptions(Strict):
+    mode: Literal["token"]
+
+
 class RayClusterSpec(Strict):
     rayVersion: str
+    authOptions: AuthOptions
     enableInTreeAutoscaling: bool
     autoscalerOptions: AutoscalerOptions
     headGroupSpec: HeadGroup
@@ -103,6 +110,7 @@ def test_the_rayjob_is_valid_and_its_command_asks_for_gpus():
     manifest = read("jobs/kuberay-rayjob.yaml")
     assert (manifest["apiVersion"], manifest["kind"]) == ("ray.io/v1", "RayJob")
     spec = RayJobSpec.model_validate(manifest["spec"])
+    assert f"ray=={spec.rayClusterSpec.rayVersion}" in (ROOT / "constraints.txt").read_text().split()
 
     def check_pod(template):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": manifest["metadata"], **template}
@@ -136,3 +144,43 @@ def test_under_kuberay_the_groups_come_from_the_raycluster(tmp_path, monkeypatch
     client.return_value.get.assert_called_once_with("rayclusters/fox")
     resource["spec"]["enableInTreeAutoscaling"] = False
     assert capacity._read_on_head("a session with no monitor") == []
+
+
+def test_a_forgotten_placeholder_stops_the_head_and_names_nobody_elses_image():
+    config, cluster = read("cluster.yaml"), read("jobs/kuberay-rayjob.yaml")["spec"]["rayClusterSpec"]
+    (machine_image,) = {group["node_config"]["ImageId"] for group in config["available_node_types"].values()}
+    assert machine_image.startswith("REPLACE")
+    groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+    images = {one["image"] for group in groups for one in group["template"]["spec"]["containers"]}
+    (image,) = images | {config["docker"]["image"]}
+    assert re.fullmatch("REPLACE[A-Z-]+", image)  # no repository may have capitals in its name
+
+
+def instructions(name):
+    lines = (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines()
+    return [shlex.split(line)[1:] for line in lines if line.startswith(f"{name} ")]
+
+
+def test_the_image_has_the_extras_of_the_ready_jobs():
+    needed = set()
+    for file in (ROOT / "jobs").glob("*.yaml"):
+        if "model" in read(file):
+            job = Job.load(file)
+            uses = {
+                "bitsandbytes": job.model.quantize != "none" or job.train.optimizer == "adamw8bit",
+                "edges": any(one.conditioning == "canny" for one in job.data.sets),
+                "prodigy": job.train.optimizer == "prodigy",
+            }
+            needed |= {extra for extra, used in uses.items() if used} | {"wandb", "mlflow"} & set(job.tracking.to)
+    ((argument,),) = instructions("ARG")
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(argument.removeprefix("EXTRAS=").split(",")) == needed <= set(extras)
+    assert any({"/source[${EXTRAS}]", "boto3", "--constraint"} <= set(words) for words in instructions("RUN"))
+
+
+def test_the_image_is_given_the_files_that_it_copies_and_no_others():
+    ignored = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
+    given = {file for line in ignored if line.startswith("!") for file in ROOT.glob(line[1:])}
+    copied = {source for *sources, _ in instructions("COPY") for source in sources}
+    assert ignored[0] == "*" and copied == {file.relative_to(ROOT).parts[0] for file in given}
+    assert ROOT / read("jobs/kuberay-rayjob.yaml")["spec"]["entrypoint"].split()[4] in given
