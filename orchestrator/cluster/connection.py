@@ -26,11 +26,16 @@ def is_connected() -> bool:
     return "ray" in sys.modules and ray.is_initialized()
 
 
+def given_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS", "")
+    return None if address in ("", "local") else address
+
+
 @contextmanager
 def connected() -> Iterator[None]:
     """Inside, Ray is ready. A connection that the caller had already made is used, and left open."""
-    address = os.environ.get("RAY_ADDRESS", "local")
-    connection = nullcontext() if is_connected() else embedded() if address in ("", "local") else joined(address)
+    address = given_address()
+    connection = nullcontext() if is_connected() else joined(address) if address else embedded()
     with _environment(core.TRAIN_ENVIRONMENT), connection:
         yield
 
