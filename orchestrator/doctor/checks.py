@@ -35,6 +35,8 @@ class Check(NamedTuple):
     """For a failure that the check did not explain itself."""
     may_be_slow: bool = False
     """Whether running out of time is no sign of trouble. Otherwise that is taken for a hang."""
+    arguments: tuple[object, ...] = ()
+    """Those after the job."""
 
 
 _REINSTALL = "Install the package again, in a new environment."
@@ -57,3 +59,24 @@ JOB = (
     Check("data", "orchestrator.doctor.job:data", "'orchestrator inspect' reads all of it.", may_be_slow=True),
     Check("output", "orchestrator.doctor.job:output", "Choose another output.", may_be_slow=True),
 )
+
+# On a cluster, which comes in place of this machine.
+CLUSTER = Check("cluster", "orchestrator.doctor.cluster:examine", "Check RAY_ADDRESS, the token and the head.")
+TASK_SECONDS = 20  # for Ray to start a task, beyond the time of its checks
+ON_EVERY_NODE = ("versions", "shared_memory", "disk", "open_files")
+"""The machine's other checks run only where a worker could, and no job does."""
+SHARE_IT = "Keep it in object storage, or on a file system that every node has mounted at the same path."
+JOB_ON_NODES = (
+    Check("node_model", "orchestrator.doctor.node:model", SHARE_IT, may_be_slow=True),
+    Check("node_data", "orchestrator.doctor.node:data", SHARE_IT, may_be_slow=True),
+)
+SHARED = {
+    "output": Check("shared_output", "orchestrator.doctor.sharing:shared", "Choose another output."),
+    "cache.path": Check("shared_cache", "orchestrator.doctor.sharing:shared", "Choose another cache.path."),
+}
+COLLECTIVE = Check(
+    "collective",
+    "orchestrator.doctor.nccl:rank_in_cluster",
+    "Open all ports between the nodes, or name their network's interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME.",
+)
+OF_THE_JOB = {"job", *(check.name for check in (*JOB, *JOB_ON_NODES, *SHARED.values()))}

@@ -24,6 +24,11 @@ _LEAST_FREE_BYTES = 10**9
 
 
 def model(job: Job) -> str:
+    return checked_model(job)[0]
+
+
+def checked_model(job: Job) -> tuple[str, list[Path]]:
+    """What was found, and the local weight files."""
     from safetensors import SafetensorError, safe_open
 
     job, family = prepare.identify(job)
@@ -37,7 +42,7 @@ def model(job: Job) -> str:
             raise Failed(f"{file} is damaged or cut off ({error}). Download or copy it again.") from None
     weights = f"Its {count(len(files), 'weight file')} open." if files else "Its weights were not read."
     side = max(job.data.resolutions)
-    return f"{family.parts} is {family.title}, for model.method={job.model.method} at {side} px. {weights}"
+    return f"{family.parts} is {family.title}, for model.method={job.model.method} at {side} px. {weights}", files
 
 
 def _weight_files(family: Family) -> list[Path]:

@@ -1,7 +1,8 @@
-"""The exchange of gradients between this machine's GPUs."""
+"""The exchange of gradients between this machine's GPUs, or between the nodes of a cluster."""
 
 import datetime
 import os
+import socket
 import tempfile
 import time
 from contextlib import nullcontext
@@ -41,18 +42,39 @@ def exchange_speed(backend: str, ranks: int) -> float:
 def _rank(rank: int, ranks: int, backend: str, folder: Path) -> None:
     try:
         os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")  # as in a run on one machine
-        device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            avoid_unsupported_links()
-        dist.init_process_group(backend, (folder / "store").as_uri(), datetime.timedelta(minutes=10), ranks, rank)
-        speed = _timed_steps(DistributedContext(device, rank, ranks, dist.new_group(backend="gloo")))
+        store = dist.FileStore(str(folder / "store"), ranks)
+        speed = _timed_steps(_joined(backend, store, rank, ranks, rank, datetime.timedelta(minutes=10)))
         if rank == 0:
             (folder / "speed").write_text(str(speed))
         dist.destroy_process_group()
     except Exception as error:
         (folder / f"error-{rank}").write_text(str(error))
         raise
+
+
+def rank_in_cluster(
+    job: Job | None, backend: str, meeting: tuple[str, int], rank: int, ranks: int, gpu: int, seconds: float
+) -> str:
+    """Returns the speed. It waits `seconds` for the others, so that it can say what failed before its time is up."""
+    timeout = datetime.timedelta(seconds=seconds)
+    host, family = meeting[0], socket.AF_INET6 if ":" in meeting[0] else socket.AF_INET
+    descriptor = socket.create_server(meeting, family=family).detach() if rank == 0 else None  # as a run's rank 0 does
+    store = dist.TCPStore(host, meeting[1], ranks, rank == 0, timeout, master_listen_fd=descriptor)
+    world = _joined(backend, store, rank, ranks, gpu, timeout)
+    speed = _timed_steps(world)
+    world.totals([0])  # the store ends with rank 0's process
+    return f"{size(speed)}/s"
+
+
+def _joined(
+    backend: str, store: dist.Store, rank: int, ranks: int, gpu: int, timeout: datetime.timedelta
+) -> DistributedContext:
+    device = torch.device("cuda", gpu) if backend == "nccl" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        avoid_unsupported_links()
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    return DistributedContext(device, rank, ranks, dist.new_group(backend="gloo", timeout=timeout))
 
 
 def _timed_steps(world: DistributedContext) -> float:

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from orchestrator.cluster.connection import given_address
 from orchestrator.doctor import checks
 from orchestrator.doctor.checks import Check, Failed, Result, Skipped
 from orchestrator.errors import JobError, RunError
@@ -23,15 +24,19 @@ from orchestrator.text import first_line, redact
 
 
 def examine(file: Path | None, overrides: Sequence[str], seconds: float, as_json: bool) -> int:
-    """Returns the exit status: 2 if a check of the job failed, 1 if one of the machine did, and otherwise 0."""
+    """Returns the exit status: 2 if a check of the job failed, 1 if one of a machine did, and otherwise 0."""
     job, unread = None, []
     try:
         job = Job.load(file, overrides) if file else None
     except JobError as error:  # the machine can be checked all the same
         unread = [Result("job", "failed", str(error))]
         unread += [Result(check.name, "skipped", "The job cannot be read.") for check in checks.JOB]
-    found, wanted = [], checks.MACHINE + checks.JOB if job else checks.MACHINE
-    for result in itertools.chain(results(wanted, job, seconds), unread):
+    found, of_job = [], checks.JOB if job else ()
+    if given_address():
+        pending = itertools.chain(results(of_job, job, seconds), unread, _of_cluster(job, seconds))
+    else:
+        pending = itertools.chain(results(checks.MACHINE + of_job, job, seconds), unread)
+    for result in pending:
         found.append(result)
         if not as_json:
             print(result, flush=True)
@@ -41,7 +46,16 @@ def examine(file: Path | None, overrides: Sequence[str], seconds: float, as_json
         counts = Counter(result.status for result in found)
         print(f"\n{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped.")
     failed = {result.name for result in found if result.status == "failed"}
-    return 2 if failed - {check.name for check in checks.MACHINE} else 1 if failed else 0
+    return 2 if failed & checks.OF_THE_JOB else 1 if failed else 0
+
+
+def _of_cluster(job: Job | None, seconds: float) -> Iterator[Result]:
+    """Joining it is a check too, since Ray waits many minutes for a head that does not answer."""
+    with tempfile.NamedTemporaryFile("r", prefix="doctor-") as file:
+        check = checks.CLUSTER._replace(arguments=(seconds, Path(file.name)))
+        yield from results([check], job, 4 * seconds + 2 * checks.TASK_SECONDS)  # to join, and for three rounds
+        for name, status, detail in map(json.loads, file):
+            yield Result(name, status, redact(detail))
 
 
 def results(wanted: Sequence[Check], job: Job | None, seconds: float) -> Iterator[Result]:
@@ -93,7 +107,7 @@ def _outcome(check: Check, folder: Path, status: int | None, seconds: float) -> 
 def run(check: Check, job: Job | None) -> Result:
     """In this process."""
     try:
-        return Result(check.name, "passed", pkgutil.resolve_name(check.function)(job))
+        return Result(check.name, "passed", pkgutil.resolve_name(check.function)(job, *check.arguments))
     except Skipped as reason:
         return Result(check.name, "skipped", str(reason))
     except (Failed, JobError, RunError) as error:
