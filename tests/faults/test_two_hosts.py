@@ -1,6 +1,12 @@
-"""A submitted job on two hosts: network namespaces that this test makes, each with a disk that the other lacks."""
+"""A submitted job on two hosts: network namespaces that this test makes, each with a disk that the other lacks.
 
+Each knows its own name as a loopback address, as Ubuntu's hosts do, and nothing tells gloo which interface to use.
+"""
+
+import json
 import shutil
+import signal
+import sys
 
 import pytest
 import yaml
@@ -8,6 +14,26 @@ import yaml
 from testing import clusters, network, s3
 from testing.helpers import ROOT, column, write
 from testing.network import HEAD, OTHER, inside
+
+# The second host has a home and temporary folders of its own, at the same paths.
+OWN_DISK = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs disk "$HOME" && exec "$@"', "sh"]
+OWN_NAME = ["unshare", "--uts", "sh", "-c", 'hostname localhost && exec "$@"', "sh"]
+# As a run does, it still needs the cluster after it is told to stop.
+COMMAND = """
+import os, signal, socket, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("The command runs.", flush=True)
+signal.sigwait([signal.SIGTERM])
+time.sleep(1)
+socket.create_connection(os.environ["RAY_ADDRESS"].split(":"))
+raise SystemExit(7)
+"""
+
+
+def start(cluster, *options, before=()):
+    script = [sys.executable, ROOT / "jobs/start_cluster.py", f"--head={HEAD}", f"--port={cluster.port}", "--nodes=2"]
+    resources = ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={200 << 20}"]
+    return cluster.start([*OWN_NAME, *before, *script, *resources, *options])
 
 
 @pytest.fixture
@@ -19,13 +45,27 @@ def other_host():
         yield link.other
 
 
+def check_doctor(cluster, trial, data):
+    """While a run holds every CPU. The cache is on the head's own disk."""
+    places = (data, "output=s3://bucket/runs/other", f"cache.path={cluster.folder / 'cache'}")
+    doctor = cluster.command("doctor", trial.file, *places, "--json", "--seconds=300")
+    assert doctor.process.wait(clusters.WAIT_SECONDS) == 2, doctor.output
+    found = {one["name"]: (one["status"], one["detail"]) for one in json.loads(doctor.output)["checks"]}
+    for name in ("same_versions", "node_model", "node_data", "shared_output"):
+        assert found[name][0] == "passed" and found[name][1].startswith("On 2 nodes: "), found
+    assert found["shared_cache"][0] == "failed" and found["shared_cache"][1].startswith(f"On localhost ({OTHER}): ")
+    assert HEAD not in found["shared_cache"][1] and not list(cluster.folder.glob(".doctor*"))
+    assert found["precision"] == ("skipped", "It is in use, and the check would disturb that.")
+    assert found["collective"][0] == "passed" and "2 ranks on 2 nodes" in found["collective"][1], found
+
+
 def test_submit_stop_and_submit_again_with_data_and_output_on_s3(other_host, trial, ddpm, photos, tmp_path):
     with s3.server(HEAD) as store, clusters.cluster(HEAD, **trial.environment, **network.ENVIRONMENT) as cluster:
-        cluster.head("--num-cpus=1", f"--node-ip-address={HEAD}", jobs=True)
-        # The second host has a home and temporary folders of its own, at the same paths.
-        own_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs disk "$HOME" && exec "$@"', "sh"]
+        assert not cluster.environment.get("GLOO_SOCKET_IFNAME")
         with inside(other_host):
-            cluster.add_host(1, OTHER, own_disk)
+            other = start(cluster, before=OWN_DISK)
+        head = start(cluster, f"--dashboard-port={cluster.dashboard}", "--", sys.executable, "-c", COMMAND)
+        head.says("The command runs.")
 
         project = tmp_path / "project"
         shutil.copytree(ddpm, project / "model")
@@ -50,7 +90,8 @@ def test_submit_stop_and_submit_again_with_data_and_output_on_s3(other_host, tri
 
         first = submit("first", "output=s3://bucket/runs/fox", "train.checkpoint_every=100000")
         trial.goes_on(first, 15, workers=2)
-        assert [len(node.titled("RayTrainWorker")) for node in cluster.nodes.values()] == [1, 1]
+        assert [len(node.titled("RayTrainWorker")) for node in (head, other)] == [1, 1]
+        check_doctor(cluster, trial, data)
         assert job("stop", "first").process.wait(120) == 0
         first.process.wait(60)
         stopped = len(trial.steps)
@@ -63,6 +104,11 @@ def test_submit_stop_and_submit_again_with_data_and_output_on_s3(other_host, tri
         )
         assert "pid=" not in second.output and s3.SECRET not in second.output
         store.download("runs/fox", tmp_path / "run")
+
+        processes = head.titled("") + other.titled("")
+        head.process.send_signal(signal.SIGUSR1)
+        assert (head.process.wait(60), other.process.wait(60)) == (7, 0), head.output + other.output
+        assert not [one for one in processes if one.is_running() and one.status() != "zombie"]
 
     assert set(column(trial.check(tmp_path / "run", "finished", resumed_at=stopped), "workers")) == {2}
     assert (tmp_path / "run/model/model_index.json").exists()
