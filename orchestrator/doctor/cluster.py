@@ -5,6 +5,7 @@ for a node's GPUs only where all are free.
 """
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from orchestrator.lazy import ray
 from orchestrator.storage.credentials import Credentials
 from orchestrator.text import count
 
+_RELEASE_SECONDS = 5
 _BUSY = "It is in use, and the check would disturb that."
 
 
@@ -54,6 +56,16 @@ def live_nodes() -> list[Node]:
             is_idle = free.get("GPU", 0) >= has.gpus if has.gpus else free.get("CPU", 0) >= has.cpus
             nodes.append(Node(node_id, name, address, has, is_idle and snapshot.keeps(node_id)))
     return nodes
+
+
+def _as_they_are_now(nodes: Sequence[Node]) -> list[Node]:
+    """A job may have begun since. But for a moment, Ray also shows the GPUs of the last round as taken."""
+    deadline, was_idle = time.monotonic() + _RELEASE_SECONDS, {node.id: node.is_idle for node in nodes}
+    while True:
+        now = [node for node in live_nodes() if node.id in was_idle]
+        if all(node.is_idle or not was_idle[node.id] for node in now) or time.monotonic() > deadline:
+            return now
+        time.sleep(0.2)
 
 
 def trains_on(nodes: Sequence[Node], job: Job | None) -> tuple[list[Node], bool]:
@@ -133,8 +145,7 @@ class Examination:
 
     def _collective(self, found: Mapping[Node, Facts]) -> Result:
         job, check = self._job, checks.COLLECTIVE
-        # A job may have begun since the first round.
-        places, on_gpus = trains_on([now for now in live_nodes() if any(now.id == node.id for node in found)], job)
+        places, on_gpus = trains_on(_as_they_are_now(list(found)), job)
         known = {node.id: one for node, one in found.items()}
         shares = bool(job and job.resources.gpus_per_worker not in ("auto", 1))
         wants_nccl = on_gpus and not shares and not (job and job.train.distributed_backend == NCCL.off)

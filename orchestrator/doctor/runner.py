@@ -22,6 +22,8 @@ from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job
 from orchestrator.text import first_line, redact
 
+_ORPHAN_SECONDS = 60  # this long after its time is up, a check whose parent was killed ends itself
+
 
 def examine(file: Path | None, overrides: Sequence[str], seconds: float, as_json: bool) -> int:
     """Returns the exit status: 2 if a check of the job failed, 1 if one of a machine did, and otherwise 0."""
@@ -68,7 +70,7 @@ def results(wanted: Sequence[Check], job: Job | None, seconds: float) -> Iterato
             (folder / "request").write_bytes(pickle.dumps((check, job)))
             with (folder / "log").open("wb") as log:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, folder],
+                    [sys.executable, "-P", "-m", __name__, folder, str(seconds)],
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -116,7 +118,8 @@ def run(check: Check, job: Job | None) -> Result:
         return Result(check.name, "failed", f"{type(error).__name__}: {first_line(error).rstrip('.')}. {check.remedy}")
 
 
-def _serve(folder: Path) -> None:
+def _serve(folder: Path, seconds: float) -> None:
+    signal.alarm(int(seconds) + _ORPHAN_SECONDS)
     tempfile.tempdir = str(folder)  # the parent removes it, also after a crash
     (folder / "partial").write_bytes(pickle.dumps(run(*pickle.loads((folder / "request").read_bytes()))))
     (folder / "partial").rename(folder / "result")
@@ -124,4 +127,4 @@ def _serve(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+    _serve(Path(sys.argv[1]), float(sys.argv[2]))

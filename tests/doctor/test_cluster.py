@@ -11,6 +11,7 @@ from orchestrator.doctor import checks, cluster, findings, node, runner, sharing
 from orchestrator.doctor.checks import Failed, Result
 from orchestrator.doctor.cluster import Examination, Node
 from orchestrator.doctor.node import Facts
+from orchestrator.runfolder import RunFolder
 from orchestrator.storage import Location
 from testing.helpers import command_here, job_for, write_folder
 
@@ -95,6 +96,11 @@ def test_a_mark_makes_no_folder_and_is_removed(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
     with pytest.raises(Failed, match="Set output to object storage"):
         sharing.shared(None, "output", place, mark)
+
+
+def test_a_run_may_begin_in_an_output_that_has_a_mark(tmp_path):
+    with sharing.marked(place := Location.parse(tmp_path)):
+        assert list(tmp_path.iterdir()) and RunFolder(place).is_free()
 
 
 def test_a_cluster_that_is_not_there_is_one_failed_check(monkeypatch, capsys):
