@@ -15,6 +15,7 @@ from orchestrator.models.types import Inputs, ModelMixin
 
 KOHYA_FILE = "lora.safetensors"
 _PLAIN_WEIGHTS = re.compile(r"[^.]+\.(safetensors|bin)")  # and not a variant, as model.fp16.safetensors is
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 def modules_with(family: Family, model: Model, weights: Inputs) -> dict[str, ModelMixin]:
@@ -26,9 +27,30 @@ def modules_with(family: Family, model: Model, weights: Inputs) -> dict[str, Mod
     return dict(whole.items())
 
 
-def assign(parameters: Inputs, weights: Inputs) -> None:
-    if {name: one.shape for name, one in weights.items()} != {name: one.shape for name, one in parameters.items()}:
+def modules_to_save(family: Family, model: Model, weights: Inputs) -> dict[str, ModelMixin]:
+    """Of a full fine-tune. With weights that come one at a time, the denoiser can only be saved, and is never whole."""
+    from orchestrator.models.io.tensor_files import LazyTensors
+    from orchestrator.models.outline import Outline
+
+    if not isinstance(weights, LazyTensors) or model.from_scratch or not (outline := Outline.of(family, torch.float32)):
+        return modules_with(family, model, weights)
+    module, prefix = outline.module, f"{family.denoiser_folder}."
+    require_shapes(_shapes({prefix + name: one for name, one in module.named_parameters()}), _shapes(weights.outlines))
+    module.save_pretrained = lambda folder: outline.save(weights, prefix, Path(folder))  # a pipeline calls it too
+    return {family.denoiser_folder: module}
+
+
+def _shapes(tensors: Inputs) -> Shapes:
+    return {name: one.shape for name, one in tensors.items()}
+
+
+def require_shapes(wanted: Shapes, found: Shapes) -> None:
+    if wanted != found:
         raise JobError("The model is not the one that this run was trained from. Restore it, or correct its path.")
+
+
+def assign(parameters: Inputs, weights: Inputs) -> None:
+    require_shapes(_shapes(parameters), _shapes(getattr(weights, "outlines", weights)))
     for name, parameter in parameters.items():
         parameter.data.copy_(weights[name])
 

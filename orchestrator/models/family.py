@@ -140,8 +140,13 @@ class Family(ABC):
     def denoiser_class(self) -> type[ModelMixin]:
         return self.parts.class_of(self.denoiser_folder)
 
+    @property
+    def denoiser_subfolder(self) -> str:
+        """Where its weights lie among the model's files."""
+        return self.denoiser_folder
+
     def has_weights(self) -> bool:
-        return self.denoiser_folder in self.parts.replaced or not self.files.lacks_weights(self.denoiser_folder)
+        return self.denoiser_folder in self.parts.replaced or not self.files.lacks_weights(self.denoiser_subfolder)
 
     def load_weights(self, part: str, precision: dtype) -> ModelMixin:
         return self.parts.load(part, dtype=precision)

@@ -23,6 +23,8 @@ class Method(ABC):
     """With `control`, the family reads control images. Other fields reach every method."""
     freezes_base: ClassVar[bool] = True
     can_shard: ClassVar[bool] = True
+    builds_on_outline: ClassVar[bool] = False
+    """Whether its base may be the denoiser alone, and `build` neither reads nor replaces any of its weights."""
     restored: Collection[str] = ()
     """The names of a checkpoint's weights that will replace those of `build`, so that it needs no file for them."""
 

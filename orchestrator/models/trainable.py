@@ -9,6 +9,7 @@ from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Model
 from orchestrator.models.family import INT8_THRESHOLD, Family
 from orchestrator.models.method import Method, method_of
+from orchestrator.models.outline import Outline
 from orchestrator.models.types import Inputs, Pipeline
 from orchestrator.seeding import GLOBAL_GENERATORS
 
@@ -16,9 +17,11 @@ from orchestrator.seeding import GLOBAL_GENERATORS
 class TrainableModel(nn.ModuleDict):
     """Its children are named as in the pipeline, and a checkpoint's tensors after them."""
 
-    def __init__(self, method: Method, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(self, method: Method, modules: Mapping[str, nn.Module], outline: Outline | None = None) -> None:
         super().__init__(modules)
         self.method, self.family = method, method.family
+        self.outline = outline
+        """While the base's weights are still to be read."""
 
     @property
     def denoiser(self) -> nn.Module:
@@ -35,15 +38,23 @@ class TrainableModel(nn.ModuleDict):
 
 
 def load(
-    family: Family, model: Model, frozen: torch.dtype, seed: int, restored: Collection[str] = ()
+    family: Family, model: Model, frozen: torch.dtype, seed: int, restored: Collection[str] = (), sharded: bool = False
 ) -> TrainableModel:
-    """Weights that train are fp32 and the rest are `frozen`. New weights depend only on `seed`."""
+    """Weights that train are fp32 and the rest are `frozen`. New weights depend only on `seed`.
+
+    With `sharded`, a base that can be read by rows is left unread, until a `TrainStep` places the model.
+    """
     part, method = family.denoiser_folder, method_of(family, model)
     method.restored = restored
     frozen = frozen if family.halves_frozen_weights else torch.float32
     with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if model.from_scratch:
+        outline = None
+        if sharded and method.builds_on_outline and not model.from_scratch:
+            outline = Outline.of(family, frozen if method.freezes_base else torch.float32)
+        if outline:
+            modules = {part: outline.module}
+        elif model.from_scratch:
             modules = {part: family.denoiser_class().from_config(family.denoiser_config)}
         else:
             modules = method.load_base(frozen)
@@ -51,7 +62,7 @@ def load(
         method.build(modules, frozen)
     if model.quantize != "none":
         _quantise(modules[part], family, model, frozen)
-    return TrainableModel(method, modules).train()
+    return TrainableModel(method, modules, outline).train()
 
 
 def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -23,7 +23,31 @@ FORMAT_VERSION = 1
 WEIGHTS, AVERAGE, OPTIMIZER = "weights.safetensors", "average.safetensors", "optimizer.safetensors"
 _FOLDER = re.compile(r"step-(\d+)/(.*)")
 _OWN = re.compile(r"(manifest|data)\.json|(weights|optimizer|average)\.safetensors|\.[^/]*\.partial|\.tmp\w+")
-Writers = Mapping[str, Callable[[Path], None]]
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """A file that is made piece by piece on its way to storage, so that neither memory nor TMPDIR holds it."""
+
+    pieces: Callable[[], Iterable[memoryview]]
+    """Called again for each attempt."""
+
+    def write(self, file: Location) -> str:
+        """Returns its SHA-256."""
+        digest = hashlib.sha256()
+
+        def hashed() -> Iterator[memoryview]:
+            nonlocal digest
+            digest = hashlib.sha256()
+            for piece in self.pieces():
+                digest.update(piece)
+                yield piece
+
+        file.write_pieces(hashed)
+        return digest.hexdigest()
+
+
+Writers = Mapping[str, Callable[[Path], None] | Streamed]
 
 
 @dataclass(frozen=True)
@@ -107,6 +131,9 @@ class Checkpoints:
         ):
             folder = made(target) if target.is_local else Path(scratch)
             for name, write in writers.items():
+                if isinstance(write, Streamed):
+                    digests[name] = write.write(target / name)
+                    continue
                 write(folder / name)
                 with (folder / name).open("rb") as file:
                     digests[name] = hashlib.file_digest(file, "sha256").hexdigest()

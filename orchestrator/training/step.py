@@ -19,6 +19,7 @@ from orchestrator.models.trainable import TrainableModel, trainable_parameters
 from orchestrator.models.types import Inputs
 from orchestrator.schedule import BucketKey
 from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.distributed.gathering import Gatherer
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
 from orchestrator.training.inputs import latent_shape
 from orchestrator.training.optimizers import EMA, optimizer_of
@@ -33,10 +34,15 @@ _ALIGNMENT = 64  # floats; vectorised kernels want each gradient to start on a b
 class TrainStep:
     """Nothing here makes the host wait for the GPU, except preparing a bucket, and optimisers other than AdamW."""
 
+    gatherer: Gatherer | None = None
+    """Where the model is sharded."""
+
     def __init__(self, model: TrainableModel, train: Train, precision: Precision, world: DistributedContext) -> None:
         self.model, self.precision, self._train, self._world = model, precision, train, world
         self._objective = objective_of(model.family, train, world.device)
         self._eager_reason, self._loss_factor = model.family.eager_reason, 1
+        self.shapes = {name: tuple(one.shape) for name, one in trainable_parameters(model).items()}
+        """Of the whole parameters."""
         self.parameters = self._place()
         self.scale = LossScale(precision)
         self.optimizer = optimizer_of(train, list(self.parameters.values()))
@@ -74,6 +80,11 @@ class TrainStep:
 
     def _place(self) -> dict[str, nn.Parameter]:
         """Move the model to the device, and return what this rank optimises."""
+        if outline := self.model.outline:  # of a sharded job that has one worker for now
+            for one in outline.stored:
+                one.data = torch.empty(one.shape, dtype=one.dtype, device=self._world.device)
+            outline.read({one: one.detach() for one in outline.stored}, self.rows_of)
+            self.model.outline = None
         return trainable_parameters(self.model.to(self._world.device))
 
     def _attach_gradients(self) -> None:
@@ -109,12 +120,9 @@ class TrainStep:
         if self.ema:
             self.ema.follow_layout(self.parameters)
 
-    def gather_whole(self, name: str, own: Tensor) -> Tensor:
-        """All ranks' parts of a parameter, or of a tensor that is split as it is."""
-        return own
-
-    def shard_of(self, whole: Tensor) -> Tensor:
-        return whole
+    def rows_of(self, length: int) -> range:
+        """Those that this rank holds, of a parameter or of a tensor that is split as it is."""
+        return range(length)
 
     def align(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
         """What to pass through the model now, and whether to close the step for another rank's error."""

@@ -42,8 +42,9 @@ class Ddpm(Family):
     def denoiser_class(self) -> type[ModelMixin]:
         return diffusers.UNet2DModel
 
-    def has_weights(self) -> bool:
-        return not self.files.lacks_weights(self.weights_folder)
+    @property
+    def denoiser_subfolder(self) -> str:
+        return self.weights_folder
 
     def load_weights(self, part: str, precision: dtype) -> ModelMixin:
         return load_whole(self.files, self.denoiser_class(), self.weights_folder, precision)

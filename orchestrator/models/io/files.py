@@ -186,6 +186,20 @@ class ModelFiles:
                 raise
             raise JobError(f"{what}: {cause}. Restore its files, or download them again.") from None
 
+    def safetensors(self, subfolder: str) -> list[Location]:
+        """A component's files of weights, to be read by range, or none if they are of another kind.
+
+        Those in object storage are not copied to this node. The hub's are, once.
+        """
+        names = [name for name in self.weight_files(subfolder) if not name.endswith(".json")]
+        if not (names and all(name.endswith(".safetensors") for name in names)):
+            return []
+        root = self._root()  # which also refuses a model that has changed in object storage
+        if not (self.revision or Location.parse(self.path).is_local):
+            return [Location.parse(self.path) / name for name in names]
+        self._provide(subfolder, self.weight_files(subfolder))
+        return [Location.parse(root / name) for name in names]
+
     def folder(self, without: Collection[str] = ()) -> Path:
         """The pipeline's configs and one set of its weights, on this node. The parts `without` may be missing."""
         root, index = self._root(), self.config("model_index.json") or {}

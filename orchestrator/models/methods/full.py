@@ -10,6 +10,7 @@ from orchestrator.models.types import Inputs, Module, dtype
 
 class Full(Method):
     title, export_formats, freezes_base = "full fine-tune", ("diffusers", "merged"), False
+    builds_on_outline = True
 
     def memory_remedies(self, train: Train, workers: int) -> list[str]:
         return ["set train.shard=true"] if workers > 1 and not train.shard and train.optimizer == "adamw" else []
@@ -18,4 +19,4 @@ class Full(Method):
         pass
 
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
-        export.write_pipeline(self.family, export.modules_with(self.family, self.model, weights), side, folder)
+        export.write_pipeline(self.family, export.modules_to_save(self.family, self.model, weights), side, folder)

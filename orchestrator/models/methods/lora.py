@@ -22,6 +22,7 @@ _DOWN = re.compile(r"(\w+)\.(.+)\.lora_A\.default\.weight")
 
 class LoRA(Method):
     title, export_formats = "LoRA", ("diffusers", "kohya", "merged")
+    builds_on_outline = True
 
     def check(self, job: Job) -> Iterator[str]:
         family, lora = self.family, self.model.lora
@@ -105,9 +106,9 @@ class LoRA(Method):
 
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         family, lora, trained = self.family, self.model.lora, defaultdict[str, adapters.Adapters](dict)
-        for name, down in weights.items():
+        for name in weights:
             if match := _DOWN.fullmatch(name):
-                up = weights[name.replace(".lora_A.", ".lora_B.")]
+                down, up = weights[name], weights[name.replace(".lora_A.", ".lora_B.")]
                 trained[match[1]][match[2]] = adapters.Adapter(down, up, lora.alpha or lora.rank)
         if format == "kohya":
             adapters.write_kohya(family, trained, folder / export.KOHYA_FILE, modelspec.notes(family, side))

@@ -13,8 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from orchestrator.logs import log
 from orchestrator.models.trainable import blocks_of, trainable_parameters
 from orchestrator.models.types import Inputs
+from orchestrator.training.distributed.gathering import Gatherer, rows_of
 from orchestrator.training.step import TrainStep
 
 
@@ -29,10 +31,25 @@ class ShardedTrainStep(TrainStep):
         mesh = DeviceMesh.from_group(dist.group.WORLD, self._world.device.type)  # type: ignore[arg-type]
         reduced = torch.bfloat16 if self._train.compress_gradients == "bf16" else torch.float32
         policy = MixedPrecisionPolicy(self.precision.dtype, reduced, cast_forward_inputs=False)
-        denoiser = self.model.denoiser
+        denoiser, outline = self.model.denoiser, self.model.outline
+        self.gatherer, self.model.outline = Gatherer(self._world), None
+        unread = {name: one for name, one in denoiser.named_parameters() if outline and one in outline.stored}
+        if not outline and self._world.rank == 0:
+            log.info(
+                "Each worker loads the whole denoiser first: only safetensors in diffusers' layout are read by rows."
+            )
         for module in (*blocks_of(denoiser), denoiser):
+            # One block at a time has room on the device, as in a forward pass, and FSDP keeps this rank's rows of it.
+            blank = [one for one in module.parameters() if outline and one in outline.stored]
+            for one in blank:
+                one.data = torch.empty(one.shape, dtype=one.dtype, device=self._world.device)
             sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
             sharded.set_force_sum_reduction_for_comms(True)  # gloo cannot average
+            for one in blank:
+                one.data = one.new_zeros(()).expand(one.shape)
+        if outline:
+            placed = dict[str, Any](denoiser.named_parameters())
+            outline.read({one: placed[name].detach().to_local() for name, one in unread.items()}, self.rows_of)
         self._sharded = dict[str, Any](trainable_parameters(self.model))
         return {name: nn.Parameter(one.detach().to_local()) for name, one in self._sharded.items()}
 
@@ -44,14 +61,8 @@ class ShardedTrainStep(TrainStep):
         like = self._sharded[name]
         return DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
-    def gather_whole(self, name: str, own: Tensor) -> Tensor:
-        return self._as_sharded(name, own.detach()).full_tensor() if own.ndim else own
-
-    def shard_of(self, whole: Tensor) -> Tensor:
-        if not whole.ndim:
-            return whole
-        rows = -(-len(whole) // self._world.size)
-        return whole[rows * self._world.rank : rows * (self._world.rank + 1)]
+    def rows_of(self, length: int) -> range:
+        return rows_of(length, self._world.rank, self._world.size)
 
     def align(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
         working, failures = self._world.totals([inputs is not None, failed])

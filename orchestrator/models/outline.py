@@ -1,0 +1,114 @@
+"""A denoiser that is built without its weights, so that each process reads or writes only some of them at a time."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.errors import JobError
+from orchestrator.models.family import Family
+from orchestrator.models.io import adapters, tensor_files
+from orchestrator.models.io.tensor_files import LazyTensors, StoredTensor
+from orchestrator.models.types import ModelMixin
+
+_FILE_BYTES = "10GB"  # as diffusers splits them
+
+
+@dataclass(frozen=True)
+class Outline:
+    module: ModelMixin
+    """With its buffers. Each parameter is one zero, repeated: on the meta device, peft would put its adapters there."""
+    stored: dict[nn.Parameter, StoredTensor]
+    merged: dict[nn.Parameter, list[adapters.Adapter]]
+
+    @staticmethod
+    def of(family: Family, precision: torch.dtype) -> "Outline | None":
+        """As `family.load` would make it. None where only that can: it converts other files, and explains damage."""
+        from accelerate import init_empty_weights
+
+        stored = _stored(family)
+        if stored is None or "quantization_config" in family.denoiser_config:
+            return None
+        usual = torch.get_default_dtype()
+        torch.set_default_dtype(precision)
+        try:
+            with init_empty_weights(include_buffers=False):
+                module = family.denoiser_class().from_config(family.denoiser_config)
+        finally:
+            torch.set_default_dtype(usual)
+        module._fix_state_dict_keys_on_load(stored)  # the first DDPMs have other names for their attention
+        state, places, buffers = module.state_dict(keep_vars=True), {}, []
+        if any(name not in stored or stored[name].shape != one.shape for name, one in state.items()):
+            return None
+        for name, one in state.items():
+            dtype = torch.float32 if set(name.split(".")) & set(module._keep_in_fp32_modules or ()) else precision
+            dtype = dtype if stored[name].dtype.is_floating_point else one.dtype
+            if isinstance(one, nn.Parameter):
+                new: Tensor = nn.Parameter(torch.zeros((), dtype=dtype).expand(one.shape), one.requires_grad)
+                places[new] = stored[name]
+            else:
+                buffers.append((stored[name], new := torch.empty(one.shape, dtype=dtype)))
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, new)
+        _read(buffers)
+        merged: dict[nn.Parameter, list[adapters.Adapter]] = {}
+        for file in family.parts.merged:
+            for name, adapter in adapters.read(family, file, family.denoiser_folder, module).items():
+                merged.setdefault(module.get_parameter(f"{name}.weight"), []).append(adapter)
+        return Outline(module, places, merged)  # type: ignore[arg-type]
+
+    def read(self, targets: Mapping[nn.Parameter, Tensor], rows_of: Callable[[int], range]) -> None:
+        """Some rows of each of these parameters."""
+        _read([(self.stored[one].rows(rows_of(len(one))), target) for one, target in targets.items()])
+        for one, target in targets.items():
+            for adapter in self.merged.get(one, ()) if len(target) else ():
+                rows = rows_of(len(one))
+                change = adapter._replace(up=adapter.up[rows.start : rows.stop]).change
+                target.copy_(target.float() + change.view(target.shape).to(target.device))
+
+    def save(self, weights: LazyTensors, prefix: str, folder: Path) -> None:
+        """As `save_pretrained` would with these for its parameters, holding one at a time."""
+        from diffusers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFETENSORS_WEIGHTS_NAME
+        from huggingface_hub import split_state_dict_into_shards_factory
+
+        state, parameters = self.module.state_dict(), dict(self.module.named_parameters())
+        split = split_state_dict_into_shards_factory(
+            state,
+            get_storage_size=lambda one: one.nbytes,
+            filename_pattern=SAFETENSORS_WEIGHTS_NAME.replace(".", "{suffix}."),
+            max_shard_size=_FILE_BYTES,
+        )
+        self.module.save_config(folder)
+        for file, names in split.filename_to_tensors.items():
+            tensors = LazyTensors(
+                {name: state[name].to("meta") for name in names},
+                lambda name: weights[prefix + name] if name in parameters else state[name],
+            )
+            with (folder / file).open("wb") as opened:
+                opened.writelines(tensor_files.pieces(tensors, {"format": "pt"}))
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def _stored(family: Family) -> dict[str, StoredTensor] | None:
+    # Another package's family may change the weights as it loads them.
+    has_own_loader = not all(one.__module__.startswith("orchestrator.") for one in (family.load, family.load_weights))
+    if has_own_loader or family.denoiser_folder in family.parts.replaced:
+        return None
+    files = family.files.safetensors(family.denoiser_subfolder)
+    try:
+        return {name: one for file in files for name, one in tensor_files.header(file)[0].items()} or None
+    except (OSError, ValueError):
+        return None
+
+
+def _read(wanted: list[tuple[StoredTensor, Tensor]]) -> None:
+    try:
+        tensor_files.read_into(wanted)
+    except OSError as error:
+        cause = f"Cannot read the weights in {wanted[0][0].file.parent}: {error.strerror or error}"
+        raise JobError(f"{cause}. Restore its files, or download them again.") from None
