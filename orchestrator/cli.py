@@ -143,7 +143,7 @@ def tune(
 @app.command()
 def report(
     run: RunPath,
-    to: Annotated[Path | None, typer.Option(help="Another file. Default: report.html in the run folder.")] = None,
+    to: Annotated[str | None, typer.Option(help="Another file. Default: report.html in the run folder.")] = None,
 ) -> None:
     """Write a run's report, also while it trains."""
     with _messages_shown():
@@ -153,7 +153,7 @@ def report(
 @app.command()
 def sample(
     run: RunPath,
-    to: Annotated[Path, typer.Option(help="The folder for the images.")],
+    to: Annotated[str, typer.Option(help="The folder for the images: a path, s3:// or gs://.")],
     prompt: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: validation.prompts.")] = None,
     control: Annotated[list[str] | None, typer.Option(help="For a ControlNet, an image for each prompt.")] = None,
     count: Annotated[int, typer.Option(min=1, help="Images for each prompt.")] = 4,
@@ -174,7 +174,7 @@ def sample(
 @app.command()
 def export(
     run: RunPath,
-    to: Annotated[str, typer.Option(help="A new folder, or for kohya a new .safetensors file.")],
+    to: Annotated[str, typer.Option(help="A new folder, or for kohya a .safetensors file: a path, s3:// or gs://.")],
     format: Annotated[str, typer.Option(help="diffusers, kohya (ComfyUI and A1111) or merged.")] = "diffusers",
     step: Annotated[int | None, typer.Option(help="A snapshot's or checkpoint's. Default: the newest.")] = None,
     ema: Annotated[bool, typer.Option(help="Take the moving average, where the run kept one.")] = True,

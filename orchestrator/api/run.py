@@ -2,16 +2,15 @@
 
 import itertools
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
 
 from orchestrator import registry
+from orchestrator.api import targets
 from orchestrator.driver import base_model
 from orchestrator.errors import JobError
-from orchestrator.full_disk import explaining_full_disk, lack_of_room
 from orchestrator.job import Job, Model
 from orchestrator.job.schema import MAX_GRID_IMAGES
 from orchestrator.lazy import diffusers, torch
@@ -19,13 +18,12 @@ from orchestrator.models import catalog, sampling
 from orchestrator.models.family import Family
 from orchestrator.models.method import method_of
 from orchestrator.runfolder import JsonObject, RunFolder, recovery
-from orchestrator.runfolder.folder import follow_umask, make_folder
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.runfolder.model import on_disk
 from orchestrator.runfolder.stored import Damaged, Summary
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
-from orchestrator.storage import Location, is_uri, uploads
+from orchestrator.storage import Location
 
 
 class Run:
@@ -100,7 +98,7 @@ class Run:
                     raise JobError(f"{target} exists, and is no report. Choose another file.")
             target.write(page(self._folder).encode())
         except OSError as error:
-            raise _unwritable(target, error, "another file with --to") from None
+            raise targets.unwritable(target, error, "another file with --to") from None
         return str(target)
 
     def _repr_html_(self) -> str:
@@ -147,38 +145,29 @@ class Run:
 
     def export(
         self, to: str | os.PathLike[str], format: str = "diffusers", *, step: int | None = None, ema: bool = True
-    ) -> Path:
-        """Write one of `saved_steps`, by default the newest, to a path that is free.
+    ) -> Path | str:
+        """Write one of `saved_steps`, by default the newest, to a path that is free, on a disk or in object storage.
 
         `diffusers` is a folder like `model/`, `merged` a whole pipeline, and `kohya` one .safetensors file.
+        Returns where it is: a `Path`, or an address.
         """
-        job, target = self.job, Path(uploads.lasting(os.path.abspath(os.path.expanduser(to))))
-        formats = registry.load(registry.METHODS[job.model.method]).export_formats
-        if format not in formats:
+        job, target, is_file = self.job, targets.parse(to), format == "kohya"
+        method = registry.load(registry.METHODS[job.model.method])
+        if format not in (formats := method.export_formats):
             raise JobError(f"A run of model.method={job.model.method} exports as {' or '.join(formats)}, not {format}.")
-        if is_uri(os.fspath(to)):
-            raise JobError("An export is written to a disk. Give a path, and upload it from there.")
-        if format == "kohya" and target.suffix != ".safetensors":
+        if is_file and Path(target.name).suffix != ".safetensors":
             target /= f"{self._folder.location.name}.safetensors"
-        if target.exists() and not (target.is_dir() and not any(target.iterdir()) and format != "kohya"):
-            raise JobError(f"{target} exists. Choose another path, since nothing is overwritten.")
+        targets.check_export(target, is_file)
 
         from orchestrator.models import export
+        from orchestrator.training import state_dict
 
         catalog.quiet_libraries()
-        family, weights = self._family(job), self._weights(step, ema)
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-                (new := Path(scratch, "new")).mkdir()
-                method_of(family, job.model).export(weights, format, job.data.resolutions[0], new)
-                follow_umask(new)
-                (new / export.KOHYA_FILE if format == "kohya" else new).replace(target)
-        except Exception as error:
-            if not (isinstance(error, OSError) or lack_of_room(error)):
-                raise
-            raise _unwritable(target, error, "another path") from None
-        return target
+        read = state_dict.read_lazily if job.train.shard and not method.freezes_base else state_dict.read
+        family, weights = self._family(job), read(*recovery.weights(self._folder, step, ema))
+        with targets.new_export(target, export.KOHYA_FILE if is_file else None) as folder:
+            method_of(family, job.model).export(weights, format, job.data.resolutions[0], folder)
+        return targets.as_result(target)
 
     def _weights(self, step: int | None, ema: bool) -> "dict[str, torch.Tensor]":
         from orchestrator.training import state_dict
@@ -205,8 +194,11 @@ class Run:
         seed: int = 0,
         step: int | None = None,
         controls: Sequence[str] = (),
-    ) -> list[Path]:
-        """Write `count` images for each prompt and a grid of them into the folder `to`, overwriting nothing."""
+    ) -> list[Path | str]:
+        """Write `count` images for each prompt and a grid of them into the folder `to`, overwriting nothing.
+
+        Returns where they are: `Path`s, or in object storage their addresses.
+        """
         job, exported = self.job, step is None and recovery.has_model(self._folder)
         family = self._family(job, exported)
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -221,7 +213,7 @@ class Run:
             raise JobError(f"That would be {count * len(prompts):,} images. Ask for between 1 and {MAX_GRID_IMAGES:,}.")
         side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
         hints = [conditioning.for_sampling(path, side, kind) for path in controls]
-        folder = make_folder(Path(uploads.lasting(os.path.abspath(os.path.expanduser(to)))))
+        targets.prepare_folder(folder := targets.parse(to))
 
         catalog.quiet_libraries()
         pipeline = self._pipeline(job, step, True, exported).to("cuda" if torch.cuda.is_available() else "cpu")
@@ -233,19 +225,5 @@ class Run:
         steps = steps or job.validation.inference_steps
         guidance = float(job.validation.guidance_scale) if guidance is None else guidance
         drawn = sampling.generate(family, pipeline, wanted, side, steps, guidance)
-        paths = [_save_as_new(folder, "sample", image) for image in drawn]
-        return [*paths, _save_as_new(folder, "grid", sampling.grid(drawn, min(count, 8)))]
-
-
-def _save_as_new(folder: Path, stem: str, image: Image.Image) -> Path:
-    """Under the first free name, so that nothing is overwritten."""
-    path = next(path for number in itertools.count() if not (path := folder / f"{stem}-{number:03d}.png").exists())
-    with explaining_full_disk(path):
-        Location.parse(path).write(sampling.png(image))
-    return path
-
-
-def _unwritable(target: object, error: Exception, other: str) -> JobError:
-    if reason := lack_of_room(error):
-        return JobError(f"Cannot write {target}: {reason}. Make room, or choose {other}.")
-    return JobError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}. Choose {other}.")
+        paths = targets.add_images(folder, "sample", map(sampling.png, drawn))
+        return paths + targets.add_images(folder, "grid", [sampling.png(sampling.grid(drawn, min(count, 8)))])
