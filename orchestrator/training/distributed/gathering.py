@@ -1,6 +1,8 @@
 """Whole tensors from all ranks' rows. Rank 0 asks for one at a time as it writes, so it never holds a whole file."""
 
+import itertools
 import socket
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,8 @@ from torch import Tensor
 from orchestrator.models.io.tensor_files import LazyTensors
 from orchestrator.training.distributed.context import TIMEOUT, DistributedContext
 
-_END = -1
+_END = range(0)
+_BATCH_BYTES = 16 << 20  # small tensors travel together, or the round trips would take longer than the bytes
 _COPIES_SHARE = 0.25  # of a host's free memory
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -30,7 +33,9 @@ class Gatherer:
     def __init__(self, world: DistributedContext) -> None:
         # A group of its own, since a thread uses it while the steps use the others.
         self._world, self._group = world, dist.new_group(backend="gloo", timeout=TIMEOUT)
-        self._offered: list[Tensor] = []
+        self._offered: list[tuple[Tensor, Tensor]] = []
+        """This rank's rows, and the whole tensor on the meta device."""
+        self._arrived: dict[int, Tensor] = {}
         self.holds_copies = False
         """Without them, training must wait until `serve` has ended."""
 
@@ -44,12 +49,12 @@ class Gatherer:
 
     def offer(self, own: Mapping[str, Tensor], lengths: Mapping[str, int], copy: bool) -> LazyTensors:
         """`lengths` are the whole tensors' rows. Only rank 0 may read the result, and only inside `serve`."""
-        numbers = {name: len(self._offered) + number for number, name in enumerate(own)}
-        self._offered += [one.detach().to("cpu", copy=True) if copy else one.detach() for one in own.values()]
-        self.holds_copies = copy
-        shapes = {name: (lengths[name], *one.shape[1:]) if one.ndim else () for name, one in own.items()}
-        outlines = {name: torch.empty(shapes[name], dtype=one.dtype, device="meta") for name, one in own.items()}
-        return LazyTensors(outlines, lambda name: self._gather(numbers[name], outlines[name]))
+        numbers, outlines, self.holds_copies = {}, {}, copy
+        for name, one in sorted(own.items()):  # the order in which files hold them
+            shape = (lengths[name], *one.shape[1:]) if one.ndim else ()
+            numbers[name], outlines[name] = len(self._offered), torch.empty(shape, dtype=one.dtype, device="meta")
+            self._offered.append((one.detach().to("cpu", copy=True) if copy else one.detach(), outlines[name]))
+        return LazyTensors(outlines, lambda name: self._whole(numbers[name]))
 
     def serve(self, work: Callable[[], None]) -> None:
         """Rank 0 does the work, and the others send what it asks for until it ends, well or not."""
@@ -60,28 +65,52 @@ class Gatherer:
                 finally:
                     self._request(_END)
                 return
-            while (number := self._request(_END)) != _END:
-                if self._offered[number].numel():
-                    dist.send(self._offered[number].cpu().contiguous(), 0, self._group)
+            while numbers := self._request(_END):
+                rows = [self._offered[number][0].cpu() for number in numbers if self._offered[number][0].ndim]
+                if filled := [_bytes_of(one.contiguous()) for one in rows if one.numel()]:
+                    dist.send(torch.cat(filled), 0, self._group)
         finally:
-            self._offered = []
+            self._offered, self._arrived = [], {}
 
-    def _request(self, number: int) -> int:
-        """Rank 0's number."""
-        request = torch.tensor([number])
+    def _request(self, numbers: range) -> range:
+        """Rank 0's."""
+        request = torch.tensor([numbers.start, numbers.stop])
         dist.broadcast(request, 0, self._group)
-        return int(request)
+        return range(*request.tolist())
 
-    def _gather(self, number: int, outline: Tensor) -> Tensor:
-        if not outline.ndim:  # all ranks have the same
-            return self._offered[number].cpu()
-        whole, ranks = torch.empty_like(outline, device="cpu"), self._world.size
-        own, *others = whole.split([len(rows_of(len(whole), rank, ranks)) for rank in range(ranks)])
-        own.copy_(self._offered[number])
-        self._request(number)
-        for arrival in [dist.irecv(rows, rank, self._group) for rank, rows in enumerate(others, 1) if rows.numel()]:
+    def _whole(self, number: int) -> Tensor:
+        if number not in self._arrived:
+            sizes = itertools.accumulate(outline.nbytes for _, outline in self._offered[number:])
+            count = len(list(itertools.takewhile(lambda size: size <= _BATCH_BYTES, sizes)))
+            self._arrived = self._gather(range(number, number + max(1, count)))
+        return self._arrived.pop(number)
+
+    def _gather(self, numbers: range) -> dict[int, Tensor]:
+        wholes, ranks = {}, self._world.size
+        places: dict[int, list[Tensor]] = defaultdict(list)
+        for number in numbers:
+            own, outline = self._offered[number]
+            whole = wholes[number] = torch.empty(outline.shape, dtype=outline.dtype)
+            # All ranks have the same scalars.
+            parts = (
+                whole.split([len(rows_of(len(whole), rank, ranks)) for rank in range(ranks)]) if own.ndim else [whole]
+            )
+            parts[0].copy_(own)
+            for rank, part in enumerate(parts):
+                if rank and part.numel():
+                    places[rank].append(_bytes_of(part))
+        self._request(numbers)
+        messages = {rank: torch.empty(sum(map(len, parts)), dtype=torch.uint8) for rank, parts in places.items()}
+        for arrival in [dist.irecv(message, rank, self._group) for rank, message in messages.items()]:
             arrival.wait()  # type: ignore[union-attr]
-        return whole
+        for rank, parts in places.items():
+            for part, rows in zip(parts, messages[rank].split([len(part) for part in parts]), strict=True):
+                part.copy_(rows)
+        return wholes
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
 
 
 def _free_memory() -> int:
