@@ -1,5 +1,6 @@
 """A sharded worker's host memory and reading, with 4 ranks on CPU, against a worker that holds the whole model."""
 
+import ctypes
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,7 @@ class _Meter:
     """From its making on."""
 
     def __init__(self) -> None:
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be used again unseen
         Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
         self._memory, self._read = self._peak(), psutil.Process().io_counters().read_chars
 
