@@ -9,6 +9,7 @@ from ray.data import DataContext, DataIterator, ExecutionResources
 from ray.data._internal.cluster_autoscaler import ClusterAutoscaler
 from ray.data._internal.execution import streaming_executor
 from ray.data._internal.execution.node_trackers.actor_location import get_or_create_actor_location_tracker
+from ray.data._internal.execution.operators import map_operator
 from ray.data._internal.stats import get_or_create_stats_actor
 from ray.data._internal.usage.actor import get_or_create_usage_collection_actor
 
@@ -38,6 +39,15 @@ def leave_scaling_to_us() -> None:
     """
     assert hasattr(streaming_executor, "create_cluster_autoscaler")
     streaming_executor.create_cluster_autoscaler = _NoScaling
+
+
+def keep_no_block_stats() -> None:
+    """Call in the process of an executor.
+
+    Each operator keeps 1.5 kB for every block until its Dataset ends, for a `Dataset.stats()` that nobody asks for.
+    """
+    assert hasattr(map_operator, "to_stats")
+    map_operator.to_stats = lambda metadata: []
 
 
 def leave_backpressure_to_us(context: DataContext) -> None:

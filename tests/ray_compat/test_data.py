@@ -6,8 +6,9 @@ from unittest import mock
 
 import ray
 from ray.data._internal.execution import streaming_executor
-from ray.data._internal.execution.operators import task_pool_map_operator
+from ray.data._internal.execution.operators import map_operator, task_pool_map_operator
 from ray.data._internal.iterator.stream_split_iterator import StreamSplitDataIterator
+from ray.data.block import BlockMetadata
 
 from orchestrator.ray_compat import data
 
@@ -22,6 +23,19 @@ def test_leave_scaling_to_us(monkeypatch):
     assert autoscaler.get_total_resources().object_store_memory == 100
     for call in source.split("self._cluster_autoscaler.")[1:]:
         getattr(autoscaler, call.partition("(")[0])()
+
+
+def test_keep_no_block_stats(monkeypatch):
+    def kept():
+        operator = mock.Mock(_output_blocks_stats=[])
+        operator._output_queue.get_next.return_value.metadata = [BlockMetadata(1, 8, None, None)]
+        map_operator.MapOperator._get_next_inner(operator)
+        return operator._output_blocks_stats
+
+    monkeypatch.setattr(map_operator, "to_stats", map_operator.to_stats)  # and it is restored afterwards
+    assert len(kept()) == 1
+    data.keep_no_block_stats()
+    assert kept() == []
 
 
 def test_leave_backpressure_to_us():
