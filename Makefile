@@ -5,8 +5,11 @@ BIN := $(VENV)/bin
 ISOLATE ?=
 # Two processes, each with one thread. A file's tests stay together, since they share clusters and runs.
 SIDE_BY_SIDE ?= --numprocesses 2 --dist loadfile
+# The older of the two minor versions of Ray that pyproject.toml allows. constraints.txt has the newer.
+OTHER_RAY ?= 2.60.1
+OTHER := $(VENV)/ray-$(OTHER_RAY)
 
-.PHONY: setup demo test test-ray test-workflows test-faults gpu-check gpu-bench lint bench docs
+.PHONY: setup demo test test-ray test-workflows test-faults test-other-ray gpu-check gpu-bench lint bench docs
 
 setup: $(VENV)/.installed
 
@@ -36,6 +39,23 @@ test-workflows: setup
 
 test-faults: setup
 	$(ISOLATE) $(BIN)/pytest -q $(or $(TESTS),tests/faults)
+
+# An environment with that Ray alone, which finds all else in the main one. A folder on PYTHONPATH would not reach
+# the processes that tests start with their own.
+SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+$(OTHER)/.installed: | $(VENV)/.installed
+	$(BIN)/python -m venv --clear --without-pip $(OTHER)
+	$(BIN)/pip --python $(OTHER)/bin/python install --quiet --no-compile --no-deps ray==$(OTHER_RAY)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" >"$$($(OTHER)/bin/python $(SITE))/main.pth"
+	touch $@
+
+test-other-ray: $(OTHER)/.installed
+	$(OTHER)/bin/ray --version | grep -F 'version $(OTHER_RAY)'
+	$(ISOLATE) $(OTHER)/bin/python -m pytest -q $(or $(TESTS),tests/ray_compat tests/cluster tests/api tests/released -m "not on_ray")
+ifndef TESTS
+	$(ISOLATE) $(OTHER)/bin/python -m pytest -q $(SIDE_BY_SIDE) -m on_ray
+	$(ISOLATE) $(OTHER)/bin/python -m pytest -q tests/faults
+endif
 
 # These install nothing, so that they work without a network. Without .venv they take the Python that is there.
 GPU = $(ISOLATE) $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m testing.gpu

@@ -44,6 +44,14 @@ def private_instance(folder: str, preload: str) -> Iterator[dict[str, object]]:
         yield {"_temp_dir": folder, "_system_config": system | {"preload_python_modules": [preload]}}
 
 
+def use_token_if_present() -> None:
+    """Call before joining a cluster. Ray 2.60 sends the token that it finds only if the address is `auto`."""
+    from ray._private.authentication import authentication_token_setup as setup
+
+    if ray.__version__.startswith("2.60."):
+        setup.maybe_enable_token_auth_if_token_available(warn_if_disabled=False)
+
+
 def free_and_draining() -> tuple[Mapping[str, Mapping[str, float]], set[str]]:
     """Each node's free resources, and the nodes that are under a preemption notice."""
     from ray._private.state import state

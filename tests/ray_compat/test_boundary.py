@@ -2,8 +2,11 @@
 
 import ast
 import re
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from testing.helpers import ROOT
 
@@ -51,3 +54,11 @@ def test_each_use_has_a_test_named_after_it(file):
     names = [re.sub(r"(?<=[a-z])(?=[A-Z])", "_", use).lower() for use in uses if not use.startswith("_")]
     tests = (ROOT / f"tests/ray_compat/test_{file.name}").read_text()
     assert names and [name for name in names if not re.search(rf"^def test_{name}[_(]", tests, re.MULTILINE)] == []
+
+
+def test_the_two_minor_versions_that_are_allowed_are_the_two_that_are_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (allowed,) = [one.specifier for one in map(Requirement, project["dependencies"]) if one.name == "ray"]
+    older = re.search(r"^OTHER_RAY \?= (.+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
+    newer = re.search(r"^ray==(.+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
+    assert [minor for minor in range(200) if f"2.{minor}.1" in allowed] == [Version(older).minor, Version(newer).minor]

@@ -40,7 +40,8 @@ def test_private_instance(cluster):
     programs = [" ".join(one.cmdline()) for one in psutil.Process().children() if one.status() != "zombie"]
     assert not [one for one in programs if "/monitor.py" in one or "/dashboard.py" in one]
     assert ray._private.worker._global_node._config["enable_metrics_collection"] is False  # an unknown key is fatal
-    assert ray.get(ray.remote(lambda: "orchestrator.cluster.preloaded" in sys.modules).remote())
+    in_worker = ray.remote(lambda: ("orchestrator.cluster.preloaded" in sys.modules, ray.__version__))
+    assert ray.get(in_worker.remote()) == (True, ray.__version__)
 
 
 def test_private_environment():
@@ -119,13 +120,24 @@ def test_in_worker(cluster):
     assert not core.in_worker() and ray.get(ray.remote(core.in_worker).remote())
 
 
-def test_runtime_env_variable(cluster):
-    assert core.runtime_env_variable({}) == {}
+@pytest.fixture(scope="module")
+def second_driver(cluster):
+    """It joins by host and port, and has the cluster's token, though nothing tells it to use one."""
     environment = os.environ | core.runtime_env_variable({"env_vars": {"FOX": "red"}})
     environment["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-    program = "import ray; ray.init(); print(ray.get_runtime_context().runtime_env['env_vars'])"
-    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert "'FOX': 'red'" in result.stdout, result.stderr
+    environment.pop("RAY_AUTH_MODE", None)
+    program = "import ray; from orchestrator.ray_compat import core; core.use_token_if_present(); ray.init(); "
+    program += "print(ray.get_runtime_context().runtime_env['env_vars'], ray._raylet.get_authentication_mode())"
+    return subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_runtime_env_variable(second_driver):
+    assert core.runtime_env_variable({}) == {}
+    assert "'FOX': 'red'" in second_driver.stdout, second_driver.stderr
+
+
+def test_use_token_if_present(second_driver):
+    assert second_driver.stdout.endswith(f" {ray._raylet.AuthenticationMode.TOKEN}\n"), second_driver.stderr
 
 
 @pytest.fixture
