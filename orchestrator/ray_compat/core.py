@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,24 +24,25 @@ TRAIN_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEAL
 
 
 @contextmanager
-def private_instance(folder: str, preload: str) -> Iterator[dict[str, object]]:
+def private_instance(folder: str, preload: str, metrics_port: int | None = None) -> Iterator[dict[str, object]]:
     """Inside, `ray.init` with the options that this yields stays on loopback, and starts only what a job needs."""
     from unittest import mock
 
     from ray._private import node, ray_constants, utils
 
-    # Only a dashboard reads metrics and task events.
-    system = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+    # Only a dashboard reads task events.
+    system = {"enable_metrics_collection": bool(metrics_port), "task_events_report_interval_ms": 0}
+    options = {"_temp_dir": folder, "_system_config": system | {"preload_python_modules": [preload]}}
     with (
         # Ray reads its variable for this on import, which may have happened earlier.
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Even without a dashboard, this server starts, and asks the metadata addresses which cloud it is on.
         mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
-        # The autoscaler's monitor and the modules of the dashboard's agent would only delay the start.
+        # The autoscaler's monitor would only delay the start, as would the agent's modules unless it serves metrics.
         mock.patch.object(node.Node, "start_monitor", lambda *args, **kwargs: None),
-        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        nullcontext() if metrics_port else mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
     ):
-        yield {"_temp_dir": folder, "_system_config": system | {"preload_python_modules": [preload]}}
+        yield options | {"_metrics_export_port": metrics_port}
 
 
 def use_token_if_present() -> None:

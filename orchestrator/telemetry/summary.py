@@ -28,6 +28,9 @@ class RunStats(Event):
     epoch: int = 0
     """Of this launch's latest micro-batch, from 0."""
     samples_per_second: float = 0.0
+    learning_rate: float | None = None
+    validation_loss: float | None = None
+    """This and the rate are the latest that these workers have written."""
     precision: str | None = None
     eager_reason: str | None = None
     encoders_in_workers: bool = False
