@@ -63,7 +63,7 @@ def run(scratch: Path) -> Iterator[Figure]:
         model={"path": apart(_smallest_model, scratch / "ddpm")},
         data={"path": datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(64, [(32, 32)]) * 16)},
         train={"steps": steps, "batch_size": EACH_STEP, "micro_batch_size": 1},
-        resources={"actors": 1},  # a pool that changed its size would pass for growth, or hide it
+        resources={"cpus_per_worker": 1},  # a pool that changed its size would pass for growth, or hide it
         output=scratch / "run",
     )
     with one_thread_each():
