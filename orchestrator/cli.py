@@ -79,7 +79,7 @@ def doctor(
     seconds: Annotated[float, typer.Option(min=1, max=86400, help="The time limit of the checks.")] = 55,
     as_json: AsJson = False,
 ) -> None:
-    """Check this machine, with a tiny real step down each fast path."""
+    """Check this machine, or every node of the cluster in RAY_ADDRESS, with a tiny real step down each fast path."""
     from orchestrator.doctor.runner import examine
 
     raise typer.Exit(examine(job, overrides or (), seconds, as_json))

@@ -101,6 +101,7 @@ class Cluster:
             "HOME": str(folder),
             "PATH": f"{Path(RAY).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
+            "RAY_AUTH_MODE": "token",  # or a node of Ray 2.60 would not send it
             "RAY_AUTH_TOKEN": uuid.uuid4().hex,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -12,7 +12,7 @@ from unittest import mock
 from testing import clusters
 
 HEAD, OTHER = "10.213.0.1", "10.213.0.2"
-ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "GLOO_SOCKET_IFNAME": "lan"}
+ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "GLOO_SOCKET_IFNAME": ""}  # as if unset
 NEEDS = "making network namespaces needs root and iproute2"
 _CLONE_NEWNET = 0x40000000
 

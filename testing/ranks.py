@@ -1,6 +1,5 @@
 """Two ranks of a gloo group, each in a process that trains one job after another."""
 
-import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -18,6 +17,7 @@ from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
 from orchestrator.training.step import TrainStep
 from testing import faults
+from testing.groups import preloaded
 from testing.in_process import train_here
 
 
@@ -68,7 +68,7 @@ def _train(job, starved_after=None, all_reduce=True):
 
 @contextmanager
 def pair(store):
-    ranks = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _join, (store, rank)) for rank in range(2)]
+    ranks = [ProcessPoolExecutor(1, preloaded(), _join, (store, rank)) for rank in range(2)]
 
     def on_both(function, *given, **options):
         outcomes = [rank.submit(function, *given, **options) for rank in ranks]

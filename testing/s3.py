@@ -25,7 +25,10 @@ class Server:
         self.client.create_bucket(Bucket="bucket")
 
     def control(self, **settings: Any) -> dict[str, int]:
-        """Set `delay` (seconds a request) or `status` (for all replies). Returns, and resets, the counts so far."""
+        """Set `delay` (seconds a request) or `status` (for all replies). Returns, and resets, the counts so far.
+
+        With `part` and `refusals`, that part of an upload gets a 503 so many times.
+        """
         with urllib.request.urlopen(f"{self.url}/_control", json.dumps(settings).encode()) as reply:
             counts: dict[str, int] = json.load(reply)
         return counts
@@ -69,7 +72,7 @@ def _serve() -> None:
 
     s3, lock = create_backend_app("s3"), threading.Lock()
     settings: dict[str, Any] = {}
-    counts = {"requests": 0, "bytes": 0, "listings": 0}
+    counts = {"requests": 0, "bytes": 0, "listings": 0, "parts": 0}
 
     def application(request: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
         if request["PATH_INFO"] == "/_control":
@@ -83,9 +86,15 @@ def _serve() -> None:
         if status := settings.get("status"):
             respond(f"{status} Refused", [("Content-Length", "0")])
             return []
+        if f"partNumber={settings.get('part')}&" in f"{request['QUERY_STRING']}&" and settings["refusals"]:
+            settings["refusals"] -= 1
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or -1))
+            respond("503 Slow Down", [("Content-Length", "0")])
+            return []
         with lock:  # moto's objects are not safe to read from two threads
             body = b"".join(s3(request, respond))
             counts["requests"] += 1
+            counts["parts"] += "partNumber=" in request["QUERY_STRING"]
             counts["bytes"] += len(body)
             counts["listings"] += (
                 "list-type" in request["QUERY_STRING"] and "max-keys=1&" not in request["QUERY_STRING"]

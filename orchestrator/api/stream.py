@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 from orchestrator.api import inspection
 from orchestrator.api.stream_session import Iterators, StreamSession, logger
 from orchestrator.cache.keys import digest
+from orchestrator.cluster.interface import choose_gloo_interface
 from orchestrator.cluster.pool_autoscaler import Load
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError
@@ -175,6 +176,8 @@ class Stream(Iterator[Any]):
         raise StopIteration
 
     def _open(self) -> None:
+        if DistributedContext.is_initialized():
+            choose_gloo_interface()
         self._world = DistributedContext.current()
         if not DistributedContext.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise JobError("Each rank would get the same batches. Call torch.distributed.init_process_group first.")

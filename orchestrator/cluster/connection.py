@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
+from orchestrator.cluster.metrics_port import metrics_port
 from orchestrator.cluster.processes import RayProcesses
 from orchestrator.errors import JobError
 from orchestrator.full_disk import require_room_for_ray
@@ -51,6 +52,7 @@ def joined(address: str) -> Iterator[None]:
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray itself would retry a dead address for many minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        core.use_token_if_present()
         ray.init(address=address, logging_level="warning")
     except OSError as error:
         raise JobError(f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). Correct or unset it.") from None
@@ -70,7 +72,7 @@ def embedded(**options: object) -> Iterator[None]:
         folder = tempfile.mkdtemp(prefix="ray-", dir=base)
         processes = RayProcesses()
         try:
-            with core.private_instance(folder, preload="orchestrator.cluster.preloaded") as private:
+            with core.private_instance(folder, "orchestrator.cluster.preloaded", metrics_port()) as private:
                 marked = _environment(processes.environment)
                 with native_errors_to_sys_stderr(), processes.starting(), marked, _hangups_blocked():
                     ray.init("local", include_dashboard=False, logging_level="warning", **private | options)

@@ -26,6 +26,7 @@ from orchestrator.runfolder.folder import stored_fallbacks
 from orchestrator.telemetry.diagnosis import RunContext
 from orchestrator.telemetry.live import Live
 from orchestrator.telemetry.progress import Console, Progress
+from orchestrator.telemetry.prometheus import RunMetrics
 from orchestrator.telemetry.summary import RunStats, RunTimings, summarise
 from orchestrator.telemetry.timings import RankTimings
 from orchestrator.text import redact
@@ -51,6 +52,7 @@ class Controller:
         self._fallbacks = Fallbacks(config.folder, config.fallbacks)
         self._monitor: WorkerMonitor | None = None
         self.timings, self._live, self._began = RunTimings(), Live(config.folder), began
+        self._metrics = RunMetrics(config.folder, lambda: (self.run_stats, self.plan.workers, self._running_actors))
         self._progress = config.cursor.step
         """The step of the newest checkpoint that was not taken only because a group ended, or compiling followed."""
         self._idle_relistings = 0
@@ -59,7 +61,7 @@ class Controller:
     def run(self) -> None:
         """Returns when the run has finished or was interrupted."""
         try:
-            with closing(self._scaler):
+            with self._metrics.published(), closing(self._scaler):
                 self.status = self._run()
         except Exception as error:
             self._error = redact(str(error))
@@ -74,6 +76,10 @@ class Controller:
     @property
     def plan(self) -> ScalingPlan:
         return self._scaler.policy.plan
+
+    @property
+    def _running_actors(self) -> tuple[int, int]:
+        return self.plan.sizes if self._scaler.policy.has_pools else (0, 0)
 
     @property
     def run_stats(self) -> RunStats:
@@ -92,6 +98,7 @@ class Controller:
     def _show_step(self, progress: Progress) -> None:
         self._live.update(self._recent_summary)
         self._console.step(progress)
+        self._metrics.step(progress)
 
     def _recent_summary(self) -> JsonObject:
         summary = self.summary(recent := self.timings.recent)

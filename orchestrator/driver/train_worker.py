@@ -21,6 +21,7 @@ import ray
 
 from orchestrator.cluster.capacity import this_node
 from orchestrator.cluster.event_queue import EventQueue, EventSender
+from orchestrator.cluster.interface import choose_gloo_interface
 from orchestrator.errors import JobError, RunError
 from orchestrator.events import Failed, Join, Leave, Message, Ready, Survived
 from orchestrator.first_use import NCCL, FirstUse
@@ -168,6 +169,7 @@ def _join(order: Join, listener: socket.socket, device: str, backend: str) -> Di
     if size > 1:
         place = (rank, size, order.local_rank, order.local_size, *order.address)
         os.environ.update(zip(_PLACE, map(str, place), strict=True))
+        choose_gloo_interface()
         descriptor = listener.detach() if rank == 0 else None
         store = torch.distributed.TCPStore(*order.address, size, rank == 0, TIMEOUT, master_listen_fd=descriptor)
         torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)

@@ -192,7 +192,7 @@ class RunFolder:
                 return False
         except FileNotFoundError:
             return True
-        return all(entry.path == ".DS_Store" for entry in self.location.walk())
+        return all(entry.path == ".DS_Store" or entry.path.startswith(".doctor-") for entry in self.location.walk())
 
     def free_sibling(self, taken: Collection[str] = ()) -> "RunFolder":
         """This folder if it is free, and otherwise the first free one of NAME-2, NAME-3 and so on."""

@@ -157,6 +157,20 @@ class Location:
 
         self._retry(put)
 
+    def write_pieces(self, pieces: Callable[[], Iterator[memoryview]]) -> None:
+        """A file that is too large to hold. Each attempt asks for its pieces anew."""
+
+        def put(backend: Backend, path: str) -> None:
+            with backend.create(path) as file:
+                unsent = 0
+                for piece in pieces():
+                    file.write(piece)
+                    if (unsent := unsent + piece.nbytes) >= 16 * _BLOCK_BYTES:
+                        file.flush()  # pyarrow would hold whatever the network has not taken yet
+                        unsent = 0
+
+        self._retry(put)
+
     def download(self, local: Path) -> None:
         with self.open() as source, Disk().create(str(local)) as file:
             shutil.copyfileobj(source, file, _BLOCK_BYTES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import ray
@@ -12,6 +13,8 @@ from orchestrator.cache.manager import CacheManager, CacheSettings
 from orchestrator.events import Emit, Message
 from orchestrator.logs import CallbackHandler, log
 from orchestrator.storage.credentials import Credentials
+
+_FETCH_SECONDS = 5  # a node that has lost its power sends no error, and encoding again is quicker
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,8 @@ class StreamActors:
     """The key of the one that they were started for."""
 
     def cache(self) -> Cache | None:
-        manager = cast(CacheManager, _Remote(self.manager))
-        return Cache(self.cache_settings, manager, ray.put, ray.get) if self.cache_settings else None
+        manager, fetch = cast(CacheManager, _Remote(self.manager)), partial(ray.get, timeout=_FETCH_SECONDS)
+        return Cache(self.cache_settings, manager, ray.put, fetch) if self.cache_settings else None
 
 
 class _Remote:

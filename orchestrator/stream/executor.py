@@ -57,6 +57,7 @@ def _dataset(execution: Execution) -> "ray.data.Dataset":
     context.execution_no_progress_timeout_s = -1  # a long validation is no stall
     ray_data.leave_backpressure_to_us(context)
     stage = {"batch_size": 1, "batch_format": "pyarrow", "zero_copy_batch": True, "fn_constructor_args": (execution,)}
+    stage["enable_task_events"] = False  # or the head would keep 3 kB for each call
     on_cpu = {"num_cpus": plan.cpus_each_actor, "label_selector": here if share.node else plan.selector}
     threaded = ray.data.ActorPoolStrategy(
         size=share.actors,

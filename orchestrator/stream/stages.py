@@ -90,6 +90,7 @@ class Encode:
         quiet_libraries()
         self._unusable_gpu = on_gpu and not torch.cuda.is_available()
         device = torch.device("cuda", 0) if on_gpu and not self._unusable_gpu else torch.device("cpu")
+        self._filling = config.filling
         self._encoder = Encoder(config.family, config.precisions, device, execution.actors.cache())
         _report_start(execution, encodes=True)
 
@@ -99,5 +100,5 @@ class Encode:
             text = "An encoder actor has a GPU that its torch cannot use. Install a CUDA build, or set its gpus to 0."
             return pack(key, [replace(micro_step, batch=None, error=JobError(text)) for micro_step in block])
         with (spent := StageTimings()).on("pool"):
-            block = [self._encoder.complete(micro_step) for micro_step in block]
+            block = [self._encoder.complete(micro_step, self._filling) for micro_step in block]
         return pack(key, spent.share_among(block))

@@ -48,6 +48,7 @@ class RunContext:
     plan: ScalingPlan
     eager_reason: str | None = None
     gradient_bytes: int = 0
+    checkpoint_minutes: float | None = None
     """In one exchange."""
     caches_latents: bool = False
 
@@ -182,8 +183,9 @@ def _checkpoint(timings: RankTimings, context: RunContext, share: float) -> Diag
     intervals = {"train.checkpoint_every": train.checkpoint_every, "train.snapshot_every": train.snapshot_every}
     shortest = min(filter(None, intervals.values()))
     changes = {key: shortest * factor for key, every in intervals.items() if every and every < shortest * factor}
-    if timings.seconds / timings.steps * shortest > 60 * train.checkpoint_minutes:
-        changes = {"train.checkpoint_minutes": math.ceil(train.checkpoint_minutes * factor)}
+    minutes = context.checkpoint_minutes if train.checkpoint_minutes == "auto" else train.checkpoint_minutes
+    if minutes and timings.seconds / timings.steps * shortest > 60 * minutes:
+        changes = {"train.checkpoint_minutes": math.ceil(minutes * factor)}
     finding = f"Checkpoints took {share:.0%} of the time"
     return Diagnosis("checkpoint", "checkpoint", finding, _set(changes), changes, 0.98 / (1 - share))
 

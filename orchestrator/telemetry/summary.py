@@ -38,6 +38,8 @@ class RunStats(Event):
     exchange: str | None = None
     compiled: int = 0
     """Shapes of input that run compiled."""
+    checkpoint_minutes: float | None = None
+    """The interval in force."""
 
 
 class RunTimings:
@@ -92,6 +94,7 @@ def summarise(
     seconds["startup"] += max(0.0, wall - sum(seconds.values()))  # waiting for, starting and stopping the workers
     timings, counts, plan = timings if timings and timings.steps else run_timings.steady, run_stats.counts, context.plan
     context = replace(context, eager_reason=run_stats.eager_reason, gradient_bytes=run_stats.gradient_bytes)
+    context = replace(context, checkpoint_minutes=run_stats.checkpoint_minutes)
     found = diagnose(timings, context)
     return {
         "status": run_stats.status,
@@ -125,6 +128,7 @@ def summarise(
         "compiled_shapes": run_stats.compiled,
         "exchange": run_stats.exchange,
         "gradient_bytes": run_stats.gradient_bytes,
+        "checkpoint_minutes": run_stats.checkpoint_minutes and round(run_stats.checkpoint_minutes, 3),
     }
 
 

@@ -1,7 +1,9 @@
 """Decoded micro-batches to tensors on the device, prepared in a thread while the step before computes."""
 
+import queue
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +25,16 @@ _PREFETCHED = 3
 
 
 class DevicePrefetcher(Iterator[MicroStep]):
-    def __init__(self, micro_steps: Iterable[MicroStep], family: Family, train: Train, transfer: Transfer) -> None:
+    def __init__(
+        self,
+        micro_steps: Iterable[MicroStep],
+        family: Family,
+        train: Train,
+        transfer: Transfer,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check` is called while it waits for data, and may end the wait by raising."""
+        self._check = check
         self._family, self._seed, self._transfer, self._specs = family, train.seed, transfer, specs_of(family)
         self._objective = objective_of(family, train, torch.device("cpu"))
         family.tokenize([""])  # loads here, since two threads must not import the lazy libraries at once
@@ -32,7 +43,11 @@ class DevicePrefetcher(Iterator[MicroStep]):
         self._ready = Prefetcher(self._prepare_all(micro_steps), _PREFETCHED)
 
     def __next__(self) -> MicroStep:
-        micro_step, copied = next(self._ready)
+        while True:
+            self._check()
+            with suppress(queue.Empty):
+                micro_step, copied = self._ready.take(0.1)
+                break
         if copied is not None:
             self._transfer.receive(micro_step.inputs, copied)
         return micro_step

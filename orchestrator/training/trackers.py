@@ -141,6 +141,7 @@ class Trackers:
         local = folder.location.path if folder.location.is_local else self._scratch.name
         if name == "tensorboard":
             tracker = tracking.TensorBoardTracker("tensorboard", local, purge_step=self._step and self._step + 1)
+            tracker.main_process_only = False  # a survivor of any rank may add the last lines
             tracker.start()
             return tracker
         stored, settings = folder.location / f"trackers/{name}.json", flatten(stored_settings(self._job))

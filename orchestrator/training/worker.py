@@ -44,14 +44,14 @@ class Loaded:
         if config.checkpoint:  # they may have deleted it since
             config = replace(config, checkpoint=config.folder.checkpoints.newest())
         with _explaining_memory(config, 1, FirstUse()):
-            self._model = _load_model(config, device, sharded=False)
+            self._model = _load_model(config, device)
             if _is_reusable(config):
                 self._model.to(device)
             encoder = self.encoder(config, device, None)
             for spec in encoder.specs.values() if encoding else ():
                 encoder.module(spec.module)
 
-    def model(self, config: WorkerConfig, device: torch.device, sharded: bool) -> TrainableModel:
+    def model(self, config: WorkerConfig, device: torch.device) -> TrainableModel:
         """As it is loaded, but for the weights that train. Those may be any, if there is a checkpoint to restore."""
         if self._has_trained:
             if not (config.checkpoint and _is_reusable(config)):
@@ -61,7 +61,7 @@ class Loaded:
                 parameter.data, parameter.grad = parameter.data.contiguous(), None
             gc.collect()  # the last group's optimiser, gradients and graphs
             torch.cuda.empty_cache()
-        self._model, self._has_trained = self._model or _load_model(config, device, sharded), True
+        self._model, self._has_trained = self._model or _load_model(config, device), True
         return self._model.train()
 
     def encoder(self, config: WorkerConfig, device: torch.device, cache: Cache | None) -> Encoder:
@@ -146,7 +146,7 @@ def _load(
     job, family = config.job, config.family
     precision = Precision.choose(job.train.precision, world.device, family.survives_fp16)
     sharded, kind = job.train.shard and world.size > 1, TrainStep
-    model = loaded.model(config, world.device, sharded)
+    model = loaded.model(config, world.device)
     if sharded:
         from orchestrator.training.distributed.sharding import ShardedTrainStep as kind
     train_step = kind(model, config.train, precision, world)
@@ -157,15 +157,15 @@ def _load(
     return TrainState(config, world, events, train_step, inputs, timer, config.cursor, sharded)
 
 
-def _load_model(config: WorkerConfig, device: torch.device, sharded: bool) -> TrainableModel:
+def _load_model(config: WorkerConfig, device: torch.device) -> TrainableModel:
     job, family = config.job, config.family
     precision = Precision.choose(job.train.precision, device, family.survives_fp16)
     seed = seed_for(job.train.seed, "weights")
-    return trainable.load(family, job.model, precision.dtype, seed, _restored(config))
+    return trainable.load(family, job.model, precision.dtype, seed, _restored(config), job.train.shard)
 
 
 def _restored(config: WorkerConfig) -> set[str]:
     """Only a LoRA's `init` adds weights that the settings do not name, and other checkpoints are large."""
     if not (config.checkpoint and config.job.model.lora.init):
         return set()
-    return set(state_dict.read(config.folder.checkpoints, config.checkpoint, state_dict.WEIGHTS))
+    return set(state_dict.read_lazily(config.folder.checkpoints, config.checkpoint, state_dict.WEIGHTS))

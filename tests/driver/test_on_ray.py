@@ -1,27 +1,52 @@
 """Whole runs on one shared Ray."""
 
+import json
+import os
+import re
 import shutil
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import ray
 
 import orchestrator
 from orchestrator import JobError
+from orchestrator.cluster.connection import embedded
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver import prepare
 from orchestrator.loading.local import local_stream
 from orchestrator.runfolder import Checkpoints
 from orchestrator.schedule import Cursor
-from testing.helpers import assert_within_rounding, column, encoded, job_for, open_here, picture, write, write_folder
+from testing.clusters import free_port
+from testing.helpers import (
+    ROOT,
+    assert_within_rounding,
+    column,
+    encoded,
+    job_for,
+    open_here,
+    picture,
+    write,
+    write_folder,
+)
 from testing.in_process import train_here
+from testing.scraping import PREFIX, scraping
 
 pytestmark = [pytest.mark.on_ray, pytest.mark.usefixtures("cluster")]
 VARIED = ("data.crop=random", "data.flip=true", "validation.holdout=3", "train.warmup_steps=3", "train.steps=8")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Yields the port of its metrics."""
+    asked = {"ORCHESTRATOR_METRICS_PORT": str(port := free_port()), "RAY_metrics_report_interval_ms": "4000"}
+    with mock.patch.dict(os.environ, asked), embedded(num_cpus=2, num_gpus=0):
+        yield port
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +57,11 @@ def two_workers(cluster, sd, tmp_path_factory):
     write(data / "cut.jpg", encoded(picture(0, (256, 256)), "JPEG")[:1500])
     validation = ("validation.every=8", "validation.prompts=[a, b, c]", "validation.inference_steps=2")
     job = job_for(sd, data, folder / "two", *VARIED, *validation, "train.batch_size=10")
-    with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
-        two = orchestrator.train(job.replace({"resources.workers": 2}))
-    one = train_here(job.replace({"output": str(folder / "one"), "cache.path": str(folder / "cache")}))
-    return SimpleNamespace(job=job, one=one, two=two, out=out.getvalue(), err=err.getvalue())
+    with scraping(cluster, str(folder / "two")) as scrapes:
+        with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as err:
+            two = orchestrator.train(job.replace({"resources.workers": 2}))
+        one = train_here(job.replace({"output": str(folder / "one"), "cache.path": str(folder / "cache")}))
+    return SimpleNamespace(job=job, one=one, two=two, out=out.getvalue(), err=err.getvalue(), scrapes=scrapes.result())
 
 
 def test_one_and_two_workers_train_the_same_lora(two_workers):
@@ -62,6 +88,36 @@ def test_rays_output_goes_to_the_log_and_not_the_terminal(two_workers):
 
 def test_a_workers_message_reaches_the_terminal_once(two_workers):
     assert two_workers.out.count("Skipped cut.jpg") == 1
+
+
+def test_prometheus_gets_the_numbers_of_the_run(two_workers):
+    run, summary = two_workers.two, two_workers.two.summary
+    scrapes = [{name.removeprefix(PREFIX): one[2] for name, one in series.items()} for series in two_workers.scrapes]
+    assert [one for one in scrapes if one["running"] and one.get("workers") == 2 and one.get("decoder_actors")]
+    last = scrapes[-1]
+    assert 0 < time.time() - last.pop("last_step_timestamp_seconds") < 3600
+    assert 0 < last.pop("data_wait_seconds_total") < last["step_seconds_total"]
+    expected = {name: column(run, name)[-1] for name in ("loss", "validation_loss", "learning_rate")}
+    expected |= {"step": summary["steps"], "progress_ratio": 1, "restarts": summary["restarts"]}
+    expected |= {"skipped_samples": summary["skipped"], "samples_total": summary["samples"]}
+    expected |= {"step_seconds_total": sum(column(run, "seconds"))}
+    ended = ("running", "workers", "decoder_actors", "encoder_actors", "samples_per_second")
+    assert last == pytest.approx(expected | dict.fromkeys(ended, 0), rel=1e-4)
+
+
+def test_the_dashboard_asks_for_what_is_scraped(two_workers):
+    dashboard, series = json.loads((ROOT / "jobs/grafana-dashboard.json").read_text()), two_workers.scrapes[-1]
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    queries = [f"{target['expr']} {target['legendFormat']}" for target in targets]
+    queries += [one["query"] for one in dashboard["templating"]["list"] if one["type"] == "query"]
+    for query in queries:
+        names = re.findall(r"\bray_\w+", query)
+        labels = set(re.findall(r"(?:[{,] ?|(?:by|on) \()(\w+)", query))
+        assert names and labels, query
+        for name in names:
+            kind, scraped, _ = series[name]
+            assert labels <= scraped.keys() and kind == ("counter" if f"rate({name}" in query else "gauge"), query
+    assert set(re.findall(r"\bray_\w+", " ".join(queries))) == series.keys()
 
 
 def test_one_worker_carries_on_from_two(two_workers, tmp_path):

@@ -11,6 +11,9 @@ import ray
 import orchestrator
 from orchestrator.api.inspection import config_for
 from orchestrator.cache import segments
+from orchestrator.cache.manager import CacheSettings
+from orchestrator.cluster.actors import side_actor
+from orchestrator.cluster.capacity import this_node
 from orchestrator.cluster.connection import embedded
 from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import ScalingPlan
@@ -21,7 +24,9 @@ from orchestrator.loading.local import local_stream
 from orchestrator.loading.micro_steps import BlockSize
 from orchestrator.schedule import Cursor
 from orchestrator.storage import Location
+from orchestrator.storage.credentials import Credentials
 from orchestrator.stream import graph
+from orchestrator.stream.actors import CacheActor, StreamActors
 from testing import datasets_on_disk
 from testing.helpers import assert_within_rounding, command_here, job_for, open_here, picture, write, write_folder
 from testing.in_process import train_here
@@ -92,6 +97,18 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_shard_server_that_is_kil
             seen.update(name.partition("/")[0] for name in got.batch.ids if name)
     iterator.close()
     assert seen == {"tars", "loose"}
+
+
+def test_an_unwritten_entry_reaches_other_processes_without_passing_the_cache_manager(tmp_path):
+    settings = CacheSettings(Location.parse(tmp_path), {"text": {"fp32": "text/0"}}, frozenset(["text"]), 10**9)
+    manager = side_actor(CacheActor, this_node(), restarts=True).remote(settings, Credentials(), print)
+    actors, key = StreamActors(this_node(), print, None, None, manager, settings), ("text", b"k" * 16)
+    actors.cache().writer.put("text", "fp32", {b"j" * 16: b"one", key[1]: b"two"})
+    found = actors.cache().locate([key])
+    assert isinstance(found[key][0][0], ray.ObjectRef) and actors.cache().read([key], found) == [b"two"]
+    actors.cache().manager.commit()
+    assert [segment.entries for segment in segments.listed(settings.folder)] == [2]
+    ray.kill(manager)
 
 
 def kill_the(title):

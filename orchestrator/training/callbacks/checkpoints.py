@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from orchestrator.errors import RunError
 from orchestrator.logs import log
+from orchestrator.models.types import Inputs
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder, stored
 from orchestrator.runfolder.checkpoints import AVERAGE, WEIGHTS, Writers
 from orchestrator.runfolder.folder import stored_settings
@@ -105,7 +106,7 @@ class Checkpointer(Callback):
             with state.timer.during("checkpoint"):
                 self.wait()
                 began, checkpoint, snapshot = time.monotonic(), self._manifest(), self._snapshot_due
-                writers = state_dict.writers(state.train_step, keep=self.world.rank == 0)
+                writers = state_dict.writers(state.train_step)
                 writers |= self.metrics.ledger.writers()
                 if state.sharded:
                     self.world.receipt().confirm()
@@ -121,9 +122,8 @@ class Checkpointer(Callback):
                         self._snapshot_written.set()
                     self._costs.append(time.monotonic() - began)
 
-                if self.world.rank == 0:
-                    self._snapshot_written.clear()
-                    self._writing = self._thread.submit(write)
+                self._snapshot_written.clear()
+                self._writing = state_dict.submit(state.train_step, self._thread, write)
         self.saved_step, self._saved_at = state.cursor.step, time.monotonic()
 
     def save_alone(self, validation_owed: bool) -> bool:
@@ -141,7 +141,7 @@ class Checkpointer(Callback):
             lacking = self.metrics.journals.complete(folder, step)
         checkpoint = self._manifest()
         checkpoint.counts.update({VALIDATION_OWED: 1} if validation_owed else {})
-        writers = state_dict.writers(self.state.train_step, keep=True) | self.metrics.ledger.writers()
+        writers = state_dict.writers(self.state.train_step) | self.metrics.ledger.writers()
         with self._explaining():
             self._write(checkpoint, writers, self._snapshot_due)
         self.metrics.catch_up(lacking)
@@ -257,9 +257,11 @@ class Exporter(Callback):
         step, first = self.state.train_step, self.world.rank == 0
         if not (finished and (first or self.state.sharded)):
             return
-        weights = state_dict.on_host(step, step.ema.weights if step.ema else step.parameters, first)
         if self.state.sharded:
             self.world.receipt().confirm()
-        if first:
+
+        def write(weights: Inputs) -> None:
             with new_model(self.folder) as folder:
                 step.model.method.export(weights, "diffusers", self.job.data.resolutions[0], folder)
+
+        state_dict.export(step, write)

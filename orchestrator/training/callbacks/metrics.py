@@ -62,6 +62,7 @@ class MetricsLogger(Callback):
         self.checkpoint_minutes: float | None = None
         self._timed_steps = self._steady_samples = self._overflows = 0
         self._steady_seconds = self._rate = 0.0
+        self._latest: Line = {}
         self._recoded = {line["file"] for line in read_lines(folder.not_utf8, world.rank > 0)} if checkpoint else set()
         self.journals = Journals(state.config, world.rank == 0, state.has_survivors)
         self.ledger = SampleLedger(state.config, self.counts, self.journals, quiet=world.rank > 0)
@@ -119,6 +120,7 @@ class MetricsLogger(Callback):
             stats.exchange = way if self.world.size > 1 else None
             stats.checkpoint_minutes = self.checkpoint_minutes
             stats.precision = step.precision.name
+            stats.learning_rate, stats.validation_loss = map(self._latest.get, ("learning_rate", "validation_loss"))
             state.events.emit(stats)
 
     def count(self, stats: StepStats, step: Step | None = None) -> None:
@@ -208,6 +210,7 @@ class MetricsLogger(Callback):
         return line
 
     def write(self, line: Line) -> None:
+        self._latest |= line
         self.journals.add("metrics", line, line["step"])
         if self.trackers:
             self.trackers.log(line)
