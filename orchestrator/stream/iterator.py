@@ -88,7 +88,8 @@ class BlockReader:
     def join(self) -> None:
         """A thread that waits for data ends only once the stream is closed."""
         deadline = time.monotonic() + _CLOSING_SECONDS
-        for thread in (self._begun, self._fetching, *self._fetches):
+        threads: list[Prefetcher[Any]] = [self._begun, self._fetching, *self._fetches]
+        for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 
     def __iter__(self) -> Iterator[MicroStep]:
