@@ -127,6 +127,8 @@ class Cluster:
 
     def add_host(self, cpus: int, address: str, before: Sequence[str]) -> Program:
         options = [f"--address={self.address}", f"--num-cpus={cpus}", f"--node-ip-address={address}"]
+        if not before:  # it shares the head's disk, and each monitor would send every node's logs again
+            options.append("--include-log-monitor=false")
         return self._node([*before, *_START, *options], {})
 
     def command(self, *arguments: object, **environment: str) -> Program:
