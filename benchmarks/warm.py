@@ -27,13 +27,19 @@ from orchestrator.storage import Location
 from orchestrator.stream.graph import close_stream
 from orchestrator.stream.iterator import StreamIterator
 from orchestrator.telemetry.log_capture import LogCapture
-from testing import datasets_on_disk, families, network, s3
+from testing import datasets_on_disk, network, s3
 from testing.helpers import job_for, open_here
 
 RANKS, MEGABITS, SAMPLES, WARMING, SECONDS = 4, 100, 48, 8, 30
 TEXT_VALUES = 512 * 4096
 ENTRY_BYTES = {"latents": 2 * 2 * 16 * 128 * 128, "text": 2 * TEXT_VALUES}  # at 1024 px, in bf16
 DRAWS_A_SECOND, BLOCK_DRAWS = 32_000, 64
+
+
+def _model(folder: Path) -> Path:
+    from testing import families  # here, or every rank would import torch with this file
+
+    return families.tiny("flux", folder)
 
 
 def _config(scratch: Path, server: s3.Server) -> StreamConfig:
@@ -44,7 +50,7 @@ def _config(scratch: Path, server: s3.Server) -> StreamConfig:
     data = server.upload(datasets_on_disk.tars(scratch / "data", items, 12), "data")
     options = ("data.resolution=1024", "train.precision=bf16", "train.steps=1000000", "cache.path=s3://bucket/cache")
     sizes = (f"train.batch_size={RANKS}", "train.micro_batch_size=1")
-    job = job_for(apart(families.tiny, "flux", scratch / "model"), data, scratch / "run", *options, *sizes)
+    job = job_for(apart(_model, scratch / "model"), data, scratch / "run", *options, *sizes)
     config = prepare.with_encoding(prepare.prepare(job, prepare.output_of(job, False)), False).stream
     assert config.family
     config.family.text_values = TEXT_VALUES
