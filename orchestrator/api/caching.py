@@ -11,7 +11,7 @@ from dataclasses import replace
 from orchestrator.cache import policy, segments
 from orchestrator.cache.client import Cache
 from orchestrator.cluster.capacity import ClusterSnapshot, describe, this_node
-from orchestrator.cluster.connection import connected, native_errors_to_sys_stderr
+from orchestrator.cluster.connection import connected
 from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import fit_fill
 from orchestrator.driver import prepare
@@ -53,8 +53,7 @@ def _fill_on_ray(config: WorkerConfig, console: Console) -> dict[str, int]:
     plan, queue = fit_fill(config.job.resources, ClusterSnapshot.first().capacity()), EventQueue()
     stream = replace(prepare.with_encoding(config, plan.gpus_each > 0).stream, filling=True)
     log.info(f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}")
-    with native_errors_to_sys_stderr():
-        (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
+    (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
     cache, remarked = iterator.actors.cache(), 0.0
     assert cache is not None
 

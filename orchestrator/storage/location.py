@@ -8,6 +8,7 @@ import random
 import re
 import resource
 import shutil
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -161,7 +162,7 @@ class Location:
         """A file that is too large to hold. Each attempt asks for its pieces anew."""
 
         def put(backend: Backend, path: str) -> None:
-            with backend.create(path) as file:
+            with backend.create(path, sys.maxsize) as file:
                 unsent = 0
                 for piece in pieces():
                     file.write(piece)

@@ -7,6 +7,7 @@ from contextlib import suppress
 import ray
 
 from orchestrator.cluster.actors import side_actor
+from orchestrator.cluster.connection import native_errors_to_sys_stderr
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.events import Emit
 from orchestrator.loading.config import StreamConfig
@@ -30,9 +31,10 @@ def open_stream(
     The scheduler and the `StreamActors` run on `node`. `quiet` is for a process that shows Ray's output.
     """
     brief, manager = config.without_shards(), None
-    coordinator, servers = _coordinator(node), start_shard_servers(brief, node)
-    if config.cache:
-        manager = side_actor(CacheActor, node, restarts=True).remote(config.cache, config.credentials, emit)
+    with native_errors_to_sys_stderr():  # Ray remarks on an actor that can restart and is given a handle
+        coordinator, servers = _coordinator(node), start_shard_servers(brief, node)
+        if config.cache:
+            manager = side_actor(CacheActor, node, restarts=True).remote(config.cache, config.credentials, emit)
     actors = StreamActors(node, emit, coordinator, servers, manager, config.cache, config.listing.key)
     most_parts = math.inf if config.filling else PARTS_PER_EXECUTION
     coordinator.start.remote(actors, [ray.put(ImageSource(brief))], plan, most_parts, quiet)
