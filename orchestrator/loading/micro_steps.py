@@ -49,7 +49,8 @@ class StageTimings(dict[str, float]):
         self.add(**{stage: time.perf_counter() - began})
 
     def share_among(self, block: "Block") -> "Block":
-        parts = {name: amount / len(block) for name, amount in self.items()}
+        """The block is empty when a new scheduler has repeated all of it."""
+        parts = {name: amount / max(1, len(block)) for name, amount in self.items()}
         for micro_step in block:
             micro_step.spent.add(**parts)
         return block

@@ -121,6 +121,12 @@ def test_any_split_gives_the_unsplit_block(least_sd, tmp_path, stages):
     assert most_parts == 3
 
 
+def test_a_block_that_a_new_scheduler_repeats_whole_is_empty(least_sd, tmp_path):
+    world = World(least_sd, tmp_path)
+    pending = BlockLoader(world.config, world.reader, world.cache("cache", lambda _: True)).begin([], lambda _: {})
+    assert not pending.parts and pending.finish({}) == []
+
+
 def test_only_draws_that_need_an_actor_leave_the_rank(least_sd, tmp_path):
     world = World(least_sd, tmp_path)
     warm = world.begin(world.cache("warm", lambda kind: True), pytest.fail, pooled=True)
