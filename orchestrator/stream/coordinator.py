@@ -88,9 +88,8 @@ class StreamCoordinator:
         await self._reach(0)
         executions, before = self._executions, self._executions.plan
         executions.plan = plan
-        if self._groups and at_once:
+        if at_once:
             executions.kill()
-            self._groups.end_if_stuck()
         elif plan.pooled > before.pooled:
             executions.wind_down()
         elif not executions.winding_down:

@@ -20,6 +20,7 @@ from orchestrator.stream.source import ImageSource, Position, StreamSource
 
 PARTS_PER_EXECUTION = 100_000  # a bound on whatever Ray Data keeps for each
 _WAITING_CALLS = 1_000_000  # every block under way is a call that waits, and none may keep another out
+_STALL_SECONDS = 60
 _generations = itertools.count()
 
 
@@ -38,7 +39,7 @@ def open_stream(
     actors = StreamActors(node, emit, coordinator, servers, manager, config.cache, config.listing.key)
     most_parts = math.inf if config.filling else PARTS_PER_EXECUTION
     coordinator.start.remote(actors, [ray.put(ImageSource(brief))], plan, most_parts, quiet)
-    return _seek(actors, ImageSource(config), cursor, plan)
+    return _seek(actors, ImageSource(config), _position(config, cursor, plan))
 
 
 def open_records(
@@ -47,15 +48,20 @@ def open_records(
     """As `open_stream`, for a source that needs neither shard servers nor a cache."""
     actors = StreamActors(node, emit, _coordinator(node))
     actors.coordinator.start.remote(actors, [ray.put(source)], plan, PARTS_PER_EXECUTION, True)
-    return _seek(actors, source, cursor, plan)
+    return _seek(actors, source, Position(cursor, plan))
 
 
 def restart_stream(
     actors: StreamActors, config: StreamConfig, cursor: Cursor, plan: ScalingPlan
 ) -> list[StreamIterator]:
-    """Every rank's end for the next set of ranks. The earlier ones end. After a new listing, all actors are new."""
+    """Every rank's end for the next set of ranks. The earlier ones end.
+
+    After a new listing, or the coordinator's death, all actors are new.
+    """
     if config.listing.key == actors.listing:
-        return _seek(actors, ImageSource(config), cursor, plan)
+        with suppress(ray.exceptions.RayActorError):
+            ray.get(actors.coordinator.source.remote())
+            return _seek(actors, ImageSource(config), _position(config, cursor, plan))
     close_stream(actors)
     return open_stream(config, cursor, plan, actors.node, actors.emit)
 
@@ -76,7 +82,12 @@ def _coordinator(node: str) -> ray.actor.ActorHandle:
     return side_actor(StreamCoordinator, node).options(max_concurrency=_WAITING_CALLS).remote()
 
 
-def _seek(actors: StreamActors, source: StreamSource, cursor: Cursor, plan: ScalingPlan) -> list[StreamIterator]:
-    generation = next(_generations)
-    actors.coordinator.seek.remote(generation, [ray.put(source)], Position(cursor, plan))
+def _position(config: StreamConfig, cursor: Cursor, plan: ScalingPlan) -> Position:
+    """Filling may pass over cached samples for any length of time."""
+    return Position(cursor, plan, None if config.filling else _STALL_SECONDS + config.data.outage_seconds)
+
+
+def _seek(actors: StreamActors, source: StreamSource, position: Position) -> list[StreamIterator]:
+    generation, plan = next(_generations), position.plan
+    actors.coordinator.seek.remote(generation, [ray.put(source)], position)
     return [StreamIterator(rank, actors, generation, plan) for rank in range(max(1, plan.workers))]

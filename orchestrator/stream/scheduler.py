@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,7 +22,6 @@ from orchestrator.stream.waiting import Changes
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, a third of the schedule's time goes to walking its windows
 _BREAKS_IN_A_ROW = 3
 _PROBED_GROUPS = 2  # the first may be the holdout's
-_STUCK_SECONDS = 30
 
 
 class BlockGroup(NamedTuple):
@@ -94,7 +92,6 @@ class BlockGroups:
         self._blocks = [dict[int, bytes]() for _ in range(max(1, position.plan.workers))]
         self._windows: dict[tuple[int, int], Window] = {}
         self._read, self._wanted, self._changes = 0, _PROBED_GROUPS, Changes()
-        self._asked_at: float | None = None
         self._reading = asyncio.create_task(self._read_all())
         self._reading.add_done_callback(lambda _: self._changes.notify())
 
@@ -108,37 +105,36 @@ class BlockGroups:
             self._reading.result()
         return self._blocks[rank].pop(number, None)
 
-    def end_if_stuck(self) -> None:
-        if self._asked_at is not None and time.monotonic() - self._asked_at > _STUCK_SECONDS:
-            self._asked_at = None
-            self._scheduler.end()
-
     def close(self) -> None:
         self._reading.cancel()
 
     async def _read_all(self) -> None:
         """After a crash it reads on from the last whole step, and the ranks drop the micro-steps that they have had."""
-        breaks = 0
+        breaks, patience = 0, self._position.patience
         while True:
             try:
-                actor, self._asked_at = self._scheduler.actor, time.monotonic()
-                await actor.seek.remote(self._source, self._position)
+                actor = self._scheduler.actor
+                async with asyncio.timeout(patience):  # `wait_for` may swallow the cancellation by `close`
+                    await actor.seek.remote(self._source, self._position)
                 while True:
-                    self._asked_at = None
                     await self._changes.until(lambda: self._read < self._wanted)
-                    self._asked_at = time.monotonic()
-                    if (group := await actor.next_group.remote(self._size())) is None:
-                        self._asked_at = None
+                    async with asyncio.timeout(patience):
+                        group = await actor.next_group.remote(self._size())
+                    if group is None:
                         return
                     breaks *= group.after is None
                     self._keep(group)
             except ray.exceptions.RayError as error:
-                breaks += self._asked_at is not None  # unless it was ended here
+                breaks += 1
                 self._scheduler.end()
                 if breaks > _BREAKS_IN_A_ROW:
                     raise
                 print(f"The stream's schedule ended with {error!r}")
                 await asyncio.sleep(1)
+            except TimeoutError:  # the next isolates the filter or decoder that hung, and so can name its sample
+                self._scheduler.end()
+                print(f"The stream's schedule gave nothing for {patience:.0f} s, and starts again")
+                patience = patience and 2 * patience  # it may only be slow
 
     def _keep(self, group: BlockGroup) -> None:
         for own, block in zip(self._blocks, group.blocks, strict=True):

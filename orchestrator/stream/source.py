@@ -30,6 +30,8 @@ class Position:
 
     cursor: Cursor
     plan: ScalingPlan
+    patience: float | None = None
+    """Seconds for a block group, after which the scheduler is taken to hang."""
     with_holdout: bool = True
     window: Window | None = None
     holdout: Sequence[Member] | None = None
