@@ -55,6 +55,10 @@ class _Running:
         decoding = self.execution.plan.prefetch * min(share.actors, len(self.decoders))
         return decoding + BLOCKS_PER_ENCODER * min(share.encoders, len(self.encoders))
 
+    def kill(self) -> None:
+        self.killed = True
+        ray.kill(self.executor)
+
 
 class Executions:
     def __init__(
@@ -88,6 +92,9 @@ class Executions:
         """The executions end once `is_due` holds for the first part that waits. Unless `idle`, the next follow."""
         if self.running:
             self._is_due, self._idle = is_due, idle
+            for running in self._running.values():
+                if not running.decoders:  # it has no part, and would never start if its node has gone
+                    running.kill()
             self._changes.notify()
 
     @property
@@ -99,8 +106,7 @@ class Executions:
         self.wind_down(idle=True)
         self._wanted = False
         for running in [*self._running.values(), *self._retired]:
-            running.killed = True
-            ray.kill(running.executor)
+            running.kill()
         self._retired = []
         if not self.running and self._opened >= 0:
             self._emit(PoolsIdle())
@@ -125,7 +131,14 @@ class Executions:
         self._task.cancel()
 
     async def place_servers(self) -> dict[str, int]:
-        """Returns the decoding actors that each node has room for, where that matters."""
+        """Returns the decoding actors that each node has room for, where that matters and can be learnt."""
+        try:
+            return await self._place_servers()
+        except ray.exceptions.RayError as error:  # nobody awaits the callers, so the ranks would wait for ever
+            print(f"The stream's actors could not be placed: {error!r}")
+            return {}
+
+    async def _place_servers(self) -> dict[str, int]:
         plan, servers = self.plan, self._actors.servers
         if plan.cpus_each_actor and not servers:
             return {}
@@ -220,17 +233,19 @@ class Executions:
 
     def _put_back(self, running: _Running, error: Exception) -> None:
         """A part that keeps breaking executions takes the error to its rank."""
-        blamed = [] if running.killed else list(running.parts)
-        for part in running.parts:
-            self._queue.add(part)
-        if not blamed and isinstance(error, ray.exceptions.RayTaskError) and (first := self._queue.first):
-            blamed = [first]  # the pools could not even start
+        parts = list(running.parts)
+        if not parts and isinstance(error, ray.exceptions.RayTaskError):  # the pools could not even start
+            parts = [first] if (first := self._queue.take(None, (), False, 0)) else []
         if not running.killed:
             print(f"Execution {running.execution.number} of the stream ended with {error!r}")
-        for part in blamed:
-            part.breaks += 1
-            if part.breaks > _BREAKS_PER_PART and not part.result.done():
+        for part in parts:
+            if part.result.done():  # its rank has gone, and it would start pools before the next ranks are placed
+                continue
+            part.breaks += not running.killed
+            if part.breaks > _BREAKS_PER_PART:
                 part.result.set_exception(error)
+            else:
+                self._queue.add(part)
 
     def _emit(self, event: Event) -> None:
         self._events.submit(self._actors.emit, event)
