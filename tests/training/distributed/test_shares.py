@@ -1,6 +1,7 @@
 """What each of three sharded ranks reads, and the checkpoints that they write a tensor at a time."""
 
 import errno
+import threading
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -24,13 +25,14 @@ SETTINGS += ("train.batch_size=6",)
 
 def train(world, job, free_memory=1 << 40, fills_up=False):
     """Returns the share of each file of tensors that this rank read, beyond its header."""
-    read, shares, pieces = Disk.read, Counter(), tensor_files.pieces
+    read, shares, pieces, lock = Disk.read, Counter(), tensor_files.pieces, threading.Lock()
 
     def counted(self, path, offset, length):
         data = read(self, path, offset, length)
         if path.endswith(".safetensors") and offset > 8:
             header = int.from_bytes(read(self, path, 0, 8), "little")
-            shares[Path(path).stem] += len(data) / (Path(path).stat().st_size - 8 - header)
+            with lock:  # several threads read
+                shares[Path(path).stem] += len(data) / (Path(path).stat().st_size - 8 - header)
         return data
 
     def until_full(*given):
