@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,10 @@ class InRun(Location):
         self.require_root()
         with explaining_full_disk(self):
             super().write(data)
+
+    def write_pieces(self, pieces: Callable[[], Iterator[memoryview]]) -> None:
+        self.require_root()
+        super().write_pieces(pieces)
 
 
 def made(folder: Location) -> Path:

@@ -175,4 +175,6 @@ def test_another_process_does_not_make_the_folder_anew(tmp_path):
         for file in (workers.grid(1), workers.index / "a/b", workers.live):
             with pytest.raises(RunError, match="moved or deleted"):
                 file.write(b"")
+            with pytest.raises(RunError, match="moved or deleted"):
+                file.write_pieces(list)
     assert os.listdir(tmp_path) == ["new"] and str(folder) == str(tmp_path / "new")
