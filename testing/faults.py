@@ -18,6 +18,7 @@ from orchestrator.training.callbacks.checkpoints import Exporter
 from orchestrator.training.callbacks.metrics import MetricsLogger
 from orchestrator.training.callbacks.validation import Validator
 from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.distributed.gathering import Gatherer
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
 from orchestrator.training.step import TrainStep
 from orchestrator.training.trainer import Trainer
@@ -30,6 +31,7 @@ _PLACES = {
     "stats": (Trainer, "_reduce"),
     "validation": (Validator, "loss"),
     "checkpoint": (Checkpoints, "_write"),
+    "rows": (Gatherer, "serve"),
     "timings": (MetricsLogger, "gather_timings"),
     "export": (Exporter, "on_train_end"),
 }
@@ -124,3 +126,5 @@ def _arm(fault, world, end, other):
         setattr(owner, name, failing)
     elif fault.kind == "starved":
         local.local_stream = starved
+    elif fault.place == "rows":  # the driver gives the other up while this one waits for its rows
+        Gatherer.serve = lambda *given: world.abort() or original(*given)

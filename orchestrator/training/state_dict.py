@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -113,7 +113,7 @@ def submit(train_step: TrainStep, thread: Executor, write: Callable[[], None]) -
         return thread.submit(write)
     writing = thread.submit(gatherer.serve, write)
     if not gatherer.holds_copies:
-        wait([writing])
+        gatherer.world.watch.wait_for_thread(writing)
     return writing
 
 

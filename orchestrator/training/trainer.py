@@ -85,7 +85,7 @@ class Trainer:
             self.metrics.settle()
         with suppress(PeerLost, RunError):  # the step is not finite
             self.metrics.flush()
-        with suppress(RunError):  # a survivor's attempt tells whether the cause has passed
+        with suppress(PeerLost, RunError):  # a survivor's attempt tells whether the cause has passed
             self.checkpointer.wait()
         with suppress(OSError, RunError):
             self.metrics.close()
@@ -93,6 +93,7 @@ class Trainer:
     def _train(self, micro_steps: Iterator[MicroStep]) -> bool:
         """Returns whether the schedule was trained to its end."""
         state, metrics, finished = self.state, self.metrics, True
+        self._limit_waits(patient=True)
         self._validator = Validator(state, metrics, self._encode_holdout(micro_steps))
         callbacks = (metrics, self._validator, self.checkpointer, self.speedups, Exporter(state))
         for callback in callbacks:
@@ -119,12 +120,19 @@ class Trainer:
         seconds = 60 * job.train.timeout_minutes + job.data.outage_seconds
         self.world.wait_at_most(max(seconds, TIMEOUT.total_seconds()) if patient else seconds)
 
+    def _allowing_for_compiling(self, micro_steps: Iterator[MicroStep]) -> Iterator[MicroStep]:
+        for micro_step in micro_steps:
+            if micro_step.step and micro_step.position < self.world.size and self.speedups.compiles_in(micro_step.step):
+                self._limit_waits(patient=True)
+            yield micro_step
+
     def _steps(self, micro_steps: Iterator[MicroStep]) -> Iterator[StepResult]:
         state, train = self.state, self.state.config.train
 
         def encode(micro_step: MicroStep) -> Tensors:
             return state.train_step.with_room(lambda: state.inputs(micro_step), recurring=True)
 
+        micro_steps = self._allowing_for_compiling(micro_steps)
         try:
             yield from train_steps(
                 micro_steps, encode, state.train_step, self._reduce, train, state.timer, state.sharded

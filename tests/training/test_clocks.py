@@ -1,9 +1,12 @@
-"""The interval between checkpoints, and the limit on a command's time."""
+"""The interval between checkpoints, how long ranks wait for each other, and the limit on a command's time."""
 
 import pytest
 
 from orchestrator.driver import time_limit
+from orchestrator.models.compiling import Compiled
 from orchestrator.training.callbacks.checkpoints import auto_minutes
+from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.step import TrainStep
 from testing.in_process import Listener, train_here
 from testing.pipelines import job_of
 
@@ -20,6 +23,25 @@ def test_a_new_run_takes_auto_and_one_that_has_begun_keeps_its_number(least_ddpm
     train_here(job.replace({"train.steps": 2, "train.checkpoint_minutes": 15}))
     run = train_here(job.replace({"train.steps": 3}))
     assert run.job.train.checkpoint_minutes == run.summary["checkpoint_minutes"] == 15
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_ranks_wait_long_in_the_first_step_and_where_one_compiles(least_ddpm, photos, tmp_path, monkeypatch, compiles):
+    limits, passes, accumulate = [], [], TrainStep.accumulate
+
+    def noting(self, inputs, *given):
+        passes.append((inputs["clean"].shape, limits[-1]))
+        return accumulate(self, inputs, *given)
+
+    monkeypatch.setattr(DistributedContext, "wait_at_most", lambda _, seconds: limits.append(seconds))
+    monkeypatch.setattr(Compiled, "verify", lambda *_: None)
+    monkeypatch.setattr(TrainStep, "accumulate", noting)
+    job = job_of(least_ddpm, photos, tmp_path / "run", "train.steps=8", "train.batch_size=2", "data.max_aspect=2")
+    train_here(job.replace({"train.compile": compiles, "train.timeout_minutes": 1, "data.outage_seconds": 5}))
+    shapes, seconds = zip(*passes, strict=True)
+    firsts = {shapes.index(one) for one in shapes}
+    assert 1 < len(firsts) < 8
+    assert list(seconds) == [7200 if at in (firsts if compiles else {0}) else 65 for at in range(8)]
 
 
 def test_a_run_whose_time_is_up_says_so_and_carries_on_under_another_limit(least_ddpm, photos, tmp_path):

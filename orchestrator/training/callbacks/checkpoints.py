@@ -204,12 +204,16 @@ class Checkpointer(Callback):
     def wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
+            if self.state.sharded:
+                self.world.watch.wait_for_thread(writing)
             with self._explaining():
                 writing.result()
 
     def close(self) -> None:
-        with self._thread:
+        try:
             self.wait()
+        finally:  # a sharded worker that has lost a peer is ended, with its thread
+            self._thread.shutdown(wait=not (self.state.sharded and self.world.watch.reason))
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

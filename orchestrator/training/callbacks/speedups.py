@@ -6,7 +6,7 @@ import torch
 
 from orchestrator.events import CompileCheckpoint
 from orchestrator.logs import log
-from orchestrator.schedule import BucketKey, Buckets
+from orchestrator.schedule import BucketKey, Buckets, Step
 from orchestrator.text import count
 from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.callbacks.checkpoints import Checkpointer
@@ -19,6 +19,8 @@ class Speedups(Callback):
         super().__init__(state)
         train, family, data, world = state.config.train, state.config.family, self.job.data, self.world
         self._checkpointer, self._compiling = checkpointer, set[tuple[str, BucketKey]]()
+        self._met = set[tuple[int, str, BucketKey]]()
+        """Those of `_compiling` that each rank has had a micro-batch of."""
         self._can_compile = not (train.shard or self.job.model.quantize != "none" or family.eager_reason)
         cuda, has_room = world.device.type == "cuda", state.train_step.has_room_to_overlap
         self.fast_paths = FastPaths(train, cuda, world.size, has_room, world.cores)
@@ -26,7 +28,20 @@ class Speedups(Callback):
         if train.compile is True and self._can_compile:
             sets = [Buckets(side, family.multiple, float(data.max_aspect)) for side in data.resolutions]
             every = {one for buckets in sets for one in buckets.sizes}
+            self._compiling = {(phase, one) for phase in ("compute", "encode") for one in every}
             self._compile({"compute": every, "encode": every})
+
+    def compiles_in(self, step: Step) -> bool:
+        """Whether any rank does. Ask once, before the step."""
+        met = {
+            (position % self.world.size, phase, bucket)
+            for position, (bucket, _) in enumerate(step.buckets if self._compiling else ())
+            for phase in ("compute", "encode")
+            if (phase, bucket) in self._compiling
+        }
+        new = met - self._met
+        self._met |= new
+        return bool(new)
 
     def on_step_end(self, result: StepResult) -> None:
         if result.final:

@@ -20,6 +20,7 @@ from orchestrator.training.distributed.watch import Receipt, Watch, outlive_nccl
 T = TypeVar("T")
 
 TIMEOUT = datetime.timedelta(hours=2)  # above any download, export or retried outage on one rank
+_LONGEST_SECONDS = 1e8  # gloo and NCCL count in nanoseconds, which overflow at 9e9 s
 
 
 def avoid_unsupported_links() -> None:
@@ -92,6 +93,7 @@ class DistributedContext:
 
     def wait_at_most(self, seconds: float) -> None:
         """In each collective from here on."""
+        seconds = min(seconds, _LONGEST_SECONDS)
         if seconds != self.watch.seconds and self.size > 1:
             self.watch.seconds = seconds
             # gloo's own limit is only to lie beyond the watch's, whose message names the setting.

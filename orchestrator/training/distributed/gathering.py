@@ -32,7 +32,7 @@ class Gatherer:
 
     def __init__(self, world: DistributedContext) -> None:
         # A group of its own, since a thread uses it while the steps use the others.
-        self._world, self._group = world, dist.new_group(backend="gloo", timeout=TIMEOUT)
+        self.world, self._group = world, dist.new_group(backend="gloo", timeout=TIMEOUT)
         self._offered: list[tuple[Tensor, Tensor]] = []
         """This rank's rows, and the whole tensor on the meta device."""
         self._arrived: dict[int, Tensor] = {}
@@ -41,7 +41,7 @@ class Gatherer:
 
     def has_room(self, size: int) -> bool:
         """Whether every host has room for its ranks to copy this many bytes each. All ranks must ask."""
-        ranks = self._world.gather((socket.gethostname(), size, _free_memory()))
+        ranks = self.world.gather((socket.gethostname(), size, _free_memory()))
         return all(
             sum(wanted for other, wanted, _ in ranks if other == host) <= _COPIES_SHARE * free
             for host, _, free in ranks
@@ -59,7 +59,7 @@ class Gatherer:
     def serve(self, work: Callable[[], None]) -> None:
         """Rank 0 does the work, and the others send what it asks for until it ends, well or not."""
         try:
-            if self._world.rank == 0:
+            if self.world.rank == 0:
                 try:
                     work()
                 finally:
@@ -86,7 +86,7 @@ class Gatherer:
         return self._arrived.pop(number)
 
     def _gather(self, numbers: range) -> dict[int, Tensor]:
-        wholes, ranks = {}, self._world.size
+        wholes, ranks = {}, self.world.size
         places: dict[int, list[Tensor]] = defaultdict(list)
         for number in numbers:
             own, outline = self._offered[number]

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -80,6 +81,11 @@ class Watch:
             with suppress(RuntimeError):  # the slice is over, or the error is raised again below
                 work.wait(_SLICE)
         work.wait()
+
+    def wait_for_thread(self, work: futures.Future[None]) -> None:
+        """One that exchanges with the other ranks. gloo cannot end its wait for a frozen one, so it is left behind."""
+        while not futures.wait([work], _SLICE.total_seconds()).done:
+            self.check()
 
     def receipt(self, device: torch.device, ranks: int, all_reduce: Callable[[torch.Tensor], None]) -> Receipt:
         """An aborted NCCL collective ends as if it had worked, with anything in its buffer, here and on its peers.

@@ -100,3 +100,11 @@ def test_in_object_storage_the_survivor_has_the_lines_never_uploaded(on_two_rank
     assert_undisturbed(job, whole)
     events = EventAccumulator(str(s3.download("survived/tensorboard", tmp_path / "events"))).Reload()
     assert {one.step for one in events.Scalars("loss")} == set(range(1, 7))
+
+
+def test_a_sharded_rank_gives_up_a_checkpoint_whose_rows_never_come(on_two_ranks, least_ddpm, damaged, tmp_path):
+    job = job_of(least_ddpm, damaged, tmp_path / "run", *SETTINGS, "train.steps=1", "train.shard=true")
+    # So long an outage is also more than gloo can count.
+    first, second = on_two_ranks.with_fault(job.replace({"data.outage_seconds": 1e18}), Fault(1, "rows", 1, "hangs"))
+    assert (first.get("error"), first.get("saved"), second) == (None, False, None)
+    assert not folder_of(job).checkpoints.steps()
