@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.errors import JobError, Outage
+from orchestrator.errors import JobError
 from orchestrator.full_disk import explaining_full_disk, lack_of_room
 from orchestrator.runfolder.folder import follow_umask, make_folder
 from orchestrator.storage import Location
@@ -112,18 +112,9 @@ def new_export(target: Location, file: str | None) -> Iterator[Path]:
                 follow_umask(new)
                 (new / (file or "")).replace(target.path)
             elif file:
-                _upload_file(new / file, target)
+                target.upload(new / file)
             else:
                 _upload_folder(new, target, leftovers)
-
-
-def _upload_file(file: Path, target: Location) -> None:
-    try:
-        target.upload(file)
-    except BaseException:
-        with suppress(OSError, Outage):  # an upload that is interrupted ends with the bytes that it has
-            replace(target, retry_seconds=0).remove()
-        raise
 
 
 def _upload_folder(folder: Path, target: Location, leftovers: set[str]) -> None:
@@ -137,7 +128,7 @@ def _upload_folder(folder: Path, target: Location, leftovers: set[str]) -> None:
     note = {"upload": [uuid.uuid4().hex], "files": names}
     (target / _UNFINISHED).write(json.dumps(note).encode())
     for name in names:
-        _upload_file(folder / name, target / name)
+        (target / name).upload(folder / name)
         if _note(target) != note:
             raise JobError(f"Another export began to write {target} meanwhile. Export again, to another path.")
     with suppress(PermissionError):

@@ -40,6 +40,10 @@ class Backend(ABC):
     def read(self, path: str, offset: int, length: int | None) -> bytes:
         """Up to `length` bytes from `offset`."""
 
+    def read_immutable(self, path: str, offset: int, length: int) -> bytes:
+        """As `read`, of a file that never changes."""
+        return self.read(path, offset, length)
+
     def create(self, path: str, size: int = 0) -> AbstractContextManager[BinaryIO]:
         """A file that appears, whole, when the context ends. `size` is the bytes to come, where they are known."""
         raise PermissionError("this storage is read-only")

@@ -10,7 +10,7 @@ import resource
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -132,6 +132,10 @@ class Location:
             return b""
         return self._retry(lambda backend, path: backend.read(path, offset, length))
 
+    def read_immutable(self, offset: int, length: int) -> bytes:
+        """For a file that may be removed but never changes. After the first, it is one request where `read` is two."""
+        return self._retry(lambda backend, path: backend.read_immutable(path, offset, length))
+
     def open(self, size: int | None = None, block_bytes: int = _BLOCK_BYTES) -> BinaryIO:
         """A seekable file. A remote one is read in blocks, each retried alone; 0 reads only what is asked for."""
         if self.is_local:
@@ -144,25 +148,21 @@ class Location:
 
     def write(self, data: bytes | memoryview) -> None:
         """Replace the file in one step: readers see the old content or the new."""
-
-        def put(backend: Backend, path: str) -> None:
-            with backend.create(path, memoryview(data).nbytes) as file:
-                file.write(data)
-
-        self._retry(put)
+        self.write_pieces(lambda: [memoryview(data)], memoryview(data).nbytes)
 
     def upload(self, local: Path) -> None:
+        def blocks() -> Iterator[memoryview]:
+            with local.open("rb") as source:
+                while block := source.read(_BLOCK_BYTES):
+                    yield memoryview(block)
+
+        self.write_pieces(blocks, local.stat().st_size)
+
+    def write_pieces(self, pieces: Callable[[], Iterable[memoryview]], size: int = sys.maxsize) -> None:
+        """For a file that may be too large to hold. Each attempt asks for its pieces anew."""
+
         def put(backend: Backend, path: str) -> None:
-            with local.open("rb") as source, backend.create(path, local.stat().st_size) as file:
-                shutil.copyfileobj(source, file, _BLOCK_BYTES)
-
-        self._retry(put)
-
-    def write_pieces(self, pieces: Callable[[], Iterator[memoryview]]) -> None:
-        """A file that is too large to hold. Each attempt asks for its pieces anew."""
-
-        def put(backend: Backend, path: str) -> None:
-            with backend.create(path, sys.maxsize) as file:
+            with backend.create(path, size) as file:
                 unsent = 0
                 for piece in pieces():
                     file.write(piece)

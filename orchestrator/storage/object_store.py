@@ -1,5 +1,6 @@
 """S3, anything that speaks its protocol, and Google Cloud Storage, through pyarrow's file systems."""
 
+import ctypes
 import datetime
 import functools
 import os
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from pyarrow import fs
+from pyarrow import NativeFile, fs
 
 from orchestrator.errors import JobError
 from orchestrator.storage.backend import Backend, Entry, Transient
@@ -17,6 +18,7 @@ TIMEOUT_SECONDS = 30
 _PART_BYTES = 8 << 20
 _PART_ATTEMPTS = 6  # on S3, with growing pauses
 _PART_SECONDS = 60  # on GCS, which counts a request's own time too
+_KEPT_OPEN = 1 << 14  # opening a file is a request for its size, and an open one holds no connection
 _OPTIONS = ("endpoint_override", "region", "scheme", "anonymous")
 _DENIED = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "status 403", "PERMISSION_DENIED")
 _ABSENT = ("NO_SUCH_BUCKET", "NO_SUCH_KEY", "RESOURCE_NOT_FOUND", "NOT_FOUND")
@@ -50,6 +52,7 @@ class ObjectStore(Backend):
             functools.partial(_s3, bucket, settings) if scheme == "s3" else functools.partial(_gcs, settings)
         )
         self._files = self._connect(retries=False)
+        self._kept_open = functools.lru_cache(_KEPT_OPEN)(self._files.open_input_file)
 
     @functools.cached_property
     def _retrying_files(self) -> fs.FileSystem:
@@ -69,24 +72,41 @@ class ObjectStore(Backend):
 
     def read(self, path: str, offset: int, length: int | None) -> bytes:
         with _classify(), self._files.open_input_file(path) as file:
-            left = file.size() - offset
-            wanted = left if length is None else min(length, left)
-            data: bytes = file.read_at(wanted, offset) if wanted > 0 else b""
-        if len(data) < wanted:
-            raise Transient(f"the reply ended after {len(data)} of {wanted} bytes")
-        return data
+            return _read(file, offset, length)
+
+    def read_immutable(self, path: str, offset: int, length: int) -> bytes:
+        with suppress(Transient), _classify():
+            return _read(self._kept_open(path), offset, length)
+        return self.read(path, offset, length)  # only opening it tells a removed file from a failed request
 
     @contextmanager
     def create(self, path: str, size: int = 0) -> Iterator[BinaryIO]:
         files = self._retrying_files if size > _PART_BYTES else self._files
-        with _classify(), files.open_output_stream(path, compression=None) as file:
-            yield file
+        with _classify():
+            file = files.open_output_stream(path, compression=None)
+            try:
+                yield file
+            except BaseException:
+                # pyarrow cannot abort an upload. Closing the stream commits what it has, and so does freeing it, even
+                # at exit. So it is never freed, which costs the memory of at most one part.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(file))
+                raise
+            file.close()
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
             is_file = self.stat(path) is not None
             with _classify():
                 (self._files.delete_file if is_file else self._files.delete_dir)(path)
+
+
+def _read(file: NativeFile, offset: int, length: int | None) -> bytes:
+    left = file.size() - offset
+    wanted = left if length is None else min(length, left)
+    data: bytes = file.read_at(wanted, offset) if wanted > 0 else b""
+    if len(data) < wanted:
+        raise Transient(f"the reply ended after {len(data)} of {wanted} bytes")
+    return data
 
 
 def _s3(bucket: str, settings: dict[str, str | bool], retries: bool) -> fs.FileSystem:

@@ -3,6 +3,8 @@
 import errno
 import gzip
 import random
+import subprocess
+import sys
 import threading
 import time
 from unittest import mock
@@ -178,6 +180,51 @@ def test_a_refused_part_is_sent_again_alone(s3, tmp_path):
         send()
         assert s3.control()["parts"] == 2 and remote.read() == data
         remote.remove()
+
+
+INTERRUPTED = """
+import sys
+from orchestrator.storage import Location
+
+def pieces():
+    yield memoryview(bytes(int(size)))
+    raise KeyboardInterrupt
+
+for size in sys.argv[1:]:
+    try:
+        Location.parse(f"s3://bucket/interrupted/{size}").write_pieces(pieces)
+    except KeyboardInterrupt:
+        print(size)
+"""
+
+
+def test_an_interrupted_upload_leaves_the_old_file_also_when_its_process_ends(s3):
+    folder, sizes = Location.parse("s3://bucket/interrupted"), ["5", str(11 << 20)]
+    for size in sizes:
+        (folder / size).write(b"old")
+    assert subprocess.check_output([sys.executable, "-c", INTERRUPTED, *sizes], text=True, timeout=60).split() == sizes
+    assert [(folder / size).read(0, 9) for size in sizes] == [b"old", b"old"]
+
+
+def test_an_upload_waits_for_the_network_before_it_reads_on(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.storage.location._BLOCK_BYTES", 1)
+    with mock.patch.object(ObjectStore, "create") as create:
+        Location.parse("s3://bucket/flushed").upload(write(tmp_path / "file", bytes(20)))
+    calls = [name for name, *_ in create.return_value.__enter__.return_value.method_calls]
+    assert calls == ["write"] * 16 + ["flush"] + ["write"] * 4
+
+
+def test_reading_an_immutable_file_again_is_one_request(s3):
+    (file := Location.parse("s3://bucket/immutable/file", retry_seconds=0)).write(b"0123456789")
+    assert file.read_immutable(8, 5) == b"89"
+    s3.control()
+    assert file.read_immutable(2, 3) == b"234" and s3.control(status=503)["requests"] == 1
+    with pytest.raises(Outage):
+        file.read_immutable(2, 3)
+    s3.control()
+    file.remove()
+    with pytest.raises(FileNotFoundError):
+        file.read_immutable(2, 3)
 
 
 def test_gcs_has_longer_for_a_part_than_for_other_requests():
