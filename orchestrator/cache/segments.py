@@ -46,7 +46,7 @@ class EntryLocation(NamedTuple):
     checksum: int
 
     def read(self, folder: Location) -> bytes:
-        data = (folder / self.path).read(self.offset, self.length)
+        data = (folder / self.path).read_immutable(self.offset, self.length)
         if len(data) != self.length or zlib.crc32(data) != self.checksum:
             raise ValueError("an entry does not match its checksum")
         return data
