@@ -104,6 +104,7 @@ class Examination:
         places, on_gpus = trains_on(nodes := list(found), self._job)
         light = [check for check in checks.MACHINE if check.name in checks.ON_EVERY_NODE]
         steps = [check for check in checks.MACHINE if check not in light and check.name != "nccl"]
+        light = [check._replace(arguments=(True,)) if check.name == "shared_memory" else check for check in light]
         tried = [node for node in places if node.is_idle]
         with ExitStack() as stack:
             job, of_job, left_out = self._job_checks(stack)

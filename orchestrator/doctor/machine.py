@@ -82,18 +82,21 @@ def driver(job: Job | None) -> str:
     return f"Driver {version or 'of unknown version'}, CUDA {torch.version.cuda}: {', '.join(gpus)}."
 
 
-def shared_memory(job: Job | None) -> str:
+def shared_memory(job: Job | None, is_node: bool = False) -> str:
+    """On a cluster's node the object store is there already, and keeps every page that it has used."""
     if sys.platform != "linux":
         raise Skipped("Ray uses /dev/shm only on Linux.")
     memory = min(core.system_memory(), psutil.virtual_memory().available)
-    free, wanted = shutil.disk_usage("/dev/shm").free, min(_OBJECT_STORE_SHARE * memory, _ENOUGH_SHARED_BYTES)
-    if free < wanted:
+    usage, wanted = shutil.disk_usage("/dev/shm"), min(_OBJECT_STORE_SHARE * memory, _ENOUGH_SHARED_BYTES)
+    room = usage.total if is_node else usage.free
+    has = f"/dev/shm has {size(room)} {'in all' if is_node else 'free'}"
+    if room < wanted:
         raise Failed(
-            f"/dev/shm has {size(free)} free and Ray's object store wants {size(wanted)}, so batches would go through "
+            f"{has} and Ray's object store wants {size(wanted)}, so batches would go through "
             f"the disk. In Docker, pass --shm-size={int(wanted / 2**30) + 1}g. In Kubernetes, mount an emptyDir "
             "with medium Memory there."
         )
-    return f"/dev/shm has {size(free)} free."
+    return f"{has}."
 
 
 def disk(job: Job | None) -> str:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from orchestrator.doctor.checks import Failed
+from orchestrator.doctor.checks import Failed, Skipped
 from orchestrator.driver.unused import DEFAULT_CACHE
 from orchestrator.errors import Outage
 from orchestrator.job import Job
@@ -37,6 +37,16 @@ def marked(place: Location) -> Iterator[Location]:
 
 def shared(job: Job, key: str, place: Location, mark: Location) -> str:
     """On a node."""
+    try:
+        return _seen_and_written(key, place, mark)
+    except Failed as failure:
+        if key == "output" or not place.is_local:
+            raise
+        slower = "A run works, but this node's entries pass through the command's node, which limits the speed."
+        raise Skipped(f"{slower} {failure}") from None
+
+
+def _seen_and_written(key: str, place: Location, mark: Location) -> str:
     deadline = time.monotonic() + (_SIGHT_SECONDS if mark.is_local else 0)
     try:
         while not mark.exists():

@@ -3,12 +3,14 @@
 import json
 import shutil
 import socket
+import sys
+from unittest import mock
 
 import pytest
 
 from orchestrator.cluster.capacity import Nodes
 from orchestrator.doctor import checks, cluster, findings, node, runner, sharing
-from orchestrator.doctor.checks import Failed, Result
+from orchestrator.doctor.checks import Failed, Result, Skipped
 from orchestrator.doctor.cluster import Examination, Node
 from orchestrator.doctor.node import Facts
 from orchestrator.runfolder import RunFolder
@@ -61,6 +63,15 @@ def test_a_gpu_in_use_is_left_alone(examine):
     assert "with gloo" in found["collective"][1] and "NCCL was not tried" in found["collective"][1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray uses /dev/shm only on Linux")
+def test_shared_memory_that_the_nodes_own_object_store_has_filled_is_no_fault(examine):
+    _, ((asked, _),) = examine([host("a")])
+    (check,) = (one for one in asked["a"] if one.name == "shared_memory")
+    for total, status in ((10**10, "passed"), (1 << 20, "failed")):
+        with mock.patch("shutil.disk_usage", return_value=mock.Mock(total=total, free=0)):
+            assert runner.run(check, None).status == status
+
+
 def test_each_fault_names_its_node_and_the_others_are_still_checked(examine):
     facts = {"old": Facts({"torch": "2.11.0"}, None, 1), "hidden": Facts(VERSIONS, None, 1, "lo"), "mute": "No answer."}
     found, ((asked, _),) = examine([host(name) for name in ("good", "dead", *facts)], facts, dead=["dead"])
@@ -96,6 +107,8 @@ def test_a_mark_makes_no_folder_and_is_removed(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
     with pytest.raises(Failed, match="Set output to object storage"):
         sharing.shared(None, "output", place, mark)
+    with pytest.raises(Skipped, match=r"A run works, but .* Set cache.path to object storage"):
+        sharing.shared(None, "cache.path", place, mark)
 
 
 def test_a_run_may_begin_in_an_output_that_has_a_mark(tmp_path):

@@ -49,11 +49,12 @@ def check_doctor(cluster, trial, data):
     """While a run holds every CPU. The cache is on the head's own disk."""
     places = (data, "output=s3://bucket/runs/other", f"cache.path={cluster.folder / 'cache'}")
     doctor = cluster.command("doctor", trial.file, *places, "--json", "--seconds=300")
-    assert doctor.process.wait(clusters.WAIT_SECONDS) == 2, doctor.output
+    assert doctor.process.wait(clusters.WAIT_SECONDS) == 0, doctor.output
     found = {one["name"]: (one["status"], one["detail"]) for one in json.loads(doctor.output)["checks"]}
     for name in ("same_versions", "node_model", "node_data", "shared_output"):
         assert found[name][0] == "passed" and found[name][1].startswith("On 2 nodes: "), found
-    assert found["shared_cache"][0] == "failed" and found["shared_cache"][1].startswith(f"On localhost ({OTHER}): ")
+    assert found["shared_cache"][0] == "passed", found
+    assert f"Not on localhost ({OTHER}): A run works, but" in found["shared_cache"][1]
     assert HEAD not in found["shared_cache"][1] and not list(cluster.folder.glob(".doctor*"))
     assert found["precision"] == ("skipped", "It is in use, and the check would disturb that.")
     assert found["collective"][0] == "passed" and "2 ranks on 2 nodes" in found["collective"][1], found
