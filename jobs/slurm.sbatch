@@ -17,9 +17,12 @@ set -euo pipefail
 : "${1:?Give the arguments of orchestrator, such as: train jobs/sd15-lora.yaml}"
 
 # Each job has a token and ports of its own, since it may share a node with another.
-RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+# For Prometheus, which needs the token, submit with a RAY_AUTH_TOKEN of your own.
+RAY_AUTH_TOKEN=${RAY_AUTH_TOKEN:-$(python -c 'import secrets; print(secrets.token_hex(32))')}
 export RAY_AUTH_TOKEN
 port=$((20000 + SLURM_JOB_ID % 4000 * 3))
+# Ray fails on the files that another user's Ray has left in /tmp/ray, and a site's TMPDIR may be too long for a socket.
+export RAY_TMPDIR=${RAY_TMPDIR:-/tmp/ray-$UID}
 
 # Ray would count the whole node's CPUs, GPUs and memory. Its object store gets the usual 30% of the job's megabytes.
 start=(python jobs/start_cluster.py --nodes="$SLURM_JOB_NUM_NODES" --port="$port")
