@@ -48,6 +48,7 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `data.image_column`, `kohya_folders`, `skip_unreachable`, `window_mb` | In a format that ignores it | A warning |
 | `train.betas`, `epsilon` | With Adafactor | A warning |
 | `train.shard`, `overlap`, `compress_gradients`, `distributed_backend` | With one worker at most | A warning |
+| `train.timeout_minutes` | With one worker at most | A warning |
 | `validation.every`, `images`, `prompts` | With nothing to validate or draw | A warning |
 | `validation.guidance_scale` | For DDPM, FLUX.1 schnell and the distilled FLUX.2 klein | A warning |
 | `cache.path`, `write`, `max_gb` | With `cache.enabled=false` | A warning |
