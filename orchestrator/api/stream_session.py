@@ -100,7 +100,8 @@ class StreamSession:
                 if isinstance(event, Starved) and event.seconds > remarked + _SECONDS_BETWEEN_REMARKS:
                     remarked = event.seconds
                     started = f"{len(policy.actors)} of {policy.plan.actors} have started"
-                    logger.warning(f"No batch for {remarked:.0f} s: waiting for the actors, of which {started}.")
+                    cause = f"the actors, of which {started}" if policy.has_pools else "the index of the first shards"
+                    logger.warning(f"No batch for {remarked:.0f} s: waiting for {cause}.")
             while self.loads:
                 policy.stepped(self.loads.pop(0))
                 remarked = 0

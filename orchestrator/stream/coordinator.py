@@ -93,10 +93,7 @@ class StreamCoordinator:
         elif plan.pooled > before.pooled:
             executions.wind_down()
         elif not executions.winding_down:
-            # Pools with time to spare first run ahead by what the ranks will use while the next pools start.
-            extra = _HANDOVER_SECONDS * blocks_a_second(before) // len(self._asked)
-            self._until = until = max(self._asked) + max(1, extra)
-            executions.wind_down(lambda first: min(self._asked) >= until and (not first or first.block >= until))
+            self._run_ahead_and_replace(before)
 
     async def close(self) -> None:
         await self._started.wait()
@@ -127,6 +124,8 @@ class StreamCoordinator:
         if is_warm and executions.running and not executions.winding_down:
             executions.wind_down(idle=True)
             self._idle_seconds *= 2  # the next miss would cost a wait for new pools
+        elif executions.are_old and not executions.winding_down:
+            self._run_ahead_and_replace(executions.plan)
         return Served(specs, groups_ahead(executions.plan), self._until, executions.running)
 
     async def decode(self, parts: Sequence[tuple[PartKey, bytes, str | None]]) -> list[ray.ObjectRef] | None:
@@ -164,6 +163,12 @@ class StreamCoordinator:
     async def finish(self, keys: Collection[Hashable], quarantined: Mapping[str, str]) -> None:
         self._begun.difference_update(keys)
         self._quarantined |= quarantined
+
+    def _run_ahead_and_replace(self, plan: ScalingPlan) -> None:
+        """Pools with time to spare first make what the ranks will use while the next pools start."""
+        extra = _HANDOVER_SECONDS * blocks_a_second(plan) // len(self._asked)
+        self._until = until = max(self._asked) + max(1, extra)
+        self._executions.wind_down(lambda first: min(self._asked) >= until and (not first or first.block >= until))
 
     def _block_size(self) -> BlockSize:
         return self._sizer.block_size(self._executions.plan)

@@ -64,7 +64,7 @@ class Executions:
     def __init__(
         self, actors: StreamActors, source: ray.ObjectRef, plan: ScalingPlan, most_parts: float, quiet: bool
     ) -> None:
-        """An execution is replaced after `most_parts`, which frees what its executor has gathered."""
+        """After `most_parts` an execution is due to be replaced, which frees what its executor has gathered."""
         self.plan, self.running = plan, False
         self._actors, self._source, self._most_parts, self._quiet = actors, source, most_parts, quiet
         self._queue, self._changes, self._numbers = PartQueue(), Changes(), itertools.count()
@@ -100,6 +100,10 @@ class Executions:
     @property
     def winding_down(self) -> bool:
         return self._is_due is not None
+
+    @property
+    def are_old(self) -> bool:
+        return any(running.taken >= self._most_parts for running in self._running.values())
 
     def kill(self) -> None:
         """The next start at the next part."""
@@ -156,9 +160,7 @@ class Executions:
 
     async def take(self, number: int, position: int) -> bytes | None:
         """None ends the execution."""
-        while (running := self._running.get(number)) and running.taken < self._most_parts:
-            if running.killed:
-                break
+        while (running := self._running.get(number)) and not running.killed:
             if position != running.taken:
                 raise RuntimeError("The task that takes the parts was started again.")
             first = self._queue.first

@@ -105,6 +105,11 @@ class BlockReader:
                     yield micro_step if micro_step.pools == pools else replace(micro_step, pools=pools)
         except Stopped as stop:
             yield MicroStep(closes=True, error=stop)
+        except ray.exceptions.RayActorError as error:
+            if isinstance(error, ray.exceptions.RayTaskError):  # the coordinator lives, and has given up on a process
+                raise
+            # All ranks meet this, so they stop with a checkpoint, and the supervisor opens a new stream.
+            yield MicroStep(closes=True, error=Stopped("The stream's coordinator died."))
 
     def _begin_all(self) -> Iterator[_Begun]:
         newest = (-1, 0)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.stream.stages import _OBJECTS_BETWEEN_COLLECTIONS
+from orchestrator.stream.scheduler import _OBJECTS_BETWEEN_COLLECTIONS
 
 
 @pytest.mark.parametrize("own", [None, _OBJECTS_BETWEEN_COLLECTIONS])

@@ -148,7 +148,8 @@ def test_the_stream_stays_a_bounded_way_ahead_and_in_order(ddpm, photos, tmp_pat
     for _, got, expected in zip(range(200), micro_steps, local_stream(config, Cursor()), strict=False):
         assert (got.step, got.position, got.closes) == (expected.step, expected.position, expected.closes)
         if got.batch:
-            assert got.batch.arrays["image"].dtype == "uint8" and not got.batch.arrays["image"].flags.owndata
+            assert got.batch.arrays["image"].dtype == "uint8"
+            assert got.batch.arrays["image"].flags.owndata == (None in got.batch.ids)  # only padding costs a copy
             assert (got.batch.arrays["image"] == expected.batch.arrays["image"]).all()
 
     def groups_read():

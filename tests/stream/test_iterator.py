@@ -79,7 +79,8 @@ def test_a_lost_table_is_decoded_again(coordinator):
     assert [one.position for one in reader_of(coordinator)] == [7]
 
 
-def test_a_stream_that_went_on_without_this_rank_is_not_taken_for_the_schedules_end(coordinator):
-    coordinator.next_block.remote.side_effect = [lambda: None]
+@pytest.mark.parametrize("answer", [None, ray.exceptions.ActorDiedError()], ids=["closed", "died"])
+def test_the_coordinators_end_stops_the_rank_and_is_not_taken_for_the_schedules(coordinator, answer):
+    coordinator.next_block.remote.side_effect = [mock.Mock(side_effect=[answer])]
     (only,) = reader_of(coordinator)
     assert isinstance(only.error, Stopped)

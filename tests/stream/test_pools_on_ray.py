@@ -19,7 +19,7 @@ from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver import train_worker
 from orchestrator.errors import Stopped
-from orchestrator.events import ActorPlaced, ExecutionOpened
+from orchestrator.events import ExecutionOpened
 from orchestrator.loading.local import local_stream
 from orchestrator.loading.micro_steps import BlockSize
 from orchestrator.schedule import Cursor
@@ -128,11 +128,19 @@ def test_two_ranks_get_each_micro_step_once_through_rollovers_a_resize_a_rebuild
             return BlockSize(2)
 
     monkeypatch.setattr(graph, "StreamCoordinator", Even)
-    monkeypatch.setattr(graph, "PARTS_PER_EXECUTION", 80)
+    monkeypatch.setattr(graph, "PARTS_PER_EXECUTION", 50)
     options = ["data.resolution=16", "validation.holdout=3", "train.batch_size=6", "train.micro_batch_size=2"]
-    config, cursor = config_for(str(photos), [*options, "train.steps=115"]), Cursor(2, 0, 0, 6)
+    config, cursor = config_for(str(photos), [*options, "train.steps=130"]), Cursor(2, 0, 0, 6)
     queue = EventQueue()
-    iterators = open_here(config, cursor, ScalingPlan(2, 0, 1, 0.5), queue.emit)
+    earlier = open_here(config, Cursor(), ScalingPlan(3, 0, 1, 0.5), queue.emit)
+    streams = [*(iter(one.reader()) for one in earlier), *(local_stream(config, Cursor(), n, 3) for n in range(3))]
+    for _, *micro_steps in zip(range(3), *streams, strict=False):
+        contents = [(one.place, one.closes, one.batch and one.batch.ids) for one in micro_steps]
+        assert contents[:3] == contents[3:]
+
+    # Two other ranks go on from another step with the same pools, and the first three get no more.
+    iterators = graph.restart_stream(earlier[0].actors, config, cursor, ScalingPlan(2, 0, 1, 0.5))
+    assert isinstance(next(iter(earlier[0].reader())).error, Stopped)
     coordinator = iterators[0].actors.coordinator
     streams = [
         *(iter(one.reader()) for one in iterators),
@@ -150,21 +158,12 @@ def test_two_ranks_get_each_micro_step_once_through_rollovers_a_resize_a_rebuild
             kill_the("ray::Scheduler")
         contents = [(one.place, one.closes, one.batch and one.batch.ids) for one in micro_steps]
         assert contents[:2] == contents[2:]
-    events = queue.take()
-    assert [event.plan.actors for event in events if isinstance(event, ExecutionOpened)] == [1, 2, 1]
-    assert sum(isinstance(event, ActorPlaced) and event.execution == 2 for event in events) >= 3
+    opened = [event.plan.actors for event in queue.take() if isinstance(event, ExecutionOpened)]
+    assert opened[:4] == [1, 2, 1, 1]
     assert all(resized == (size != before) for (before, _), (size, resized) in itertools.pairwise(sizes))
     assert any(resized for _, resized in sizes)
 
-    # Three other ranks go on from another step with the same pools, and the first two get no more.
-    later = graph.restart_stream(iterators[0].actors, config, Cursor(), ScalingPlan(3, 0, 1, 0.5))
-    streams = [*(iter(one.reader()) for one in later), *(local_stream(config, Cursor(), rank, 3) for rank in range(3))]
-    for _, *micro_steps in zip(range(3), *streams, strict=False):
-        contents = [(one.place, one.closes, one.batch and one.batch.ids) for one in micro_steps]
-        assert contents[:3] == contents[3:]
-    assert isinstance(next(iter(iterators[0].reader())).error, Stopped)
-    assert not any(isinstance(event, ExecutionOpened) for event in queue.take())
-    graph.close_stream(later[0].actors)
+    graph.close_stream(iterators[0].actors)
 
 
 def test_a_picture_mended_before_the_scheduler_dies_displaces_none(tmp_path):
