@@ -105,26 +105,11 @@ def runtime_env_variable(runtime_env: Mapping[str, object]) -> dict[str, str]:
     return {"RAY_JOB_CONFIG_JSON_ENV_VAR": job} if runtime_env else {}
 
 
-def is_of_this_job(placement_group_id: str) -> bool:
-    return placement_group_id.endswith(ray.get_runtime_context().get_job_id())
-
-
-def remove_placement_group_by_id(hex_id: str) -> None:
-    from ray.util.placement_group import PlacementGroup
-
-    ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(hex_id)))
-
-
 def drain_command(address: str, seconds: int, node: str | None) -> list[str]:
     """The command line that gives Ray a preemption notice for a node, by default this one."""
     command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", f"--address={address}"]
     command += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot notice"]
     return [*command, f"--deadline-remaining-seconds={seconds}", *([f"--node-id={node}"] if node else [])]
-
-
-def worker_failures(error: BaseException) -> Mapping[int, BaseException]:
-    """Of what Ray Train's `fit` raised, by rank. It is here so that reading an error imports no Ray."""
-    return dict(getattr(error, "worker_failures", {}))
 
 
 def death_of(failure: BaseException) -> str | None:

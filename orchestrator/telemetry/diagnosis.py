@@ -48,8 +48,8 @@ class RunContext:
     plan: ScalingPlan
     eager_reason: str | None = None
     gradient_bytes: int = 0
-    checkpoint_minutes: float | None = None
     """In one exchange."""
+    checkpoint_minutes: float | None = None
     caches_latents: bool = False
 
 

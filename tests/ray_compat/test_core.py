@@ -140,24 +140,6 @@ def test_use_token_if_present(second_driver):
     assert second_driver.stdout.endswith(f" {ray._raylet.AuthenticationMode.TOKEN}\n"), second_driver.stderr
 
 
-@pytest.fixture
-def group_id(cluster):
-    group = ray.util.placement_group([{"nowhere": 1}])
-    yield group.id.hex()
-    ray.util.remove_placement_group(group)
-
-
-def test_is_of_this_job(group_id):
-    assert core.is_of_this_job(group_id)
-    assert not core.is_of_this_job(ray.PlacementGroupID.of(ray.JobID.from_int(999)).hex())
-
-
-def test_remove_placement_group_by_id(group_id):
-    assert ray.util.placement_group_table()[group_id]["state"] == "PENDING"
-    core.remove_placement_group_by_id(group_id)
-    assert ray.util.placement_group_table()[group_id]["state"] == "REMOVED"
-
-
 def test_drain_command():
     from ray.scripts import scripts
 
@@ -165,14 +147,6 @@ def test_drain_command():
     assert module == scripts.__name__
     parsed = scripts.cli.commands[name].make_context(name, arguments).params  # it is not run
     assert (parsed["node_id"], parsed["deadline_remaining_seconds"]) == ("abc", 120)
-
-
-def test_worker_failures():
-    from ray.train import WorkerGroupError
-
-    failures = {1: ValueError("a bug")}
-    assert core.worker_failures(WorkerGroupError("failed", failures)) == failures
-    assert core.worker_failures(RuntimeError()) == {}
 
 
 def test_death_of(cluster):
