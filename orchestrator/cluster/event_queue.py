@@ -82,7 +82,7 @@ class EventSender:
         self.stop_requested = False
         self.activity: Callable[[], str] | None = None
         self._driver, self._worker, self._events = driver, worker, deque[Event]()
-        self._orders, self._aborted = queue.SimpleQueue[Order](), False
+        self._orders, self._aborted, self._is_cut_off = queue.SimpleQueue[Order](), False, False
         self._abort: Callable[[], None] | None = None
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="events")
@@ -123,15 +123,17 @@ class EventSender:
             closed |= not self._send()
 
     def _send(self) -> bool:
-        """Returns whether the driver is still there."""
+        """Returns whether the driver is still there. One failure is final, as events or orders were lost with it."""
         with self._sending:  # so that events and orders keep their order
+            if self._is_cut_off:
+                return False
             new = [self._events.popleft() for _ in range(len(self._events))]
             if activity := self.activity:
                 new.append(events.Activity(activity()))
             try:
                 orders = self._driver.report(Report(self._worker, new))
             except ray.exceptions.RayError:
-                self.stop_requested = True
+                self.stop_requested = self._is_cut_off = True
                 return False
             for order in orders:
                 self._follow(order)

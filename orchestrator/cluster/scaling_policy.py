@@ -89,7 +89,8 @@ class ScalingPolicy:
         if any(bundle.node in snapshot.leaving for bundle in self.workers.values()):
             return ScalingDecision("restart", "A worker's node is being taken away")
 
-        pooled, demand, plan = [*self.actors.values(), *arrived], self._autoscaler.demand, self.plan
+        pooled, demand = [*self.actors.values(), *arrived], self._autoscaler.demand
+        plan = replace(self.plan, avoid=self.plan.avoid.difference(snapshot.totals))  # a node may have come back
         capacity, left = snapshot.capacity([*self.workers.values(), *pooled]), snapshot.capacity(pooled).present
         pools = refit(self.request, plan, capacity, left, demand)
         # Storage is retried for a while before the run stops, which a rebuild would only start again.

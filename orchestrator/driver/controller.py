@@ -52,7 +52,7 @@ class Controller:
         self._fallbacks = Fallbacks(config.folder, config.fallbacks)
         self._monitor: WorkerMonitor | None = None
         self.timings, self._live, self._began = RunTimings(), Live(config.folder), began
-        self._metrics = RunMetrics(config.folder, lambda: (self.run_stats, self.plan.workers, self._running_actors))
+        self._metrics = RunMetrics(config.folder, lambda: (self.run_stats, self._running_ranks, self._running_actors))
         self._progress = config.cursor.step
         """The step of the newest checkpoint that was not taken only because a group ended, or compiling followed."""
         self._idle_relistings = 0
@@ -68,7 +68,7 @@ class Controller:
             reached = self._monitor.run_stats.steps if self._monitor else 0
             every = self.config.job.train.checkpoint_every
             passed = (reached - 1) // every * every  # the checkpoint written at the error may have replaced this one
-            self._fallbacks.withdraw(reached, max(passed, self._progress))
+            self._fallbacks.withdraw(reached, max(passed, self._progress), self.config.cursor.step)
             raise
         finally:
             self._live.close()
@@ -76,6 +76,10 @@ class Controller:
     @property
     def plan(self) -> ScalingPlan:
         return self._scaler.policy.plan
+
+    @property
+    def _running_ranks(self) -> int:
+        return sum(worker in self._scaler.workers for worker in self._monitor.ranks) if self._monitor else 0
 
     @property
     def _running_actors(self) -> tuple[int, int]:

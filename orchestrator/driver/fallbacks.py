@@ -62,16 +62,17 @@ class Fallbacks:
             except (OSError, Outage) as error:  # this launch remembers it all the same
                 log.info(f"{self._folder.fallbacks} could not be written ({error}).")
 
-    def withdraw(self, reached: int, checkpointed: int = 0) -> None:
+    def withdraw(self, reached: int, checkpointed: int = 0, began: int = 0) -> None:
         """Call when the run fails. If it got no further without a path than with it, the error was not that path's.
 
-        The step of a death varies by chance, so for a suspected path only a later checkpoint counts: the one
-        that it last carried on from, or one that it trained past. An error writes one of its own at `reached`.
+        The step of a death varies by chance, so for a suspected path only a later regular checkpoint counts:
+        `checkpointed`, or one after the step that the last group `began` at. An error writes its own at `reached`.
         Steps are reported one late, so a path's `step` may be one less than the workers had reached with it.
         """
         if self._suspected:
             with suppress(OSError, Outage):
-                checkpointed = max([checkpointed, *(one for one in self._folder.checkpoints.steps() if one < reached)])
+                passed = (one for one in self._folder.checkpoints.steps() if began < one < reached)
+                checkpointed = max([checkpointed, *passed])
         kept = {
             path: one
             for path, one in self.kept.items()

@@ -68,8 +68,10 @@ class WorkerMonitor:
                 break
             if stop_level() == 1:
                 self._stop("Stopping after this step, with a checkpoint. Interrupt again to stop at once, without one.")
-            # Before the first step there is nothing to save, and a rendezvous cannot be broken off.
-            if stop_level() > 1 or (not self._training and (self._stopping or self.rescue.has_begun)):
+            # Before the first step there is nothing to save, and a rendezvous cannot be broken off. Sharded survivors
+            # cannot save, and may never leave their collective. A survivor's word alone names no cause to count.
+            is_lost = self.rescue.crash and (self._config.train.shard or not self._training)
+            if stop_level() > 1 or is_lost or (self._stopping and not self._training):
                 workers.dismiss(ranks)
                 break
             if not self._joined and all(worker.ready for worker in ranks):
@@ -85,7 +87,8 @@ class WorkerMonitor:
         self.run_stats.steps = max(self.run_stats.steps, self.rescue.step or 0)
         if self._config.train.shard:  # FSDP has changed the model, and holds on to the process group
             workers.dismiss(ranks)
-        if self._error and not isinstance(self._error, Stopped):
+        is_whole = self.run_stats.status == "finished" and not self.rescue.crash  # any error is then a new worker's
+        if self._error and not isinstance(self._error, Stopped) and not is_whole:
             raise self._error
         return self.rescue.crash
 

@@ -30,6 +30,7 @@ class Rescue:
         self._deadline: float | None = None
         self._saver: Worker | None = None
         self._released = False
+        self._first_survivors: Sequence[Worker] = ()
 
     @property
     def has_begun(self) -> bool:
@@ -50,21 +51,23 @@ class Rescue:
         if self._released or not (self.crash or survivors):
             return
         if self._deadline is None:
-            self._deadline = now + _FIRST_SURVIVOR_SECONDS
+            self._deadline, self._first_survivors = now + _FIRST_SURVIVOR_SECONDS, survivors
             self._workers.tell(living, events.Abort())
         self._deadline = min(self._deadline, now + _LATER_SURVIVOR_SECONDS if survivors else math.inf)
         # Only one may write to the run's folder, so none saves before all have left it or are dead.
         if stragglers := [worker for worker in living if not (worker.survived or worker.ready)]:
-            for worker in stragglers if now > self._deadline else ():
-                give_up(worker, "It did not leave its step.")
+            if now > self._deadline and self.crash:  # they are not to blame for it
+                self._workers.dismiss(stragglers)
+            elif now > self._deadline:
+                for worker in stragglers:
+                    give_up(worker, "It did not leave its step.")
             return
         if self._saver in survivors:
             return
         if not self.crash:  # a collective failed, though every worker is there
-            reasons = {
-                self._ranks.index(one): (one.process.name, one.survived.reason) for one in survivors if one.survived
-            }
-            self.crash = {rank: events.WorkerEnded(*reason) for rank, reason in reasons.items()}
+            for one in (*self._first_survivors, *survivors):  # the later ones only know that they were told to leave
+                if one.survived:
+                    self.crash[self._ranks.index(one)] = events.WorkerEnded(one.process.name, one.survived.reason)
         steps = {one: one.survived.step for one in survivors if one.survived and one.survived.step is not None}
         if steps and self._saver not in living:
             self._saver = max(steps, key=steps.__getitem__)  # of equals, the first

@@ -38,6 +38,8 @@ class Scaler:
         self._iterators: Sequence[StreamIterator] = ()
 
     def snapshot(self) -> ClusterSnapshot:
+        if self._gone and time.monotonic() - self._looked_at > _GONE_SECONDS:
+            self.look_for_lost_nodes()
         return ClusterSnapshot.take(self._scaled, self._gone)
 
     def look_for_lost_nodes(self) -> None:
@@ -64,7 +66,7 @@ class Scaler:
             plan = refit(self._request, plan, snapshot.capacity([*others, *own]), left, demand) or plan
         loaded = [worker for worker in workers if worker.ready]
         self.pools.release()
-        workers.start(Start(config, bool(plan.gpus_each), bool(loaded), encoding), new, replaces=True)
+        workers.start(Start(config, bool(loaded), encoding), new, replaces=True)
         if not (ranks := loaded or list(workers)):  # another job has taken the room meanwhile
             return self.next_group(config, stop_level, encoding)
         nodes = [worker.bundle.node for worker in ranks]
@@ -85,7 +87,7 @@ class Scaler:
         # A sharded worker's part of the model depends on their number, and an encoder pool may hold the GPUs.
         if config.train.shard or len(others) + len(new) < plan.workers:
             return 0
-        self.workers.start(Start(config, bool(plan.gpus_each), True, encoding), new, replaces=False)
+        self.workers.start(Start(config, True, encoding), new, replaces=False)
         self.pools.release()
         return len(new)
 
@@ -122,17 +124,14 @@ class Scaler:
         began, remarked, workers = time.monotonic(), None, self.workers
         while not stop_level():
             self._take_events()
-            if self._gone and time.monotonic() - self._looked_at > _GONE_SECONDS:
-                self.look_for_lost_nodes()
             snapshot = self.snapshot()
             workers.dismiss(worker for worker in workers if worker.ended or not snapshot.keeps(worker.bundle.node))
             self._await_release()
             own = [*workers.bundles, *self.policy.actors.values(), *self._node_requests.arrived()]
             capacity = self.snapshot().capacity(own)
             plan = fit(self._request, capacity, self._autoscaler.demand)
-            if surplus := list(workers)[
-                plan.workers if plan else 0 :
-            ]:  # two jobs that wait must not hold each other up
+            room = plan.workers if plan else 0
+            if surplus := list(workers)[room:]:  # two jobs that wait must not hold each other up
                 workers.dismiss(surplus)
                 continue
             if plan:

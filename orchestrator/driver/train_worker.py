@@ -42,16 +42,18 @@ _PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR",
 
 class Start(NamedTuple):
     config: WorkerConfig
-    cuda: bool
     loads_first: bool
     """Others train meanwhile. Otherwise it joins first, so that the stream starts before the slow imports."""
     encoding: bool
     """The others have needed their encoders."""
 
 
-def train_func(start: Start, queue: EventQueue) -> None:
+def train_func(reference: ray.ObjectRef, queue: EventQueue) -> None:
+    """`reference` is to its `Start`."""
     gc.disable()  # collecting takes a fifth of the time of the imports, which leave little garbage
-    if not start.cuda:
+    device = _choose_device()  # first, since a user's family may import a library that looks for GPUs, which fixes them
+    start: Start = ray.get(reference)
+    if device == "cpu":
         allocator.keep_freed_memory()
         allocator.use_huge_pages()
     start.config.stream.credentials.adopt()
@@ -59,15 +61,15 @@ def train_func(start: Start, queue: EventQueue) -> None:
     with closing(events), shown_by(lambda text: events.emit(Message(text)), all_threads=True):
         try:
             _check_output(start.config)
-            _Worker(start, events).serve()
+            _Worker(start, events, device).serve()
         except (JobError, RunError) as error:
             events.emit(Failed(error))
             raise
 
 
 class _Worker:
-    def __init__(self, start: Start, events: EventSender) -> None:
-        self._start, self._events = start, events
+    def __init__(self, start: Start, events: EventSender, device: str) -> None:
+        self._start, self._events, self._chosen = start, events, device
         self._world: DistributedContext | None = None
         self._broken: list[object] = []
 
@@ -81,16 +83,16 @@ class _Worker:
             with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
                 self._events.emit(Ready(listener.getsockname()[:2], os.getpid()))
                 if not isinstance(order := self._events.next_order(), Join):
-                    return
+                    raise ConnectionError("The worker lost its connection to the driver.")  # Ray Train reports it
                 self._train(order, listener)
 
     @cached_property
     def _device(self) -> str:
-        return _take_gpu() if self._start.cuda else "cpu"
+        return "cpu" if self._chosen == "cpu" else _take_gpu(self._chosen)
 
     @cached_property
     def _loaded(self) -> Loaded:
-        _ = self._device  # before any library looks for GPUs
+        _ = self._device  # before any library uses the first GPU
         from orchestrator.training.worker import Loaded
 
         quiet_libraries()
@@ -146,17 +148,24 @@ def _check_output(config: WorkerConfig) -> None:
     )
 
 
-def _take_gpu() -> str:
+def _choose_device() -> str:
     """NCCL's direct paths need each rank to see its neighbours' GPUs, in one order, and neighbours may come later."""
+    if not (given := ray.get_gpu_ids()):
+        return "cpu"
     every = _node_environment().get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(int(_node_total("GPU")))))
-    own = str(ray.get_gpu_ids()[0])
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible = every if own in every.split(",") else own
+    own = str(given[0])
+    shares = own in every.split(",") and "MIG" not in every  # CUDA does not number every slice that is listed
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible = every if shares else own
+    return f"cuda:{visible.split(',').index(own)}"
+
+
+def _take_gpu(device: str) -> str:
     if not torch.cuda.is_available():
         raise JobError(
             f"This node has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch "
             "that fits the driver, or set resources.gpus_per_worker=0 to train on CPU."
         )
-    os.environ["ACCELERATE_TORCH_DEVICE"] = device = f"cuda:{visible.split(',').index(own)}"
+    os.environ["ACCELERATE_TORCH_DEVICE"] = device
     torch.cuda.set_device(device)
     avoid_unsupported_links()
     return device

@@ -68,7 +68,7 @@ class WorkerGroup:
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         run = ray.train.RunConfig(f"orchestrator-{uuid.uuid4().hex[:8]}", self._scratch.name)
         actors = [process.actor for process in self.processes]
-        self._trainer = ray_train.Trainer(lambda: train_func(ray.get(reference), queue), actors, report, run_config=run)
+        self._trainer = ray_train.Trainer(lambda: train_func(reference, queue), actors, report, run_config=run)
         self._trainer.fit()
 
     @property

@@ -41,10 +41,15 @@ class Loaded:
 
     def prepare(self, config: WorkerConfig, device: torch.device, encoding: bool) -> None:
         """Before joining workers that train meanwhile. With `encoding`, the first miss does not hold them up either."""
-        if config.checkpoint:  # they may have deleted it since
-            config = replace(config, checkpoint=config.folder.checkpoints.newest())
+        try:
+            saved = config.folder.checkpoints
+            if config.checkpoint and config.job.model.lora.init and (steps := saved.steps()):
+                config = replace(config, checkpoint=saved.manifest(steps[-1]))  # they may have deleted the group's
+            restored = _restored(config)
+        except JobError:  # and this one just now, so the model loads when it joins
+            return
         with _explaining_memory(config, 1, FirstUse()):
-            self._model = _load_model(config, device)
+            self._model = _load_model(config, device, restored)
             if _is_reusable(config):
                 self._model.to(device)
             encoder = self.encoder(config, device, None)
@@ -61,13 +66,15 @@ class Loaded:
                 parameter.data, parameter.grad = parameter.data.contiguous(), None
             gc.collect()  # the last group's optimiser, gradients and graphs
             torch.cuda.empty_cache()
-        self._model, self._has_trained = self._model or _load_model(config, device), True
+        self._model, self._has_trained = self._model or _load_model(config, device, _restored(config)), True
         return self._model.train()
 
     def encoder(self, config: WorkerConfig, device: torch.device, cache: Cache | None) -> Encoder:
         self._encoder = encoder = self._encoder or Encoder(config.family, config.stream.precisions, device, cache)
         encoder.cache = cache
         encoder.encoded.clear()
+        # Each group decides anew what to compile, and announces it. The run may go without compiling by now.
+        encoder.compiled.wanted, encoder.compiled.verified = set(), set()
         return encoder
 
 
@@ -157,11 +164,11 @@ def _load(
     return TrainState(config, world, events, train_step, inputs, timer, config.cursor, sharded)
 
 
-def _load_model(config: WorkerConfig, device: torch.device) -> TrainableModel:
+def _load_model(config: WorkerConfig, device: torch.device, restored: set[str]) -> TrainableModel:
     job, family = config.job, config.family
     precision = Precision.choose(job.train.precision, device, family.survives_fp16)
     seed = seed_for(job.train.seed, "weights")
-    return trainable.load(family, job.model, precision.dtype, seed, _restored(config), job.train.shard)
+    return trainable.load(family, job.model, precision.dtype, seed, restored, job.train.shard)
 
 
 def _restored(config: WorkerConfig) -> set[str]:

@@ -121,6 +121,12 @@ def test_actors_whose_cpus_another_job_took_are_rebuilt_smaller_within_about_a_m
     assert run.decide(1).plan.actors == 3
 
 
+def test_pools_grow_onto_a_node_that_was_avoided_and_is_back():
+    run = Running({"a": GPU})
+    run.policy.plan, run.nodes["b"] = replace(run.policy.plan, avoid=frozenset("bc")), CPU
+    assert run.decide(15).plan.avoid == {"c"}
+
+
 def test_without_pools_only_the_workers_grow():
     run = Running({"a": GPU}, scaled=[Nodes(2, 4, 1), Nodes(50, 4, 0)], workers=(1, 2), cpus_per_worker=8)
     run.policy.closed()

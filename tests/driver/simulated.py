@@ -27,7 +27,12 @@ class Simulated(WithoutRay):
         self.now, self.stop_level, self.load_seconds = 0.0, 0, 20
         self.stored, self.saved_by, self.groups, self.configs = [0], [], [], []
         self.steps, self.silent, self.deaf, self.joined_at = {}, set(), set(), []
-        self._joining, self._later = [], []
+        self._joining, self._later, self._survivors = [], [], set()
+
+    def say(self, worker, *events):
+        if any(isinstance(event, Survived) for event in events):  # it says so once in a group
+            self._survivors.add(worker)
+        super().say(worker, *events)
 
     def started(self, worker, start):
         self.play(self._load(worker, self.load_seconds * start.loads_first))
@@ -84,7 +89,7 @@ class Simulated(WithoutRay):
                 self._joining.append(worker)
                 if rank == size - 1:
                     self._begin(shared[0])
-            case Abort():
+            case Abort() if worker not in self._survivors:
                 self.say(worker, Survived(self.steps[worker], "Another worker is lost."))
             case Stop() | Leave(saving=True):
                 self.stored = sorted({*self.stored, self.steps.get(worker) or 0})
@@ -94,7 +99,7 @@ class Simulated(WithoutRay):
                 self.say(worker, READY)
 
     def _begin(self, config):
-        group, self._joining = self._joining, []
+        group, self._joining, self._survivors = self._joining, [], set()
         self.groups.append(group), self.configs.append(config), self.joined_at.append(self.now)
         self.steps |= dict.fromkeys(group, config.cursor.step)
         if self.scenes:

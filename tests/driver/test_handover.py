@@ -1,23 +1,30 @@
 """From one group of workers to the next: who saves, who stays, and who loads meanwhile."""
 
 import gc
+import itertools
+import os
 import weakref
+from contextlib import closing
 from dataclasses import replace
 from unittest import mock
 
 import pytest
+import ray
 import torch
 
 from orchestrator import JobError, RunError
+from orchestrator.cluster.event_queue import EventSender
 from orchestrator.cluster.sizing import Request
-from orchestrator.driver import prepare
-from orchestrator.events import Failed, FastPathUse, Survived
-from orchestrator.first_use import GRAPHS
+from orchestrator.driver import prepare, train_worker
+from orchestrator.events import Failed, FastPathUse, Leave, Survived
+from orchestrator.first_use import COMPILE, GRAPHS
+from orchestrator.runfolder.checkpoints import Checkpoints
+from orchestrator.telemetry.summary import RunStats
 from orchestrator.training import worker
 from orchestrator.training.step import TrainStep
 from testing import in_process
 from testing.helpers import assert_within_rounding, job_for
-from testing.in_process import Listener, train_here
+from testing.in_process import READY, Listener, train_here
 from tests.driver.simulated import Simulated, node
 
 
@@ -120,7 +127,61 @@ def test_after_a_failed_collective_one_saves_and_all_are_replaced(config, logged
     run = Simulated([scene], a=node(gpus=2))
     run.run(config, Request(2, 2, 1))
     assert (run.saved_by, run.groups[1], run.configs[1].cursor.step) == (["0"], ["2", "3"], 7)
-    assert any("Restart 1 of 3" in line for line in logged)
+    assert any("The link broke. Restart 1 of 3" in line for line in logged)
+
+
+def test_a_death_while_loading_counts_though_a_peer_notices_it_first(config):
+    def scene(run, first, second):
+        run.deaf.add(first), run.say(second, Survived(0, "A collective failed."))
+        yield 0.5
+        run.end(first)
+
+    with pytest.raises(RunError, match="its process died"):
+        Simulated([scene] * 4, a=node(gpus=2)).run(config, Request(2, 2, 1))
+
+
+def test_a_worker_that_stays_in_its_step_is_not_blamed_for_another(config, logged):
+    def scene(run, first, second):
+        run.train(7), run.deaf.add(first), run.end(second, "ValueError: a bug", None)
+
+    Simulated([scene], a=node(gpus=2)).run(config, Request(2, 2, 1))
+    assert any("ValueError: a bug. Restart 1" in line for line in logged)
+
+
+def test_sharded_survivors_are_not_waited_for(config):
+    def scene(run, first, second):
+        run.train(7), run.deaf.add(first), run.end(second)
+
+    run = Simulated([scene], a=node(gpus=2))
+    run.run(replace(config, job=config.job.replace({"model.method": "full", "train.shard": True})), Request(2, 2, 1))
+    assert run.joined_at[1] < 5
+
+
+def test_a_node_that_answers_again_is_used_again(config):
+    def scene(run, first, second):
+        run.train(7), run.silent.add(first)
+        run.unreachable = {run.processes[first].bundle.node}
+        yield 15
+        run.unreachable = set()
+
+    run = Simulated([scene, training], a=node(), b=node())
+    run.run(config, Request(1, 2, 1))
+    assert run.groups == [["0", "1"], ["1"], ["1", "2"]]
+
+
+def test_a_survivors_checkpoint_does_not_show_that_a_suspected_path_was_at_fault(config, tmp_path):
+    def using(*paths):
+        def scene(run, first, second):
+            run.say(first, *(FastPathUse(0, path, began) for path in paths for began in (True, False)))
+            losing(1)(run, first, second)
+
+        return scene
+
+    scenes = [*[losing(1), training] * 3, using(COMPILE, GRAPHS), using(GRAPHS), using()]
+    folder = mock.Mock(wraps=config.folder, write_fallbacks=mock.Mock())
+    with pytest.raises(RunError, match="restarted 3 of"):
+        Simulated(scenes, a=node(gpus=2)).run(replace(config, folder=folder), Request(2, 2, 1))
+    assert folder.write_fallbacks.call_count == 3 and folder.write_fallbacks.call_args.args == ({},)
 
 
 def test_a_fast_path_is_given_up_in_new_processes(config, tmp_path):
@@ -181,6 +242,44 @@ def test_new_workers_that_cannot_start_stop_the_run_with_a_checkpoint(config, er
     assert (run.groups, len(run.processes)) == ([["0"]], started) and run.stored[-1] == pytest.approx(run.now, abs=2)
 
 
+def test_a_new_worker_that_fails_during_the_export_does_not_fail_the_run(config):
+    def scene(run, first):
+        run.nodes["b"] = node()
+        while len(run.processes) < 2:
+            run.train(run.steps[first] + 1)
+            yield 1
+        run.deaf.add(first), run.say("1", Failed(JobError("It cannot see the output."))), run.end("1")
+        yield 1
+        run.say(first, RunStats(status="finished"), READY)
+
+    assert Simulated([scene], a=node()).run(config, Request(1, 2, 1)) == "finished"
+
+
+def test_a_worker_whose_report_was_lost_takes_no_further_order():
+    answers = itertools.chain([ray.exceptions.RayActorError()], itertools.repeat([Leave(saving=True)]))
+    with closing(EventSender(mock.Mock(report=mock.Mock(side_effect=answers)), "0")) as sender:
+        sender.emit(READY)
+        assert sender.stop_requested and sender.next_order() is None
+
+
+@pytest.mark.parametrize(
+    ("listed", "own", "visible", "device"),
+    [
+        ("", [2], "0,1,2,3", "cuda:2"),
+        ("5,3", ["3"], "5,3", "cuda:1"),
+        ("0,1", ["7"], "7", "cuda:0"),
+        ("MIG-a,MIG-b", ["MIG-b"], "MIG-b", "cuda:0"),
+        ("0,1", [], "", "cpu"),
+    ],
+)
+def test_a_worker_sees_its_neighbours_gpus(monkeypatch, listed, own, visible, device):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(ray, "get_gpu_ids", lambda: own)
+    monkeypatch.setattr(train_worker, "_node_environment", lambda: {"CUDA_VISIBLE_DEVICES": listed})
+    monkeypatch.setattr(train_worker, "_node_total", lambda _: 4)
+    assert (train_worker._choose_device(), os.environ["CUDA_VISIBLE_DEVICES"]) == (device, visible)
+
+
 def test_the_workers_that_stay_go_on_after_a_notice(config):
     def scene(run, first, _):
         run.leaving.add(run.processes[first].bundle.node)
@@ -203,6 +302,17 @@ def test_with_no_room_for_the_least_the_run_is_saved_and_holds_nothing(config):
     run = Simulated([scene], a=node(), b=node())
     run.run(config, Request(2, 2, 1))
     assert (run.groups[1], run.configs[1].cursor.step) == (["2", "3"], 7)
+
+
+@pytest.mark.parametrize("init", [None, "start.safetensors"])
+def test_a_new_worker_copes_with_a_checkpoint_that_the_others_delete(config, init):
+    job = config.job.replace({"model.method": "lora", "model.lora.init": init})
+    with (
+        mock.patch.object(Checkpoints, "steps", lambda *_, **__: [7]),
+        mock.patch.object(worker, "_load_model") as load,
+    ):
+        worker.Loaded().prepare(replace(config, job=job, checkpoint=mock.Mock()), torch.device("cpu"), False)
+    assert load.called == (init is None)
 
 
 def test_a_model_that_is_kept_trains_as_a_new_one_and_the_last_step_object_is_freed(ddpm, photos, tmp_path):
