@@ -8,7 +8,7 @@ its CPU time: what it could do with a core to itself.
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,14 +25,18 @@ from orchestrator.cluster.connection import embedded
 from orchestrator.cluster.placement import shares_of
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver import prepare
+from orchestrator.loading.block_loader import BlockLoader
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
 from orchestrator.loading.index import schedule_of
 from orchestrator.loading.micro_steps import Block, MicroBatch
 from orchestrator.schedule import Cursor
+from orchestrator.sources.base import Shard
 from orchestrator.sources.reader import Reader
 from orchestrator.stream import graph
+from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.iterator import StreamIterator
+from orchestrator.stream.shard_servers import ClusterReader
 from orchestrator.stream.source import ImageSource
 from orchestrator.telemetry.log_capture import LogCapture
 from testing import datasets_on_disk, families, models
@@ -68,13 +72,17 @@ MODELS = {
 
 
 class _Idle(ImageSource):
-    """A rank looks its draws up and makes its parts, but reads no entry. The actors return no pixels."""
+    """A rank looks its draws up and makes a part for each of 8 tars, as if on 8 nodes. It reads no entry."""
 
-    def loader(self, *arguments: Any) -> Any:
-        begin = super().loader(*arguments)
+    def loader(self, actors: StreamActors, _: ScalingPlan) -> Any:
+        reader = ClusterReader(self.config, actors)
+        loader = BlockLoader(self.config, reader, actors.cache())
+
+        def nodes_of(shards: Collection[Shard]) -> dict[Shard, str]:
+            return {shard: shard.name for shard in reader.nodes_of(shards)}
 
         def begin_only(block: Block) -> Any:
-            pending = begin(block)
+            pending = loader.begin(block, nodes_of)
             return replace(pending, finish=lambda _: _as_if_decoded(block, bool(pending.parts)))
 
         return begin_only

@@ -25,7 +25,7 @@ RANKS, CPU_HOSTS, MEGABITS = 4, 4, 40
 PHOTOGRAPH, RESOLUTION, MICRO_BATCH = (1280, 960), 256, 4
 EACH_SHARD, SHARDS_EACH_WINDOW = 8, 6  # which do not divide evenly among the hosts
 UNTIMED_WINDOWS = 6  # those that are downloaded while the actors start
-TIMED_WINDOWS_EACH_HOST = 8
+TIMED_WINDOWS_EACH_HOST = 12
 
 
 def _take(iterator: StreamIterator) -> list[tuple[float, int, int, int]]:

@@ -98,7 +98,7 @@ def run(scratch: Path) -> Iterator[Figure]:
         growing.worker(0)[0].kill()
         after = growing.goes_on(workers=1, after=grown)
         growing.stop()
-        yield Figure("Rank 0's node lost: the pause", growing.pause(grown, after), "s", at_most=45)
+        yield Figure("Rank 0's node lost: the pause", growing.pause(grown, after), "s", at_most=12)
 
         cluster.add(1)
         yield from _killed(cluster, job, 0)

@@ -39,7 +39,7 @@ class ScalingPolicy:
         self.wanted: Sequence[Mapping[str, float]] = ()
         """What to ask the autoscaler for."""
         self._asked = False  # for pools that are not open yet
-        self._rebuilds = 0
+        self._rebuilds, self._nodes = 0, set[str]()
         self._better: tuple[tuple[int, ...], float] | None = None
 
     def regrouped(self, plan: ScalingPlan, workers: Sequence[Bundle]) -> None:
@@ -50,7 +50,7 @@ class ScalingPolicy:
     def opened(self, plan: ScalingPlan) -> None:
         """The pools may have been planned for an earlier group."""
         self.plan, self.actors, self.starved_seconds = replace(plan, workers=self.plan.workers), {}, 0
-        self.has_pools, self._asked = True, False
+        self.has_pools, self._asked, self._nodes = True, False, set()
         self._autoscaler.reset()
 
     def closed(self) -> None:
@@ -100,6 +100,9 @@ class ScalingPolicy:
             return ScalingDecision("rebuild", f"No data came for {self.starved_seconds:.0f} s", pools)
         if any(bundle.node not in snapshot.totals for bundle in self.actors.values()):
             return ScalingDecision("rebuild", "An actor's node is gone", pools)
+        gone, self._nodes = self._nodes - snapshot.totals.keys(), set(snapshot.totals)
+        if gone and self.has_pools and not self.placed:  # actors that were to run there would never start
+            return ScalingDecision("rebuild", "A node went while the actors started", pools)
         if self._asked:
             return None
         if any(bundle.node in snapshot.leaving for bundle in self.actors.values()):

@@ -10,6 +10,7 @@ from orchestrator.driver.workers import Worker, Workers
 from orchestrator.logs import log
 
 _SUSPICIOUS_SECONDS = 5
+_SUSPICIOUS_AFTER_A_LOSS = 1
 _FROZEN_SECONDS = 10
 _FIRST_SURVIVOR_SECONDS = 600  # each may be compiling, or validating
 _LATER_SURVIVOR_SECONDS = 60  # they are at most a step further
@@ -38,7 +39,8 @@ class Rescue:
 
     def check_the_silent(self, look_for_lost_nodes: Callable[[], None]) -> None:
         """A frozen process and a node that is cut off close no socket, so their peers would go on waiting."""
-        silent = [one for one in self._ranks if one in self._workers and one.silent_seconds > _SUSPICIOUS_SECONDS]
+        patience = _SUSPICIOUS_AFTER_A_LOSS if self.has_begun else _SUSPICIOUS_SECONDS
+        silent = [one for one in self._ranks if one in self._workers and one.silent_seconds > patience]
         if silent:
             look_for_lost_nodes()
         for worker in silent:

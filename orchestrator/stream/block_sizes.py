@@ -1,5 +1,7 @@
 """How large a rank's blocks are, and how many of them it has under way."""
 
+import itertools
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -7,20 +9,21 @@ from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, BlockSize
 
 BLOCKS_PER_ENCODER = 2
-_MOST_BLOCKS_A_SECOND = 16  # an executor moves 40 to 100, and each takes CPU time from its node
+_MOST_PARTS_A_SECOND = 16  # an executor moves 40 to 100, and each takes CPU time from its node
 _RECENT_BLOCKS = 8
 _RATE_SECONDS = 6
 _SIZE_SLACK = 1.4
 
 
-def groups_ahead(plan: ScalingPlan) -> int:
+def groups_ahead(plan: ScalingPlan, parts: float = 1) -> int:
+    """`parts` are those of one block."""
     in_work = plan.prefetch * plan.actors + BLOCKS_PER_ENCODER * (plan.pooled - plan.actors)
-    return 2 + -(-in_work // max(1, plan.workers))
+    return 2 + math.ceil(in_work / max(1, plan.workers) / parts)
 
 
-def blocks_a_second(plan: ScalingPlan) -> int:
+def parts_a_second(plan: ScalingPlan) -> int:
     """Two for each rank and one or two for each actor, so that none is held up for long by one block."""
-    return min(_MOST_BLOCKS_A_SECOND, max(2 * plan.workers, plan.actors, min(2 * plan.actors, 8)))
+    return min(_MOST_PARTS_A_SECOND, max(2 * plan.workers, plan.actors, min(2 * plan.actors, 8)))
 
 
 class BlockAck(NamedTuple):
@@ -29,6 +32,7 @@ class BlockAck(NamedTuple):
     micro_steps: int
     size: int
     warm: bool
+    parts: int = 1
 
 
 class BlockSizer:
@@ -46,12 +50,18 @@ class BlockSizer:
         while len(self._taken) > _RECENT_BLOCKS and self._taken[1][0] < now - _RATE_SECONDS:
             self._taken.popleft()
 
+    @property
+    def parts(self) -> float:
+        """Of a block, lately."""
+        recent = [max(1, one.parts) for _, one in itertools.islice(reversed(self._taken), _RECENT_BLOCKS)]
+        return sum(recent) / len(recent) if recent else 1
+
     def block_size(self, plan: ScalingPlan) -> BlockSize:
         if len(self._taken) < 4:
             return BlockSize()
         (began, _), *rest = self._taken
         speed = sum(one.micro_steps for _, one in rest) / max(1e-3, rest[-1][0] - began)
-        wanted = speed * max(1, plan.workers) / blocks_a_second(plan)
+        wanted = speed * max(1, plan.workers) * self.parts / parts_a_second(plan)
         recent = [one for _, one in self._taken][-_RECENT_BLOCKS:]
         if not self._micro_steps / _SIZE_SLACK < wanted < self._micro_steps * _SIZE_SLACK:
             # A burst is no measure of the speed, so blocks grow by steps.

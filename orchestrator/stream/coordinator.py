@@ -6,7 +6,7 @@ reference to the decoded table, which it fetches from the node that made it.
 
 import asyncio
 import time
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import ray
@@ -15,7 +15,7 @@ from orchestrator.cluster.capacity import Bundle
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.loading.micro_steps import BlockSize
 from orchestrator.stream.actors import StreamActors
-from orchestrator.stream.block_sizes import BlockAck, BlockSizer, blocks_a_second, groups_ahead
+from orchestrator.stream.block_sizes import BlockAck, BlockSizer, groups_ahead, parts_a_second
 from orchestrator.stream.executions import Executions
 from orchestrator.stream.parts import PartKey
 from orchestrator.stream.scheduler import BlockGroups, SchedulerProcess
@@ -126,7 +126,8 @@ class StreamCoordinator:
             self._idle_seconds *= 2  # the next miss would cost a wait for new pools
         elif executions.are_old and not executions.winding_down:
             self._run_ahead_and_replace(executions.plan)
-        return Served(specs, groups_ahead(executions.plan), self._until, executions.running)
+        ahead = groups_ahead(executions.plan, self._sizer.parts)
+        return Served(specs, ahead, self._until, executions.running)
 
     async def decode(self, parts: Sequence[tuple[PartKey, bytes, str | None]]) -> list[ray.ObjectRef] | None:
         """The tables of one block's parts, each given with the node that has its shards."""
@@ -146,27 +147,31 @@ class StreamCoordinator:
     async def placed(self, execution: int, actor: str, bundle: Bundle, encodes: bool) -> None:
         self._executions.placed(execution, actor, bundle, encodes)
 
-    async def take(self, execution: int, position: int) -> bytes | None:
-        return await self._executions.take(execution, position)
+    async def take(self, execution: int, position: int) -> tuple[list[tuple[bytes, bool]], Mapping[str, str]]:
+        """Parts, each with whether to isolate its decoder, and the samples that are known to crash a decoder."""
+        parts = await self._executions.take(execution, position)
+        return [(part.pickled, part.suspect) for part in parts], self._quarantined
 
-    async def delivered(self, execution: int, table: Sequence[ray.ObjectRef]) -> None:
-        self._executions.delivered(execution, table)
+    async def quarantine(self, samples: Mapping[str, str]) -> None:
+        self._quarantined |= samples
 
-    # For decoders. Work that was begun and never finished may have killed whoever began it.
+    async def delivered(self, execution: int, tables: Sequence[ray.ObjectRef]) -> None:
+        self._executions.delivered(execution, tables)
 
-    async def begin(self, keys: Collection[Hashable]) -> tuple[bool, Mapping[str, str]]:
-        """Whether to isolate the decoder for this work, and the samples that are known to crash a decoder."""
-        suspect = not self._begun.isdisjoint(keys)
-        self._begun.update(keys)
-        return suspect, self._quarantined
+    # For the scheduler. Work on a shard that was begun and never finished may have killed whoever began it.
 
-    async def finish(self, keys: Collection[Hashable], quarantined: Mapping[str, str]) -> None:
-        self._begun.difference_update(keys)
-        self._quarantined |= quarantined
+    async def begin(self, work: Hashable) -> bool:
+        """Whether to isolate it."""
+        suspect = work in self._begun
+        self._begun.add(work)
+        return suspect
+
+    async def finish(self, work: Hashable) -> None:
+        self._begun.discard(work)
 
     def _run_ahead_and_replace(self, plan: ScalingPlan) -> None:
         """Pools with time to spare first make what the ranks will use while the next pools start."""
-        extra = _HANDOVER_SECONDS * blocks_a_second(plan) // len(self._asked)
+        extra = _HANDOVER_SECONDS * parts_a_second(plan) // round(len(self._asked) * self._sizer.parts)
         self._until = until = max(self._asked) + max(1, extra)
         self._executions.wind_down(lambda first: min(self._asked) >= until and (not first or first.block >= until))
 

@@ -158,29 +158,36 @@ class Executions:
 
     # For an execution's task and actors.
 
-    async def take(self, number: int, position: int) -> bytes | None:
-        """None ends the execution."""
+    async def take(self, number: int, position: int) -> list[Part]:
+        """All that the execution has room for, since each call costs a round trip. None at all ends it."""
         while (running := self._running.get(number)) and not running.killed:
             if position != running.taken:
                 raise RuntimeError("The task that takes the parts was started again.")
             first = self._queue.first
             if self._is_due and self._is_due(first.key if first else None):
                 break
-            # One more for each actor is on its way through the executor.
-            if running.is_up and len(running.parts) < running.places + len(running.decoders):
-                served = {one.execution.share.node for one in self._running.values() if one.is_up} - {None}
-                is_idle = len(running.parts) < running.places
-                if part := self._queue.take(running.execution.share.node, served, is_idle, time.monotonic()):
-                    if part.result.done():  # its rank has gone
-                        continue
-                    running.parts.append(part)
-                    running.taken += 1
-                    return part.pickled
+            if parts := self._fill(running):
+                return parts
             await self._changes.next(PATIENCE_SECONDS / 2 if first or self._is_due else None)
         if running and running.encoders and self._actors.manager:  # they end with entries that are not yet written
             await self._changes.until(lambda: not running.parts or number not in self._running)
             await self._actors.manager.commit.remote()
-        return None
+        return []
+
+    def _fill(self, running: _Running) -> list[Part]:
+        if not running.is_up:
+            return []
+        parts, node = [], running.execution.share.node
+        served = {one.execution.share.node for one in self._running.values() if one.is_up} - {None}
+        # One more for each actor is on its way through the executor.
+        while len(running.parts) < running.places + len(running.decoders):
+            if not (part := self._queue.take(node, served, len(running.parts) < running.places, time.monotonic())):
+                break
+            if not part.result.done():  # or its rank has gone
+                parts.append(part)
+                running.parts.append(part)
+        running.taken += len(parts)
+        return parts
 
     def placed(self, number: int, actor: str, bundle: Bundle, encodes: bool) -> None:
         if running := self._running.get(number):
@@ -190,12 +197,13 @@ class Executions:
             self._emit(ActorPlaced(self._opened, str(place), bundle))
             self._changes.notify()
 
-    def delivered(self, number: int, table: Sequence[ray.ObjectRef]) -> None:
+    def delivered(self, number: int, tables: Sequence[ray.ObjectRef]) -> None:
         if running := self._running.get(number):
-            part = running.parts.popleft()
-            running.newest = max(part.key, running.newest or part.key)
-            if not part.result.done():
-                part.result.set_result(table)
+            for table in tables:
+                part = running.parts.popleft()
+                running.newest = max(part.key, running.newest or part.key)
+                if not part.result.done():
+                    part.result.set_result([table])
             self._changes.notify()
 
     async def _run(self) -> None:
@@ -243,6 +251,7 @@ class Executions:
         for part in parts:
             if part.result.done():  # its rank has gone, and it would start pools before the next ranks are placed
                 continue
+            part.suspect = True
             part.breaks += not running.killed
             if part.breaks > _BREAKS_PER_PART:
                 part.result.set_exception(error)

@@ -1,6 +1,8 @@
 """The Ray Data graph of one execution: a task takes parts from the coordinator, and actor pools decode and encode."""
 
 import os
+import queue
+from contextlib import suppress
 from dataclasses import dataclass
 
 import ray
@@ -8,6 +10,7 @@ import ray
 from orchestrator.cluster.capacity import NODE_LABEL, this_node
 from orchestrator.cluster.placement import Share
 from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.loading.prefetcher import Prefetcher
 from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.block_sizes import BLOCKS_PER_ENCODER
 
@@ -35,9 +38,14 @@ class Executor:
         for descriptor in (1, 2) if quiet else ():
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         tables = (table for bundle in _dataset(execution).iter_internal_ref_bundles() for table in bundle.block_refs)
-        for table in tables:
-            ray.get(execution.actors.coordinator.delivered.remote(execution.number, [table]))
-            del table  # or it would stay in the object store until the next
+        ready = Prefetcher(tables, 0)
+        for table in ready:
+            several = [table]  # with those that came during the last call, since each costs a round trip
+            with suppress(queue.Empty, StopIteration):
+                while True:
+                    several.append(ready.take(0))
+            ray.get(execution.actors.coordinator.delivered.remote(execution.number, several))
+            del table, several  # or they would stay in the object store until the next
 
 
 def _dataset(execution: Execution) -> "ray.data.Dataset":

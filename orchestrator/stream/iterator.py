@@ -76,7 +76,7 @@ class BlockReader:
         self._moved = threading.Condition()  # its lock is re-entrant, as garbage collection may call `close` anywhere
         self._begun = Prefetcher(self._begin_all(), 0)  # last, since their threads use the above
         # A thread for each block, so that one slow entry or node does not leave this rank's link idle.
-        self._fetches: list[Prefetcher[tuple[Block, bool]]] = []
+        self._fetches: list[Prefetcher[Block]] = []
         self._fetching = Prefetcher(map(self._start_fetch, self._begun), _FETCHED_AHEAD - 1)
 
     def close(self) -> None:
@@ -95,9 +95,9 @@ class BlockReader:
     def __iter__(self) -> Iterator[MicroStep]:
         pools = (0, 0)
         try:
-            while fetch := self._wait_for(self._fetching):
-                block, has_pools = self._wait_for(fetch)
-                self._note_taken(block)
+            while started := self._wait_for(self._fetching):
+                fetch, parts, has_pools = started
+                self._note_taken(block := self._wait_for(fetch), parts)
                 for micro_step in block:
                     before, pools = pools, micro_step.pools if any(micro_step.pools) or not has_pools else pools
                     if pools != before:
@@ -134,13 +134,13 @@ class BlockReader:
                     self._moved.wait()
             self._check_open()
 
-    def _start_fetch(self, begun: _Begun) -> Prefetcher[tuple[Block, bool]]:
+    def _start_fetch(self, begun: _Begun) -> tuple[Prefetcher[Block], int, bool]:
         self._check_open()
         fetch = Prefetcher(map(self._fetch, [begun]), 0)
         self._fetches = [*self._fetches[-_FETCHED_AHEAD - 1 :], fetch]
-        return fetch
+        return fetch, len(begun.parts), begun.has_pools
 
-    def _fetch(self, begun: _Begun) -> tuple[Block, bool]:
+    def _fetch(self, begun: _Begun) -> Block:
         tables, answer = [], begun.tables
         for tries_left in reversed(range(_FETCH_TRIES if answer else 0)):
             references = self._get(answer)
@@ -157,7 +157,7 @@ class BlockReader:
             found, decoded[node] = unpack(table)
             if found != key:  # Ray keeps one-row blocks apart and in order, but does not promise to
                 raise RuntimeError(f"Rank {self._rank} expected {key} and got {found}.")
-        return begun.pending.finish(decoded), begun.has_pools
+        return begun.pending.finish(decoded)
 
     def _get(self, call: "ray.ObjectRef | None") -> Any:
         answer = ray.get(call)
@@ -166,13 +166,13 @@ class BlockReader:
             raise Stopped(_CLOSED)
         return answer
 
-    def _note_taken(self, block: Block) -> None:
+    def _note_taken(self, block: Block, parts: int) -> None:
         with self._moved:
             self._taken += 1
             self._moved.notify()
         if self._rank == 0 and block:
             warm = not any(micro_step.spent.get("opened") for micro_step in block)
-            self._coordinator.reached.remote(self._generation, BlockAck(len(block), _bytes_of(block), warm))
+            self._coordinator.reached.remote(self._generation, BlockAck(len(block), _bytes_of(block), warm, parts))
 
     def _wait_for(self, items: Prefetcher[Any]) -> Any:
         """The next item, or None after the last."""

@@ -30,6 +30,8 @@ class Part:
     since: float = field(compare=False)
     result: Any = field(default=None, compare=False)
     """A future for the reference to its decoded table."""
+    suspect: bool = field(default=False, compare=False)
+    """An execution ended while it had it, perhaps because of it."""
     breaks: int = field(default=0, compare=False)
     """Executions that failed while they had it."""
 

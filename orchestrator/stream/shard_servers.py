@@ -144,12 +144,12 @@ class ClusterReader(Reader):
 
     def index(self, shard: Shard, earlier: Sequence[Record] = (), isolate: bool = False) -> list[Record]:
         """If a process died over this shard, this one included, the next try isolates the decoder."""
-        keys, tries = [("index", shard.dataset, shard.name)], 1
-        isolate = ray.get(self._coordinator.begin.remote(keys))[0] or isolate
+        work, tries = ("index", shard.dataset, shard.name), 1
+        isolate = ray.get(self._coordinator.begin.remote(work)) or isolate
         while True:
             try:
                 records = self._index_once(shard, earlier, isolate)
-                self._coordinator.finish.remote(keys, {})
+                self._coordinator.finish.remote(work)
                 return records
             except _Lost as error:
                 if tries == _TRIES:
@@ -159,10 +159,10 @@ class ClusterReader(Reader):
 
     def sift(self, shard: Shard, samples: Sequence[Sample], stages: Stages) -> list[Sample]:
         """If the filters were begun on this shard and never finished, they run in a process of their own."""
-        keys = [("sift", shard.dataset, shard.name)]
+        work = ("sift", shard.dataset, shard.name)
         with Isolated() as isolated:
-            sifted = stages.sift(samples, isolated if ray.get(self._coordinator.begin.remote(keys))[0] else directly)
-        self._coordinator.finish.remote(keys, {})
+            sifted = stages.sift(samples, isolated if ray.get(self._coordinator.begin.remote(work)) else directly)
+        self._coordinator.finish.remote(work)
         return sifted
 
     def _index_once(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> Any:

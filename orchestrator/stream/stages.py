@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import pickle
 import sys
 import threading
 import time
@@ -41,10 +42,14 @@ class PartsDatasource(ray.data.Datasource):
         return [ray.data.ReadTask(lambda: self._read(), BlockMetadata(None, None, None, None))]
 
     def _read(self) -> Iterator[pa.Table]:
-        for position in itertools.count():
-            if (part := ray.get(self._coordinator.take.remote(self._number, position))) is None:
+        position = 0
+        while True:
+            parts, quarantined = ray.get(self._coordinator.take.remote(self._number, position))
+            if not parts:
                 return
-            yield table_of(part)
+            position += len(parts)
+            for part, suspect in parts:
+                yield table_of(part).append_column("cautions", [[pickle.dumps((suspect, quarantined))]])
 
 
 def _report_start(execution: Execution, encodes: bool) -> None:
@@ -58,6 +63,9 @@ class Decode:
     def __init__(self, execution: Execution) -> None:
         self._execution, self._coordinator = execution, execution.actors.coordinator
         self._decode = ray.get(execution.source).decoder(execution.actors, execution.reading_threads)
+        # Ray first gives a restarted actor the parts that it died with, perhaps mixed with the next ones.
+        restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._calls, self._retried = itertools.count(), 2 * execution.plan.prefetch * restarted
         allocator.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all of the libraries' objects
         _report_start(execution, encodes=False)
@@ -67,12 +75,13 @@ class Decode:
         if sys.platform == "linux":  # decoding runs ahead, so where cores are shared it gives way to a trainer
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
         key, block = unpack(table)
-        suspect, quarantined = ray.get(self._coordinator.begin.remote([key]))
+        suspect, quarantined = pickle.loads(table["cautions"][0].as_py())
+        suspect |= next(self._calls) < self._retried
         with isolation.Isolated() as isolated:
             block = self._decode(block, isolated if suspect else isolation.directly, quarantined)
         skips = [skip for one in block if one.batch for skip in one.batch.skipped]
-        fatal = dict(skip[:2] for skip in skips if skip.reason in (isolation.CRASHES, isolation.HANGS))
-        self._coordinator.finish.remote([key], fatal)
+        if fatal := dict(skip[:2] for skip in skips if skip.reason in (isolation.CRASHES, isolation.HANGS)):
+            self._coordinator.quarantine.remote(fatal)
         before, self._cpu_seconds = self._cpu_seconds, time.process_time()
         StageTimings(actor_cpu=self._cpu_seconds - before).share_among(block)
         return pack(key, [replace(one, pools=self._execution.plan.sizes) for one in block])

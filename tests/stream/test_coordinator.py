@@ -52,7 +52,7 @@ def test_killed_pools_start_again_only_for_a_part_that_a_rank_waits_for(runs, dr
     async def scenario():
         pools, _ = await with_a_part()
         pools.placed(0, "actor", None, False)
-        assert await pools.take(0, 0) == b"part"
+        assert [part.pickled for part in await pools.take(0, 0)] == [b"part"]
         if dropped:
             pools.drop_parts()
         pools.kill()

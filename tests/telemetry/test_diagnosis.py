@@ -16,7 +16,7 @@ from orchestrator.api.tuning import Prices, Tuning
 from orchestrator.cluster.sizing import Pool, ScalingPlan
 from orchestrator.runfolder import RunFolder
 from orchestrator.storage import Location
-from orchestrator.stream.coordinator import BlockAck, BlockSizer
+from orchestrator.stream.block_sizes import BlockAck, BlockSizer
 from orchestrator.telemetry.diagnosis import RunContext, diagnose
 from orchestrator.telemetry.live import Live
 from orchestrator.telemetry.scaling import StepModel
@@ -227,10 +227,10 @@ def test_blocks_are_as_small_as_the_executor_allows(micro_steps_a_second, worker
     sizer, plan, now = BlockSizer(), ScalingPlan(workers, 1, actors, 1), 0
     for number in range(40):
         size = sizer.block_size(plan).micro_steps
-        sizer.note(BlockAck(number, None, size, 1000 * size, True), now := now + size / micro_steps_a_second)
+        sizer.note(BlockAck(size, 1000 * size, True), now := now + size / micro_steps_a_second)
     assert sizer.block_size(plan) == (micro_steps, True)
     for number in range(8):
-        sizer.note(BlockAck(number, None, 1, 30 << 20, False), now)
+        sizer.note(BlockAck(1, 30 << 20, False), now)
     assert sizer.block_size(plan) == (1, False)
 
 
@@ -239,5 +239,5 @@ def test_blocks_keep_their_size_though_they_come_in_bursts():
     for number in range(600):  # 19 micro-steps a second, twelve blocks at a time
         sizes.append(size := sizer.block_size(plan).micro_steps)
         now += 1e-4 + (0 if number % 12 else 12 * size / 19)
-        sizer.note(BlockAck(number, None, size, 1000 * size, False), now)
+        sizer.note(BlockAck(size, 1000 * size, False), now)
     assert set(sizes[200:]) == {2}
