@@ -1,4 +1,4 @@
-"""The feed from S3 to 4 ranks, on 1 and on 4 CPU hosts. Each is a network namespace with a link of 40 Mbit/s."""
+"""The feed from S3 to 4 ranks, on 1 and on 4 CPU hosts. Each is a network namespace with a link of 16 Mbit/s."""
 
 import time
 from collections.abc import Iterator
@@ -21,9 +21,9 @@ from orchestrator.text import count
 from testing import datasets_on_disk, network, s3
 from testing.helpers import open_here
 
-RANKS, CPU_HOSTS, MEGABITS = 4, 4, 40
-PHOTOGRAPH, RESOLUTION, MICRO_BATCH = (1280, 960), 256, 4
-EACH_SHARD, SHARDS_EACH_WINDOW = 8, 6  # which do not divide evenly among the hosts
+RANKS, CPU_HOSTS, MEGABITS = 4, 4, 16
+PHOTOGRAPH, RESOLUTION, MICRO_BATCH = (1600, 1200), 352, 4
+EACH_SHARD, SHARDS_EACH_WINDOW = 4, 6  # which do not divide evenly among the hosts
 UNTIMED_WINDOWS = 6  # those that are downloaded while the actors start
 TIMED_WINDOWS_EACH_HOST = 12
 

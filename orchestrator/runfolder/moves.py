@@ -1,8 +1,9 @@
 """A local run folder that is moved or deleted while its run trains."""
 
 import os
+import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,14 +31,10 @@ class InRun(Location):
                 "If it was moved, run the same command with output set to its new place."
             )
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write_pieces(self, pieces: Callable[[], Iterable[memoryview]], size: int = sys.maxsize) -> None:
         self.require_root()
         with explaining_full_disk(self):
-            super().write(data)
-
-    def write_pieces(self, pieces: Callable[[], Iterator[memoryview]]) -> None:
-        self.require_root()
-        super().write_pieces(pieces)
+            super().write_pieces(pieces, size)
 
 
 def made(folder: Location) -> Path:

@@ -225,18 +225,18 @@ def test_the_search_finds_the_largest_size_in_few_trials(limit):
 )
 def test_blocks_are_as_small_as_the_executor_allows(micro_steps_a_second, workers, actors, micro_steps):
     sizer, plan, now = BlockSizer(), ScalingPlan(workers, 1, actors, 1), 0
-    for number in range(40):
+    for _ in range(40):
         size = sizer.block_size(plan).micro_steps
         sizer.note(BlockAck(size, 1000 * size, True), now := now + size / micro_steps_a_second)
     assert sizer.block_size(plan) == (micro_steps, True)
-    for number in range(8):
+    for _ in range(8):
         sizer.note(BlockAck(1, 30 << 20, False), now)
     assert sizer.block_size(plan) == (1, False)
 
 
 def test_blocks_keep_their_size_though_they_come_in_bursts():
     sizer, plan, now, sizes = BlockSizer(), ScalingPlan(1, 1, 8, 1), 0, []
-    for number in range(600):  # 19 micro-steps a second, twelve blocks at a time
+    for _ in range(600):  # 19 micro-steps a second, twelve blocks at a time
         sizes.append(size := sizer.block_size(plan).micro_steps)
         now += 1e-4 + (0 if number % 12 else 12 * size / 19)
         sizer.note(BlockAck(size, 1000 * size, False), now)
