@@ -236,7 +236,7 @@ def test_blocks_are_as_small_as_the_executor_allows(micro_steps_a_second, worker
 
 def test_blocks_keep_their_size_though_they_come_in_bursts():
     sizer, plan, now, sizes = BlockSizer(), ScalingPlan(1, 1, 8, 1), 0, []
-    for _ in range(600):  # 19 micro-steps a second, twelve blocks at a time
+    for number in range(600):  # 19 micro-steps a second, twelve blocks at a time
         sizes.append(size := sizer.block_size(plan).micro_steps)
         now += 1e-4 + (0 if number % 12 else 12 * size / 19)
         sizer.note(BlockAck(size, 1000 * size, False), now)
