@@ -60,8 +60,10 @@ def _warm(job: orchestrator.Job, scratch: Path) -> Iterator[Figure]:
     """Once every latent is cached, the stage is no longer called."""
     model = apart(models.stable_diffusion, scratch / "sd")
     cached = job.replace({"model.path": str(model), "data.resolution": 32, "data.stages": [STAGE | {"variants": 1}]})
-    lines = timed.train_for(cached, AUTO_SECONDS).metrics
-    yield from _settling("auto, from the second epoch", [line for line in lines if line["epoch"] > 1], 1e-9)
+    warm = [line for line in timed.train_for(cached, AUTO_SECONDS).metrics if line["epoch"] > 1]
+    yield from _settling("auto, from the second epoch", [one for one in warm if one["actors"]], 1e-9)
+    idle = next((one["time"] for one in warm if not one["actors"]), math.inf)
+    yield Figure("auto, from the second epoch: no actors after", idle - warm[0]["time"], "s")
 
 
 PARTS = {"scaling": _scaling, "auto": _auto, "tune": _tune, "warm": _warm}

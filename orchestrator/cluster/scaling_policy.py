@@ -30,6 +30,7 @@ class ScalingPolicy:
         self.actors: dict[str, Bundle] = {}
         self.has_pools = False
         """Not before the first miss, nor while the cache serves every sample. `plan` has those that would start."""
+        self.had_pools = False
         self.growing = False
         """Further workers are loading the model."""
         self.starved_seconds = 0.0
@@ -51,6 +52,7 @@ class ScalingPolicy:
         """The pools may have been planned for an earlier group."""
         self.plan, self.actors, self.starved_seconds = replace(plan, workers=self.plan.workers), {}, 0
         self.has_pools, self._asked, self._nodes = True, False, set()
+        self.had_pools = True
         self._autoscaler.reset()
 
     def closed(self) -> None:

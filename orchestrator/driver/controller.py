@@ -94,6 +94,8 @@ class Controller:
         context = RunContext(config.job, self.plan, caches_latents=bool(cache and "latents" in cache.writes))
         wall = time.monotonic() - self._began
         summary = summarise(replace(run_stats, status=self.status), self.timings, context, wall, recent)
+        if self.timings.whole.steps and not (self._scaler.policy.had_pools or self.timings.whole.total("opened")):
+            summary |= {"actors": 0, "encoder_actors": 0}  # the cache had everything
         summary["fallbacks"] = stored_fallbacks(self._fallbacks.kept)
         summary["listed"] = sum(info.samples for info in config.stream.listing.datasets)
         summary["relistings"] = [one._asdict() for one in config.stream.state.relistings]

@@ -117,3 +117,8 @@ def death_of(failure: BaseException) -> str | None:
     if not hasattr(failure, "health_check_failure"):
         return None
     return str(failure.health_check_failure).lower().partition("some common causes")[0]
+
+
+def allow_blocking_in_threads() -> None:
+    """Call in an async actor. Ray would warn that `ray.get` blocks its event loop, even from a thread of its own."""
+    ray._private.worker.blocking_get_inside_async_warned = True

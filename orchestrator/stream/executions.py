@@ -6,7 +6,6 @@ back into the queue.
 
 import asyncio
 import itertools
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from orchestrator.cluster.capacity import Bundle, ClusterSnapshot
 from orchestrator.cluster.placement import Share, actors_by_node, shares_of
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.events import ActorPlaced, Event, ExecutionOpened, PoolsIdle
+from orchestrator.ray_compat import core
 from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.block_sizes import BLOCKS_PER_ENCODER, groups_ahead
 from orchestrator.stream.executor import Execution, Executor
@@ -72,8 +72,7 @@ class Executions:
         self._retired: list[_Running] = []
         self._opened, self._wanted, self._idle = -1, False, False
         self._is_due: Callable[[PartKey | None], bool] | None = None
-        # Ray would warn that this thread's calls block the event loop, which they do not.
-        logging.getLogger(ray.get.__module__).setLevel(logging.ERROR)
+        core.allow_blocking_in_threads()
         self._events = ThreadPoolExecutor(1, "events")
         self._task = asyncio.create_task(self._run())
 

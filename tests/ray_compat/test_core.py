@@ -162,3 +162,10 @@ def test_death_of(cluster):
     description = core.death_of(WorkerHealthCheckFailedError("failed", died.value))
     assert "died" in description and "memory" not in description  # though Ray lists that as a common cause
     assert core.death_of(ValueError("a bug")) is None
+
+
+def test_allow_blocking_in_threads(monkeypatch):
+    assert "if not blocking_get_inside_async_warned:" in inspect.getsource(ray._private.worker.get)
+    monkeypatch.setattr(ray._private.worker, "blocking_get_inside_async_warned", False)
+    core.allow_blocking_in_threads()
+    assert ray._private.worker.blocking_get_inside_async_warned
