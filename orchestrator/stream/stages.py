@@ -7,6 +7,7 @@ import pickle
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -64,7 +65,8 @@ class Decode:
         self._execution, self._coordinator = execution, execution.actors.coordinator
         self._decode = ray.get(execution.source).decoder(execution.actors, execution.reading_threads)
         # Ray first gives a restarted actor the parts that it died with, perhaps mixed with the next ones.
-        restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        with warnings.catch_warnings(action="ignore"):  # of a deprecated call that Ray itself makes in there
+            restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._calls, self._retried = itertools.count(), 2 * execution.plan.prefetch * restarted
         allocator.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all of the libraries' objects

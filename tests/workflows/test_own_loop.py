@@ -34,19 +34,21 @@ if __name__ == "__main__":
 """
 INTERRUPTED = """
 import os, signal, time, orchestrator, ray
-from ray.data._internal.iterator.stream_split_iterator import StreamSplitDataIterator as Split
+from orchestrator.stream.iterator import BlockReader
 
-def end_slowly(self, executor, end=Split._on_iteration_end):
-    time.sleep(1)
-    if ray.is_initialized():
-        end(self, executor)
-        print("ended", flush=True)
+def end_slowly(self, begun, fetch=BlockReader._fetch):
+    try:
+        return fetch(self, begun)
+    finally:
+        time.sleep(1)
+        if ray.is_initialized():
+            print("ended", flush=True)
 
 def decode(record, driver=os.getpid()):
     os.kill(driver, signal.SIGUSR1)
     time.sleep(999)
 
-Split._on_iteration_end = end_slowly
+BlockReader._fetch = end_slowly
 signal.signal(signal.SIGUSR1, signal.default_int_handler)
 try:
     list(orchestrator.Stream(range(1), decode, list, cpus_per_worker=1))
