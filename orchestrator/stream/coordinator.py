@@ -20,6 +20,7 @@ from orchestrator.stream.executions import Executions
 from orchestrator.stream.parts import PartKey
 from orchestrator.stream.scheduler import BlockGroups, SchedulerProcess
 from orchestrator.stream.source import Position
+from orchestrator.stream.waiting import Changes
 
 _HANDOVER_SECONDS = 8
 _IDLE_SECONDS = 60
@@ -40,7 +41,7 @@ class Served(NamedTuple):
 
 class StreamCoordinator:
     def __init__(self) -> None:
-        self._started, self._sought = asyncio.Event(), asyncio.Event()
+        self._started, self._sought = asyncio.Event(), Changes()
         self._generation, self._closed = -1, False
         self._groups: BlockGroups | None = None
         self._idle_seconds: float = _IDLE_SECONDS
@@ -72,8 +73,7 @@ class StreamCoordinator:
         if (plan.sizes, plan.cpus_each_actor) != (executions.plan.sizes, executions.plan.cpus_each_actor):
             executions.kill()
         executions.plan = plan
-        self._sought.set()
-        self._sought = asyncio.Event()
+        self._sought.notify()
 
     async def ranks_placed(self) -> None:
         """The pools may now start without taking the workers' CPUs. They do if the first blocks have a miss."""
@@ -101,7 +101,7 @@ class StreamCoordinator:
         self._end_generation()
         self._executions.close()
         self._scheduler.end()
-        self._sought.set()
+        self._sought.notify()
 
     # For the ranks.
 
@@ -189,8 +189,7 @@ class StreamCoordinator:
 
     async def _reach(self, generation: int) -> None:
         """A rank's call may overtake the supervisor's."""
-        while self._generation < generation and not self._closed:
-            await self._sought.wait()
+        await self._sought.until(lambda: self._generation >= generation or self._closed)
 
     def _end_generation(self) -> None:
         if self._groups:
