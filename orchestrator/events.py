@@ -116,6 +116,13 @@ class StepTimed(Event):
 
 
 @dataclass
+class GroupTimed(Event):
+    """From the survivor that saves: the sum of all its group's tables, since rank 0 may have died with the last."""
+
+    table: ndarray
+
+
+@dataclass
 class GpuMemory(Event):
     rank: int
     peak_and_total: tuple[int, int]

@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.errors import JobError, PeerLost
+from orchestrator.events import GroupTimed
 from orchestrator.loading import local
 from orchestrator.runfolder import Checkpoints
+from orchestrator.telemetry.timings import RankTimings
 from orchestrator.training.callbacks.checkpoints import Exporter
 from orchestrator.training.callbacks.metrics import MetricsLogger
 from orchestrator.training.callbacks.validation import Validator
@@ -102,7 +104,8 @@ def _arm(fault, world, end, other):
         except PeerLost as error:
             saved = trainer.save_alone()
             threads = [one.name for one in threading.enumerate() if one.name.startswith(("checkpoint", "tensorboard"))]
-            end(step=trainer.state.cursor.step, saved=saved, reason=str(error), threads=threads)
+            timed = RankTimings(trainer.state.events.of(GroupTimed)[0].table).column("steps").tolist()
+            end(step=trainer.state.cursor.step, saved=saved, reason=str(error), threads=threads, timed=timed)
         except (JobError, torch.OutOfMemoryError):
             end(step=trainer.state.cursor.step)
 

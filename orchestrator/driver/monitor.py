@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from orchestrator import events
 from orchestrator.cluster.capacity import describe
 from orchestrator.driver.failures import Crash
@@ -50,6 +52,7 @@ class WorkerMonitor:
         """From the step of a checkpoint that was taken only because compiling followed, to the one before."""
         self._error: BaseException | None = None
         self._activity: str | None = None
+        self._timed: np.ndarray | float = 0
         self._joined = self._stopping = self._training = False
         self._first: tuple[Progress, float] | None = None
         self._began = self._stepped_at = self._remarked_at = self._polled_at = self._reminded_at = time.monotonic()
@@ -163,7 +166,11 @@ class WorkerMonitor:
             case events.CompileCheckpoint(step, previous_step):
                 self.before_compiling[step] = previous_step
             case events.StepTimed(table, last):
+                self._timed = self._timed + table
                 self.policy.stepped(self._timings.add(table, last).load)
+            case events.GroupTimed(table):
+                self._timings.add((table - self._timed).clip(0), last=True)
+                self._timed = table
             case events.GpuMemory(rank, peak_and_total):
                 self._timings.memory[rank] = peak_and_total
             case events.ExecutionOpened(_, plan) if plan.sizes != self.policy.plan.sizes:

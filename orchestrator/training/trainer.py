@@ -68,6 +68,7 @@ class Trainer:
 
         Returns whether `state.cursor.step`, or a later step, has a whole checkpoint now.
         """
+        self.metrics.emit_timings_alone()
         return self.can_save_alone and self.checkpointer.save_alone(self._validated == self.state.cursor.step)
 
     @property

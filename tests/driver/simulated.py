@@ -134,6 +134,7 @@ class Simulated(WithoutRay):
             stack.enter_context(mock.patch.object(Checkpoints, "steps", lambda _: self.stored))
             stack.enter_context(mock.patch.object(controller, "Live"))
             one = controller.Controller(config, request, (), Console(quiet=True), lambda: self.stop_level, 0)
+            self.timings = one.timings
             one.run()
         return one.status
 

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import ray
 import torch
@@ -16,10 +17,11 @@ from orchestrator import JobError, RunError
 from orchestrator.cluster.event_queue import EventSender
 from orchestrator.cluster.sizing import Request
 from orchestrator.driver import prepare, train_worker
-from orchestrator.events import Failed, FastPathUse, Leave, Survived
+from orchestrator.events import Failed, FastPathUse, GroupTimed, Leave, StepTimed, Survived
 from orchestrator.first_use import COMPILE, GRAPHS
 from orchestrator.runfolder.checkpoints import Checkpoints
 from orchestrator.telemetry.summary import RunStats
+from orchestrator.telemetry.timings import row_of
 from orchestrator.training import worker
 from orchestrator.training.step import TrainStep
 from testing import in_process
@@ -67,6 +69,18 @@ def test_the_furthest_survivor_saves(config, ahead, saver):
     run = Simulated([scene], a=node(gpus=4))
     run.run(config, Request(4, 4, 1))
     assert (run.saved_by, run.configs[1].cursor.step) == ([saver], 8)
+
+
+def test_the_timings_that_died_with_rank_0_come_from_the_survivor_and_count_once(config):
+    step = np.array([row_of({"steps": 1, "compute": 0.5})] * 2)
+
+    def scene(run, first, second):
+        run.train(7), run.say(first, *[StepTimed(step, False)] * 5), run.end(first)
+        run.say(second, GroupTimed(7 * step))
+
+    run = Simulated([scene], a=node(gpus=2))
+    run.run(config, Request(1, 2, 1))
+    assert (run.timings.whole.steps, run.timings.phases["compute"]) == (7, 3.5)
 
 
 def test_another_saves_if_the_one_that_was_chosen_dies(config):

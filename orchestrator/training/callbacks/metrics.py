@@ -12,7 +12,7 @@ from contextlib import closing, nullcontext, suppress
 import numpy as np
 
 from orchestrator.errors import RunError
-from orchestrator.events import GpuMemory, StepFinished, StepTimed
+from orchestrator.events import GpuMemory, GroupTimed, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
 from orchestrator.runfolder.journal import Line, read_lines
@@ -56,7 +56,8 @@ class MetricsLogger(Callback):
         self.validation_owed = bool(self.counts.pop(VALIDATION_OWED, 0))
         self.gpu = Gpu(world.device)
         self.trackers: Trackers | None = None
-        self._unsent_timings = Counter[str]()
+        self._unsent_timings, self._own_timings = Counter[str](), Counter[str]()
+        self._shared_timings = np.zeros((world.size, len(timings.COLUMNS)))
         self._waited, self._closed = 0.0, False
         self._epoch = 0
         self.checkpoint_minutes: float | None = None
@@ -158,6 +159,7 @@ class MetricsLogger(Callback):
         seconds = times.seconds()
         seconds["gpu_busy"] = self.gpu.utilisation * sum(seconds[name] for name in timings.ON_DUTY)
         self._unsent_timings.update(seconds)
+        self._own_timings.update(seconds)
         return seconds
 
     def take_timings(self) -> list[float]:
@@ -169,9 +171,15 @@ class MetricsLogger(Callback):
         self.emit_timings(self.world.table(self.take_timings()), last)
 
     def emit_timings(self, table: np.ndarray, last: bool = False) -> None:
+        self._shared_timings += table
         if self.world.rank == 0 and table.any():
             self.state.events.emit(StepTimed(table, last))
             self._waited = timings.RankTimings.of_step(table).cost("data_wait") if self.world.size > 1 else 0
+
+    def emit_timings_alone(self) -> None:
+        """The ranks never shared their last step's, so each is taken to have spent it as this one did."""
+        unshared = timings.row_of(self._own_timings) - self._shared_timings[self.world.rank]
+        self.state.events.emit(GroupTimed(self._shared_timings + unshared))
 
     def _line_of(self, result: StepResult) -> Line:
         seconds, step, samples = self.time(result.times), result.step, result.stats.samples

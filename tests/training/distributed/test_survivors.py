@@ -35,11 +35,13 @@ def folder_of(job):
 
 
 def fail(on_two_ranks, job, fault):
+    began = max(folder_of(job).checkpoints.steps(), default=0)
     outcomes = on_two_ranks.with_fault(job, fault)
     survivor = outcomes[1 - fault.rank]
     assert "error" not in survivor, survivor["error"]
     assert (outcomes[fault.rank], survivor["step"], survivor["saved"]) == (None, fault.step, True), fault
     assert folder_of(job).checkpoints.newest().cursor.step == fault.step and not survivor["threads"]
+    assert survivor["timed"] == [fault.step - began] * 2, fault
     return survivor
 
 
