@@ -11,7 +11,7 @@ import torch.distributed as dist
 from orchestrator.training.distributed.context import DistributedContext
 
 
-def preloaded():
+def _preloaded():
     """Processes that share one import of the libraries, which takes longer than a tiny run."""
     context = multiprocessing.get_context("forkserver")
     models = "diffusers.models.unets.unet_2d"
@@ -30,9 +30,20 @@ def _call(function, *given):
 
 
 @contextmanager
+def processes(store, size):
+    """Yields an executor for each rank."""
+    ranks = [ProcessPoolExecutor(1, _preloaded(), _join, (store, rank, size, dict(os.environ))) for rank in range(size)]
+    try:
+        yield ranks
+    finally:
+        for rank in ranks:
+            for process in (rank._processes or {}).values():
+                process.kill()
+
+
+@contextmanager
 def group(store, size):
     """Yields a function that gives each rank's `function(world, *given)`, or the error that it raised."""
-    ranks = [ProcessPoolExecutor(1, preloaded(), _join, (store, rank, size, dict(os.environ))) for rank in range(size)]
 
     def call(function, *given):
         outcomes = [rank.submit(_call, function, *given) for rank in ranks]
@@ -41,9 +52,5 @@ def group(store, size):
         assert not hanging, f"a rank hangs, and the others ended with {[one.exception() for one in ended]}"
         return [one.exception() or one.result() for one in outcomes]
 
-    try:
+    with processes(store, size) as ranks:
         yield call
-    finally:
-        for rank in ranks:
-            for process in (rank._processes or {}).values():
-                process.kill()

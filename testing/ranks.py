@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
@@ -16,8 +16,7 @@ from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
 from orchestrator.training.step import TrainStep
-from testing import faults
-from testing.groups import preloaded
+from testing import faults, groups
 from testing.in_process import train_here
 
 
@@ -28,12 +27,6 @@ class Seen(NamedTuple):
     """For each step, the fraction of the gradient that had left when the backward pass ended."""
     weights: list[float]
     """The sum of each trained tensor at the end."""
-
-
-def _join(store, rank):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
 
 
 def _train(job, starved_after=None, all_reduce=True):
@@ -68,8 +61,6 @@ def _train(job, starved_after=None, all_reduce=True):
 
 @contextmanager
 def pair(store):
-    ranks = [ProcessPoolExecutor(1, preloaded(), _join, (store, rank)) for rank in range(2)]
-
     def on_both(function, *given, **options):
         outcomes = [rank.submit(function, *given, **options) for rank in ranks]
         assert not wait(outcomes, 300).not_done, "a rank hangs"
@@ -84,9 +75,5 @@ def pair(store):
             return on_both(faults.in_child, scratch, dict(os.environ), job, fault)
 
     train.with_fault = with_fault
-    try:
+    with groups.processes(store, 2) as ranks:
         yield train
-    finally:
-        for rank in ranks:
-            for process in (rank._processes or {}).values():
-                process.kill()

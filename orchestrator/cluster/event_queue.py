@@ -4,13 +4,14 @@ import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from orchestrator import events
 from orchestrator.cluster.actors import side_actor
 from orchestrator.cluster.capacity import this_node
 from orchestrator.events import Event, Order, Report
 from orchestrator.lazy import ray
+from orchestrator.periodic import every
 
 # The driver waits for these, or the process may not live for another moment.
 _URGENT = (events.FastPathUse, events.FastPathFailed, events.TrainingStarted, events.Ready, events.Survived)
@@ -58,21 +59,9 @@ class EventQueue:
     def close(self) -> None:
         ray.kill(self.actor)
 
-    @contextmanager
-    def polling(self, handle: Callable[[list[Event]], None]) -> Iterator[None]:
+    def polling(self, handle: Callable[[list[Event]], None]) -> AbstractContextManager[None]:
         """Inside, a thread calls `handle` twice a second, with the new events if there are any."""
-
-        def poll() -> None:
-            while not ended.wait(0.5) and ray.is_initialized():
-                handle(self.take())
-
-        ended, thread = threading.Event(), threading.Thread(target=poll, daemon=True, name="polling")
-        thread.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            thread.join()
+        return every(0.5, lambda: handle(self.take()) if ray.is_initialized() else None, "polling")
 
 
 class EventSender:

@@ -1,6 +1,5 @@
 """A run's numbers on Ray's Prometheus endpoint, where each name begins with `ray_orchestrator_`."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from urllib.parse import quote
 
 from ray.util.metrics import Counter, Gauge
 
+from orchestrator.periodic import every
 from orchestrator.runfolder import RunFolder
 from orchestrator.telemetry.progress import Progress
 from orchestrator.telemetry.summary import RunStats
@@ -56,18 +56,10 @@ class RunMetrics:
     @contextmanager
     def published(self) -> Iterator[None]:
         """Ray drops a gauge that is not set again, so a thread does that, also while no step comes."""
-
-        def keep_publishing() -> None:
-            while not ended.wait(_SECONDS_BETWEEN_UPDATES):
-                self._publish(running=True)
-
-        ended, thread = threading.Event(), threading.Thread(target=keep_publishing, daemon=True, name="metrics")
-        thread.start()
         try:
-            yield
+            with every(_SECONDS_BETWEEN_UPDATES, lambda: self._publish(running=True), "metrics"):
+                yield
         finally:
-            ended.set()
-            thread.join()
             self._publish(running=False)
 
     def step(self, progress: Progress) -> None:
