@@ -5,6 +5,8 @@ entries. Ranks are threads, and nothing is decoded or read. A process's ceiling 
 its CPU time: what it could do with a core to itself.
 """
 
+import itertools
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -168,29 +170,36 @@ def _measure(config: StreamConfig, ranks: int) -> tuple[float, dict[str, float]]
     return images / seconds, {name: images / own for name, own in used.items() if own}
 
 
+def _figures(case: str, asked: float, rate: float, ceilings: dict[str, float], must_serve: bool) -> Iterator[Figure]:
+    (first, lowest), *others = sorted(ceilings.items(), key=lambda one: one[1])
+    rest = ", ".join(f"{name} {ceiling:,.0f}" for name, ceiling in others)
+    yield Figure(f"{case}: all processes on this machine", rate, "images/s")
+    yield Figure(f"{case}: {first} (then {rest})", lowest, "images/s", round(asked) if must_serve else None)
+    yield Figure(f"{case}: that over the {asked:,.0f} which the GPUs ask for", lowest / asked, "x")
+
+
+def _case(scratch: Path, name: str, warm: bool, ranks: int) -> tuple[float, dict[str, float]]:
+    model, folder = MODELS[name], Path(tempfile.mkdtemp(dir=scratch))
+    options = [f"data.resolution={model.resolution}", "train.precision=bf16", "train.steps=1000000000"]
+    options += [f"train.micro_batch_size={model.micro}", f"train.batch_size={model.micro * ranks}"]
+    options += [f"cache.path={folder / 'cache'}", "cache.write=always", "validation.holdout=0"]
+    job = job_for(scratch / name, scratch / "data", folder / "run", *options)
+    with LogCapture().capturing(), embedded(num_cpus=2, num_gpus=0), mock.patch.object(graph, "ImageSource", _Idle):
+        config = prepare.with_encoding(prepare.prepare(job, prepare.output_of(job, False)), False).stream
+        assert config.family
+        config.family.text_values = model.text_values
+        if warm:
+            _fill(config)
+        return _measure(config, ranks)
+
+
 def run(scratch: Path, *chosen: str) -> Iterator[Figure]:
     pictures = datasets_on_disk.photographs(64, [(32, 32)])
-    items = [(pictures[at % 64][0], f"picture {at}") for at in range(SAMPLES)]
-    data = datasets_on_disk.tars(scratch / "data", items, 4096)
-    with LogCapture().capturing(), embedded(num_cpus=2, num_gpus=0), mock.patch.object(graph, "ImageSource", _Idle):
-        for name, model in ((name, MODELS[name]) for name in chosen or MODELS):
-            base = apart(model.build, scratch / name)
-            for state, ranks in ((state, ranks) for state in ("cold", "warm") for ranks in (64, 256)):
-                options = [f"data.resolution={model.resolution}", "train.precision=bf16", "train.steps=1000000000"]
-                options += [f"train.micro_batch_size={model.micro}", f"train.batch_size={model.micro * ranks}"]
-                options += [f"cache.path={scratch / 'cache'}", "cache.write=always", "validation.holdout=0"]
-                job = job_for(base, data, scratch / "run", *options)
-                config = prepare.with_encoding(prepare.prepare(job, prepare.output_of(job, False)), False).stream
-                assert config.family
-                config.family.text_values = model.text_values
-                if (state, ranks) == ("warm", 64):
-                    _fill(config)
-                rate, ceilings = _measure(config, ranks)
-                asked, case = ranks * getattr(model, state), f"{model.title}, {state}, {ranks} ranks"
-                (first, lowest), *others = sorted(ceilings.items(), key=lambda one: one[1])
-                rest = ", ".join(f"{name} {ceiling:,.0f}" for name, ceiling in others)
-                yield Figure(f"{case}: all processes on this machine", rate, "images/s")
-                yield Figure(
-                    f"{case}: {first} (then {rest})", lowest, "images/s", round(asked) if ranks == 64 else None
-                )
-                yield Figure(f"{case}: that over the {asked:,.0f} which the GPUs ask for", lowest / asked, "x")
+    datasets_on_disk.tars(scratch / "data", [(pictures[at % 64][0], f"picture {at}") for at in range(SAMPLES)], 4096)
+    for name in chosen or MODELS:
+        model = MODELS[name]
+        apart(model.build, scratch / name)
+        for state, ranks in itertools.product(("cold", "warm"), (64, 256)):
+            rate, ceilings = apart(_case, scratch, name, state == "warm", ranks)
+            case = f"{model.title}, {state}, {ranks} ranks"
+            yield from _figures(case, ranks * getattr(model, state), rate, ceilings, must_serve=ranks == 64)
