@@ -24,8 +24,9 @@ from testing.helpers import open_here
 RANKS, CPU_HOSTS, MEGABITS = 4, 4, 16
 PHOTOGRAPH, RESOLUTION, MICRO_BATCH = (1600, 1200), 352, 4
 EACH_SHARD, SHARDS_EACH_WINDOW = 4, 6  # which do not divide evenly among the hosts
-UNTIMED_WINDOWS = 6  # those that are downloaded while the actors start
-TIMED_WINDOWS_EACH_HOST = 12
+WINDOWS = {1: (7, 12, 2), CPU_HOSTS: (16, 48, 5)}
+"""By hosts: those before the timed ones, the timed, and those after. The first are downloaded while the actors start,
+and the last beside the timed ones, so both come faster than any link could sustain."""
 
 
 def _take(iterator: StreamIterator) -> list[tuple[float, int, int, int]]:
@@ -53,8 +54,7 @@ def _epoch(path: str, window_bytes: int, rank_nodes: list[str], hosts: int) -> t
         received = _received() - before
         close_stream(iterators[0].actors)
     arrivals = sorted(one for rank in ranks for one in rank)
-    # The last two windows were downloaded beside the timed ones, and come faster than any link could sustain.
-    timed = range(UNTIMED_WINDOWS, max(window for _, window, *_ in arrivals) - 1)
+    timed = range(WINDOWS[hosts][0], sum(WINDOWS[hosts][:2]))
     began, ended = (max(at for at, window, *_ in arrivals if window < end) for end in (timed.start, timed.stop))
     images = sum(images for _, window, images, _ in arrivals if window in timed)
     return images / (ended - began), received / sum(size for *_, size in ranks[0])
@@ -73,14 +73,14 @@ def run(scratch: Path, *names: str) -> Iterator[Figure]:
         for name in names or ("tars", "parquet"):
             folder = datasets_on_disk.WRITERS[name](scratch / name, items, EACH_SHARD)
             window_bytes = sum(file.stat().st_size for file in folder.iterdir())
-            for hosts in (1, CPU_HOSTS):
-                windows = UNTIMED_WINDOWS + TIMED_WINDOWS_EACH_HOST * hosts + 2
+            for hosts in WINDOWS:
+                windows = sum(WINDOWS[hosts])
                 for copy in range(windows):
                     server.upload(folder, f"{name}-{hosts}/{copy}")
                 stored[name, hosts] = window_bytes, windows
         stack.enter_context(network.nodes(members, [0] * RANKS + [1] * CPU_HOSTS))
         for host in members:
-            host.limit(MEGABITS)
+            host.limit_with_acknowledgements_first(MEGABITS)
         rank_nodes, rates = [host.node for host in members[:RANKS]], {}
         for (name, hosts), (window_bytes, windows) in stored.items():
             server.control()

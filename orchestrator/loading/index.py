@@ -55,9 +55,10 @@ class Indexes:
                 self._read_ahead(window, own)
             if wanted is None:
                 wanted = self._reader.shards_ahead() if own else 0
-            sequential, samples = sequential + len(own), samples + sum(shard.samples for shard in window.shards)
-            # A window's shards seldom divide evenly, so a server that is done goes on with the window after it.
-            if not wanted or (len(self._coming) > 1 and sequential >= wanted) or samples >= _MOST_SAMPLES_AHEAD:
+            else:  # a window's shards seldom divide evenly, so some servers are done with the first long before others
+                sequential += len(own)
+            samples += sum(shard.samples for shard in window.shards)
+            if sequential >= wanted or samples >= _MOST_SAMPLES_AHEAD:
                 break
 
     def _read_ahead(self, window: Coming, sequential: Sequence[Shard]) -> None:

@@ -15,10 +15,10 @@ _RATE_SECONDS = 6
 _SIZE_SLACK = 1.4
 
 
-def groups_ahead(plan: ScalingPlan, parts: float = 1) -> int:
-    """`parts` are those of one block."""
+def groups_ahead(plan: ScalingPlan, nodes: int, parts: float = 1) -> int:
+    """`parts` are those of one block. From the shards of several `nodes`, it waits for the fullest link."""
     in_work = plan.prefetch * plan.actors + BLOCKS_PER_ENCODER * (plan.pooled - plan.actors)
-    return 2 + math.ceil(in_work / max(1, plan.workers) / parts)
+    return (6 if nodes > 1 else 2) + math.ceil(in_work / max(1, plan.workers) / parts)
 
 
 def parts_a_second(plan: ScalingPlan) -> int:

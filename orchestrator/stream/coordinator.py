@@ -126,7 +126,7 @@ class StreamCoordinator:
             self._idle_seconds *= 2  # the next miss would cost a wait for new pools
         elif executions.are_old and not executions.winding_down:
             self._run_ahead_and_replace(executions.plan)
-        ahead = groups_ahead(executions.plan, self._sizer.parts)
+        ahead = groups_ahead(executions.plan, executions.nodes, self._sizer.parts)
         return Served(specs, ahead, self._until, executions.running)
 
     async def decode(self, parts: Sequence[tuple[PartKey, bytes, str | None]]) -> list[ray.ObjectRef] | None:

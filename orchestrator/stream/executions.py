@@ -66,6 +66,8 @@ class Executions:
     ) -> None:
         """After `most_parts` an execution is due to be replaced, which frees what its executor has gathered."""
         self.plan, self.running = plan, False
+        self.nodes = 0
+        """Those with shard servers."""
         self._actors, self._source, self._most_parts, self._quiet = actors, source, most_parts, quiet
         self._queue, self._changes, self._numbers = PartQueue(), Changes(), itertools.count()
         self._running: dict[int, _Running] = {}
@@ -152,7 +154,8 @@ class Executions:
                 break
             await asyncio.sleep(0.2)
         if servers:
-            await servers.place.remote(nodes, groups_ahead(plan) * max(1, plan.workers))
+            self.nodes = len(nodes)
+            await servers.place.remote(nodes, groups_ahead(plan, self.nodes) * max(1, plan.workers))
         return nodes
 
     # For an execution's task and actors.
@@ -200,6 +203,7 @@ class Executions:
         if running := self._running.get(number):
             for table in tables:
                 part = running.parts.popleft()
+                self._queue.delivered(part, time.monotonic())
                 running.newest = max(part.key, running.newest or part.key)
                 if not part.result.done():
                     part.result.set_result([table])

@@ -27,7 +27,7 @@ from orchestrator.stream.specs import unpack_specs
 _POLL_SECONDS = 0.5
 _STARVED_SECONDS = 3
 _CLOSING_SECONDS = 5
-_FETCHED_AHEAD = 2
+_FETCHED_AHEAD = 4
 _FETCH_TRIES = 8
 _CLOSED = "The stream was closed while it waited for data."
 

@@ -8,7 +8,7 @@ from orchestrator.sources.base import Shard
 from orchestrator.sources.shard_cache import Key, key_of
 
 SHARDS_AHEAD = 2
-"""For each of several servers: one that it is reading, and one to go on with."""
+"""For each of several servers, beyond the next window: one that it is reading, and one to go on with."""
 _ACTORS_EACH_SERVER = 8
 _MOST_ON_A_NODE = 8
 

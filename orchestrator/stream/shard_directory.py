@@ -20,10 +20,10 @@ from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
 from orchestrator.sources.base import ImageRef, Record, Shard
 from orchestrator.sources.reader import Reader, cached_size
 from orchestrator.sources.shard_cache import Key, key_of
+from orchestrator.stream.downloads import MOST_DOWNLOADS, Downloads
 from orchestrator.stream.shard_assignment import SHARDS_AHEAD, Assignment, Size, Slot
 
 T = TypeVar("T")
-_DOWNLOADS = 8  # at once on a server; the others wait their turn, so that the nearest window comes first
 _UNLIMITED = (1 << 62, 1 << 62)
 _CHECK_SECONDS = 1
 _AWAY_SECONDS = 15
@@ -38,15 +38,18 @@ class ShardServer:
     def __init__(self, config: StreamConfig) -> None:
         config.credentials.adopt()
         self._reader = Reader(config.data, config.listing.datasets, lead=_UNLIMITED)  # the directory sets the limit
-        self._downloads, self._reads = ThreadPoolExecutor(_DOWNLOADS, "download"), ThreadPoolExecutor(64, "serve")
+        self._downloads, self._downloading = Downloads(), ThreadPoolExecutor(MOST_DOWNLOADS, "download")
+        self._reads = ThreadPoolExecutor(64, "serve")
         self._before: set[Key] = set()
         self._calls, self._used = 0, time.monotonic()
 
-    async def preload(self, shard: Shard) -> None:
-        await self._run(self._downloads, lambda: self._reader.preload(shard))
+    async def preload(self, shard: Shard, window: int = 0) -> None:
+        async with self._downloads.turn(window):
+            await self._run(self._downloading, lambda: self._reader.preload(shard))
 
-    async def index(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
-        return await self._run(self._downloads, lambda: self._reader.index(shard, earlier, isolate))
+    async def index(self, shard: Shard, earlier: Sequence[Record], isolate: bool, window: int = 0) -> list[Record]:
+        async with self._downloads.turn(window):
+            return await self._run(self._downloading, lambda: self._reader.index(shard, earlier, isolate))
 
     async def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
         return await self._run(self._reads, lambda: self._reader.read_all(wanted))
@@ -125,8 +128,8 @@ class ShardDirectory:
         self._assignment.renew(shards, epoch)
         self._trim()
 
-    async def preload(self, shard: Shard) -> None:
-        self._servers_of([shard])[0].actor.preload.remote(shard)
+    async def preload(self, shard: Shard, window: int) -> None:
+        self._servers_of([shard])[0].actor.preload.remote(shard, window)
 
     def _share_out(self) -> None:
         there = {node: actors for node, actors in self._pool.items() if actors and node not in self._away}

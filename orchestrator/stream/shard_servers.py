@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from orchestrator.loading.config import StreamConfig
 from orchestrator.sources.base import ImageRef, Record, Sample, Shard
 from orchestrator.sources.images.isolation import Isolated, directly
 from orchestrator.sources.reader import Reader
+from orchestrator.sources.shard_cache import Key, key_of
 from orchestrator.sources.user_stages import Stages
 from orchestrator.stream.shard_directory import Address, ShardDirectory
 
@@ -127,6 +128,7 @@ class ClusterReader(Reader):
         self._task = ray.remote(num_cpus=0, max_retries=0)(_index)
         self._task_limit = threading.Semaphore(tasks)  # they reserve no CPU, so nothing else limits them
         self._node, self._nodes, self._turns = actors.node, (0.0, [actors.node]), itertools.count()
+        self._expected = deque[tuple[int, set[Key]]](maxlen=self.sequential_at_once)
 
     def nodes_of(self, shards: Collection[Shard]) -> dict[Shard, str]:
         """The node that has, or will have, each of those that are sequential."""
@@ -137,10 +139,15 @@ class ClusterReader(Reader):
         return int(ray.get(directory.shards_ahead.remote())) if (directory := self._servers.directory) else 0
 
     def expect(self, shards: Sequence[Shard], epoch: int) -> None:
+        self._expected.append((time.time_ns(), set(map(key_of, shards))))
         ray.get(self._servers.directory.renew.remote(shards, epoch))
 
     def preload(self, shard: Shard) -> None:
-        self._servers.directory.preload.remote(shard)
+        self._servers.directory.preload.remote(shard, self._window_of(shard))
+
+    def _window_of(self, shard: Shard) -> int:
+        """When it was last expected, which keeps rising for a scheduler that takes over. Any other is needed now."""
+        return max((when for when, keys in list(self._expected) if key_of(shard) in keys), default=0)
 
     def index(self, shard: Shard, earlier: Sequence[Record] = (), isolate: bool = False) -> list[Record]:
         """If a process died over this shard, this one included, the next try isolates the decoder."""
@@ -168,7 +175,8 @@ class ClusterReader(Reader):
     def _index_once(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> Any:
         if shard.sequential:
             address = self._servers.locate([shard])[shard]
-            return self._servers.finish(address, self._servers.start(address, "index", shard, earlier, isolate))
+            call = self._servers.start(address, "index", shard, earlier, isolate, self._window_of(shard))
+            return self._servers.finish(address, call)
         is_few = self._config.listing.datasets[shard.dataset].samples <= _FEW_SAMPLES
         if is_few and (self.sources[shard.dataset].root.is_local or self._index_nodes() == [self._node]):
             return super().index(shard, earlier, isolate)

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from orchestrator.cluster.capacity import ClusterSnapshot, Nodes
 from orchestrator.cluster.placement import Share, actors_by_node, shares_of
 from orchestrator.cluster.sizing import Pool, ScalingPlan
@@ -31,6 +33,16 @@ def test_only_idle_actors_take_another_nodes_part_and_only_once_it_has_waited():
     assert taken(queue, "a", now=PATIENCE_SECONDS / 2) == []
     assert taken(queue, "a", now=PATIENCE_SECONDS) == [0, 2]
     assert queue.first is None
+
+
+@pytest.mark.parametrize(("moved_seconds", "patience"), [(0.5, 0.5), (1, 0.5), (4, 6.5)])
+def test_a_part_waits_longer_by_twice_what_moving_one_has_lately_cost(moved_seconds, patience):
+    queue = queue_of("a", "b")
+    for seconds in (1, moved_seconds):
+        queue.delivered(queue.take("a", "ab", True, now=1), now=1 + seconds)
+    for since, expected in ((10, patience), (100, PATIENCE_SECONDS)):
+        queue.add(Part(PartKey(0, 2, 0, 0), b"", "b", since))
+        assert (taken(queue, "a", now=since + expected - 0.1), taken(queue, "a", now=since + expected)) == ([], [2])
 
 
 def snapshot(leaving=(), **nodes):
