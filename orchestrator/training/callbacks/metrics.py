@@ -241,6 +241,8 @@ class MetricsLogger(Callback):
         """With the lines that died with rank 0. The other trackers have a server, which got them as they came."""
         if lines and "tensorboard" in self.job.tracking.to:
             job = self.job.model_copy(update={"tracking": self.job.tracking.model_copy(update={"to": ["tensorboard"]})})
+            time.sleep(1 - time.time() % 1)  # TensorBoard orders its files by the second in which each began
             with closing(Trackers(job, self.folder, max(0, lines[0]["step"] - 1))) as trackers:
                 for line in lines:
                     trackers.log(line)
+            time.sleep(1 - time.time() % 1)
