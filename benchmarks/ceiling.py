@@ -9,6 +9,7 @@ import itertools
 import tempfile
 import threading
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -44,7 +45,7 @@ from orchestrator.telemetry.log_capture import LogCapture
 from testing import datasets_on_disk, families, models
 from testing.helpers import job_for, open_here
 
-SAMPLES, PROCESSES, SECONDS = 32_768, 2, 20
+SAMPLES, EACH_SHARD, NODES, PROCESSES, SECONDS = 32_768, 1024, 8, 2, 20
 _CENTRAL = {
     "Scheduler": "the scheduler",
     "StreamCoordinator": "the coordinator",
@@ -74,14 +75,14 @@ MODELS = {
 
 
 class _Idle(ImageSource):
-    """A rank looks its draws up and makes a part for each of 8 tars, as if on 8 nodes. It reads no entry."""
+    """A rank looks its draws up and makes parts as if their shards lay on 8 nodes. It reads no entry."""
 
     def loader(self, actors: StreamActors, _: ScalingPlan) -> Any:
         reader = ClusterReader(self.config, actors)
         loader = BlockLoader(self.config, reader, actors.cache())
 
         def nodes_of(shards: Collection[Shard]) -> dict[Shard, str]:
-            return {shard: shard.name for shard in reader.nodes_of(shards)}
+            return {shard: str(zlib.crc32(shard.name.encode()) % NODES) for shard in reader.nodes_of(shards)}
 
         def begin_only(block: Block) -> Any:
             pending = loader.begin(block, nodes_of)
@@ -186,7 +187,7 @@ def _case(scratch: Path, name: str, warm: bool, ranks: int) -> tuple[float, dict
     job = job_for(scratch / name, scratch / "data", folder / "run", *options)
     with LogCapture().capturing(), embedded(num_cpus=2, num_gpus=0), mock.patch.object(graph, "ImageSource", _Idle):
         config = prepare.with_encoding(prepare.prepare(job, prepare.output_of(job, False)), False).stream
-        assert config.family
+        assert config.family and config.largest_sequential
         config.family.text_values = model.text_values
         if warm:
             _fill(config)
@@ -195,7 +196,8 @@ def _case(scratch: Path, name: str, warm: bool, ranks: int) -> tuple[float, dict
 
 def run(scratch: Path, *chosen: str) -> Iterator[Figure]:
     pictures = datasets_on_disk.photographs(64, [(32, 32)])
-    datasets_on_disk.tars(scratch / "data", [(pictures[at % 64][0], f"picture {at}") for at in range(SAMPLES)], 4096)
+    items = [(pictures[at % 64][0], f"picture {at}") for at in range(SAMPLES)]
+    datasets_on_disk.compressed_tars(scratch / "data", items, EACH_SHARD)  # which are sequential
     for name in chosen or MODELS:
         model = MODELS[name]
         apart(model.build, scratch / name)

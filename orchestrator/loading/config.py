@@ -48,8 +48,10 @@ class StreamConfig:
 
     @property
     def largest_sequential(self) -> Shard | None:
-        sequential = [shard for shard in self.listing.shards if shard.sequential]
-        return max(sequential, key=lambda one: one.bytes, default=None)
+        """With the most bytes and the most samples that any has, which may be those of two shards."""
+        if not (sequential := [shard for shard in self.listing.shards if shard.sequential]):
+            return None
+        return replace(max(sequential, key=lambda one: one.bytes), samples=max(one.samples for one in sequential))
 
     def without_shards(self) -> "StreamConfig":
         """For the stages after the schedule, which are told their shards and need only the size of the largest."""

@@ -3,14 +3,14 @@
 import itertools
 import statistics
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
 from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
-from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule
+from orchestrator.schedule import BucketKey, SampleDraw, Schedule
 from orchestrator.schedule.steps import Coming
 from orchestrator.sources.base import Sample, Shard
 from orchestrator.sources.index_cache import IndexCache
@@ -68,12 +68,13 @@ class Indexes:
         new = [shard for shard in sequential if key_of(shard) not in self._known]
         indexes = self._start(window.shards)
         if new:
-            self._preloader.submit(self._preload, new, lambda: window.batches_of([one.result() for one in indexes]))
+            self._preloader.submit(self._preload, new, window, indexes)
 
-    def _preload(self, shards: Sequence[Shard], batches: Callable[[], Sequence[BatchSpec]]) -> None:
+    def _preload(self, shards: Sequence[Shard], window: Coming, indexes: Sequence[Future[list[Sample]]]) -> None:
+        wait(indexes)  # a shard that is being read for its index would count as two of its server's downloads
         if self._cache and self._config.image_kinds:
             draws: dict[Key, list[tuple[SampleDraw, BucketKey]]] = {key_of(shard): [] for shard in shards}
-            for bucket, drawn in batches():
+            for bucket, drawn in window.batches_of([one.result() for one in indexes]):
                 for draw in drawn:
                     draws.get(key_of(draw.shard), []).append((draw, bucket))
             # A key costs more than its draw. A miss that a sample overlooks costs only the wait for its shard.

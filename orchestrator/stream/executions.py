@@ -28,6 +28,7 @@ from orchestrator.stream.waiting import Changes
 
 _BREAKS_PER_PART = 3
 _RELEASE_SECONDS = 3
+_PLACING_SECONDS = 10
 
 
 @dataclass
@@ -66,8 +67,8 @@ class Executions:
     ) -> None:
         """After `most_parts` an execution is due to be replaced, which frees what its executor has gathered."""
         self.plan, self.running = plan, False
-        self.nodes = 0
-        """Those with shard servers."""
+        self._served: dict[str, int] = {}
+        self._placed_at = 0.0
         self._actors, self._source, self._most_parts, self._quiet = actors, source, most_parts, quiet
         self._queue, self._changes, self._numbers = PartQueue(), Changes(), itertools.count()
         self._running: dict[int, _Running] = {}
@@ -78,7 +79,14 @@ class Executions:
         self._events = ThreadPoolExecutor(1, "events")
         self._task = asyncio.create_task(self._run())
 
+    @property
+    def nodes(self) -> int:
+        """Those with shard servers."""
+        return len(self._served)
+
     def decode(self, key: PartKey, pickled: bytes, node: str | None) -> "asyncio.Future[list[ray.ObjectRef]]":
+        if self._served and time.monotonic() > self._placed_at + _PLACING_SECONDS:
+            self._tell_directory()  # one that Ray has restarted knows only its own node
         result = asyncio.get_running_loop().create_future()
         self._queue.add(Part(key, pickled, node, time.monotonic(), result))
         self._changes.notify()
@@ -154,9 +162,13 @@ class Executions:
                 break
             await asyncio.sleep(0.2)
         if servers:
-            self.nodes = len(nodes)
-            await servers.place.remote(nodes, groups_ahead(plan, self.nodes) * max(1, plan.workers))
+            self._served = nodes
+            await self._tell_directory()
         return nodes
+
+    def _tell_directory(self) -> ray.ObjectRef:
+        self._placed_at, blocks = time.monotonic(), groups_ahead(self.plan, self.nodes) * max(1, self.plan.workers)
+        return self._actors.servers.place.remote(self._served, blocks)
 
     # For an execution's task and actors.
 

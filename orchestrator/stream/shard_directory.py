@@ -97,7 +97,7 @@ class ShardDirectory:
         self._servers: dict[Slot, _Server] = {}
         self._pool: Mapping[str, int] = {}
         self._away: dict[str, asyncio.Task[None]] = {}
-        self._lead = Size()
+        self._lead, self._asked = Size(), time.monotonic()
         self._probe: asyncio.Task[set[str]] | None = None
         self._share_out()
 
@@ -136,7 +136,7 @@ class ShardDirectory:
         self._assignment.place(there or {self._node: 1}, self._lead)
 
     def _servers_of(self, shards: Sequence[Shard]) -> list[_Server]:
-        slots = list(map(self._assignment.slot_of, shards))
+        slots, self._asked = list(map(self._assignment.slot_of, shards)), time.monotonic()
         for slot in set(slots) - self._servers.keys():
             actor = side_actor(ShardServer, slot.node).remote(self._config)
             server = self._servers[slot] = _Server(actor, Address(slot.node, uuid.uuid4().hex))
@@ -166,11 +166,17 @@ class ShardDirectory:
             while self._servers.get(slot) is server:
                 idle = await self._answer(slot, asyncio.ensure_future(server.actor.idle_seconds.remote()), patience)
                 patience = _HUNG_SECONDS
-                if idle > (_IDLE_SECONDS if slot in self._assignment.actors else _IDLE_SECONDS_OUTSIDE_THE_POOL):
+                if self._is_spare(slot, idle):
                     break
                 await asyncio.sleep(_CHECK_SECONDS)
         if self._servers.get(slot) is server:
             self._end(slot)
+
+    def _is_spare(self, slot: Slot, idle_seconds: float) -> bool:
+        """While any shard is asked for, an idle server of the pool may be holding those that were read ahead."""
+        if slot in self._assignment.actors:
+            return min(idle_seconds, time.monotonic() - self._asked) > _IDLE_SECONDS
+        return idle_seconds > _IDLE_SECONDS_OUTSIDE_THE_POOL
 
     async def _answer(self, slot: Slot, call: "asyncio.Future[float]", patience: float) -> float:
         """Ray takes up to a minute to notice a lost node, and waits for ever to start an actor on one."""

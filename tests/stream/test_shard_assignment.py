@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from orchestrator.sources.base import Shard
 from orchestrator.sources.reader import Reader, cached_size
 from orchestrator.sources.shard_cache import key_of
 from orchestrator.stream.shard_assignment import SHARDS_AHEAD, Assignment, Size, Slot
-from orchestrator.stream.shard_directory import ShardServer
+from orchestrator.stream.shard_directory import ShardDirectory, ShardServer
 from orchestrator.stream.shard_servers import index_nodes
 from testing import datasets_on_disk
 
@@ -162,6 +163,38 @@ def test_only_shards_of_which_the_cache_lacks_something_are_read_ahead(tars, lac
 
     assert list(Schedule(config.settings, config.listing.shards, indexes.get, prefetch).steps()) == expected
     assert preloaded == [draw.shard for draw in missing]
+
+
+def test_the_room_for_shards_allows_for_the_one_with_most_bytes_and_the_one_with_most_samples(tars):
+    config = config_of(tars, 4)
+    first, second = config.listing.shards[:2]
+    shards = [replace(first, bytes=10**9, samples=10), replace(second, bytes=10**6, samples=10**5)]
+    largest = replace(config, listing=replace(config.listing, shards=shards)).without_shards().largest_sequential
+    assert (largest.bytes, largest.samples) == (10**9, 10**5)
+
+
+def test_a_shard_is_read_ahead_only_once_it_is_not_being_read_for_its_index(tars, monkeypatch):
+    config, indexed, early = config_of(tars, 96), set(), []
+    reader = Reader(config.data, config.listing.datasets)
+
+    def slow_index(shard):
+        time.sleep(0.02)
+        indexed.add(shard)
+        return Reader.index(reader, shard)
+
+    monkeypatch.setattr(reader, "index", slow_index)
+    monkeypatch.setattr(reader, "preload", lambda shard: early.append(shard not in indexed))
+    indexes = index.Indexes(config, reader, None)
+    list(schedule_of(config, reader, indexes=indexes).steps())
+    indexes._preloader.shutdown()
+    assert early and not any(early)
+
+
+def test_an_idle_server_of_the_pool_stays_while_any_shard_is_asked_for(tars):
+    directory = ShardDirectory(config_of(tars, 4), "here")
+    assert not directory._is_spare(Slot("here", 0), 3600) and directory._is_spare(Slot("left", 0), 31)
+    directory._asked -= 3600
+    assert directory._is_spare(Slot("here", 0), 3600) and not directory._is_spare(Slot("here", 0), 31)
 
 
 def test_a_server_drops_what_the_directory_forgot_but_spares_a_newcomer_once(tars):
