@@ -1,4 +1,4 @@
-# An autoscaling cluster on AWS: ray up cluster.yaml. docs/clusters.md says how to submit a job to it.
+# An autoscaling cluster on AWS: ray up cluster.yaml. docs/cluster-setup.md says how to submit a job to it.
 # Each group of workers scales on its own, from zero. Only the head runs while there is no job.
 #
 # Fill in the two values that start with REPLACE:
@@ -34,7 +34,7 @@ head_node_type: head
 available_node_types:
   head:
     max_workers: 0
-    resources: {CPU: 0}  # it runs the command, and no worker or actor
+    resources: {CPU: 0}  # it runs the command and the stream's schedule, and no worker or pool
     node_config:
       InstanceType: m6i.xlarge
       ImageId: &machine_image REPLACE-WITH-A-MACHINE-IMAGE-ID

@@ -142,9 +142,10 @@ class FastPathFailed(Event):
 
 
 @dataclass
-class CompileCheckpoint(Event):
+class RegularCheckpoint(Event):
+    """One that was due by the steps or the clock has been written. Others are taken because of what follows them."""
+
     step: int
-    previous_step: int
 
 
 @dataclass

@@ -28,6 +28,7 @@ _SECONDS_BETWEEN_REMARKS = 60
 _UNDISTURBED: dict[str, object] = {
     "train.steps": 10**9,
     "train.checkpoint_every": 10**9,
+    "train.checkpoint_minutes": 10**6,
     "train.snapshot_every": None,
     "train.compile": False,
     "train.overlap": False,

@@ -130,7 +130,10 @@ def _upload_folder(folder: Path, target: Location, leftovers: set[str]) -> None:
     for name in names:
         (target / name).upload(folder / name)
         if _note(target) != note:
-            raise JobError(f"Another export began to write {target} meanwhile. Export again, to another path.")
+            with suppress(PermissionError):  # it may have replaced the other's, and a mixed model would still open
+                (target / name).remove()
+            cause = f"Another export began to write {target} meanwhile, so neither may be whole"
+            raise JobError(f"{cause}. Make both again, each to a new path.")
     with suppress(PermissionError):
         (target / _UNFINISHED).write(b"{}")  # which protects the files even where it cannot be deleted
         (target / _UNFINISHED).remove()

@@ -61,7 +61,15 @@ class EventQueue:
 
     def polling(self, handle: Callable[[list[Event]], None]) -> AbstractContextManager[None]:
         """Inside, a thread calls `handle` twice a second, with the new events if there are any."""
-        return every(0.5, lambda: handle(self.take()) if ray.is_initialized() else None, "polling")
+        shut_down = threading.Event()  # for good: a Ray that is started later does not know this actor
+
+        def poll() -> None:
+            if not ray.is_initialized():
+                shut_down.set()
+            if not shut_down.is_set():
+                handle(self.take())
+
+        return every(0.5, poll, "polling")
 
 
 class EventSender:

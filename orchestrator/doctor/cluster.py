@@ -72,6 +72,8 @@ def trains_on(nodes: Sequence[Node], job: Job | None) -> tuple[list[Node], bool]
     """The nodes that could get a worker, and whether that would use their GPUs."""
     kind, on_cpu = (job.resources.accelerator_type, job.resources.gpus_per_worker == 0) if job else (None, False)
     with_gpus = [node for node in nodes if node.has.gpus and kind in (None, node.has.accelerator) and not on_cpu]
+    if job and not on_cpu and (kind or job.resources.gpus_per_worker != "auto"):  # it would wait for such a node
+        return with_gpus, bool(with_gpus)
     return with_gpus or [node for node in nodes if node.has.cpus], bool(with_gpus)
 
 

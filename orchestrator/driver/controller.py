@@ -53,8 +53,7 @@ class Controller:
         self._monitor: WorkerMonitor | None = None
         self.timings, self._live, self._began = RunTimings(), Live(config.folder), began
         self._metrics = RunMetrics(config.folder, lambda: (self.run_stats, self._running_ranks, self._running_actors))
-        self._progress = config.cursor.step
-        """The step of the newest checkpoint that was not taken only because a group ended, or compiling followed."""
+        self._checkpointed = config.cursor.step
         self._idle_relistings = 0
         self.status, self._error = "failed", ""
 
@@ -66,9 +65,7 @@ class Controller:
         except Exception as error:
             self._error = redact(str(error))
             reached = self._monitor.run_stats.steps if self._monitor else 0
-            every = self.config.job.train.checkpoint_every
-            passed = (reached - 1) // every * every  # the checkpoint written at the error may have replaced this one
-            self._fallbacks.withdraw(reached, max(passed, self._progress), self.config.cursor.step)
+            self._fallbacks.withdraw(reached, self._progress, self.config.cursor.step)
             raise
         finally:
             self._live.close()
@@ -76,6 +73,11 @@ class Controller:
     @property
     def plan(self) -> ScalingPlan:
         return self._scaler.policy.plan
+
+    @property
+    def _progress(self) -> int:
+        """The step of the newest checkpoint that was not taken only because a group ended, or compiling followed."""
+        return max(self._checkpointed, self._monitor.checkpointed if self._monitor else 0)
 
     @property
     def _running_ranks(self) -> int:
@@ -118,7 +120,7 @@ class Controller:
             log.info(f"Starting {self.plan}{resumed}. Output: {config.folder}")
             self.timings.restart()
             monitor = WorkerMonitor(config, scaler, ranks, self.timings, self._fallbacks, self._show_step)
-            self._monitor, changed = monitor, None
+            self._checkpointed, self._monitor, changed = self._progress, monitor, None
             try:
                 crash = monitor.run(self._stop_level, self._handle_failed_start)
             except DataChanged as error:
@@ -131,7 +133,6 @@ class Controller:
                 self._relist(changed)
             else:
                 self.config = prepare.restarted(config)
-            self._note_progress(config, monitor)
             if crash:
                 self._handle_crash(crash, monitor)
             elif monitor.was_made_whole and not changed:  # which is part of the restart that the loss caused
@@ -139,14 +140,6 @@ class Controller:
             self.config = replace(self.config, fallbacks=dict(self._fallbacks.kept))
             encoding |= monitor.run_stats.encoders_in_workers
         return "interrupted"
-
-    def _note_progress(self, before: WorkerConfig, monitor: WorkerMonitor) -> None:
-        """Survivors save at every failure, and every restart would reach the checkpoint before compiling."""
-        newest, every = self.config.cursor.step, before.job.train.checkpoint_every
-        last = monitor.rescue.step if monitor.rescue.has_begun else newest
-        step = max([newest // every * every, *(one for one in before.folder.checkpoints.steps() if one != last)])
-        if (step := monitor.before_compiling.get(step, step)) > before.cursor.step:
-            self._progress = step
 
     def _relist(self, error: DataChanged) -> None:
         """Unless the data does not hold still for a single step."""
@@ -178,8 +171,6 @@ class Controller:
     def _handle_failed_start(self, failed: Sequence[Worker]) -> None:
         """The others train on, and the policy asks for these again."""
         crash = {number: worker.ended for number, worker in enumerate(failed) if worker.ended}
-        if (newest := max(self.config.folder.checkpoints.steps(), default=0)) > self.config.cursor.step:
-            self._progress = newest
         if not self._lost_a_node(crash, failed) and not self._allow(cause := cause_of(crash)):
             raise self._failure(cause)
 

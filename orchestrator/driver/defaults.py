@@ -2,6 +2,7 @@
 
 A new run stores each corrected value in place of `auto`. So a checkpoint that has `auto` there, or lacks the key, is of
 a run from before the correction, and an export of that run, which reads its job.yaml, does as the run did.
+`train.checkpoint_minutes` is the exception: there `auto` is the new value, and an earlier run has a number.
 """
 
 import math

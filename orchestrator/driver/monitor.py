@@ -48,8 +48,8 @@ class WorkerMonitor:
         """It stopped only to take in the replacements of lost workers."""
         self.run_stats = initial_stats(config)
         """Rank 0's latest."""
-        self.before_compiling: dict[int, int] = {}
-        """From the step of a checkpoint that was taken only because compiling followed, to the one before."""
+        self.checkpointed = 0
+        """The step of its newest regular checkpoint, but for those written while a lost worker was being replaced."""
         self._error: BaseException | None = None
         self._activity: str | None = None
         self._timed: np.ndarray | float = 0
@@ -119,6 +119,11 @@ class WorkerMonitor:
             self._stop(f"The model is loaded on {count(len(newcomers), 'more worker')}. Taking a checkpoint.")
 
     @property
+    def _awaits_replacement(self) -> bool:
+        """What failed with all the workers may not fail without one, and would then be restarted for ever."""
+        return any(worker.replaces for worker in self._workers if worker not in self.ranks)
+
+    @property
     def _is_ending(self) -> bool:
         return self._stopping or self.rescue.has_begun
 
@@ -163,8 +168,8 @@ class WorkerMonitor:
                 self.uses.note(rank, path, began)
             case events.FastPathFailed(path, reason):
                 self._fallbacks.add(path, reason, self.run_stats.steps)
-            case events.CompileCheckpoint(step, previous_step):
-                self.before_compiling[step] = previous_step
+            case events.RegularCheckpoint(step) if not self._awaits_replacement:
+                self.checkpointed = step
             case events.StepTimed(table, last):
                 self._timed = self._timed + table
                 self.policy.stepped(self._timings.add(table, last).load)

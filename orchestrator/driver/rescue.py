@@ -40,8 +40,9 @@ class Rescue:
     def check_the_silent(self, look_for_lost_nodes: Callable[[], None]) -> None:
         """A frozen process and a node that is cut off close no socket, so their peers would go on waiting."""
         patience = _SUSPICIOUS_AFTER_A_LOSS if self.has_begun else _SUSPICIOUS_SECONDS
-        silent = [one for one in self._ranks if one in self._workers and one.silent_seconds > patience]
-        if silent:
+        living = [one for one in self._ranks if one in self._workers]
+        silent = [one for one in living if one.silent_seconds > patience]
+        if silent and any(one.silent_seconds < patience / 2 for one in living):  # or nobody would be left to save
             look_for_lost_nodes()
         for worker in silent:
             if worker.silent_seconds > _FROZEN_SECONDS and worker.process.is_frozen(worker.pid):

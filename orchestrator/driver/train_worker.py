@@ -183,7 +183,7 @@ def _join(order: Join, listener: socket.socket, device: str, backend: str) -> Di
         store = torch.distributed.TCPStore(*order.address, size, rank == 0, TIMEOUT, master_listen_fd=descriptor)
         torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     listener.close()
-    world = DistributedContext.join(cuda)
+    world = replace(DistributedContext.join(cuda), spans_nodes=order.local_size < size)
     if cuda:
         torch.cuda.set_device(device)
         world = replace(world, device_name=device)

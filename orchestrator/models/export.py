@@ -35,6 +35,8 @@ def modules_to_save(family: Family, model: Model, weights: Inputs) -> dict[str, 
     if not isinstance(weights, LazyTensors) or model.from_scratch or not (outline := Outline.of(family, torch.float32)):
         return modules_with(family, model, weights)
     module, prefix = outline.module, f"{family.denoiser_folder}."
+    if not all(one.requires_grad for one in module.parameters()):  # such as Fourier features, which `weights` lack
+        return modules_with(family, model, weights)
     require_shapes(_shapes({prefix + name: one for name, one in module.named_parameters()}), _shapes(weights.outlines))
     module.save_pretrained = lambda folder: outline.save(weights, prefix, Path(folder))  # a pipeline calls it too
     return {family.denoiser_folder: module}

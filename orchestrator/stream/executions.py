@@ -167,6 +167,7 @@ class Executions:
         return nodes
 
     def _tell_directory(self) -> ray.ObjectRef:
+        assert self._actors.servers is not None
         self._placed_at, blocks = time.monotonic(), groups_ahead(self.plan, self.nodes) * max(1, self.plan.workers)
         return self._actors.servers.place.remote(self._served, blocks)
 

@@ -33,7 +33,7 @@ _EACH_STEP = ("loss", "grad_norm", "learning_rate", "validation_loss")
 _TIMES = ("data_wait", "encode", "compute", "sync")
 _SECONDS_BETWEEN_TIMINGS = 5
 _BACKLOG = 100_000
-_CLOSING_SECONDS = 60
+_CLOSING_SECONDS, _SAVING_SECONDS = 60, 5
 _FAILURES_IN_A_ROW = 5
 
 Act = Callable[["GeneralTracker"], None]
@@ -99,7 +99,12 @@ class Trackers:
         self._put(act)
 
     def save(self) -> None:
-        """In object storage, upload TensorBoard's files."""
+        """In object storage, upload TensorBoard's files, with the lines that were logged before."""
+        for thread, acts in self._queues.items():
+            if thread.name == "tensorboard" and thread.is_alive() and not self._folder.location.is_local:
+                reached = threading.Event()
+                acts.put(lambda _, reached=reached: reached.set())  # type: ignore[misc]
+                reached.wait(_SAVING_SECONDS)
         for file in Path(self._scratch.name).glob("tensorboard/events.*"):
             with suppress(OSError, Outage):
                 (self._folder.tensorboard / file.name).write(file.read_bytes())

@@ -55,6 +55,15 @@ def test_free_gpus_are_held_and_each_is_a_rank(examine):
     assert found["collective"] == ("passed", "3 ranks on 2 nodes sum their gradients with nccl, at x.")
 
 
+@pytest.mark.parametrize(
+    ("setting", "places"),
+    [("gpus_per_worker=auto", 1), ("gpus_per_worker=0", 1), ("gpus_per_worker=1", 0), ("accelerator_type=H100", 0)],
+)
+def test_a_job_that_needs_a_gpu_is_not_tried_on_a_cpu_node(tmp_path, setting, places):
+    job = job_for(tmp_path / "model", tmp_path / "data", tmp_path / "run", f"resources.{setting}")
+    assert cluster.trains_on([host("cpus")], job) == ([host("cpus")] * places, False)
+
+
 def test_a_gpu_in_use_is_left_alone(examine):
     found, (first, second) = examine([host("a", gpus=2), host("b", gpus=2, is_idle=False)])
     assert (first[1], second[1]) == (["a"], [])

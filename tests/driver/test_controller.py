@@ -7,7 +7,7 @@ import pytest
 from orchestrator import RunError
 from orchestrator.cluster.sizing import Request
 from orchestrator.driver import prepare
-from orchestrator.events import CompileCheckpoint, Failed, FastPathUse
+from orchestrator.events import Failed, FastPathUse, RegularCheckpoint
 from orchestrator.first_use import COMPILE, GRAPHS, PINNED
 from orchestrator.telemetry.summary import RunStats
 from testing.helpers import job_for
@@ -26,7 +26,8 @@ def used(*paths):
     return [FastPathUse(0, path, began) for path in paths for began in (True, False)]
 
 
-def crash(error, events=(), reached=10, checkpointed=0):
+def crash(error, events=(), reached=10, checkpointed=0, regular=True):
+    events = [*events, *[RegularCheckpoint(checkpointed)] * (regular and checkpointed > 0)]
     return error, events, reached, checkpointed
 
 
@@ -87,12 +88,12 @@ def test_a_later_failure_costs_a_path_only_where_it_would_end_the_run(controlled
 
 
 def test_broken_compiled_code_is_given_up_though_each_group_reaches_a_checkpoint(controlled):
-    groups = [crash(ILLEGAL, [CompileCheckpoint(at, at - 20), *used(GRAPHS, COMPILE)], at + 5, at) for at in (20, 40)]
+    groups = [crash(ILLEGAL, used(GRAPHS, COMPILE), at + 5, at, regular=False) for at in (20, 40)]
     assert controlled(*groups) == ("finished", ["train.compile"])
 
 
 def test_a_regular_checkpoint_renews_the_budget_also_before_compiling(controlled):
-    later = crash(ILLEGAL, [CompileCheckpoint(640, 500), *used(GRAPHS, COMPILE)], 700, 640)
+    later = crash(ILLEGAL, [RegularCheckpoint(500), *used(GRAPHS, COMPILE)], 700, 640, regular=False)
     assert controlled(crash(ILLEGAL, used(GRAPHS)), later) == ("finished", [])
 
 

@@ -10,7 +10,7 @@ import torch
 from orchestrator import JobError, Run
 from orchestrator.driver.failures import DIED, Cause, failed_ranks
 from orchestrator.driver.fallbacks import Fallbacks, Uses, fallback_remarks
-from orchestrator.events import CompileCheckpoint, FastPathFailed, FastPathUse, WorkerEnded
+from orchestrator.events import FastPathFailed, FastPathUse, RegularCheckpoint, WorkerEnded
 from orchestrator.first_use import COMPILE, FAST_PATHS, GRAPHS, NCCL, OVERLAP, PINNED, FirstUse
 from orchestrator.job import Train
 from orchestrator.models import compiling
@@ -140,15 +140,14 @@ def test_compiling_in_the_middle_of_a_run_follows_a_checkpoint(ddpm, photos, tmp
     saved = []
     with pytest.raises(Died):
         train_here(job, listener := Listener())
-    assert saved == [3] and listener.of(CompileCheckpoint) == [CompileCheckpoint(3, 0)]
+    assert saved == [3] and not listener.of(RegularCheckpoint)
     assert_within_rounding(train_here(job), reference)
 
 
 def test_a_model_that_is_never_compiled_takes_no_checkpoint_for_it(ddpm, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(Family, "eager_reason", "its shapes vary")
     monkeypatch.setattr(FastPaths, "after", lambda self, step: {"compute": [step.buckets[0][0]], "encode": []})
-    run = train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET), listener := Listener())
-    assert (run.saved_steps, listener.of(CompileCheckpoint)) == ([3], [])
+    assert train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET)).saved_steps == [3]
 
 
 def test_a_kept_fallback_holds_until_its_file_is_deleted(ddpm, photos, tmp_path, folder, monkeypatch):

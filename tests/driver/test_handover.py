@@ -17,7 +17,7 @@ from orchestrator import JobError, RunError
 from orchestrator.cluster.event_queue import EventSender
 from orchestrator.cluster.sizing import Request
 from orchestrator.driver import prepare, train_worker
-from orchestrator.events import Failed, FastPathUse, GroupTimed, Leave, StepTimed, Survived
+from orchestrator.events import Failed, FastPathUse, GroupTimed, Leave, RegularCheckpoint, StepTimed, Survived
 from orchestrator.first_use import COMPILE, GRAPHS
 from orchestrator.runfolder.checkpoints import Checkpoints
 from orchestrator.telemetry.summary import RunStats
@@ -134,6 +134,19 @@ def test_a_worker_that_is_only_silent_stays(config):
     assert (run.run(config, Request(2, 2, 1)), run.saved_by, run.stored[-1]) == ("interrupted", [], 7)
 
 
+def test_workers_that_are_all_cut_off_for_a_while_stay(config):
+    def scene(run, *group):
+        run.train(7)
+        run.silent, run.unreachable = set(group), {"a"}
+        for name in group:
+            run.processes[name].is_frozen.return_value = False
+        yield 20
+        run.silent, run.unreachable, run.stop_level = set(), set(), 1
+
+    run = Simulated([scene], a=node(gpus=2))
+    assert (run.run(config, Request(2, 2, 1)), len(run.groups), run.stored[-1]) == ("interrupted", 1, 7)
+
+
 def test_after_a_failed_collective_one_saves_and_all_are_replaced(config, logged):
     def scene(run, first, second):
         run.train(7), run.say(second, Survived(7, "The link broke."))
@@ -210,6 +223,7 @@ def test_a_fast_path_is_given_up_in_new_processes(config, tmp_path):
 def test_only_a_regular_checkpoint_renews_the_budget(config):
     def checkpointing(run, *group):
         run.stored.append(run.stored[-1] + 3)
+        run.say(group[0], RegularCheckpoint(run.stored[-1]))
         losing(1)(run, *group)
 
     again = [losing(1), training] * 3
@@ -218,6 +232,18 @@ def test_only_a_regular_checkpoint_renews_the_budget(config):
     with pytest.raises(RunError, match="restarted 3 of"):
         run.run(config, Request(2, 2, 1))
     assert len(run.saved_by) == 4 and not run.living
+
+
+def test_the_checkpoints_of_a_worker_that_awaits_a_replacement_do_not_renew_the_budget(config):
+    def alone(run, survivor):
+        for seconds in training(run):
+            run.say(survivor, RegularCheckpoint(run.steps[survivor]))
+            if run.now > run.joined_at[-1] + 10:
+                return
+            yield seconds
+
+    with pytest.raises(RunError, match="restarted 3 of"):
+        Simulated([losing(1), alone] * 4, a=node(gpus=2)).run(config, Request(2, 2, 1))
 
 
 def joined_by(**nodes):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save, save_file
 
 from orchestrator import JobError
 from orchestrator.job import Model
-from orchestrator.models import catalog, outline, trainable
+from orchestrator.models import catalog, export, outline, trainable
 from orchestrator.models.io import adapters, tensor_files
 from orchestrator.models.outline import Outline
 from orchestrator.storage import Location
@@ -79,6 +79,19 @@ def test_a_denoiser_is_saved_a_tensor_at_a_time_in_several_files_and_read_from_t
     assert len(list(folder.glob("*.safetensors"))) > 1
     torch.testing.assert_close(diffusers.UNet2DModel.from_pretrained(folder).state_dict(), new)
     assert_read_alike(base, method="full")
+
+
+def test_a_denoiser_with_a_parameter_that_never_trains_is_exported(own_ddpm, tmp_path):
+    base, folder = own_ddpm
+    config = diffusers.UNet2DModel.load_config(folder) | {"time_embedding_type": "fourier"}
+    diffusers.UNet2DModel.from_config(config).save_pretrained(folder)
+    family = catalog.identify(model := Model(path=str(base), method="full"))
+    trained = trainable.trainable_parameters(trainable.load(family, model, torch.float32, 0))
+    new = {name: one.detach() + 1 for name, one in trained.items()}
+    expected = load_file(folder / WEIGHTS) | {name.removeprefix("unet."): one for name, one in new.items()}
+    modules = export.modules_to_save(family, model, tensor_files.LazyTensors(new, new.get))
+    modules["unet"].save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(load_file(tmp_path / "saved" / WEIGHTS), expected)
 
 
 def test_what_cannot_be_read_by_rows_is_loaded_or_refused_as_without_sharding(own_ddpm):

@@ -149,7 +149,7 @@ def test_all_servers_have_shards_to_download_and_keep_those_in_use_and_the_sampl
 def test_only_shards_of_which_the_cache_lacks_something_are_read_ahead(tars, lacking, monkeypatch):
     config, preloaded = config_of(tars, 96), []
     reader = Reader(config.data, config.listing.datasets)
-    expected = list(schedule_of(config, reader).steps())
+    expected = list(schedule_of(config, Reader(config.data, config.listing.datasets)).steps())  # which reads ahead too
     missing = [step.micro_batches[0].draws[0] for step in expected[len(expected) - lacking :]]
     monkeypatch.setattr(StreamConfig, "image_kinds", ["latents"])
     monkeypatch.setattr(index, "cache_keys", lambda config, reader, draw, bucket: [("latents", draw)])

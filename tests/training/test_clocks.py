@@ -3,6 +3,7 @@
 import pytest
 
 from orchestrator.driver import time_limit
+from orchestrator.events import RegularCheckpoint
 from orchestrator.models.compiling import Compiled
 from orchestrator.training.callbacks.checkpoints import auto_minutes
 from orchestrator.training.distributed.context import DistributedContext
@@ -14,6 +15,13 @@ from testing.pipelines import job_of
 @pytest.mark.parametrize(("seconds", "alone", "with_survivors"), [(0, 1, 5), (6, 5, 10), (12, 10, 20), (600, 15, 30)])
 def test_the_interval_follows_the_cost_within_its_bounds(seconds, alone, with_survivors):
     assert [auto_minutes(seconds, False), auto_minutes(seconds, True)] == pytest.approx([alone, with_survivors])
+
+
+@pytest.mark.parametrize(("setting", "steps"), [("checkpoint_every=2", [2]), ("checkpoint_minutes=1e-9", [1, 2, 3])])
+def test_the_driver_hears_of_regular_checkpoints_though_only_one_is_kept(ddpm, photos, tmp_path, setting, steps):
+    job = job_of(ddpm, photos, tmp_path / "run", "train.steps=3", "train.keep_checkpoints=1", f"train.{setting}")
+    train_here(job, listener := Listener())
+    assert [one.step for one in listener.of(RegularCheckpoint)] == steps
 
 
 def test_a_new_run_takes_auto_and_one_that_has_begun_keeps_its_number(least_ddpm, photos, tmp_path):

@@ -13,12 +13,12 @@ from dataclasses import replace
 from safetensors import SafetensorError
 
 from orchestrator.errors import RunError
+from orchestrator.events import RegularCheckpoint
 from orchestrator.logs import log
 from orchestrator.models.types import Inputs
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder, stored
 from orchestrator.runfolder.checkpoints import AVERAGE, WEIGHTS, Writers
 from orchestrator.runfolder.folder import stored_settings
-from orchestrator.runfolder.journal import Line
 from orchestrator.runfolder.listings import Listings
 from orchestrator.runfolder.model import new_model
 from orchestrator.runfolder.moves import FolderMoved
@@ -64,7 +64,8 @@ class Checkpointer(Callback):
         """Between two checkpoints. Until one has been measured, `auto` is its shortest."""
         if (minutes := self.job.train.checkpoint_minutes) != "auto":
             return minutes
-        return auto_minutes(statistics.median(self._costs.copy() or [0]), self.state.has_survivors)
+        survives_a_node = self.state.has_survivors and self.world.spans_nodes
+        return auto_minutes(statistics.median(self._costs.copy() or [0]), survives_a_node)
 
     @property
     def timed_out(self) -> bool:
@@ -83,7 +84,7 @@ class Checkpointer(Callback):
             self.metrics.gather_timings()
         due = result.step.number % self.job.train.checkpoint_every == 0 or self._snapshot_due
         if due or result.final or result.stats.checkpoint:
-            self.save()
+            self.save(is_regular=due or bool(result.stats.checkpoint))
         if self._snapshot_due and self.state.has_survivors:  # one that had trained on could not make up for it
             with self.state.timer.during("checkpoint"):
                 if self._writing:
@@ -97,7 +98,7 @@ class Checkpointer(Callback):
             self.save()
             raise moved
 
-    def save(self) -> None:
+    def save(self, is_regular: bool = False) -> None:
         self.metrics.flush()
         state = self.state
         # The last one may have been deleted with the folder.
@@ -121,6 +122,8 @@ class Checkpointer(Callback):
                     finally:
                         self._snapshot_written.set()
                     self._costs.append(time.monotonic() - began)
+                    if is_regular and self.world.rank == 0:
+                        state.events.emit(RegularCheckpoint(checkpoint.cursor.step))
 
                 self._snapshot_written.clear()
                 self._writing = state_dict.submit(state.train_step, self._thread, write)
@@ -136,15 +139,14 @@ class Checkpointer(Callback):
         # Rank 0 may have written this step's, or been a step ahead.
         if any(_whole(folder.checkpoints, one) for one in folder.checkpoints.steps() if one >= step):
             return True
-        lacking: list[Line] = []
         with suppress(OSError):  # the steps matter more than their lines
-            lacking = self.metrics.journals.complete(folder, step)
+            self.metrics.journals.complete(folder, step)
         checkpoint = self._manifest()
         checkpoint.counts.update({VALIDATION_OWED: 1} if validation_owed else {})
         writers = state_dict.writers(self.state.train_step) | self.metrics.ledger.writers()
         with self._explaining():
             self._write(checkpoint, writers, self._snapshot_due)
-        self.metrics.catch_up(lacking)
+        self.metrics.catch_up(step)
         return True
 
     def _manifest(self) -> Checkpoint:

@@ -45,16 +45,18 @@ class Journals:
         while self._recent and self._recent[0][0] <= step:
             self._recent.popleft()
 
-    def complete(self, folder: RunFolder, step: int) -> list[Line]:
-        """Once no rank writes: the files end at this step, with no gap. Returns the metrics that they lacked."""
-        lacking = {}
+    def recent(self, name: str) -> list[Line]:
+        """Those that rank 0 is not known to have stored."""
+        return [line for _, file, line in self._recent if file == name]
+
+    def complete(self, folder: RunFolder, step: int) -> None:
+        """Once no rank writes: the files end at this step, with no gap."""
         for name, key in _IDENTITIES.items():
             location = getattr(folder, name)
             known = {line[key] for line in read_lines(location) if line.get("step", 0) <= step}
-            lacking[name] = [line for _, file, line in self._recent if file == name and line[key] not in known]
-            if lacking[name] or location.exists():
-                Journal(location, lambda line: line.get("step", 0) <= step, lacking[name]).close()
-        return lacking["metrics"]
+            lacking = [line for line in self.recent(name) if line[key] not in known]
+            if lacking or location.exists():
+                Journal(location, lambda line: line.get("step", 0) <= step, lacking).close()
 
     def save(self) -> None:
         for journal in list(self._open.values()):  # the loop's thread may add one meanwhile

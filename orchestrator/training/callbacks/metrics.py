@@ -237,9 +237,10 @@ class MetricsLogger(Callback):
             with closing(trackers) if trackers else nullcontext():
                 self.journals.close()
 
-    def catch_up(self, lines: list[Line]) -> None:
-        """With the lines that died with rank 0. The other trackers have a server, which got them as they came."""
-        if lines and "tensorboard" in self.job.tracking.to:
+    def catch_up(self, step: int) -> None:
+        """With the lines that may have died with rank 0. The other trackers' servers got them as they came."""
+        lines = [line for line in self.journals.recent("metrics") if line["step"] <= step]
+        if lines and self.world.rank > 0 and "tensorboard" in self.job.tracking.to:
             job = self.job.model_copy(update={"tracking": self.job.tracking.model_copy(update={"to": ["tensorboard"]})})
             time.sleep(1 - time.time() % 1)  # TensorBoard orders its files by the second in which each began
             with closing(Trackers(job, self.folder, max(0, lines[0]["step"] - 1))) as trackers:

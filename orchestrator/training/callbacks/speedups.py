@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from orchestrator.events import CompileCheckpoint
 from orchestrator.logs import log
 from orchestrator.schedule import BucketKey, Buckets, Step
 from orchestrator.text import count
@@ -50,8 +49,6 @@ class Speedups(Callback):
         if buckets and self._can_compile:
             if new := {(phase, one) for phase, own in buckets.items() for one in own} - self._compiling:
                 self._compiling |= new
-                self._checkpointer.metrics.flush()
-                state.events.emit(CompileCheckpoint(state.cursor.step, self._checkpointer.saved_step))
                 self._checkpointer.save()  # so that a compiler which ends the process costs no step
                 with state.timer.during("checkpoint"):
                     self._checkpointer.wait()

@@ -44,6 +44,7 @@ class DistributedContext:
     """Through it, ranks agree without waiting for their GPUs, and before they have chosen one."""
     cores: int = 0
     """The most threads that this rank may choose to compute with, or 0 if their number is not its choice."""
+    spans_nodes: bool = False
     watch: Watch = field(default_factory=Watch, compare=False)
 
     @staticmethod

@@ -4,21 +4,18 @@ import itertools
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.models.io.tensor_files import LazyTensors
 from orchestrator.training.distributed.context import TIMEOUT, DistributedContext
+from orchestrator.training.distributed.host_memory import free_bytes
 
 _END = range(0)
 _BATCH_BYTES = 16 << 20  # small tensors travel together, or the round trips would take longer than the bytes
 _COPIES_SHARE = 0.25  # of a host's free memory
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def rows_of(length: int, rank: int, ranks: int) -> range:
@@ -41,7 +38,7 @@ class Gatherer:
 
     def has_room(self, size: int) -> bool:
         """Whether every host has room for its ranks to copy this many bytes each. All ranks must ask."""
-        ranks = self.world.gather((socket.gethostname(), size, _free_memory()))
+        ranks = self.world.gather((socket.gethostname(), size, free_bytes()))
         return all(
             sum(wanted for other, wanted, _ in ranks if other == host) <= _COPIES_SHARE * free
             for host, _, free in ranks
@@ -111,11 +108,3 @@ class Gatherer:
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8)
-
-
-def _free_memory() -> int:
-    free = psutil.virtual_memory().available  # of the machine, which may be far more than a container gets
-    for limit in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()))
-    return int(free)

@@ -44,7 +44,7 @@ def train(world, job, free_memory=1 << 40, fills_up=False):
     with (
         mock.patch.object(Disk, "read", counted),
         mock.patch.object(tensor_files, "pieces", until_full),
-        mock.patch.object(gathering, "_free_memory", lambda: free_memory),
+        mock.patch.object(gathering, "free_bytes", lambda: free_memory),
     ):
         train_here(job, world=world)
     return shares
