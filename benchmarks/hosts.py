@@ -1,4 +1,4 @@
-"""The feed from S3 to 4 ranks, on 1 and on 4 CPU hosts. Each is a network namespace with a link of 16 Mbit/s."""
+"""The feed from S3 to 4 ranks, on 1 and on 4 CPU hosts. Each is a network namespace with a link of 12 Mbit/s."""
 
 import time
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ from orchestrator.text import count
 from testing import datasets_on_disk, network, s3
 from testing.helpers import open_here
 
-RANKS, CPU_HOSTS, MEGABITS = 4, 4, 16
+RANKS, CPU_HOSTS, MEGABITS = 4, 4, 12
 PHOTOGRAPH, RESOLUTION, MICRO_BATCH = (1600, 1200), 352, 4
 EACH_SHARD, SHARDS_EACH_WINDOW = 4, 6  # which do not divide evenly among the hosts
-WINDOWS = {1: (7, 12, 2), CPU_HOSTS: (16, 48, 5)}
+WINDOWS = {1: (7, 12, 3), CPU_HOSTS: (16, 48, 5)}
 """By hosts: those before the timed ones, the timed, and those after. The first are downloaded while the actors start,
 and the last beside the timed ones, so both come faster than any link could sustain."""
 
@@ -79,8 +79,10 @@ def run(scratch: Path, *names: str) -> Iterator[Figure]:
                     server.upload(folder, f"{name}-{hosts}/{copy}")
                 stored[name, hosts] = window_bytes, windows
         stack.enter_context(network.nodes(members, [0] * RANKS + [1] * CPU_HOSTS))
+        for host in (*members, storage):
+            host.send_small_packets()
         for host in members:
-            host.limit_with_acknowledgements_first(MEGABITS)
+            host.limit_with_short_queue(MEGABITS)
         rank_nodes, rates = [host.node for host in members[:RANKS]], {}
         for (name, hosts), (window_bytes, windows) in stored.items():
             server.control()
@@ -88,8 +90,9 @@ def run(scratch: Path, *names: str) -> Iterator[Figure]:
             downloaded = server.control()["bytes"] / (window_bytes * windows)
             title = f"{name}, {count(hosts, 'CPU host')}"
             yield Figure(title, rates[hosts], "images/s")
-            share = rates[hosts] * file_bytes * 8e-6 / hosts / MEGABITS  # a slow single host would flatter the ratio
-            yield Figure(f"{title}: share of their links", share, "x", at_least=0.9 if hosts == 1 else None)
+            share = rates[hosts] * file_bytes * 8e-6 / hosts / MEGABITS  # headers take a tenth
+            # A slow single host would flatter the ratio.
+            yield Figure(f"{title}: share of their links", share, "x", at_least=0.85 if hosts == 1 else None)
             yield Figure(f"{title}: bytes downloaded over bytes stored", downloaded, "x", at_most=1.1)
             if hosts > 1:
                 yield Figure(f"{title} over 1", rates[hosts] / rates[1], "x", at_least=3.4)

@@ -53,29 +53,23 @@ class Host:
     def limit(self, megabits: float) -> None:
         """A second, in each direction."""
         burst = max(80_000, round(megabits * 250))  # bytes: two milliseconds' worth, and over one offloaded packet
-        for namespace, device in self._ends:
-            with inside(namespace):
-                queue = f"tbf rate {round(megabits * 1000)}kbit burst {burst} latency 400ms"
-                subprocess.run(f"tc qdisc replace dev {device} root {queue}".split(), check=True)
+        self._queue(f"rate {round(megabits * 1000)}kbit burst {burst} latency 400ms")
 
-    def limit_with_acknowledgements_first(self, megabits: float) -> None:
-        """As `limit`, but packets under 128 bytes pass the queue.
+    def limit_with_short_queue(self, megabits: float) -> None:
+        """As `limit`, for a slow link that is full in both directions. Its peers need `send_small_packets`.
 
-        On a link that is slow enough for one machine to fill, the queue of one direction would hold up the other's
-        acknowledgements for tenths of a second. Linux's fq_codel prevents that too, but not every kernel has it.
+        In a long queue every call and acknowledgement would wait for tenths of a second, as in no data centre.
         """
-        rate, burst = round(megabits * 1e6), "burst 80000 cburst 80000"
+        self._queue(f"rate {round(megabits * 1000)}kbit burst 16000 latency 60ms")
+
+    def send_small_packets(self) -> None:
+        """An offloaded packet has up to 64 kB, which is most of a short queue."""
+        _ip(self.process, "link set lan gso_max_size 6000")
+
+    def _queue(self, settings: str) -> None:
         for namespace, device in self._ends:
-            changes = [
-                f"qdisc replace dev {device} root handle 1: htb default 3",
-                f"class add dev {device} parent 1: classid 1:1 htb rate {rate} {burst} quantum 1514",
-                f"class add dev {device} parent 1:1 classid 1:2 htb rate {rate // 4} ceil {rate} {burst} quantum 1514",
-                f"class add dev {device} parent 1:1 classid 1:3 htb rate 8kbit ceil {rate} prio 1 quantum 1514",
-                f"qdisc add dev {device} parent 1:3 bfifo limit {rate // 20}",  # bytes: 400 ms
-                f"filter add dev {device} parent 1: protocol ip u32 match u16 0 0xff80 at 2 flowid 1:2",
-            ]
             with inside(namespace):
-                subprocess.run(["tc", "-batch", "-"], input="\n".join(changes), text=True, check=True)
+                subprocess.run(f"tc qdisc replace dev {device} root tbf {settings}".split(), check=True)
 
     def cut(self) -> None:
         """As when its power fails: no peer is told."""

@@ -45,7 +45,7 @@ class Indexes:
         self._unsure = {number for number, info in enumerate(config.listing.datasets) if not info.uncaptioned}
 
     def prefetch(self, windows: Iterator[Coming]) -> None:
-        """Index the next window. Several shard servers need more, or some would have nothing to download."""
+        """Index the next window. Shard servers need more, or their links would idle between two windows."""
         told, self._coming = self._coming, {}
         wanted, sequential, samples = None, 0, 0
         for window in windows:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 MOST_DOWNLOADS = 8
-_FEWEST_DOWNLOADS = 4  # one or two connections do not fill a link
+_FEWEST_DOWNLOADS = 2  # so that the link is busy while one waits for its first byte
 
 
 class Downloads:

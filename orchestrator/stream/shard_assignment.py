@@ -8,7 +8,7 @@ from orchestrator.sources.base import Shard
 from orchestrator.sources.shard_cache import Key, key_of
 
 SHARDS_AHEAD = 2
-"""For each of several servers, beyond the next window: one that it is reading, and one to go on with."""
+"""For each server, beyond the next window: one that it is reading, and one to go on with."""
 _ACTORS_EACH_SERVER = 8
 _MOST_ON_A_NODE = 8
 
@@ -40,7 +40,7 @@ class Assignment:
     """
 
     def __init__(self, kept: Size, largest: Size) -> None:
-        """`kept` is what one server alone would keep, apart from the blocks under way."""
+        """`kept` is what a reader would keep that reads one window ahead, apart from the blocks under way."""
         self._kept, self._largest, self._lead = kept, largest, Size()
         self.actors: dict[Slot, float] = {}
         self._given, self._placement = Counter[Slot](), 0
@@ -89,7 +89,7 @@ class Assignment:
     def trim(self) -> None:
         servers = len(self.actors.keys() | self.by_slot().keys())
         most = [
-            kept + lead + (kept // 4 + SHARDS_AHEAD * servers * largest if servers > 1 else 0)
+            kept + lead + kept // 4 + SHARDS_AHEAD * servers * largest
             for kept, lead, largest in zip(self._kept, self._lead, self._largest, strict=True)
         ]
         while self._total.bytes > most[0] or self._total.samples > most[1]:

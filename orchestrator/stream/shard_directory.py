@@ -108,8 +108,7 @@ class ShardDirectory:
         self._share_out()
 
     async def shards_ahead(self) -> int:
-        servers = len(self._assignment.actors)
-        return SHARDS_AHEAD * servers if servers > 1 else 0
+        return SHARDS_AHEAD * len(self._assignment.actors)
 
     async def locate(self, shards: Sequence[Shard], lost: Collection[Address] = ()) -> list[Address]:
         """`lost` are servers that the caller found dead."""
