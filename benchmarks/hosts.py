@@ -90,9 +90,8 @@ def run(scratch: Path, *names: str) -> Iterator[Figure]:
             downloaded = server.control()["bytes"] / (window_bytes * windows)
             title = f"{name}, {count(hosts, 'CPU host')}"
             yield Figure(title, rates[hosts], "images/s")
-            share = rates[hosts] * file_bytes * 8e-6 / hosts / MEGABITS  # headers take a tenth
-            # A slow single host would flatter the ratio.
-            yield Figure(f"{title}: share of their links", share, "x", at_least=0.85 if hosts == 1 else None)
+            links = rates[hosts] * file_bytes * 8e-6 / MEGABITS  # a slow single host cannot flatter this
+            yield Figure(f"{title}: files' bytes over one link's speed", links, "x", at_least=0.85 * hosts)
             yield Figure(f"{title}: bytes downloaded over bytes stored", downloaded, "x", at_most=1.1)
             if hosts > 1:
                 yield Figure(f"{title} over 1", rates[hosts] / rates[1], "x", at_least=3.4)

@@ -85,3 +85,15 @@ def test_an_upload_that_was_cut_off_is_no_model_and_the_same_command_completes_i
         run.export(place)
     mine.remove()
     assert files(run.export(place)) == files(run.export(tmp_path / "whole"))
+
+
+def test_an_export_that_another_overtakes_leaves_no_file_of_its_own_in_that_one(s3, run):
+    upload, place = Location.upload, "s3://bucket/both"
+
+    def overtaken(self, local):
+        (Location.parse(place) / ".export-unfinished").write(b'{"upload": ["other"]}')
+        upload(self, local)
+
+    with mock.patch.object(Location, "upload", overtaken), pytest.raises(JobError, match="neither may be whole"):
+        run.export(place)
+    assert list(files(place)) == [".export-unfinished"]

@@ -31,8 +31,8 @@ def test_the_nearest_windows_shards_come_eight_at_once():
 
 def test_a_later_window_only_keeps_the_link_busy_until_it_is_the_nearest():
     seen = ["".join(map(str, running)) for running in running_after_each_end([1] * 5 + [3] + [2] * 5)]
-    assert seen == ["11111", "1111", "1112", "1122", "1222", "22222", "2222", "2223", "223", "23", "3"]
+    assert seen == ["11111", "1111", "111", "11", "12", "22222", "2222", "222", "22", "23", "3"]
 
 
 def test_a_shard_that_is_needed_now_does_not_wait_for_those_that_are_read_ahead():
-    assert running_after_each_end([1, 2, 2, 2, 2, 0])[0] == [1, 2, 2, 2, 0]
+    assert running_after_each_end([1, 2, 2, 2, 2, 0])[0] == [1, 2, 0]

@@ -75,7 +75,7 @@ def test_only_a_lost_servers_shards_find_another():
 
 
 def test_shards_are_forgotten_in_the_schedules_order_whichever_was_read_last():
-    assignment = assignment_for({"a": 1}, kept=300)
+    assignment = assignment_for({"a": 1}, kept=100)  # with the two that are read ahead, three shards
     nodes_of(assignment, [*SHARDS[:5], SHARDS[1]])
     assignment.renew(SHARDS[:1], 0)
     assignment.trim()
