@@ -25,7 +25,6 @@ import ray
 from benchmarks.harness import Figure, apart
 from orchestrator.cache import segments
 from orchestrator.cluster.connection import embedded
-from orchestrator.cluster.placement import shares_of
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver import prepare
 from orchestrator.loading.block_loader import BlockLoader
@@ -166,8 +165,7 @@ def _measure(config: StreamConfig, ranks: int) -> tuple[float, dict[str, float]]
     for group in groups:
         ray.kill(group)
     graph.close_stream(iterators[0].actors)
-    # A pool for so many ranks has at least this many, which share the work.
-    used["each executor"] /= len(shares_of(replace(plan, actors=ranks), {}, False))  # type: ignore[assignment]
+    used["each executor"] /= NODES  # type: ignore[assignment]  # each node has one, and they share the work
     return images / seconds, {name: images / own for name, own in used.items() if own}
 
 
