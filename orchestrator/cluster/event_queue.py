@@ -14,7 +14,14 @@ from orchestrator.lazy import ray
 from orchestrator.periodic import every
 
 # The driver waits for these, or the process may not live for another moment.
-_URGENT = (events.FastPathUse, events.FastPathFailed, events.TrainingStarted, events.Ready, events.Survived)
+_URGENT = (
+    events.FastPathUse,
+    events.FastPathFailed,
+    events.RegularCheckpoint,
+    events.TrainingStarted,
+    events.Ready,
+    events.Survived,
+)
 
 
 class _Events:

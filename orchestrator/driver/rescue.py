@@ -42,8 +42,9 @@ class Rescue:
         patience = _SUSPICIOUS_AFTER_A_LOSS if self.has_begun else _SUSPICIOUS_SECONDS
         living = [one for one in self._ranks if one in self._workers]
         silent = [one for one in living if one.silent_seconds > patience]
-        if silent and any(one.silent_seconds < patience / 2 for one in living):  # or nobody would be left to save
-            look_for_lost_nodes()
+        if not silent or all(one.silent_seconds >= patience / 2 for one in living):  # nobody would be left to save
+            return
+        look_for_lost_nodes()
         for worker in silent:
             if worker.silent_seconds > _FROZEN_SECONDS and worker.process.is_frozen(worker.pid):
                 give_up(worker, "Its process is stopped.")

@@ -451,7 +451,7 @@ class Resources(Section):
     A10G}`. `gpus` is for each actor: 0 for CPU, and unset 1 where the cluster has GPUs. `actors` follows the measured
     need if it is a range, or `auto` for up to 4 a worker."""
     max_failures: Natural = 3
-    """Restarts after a worker's death that may come without a new checkpoint between them. A lost node is none."""
+    """Restarts after a worker's death that may come without a regular checkpoint between them. A lost node is none."""
 
 
 class Job(Section):

@@ -72,8 +72,8 @@ class Trackers:
         values = {name: line[name] for name in _EACH_STEP if name in line and math.isfinite(line[name])}
         if "seconds" in line:
             self._lines.append(line)
-        if self._lines and time.monotonic() - self._timed_at >= _SECONDS_BETWEEN_TIMINGS:
-            lines, self._lines, self._timed_at = self._lines, [], time.monotonic()
+        if self._lines and abs(self._lines[-1]["time"] - self._timed_at) >= _SECONDS_BETWEEN_TIMINGS:
+            lines, self._lines, self._timed_at = self._lines, [], self._lines[-1]["time"]
             seconds = max(1e-9, sum(one["seconds"] for one in lines))
             values |= {f"time/{name}": sum(one[f"{name}_seconds"] for one in lines) / seconds for name in _TIMES}
             values |= {"images_per_second": sum(one["images"] for one in lines) / seconds}

@@ -5,6 +5,7 @@ import pytest
 from orchestrator.driver import time_limit
 from orchestrator.events import RegularCheckpoint
 from orchestrator.models.compiling import Compiled
+from orchestrator.training.callbacks import TrainState, checkpoints
 from orchestrator.training.callbacks.checkpoints import auto_minutes
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.step import TrainStep
@@ -15,6 +16,16 @@ from testing.pipelines import job_of
 @pytest.mark.parametrize(("seconds", "alone", "with_survivors"), [(0, 1, 5), (6, 5, 10), (12, 10, 20), (600, 15, 30)])
 def test_the_interval_follows_the_cost_within_its_bounds(seconds, alone, with_survivors):
     assert [auto_minutes(seconds, False), auto_minutes(seconds, True)] == pytest.approx([alone, with_survivors])
+
+
+@pytest.mark.parametrize(("spans_nodes", "minutes"), [(False, 1), (True, 5)])
+def test_only_workers_on_several_nodes_take_the_longer_interval(
+    ddpm, photos, tmp_path, monkeypatch, spans_nodes, minutes
+):
+    monkeypatch.setattr(TrainState, "has_survivors", True)
+    job = job_of(ddpm, photos, tmp_path / "run", "train.steps=1")
+    monkeypatch.setattr(checkpoints, "auto_minutes", lambda _, has_survivors: auto_minutes(0, has_survivors))
+    assert train_here(job, world=DistributedContext(spans_nodes=spans_nodes)).summary["checkpoint_minutes"] == minutes
 
 
 @pytest.mark.parametrize(("setting", "steps"), [("checkpoint_every=2", [2]), ("checkpoint_minutes=1e-9", [1, 2, 3])])

@@ -40,6 +40,7 @@ _STEP_PHASES = {
     "sync": ("sync",),
 }
 _WARMING_STEPS = 3
+_TRACKERS_LAG_SECONDS = 5
 _SECONDS_BETWEEN_REPORTS = 2
 
 
@@ -240,6 +241,9 @@ class MetricsLogger(Callback):
     def catch_up(self, step: int) -> None:
         """With the lines that may have died with rank 0. The other trackers' servers got them as they came."""
         lines = [line for line in self.journals.recent("metrics") if line["step"] <= step]
+        if lines and self.folder.location.is_local:  # it has all but the last, and replaying hides later sample grids
+            since = lines[-2:][0].get("time", 0) - _TRACKERS_LAG_SECONDS
+            lines = [line for line in lines if line.get("time", 0) >= since]
         if lines and self.world.rank > 0 and "tensorboard" in self.job.tracking.to:
             job = self.job.model_copy(update={"tracking": self.job.tracking.model_copy(update={"to": ["tensorboard"]})})
             time.sleep(1 - time.time() % 1)  # TensorBoard orders its files by the second in which each began

@@ -22,5 +22,6 @@ def _left_in_groups() -> Iterator[int]:
         for group in (Path(path), *Path(path).parents) if controller in _FILES else ():
             folder, (limit, uses) = _GROUPS / controller / group.relative_to("/"), _FILES[controller]
             with suppress(OSError, ValueError):  # it is hidden from a container, or has no limit
+                yield (most := int((folder / limit).read_text()))  # in case the uses cannot be read
                 used = dict(one.split() for one in (folder / "memory.stat").read_text().splitlines())
-                yield int((folder / limit).read_text()) - sum(int(used.get(name, 0)) for name in uses)
+                yield most - sum(int(used.get(name, 0)) for name in uses)
