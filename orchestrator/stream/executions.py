@@ -29,6 +29,7 @@ from orchestrator.stream.waiting import Changes
 _BREAKS_PER_PART = 3
 _RELEASE_SECONDS = 3
 _PLACING_SECONDS = 10
+_BORROWED_SECONDS = 0.5
 
 
 @dataclass
@@ -213,6 +214,8 @@ class Executions:
             self._changes.notify()
 
     def delivered(self, number: int, tables: Sequence[ray.ObjectRef]) -> None:
+        # Ray keeps its copy of a borrowed object for ever if that is handed on and dropped before its owner subscribes.
+        asyncio.get_running_loop().call_later(_BORROWED_SECONDS, len, tables)
         if running := self._running.get(number):
             for table in tables:
                 part = running.parts.popleft()
