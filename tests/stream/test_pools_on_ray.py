@@ -100,23 +100,23 @@ def test_mixed_formats_stream_alike_through_tasks_and_a_shard_server_that_is_kil
     assert seen == {"tars", "loose"}
 
 
-def test_the_coordinator_keeps_no_copy_of_the_tables_that_it_handed_on(tmp_path):
+def test_the_coordinator_keeps_no_copy_of_the_tables_that_it_handed_on(tmp_path, monkeypatch):
+    class Counting(graph.StreamCoordinator):
+        def _block_size(self):
+            return BlockSize(1)
+
+        async def objects(self):
+            return ray._private.worker.global_worker.core_worker.get_memory_store_size()
+
+    monkeypatch.setattr(graph, "StreamCoordinator", Counting)
     data = datasets_on_disk.folder(tmp_path / "data", datasets_on_disk.photographs(8, [(16, 16)]))
     config = config_for(str(data), ["data.resolution=8", "train.batch_size=1", "train.steps=200"])
     (iterator,) = open_here(config, Cursor(), ScalingPlan(1, 0, 1, 1))
-    inside = iterator.actors.coordinator.__ray_call__.remote
-
-    def one_block_a_step(coordinator):
-        type(coordinator._sizer).block_size = lambda *_: BlockSize()
-
-    def objects(_):
-        return ray._private.worker.global_worker.core_worker.get_memory_store_size()
-
-    ray.get(inside(one_block_a_step))
-    assert sum(1 for one in iterator.reader() if one.batch) == 200
+    batches = sum(1 for one in iterator.reader() if one.batch)
     time.sleep(1)
-    assert ray.get(inside(objects)) < 20
-    iterator.close()
+    objects = ray.get(iterator.actors.coordinator.objects.remote())
+    graph.close_stream(iterator.actors)
+    assert batches == 200 and objects < 20
 
 
 def test_an_unwritten_entry_reaches_other_processes_without_passing_the_cache_manager(tmp_path):
