@@ -70,7 +70,7 @@ def diagnose(timings: RankTimings, context: RunContext) -> Diagnosis:
     explain = max(costs, key=costs.__getitem__)
     share = min(0.99, costs[explain] / training)
     if costs[explain] < NOTABLE * training:
-        explain, share = _compute, (timings.mean("compute") + timings.mean("update")) / training
+        explain, share = _compute, min(1, (timings.mean("compute") + timings.mean("update")) / training)
     return replace(explain(timings, context, share), share=share)
 
 
