@@ -2,6 +2,7 @@
 
 import os
 import queue
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.loading.prefetcher import Prefetcher
 from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.block_sizes import BLOCKS_PER_ENCODER
+
+_INLINED_BYTES = 100 << 10  # Ray's `max_direct_call_object_size`
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,7 @@ class Executor:
         """With `quiet`, its remarks stay out of a user's own output. Ray Data has a log file."""
         for descriptor in (1, 2) if quiet else ():
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        tables = (table for bundle in _dataset(execution).iter_internal_ref_bundles() for table in bundle.block_refs)
-        ready = Prefetcher(tables, 0)
+        ready = Prefetcher(_stored_tables(_dataset(execution)), 0)
         for table in ready:
             several = [table]  # with those that came during the last call, since each costs a round trip
             with suppress(queue.Empty, StopIteration):
@@ -46,6 +48,13 @@ class Executor:
                     several.append(ready.take(0))
             ray.get(execution.actors.coordinator.delivered.remote(execution.number, several))
             del table, several  # or they would stay in the object store until the next
+
+
+def _stored_tables(dataset: "ray.data.Dataset") -> Iterator[ray.ObjectRef]:
+    """Ray sends a small object along with its reference, and the owner never frees one that a borrower drops last."""
+    for bundle in dataset.iter_internal_ref_bundles():
+        is_small = bundle.size_bytes() < _INLINED_BYTES
+        yield from (ray.put(ray.get(table)) if is_small else table for table in bundle.block_refs)
 
 
 def _dataset(execution: Execution) -> "ray.data.Dataset":
