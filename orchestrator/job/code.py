@@ -119,7 +119,10 @@ def _importing_from(folder: str) -> Iterator[None]:
 
 def _is_own_source(module: types.ModuleType) -> bool:
     path = getattr(module, "__file__", None)
-    return isinstance(path, str) and path.endswith(".py") and os.path.isabs(path) and not path.startswith(_LIBRARIES)
+    if not (isinstance(path, str) and path.endswith(".py") and os.path.isabs(path)):
+        return False
+    # An environment may take libraries from another's folder, through a .pth file or PYTHONPATH.
+    return not (path.startswith(_LIBRARIES) or f"{os.sep}site-packages{os.sep}" in path)
 
 
 def _is_own(name: str | None) -> bool:
