@@ -20,14 +20,14 @@ _FIXED = ("model.", "data.", "validation.holdout", "train.batch_size", "train.se
 _OF_ONE_COMMAND = ("train.max_minutes",)
 _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "data.relist", "model.encoder_precision")
 # Remedies that other messages give. They change what later steps train on, so the summary tells of them.
-_WARNED_OF = ("data.encoding", "model.quantize")
+_WARNED_OF = ("data.encoding", "model.quantize", "model.fp8_matmul")
 
 
 def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same_files: Collection[str]) -> list[str]:
     """Returns the warnings. The settings in `same_files` may name copies. The listing judges `data.path`."""
     earlier, step = Job.from_dict(checkpoint.settings), checkpoint.cursor.step
     before, now = _comparable(earlier), _comparable(job)
-    free = {*_FREE, *_OF_ONE_COMMAND, *defaults.FREE, *same_files}
+    free = {*_FREE, *_OF_ONE_COMMAND, "model.offload", *defaults.FREE, *same_files}
     changed = [key for key in now | before if now.get(key) != before.get(key) and _plain(key) not in free]
     changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
     if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again

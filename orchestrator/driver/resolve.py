@@ -205,15 +205,16 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield "Prodigy finds the rate itself, and multiplies it by train.learning_rate. Set that to 1."
     if train.shard and (not method.can_shard or family.trains_clips or quantized or train.optimizer != "adamw"):
         yield "train.shard works with AdamW, on a full or LoRA denoiser that is not quantised. Remove it, or the other."
-    if (train.shard and True in (train.compile, train.overlap)) or (train.compile is True and quantized):
-        yield (
-            "A sharded or quantised model is not compiled, and a sharded one overlaps by itself. Remove train.compile "
-            "and train.overlap."
-        )
+    if train.shard and True in (train.compile, train.overlap):
+        yield "A sharded model is not compiled, and overlaps by itself. Remove train.compile and train.overlap."
+    if model.fp8_matmul and model.quantize != "fp8":
+        yield "model.fp8_matmul needs weights in fp8. Set model.quantize=fp8, or remove it."
+    if model.offload not in ("auto", "none", 0) and (train.shard or not method.freezes_base):
+        yield "model.offload is for a frozen base that is not sharded. Remove it."
     if train.compile is True and family.eager_reason:
         yield f"{family.eager_reason}, so it would be compiled anew for each length. Remove train.compile."
     for key, extra, module, wanted in (
-        ("model.quantize", "bitsandbytes", "bitsandbytes", quantized),
+        ("model.quantize", "bitsandbytes", "bitsandbytes", model.quantize in ("int8", "nf4")),
         ("train.optimizer=adamw8bit", "bitsandbytes", "bitsandbytes", train.optimizer == "adamw8bit"),
         ("train.optimizer=prodigy", "prodigy", "prodigyopt", train.optimizer == "prodigy"),
         ("tracking.to=wandb", "wandb", "wandb", "wandb" in job.tracking.to),

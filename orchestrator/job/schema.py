@@ -128,8 +128,12 @@ class Model(Section):
     lora: Lora = Lora()
     controlnet_init: PathText | None = None
     """A ControlNet, or a run that trained one, to start from. Unset, it starts as a copy of the base."""
-    quantize: Literal["none", "int8", "nf4"] = "none"
-    """Hold the frozen denoiser's blocks in 8 or 4 bits, through bitsandbytes."""
+    quantize: Literal["none", "fp8", "int8", "nf4"] = "none"
+    """Hold the frozen denoiser's blocks in 8 or 4 bits. `int8` and `nf4` need bitsandbytes."""
+    fp8_matmul: bool = False
+    """Under `fp8`, also round those layers' inputs and multiply in fp8, where the GPU can."""
+    offload: Literal["auto", "none"] | Annotated[int, Field(ge=0, strict=True)] = "auto"
+    """How many of the frozen denoiser's blocks wait in the host's memory. `auto` is as few as the GPU needs."""
     int8_threshold: Auto | NonNegative = "auto"
     """Under `int8`, activations beyond this are not rounded to 8 bits; 0 rounds all. `auto` is 6."""
     nf4_spared: Auto | Annotated[list[str], BeforeValidator(_as_list)] = "auto"
@@ -330,15 +334,18 @@ class Train(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """`auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on CPU or for a model that overflows in
     fp16. Trained weights stay fp32."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    gradient_checkpointing: Auto | bool | Share = "auto"
+    """Recompute activations in the backward pass, to save memory: in all blocks, or in a share of them such as 0.5.
+    `auto` is as few as the GPU needs."""
     shard: bool = False
     """Split the denoiser, its gradients and the optimiser over the workers, with FSDP2."""
     cuda_graphs: bool = True
     """On CUDA, replay each bucket's forward and backward pass as a graph."""
     compile: Auto | bool = "auto"
-    """Compile the model's blocks, in channels-last layout. `auto` does so on CUDA, for each bucket in which the rest of
-    the run repays it."""
+    """Compile the model's blocks, in channels-last layout. `auto` does so on CUDA, where the rest of the run repays
+    it."""
+    attention_backend: Literal["auto", "default"] = "auto"
+    """`auto` times torch's attention kernels on CUDA, and takes the fastest. `default` leaves the choice to torch."""
     overlap: Auto | bool = "auto"
     """Exchange gradients during the step's last backward pass. `auto` tries it where the exchange is slow, and keeps
     the faster way."""
@@ -439,6 +446,8 @@ class Resources(Section):
     and grows and shrinks with the cluster."""
     gpus_per_worker: Auto | GpuShare = "auto"
     """1, a fraction to share a GPU, or 0 for CPU. `auto` is 1 where the cluster has GPUs or can add them."""
+    gpu_memory_gb: Auto | Annotated[float, Field(gt=0, le=10**6)] = "auto"
+    """The GPU memory that a worker plans for and keeps within. `auto` is what is free of its share of the GPU."""
     cpus_per_worker: Auto | Cpus | Annotated[tuple[Cpus, Cpus], AfterValidator(_ordered)] = "auto"
     """Preprocessing CPUs for each worker, one actor a CPU. `auto` starts with the spare ones, up to 8 a GPU, and then
     follows the measured need, up to 32. A range bounds that choice."""

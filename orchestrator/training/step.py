@@ -1,7 +1,7 @@
 """One optimiser step: add up the micro-batches' gradients, exchange them once, and update the weights."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import TypeVar
@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
 from orchestrator.job import Train
 from orchestrator.logs import log
-from orchestrator.models.compiling import Compiled, to_channels_last
+from orchestrator.models.compiling import to_channels_last
 from orchestrator.models.objectives import objective_of
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
 from orchestrator.models.types import Inputs
-from orchestrator.schedule import BucketKey
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gathering import Gatherer
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
-from orchestrator.training.inputs import latent_shape
 from orchestrator.training.optimizers import EMA, optimizer_of
 from orchestrator.training.precision import LossScale, Precision
-from orchestrator.training.speedups import graphs, parity
-from orchestrator.training.speedups.graphs import GraphedPass, shapes_of
+from orchestrator.training.speedups import graphs
+from orchestrator.training.speedups.attention import AttentionTrial
+from orchestrator.training.speedups.compiled_pass import CompiledPass
+from orchestrator.training.speedups.graphs import GraphedPass
 
 T = TypeVar("T")
 _ALIGNMENT = 64  # floats; vectorised kernels want each gradient to start on a boundary
@@ -38,7 +38,7 @@ class TrainStep:
     """Where the model is sharded."""
 
     def __init__(self, model: TrainableModel, train: Train, precision: Precision, world: DistributedContext) -> None:
-        self.model, self.precision, self._train, self._world = model, precision, train, world
+        self.model, self.precision, self.train, self.world = model, precision, train, world
         self._objective = objective_of(model.family, train, world.device)
         self._eager_reason, self._loss_factor = model.family.eager_reason, 1
         self.shapes = {name: tuple(one.shape) for name, one in trainable_parameters(model).items()}
@@ -57,19 +57,19 @@ class TrainStep:
         self.reducer = GradientReducer(self.flat_grads, list(self.parameters.values()), sizes, world, compress)
 
         # A recomputed block must repeat its dropout, which needs the generator's state, which a graph cannot read.
-        self._drops = any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
-        replays_dropout = train.gradient_checkpointing and self._drops
+        self.drops = any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
+        replays_dropout = train.gradient_checkpointing is True and self.drops
         if replays_dropout:
             self._eager_reason = "gradient checkpointing cannot be captured together with dropout"
         if any(type(module).__name__ == "Linear8bitLt" for module in model.modules()):
             self._eager_reason = "int8 layers move their bias whenever their input's type changes"
         checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=replays_dropout)
-        for module in model.values() if train.gradient_checkpointing else ():
+        for module in model.values() if train.gradient_checkpointing is True else ():
             if enable := getattr(module, "enable_gradient_checkpointing", None):  # the CLIPs are too small to matter
                 enable(checkpoint)
         # Attention's backward pass sums in no fixed order.
         self.tolerance = tolerance = 5e-3 if precision.name == "fp32" else 5e-2
-        self.compiled = Compiled("the model", tolerance)
+        self.compiled, self.attention = CompiledPass(self), AttentionTrial(self)
         self.graphs: GraphedPass | None = None
         self._checked_captures = 0
         self.first_use, self._first_overlap, self._has_overlapped = FirstUse(), ExitStack(), False
@@ -82,10 +82,10 @@ class TrainStep:
         """Move the model to the device, and return what this rank optimises."""
         if outline := self.model.outline:  # of a sharded job that has one worker for now
             for one in outline.stored:
-                one.data = torch.empty(one.shape, dtype=one.dtype, device=self._world.device)
+                one.data = torch.empty(one.shape, dtype=one.dtype, device=self.world.device)
             outline.read({one: one.detach() for one in outline.stored}, self.rows_of)
             self.model.outline = None
-        return trainable_parameters(self.model.to(self._world.device))
+        return trainable_parameters(self.model.to(self.world.device))
 
     def _attach_gradients(self) -> None:
         self._gradients: list[Tensor] = []
@@ -93,26 +93,14 @@ class TrainStep:
             self._attach(name, self._pieces[name][: parameter.numel()].as_strided(parameter.shape, parameter.stride()))
 
     def _attach(self, name: str, gradient: Tensor) -> None:
-        self.parameters[name].grad = gradient
+        self.parameters[name].grad = gradient = gradient.data  # which counts its own changes, apart from the buffer's
         self._gradients.append(gradient)
-
-    def compile_for(self, buckets: Collection[BucketKey]) -> int:
-        """Between two steps: these buckets get compiled blocks, in channels-last layout. Returns how many are new."""
-        sizes = {latent_shape(self.model.family, bucket) for bucket in buckets} - self.compiled.wanted
-        if self.compiled.failed or not sizes:
-            return 0
-        if self.graphs:  # they hold the weights' addresses, and the memory that the comparison needs
-            self.graphs.forget()
-        if not self.compiled.wanted and not self._drops:  # a dropout mask is drawn in the order of memory
-            self.use_channels_last()
-        self.compiled.wanted.update(sizes)
-        return len(sizes)
 
     @torch.no_grad()
     def use_channels_last(self) -> None:
         for parameter in self.model.parameters():
             # Only AdamW is known to cope. Its fused kernel needs a weight, its gradient and moments laid out alike.
-            if parameter.ndim == 4 and (not parameter.requires_grad or self._train.optimizer == "adamw"):
+            if parameter.ndim == 4 and (not parameter.requires_grad or self.train.optimizer == "adamw"):
                 parameter.data = to_channels_last(parameter.data)
                 if state := self.optimizer.state.get(parameter):
                     state.update({name: to_channels_last(value) for name, value in state.items()})
@@ -138,9 +126,7 @@ class TrainStep:
         return (self._objective.loss(predict, inputs) * inputs["weights"]).sum()
 
     def add_gradients(self, inputs: Inputs) -> None:
-        # A block that is recomputed may compile again, and autograd's own threads lack the compiler's settings.
-        threads = torch.autograd.set_multithreading_enabled(False) if self.compiled.verified else nullcontext()
-        with threads, self.compiled.used_for(shapes_of(inputs)):
+        with self.attention.used_for(inputs), self.compiled.used_for(inputs):
             loss = self.loss_sum(inputs)
             (loss * (self.scale.factor * self._loss_factor)).backward()
         self.flat_grads[-1:].add_(loss.detach())
@@ -148,25 +134,15 @@ class TrainStep:
     def is_new(self, inputs: Inputs, last: bool) -> bool:
         """Whether this micro-batch has one-off work to do first."""
         graphed = self.graphs is not None and not (last and self.reducer.overlaps) and self.graphs.is_new(inputs)
-        return graphed or self._compiles(inputs)
-
-    def _compiles(self, inputs: Inputs) -> bool:
-        return self.compiled.is_new(tuple(inputs["clean"].shape[1:]), shapes_of(inputs))
+        return graphed or self.attention.is_new(inputs) or self.compiled.is_new(inputs)
 
     def accumulate(self, inputs: Inputs, seed: int, last: bool = False) -> bool:
         """Add a micro-batch, perhaps the step's `last`. `seed` decides its dropout. Returns whether a graph ran."""
-        device = self._world.device
+        device = self.world.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         reseed = partial(generator.manual_seed, seed)
-        if self._compiles(inputs):
-            if self.graphs and self.compiled.verified:
-                self.graphs.release()
-            elif self.graphs:  # backward passes move to this thread, where the libraries have not been rehearsed
-                self.graphs.forget()
-            trained = [module for name, module in self.model.items() if not name.startswith("text_encoder")]
-            outcome = partial(parity.outcome, self.flat_grads, reseed, partial(self.add_gradients, inputs))
-            with parity.preserve(self.flat_grads):
-                self.compiled.verify(shapes_of(inputs), trained, outcome, self.first_use)
+        self.attention.prepare(inputs, reseed)
+        self.compiled.prepare(inputs, reseed)
         overlaps = last and self.reducer.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
             if self.graphs.will_capture(inputs):
@@ -185,7 +161,7 @@ class TrainStep:
 
     def _capture(self, graphed_pass: GraphedPass, inputs: Inputs, reseed: Callable[[], object]) -> bool:
         """Where compiled blocks cannot be captured, compiling is given up, since graphs gain more."""
-        path = COMPILE if shapes_of(inputs) in self.compiled.verified else GRAPHS
+        path = COMPILE if self.compiled.covers(inputs) else GRAPHS
         # If the capture fails, this includes the eager pass that shows whether the process has survived it.
         with self.first_use.of(path):
             graphed = graphed_pass(inputs, reseed)
@@ -193,7 +169,7 @@ class TrainStep:
             self.first_use.failed(path, graphed_pass.failure)
         if graphed_pass.failure and path == COMPILE:
             log.info("Trying CUDA graphs again, without compiling.")
-            self.compiled.failed, self.compiled.verified = True, set()
+            self.compiled.give_up()
             graphed_pass.try_again()
         return graphed
 
@@ -205,11 +181,11 @@ class TrainStep:
 
     def has_room_to_overlap(self) -> bool:
         """On all ranks."""
-        return not self._world.totals([not self._has_room_beside_graphs()])[0]
+        return not self.world.totals([not self._has_room_beside_graphs()])[0]
 
     def _has_room_beside_graphs(self) -> bool:
         """An overlapped pass is eager, so its activations lie beside the graphs' pool."""
-        if not (self.graphs and self.graphs.holds_memory and self._world.device.type == "cuda"):
+        if not (self.graphs and self.graphs.holds_memory and self.world.device.type == "cuda"):
             return True
         torch.cuda.empty_cache()
         pool = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -232,7 +208,7 @@ class TrainStep:
         self._first_overlap.close()
 
     def _norm(self) -> Tensor:
-        if self._world.device.type == "cuda":  # one kernel; a CPU would sum so many numbers too roughly
+        if self.world.device.type == "cuda":  # one kernel; a CPU would sum so many numbers too roughly
             return torch.linalg.vector_norm(self.flat_grads[:-1])
         return torch.nn.utils.get_total_norm(self._gradients)
 
@@ -247,12 +223,12 @@ class TrainStep:
         divisor = samples * self.scale.factor
         norm = self._norm() / divisor
         result = torch.stack([self.flat_grads[-1] / samples, norm])
-        clip = (self._train.max_grad_norm / (norm + 1e-6)).clamp(max=1) if self._train.max_grad_norm else 1
+        clip = (self.train.max_grad_norm / (norm + 1e-6)).clamp(max=1) if self.train.max_grad_norm else 1
         self.flat_grads.mul_(clip / divisor)
         overflowed = ~norm.isfinite()
         self.optimizer.found_inf = overflowed.float()  # AdamW's fused kernel then does nothing, with no wait
         self.optimizer.param_groups[0]["lr"] = rate
-        if self._train.optimizer == "adamw" or not overflowed:
+        if self.train.optimizer == "adamw" or not overflowed:
             self.optimizer.step()
         self.scale.update(overflowed)
         self.flat_grads.zero_()

@@ -245,4 +245,4 @@ def test_a_pass_reads_no_value_on_the_host_unless_its_family_says_so(tiny, tmp_p
     train_step = TrainStep(model, job.train, Precision("fp32", CPU), DistributedContext(meta))
     with pytest.raises((RuntimeError, NotImplementedError)) if family.eager_reason else nullcontext():
         train_step.add_gradients({key: one.to(meta) for key, one in inputs.items()})
-    assert (train_step.flat_grads._version > 1) == (family.eager_reason is None)
+    assert any(one.grad._version for one in train_step.parameters.values()) == (family.eager_reason is None)

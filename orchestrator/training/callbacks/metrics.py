@@ -117,7 +117,7 @@ class MetricsLogger(Callback):
             stats.samples_per_second = self._steady_samples / seconds if seconds else self._rate
             fallback = state.config.fallbacks.get(GRAPHS)
             stats.eager_reason = step.graphs.eager_reason if step.graphs else fallback and fallback.reason
-            stats.gradient_bytes, stats.compiled = step.reducer.bytes, len(step.compiled.verified)
+            stats.gradient_bytes, stats.compiled = step.reducer.bytes, step.compiled.shapes
             way = "sharded" if state.sharded else "overlapped" if step.reducer.overlaps else "plain"
             stats.exchange = way if self.world.size > 1 else None
             stats.checkpoint_minutes = self.checkpoint_minutes

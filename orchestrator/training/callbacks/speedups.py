@@ -60,7 +60,7 @@ class Speedups(Callback):
 
     def _compile(self, buckets: Mapping[str, Collection[BucketKey]]) -> None:
         encoder = self.state.inputs.encoder
-        if (new := self.state.train_step.compile_for(buckets["compute"])) and self.world.rank == 0:
+        if (new := self.state.train_step.compiled.compile_for(buckets["compute"])) and self.world.rank == 0:
             log.info(f"Compiling the model for up to {count(new, 'bucket')}. Each can take minutes.")
         if not (encoder.cache and "latents" in encoder.cache.settings.writes):  # or the VAE soon has nothing to do
             encoder.compiled.wanted.update(buckets["encode"])

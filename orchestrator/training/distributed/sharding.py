@@ -27,14 +27,14 @@ class ShardedTrainStep(TrainStep):
 
     def _place(self) -> dict[str, nn.Parameter]:
         self._eager_reason = "the model is sharded"
-        self._loss_factor = self._world.size  # FSDP averages over the ranks, and the step wants the sum
-        mesh = DeviceMesh.from_group(dist.group.WORLD, self._world.device.type)  # type: ignore[arg-type]
-        reduced = torch.bfloat16 if self._train.compress_gradients == "bf16" else torch.float32
+        self._loss_factor = self.world.size  # FSDP averages over the ranks, and the step wants the sum
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)  # type: ignore[arg-type]
+        reduced = torch.bfloat16 if self.train.compress_gradients == "bf16" else torch.float32
         policy = MixedPrecisionPolicy(self.precision.dtype, reduced, cast_forward_inputs=False)
         denoiser, outline = self.model.denoiser, self.model.outline
-        self.gatherer, self.model.outline = Gatherer(self._world), None
+        self.gatherer, self.model.outline = Gatherer(self.world), None
         unread = {name: one for name, one in denoiser.named_parameters() if outline and one in outline.stored}
-        if not outline and self._world.rank == 0:
+        if not outline and self.world.rank == 0:
             log.info(
                 "Each worker loads the whole denoiser first: only safetensors in diffusers' layout are read by rows."
             )
@@ -42,7 +42,7 @@ class ShardedTrainStep(TrainStep):
             # One block at a time has room on the device, as in a forward pass, and FSDP keeps this rank's rows of it.
             blank = [one for one in module.parameters() if outline and one in outline.stored]
             for one in blank:
-                one.data = torch.empty(one.shape, dtype=one.dtype, device=self._world.device)
+                one.data = torch.empty(one.shape, dtype=one.dtype, device=self.world.device)
             sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
             sharded.set_force_sum_reduction_for_comms(True)  # gloo cannot average
             for one in blank:
@@ -62,23 +62,23 @@ class ShardedTrainStep(TrainStep):
         return DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
     def rows_of(self, length: int) -> range:
-        return rows_of(length, self._world.rank, self._world.size)
+        return rows_of(length, self.world.rank, self.world.size)
 
     def align(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
-        working, failures = self._world.totals([inputs is not None, failed])
+        working, failures = self.world.totals([inputs is not None, failed])
         if failures or not working:
             return None, bool(failures)
         if self._filler is None:
             on_host = inputs and {name: one.cpu() for name, one in inputs.items()}
-            example: Inputs = next(filter(None, self._world.gather(on_host)))
+            example: Inputs = next(filter(None, self.world.gather(on_host)))
             weightless = {**example, "weights": torch.zeros_like(example["weights"])}
-            self._filler = {name: one.to(self._world.device, copy=True) for name, one in weightless.items()}
+            self._filler = {name: one.to(self.world.device, copy=True) for name, one in weightless.items()}
         return inputs or self._filler, False
 
     def reduce_gradients(self) -> None:
-        self._world.all_reduce(self.flat_grads[-1:])
+        self.world.all_reduce(self.flat_grads[-1:])
 
     def _norm(self) -> Tensor:
         squares = super()._norm().square()
-        self._world.all_reduce(squares)
+        self.world.all_reduce(squares)
         return squares.sqrt()

@@ -68,10 +68,10 @@ def test_the_captured_pass_reads_no_value_on_the_host(sd, photos, tmp_path, over
     model = trainable.load(family, job.model, torch.float32, 0)
     train_step = TrainStep(model, job.train, Precision("fp32", torch.device("cpu")), DistributedContext(meta))
     shapes = {"clean": (2, 4, 8, 8), "noise": (2, 4, 8, 8), "quantiles": (2,), "weights": (2,), "text": (2, 16, 32)}
-    before = train_step.flat_grads._version
     train_step.add_gradients({name: torch.empty(shape, device=meta) for name, shape in shapes.items()})
     # Each gradient went into the buffer, in place.
-    assert train_step.flat_grads._version - before == len(train_step.parameters) + 1
+    gradients, buffer = [one.grad for one in train_step.parameters.values()], train_step.flat_grads.untyped_storage()
+    assert all(one._version == 1 and one.untyped_storage() is buffer for one in gradients)
 
 
 def test_buckets_that_fit_the_pool_but_not_beside_it_still_run_as_graphs(
