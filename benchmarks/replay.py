@@ -32,7 +32,7 @@ class Replay:
         self.train_step = TrainStep(model, job.train, precision, self.world)
         self.encoders = InputEncoder(encoder, precision.dtype)
         if job.train.compile is True:
-            self.train_step.compile_for({BucketKey(side, side) for side in job.data.resolutions})
+            self.train_step.compiled.compile_for({BucketKey(side, side) for side in job.data.resolutions})
         stream = list(itertools.islice(local_stream(config.stream, Cursor()), 1, 1 + 4 * job.train.micro_batches))
         self.micro_steps = list(DevicePrefetcher(stream, family, job.train, Transfer(self.world.device)))
         self.encoded = {id(micro_step): self.encoders(micro_step) for micro_step in self.micro_steps}

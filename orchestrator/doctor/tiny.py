@@ -68,7 +68,7 @@ def train(device: torch.device, changes: Mapping[str, object]) -> Outcome:
     with shown_by(remarks.append, all_threads=True):
         model = trainable.load(family, job.model, precision.dtype, 0)
         train_step = TrainStep(model, job.train, precision, DistributedContext(device))
-        train_step.compile_for([BucketKey(_SIDE, _SIDE)] if job.train.compile else [])
+        train_step.compiled.compile_for([BucketKey(_SIDE, _SIDE)] if job.train.compile else [])
         inputs = InputEncoder(Encoder(family, ["fp32"], device, None), precision.dtype)
         timer = StepTimer(device.type == "cuda")
         stream, transfer = local_stream(config.stream, Cursor()), Transfer(device, job.train.pin_memory)
@@ -80,6 +80,6 @@ def train(device: torch.device, changes: Mapping[str, object]) -> Outcome:
         raise RuntimeError(remarks[0])
     if job.train.cuda_graphs and not steps[-1].stats.graphed:
         raise RuntimeError("No graph was replayed")
-    if job.train.compile and not train_step.compiled.verified:
+    if job.train.compile and not train_step.compiled.shapes:
         raise RuntimeError("Nothing was compiled")
     return Outcome(torch.stack([one.result for one in steps]), precision.name, train_step.tolerance)
