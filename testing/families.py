@@ -1,4 +1,4 @@
-"""Every other family with random weights, from diffusers' real classes: tiny, and for SDXL and FLUX.1 at full size."""
+"""Every other family with random weights, from diffusers' real classes: tiny, or at the sizes of `sizes.py`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,90 +6,51 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
-_LETTERS = sorted(pre_tokenizers.ByteLevel.alphabet())
-_TEMPLATE = "<user>{{ messages[0].content }}<assistant>{% if not enable_thinking %}<no thoughts>{% endif %}"
+from testing import sizes as real
+from testing.models import clip_config, clip_tokenizer, letter_tokenizer, vae_blocks
+
 _LANGUAGE = {"vocab_size": 260, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 _LANGUAGE |= {"num_key_value_heads": 2, "num_hidden_layers": 2}
 _DYNAMIC = {"use_dynamic_shifting": True, "base_image_seq_len": 4, "max_image_seq_len": 64}
 
 
-def _tokenizer() -> Any:
-    """One token a letter."""
-    letters = Tokenizer(models.BPE({token: at for at, token in enumerate(["<pad>", "<s>", *_LETTERS])}, []))
-    letters.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    options = {"pad_token": "<pad>", "bos_token": "<s>", "add_bos_token": True, "chat_template": _TEMPLATE}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters, **options)
-
-
-def _clip(suffix: str, width: int, layers: int = 2, projected: bool = False, length: int = 16) -> dict[str, Any]:
-    tokens = [*_LETTERS, *(f"{letter}</w>" for letter in _LETTERS), "<|startoftext|>", "<|endoftext|>"]
-    config = transformers.CLIPTextConfig(
-        vocab_size=len(tokens),
-        max_position_embeddings=length,
-        bos_token_id=len(tokens) - 2,
-        eos_token_id=len(tokens) - 1,
-        hidden_size=width,
-        projection_dim=width,
-        intermediate_size=4 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=max(2, width // 64),
-    )
+def _clip(suffix: str, width: int, projected: bool = False) -> dict[str, Any]:
+    tokenizer, widths = clip_tokenizer(16), {"hidden_size": width, "projection_dim": width}
+    config = clip_config(tokenizer, intermediate_size=4 * width, num_hidden_layers=2, num_attention_heads=2, **widths)
     cls = transformers.CLIPTextModelWithProjection if projected else transformers.CLIPTextModel
-    tokenizer = transformers.CLIPTokenizer({token: at for at, token in enumerate(tokens)}, [], model_max_length=length)
     return {f"text_encoder{suffix}": cls(config), f"tokenizer{suffix}": tokenizer}
 
 
-def _t5(suffix: str, width: int = 16, **sizes: int) -> dict[str, Any]:
-    sizes = {"d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2} | sizes
+def _t5(suffix: str, width: int = 16) -> dict[str, Any]:
+    sizes = {"d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=260, d_model=width, feed_forward_proj="gated-gelu", **sizes)
-    return {f"text_encoder{suffix}": transformers.T5EncoderModel(config), f"tokenizer{suffix}": _tokenizer()}
+    return {f"text_encoder{suffix}": transformers.T5EncoderModel(config), f"tokenizer{suffix}": letter_tokenizer()}
 
 
-def _vae(cls: Any = diffusers.AutoencoderKL, widths: tuple[int, ...] = (8, 8), **settings: Any) -> Any:
-    small = {"layers_per_block": 1, "norm_num_groups": 4} if len(widths) == 2 else {"layers_per_block": 2}
-    blocks = {f"{way.lower()}_block_types": (f"{way}{coder}Block2D",) * len(widths) for way, coder in _CODERS}
-    return cls(block_out_channels=widths, **blocks, **small, **settings)
+def _vae(cls: Any = diffusers.AutoencoderKL, **settings: Any) -> Any:
+    return cls(block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **vae_blocks(2), **settings)
 
 
-_CODERS = (("Down", "Encoder"), ("Up", "Decoder"))
-_FULL_VAE = (128, 256, 512, 512)
-
-
-def _sdxl(full: bool = False) -> Any:
-    first, second = (
-        (_clip("", 768, 12, False, 77), _clip("_2", 1280, 32, True, 77))
-        if full
-        else (_clip("", 8), _clip("_2", 16, projected=True))
-    )
-    sizes: dict[str, Any] = {
-        "sample_size": 8,
-        "block_out_channels": (16, 32),
-        "layers_per_block": 1,
-        "norm_num_groups": 4,
-    }
-    sizes |= {"attention_head_dim": 2, "cross_attention_dim": 24, "addition_time_embed_dim": 4}
-    if full:
-        sizes = {"sample_size": 128, "block_out_channels": (320, 640, 1280), "attention_head_dim": (5, 10, 20)}
-        sizes |= {
-            "transformer_layers_per_block": (1, 2, 10),
-            "cross_attention_dim": 2048,
-            "addition_time_embed_dim": 256,
-        }
-    attending = len(sizes["block_out_channels"]) - 1
+def _sdxl() -> Any:
+    texts = _clip("", 8) | _clip("_2", 16, projected=True)
     unet = diffusers.UNet2DConditionModel(
-        down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * attending),
-        up_block_types=(*["CrossAttnUpBlock2D"] * attending, "UpBlock2D"),
+        sample_size=8,
+        block_out_channels=(16, 32),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        layers_per_block=1,
+        norm_num_groups=4,
+        attention_head_dim=2,
+        cross_attention_dim=24,
         addition_embed_type="text_time",
-        projection_class_embeddings_input_dim=6 * sizes["addition_time_embed_dim"] + (1280 if full else 16),
+        addition_time_embed_dim=4,
+        projection_class_embeddings_input_dim=6 * 4 + 16,
         use_linear_projection=True,
-        **sizes,
     )
-    statistics = {"scaling_factor": 2.0, "latents_mean": [0.1, -0.2, 0.3, 0], "latents_std": [1.5, 0.5, 1, 2]}
-    vae = _vae(widths=_FULL_VAE, scaling_factor=0.13025) if full else _vae(**statistics)
+    vae = _vae(scaling_factor=2.0, latents_mean=[0.1, -0.2, 0.3, 0], latents_std=[1.5, 0.5, 1, 2])
     scheduler = diffusers.DDIMScheduler(beta_schedule="scaled_linear", clip_sample=False)
-    return diffusers.StableDiffusionXLPipeline(vae=vae, unet=unet, scheduler=scheduler, **first, **second)
+    return diffusers.StableDiffusionXLPipeline(vae=vae, unet=unet, scheduler=scheduler, **texts)
 
 
 def _pixart(alpha: bool) -> Any:
@@ -129,32 +90,27 @@ def _sd3() -> Any:
     )
 
 
-def _flux(full: bool = False) -> Any:
-    sizes: dict[str, Any] = {"in_channels": 16, "num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2}
-    sizes |= {
-        "attention_head_dim": 8,
-        "axes_dims_rope": (2, 2, 4),
-        "joint_attention_dim": 16,
-        "pooled_projection_dim": 8,
-    }
+def _flux() -> Any:
     texts = _clip("", 8) | _t5("_2")
-    if full:
-        sizes, texts = (
-            {},
-            _clip("", 768, 12, False, 77) | _t5("_2", 4096, d_kv=64, d_ff=10240, num_layers=24, num_heads=64),
-        )
-    latents = {"widths": _FULL_VAE, "latent_channels": 16} if full else {}
-    return diffusers.FluxPipeline(
-        transformer=diffusers.FluxTransformer2DModel(guidance_embeds=True, **sizes),
-        vae=_vae(scaling_factor=0.3611, shift_factor=0.1159, **latents),
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**{"use_dynamic_shifting": True} if full else _DYNAMIC),
-        **texts,
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=1,
+        num_attention_heads=2,
+        attention_head_dim=8,
+        axes_dims_rope=(2, 2, 4),
+        joint_attention_dim=16,
+        pooled_projection_dim=8,
+        guidance_embeds=True,
     )
+    vae = _vae(scaling_factor=0.3611, shift_factor=0.1159)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**_DYNAMIC)
+    return diffusers.FluxPipeline(transformer=transformer, vae=vae, scheduler=scheduler, **texts)
 
 
 def _qwen3(layers: int) -> dict[str, Any]:
     config = transformers.Qwen3Config(**_LANGUAGE | {"num_hidden_layers": layers}, head_dim=8)
-    return {"text_encoder": transformers.Qwen3ForCausalLM(config), "tokenizer": _tokenizer()}
+    return {"text_encoder": transformers.Qwen3ForCausalLM(config), "tokenizer": letter_tokenizer()}
 
 
 def _klein() -> Any:
@@ -196,7 +152,7 @@ def _qwen_image() -> Any:
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**_DYNAMIC),
         vae=vae,
         text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
-        tokenizer=_tokenizer(),
+        tokenizer=letter_tokenizer(),
         transformer=transformer,
     )
 
@@ -231,7 +187,7 @@ def _sana() -> Any:
     coders = {f"{coder}_{name}": value for coder in ("encoder", "decoder") for name, value in sizes.items()}
     flow = {"use_flow_sigmas": True, "flow_shift": 3.0, "prediction_type": "flow_prediction"}
     return diffusers.SanaPipeline(
-        tokenizer=_tokenizer(),
+        tokenizer=letter_tokenizer(),
         text_encoder=transformers.Gemma2Model(
             transformers.Gemma2Config(**_LANGUAGE | {"num_hidden_layers": 1}, head_dim=8)
         ),
@@ -261,8 +217,20 @@ def tiny(name: str, folder: Path) -> Path:
 
 
 def full_size(name: str, folder: Path) -> Path:
-    """`sdxl` or `flux`, built on the GPU and saved in bf16. It changes torch's default type, so call it apart."""
+    """One of `sizes.NAMES`, with random weights. It changes torch's default type, so call it apart."""
+    return with_weights(real.configs(name, folder), "cuda")
+
+
+def with_weights(folder: Path, device: str) -> Path:
+    """Add random bf16 weights to a folder of configs. One part at a time is on the device."""
+    torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16)
-    with torch.device("cuda"):
-        {"sdxl": _sdxl, "flux": _flux}[name](full=True).save_pretrained(folder)
+    for part in real.parts_of(folder):
+        with torch.device(device):
+            module = real.built(folder, part)
+        for name, parameter in module.named_parameters():
+            if name.endswith("pad_token"):  # Z-Image leaves them as its memory was
+                torch.nn.init.normal_(parameter)
+        module.save_pretrained(folder / part, max_shard_size="5GB")
+        del module, parameter
     return folder

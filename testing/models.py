@@ -13,9 +13,15 @@ from diffusers import (
     UNet2DConditionModel,
     UNet2DModel,
 )
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, PreTrainedTokenizerFast
 
+_LETTERS = sorted(ByteLevel.alphabet())
+_TEMPLATE = "<user>{{ messages[0].content }}<assistant>{% if not enable_thinking %}<no thoughts>{% endif %}"
+CLIP_L = {"vocab_size": 49408, "hidden_size": 768, "intermediate_size": 3072, "projection_dim": 768}
+CLIP_L |= {"num_hidden_layers": 12, "num_attention_heads": 12}
 _ATTENDING_DOWN, _ATTENDING_UP = "CrossAttnDownBlock2D", "CrossAttnUpBlock2D"
 
 # For each size: the UNet's, the VAE's and the text encoder's settings.
@@ -38,45 +44,56 @@ _SIZES: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {
     "sd15": (
         {"sample_size": 64, "block_out_channels": (320, 640, 1280, 1280), "layers_per_block": 2},
         {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2},
-        {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12},
+        CLIP_L,
     ),
 }
 
 
-def stable_diffusion(folder: Path, size: str = "tiny", prediction: str = "epsilon", **settings: Any) -> Path:
-    """`sd15` is Stable Diffusion 1.5's architecture. The tokenizer knows single letters only.
+def letter_tokenizer() -> Any:
+    """One token a letter."""
+    letters = Tokenizer(BPE({token: at for at, token in enumerate(["<pad>", "<s>", *_LETTERS])}, []))
+    letters.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    options = {"pad_token": "<pad>", "bos_token": "<s>", "add_bos_token": True, "chat_template": _TEMPLATE}
+    return PreTrainedTokenizerFast(tokenizer_object=letters, **options)
 
-    `settings` replace the UNet's.
-    """
-    unet, vae, text = _SIZES[size]
+
+def clip_tokenizer(length: int) -> Any:
+    """It knows single letters only."""
+    tokens = [*_LETTERS, *(f"{letter}</w>" for letter in _LETTERS), "<|startoftext|>", "<|endoftext|>"]
+    return CLIPTokenizer({token: at for at, token in enumerate(tokens)}, [], model_max_length=length)
+
+
+def clip_config(tokenizer: Any, **settings: Any) -> Any:
+    own = {"vocab_size": len(tokenizer), "max_position_embeddings": tokenizer.model_max_length}
+    return CLIPTextConfig(bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id, **own | settings)
+
+
+def vae_blocks(levels: int) -> dict[str, Any]:
+    return {"down_block_types": ("DownEncoderBlock2D",) * levels, "up_block_types": ("UpDecoderBlock2D",) * levels}
+
+
+def stable_diffusion(folder: Path, size: str = "tiny", prediction: str = "epsilon", **settings: Any) -> Path:
+    """`sd15` is Stable Diffusion 1.5's architecture. `settings` replace the UNet's."""
     torch.manual_seed(0)
-    letters = sorted(ByteLevel.alphabet())
-    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
-    length = 16 if size in ("tiny", "light") else 77
-    levels, vae_levels = len(unet["block_out_channels"]), len(vae["block_out_channels"])
+    stable_diffusion_pipeline(size, prediction, **settings).save_pretrained(folder)
+    return folder
+
+
+def stable_diffusion_pipeline(size: str, prediction: str = "epsilon", **settings: Any) -> Any:
+    unet, vae, text = _SIZES[size]
+    tokenizer = clip_tokenizer(16 if size in ("tiny", "light") else 77)
+    levels = len(unet["block_out_channels"])
     unet = unet | {
         "down_block_types": (*[_ATTENDING_DOWN] * (levels - 1), "DownBlock2D"),
         "up_block_types": ("UpBlock2D", *[_ATTENDING_UP] * (levels - 1)),
         "cross_attention_dim": text["hidden_size"],
         "attention_head_dim": 8 if size == "sd15" else 2,
     }
-    StableDiffusionPipeline(
+    return StableDiffusionPipeline(
         unet=UNet2DConditionModel(**unet | settings),
-        vae=AutoencoderKL(
-            down_block_types=("DownEncoderBlock2D",) * vae_levels,
-            up_block_types=("UpDecoderBlock2D",) * vae_levels,
-            **vae,
-        ),
-        text_encoder=CLIPTextModel(
-            CLIPTextConfig(
-                vocab_size=49408 if size == "sd15" else len(tokens),
-                max_position_embeddings=length,
-                bos_token_id=len(tokens) - 2,
-                eos_token_id=len(tokens) - 1,
-                **text,
-            )
-        ),
-        tokenizer=CLIPTokenizer({token: index for index, token in enumerate(tokens)}, [], model_max_length=length),
+        vae=AutoencoderKL(**vae_blocks(len(vae["block_out_channels"])), **vae),
+        text_encoder=CLIPTextModel(clip_config(tokenizer, **text)),
+        tokenizer=tokenizer,
         scheduler=DDIMScheduler(
             beta_start=0.00085,
             beta_end=0.012,
@@ -88,8 +105,7 @@ def stable_diffusion(folder: Path, size: str = "tiny", prediction: str = "epsilo
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
-    ).save_pretrained(folder)
-    return folder
+    )
 
 
 def ddpm(folder: Path, **settings: Any) -> Path:
