@@ -228,9 +228,6 @@ def with_weights(folder: Path, device: str) -> Path:
     for part in real.parts_of(folder):
         with torch.device(device):
             module = real.built(folder, part)
-        for name, parameter in module.named_parameters():
-            if name.endswith("pad_token"):  # Z-Image leaves them as its memory was
-                torch.nn.init.normal_(parameter)
         module.save_pretrained(folder / part, max_shard_size="5GB")
-        del module, parameter
+        del module
     return folder

@@ -58,6 +58,8 @@ class Family(ABC):
     survives_fp16: bool = True
     nf4_spared: ClassVar[tuple[str, ...]] = ()
     """Layers that 4 bits would harm, and that `nf4` leaves as they are. Each is a part of their names, between dots."""
+    fp8_spared: ClassVar[tuple[str, ...]] = ("time_emb_proj",)
+    """The same for `fp8`. A denoiser need not have them."""
     training_shift: ClassVar[float | None] = None
     """A flow's shift in training, where that of sampling leaves too few draws with little noise."""
     eager_reason: ClassVar[str | None] = None

@@ -15,6 +15,7 @@ class ZImage(Family):
     kohya_prefix = "diffusion_model."
     guidance = 4.0
     survives_fp16 = False  # its activations overflow, and diffusers clips none of them
+    fp8_spared = ("adaLN_modulation",)  # they scale whole blocks, and are 2% of the weights
     training_shift = 3.0  # the undistilled model samples with 6
     eager_reason = "Z-Image takes each caption at its own length"
     text_width_in_config = ("cap_feat_dim", 2560)
