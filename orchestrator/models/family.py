@@ -39,6 +39,9 @@ class Family(ABC):
     """The text parts that `with_clips` runs, and that LoRA can train."""
     caption_tokens: int = 512
     """Of the last text part. What a caption has beyond them is cut off."""
+    caption_lengths: tuple[int, ...] = ()
+    """For a family whose prediction does not depend on what `mask` leaves out. A micro-batch's `text` and `mask` are
+    cut to the least of these that holds its longest caption. Each length that occurs has graphs of its own."""
     patch: int = 2
     """Latent pixels, along each side, in one of the denoiser's tokens."""
     flow: ClassVar[bool] = True

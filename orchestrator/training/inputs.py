@@ -28,6 +28,15 @@ def stack(outputs: Mapping[int, Tensors], rows: int, device: torch.device | None
     return result
 
 
+def with_captions_cut(family: Family, outputs: Tensors) -> Tensors:
+    """An encoder's stacked outputs, at one of the family's `caption_lengths`. The host reads the mask."""
+    if not (family.caption_lengths and {"text", "mask"} <= outputs.keys()):
+        return outputs
+    used = outputs["mask"].any(0).tolist()
+    length = min((one for one in family.caption_lengths if not any(used[one:])), default=len(used))
+    return outputs | {name: outputs[name][:, :length].contiguous() for name in ("text", "mask")}
+
+
 class InputEncoder:
     def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
         """`dtype` is the denoiser's. Text gets it whatever encoded it, so that a bucket has one graph."""
@@ -43,6 +52,7 @@ class InputEncoder:
             if missing(entries):
                 rows = {row: {name: one[row] for name, one in known.items()} for row in range(len(entries)) if known}
                 known = stack(rows | self.encoder.rows(kind, batch, inputs), len(entries), self.encoder.device)
+                known = with_captions_cut(self._family, known)
             outputs |= known
         encoded = outputs.pop("moments") if "moments" in outputs else fields["image"].to_input(inputs["image"])
         result = {name: one.to(self._dtype) if one.is_floating_point() else one for name, one in outputs.items()}

@@ -1,7 +1,6 @@
 """Every family and method under the capture audit, and the audit itself against planted errors."""
 
 import functools
-import inspect
 import itertools
 import json
 import random
@@ -98,17 +97,13 @@ def test_no_family_or_method_is_left_out():
 
 @pytest.mark.parametrize("more", [(), (CHECKPOINTING,)], ids=["plain", "checkpointing"])
 @pytest.mark.parametrize(("family", "name", "method"), CASES)
-def test_a_step_can_be_captured_unless_its_family_says_why_not(prepared, model_of, family, name, method, more):
+def test_a_step_can_be_captured(prepared, model_of, family, name, method, more):
     train_step, train, steps = prepared(model_of(name), *METHODS[method], *more)
     height, width = steps[0][1]["clean"].shape[2:]
     assert type(train_step.model.family) is family and (height < width or family.max_aspect == 1)
     assert any("lora_" in name for name in train_step.parameters) == (method in ("lora", "text_encoder"))
     assert train_step.model.denoiser.is_gradient_checkpointing == bool(more)
-    findings = audit(train_step, train, steps)
-    if family.eager_reason:
-        assert findings[0].kind == capture.SYNCHRONISATION and findings[0].line.startswith(inspect.getfile(family))
-    else:
-        assert findings == [] and train_step._eager_reason is None
+    assert audit(train_step, train, steps) == [] and train_step._eager_reason is None
 
 
 OPTIONS = [
@@ -152,6 +147,7 @@ PUBLISHED = {
     "masked-clip": ("sd", "text_encoder", {"use_attention_mask": True}),
     "sd3-medium": ("sd3", "transformer", {"qk_norm": None, "dual_attention_layers": []}),
     "flux-schnell": ("flux", "transformer", {"guidance_embeds": False}),
+    "qwen-image-edit": ("qwen-image", "transformer", {"zero_cond_t": True}),
     "sana-1.5": ("sana", "transformer", {"qk_norm": "rms_norm_across_heads"}),
     "sana-2k": ("sana", "transformer", {"interpolation_scale": 1.0}),
 }

@@ -1,9 +1,10 @@
 """Every family, on a tiny random model of the real classes, against diffusers' own pipeline."""
 
+import inspect
 import json
 import shutil
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 from PIL import Image
 
 from orchestrator import Job, JobError
-from orchestrator.models import catalog, trainable
+from orchestrator.models import catalog, tensors, trainable
 from orchestrator.models.objectives import objective_of
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.precision import Precision
@@ -49,6 +50,26 @@ def assert_same_sample(ours, theirs, row, rows, key):
         assert ours == theirs or (theirs in (None, {}) and (ours is None or ours.all())), key
 
 
+@contextmanager
+def given_to(name, denoiser):
+    """The arguments of each call. Those of a padded pass are as diffusers' own takes them, without the padding."""
+    calls, defaults = [], inspect.signature(denoiser.forward).parameters
+
+    def note(_, arguments, options):
+        given = {key: one.default for key, one in defaults.items()} | dict(zip(defaults, arguments, strict=False))
+        given |= options
+        if name == "qwen-image":
+            text, mask = "encoder_hidden_states", "encoder_hidden_states_mask"
+            given |= {key: given[key][given[mask]][None] for key in (text, mask)} | {"return_dict": False}
+        if name == "z-image":
+            given |= {"x": given["x"][:, :, None], "cap_feats": [given["cap_feats"][given["mask"]]]}
+            given |= {"return_dict": False}
+        calls.append(given)
+
+    with denoiser.register_forward_pre_hook(note, with_kwargs=True):
+        yield calls
+
+
 @pytest.mark.parametrize("unconditional", [False, True])
 @every_family
 def test_the_denoiser_gets_what_the_pipeline_gives_it(tiny, tmp_path, name, unconditional):
@@ -66,10 +87,10 @@ def test_the_denoiser_gets_what_the_pipeline_gives_it(tiny, tmp_path, name, unco
     stepped = steps[-1][0]
     level = pipeline.scheduler.timesteps[-1:] / 1000 if family.flow else pipeline.scheduler.timesteps[-1:]
     model = trainable.load(family, config.job.model, torch.float32, 0).eval()
-    with recorded(model.denoiser, "forward") as own, torch.no_grad():
+    with given_to(name, model.denoiser) as own, torch.no_grad():
         model(shaped(name, stepped["sample"], family), level, inputs)
     for key, value in theirs.items():
-        assert_same_sample(own[0][0][key], value, row, rows, key)
+        assert_same_sample(own[0][key], value, row, rows, key)
 
 
 @every_family
@@ -156,6 +177,9 @@ def test_masked_text_is_stored_without_its_padding(tiny, tmp_path, name):
     config, _, inputs = inputs_of(one_picture(tiny(name), tmp_path))
     spec = config.stream.encoders["text"]
     row = {key: inputs[key][0] for key in ("text", "mask")}
+    if config.family.caption_lengths:  # as it was encoded
+        whole = tensors.masked([row["text"][row["mask"]]], config.family.caption_tokens)
+        row = {key: one[0] for key, one in whole.items()}
     assert len(spec.pack(row)) < row["text"].nbytes / 2
     torch.testing.assert_close(spec.unpack(spec.pack(row)), row)
 
@@ -236,13 +260,12 @@ def test_bf16_as_on_a_gpu_trains_and_draws_close_to_fp32(tiny, photos, tmp_path,
 
 
 @pytest.mark.parametrize(("name", "setting"), [case for case in HALVED if "quantize" not in case[1]])
-def test_a_pass_reads_no_value_on_the_host_unless_its_family_says_so(tiny, tmp_path, name, setting):
+def test_a_pass_reads_no_value_on_the_host(tiny, tmp_path, name, setting):
     """Meta tensors have no values, so any `.item()` or branch on one, which would break a graph's capture, raises."""
     more = ("data.conditioning=gray",) if "controlnet" in setting else ()
     config, _, inputs = inputs_of(one_picture(tiny(name), tmp_path, "model.method=lora", setting, *more))
     job, family, meta = config.job, config.family, torch.device("meta")
     model = trainable.load(family, job.model, torch.float32, 0)
     train_step = TrainStep(model, job.train, Precision("fp32", CPU), DistributedContext(meta))
-    with pytest.raises((RuntimeError, NotImplementedError)) if family.eager_reason else nullcontext():
-        train_step.add_gradients({key: one.to(meta) for key, one in inputs.items()})
-    assert any(one.grad._version for one in train_step.parameters.values()) == (family.eager_reason is None)
+    train_step.add_gradients({key: one.to(meta) for key, one in inputs.items()})
+    assert any(one.grad._version for one in train_step.parameters.values()) and family.eager_reason is None

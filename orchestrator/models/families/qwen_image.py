@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
+from orchestrator.models.families import passes, qwen_image_pass
 from orchestrator.models.family import Family
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Tensor, Tensors
 
@@ -17,7 +18,7 @@ class QwenImage(Family):
     guidance = 4.0
     survives_fp16 = False  # its activations overflow inside the blocks, whose outputs alone diffusers clips
     nf4_spared = ("img_mod",)  # in 4 bits these make images grainy
-    eager_reason = "Qwen-Image cuts each batch to its longest caption"
+    caption_lengths = (64, 128, 256, 512)
     text_width_in_config = ("joint_attention_dim", 3584)
 
     def vae_shape(self, config: Json) -> tuple[int, int]:
@@ -40,16 +41,17 @@ class QwenImage(Family):
         return tensors.masked(rows, self.caption_tokens)
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        distilled, length = self.denoiser_config.get("guidance_embeds"), int(inputs["mask"].sum(1).max().clamp(min=1))
-        tokens = denoiser(
+        distilled = self.denoiser_config.get("guidance_embeds")
+        tokens = passes.call_with(
+            qwen_image_pass.forward,
+            denoiser,
             hidden_states=tensors.packed(noisy),
             timestep=timesteps,
             guidance=tensors.constants([self.embedded_guidance], noisy)[:, 0] if distilled else None,
-            encoder_hidden_states=inputs["text"][:, :length],
-            encoder_hidden_states_mask=inputs["mask"][:, :length],
+            encoder_hidden_states=inputs["text"],
+            encoder_hidden_states_mask=inputs["mask"],
             img_shapes=[[(1, noisy.shape[2] // 2, noisy.shape[3] // 2)]] * len(noisy),
-            return_dict=False,
-        )[0]
+        )
         return tensors.unpacked(tokens, noisy)
 
     def sampling_options(self, prompts: int, guidance: float) -> dict[str, object]:

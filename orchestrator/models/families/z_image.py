@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from orchestrator.lazy import torch
 from orchestrator.models import tensors
+from orchestrator.models.families import passes, z_image_pass
 from orchestrator.models.family import Family
 from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
@@ -17,7 +17,7 @@ class ZImage(Family):
     survives_fp16 = False  # its activations overflow, and diffusers clips none of them
     fp8_spared = ("adaLN_modulation",)  # they scale whole blocks, and are 2% of the weights
     training_shift = 3.0  # the undistilled model samples with 6
-    eager_reason = "Z-Image takes each caption at its own length"
+    caption_lengths = (64, 128, 256, 512)
     text_width_in_config = ("cap_feat_dim", 2560)
 
     def templated(self, caption: str) -> str:
@@ -28,7 +28,5 @@ class ZImage(Family):
         return tensors.masked(texts, self.caption_tokens)
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        lengths = inputs["mask"].sum(1).clamp(min=1).tolist()  # a padding row has no caption at all
-        captions = [text[:length] for text, length in zip(inputs["text"], lengths, strict=True)]
-        outputs = denoiser(list(noisy[:, :, None]), 1 - timesteps, captions, return_dict=False)[0]
-        return -torch.stack(outputs)[:, :, 0]
+        text = {"cap_feats": inputs["text"], "mask": inputs["mask"]}
+        return -passes.call_with(z_image_pass.forward, denoiser, x=noisy, t=1 - timesteps, **text)
