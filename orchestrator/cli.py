@@ -178,10 +178,13 @@ def export(
     format: Annotated[str, typer.Option(help="diffusers, kohya (ComfyUI and A1111) or merged.")] = "diffusers",
     step: Annotated[int | None, typer.Option(help="A snapshot's or checkpoint's. Default: the newest.")] = None,
     ema: Annotated[bool, typer.Option(help="Take the moving average, where the run kept one.")] = True,
+    dtype: Annotated[
+        str | None, typer.Option(help="fp32, bf16 or fp16. Default: fp32, and copied parts as they are.")
+    ] = None,
 ) -> None:
     """Write a run's weights for other programs."""
     with _messages_shown():
-        print(printable(str(orchestrator.Run(run).export(to, format, step=step, ema=ema))))
+        print(printable(str(orchestrator.Run(run).export(to, format, step=step, ema=ema, dtype=dtype))))
 
 
 def main() -> None:

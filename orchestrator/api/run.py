@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from PIL import Image
@@ -14,7 +15,7 @@ from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
 from orchestrator.job.schema import MAX_GRID_IMAGES
 from orchestrator.lazy import diffusers, torch
-from orchestrator.models import catalog, sampling
+from orchestrator.models import catalog, export, sampling
 from orchestrator.models.family import Family
 from orchestrator.models.method import method_of
 from orchestrator.runfolder import JsonObject, RunFolder, recovery
@@ -24,6 +25,11 @@ from orchestrator.runfolder.stored import Damaged, Summary
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location
+
+
+def _weights_seed(job: Job) -> int:
+    """That of training. A model from scratch may have random weights that never train, and that no checkpoint has."""
+    return seed_for(job.train.seed, "weights")
 
 
 class Run:
@@ -119,7 +125,7 @@ class Run:
         return self._pipeline(self.job, step, ema, step is None and ema and recovery.has_model(self._folder))
 
     def _pipeline(self, job: Job, step: int | None, ema: bool, exported: bool) -> "diffusers.DiffusionPipeline":
-        from orchestrator.models import export, trainable
+        from orchestrator.models import trainable
 
         folder, model = self._folder, job.model
         cuda = torch.cuda.is_available()
@@ -137,36 +143,51 @@ class Run:
         model = method_of(family, model).starting_from(folder.model.uri) if exported else model
         precision = precision_of(family)
         weights = {} if exported else self._weights(step, ema)
-        trained = trainable.load(family, model, precision, seed=0, restored=set(weights))
+        trained = trainable.load(family, model, precision, _weights_seed(job), restored=set(weights))
         if not exported:
             export.assign(trainable.trainable_parameters(trained), weights)
         encoders = {name: family.load_encoder(name, precision) for name in family.encoders}
         return trained.eval().to(precision).pipeline(encoders)
 
     def export(
-        self, to: str | os.PathLike[str], format: str = "diffusers", *, step: int | None = None, ema: bool = True
+        self,
+        to: str | os.PathLike[str],
+        format: str = "diffusers",
+        *,
+        step: int | None = None,
+        ema: bool = True,
+        dtype: str | None = None,
     ) -> Path | str:
         """Write one of `saved_steps`, by default the newest, to a path that is free, on a disk or in object storage.
 
         `diffusers` is a folder like `model/`, `merged` a whole pipeline, and `kohya` one .safetensors file.
+        `dtype` is `fp32`, `bf16` or `fp16`. Without it what has changed is in fp32, and the rest as in the base.
         Returns where it is: a `Path`, or an address.
         """
         job, target, is_file = self.job, targets.parse(to), format == "kohya"
         method = registry.load(registry.METHODS[job.model.method])
         if format not in (formats := method.export_formats):
             raise JobError(f"A run of model.method={job.model.method} exports as {' or '.join(formats)}, not {format}.")
+        if dtype not in (None, *export.DTYPES):
+            raise JobError(f"An export's dtype cannot be {dtype!r}. Choose one of {', '.join(export.DTYPES)}.")
         if is_file and Path(target.name).suffix != ".safetensors":
             target /= f"{self._folder.location.name}.safetensors"
         targets.check_export(target, is_file)
 
-        from orchestrator.models import export
+        from orchestrator.models.io import precisions
         from orchestrator.training import state_dict
 
         catalog.quiet_libraries()
-        read = state_dict.read_lazily if job.train.shard and not method.freezes_base else state_dict.read
-        family, weights = self._family(job), read(*recovery.weights(self._folder, step, ema))
-        with targets.new_export(target, export.KOHYA_FILE if is_file else None) as folder:
-            method_of(family, job.model).export(weights, format, job.data.resolutions[0], folder)
+        exporter, saved = method_of(self._family(job), job.model), recovery.weights(self._folder, step, ema)
+        exporter.export_dtype, exporter.seed = precisions.DTYPES[dtype] if dtype else None, _weights_seed(job)
+        by_range = job.train.shard and not method.freezes_base  # such a file need not fit this node's disk
+        with (
+            nullcontext(state_dict.read_lazily(*saved)) if by_range else state_dict.opened(*saved) as weights,
+            targets.new_export(target, export.KOHYA_FILE if is_file else None) as folder,
+        ):
+            exporter.export(weights, format, job.data.resolutions[0], folder)
+            if exporter.export_dtype:
+                precisions.convert(folder, exporter.export_dtype)
         return targets.as_result(target)
 
     def _weights(self, step: int | None, ema: bool) -> "dict[str, torch.Tensor]":

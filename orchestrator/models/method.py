@@ -27,6 +27,10 @@ class Method(ABC):
     """Whether its base may be the denoiser alone, and `build` neither reads nor replaces any of its weights."""
     restored: Collection[str] = ()
     """The names of a checkpoint's weights that will replace those of `build`, so that it needs no file for them."""
+    export_dtype: dtype | None = None
+    """What `--dtype` asks for. `export` need not heed it: files in another precision are converted afterwards."""
+    seed: int = 0
+    """For `export`: that with which the run's model was built."""
 
     def __init__(self, family: Family, model: Model) -> None:
         self.family, self.model = family, model
@@ -59,7 +63,10 @@ class Method(ABC):
 
     @abstractmethod
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
-        """A checkpoint's weights, into an empty folder. `side` is the resolution that they were trained at."""
+        """A checkpoint's weights, into an empty folder. `side` is the resolution that they were trained at.
+
+        Each weight is fetched whenever it is asked for, so that an export need not hold them all.
+        """
 
     def starting_from(self, exported: str) -> Model:
         """The settings under which the model is built with the weights of an export that is no whole pipeline."""

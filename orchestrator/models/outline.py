@@ -1,9 +1,7 @@
-"""A denoiser that is built without its weights, so that each process reads or writes only some of them at a time."""
+"""A denoiser that is built without its weights, so that each process reads only some of them at a time."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +9,9 @@ from torch import Tensor, nn
 from orchestrator.errors import JobError
 from orchestrator.models.family import Family
 from orchestrator.models.io import adapters, tensor_files
-from orchestrator.models.io.tensor_files import LazyTensors, StoredTensor
+from orchestrator.models.io.files import ModelFiles
+from orchestrator.models.io.tensor_files import StoredTensor
 from orchestrator.models.types import ModelMixin
-
-_FILE_BYTES = "10GB"  # as diffusers splits them
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Outline:
         """As `family.load` would make it. None where only that can: it converts other files, and explains damage."""
         from accelerate import init_empty_weights
 
-        stored = _stored(family)
+        stored = stored_tensors(family, family.denoiser_folder)
         if stored is None or "quantization_config" in family.denoiser_config:
             return None
         usual = torch.get_default_dtype()
@@ -69,37 +66,23 @@ class Outline:
                 change = adapter._replace(up=adapter.up[rows.start : rows.stop]).change
                 target.copy_(target.float() + change.view(target.shape).to(target.device))
 
-    def save(self, weights: LazyTensors, prefix: str, folder: Path) -> None:
-        """As `save_pretrained` would with these for its parameters, holding one at a time."""
-        from diffusers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFETENSORS_WEIGHTS_NAME
-        from huggingface_hub import split_state_dict_into_shards_factory
 
-        state, parameters = self.module.state_dict(), dict(self.module.named_parameters())
-        split = split_state_dict_into_shards_factory(
-            state,
-            get_storage_size=lambda one: one.nbytes,
-            filename_pattern=SAFETENSORS_WEIGHTS_NAME.replace(".", "{suffix}."),
-            max_shard_size=_FILE_BYTES,
-        )
-        self.module.save_config(folder)
-        for file, names in split.filename_to_tensors.items():
-            tensors = LazyTensors(
-                {name: state[name].to("meta") for name in names},
-                lambda name: weights[prefix + name] if name in parameters else state[name],
-            )
-            with (folder / file).open("wb") as opened:
-                opened.writelines(tensor_files.pieces(tensors, {"format": "pt"}))
-        if split.is_sharded:
-            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+def has_own_loader(family: Family) -> bool:
+    """Another package's family may change the weights as it loads them."""
+    return not all(one.__module__.startswith("orchestrator.") for one in (family.load, family.load_weights))
 
 
-def _stored(family: Family) -> dict[str, StoredTensor] | None:
-    # Another package's family may change the weights as it loads them.
-    has_own_loader = not all(one.__module__.startswith("orchestrator.") for one in (family.load, family.load_weights))
-    if has_own_loader or family.denoiser_folder in family.parts.replaced:
+def source_of(family: Family, part: str) -> tuple[ModelFiles, str] | None:
+    """The model and the subfolder that a part's weights lie in. None for a single file."""
+    own = family.files, family.denoiser_subfolder if part == family.denoiser_folder else part
+    return source if isinstance(source := family.parts.replaced.get(part, own), tuple) else None
+
+
+def stored_tensors(family: Family, part: str) -> dict[str, StoredTensor] | None:
+    """None unless the part is whole safetensors files in a folder."""
+    if has_own_loader(family) or not (source := source_of(family, part)):
         return None
-    files = family.files.safetensors(family.denoiser_subfolder)
+    files = source[0].safetensors(source[1])
     try:
         return {name: one for file in files for name, one in tensor_files.header(file)[0].items()} or None
     except (OSError, ValueError):
@@ -110,5 +93,9 @@ def _read(wanted: list[tuple[StoredTensor, Tensor]]) -> None:
     try:
         tensor_files.read_into(wanted)
     except OSError as error:
-        cause = f"Cannot read the weights in {wanted[0][0].file.parent}: {error.strerror or error}"
-        raise JobError(f"{cause}. Restore its files, or download them again.") from None
+        raise unreadable(wanted[0][0], error) from None
+
+
+def unreadable(tensor: StoredTensor, error: OSError) -> JobError:
+    cause = f"Cannot read the weights in {tensor.file.parent}: {error.strerror or error}"
+    return JobError(f"{cause}. Restore its files, or download them again.")

@@ -28,6 +28,13 @@ def read(checkpoints: Checkpoints, checkpoint: Checkpoint, name: str) -> dict[st
         return load_file(path)
 
 
+@contextmanager
+def opened(checkpoints: Checkpoints, checkpoint: Checkpoint, name: str) -> Iterator[LazyTensors]:
+    """From a file on this node, which stays readable if a run that is still training deletes the checkpoint."""
+    with checkpoints.file(checkpoint, name) as path, tensor_files.opened(path) as (tensors, _):
+        yield tensors
+
+
 def read_lazily(checkpoints: Checkpoints, checkpoint: Checkpoint, name: str) -> LazyTensors:
     """At first only the file's header."""
     with _reading(checkpoints, checkpoint):
@@ -123,7 +130,8 @@ def export(train_step: TrainStep, write: Callable[[Inputs], None]) -> None:
     if gatherer := train_step.gatherer:
         gatherer.serve(functools.partial(write, gatherer.offer(own, _lengths(train_step, own), copy=False)))
     else:
-        write(_on_host(own))
+        outlines = LazyTensors.of(own).outlines
+        write(LazyTensors(outlines, lambda name: _on_host({name: own[name]})[name]))
 
 
 def _lengths(train_step: TrainStep, tensors: Inputs) -> dict[str, int]:

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save, save_file
 
 from orchestrator import JobError
 from orchestrator.job import Model
-from orchestrator.models import catalog, export, outline, trainable
-from orchestrator.models.io import adapters, tensor_files
+from orchestrator.models import catalog, export, trainable
+from orchestrator.models.io import adapters, saving, tensor_files
 from orchestrator.models.outline import Outline
 from orchestrator.storage import Location
 from orchestrator.training.distributed.gathering import rows_of
@@ -71,11 +71,11 @@ def test_the_first_ddpms_names_in_fp16(own_ddpm):
 
 def test_a_denoiser_is_saved_a_tensor_at_a_time_in_several_files_and_read_from_them(own_ddpm, monkeypatch):
     base, folder = own_ddpm
-    monkeypatch.setattr(outline, "_FILE_BYTES", (folder / WEIGHTS).stat().st_size // 2)
+    monkeypatch.setattr(saving, "_FILE_BYTES", (folder / WEIGHTS).stat().st_size // 2)
     new = {name: one + 1 for name, one in load_file(folder / WEIGHTS).items()}
     built = Outline.of(catalog.identify(Model(path=str(base))), torch.float32)
     (folder / WEIGHTS).unlink()
-    built.save(tensor_files.LazyTensors(new, new.get), "", folder)
+    saving.save(built.module, tensor_files.LazyTensors(new, new.get), torch.float32, folder)
     assert len(list(folder.glob("*.safetensors"))) > 1
     torch.testing.assert_close(diffusers.UNet2DModel.from_pretrained(folder).state_dict(), new)
     assert_read_alike(base, method="full")

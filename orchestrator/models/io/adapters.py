@@ -50,12 +50,12 @@ def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) ->
     from safetensors import safe_open
 
     path, header, layers = file.on_disk(), LoraHeader.read(family, file), layers_of(module)
-    own = {_normalize(name): (name,) for name in layers}
-    originals = {_normalize(name): one for name, one in original_names.to_read(type(module).__name__, layers).items()}
+    own = {normalize(name): (name,) for name in layers}
+    originals = {normalize(name): one for name, one in original_names.to_read(type(module).__name__, layers).items()}
     adapters: Adapters = {}
     with safe_open(path, "pt") as tensors:
         for layer, entry in header.entries.get(part, {}).items():
-            if not (names := own.get(_normalize(layer)) or originals.get(_normalize(layer))):
+            if not (names := own.get(normalize(layer)) or originals.get(normalize(layer))):
                 raise stray(family, file.location, f"the {part} has no layer for {entry.down}")
             down, up = (tensors.get_tensor(key).float() for key in (entry.down, entry.up))
             alpha = float(tensors.get_tensor(entry.alpha)) if entry.alpha else header.alpha(part, layer, entry.rank)
@@ -65,7 +65,7 @@ def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) ->
                 raise unfit(family, file.location, f"{entry.down} is for a weight of {found}, and this has {wanted}")
             if not all(one.isfinite().all() for one in (down, up, torch.tensor(alpha))):
                 raise unfit(family, file.location, f"the adapter of {entry.down} holds NaN or infinity")
-            if _normalize(layer) not in own and _has_scale_first(module, names[0]):
+            if normalize(layer) not in own and _has_scale_first(module, names[0]):
                 up = up.roll(len(up) // 2, 0)
             for name, adapter in _split(Adapter(down, up, alpha), names, rows):
                 if (first := adapters.setdefault(name, adapter)) is not adapter and not _is_copy(adapter, first):
@@ -76,7 +76,11 @@ def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) ->
 def merge(module: Module, adapters: Adapters) -> None:
     for name, adapter in adapters.items():
         weight = module.get_parameter(f"{name}.weight")
-        weight.data = (weight.float() + adapter.change.view(weight.shape)).to(weight.dtype).detach()
+        weight.data = merged(weight.data, adapter)
+
+
+def merged(weight: Tensor, adapter: Adapter) -> Tensor:
+    return (weight.float() + adapter.change.view(weight.shape)).to(weight.dtype).detach()
 
 
 def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
@@ -201,7 +205,7 @@ def _canonical(part: str, name: str) -> str:
     return f"text_model.{name.removeprefix('text_model.')}" if part.startswith("text_encoder") else name
 
 
-def _normalize(name: str) -> str:
+def normalize(name: str) -> str:
     """The same for every layout's name of a layer."""
     name = re.sub("^((text_|language_)?model_)+|_processor", "", name.replace(".", "_"))
     name = re.sub("^sformer_", "transformer_", name)  # as in some of FLUX.2's files, which diffusers accepts

@@ -164,7 +164,7 @@ class ModelFiles:
 
     def load(self, cls: type[ModelMixin], subfolder: str, **options: object) -> ModelMixin:
         """`cls.from_pretrained` on one component. Only that component is downloaded, and only once a node."""
-        root, what = self._root(), f"Cannot load {subfolder or 'the weights'} of the model {self}"
+        root, what = self.root(), f"Cannot load {subfolder or 'the weights'} of the model {self}"
         if "dtype" not in options and not hasattr(cls, "state_dict"):
             self._provide(subfolder, [], layout.small_names(cls))
         elif chosen := self.weights(subfolder):
@@ -194,7 +194,7 @@ class ModelFiles:
         names = [name for name in self.weight_files(subfolder) if not name.endswith(".json")]
         if not (names and all(name.endswith(".safetensors") for name in names)):
             return []
-        root = self._root()  # which also refuses a model that has changed in object storage
+        root = self.root()  # which also refuses a model that has changed in object storage
         if not (self.revision or Location.parse(self.path).is_local):
             return [Location.parse(self.path) / name for name in names]
         self._provide(subfolder, self.weight_files(subfolder))
@@ -202,7 +202,7 @@ class ModelFiles:
 
     def folder(self, without: Collection[str] = ()) -> Path:
         """The pipeline's configs and one set of its weights, on this node. The parts `without` may be missing."""
-        root, index = self._root(), self.config("model_index.json") or {}
+        root, index = self.root(), self.config("model_index.json") or {}
         for part in filter(str.isidentifier, index):
             if part in without or not (isinstance(index[part], list) and all(index[part])):
                 continue
@@ -223,7 +223,7 @@ class ModelFiles:
         else:
             self._provide(part, [], layout.small_names(object))
 
-    def _root(self) -> Path:
+    def root(self) -> Path:
         """Where `_provide` puts the files."""
         if self.revision:
             return hub.snapshot(self.path, self.revision)

@@ -45,13 +45,16 @@ def within(subfolder: str, name: str) -> str:
     return f"{subfolder}/{name}" if subfolder else name
 
 
+def is_of_transformers(config: Json) -> bool:
+    return "_class_name" not in config and ("model_type" in config or "architectures" in config)
+
+
 def candidates(subfolder: str, config: Json, variants: Sequence[str | None]) -> list[Weights]:
     """Where the weights of a component with this config may be, best first."""
-    of_transformers = "_class_name" not in config and ("model_type" in config or "architectures" in config)
     found = (
         Weights(variant, within(subfolder, pattern.format(f".{variant}" if variant else "")))
         for variant in variants
-        for pattern in (_OF_TRANSFORMERS if of_transformers else _OF_DIFFUSERS)
+        for pattern in (_OF_TRANSFORMERS if is_of_transformers(config) else _OF_DIFFUSERS)
     )
     return list(dict.fromkeys(found))
 

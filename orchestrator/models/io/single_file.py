@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.errors import JobError
-from orchestrator.models.io import checksums
+from orchestrator.models.io import checksums, scales
 from orchestrator.models.io.checksums import Checksum
 from orchestrator.models.io.files import locate
-from orchestrator.models.types import Json, ModelMixin, dtype
+from orchestrator.models.types import Json, ModelMixin, Tensors, dtype
 from orchestrator.storage import Location
 from orchestrator.storage.copies import local_copy
 
 _MAX_HEADER_BYTES = 100 << 20
 _DENOISER = r"(model\.diffusion_model\.)?(input_blocks|double_blocks)\."
 _GUIDANCE = r"(.*\.)?guidance_in\."
-_QUANTISED = re.compile(r"scaled_fp8$|\.(scale_weight|weight_scale|absmax)$")
+_UNUSED = "text_encoders."  # FLUX's, which come from `model.config`
 _PREDICTION_NOTES = ("modelspec.prediction_type", "modelspec.predict_key")  # kohya's and ComfyUI's
 _PARTS = {
     "unet": _DENOISER,
@@ -56,8 +56,9 @@ class SingleFile:
         file = SingleFile(location, entry.version)
         length = int.from_bytes(location.read(0, 8), "little")
         try:
-            ends = [one["data_offsets"][1] for name, one in file.header().items() if name != "__metadata__"]
-            whole = bool(ends) and 8 + length + max(ends) == entry.size
+            tensors = [one for name, one in file.header().items() if name != "__metadata__"]
+            whole = 8 + length + max(one["data_offsets"][1] for one in tensors) == entry.size
+            whole &= all(one["dtype"].isupper() and min([0, *one["shape"]]) == 0 for one in tensors)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             whole = False
         if not whole:
@@ -100,9 +101,7 @@ class SingleFile:
     def layout(self) -> tuple[str, str | None]:
         """The pipeline's class, and the repository that has its configs where that is certain."""
         names, this = self.header(), f"model.path {self.location}"
-        if any(_QUANTISED.search(name) for name in names):
-            remedy = "Give the unquantised checkpoint, and set model.quantize"
-            raise JobError(f"{this} is quantised with scales of its own. {remedy}.")
+        scales.find({name: entry for name, entry in names.items() if not name.startswith(_UNUSED)}, this)
         if any(re.match(r".*lora_(down|A)\.", name) for name in names):
             raise JobError(f"{this} is a LoRA. Give it as model.lora.init or model.merge.")
         for pattern, pipeline, repository in _LAYOUTS:
@@ -135,16 +134,39 @@ class SingleFile:
         return any(re.match(_GUIDANCE, name) for name in self.header())
 
     def load(self, cls: type[ModelMixin], part: str, config: Json, precision: dtype) -> ModelMixin:
-        from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
         from safetensors import safe_open
 
-        with safe_open(self.on_disk(), "pt") as file:
-            names = list(file.keys())
-            if part in ("unet", "transformer"):  # diffusers would take a FLUX file's other parts for stray weights
-                names = [name for name in names if not name.startswith(("vae.", "text_encoders."))]
-            elif part == "vae" and any(name.startswith("vae.") for name in names):
-                names = [name for name in names if name.startswith("vae.")]
-            tensors = {name.removeprefix("vae."): file.get_tensor(name) for name in names}
+        from orchestrator.models.io import deferred
+
+        entries = self._entries_of(part)
+        if scales.find(entries, str(self.location)) or any(one.get("dtype") in scales.FP8 for one in entries.values()):
+            deferred.fill(module := self.unread(cls, part, config, precision))
+            return module
+        with safe_open(self.on_disk(), "pt") as file:  # mapped, so what needs no conversion is not copied
+            tensors = {name: file.get_tensor(name) for name in filter(scales.is_weight, entries)}
+        return self._converted(tensors, cls, part, config, precision)
+
+    def unread(self, cls: type[ModelMixin], part: str, config: Json, precision: dtype) -> ModelMixin:
+        """As `load` gives it, but with weights that are `Deferred`."""
+        from orchestrator.models.io import unread_file
+
+        tensors = unread_file.tensors(self.on_disk(), self._entries_of(part), str(self.location))
+        return self._converted(tensors, cls, part, config, precision)
+
+    def _entries_of(self, part: str) -> Json:
+        """The header, without a FLUX file's other parts, which diffusers would take for stray weights."""
+        header = {name: entry for name, entry in self.header().items() if not name.startswith(_UNUSED)}
+        of_vae = {name: entry for name, entry in header.items() if name.startswith("vae.")}
+        if part == "vae" and of_vae:
+            return of_vae | {"__metadata__": header.get("__metadata__") or {}}
+        return {name: entry or {} for name, entry in header.items() if name not in of_vae}
+
+    def _converted(
+        self, tensors: Tensors, cls: type[ModelMixin], part: str, config: Json, precision: dtype
+    ) -> ModelMixin:
+        from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
+
+        tensors = {name.removeprefix("vae."): one for name, one in tensors.items()}
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             try:

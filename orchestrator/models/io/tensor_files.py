@@ -5,6 +5,8 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from orchestrator.storage import Location
 
-_DTYPES = {  # in the order in which the library writes them, which keeps every tensor aligned
+DTYPES = {  # in the order in which the library writes them, which keeps every tensor aligned
     "I64": torch.int64,
     "F64": torch.float64,
     "F32": torch.float32,
@@ -45,12 +47,27 @@ class StoredTensor(NamedTuple):
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         return self._replace(start=self.start + rows.start * row_bytes, shape=(len(rows), *self.shape[1:]))
 
+    def read(self) -> Tensor:
+        """Raises `OSError`."""
+        if self.start == self.end:
+            return torch.empty(self.shape, dtype=self.dtype)
+        return torch.frombuffer(_read(self.file, self.start, self.end), dtype=self.dtype).view(self.shape)
+
 
 class LazyTensors(Mapping[str, Tensor]):
     """Each is fetched when it is asked for, and not kept. `outlines` are on the meta device."""
 
     def __init__(self, outlines: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
         self.outlines, self._fetch = outlines, fetch
+
+    @staticmethod
+    def of(tensors: Mapping[str, Tensor]) -> "LazyTensors":
+        if isinstance(tensors, LazyTensors):
+            return tensors
+        return LazyTensors({name: one.detach().to("meta") for name, one in tensors.items()}, tensors.__getitem__)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.outlines
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.outlines:
@@ -71,7 +88,7 @@ def header(file: Location) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         entries = json.loads(file.read(8, length if length <= _MAX_HEADER_BYTES else 0))
         notes = entries.pop("__metadata__", None) or {}
         tensors = {
-            name: StoredTensor(file, 8 + length + one["data_offsets"][0], _DTYPES[one["dtype"]], tuple(one["shape"]))
+            name: StoredTensor(file, 8 + length + one["data_offsets"][0], DTYPES[one["dtype"]], tuple(one["shape"]))
             for name, one in entries.items()
         }
         agrees = all(one.end == 8 + length + entries[name]["data_offsets"][1] for name, one in tensors.items())
@@ -81,6 +98,23 @@ def header(file: Location) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     if not (agrees and entry and entry.size == max((one.end for one in tensors.values()), default=8 + length)):
         raise ValueError("it is not of the size that its header gives")
     return tensors, notes
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[LazyTensors, dict[str, str]]]:
+    """A local file's tensors and notes. They can be read until the context ends, even if the file is deleted."""
+    with path.open("rb") as file:
+        stored, notes = header(Location.parse(path))
+
+        def fetch(name: str) -> Tensor:
+            tensor = torch.empty(stored[name].shape, dtype=stored[name].dtype)
+            file.seek(stored[name].start)
+            if file.readinto(_bytes_of(tensor)) != tensor.nbytes:
+                raise OSError(f"{path} was cut off while it was read")
+            return tensor
+
+        outlines = {name: torch.empty(one.shape, dtype=one.dtype, device="meta") for name, one in stored.items()}
+        yield LazyTensors(outlines, fetch), notes
 
 
 def read_into(wanted: Iterable[tuple[StoredTensor, Tensor]]) -> None:
@@ -119,7 +153,7 @@ def _read(file: Location, start: int, end: int) -> bytearray:
 
 def pieces(tensors: LazyTensors, notes: Mapping[str, str] | None = None) -> Iterator[memoryview]:
     """The bytes of a file of them, from its start to its end."""
-    kinds, outlines = {dtype: name for name, dtype in _DTYPES.items()}, tensors.outlines
+    kinds, outlines = {dtype: name for name, dtype in DTYPES.items()}, tensors.outlines
     names = sorted(outlines, key=lambda name: (list(kinds).index(outlines[name].dtype), name))
     entries, end = dict[str, object]({"__metadata__": notes} if notes else {}), 0
     for name in names:
@@ -129,4 +163,13 @@ def pieces(tensors: LazyTensors, notes: Mapping[str, str] | None = None) -> Iter
     text += b" " * (-len(text) % 8)
     yield memoryview(len(text).to_bytes(8, "little") + text)
     for name in names:
-        yield tensors[name].contiguous().view(-1).view(torch.uint8).numpy().data
+        yield _bytes_of(tensors[name].contiguous())
+
+
+def write(tensors: LazyTensors, path: Path, notes: Mapping[str, str] | None = None) -> None:
+    with path.open("wb") as file:
+        file.writelines(pieces(tensors, notes))
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())

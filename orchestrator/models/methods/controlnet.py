@@ -8,9 +8,10 @@ from orchestrator.job import Job, Model
 from orchestrator.lazy import torch
 from orchestrator.models import export
 from orchestrator.models.io.files import ModelFiles
+from orchestrator.models.io.layout import within
 from orchestrator.models.io.weights import load_whole
 from orchestrator.models.method import Method
-from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
+from orchestrator.models.types import Inputs, ModelMixin, Module, ModuleDict, Tensor, dtype
 
 
 class ControlNet(Method):
@@ -39,11 +40,15 @@ class ControlNet(Method):
         torch.nn.Module.to(denoiser.requires_grad_(False), frozen)  # only now, so that the copy is of unrounded weights
 
     def _load(self, path: str) -> Module:
+        files, folder = self._find(path)
+        return load_whole(files, self.family.controlnet_class(), folder, torch.float32)
+
+    def _find(self, path: str) -> tuple[ModelFiles, str]:
         files = ModelFiles.find(path, None, "model.controlnet_init")
         folder, cls = "" if files.config("config.json") else "model", self.family.controlnet_class()
         if (files.config(f"{folder}/config.json".lstrip("/")) or {}).get("_class_name") != cls.__name__:
             raise JobError(f"model.controlnet_init {files} is not a {cls.__name__}. Correct it.")
-        return load_whole(files, cls, folder, torch.float32)
+        return files, folder
 
     def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         family = self.family
@@ -51,7 +56,26 @@ class ControlNet(Method):
         return family.predict(denoiser, noisy, timesteps, inputs)
 
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
-        export.modules_with(self.family, self.model, weights)["controlnet"].save_pretrained(folder)
+        blank = self._blank()
+        if blank is not None and all(one.requires_grad for one in blank.state_dict(keep_vars=True).values()):
+            export.trained_to_save(blank, "controlnet", weights, self.export_dtype, {}).save_pretrained(folder)
+        else:
+            export.modules_with(self.family, self.model, weights, self.seed)["controlnet"].save_pretrained(folder)
+
+    def _blank(self) -> ModelMixin | None:
+        """As `build` would make it, without reading or holding any weights."""
+        from accelerate import init_empty_weights
+
+        from orchestrator.models import unread
+
+        family, path = self.family, self.model.controlnet_init
+        if (denoiser := unread.blank(family, family.denoiser_folder)) is None:
+            return None
+        with init_empty_weights(include_buffers=False):
+            if not path:
+                return family.new_controlnet(denoiser)
+            files, folder = self._find(path)
+            return family.controlnet_class().from_config(files.config(within(folder, "config.json")))
 
     def starting_from(self, exported: str) -> Model:
         return self.model.model_copy(update={"controlnet_init": exported})

@@ -19,4 +19,5 @@ class Full(Method):
         pass
 
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
-        export.write_pipeline(self.family, export.modules_to_save(self.family, self.model, weights), side, folder)
+        modules = export.modules_to_save(self.family, self.model, weights, self.export_dtype, self.seed)
+        export.write_pipeline(self.family, modules, side, folder, self.export_dtype)

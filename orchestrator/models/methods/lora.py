@@ -115,10 +115,8 @@ class LoRA(Method):
         elif format == "diffusers":
             adapters.write_diffusers(trained, folder / LORA_FILE)
         if format == "merged" or (format == "diffusers" and not hasattr(family.pipeline_class(), "load_lora_weights")):
-            modules = {part: family.load(part, torch.float32) for part in trained}
-            for part, module in modules.items():
-                adapters.merge(module, trained[part])
-            export.write_pipeline(family, modules, side, folder)
+            modules = {part: export.base_to_save(family, part, own, self.export_dtype) for part, own in trained.items()}
+            export.write_pipeline(family, modules, side, folder, self.export_dtype)
 
     def starting_from(self, exported: str) -> Model:
         return self.model.model_copy(update={"lora": self.model.lora.model_copy(update={"init": exported})})

@@ -23,6 +23,7 @@ from orchestrator.runfolder.listings import Listings
 from orchestrator.runfolder.model import new_model
 from orchestrator.runfolder.moves import FolderMoved
 from orchestrator.runfolder.stored import Damaged
+from orchestrator.seeding import seed_for
 from orchestrator.training import state_dict
 from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.callbacks.metrics import VALIDATION_OWED, MetricsLogger
@@ -265,6 +266,7 @@ class Exporter(Callback):
             return
         if self.state.sharded:
             self.world.receipt().confirm()
+        step.model.method.seed = seed_for(self.job.train.seed, "weights")
 
         def write(weights: Inputs) -> None:
             with new_model(self.folder) as folder:
