@@ -1,6 +1,8 @@
 """`model.quantize`: which of a denoiser's layers are held in fewer bits, and replacing them."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import torch
 from torch import nn
@@ -33,12 +35,15 @@ def quantize(denoiser: nn.Module, family: Family, model: Model, dtype: torch.dty
     replacement = _replacement(model, dtype)
     chosen = set(map(id, quantized_layers(denoiser, family, model)))
     for name in [name for name, layer in denoiser.named_modules() if id(layer) in chosen]:
-        parent, _, child = name.rpartition(".")
-        setattr(denoiser.get_submodule(parent), child, replacement(denoiser.get_submodule(name)))
+        denoiser.set_submodule(name, replacement(cast(nn.Linear, denoiser.get_submodule(name))))
 
 
 def _replacement(model: Model, dtype: torch.dtype) -> Callable[[nn.Linear], nn.Module]:
     """bitsandbytes' layers quantise as they move to their device."""
+    if model.quantize == "fp8":
+        from orchestrator.models.fp8 import Fp8Linear  # it imports the compiler
+
+        return partial(Fp8Linear, matmul=model.fp8_matmul)
     try:
         import bitsandbytes as bnb
     except ImportError:

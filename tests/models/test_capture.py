@@ -112,6 +112,8 @@ OPTIONS = [
     ("ddpm", "train.min_snr_gamma=5", "model.prediction=sample"),
     ("flux", "train.timesteps=uniform", "train.timestep_shift=2", "model.lora.dropout=0.1"),
     ("flux", "model.quantize=nf4", CHECKPOINTING),
+    ("flux", "model.quantize=fp8"),
+    ("z-image", "model.quantize=fp8", "model.fp8_matmul=true", CHECKPOINTING),
     ("pixart-sigma", "data.max_aspect=1"),  # at its own size, it reads the stored position embedding
     ("sd", "data.resolution=18", "data.max_aspect=1"),  # latents of an odd size are upsampled to a given size
 ]
