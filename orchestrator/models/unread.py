@@ -35,7 +35,7 @@ def blank(family: Family, part: str) -> ModelMixin | None:
     if saving.is_of_transformers(cls):
         with torch.device("meta"):  # which, unlike accelerate, leaves tied weights tied
             module = cls(cls.config_class.from_dict(dict(config)))
-        if module.can_generate() and (own := family.files.config(f"{part}/generation_config.json")):
+        if module.can_generate() and (own := family.files.optional_config(f"{part}/generation_config.json")):
             module.generation_config = type(module.generation_config).from_dict(own)
         return module
     with init_empty_weights(include_buffers=False):

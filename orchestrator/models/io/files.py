@@ -79,6 +79,10 @@ class ModelFiles:
             raise JobError(f"{name} of the model {self} is not valid JSON ({error}). Correct or replace it.") from None
         return parsed if isinstance(parsed, dict) else None
 
+    def optional_config(self, name: str) -> Json | None:
+        """Under HF_HUB_OFFLINE, one that is not on this node is absent, and no error."""
+        return None if self.revision and not hub.has(self.path, self.revision, name) else self.config(name)
+
     def _config_from_hub(self, commit: str, name: str) -> bytes:
         # These two are asked for only to tell the layout, and with no hub to ask, a config at the top tells it.
         flat = hub.is_offline() and hub.is_cached(self.path, commit, "config.json")
