@@ -29,7 +29,7 @@ class Fp8Linear(nn.Linear):
         self.register_buffer("scale", scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+        if _has_autocast(x.device.type) and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if self.bias is None else self.bias.to(x.dtype)
         # An input without tokens, such as the timestep's, scales a whole block and is too small to gain anything.
@@ -48,6 +48,11 @@ class Fp8Linear(nn.Linear):
         return self
 
 
+@torch.compiler.assume_constant_result  # torch 2.11 cannot trace the question
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)
+
+
 class _Linear(torch.autograd.Function):
     """It keeps only the layer's own weight and scales for the backward pass."""
 
@@ -57,8 +62,9 @@ class _Linear(torch.autograd.Function):
         ctx.in_fp8 = in_fp8
         if not in_fp8:
             return fp8_products.upcast_product(x, weight, scale, bias, True)
-        output = fp8_products.rounded_product(x, weight, True).mul_(scale).to(x.dtype)
-        return output if bias is None else output.add_(bias)
+        output = fp8_products.rounded_product(x, weight, True).mul_(scale)
+        # Compiled by torch 2.11, an output that is one of the tensors before it would get a gradient of zero.
+        return output.to(x.dtype, copy=torch.compiler.is_compiling()) if bias is None else output.to(x.dtype) + bias
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -29,10 +29,10 @@ def untried():
     fp8_products._passes_trial.cache_clear()
 
 
-def layers(matmul=False, inputs=40, outputs=72):
+def layers(matmul=False, inputs=40, outputs=72, bias=True):
     """One in fp8, and a plain one with its rounded weights."""
     torch.manual_seed(0)
-    plain = nn.Linear(inputs, outputs).requires_grad_(False)
+    plain = nn.Linear(inputs, outputs, bias).requires_grad_(False)
     layer = Fp8Linear(plain, matmul)
     plain.weight.copy_(layer.weight.float() * layer.scale[:, None])
     return layer, plain
@@ -115,11 +115,11 @@ def test_the_weight_may_move_between_the_forward_and_the_backward_pass(matmul):
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @both_products
 def test_nothing_but_the_weight_itself_is_saved_for_the_backward_pass(matmul, compiled):
-    (layer, _), saved = layers(matmul), []
+    layer, saved = nn.Sequential(layers(matmul)[0], layers(matmul, 72, 32, bias=False)[0]), []
     run = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else layer
     with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
         got = both_ways(run, tokens(), torch.bfloat16)
-    assert {one.data_ptr() for one in saved} == {layer.weight.data_ptr(), layer.scale.data_ptr()}
+    assert {one.data_ptr() for one in saved} == {one.data_ptr() for own in layer for one in (own.weight, own.scale)}
     torch.testing.assert_close(got, both_ways(layer, tokens(), torch.bfloat16))
 
 
@@ -170,7 +170,7 @@ def test_a_gpu_before_ada_is_not_tried(monkeypatch):
     assert "compute capability 8.6" in warnings[0]
 
 
-@pytest.mark.parametrize(("name", "share", "spared"), [("sdxl", 0.86, "time_emb_proj"), ("z-image", 0.98, "adaLN")])
+@pytest.mark.parametrize(("name", "share", "spared"), [("sd", 0.28, "time_emb_proj"), ("z-image", 0.98, "adaLN")])
 def test_the_layers_are_named_without_weights(tmp_path, name, share, spared):
     model = Model(path=str(sizes.configs(name, tmp_path)), quantize="fp8")
     family = catalog.identify(model)
