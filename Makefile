@@ -78,3 +78,4 @@ bench: setup
 
 docs: setup
 	$(BIN)/python docs/reference.py
+	$(BIN)/python -m docs.fitting

@@ -1,39 +1,59 @@
-"""The ready jobs for SDXL and quantised FLUX.1, at their real sizes with random weights, under a cap of 24 GB."""
+"""The ready jobs at their real sizes with random weights, under a cap, from a cold cache and with sample grids."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+import orchestrator
 from benchmarks.harness import Figure, not_run, rehearsing, summary_of
 from benchmarks.timed import undisturbed
-from orchestrator import Job
+from orchestrator import Job, Run
 from testing import datasets_on_disk, families
 
-CAP_BYTES = 23 * 10**9  # a 24 GB card keeps about one for CUDA itself
 JOBS = Path(__file__).parent.parent / "jobs"
+CAPS_GB = {"sdxl": 10, "flux": 12, "qwen-image": 24}
 
 
-def _train(job: Job) -> tuple[dict, float]:
-    """In this process, where the cap holds and the peak can be read."""
+def measured(job: Job) -> tuple[dict, float, float]:
+    """A run's summary, and its peak of allocated and of reserved GB. Call it in a process of its own."""
+    summary = summary_of(job)
+    return summary, torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9
+
+
+def _draw(job: Job) -> float:
+    """`sample` under the same cap."""
     if torch.cuda.is_available():
-        torch.cuda.set_per_process_memory_fraction(min(1.0, CAP_BYTES / torch.cuda.mem_get_info()[1]))
-    return summary_of(job), torch.cuda.max_memory_reserved()
+        share = orchestrator.plan(job).usable_gb * 1e9 / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(share)
+    Run(job.output).sample(f"{job.output}-drawn", count=1)
+    return torch.cuda.max_memory_reserved() / 1e9
 
 
 def run(scratch: Path, *parts: str) -> Iterator[Figure]:
-    if not torch.cuda.is_available() and not rehearsing():
+    if not (cuda := torch.cuda.is_available()) and not rehearsing():
         not_run("this case needs a GPU")
         return
     build, size = (families.tiny, (64, 48)) if rehearsing() else (families.full_size, (2000, 1500))
-    data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(16, [size]))
-    for name in parts or ("sdxl", "flux"):
-        places = [f"model.path={undisturbed(build, name, scratch / name)}", f"data.path={data}"]
-        short = ["train.steps=12", "validation.prompts=[a fox]", "validation.inference_steps=4"]
-        if rehearsing():
-            short += ["train.steps=2", "data.resolution=16"]
-        job = Job.load(JOBS / f"{name}-lora.yaml", [*places, *short, f"output={scratch / f'run-{name}'}"])
-        summary, peak = undisturbed(_train, job)
-        yield Figure(f"{name} LoRA, decoding in the same process", summary["samples_per_second"], "images/s")
-        yield Figure(f"{name} LoRA, peak memory reserved, sampling included", peak / 1e9, "GB")
-        yield Figure(f"{name} LoRA, micro-batches replayed as graphs", 100 * summary["graphed_share"], "%")
+    data = datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(8, [size]))
+    for name in parts or CAPS_GB:
+        model, cap = undisturbed(build, name, scratch / name), CAPS_GB[name]
+        places = [f"model.path={model}", f"data.path={data}", f"output={scratch / f'run-{name}'}"]
+        short = ["train.steps=4", "data.max_aspect=1", "validation.prompts=[a fox]", "validation.inference_steps=2"]
+        short += ["train.steps=1", "data.resolution=16"] if rehearsing() else []
+        fewer_bits = [] if name == "sdxl" else ["model.quantize=fp8"]
+        job = Job.load(JOBS / f"{name}-lora.yaml", [*places, *short, *fewer_bits, f"resources.gpu_memory_gb={cap}"])
+        plan, (summary, allocated, reserved) = orchestrator.plan(job), undisturbed(measured, job)
+        title, grids = f"{name} LoRA in {cap} GB", len(list(Path(job.output, "samples").glob("step-*.png")))
+        yield Figure(f"{title}, decoding in the same process", summary["samples_per_second"], "images/s")
+        yield Figure(f"{title}: sample grids drawn", grids, "", at_least=2)
+        yield Figure(f"{title}: peak memory reserved", reserved, "GB", at_most=cap)
+        yield Figure(f"{title}: the same in `sample`", undisturbed(_draw, job), "GB", at_most=cap)
+        if cuda:
+            yield Figure(f"{title}: the plan over the peak allocated", plan.gpu_gb["total"] / allocated, "x", 0.9, 1.1)
+        more = summary["gradient_checkpointing"] - plan.settings["gradient_checkpointing"]
+        yield Figure(f"{title}: blocks recomputed beyond the plan's", 100 * more, "%")
+        more = summary["offloaded_blocks"] - plan.settings["offloaded_blocks"]
+        yield Figure(f"{title}: blocks offloaded beyond the plan's", more, "")
+        shutil.rmtree(model)  # the next needs its room on the disk

@@ -103,9 +103,11 @@ def run(scratch: Path) -> Iterator[Figure]:
     for phase, title, bound in (
         ("resume", "Resuming and one update", 0.4),
         ("checkpoint", "Added by a checkpoint", 0.4),
-        ("export", "Added by the export", 0.2),
     ):
         peak = max(one[phase][0] for one in sharded)
         yield Figure(f"{title}, peak memory unsharded", whole[phase][0] / 1e6, "MB")
         yield Figure(f"{title}, the highest rank's", peak / 1e6, "MB")
         yield Figure("the same, of unsharded", peak / whole[phase][0], "", at_most=bound)
+    for title, figures in (("unsharded", [whole]), ("the highest rank's", sharded)):
+        peak = max(one["export"][0] for one in figures)
+        yield Figure(f"Added by an export, {title}: {peak / 1e6:.0f} MB, of the denoiser", peak / size, "", at_most=0.2)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import orchestrator
-from benchmarks import replay, timed, usual
+from benchmarks import large, replay, timed, usual
 from benchmarks.harness import Figure, apart, rehearsing, summary_of
 from orchestrator import Job, Run
 from orchestrator.schedule.buckets import Buckets
@@ -108,6 +108,28 @@ class _Bench:
         job = self.job("sdxl-lora", model, "lora", 1).replace({"data.resolution": side})
         yield from self.figures("SDXL lora, batch 1", job, self.steps // 4, (len(ends) - 1) / (ends[-1] - ends[0]), 2)
 
+    def flux(self) -> Iterator[Figure]:
+        build, side = (families.full_size, 1024) if self.cuda else (families.tiny, 32)
+        model, steps = timed.undisturbed(build, "flux", self.scratch / "flux"), 2 if rehearsing() else 20
+        job = self.job("flux-lora", model, "lora", 1).replace({"data.resolution": side})
+        eager = {"train.cuda_graphs": False, "train.compile": False, "train.attention_backend": "default"}
+        peers = job.replace(eager | {"train.gradient_checkpointing": True, "output": self.scratch / "peers"})
+        baseline = timed.undisturbed(replay.images_per_second, peers, steps)
+        yield Figure("FLUX.1 lora, batch 1: eager and fully checkpointed, on cached inputs", baseline, "images/s")
+        few = datasets_on_disk.folder(self.scratch / "few", datasets_on_disk.photographs(4, [(side, side)]))
+        lines, summary = _warm(job := job.replace({"data.path": few}), steps)
+        rate = timed.rate(lines)
+        yield Figure(f"FLUX.1 lora: {rate:.2f} images/s, over that", rate / baseline, "x", self.target(1.6))
+        yield Figure("FLUX.1 lora: model FLOP utilisation", 100 * summary["mfu"], "%")
+        half = {"model.offload": 28 if self.cuda else 1, "output": self.scratch / "half"}
+        cost = 100 * (rate / timed.rate(_warm(job.replace(half), steps)[0]) - 1)
+        yield Figure("FLUX.1 lora: the time added by offloading half its blocks", cost, "%", at_most=self.target(10))
+        if self.cuda:
+            cold = job.replace({"train.steps": 4, "train.compile": False, "cache.path": self.scratch / "empty"})
+            peak = timed.undisturbed(large.measured, cold.replace({"output": self.scratch / "peak"}))[1]
+            ratio = orchestrator.plan(cold).gpu_gb["total"] / peak
+            yield Figure("FLUX.1 lora: the plan over the peak allocated, uncapped", ratio, "x", 0.9, 1.1)
+
 
 PARTS: dict[str, Callable[[_Bench], Iterator[Figure]]] = {
     "lora8": lambda bench: bench.against_the_usual("lora", 8, 2.5),
@@ -115,6 +137,7 @@ PARTS: dict[str, Callable[[_Bench], Iterator[Figure]]] = {
     "full8": lambda bench: bench.against_the_usual("full", 8, 3),
     "buckets": _Bench.buckets,
     "sdxl": _Bench.sdxl,
+    "flux": _Bench.flux,
 }
 
 

@@ -1,4 +1,4 @@
-# A LoRA for FLUX.1 dev in 4 bits, meant for a 24 GB card. It needs HF_TOKEN and the bitsandbytes extra:
+# A LoRA for FLUX.1 dev in 4 bits, for a card of 12 GB or more. It needs HF_TOKEN and the bitsandbytes extra:
 #   orchestrator train jobs/flux-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
@@ -16,5 +16,5 @@ train:
   learning_rate: 1.0e-4
   lr_schedule: cosine
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
   snapshot_every: 250

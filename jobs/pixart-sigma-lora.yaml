@@ -16,5 +16,5 @@ train:
   learning_rate: 1.0e-4
   lr_schedule: cosine
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
   snapshot_every: 250

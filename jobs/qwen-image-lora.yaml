@@ -1,4 +1,4 @@
-# A LoRA for Qwen-Image in 4 bits, meant for a 48 GB card. It needs the bitsandbytes extra:
+# A LoRA for Qwen-Image in 4 bits, for a card of 24 GB, or with offloading less. It needs the bitsandbytes extra:
 #   orchestrator train jobs/qwen-image-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
@@ -17,5 +17,5 @@ train:
   learning_rate: 1.0e-4
   lr_schedule: cosine
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
   snapshot_every: 250

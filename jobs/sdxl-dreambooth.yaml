@@ -14,7 +14,7 @@ train:
   batch_size: 2
   micro_batch_size: 1
   learning_rate: 1.0e-4
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
 validation:
   every: 200
   prompts: [a photo of sks dog in a bucket, a photo of a dog]

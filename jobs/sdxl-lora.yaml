@@ -1,4 +1,4 @@
-# A LoRA for SDXL, meant for a 24 GB card:
+# A LoRA for SDXL, for a card of 10 GB or more:
 #   orchestrator train jobs/sdxl-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'
 model:
@@ -16,6 +16,6 @@ train:
   learning_rate: 1.0e-4
   lr_schedule: cosine
   warmup_steps: 50
-  gradient_checkpointing: true
+  gradient_checkpointing: auto
   min_snr_gamma: 5
   snapshot_every: 250

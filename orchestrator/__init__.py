@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestrator.api.comparison import compare
+    from orchestrator.api.planning import plan
     from orchestrator.api.probe import tune
     from orchestrator.api.run import Run
     from orchestrator.api.stream import Stream
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from orchestrator.errors import JobError, RunError, Unusable
     from orchestrator.job import Job
 
-__all__ = ["Job", "JobError", "Run", "RunError", "Running", "Stream", "Unusable", "compare", "start", "train", "tune"]
+__all__ = ["Job", "JobError", "Run", "RunError", "Running", "Stream", "Unusable"]
+__all__ += ["compare", "plan", "start", "train", "tune"]
 
 # Every Ray actor imports this package, so a name loads its module only when it is first used.
 _HOMES = {
@@ -26,6 +28,7 @@ _HOMES = {
     **dict.fromkeys(("train", "start", "Running"), "api.training"),
     "compare": "api.comparison",
     "Stream": "api.stream",
+    "plan": "api.planning",
     "tune": "api.probe",
 }
 

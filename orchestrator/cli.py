@@ -123,6 +123,21 @@ def cache(
 
 
 @app.command()
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(metavar="GB", help="The card's memory. Default: this machine's GPU's, or 24.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict a job's memory from its model's configs, and find the fastest settings that fit a GPU."""
+    with _messages_shown():
+        found = orchestrator.plan(orchestrator.Job.load(job, overrides or ()), gpu_memory)
+    print(json.dumps(found.to_dict()) if as_json else found)
+
+
+@app.command()
 def tune(
     job: JobFile,
     overrides: Overrides = None,

@@ -5,6 +5,10 @@ class JobError(Exception):
     """An error in the job or its data. The command exits with status 2."""
 
 
+class ShardedOutOfMemory(JobError):
+    """Sharded workers cannot try a pass again by themselves. New ones may fit, with every block recomputed."""
+
+
 class RunError(Exception):
     """A run that could not go on, for a known reason outside the job. The command exits with status 1."""
 

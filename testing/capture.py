@@ -34,6 +34,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from orchestrator.planning.meta import on_meta
 from orchestrator.telemetry.timer import StepTimer
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.loop import train_steps
@@ -55,7 +56,6 @@ _SKIPPED_FILES = (os.path.dirname(torch.__file__) + os.sep, __file__)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _INDEX_PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
 _FILLS = (aten.masked_fill, aten.masked_fill_, aten.index_fill, aten.index_fill_)
-_OUTPUTS = {}  # the layouts that an op returns, by its arguments
 
 
 class Finding(NamedTuple):
@@ -101,7 +101,7 @@ def audit(train_step, train, steps):
     batches = iter([{name: one.to(META) for name, one in batch.items()} for batch in batches])
     tracer, add_gradients, traces = _Tracer(), train_step.add_gradients, []
 
-    def traced(inputs):
+    def traced(inputs, only=None):
         if not traces:
             add_gradients(inputs)
         with tracer.capturing(inputs) as trace:
@@ -219,36 +219,6 @@ def _takes_as_number(op, args):
     return pointwise or packet in (aten.fill_, *_FILLS) or _is_masked_fill(op, args)
 
 
-@functools.cache
-def _returns_new_tensors(op):
-    returns = op._schema.returns
-    new = all(one.alias_info is None and str(one.type) == "Tensor" for one in returns)
-    return bool(returns) and new and not op._schema.is_mutable and op is not aten._unsafe_view.default
-
-
-@functools.cache
-def _only_writes_values(op):
-    return op is aten._fused_adamw_.default or (
-        op.overloadpacket.__name__.endswith("_") and torch.Tag.pointwise in op.tags
-    )
-
-
-def _on_meta(op, args, kwargs, key):
-    """Most meta kernels are written in Python, and would take most of the audit's time if each call ran one."""
-    if _only_writes_values(op):
-        return args[0] if op._schema.returns else None
-    if not _returns_new_tensors(op):
-        return op(*args, **kwargs)
-    if (layouts := _OUTPUTS.get(key)) is None:
-        result = op(*args, **kwargs)
-        outputs = result if isinstance(result, tuple) else (result,)
-        if all(one is None or one.is_meta for one in outputs):
-            _OUTPUTS[key] = [one if one is None else (one.shape, one.stride(), one.dtype) for one in outputs]
-        return result
-    outputs = tuple(one and torch.empty_strided(*one[:2], dtype=one[2], device=META) for one in layouts)
-    return outputs if len(outputs) > 1 else outputs[0]
-
-
 def _on_ones(op, args, kwargs):
     """The result of an op that needs values, so that the pass can go on."""
     if op.overloadpacket in _INDEX_PUTS:
@@ -343,7 +313,7 @@ class _Tracer(TorchDispatchMode):
         if host and (any(one.ndim for one in host) or not _takes_as_number(op, args)):
             self.report(HOST_TENSOR, op)
 
-        result = _on_meta(op, args, kwargs, (op, layouts, numbers))
+        result = None if op is aten._fused_adamw_.default else on_meta(op, args, kwargs)
         if self.is_capturing():
             # What the pass did not make, a graph finds by its address.
             addresses = [self._address(one) for one in device]

@@ -31,13 +31,15 @@ CHECKS = {
     "two-workers": ["tests/gpu/test_workers.py", "-k", "test_two"],
     "families": ["tests/gpu/test_families.py", "-k", "test_a_family"],
     "methods": ["tests/gpu/test_families.py", "-k", "not test_a_family"],
+    "memory": ["tests/gpu/test_memory.py"],
     "graphs": ["tests/gpu/test_graphs.py"],
     "encoder-pool": ["tests/gpu/test_workers.py", "-k", "not test_two"],
     "doctor": ["tests/gpu/test_doctor.py"],
 }
 PARTS = {
-    **{part: f"targets:{part}" for part in ("lora8", "lora1", "full8", "sdxl", "buckets")},
-    **{f"large-{part}": f"large:{part}" for part in ("sdxl", "flux")},
+    **{part: f"targets:{part}" for part in ("lora8", "lora1", "full8", "sdxl", "flux", "buckets")},
+    **{f"large-{part}": f"large:{part}" for part in ("sdxl", "flux", "qwen-image")},
+    "compiling": "compiling",
     "leads": "leads",
 }
 _GPU_SECONDS, _REHEARSAL_SECONDS = 450, 1800

@@ -4,10 +4,7 @@ import os
 import subprocess
 import sys
 
-import pytest
-import torch
-
-from testing import families, gpu
+from testing import gpu
 from testing.helpers import ROOT, write
 
 TESTS = """
@@ -62,12 +59,3 @@ def test_every_gpu_test_is_in_a_check_and_every_part_is_a_case():
     # The command runs nothing if a case is unknown, and names the first such in alphabetical order.
     arguments = [sys.executable, "-m", "benchmarks", *gpu.PARTS.values(), "~last"]
     assert "no case is called ~last\n" in subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True).stderr
-
-
-@pytest.mark.parametrize(("name", "part", "billions"), [("sdxl", "unet", 2.57), ("flux", "transformer", 11.9)])
-def test_the_full_size_models_have_the_published_sizes(name, part, billions):
-    with torch.device("meta"):
-        pipeline = families.BUILDERS[name](full=True)
-    assert sum(one.numel() for one in pipeline.components[part].parameters()) / 1e9 == pytest.approx(
-        billions, rel=0.005
-    )

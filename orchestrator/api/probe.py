@@ -132,8 +132,7 @@ def _largest(config: WorkerConfig, request: Request) -> int:
         raise RunError("The probe's process died, perhaps for lack of memory on its node. Use a larger one.") from None
     if not found:
         raise JobError(
-            "Not even one sample fits in a worker's memory. Set train.gradient_checkpointing=true, model.quantize or "
-            "train.shard, or lower data.resolution."
+            "Not even one sample fits in a worker's memory. 'orchestrator plan' gives the settings that fit."
         )
     return found
 

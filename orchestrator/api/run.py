@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
@@ -237,7 +238,10 @@ class Run:
         targets.prepare_folder(folder := targets.parse(to))
 
         catalog.quiet_libraries()
-        pipeline = self._pipeline(job, step, True, exported).to("cuda" if torch.cuda.is_available() else "cpu")
+        from orchestrator.models.placed_pipeline import run_on
+        from orchestrator.planning.empty import can_offload
+
+        pipeline = self._pipeline(job, step, True, exported)
         wanted = [
             sampling.SampleRequest(prompt, seed_for(seed, "sample", number), hint)
             for prompt, hint in itertools.zip_longest(prompts, hints)
@@ -245,6 +249,8 @@ class Run:
         ]
         steps = steps or job.validation.inference_steps
         guidance = float(job.validation.guidance_scale) if guidance is None else guidance
-        drawn = sampling.generate(family, pipeline, wanted, side, steps, guidance)
+        device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        draw = partial(sampling.generate, family, pipeline, wanted, side, steps, guidance)
+        drawn = run_on(device, family, pipeline, draw, partial(can_offload, family, job, torch.float32))
         paths = targets.add_images(folder, "sample", map(sampling.png, drawn))
         return paths + targets.add_images(folder, "grid", [sampling.png(sampling.grid(drawn, min(count, 8)))])

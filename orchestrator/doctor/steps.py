@@ -72,7 +72,7 @@ def pinned_copy(job: Job | None) -> str:
 def quantize(job: Job | None) -> str:
     if job and job.model.quantize == "none":
         raise Skipped("The job has model.quantize=none.")
-    if not find_spec("bitsandbytes"):
+    kinds = [job.model.quantize] if job else ["nf4", "int8", "fp8"]
+    if not (kinds := [kind for kind in kinds if kind == "fp8" or find_spec("bitsandbytes")]):
         raise Skipped(f"{missing_extra('model.quantize', 'bitsandbytes')}.")
-    kinds = [job.model.quantize] if job else ["nf4", "int8"]
     return " ".join(f"In {kind}, {_compare(job, {'model.quantize': kind}, _QUANTISING_TOLERANCE)}." for kind in kinds)

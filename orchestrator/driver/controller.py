@@ -18,7 +18,7 @@ from orchestrator.driver.monitor import WorkerMonitor, initial_stats
 from orchestrator.driver.relisting import is_listed_again
 from orchestrator.driver.scaler import Scaler
 from orchestrator.driver.workers import Worker
-from orchestrator.errors import DataChanged, RunError, WorkerFailure
+from orchestrator.errors import DataChanged, RunError, ShardedOutOfMemory, WorkerFailure
 from orchestrator.first_use import FastPath
 from orchestrator.logs import log
 from orchestrator.runfolder import JsonObject
@@ -125,6 +125,9 @@ class Controller:
                 crash = monitor.run(self._stop_level, self._handle_failed_start)
             except DataChanged as error:
                 crash, changed = {}, error
+            except ShardedOutOfMemory:
+                log.info("A GPU ran out of memory. Restarting with every block recomputed, which changes no result.")
+                crash, config = {}, replace(config, recomputes_all=True)
             if monitor.run_stats.status == "finished":  # whatever became of the workers afterwards
                 return "finished"
             if self._stop_level():

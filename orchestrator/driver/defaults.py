@@ -25,7 +25,6 @@ _FEWEST_CLEAN_DRAWS = 0.05
 def settle(job: Job, family: Family, checkpoint: Checkpoint | None) -> Job:
     """The job with the values in force, for a new run or for the checkpoint's. `family` is made to agree with it."""
     stored = flatten(checkpoint.settings) if checkpoint else None
-    family.parts.check_tokenizer_files()  # these can be restored under a run that has begun
     _refuse(suitability.in_configs(family, job.model), checkpoint)
     if checkpoint and (checkpoint.loss_scale[0] or checkpoint.settings["train"]["precision"] == "fp16"):
         _allow_fp16(job, family)

@@ -110,11 +110,11 @@ def prepare_trial(job: Job) -> WorkerConfig:
     return config
 
 
-def identify(job: Job) -> tuple[Job, Family]:
+def identify(job: Job, configs_only: bool = False) -> tuple[Job, Family]:
     """The resolved job and its family, for commands that do not train."""
     family = catalog.identify((job := on_earlier_run(job)).model)
     folder = RunFolder(Location.parse(job.output).lasting)
-    return as_new_or_begun(job, lambda begun: resolve(job, family, folder, begun)), family
+    return as_new_or_begun(job, lambda begun: resolve(job, family, folder, begun, configs_only)), family
 
 
 def with_encoding(config: WorkerConfig, on_gpu: bool) -> WorkerConfig:

@@ -1,5 +1,6 @@
 """A job against its model: the settings that do not fit it are refused, and every `auto` gets its value."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -89,17 +90,20 @@ def _begun(job: Job) -> Checkpoint | None:
     return None
 
 
-def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | None = None) -> Job:
+def resolve(
+    job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | None = None, configs_only: bool = False
+) -> Job:
     """The job with a value for every `auto` that does not depend on the cluster, and with absolute paths.
 
     With a `checkpoint`, settings that have no effect are only warned of, since its run cannot change them.
+    With `configs_only`, the weights, the tokenizers and the extras may be missing.
     """
     named, init = job.model.lora.init, checkpoint and checkpoint.settings["model"]["lora"]["init"]
     if named and init:  # the checkpoint has all that it gave
         if not f"{init}/".startswith(f"{Location.parse(named)}/"):
             init = lora_file(named, "model.lora.init").location.uri
         without = job.replace({"model.lora.init": None})
-        return resolve(without, family, folder, checkpoint).replace({"model.lora.init": init})
+        return resolve(without, family, folder, checkpoint, configs_only).replace({"model.lora.init": init})
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
     cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / unused.DEFAULT_CACHE
@@ -137,8 +141,11 @@ def resolve(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint 
     changes |= {key: value for key, value in automatic.items() if given[key] == "auto"}
     if train.steps is None and train.epochs is None:
         changes["train.steps"] = DEFAULT_STEPS
+    if not configs_only:
+        parts.check_tokenizer_files()
     resolved = defaults.settle(job.replace(changes), family, checkpoint)
-    if message := next(_check(resolved, family), None):
+    missing = () if configs_only else _missing(resolved, family)
+    if message := next(itertools.chain(_check(resolved, family), missing), None):
         raise JobError(message)
     for path in resolved.validation.controls:
         conditioning.for_sampling(path, family.multiple, None)
@@ -169,8 +176,6 @@ def _widest(family: Family, side: int) -> float:
 def _check(job: Job, family: Family) -> Iterator[str]:
     model, data, train, title = job.model, job.data, job.train, family.title
     method, quantized, largest = method_of(family, model), model.quantize != "none", max(data.resolutions)
-    if not (model.from_scratch or family.has_weights()):
-        yield f"The model {family.parts} has no weights. For random ones, set model.from_scratch=true."
     if model.from_scratch and method.freezes_base:
         yield "LoRA and ControlNet adapt a trained model, and this one starts from scratch. Set model.method=full."
     for file in family.parts.merged:
@@ -213,6 +218,12 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield "model.offload is for a frozen base that is not sharded. Remove it."
     if train.compile is True and family.eager_reason:
         yield f"{family.eager_reason}, so it would be compiled anew for each length. Remove train.compile."
+
+
+def _missing(job: Job, family: Family) -> Iterator[str]:
+    model, data, train = job.model, job.data, job.train
+    if not (model.from_scratch or family.has_weights()):
+        yield f"The model {family.parts} has no weights. For random ones, set model.from_scratch=true."
     for key, extra, module, wanted in (
         ("model.quantize", "bitsandbytes", "bitsandbytes", model.quantize in ("int8", "nf4")),
         ("train.optimizer=adamw8bit", "bitsandbytes", "bitsandbytes", train.optimizer == "adamw8bit"),

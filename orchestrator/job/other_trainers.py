@@ -109,7 +109,9 @@ _DIFFERENT = {
         "The family is detected, and model.method chooses full, lora or controlnet. LyCORIS and DoRA are not trained."
     ),
     "network_train_unet_only train_unet": "Only the denoiser trains, unless model.lora.text_encoder=true. Remove it.",
-    "fp8_base fp8_base_unet base_model_precision": "model.quantize holds the frozen base in int8 or nf4.",
+    "fp8_base fp8_base_unet base_model_precision": "model.quantize holds the frozen base in fp8, int8 or nf4.",
+    "blocks_to_swap low_vram": "model.offload keeps blocks in the host's memory, and by default as many as it must.",
+    "save_precision output_dtype": "'orchestrator export --dtype' chooses the precision of the weights.",
     "no_half_vae": "Set model.encoder_precision=fp32, which is of the text encoder too.",
     "use_8bit_adam": "Set train.optimizer=adamw8bit.",
     "adam_beta1 adam_beta2 beta1 beta2": "Set both in train.betas, such as [0.9, 0.999].",
@@ -150,7 +152,7 @@ _DIFFERENT = {
     "multires_noise_iterations multires_noise_discount adaptive_noise_scale noise_offset_random_strength "
     "ip_noise_gamma input_perturbation zero_terminal_snr debiased_estimation_loss min_timestep max_timestep "
     "noise_scheduler loss_type huber_c huber_schedule masked_loss masked_training alpha_mask mask_path "
-    "full_fp16 full_bf16 save_precision output_dtype blocks_to_swap low_vram lowram highvram allow_tf32 "
+    "full_fp16 full_bf16 lowram highvram allow_tf32 "
     "vae_batch_size persistent_data_loader_workers num_class_images push_to_hub hub_model_id "
     "validation_seed validation_resolution validation_negative_prompt negative_prompt sample_sampler sampler": (
         "There is no such setting here. Remove it."

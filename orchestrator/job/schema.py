@@ -46,6 +46,12 @@ def _usable_share(gpus: float) -> float:
     return gpus
 
 
+def _no_switch(value: object) -> object:
+    if value is True:  # it would count as 1
+        raise ValueError("give auto or a number of blocks, in place of true")
+    return value
+
+
 def _function(value: object) -> str:
     if callable(value):
         return Code.of(value)
@@ -132,7 +138,7 @@ class Model(Section):
     """Hold the frozen denoiser's blocks in 8 or 4 bits. `int8` and `nf4` need bitsandbytes."""
     fp8_matmul: bool = False
     """Under `fp8`, also round those layers' inputs and multiply in fp8, where the GPU can."""
-    offload: Literal["auto", "none"] | Annotated[int, Field(ge=0, strict=True)] = "auto"
+    offload: Annotated[Literal["auto", "none"] | Natural, BeforeValidator(_no_switch)] = "auto"
     """How many of the frozen denoiser's blocks wait in the host's memory. `auto` is as few as the GPU needs."""
     int8_threshold: Auto | NonNegative = "auto"
     """Under `int8`, activations beyond this are not rounded to 8 bits; 0 rounds all. `auto` is 6."""

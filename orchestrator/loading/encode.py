@@ -13,9 +13,12 @@ from orchestrator.cache.client import Cache
 from orchestrator.errors import JobError, RunError
 from orchestrator.first_use import FirstUse
 from orchestrator.loading.micro_steps import IN_CACHE, CacheEntry, MicroBatch, MicroStep
+from orchestrator.logs import log
+from orchestrator.models import memory
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
+from orchestrator.models.offload import EncoderOffload
 from orchestrator.models.types import Inputs, Module, Tensors
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -30,6 +33,11 @@ def keep_to_one_core() -> None:
     torch.set_num_threads(1)  # threads that have used torch already keep their own number
 
 
+def precision_on(device: torch.device, accepted: Sequence[str]) -> str:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return next((one for one in accepted if one != "bf16" or has_bf16), accepted[0])
+
+
 def missing(entries: Sequence[CacheEntry | None]) -> list[int]:
     return [row for row, entry in enumerate(entries) if entry and entry.data is None]
 
@@ -38,8 +46,10 @@ class Encoder:
     """Each encoder's weights load at its first miss, and leave the device when misses have stopped."""
 
     def __init__(self, family: Family, accepted: Sequence[str], device: torch.device, cache: Cache | None) -> None:
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.precision = next((one for one in accepted if one != "bf16" or has_bf16), accepted[0])
+        self.precision = precision_on(device, accepted)
+        self.offloaded = False
+        """Whether the text encoders are on the device only block by block, and the VAE takes one image at a time."""
+        self._offloads: dict[Module, EncoderOffload] = {}
         self.family, self.device, self.cache = family, device, cache
         self.encoded: Counter[str] = Counter()
         self.has_encoded = False
@@ -65,14 +75,38 @@ class Encoder:
             load = next(own, partial(self.family.load_encoder, name))
             self._modules[name] = load(DTYPES[self.precision]).requires_grad_(False).eval()
         if name not in self._idle:
-            self._modules[name].to(self.device)
+            self._move(name)
         self._idle[name] = 0
         return self._modules[name]
 
+    def _move(self, name: str) -> None:
+        module = self._modules[name]
+        parts = list(module.children()) if self.offloaded and name == "text_encoder" else []
+        if not (parts and all(map(EncoderOffload.suits, parts))):
+            module.to(self.device)
+            return
+        for part in parts:
+            if part not in self._offloads:
+                self._offloads[part] = EncoderOffload(part, self.device)
+            self._offloads[part].move()
+
+    def _is_whole(self, name: str) -> bool:
+        return name in self._modules and not any(part in self._offloads for part in self._modules[name].children())
+
     def park(self, name: str) -> None:
-        if name in self._modules:  # perhaps half way to the device, when that ran out of memory
+        if self._is_whole(name):  # perhaps half way to the device, when that ran out of memory
             self._modules[name].to("cpu")
         self._idle.pop(name, None)
+
+    def offload_for_lack_of_memory(self) -> bool:
+        """False if that frees nothing more."""
+        if self.offloaded or not self._modules:
+            return False
+        self.offloaded = True
+        for name in set(self._modules) - {"vae"}:
+            self.park(name)
+        log.info("The GPU ran out of memory. Going on with the encoders offloaded, which changes no result.")
+        return True
 
     def tick(self) -> None:
         """Call once a micro-batch."""
@@ -93,7 +127,8 @@ class Encoder:
             late = zip(asked, self.cache.get([(kind, key) for key in asked]), strict=True)
             found |= {key: spec.unpack(data) for key, data in late if data}
         if rows := sorted(row for key, row in first.items() if key not in found):
-            outputs = self._encode(spec, rows, batch, inputs)
+            outputs = self._encode_within_memory(spec, rows, batch, inputs)
+            self.encoded[spec.kind] += len(rows)
             new = {keys[row]: {name: one[at] for name, one in outputs.items()} for at, row in enumerate(rows)}
             kept = {keys[row] for row in rows if keeping and (entry := entries[row]) and entry.cacheable}
             self._unsent |= {(kind, key): new[key] for key in kept}
@@ -115,7 +150,8 @@ class Encoder:
             for spec in [self.specs[kind] for kind, own in entries.items() if missing(own)]:
                 inputs = {name: torch.tensor(one) for name, one in batch.arrays.items() if name in spec.fields}
                 inputs = {name: one.to(self.device) for name, one in (inputs | spec.tokenize(batch.captions)).items()}
-                for row, outputs in self.rows(spec.kind, batch, inputs).items():
+                rows = memory.retrying(partial(self.rows, spec.kind, batch, inputs), self.offload_for_lack_of_memory)
+                for row, outputs in rows.items():
                     entries[spec.kind][row] = CacheEntry(b"", IN_CACHE if filling else spec.pack(outputs))
             self.flush()
         except (JobError, RunError) as error:
@@ -132,9 +168,17 @@ class Encoder:
         if self.error:
             raise self.error
 
+    def _encode_within_memory(self, spec: EncoderSpec, rows: list[int], batch: MicroBatch, inputs: Inputs) -> Tensors:
+        if not self.offloaded:
+            return self._encode(spec, rows, batch, inputs)
+        groups = [[row] for row in rows] if spec.reads_images else [rows]
+        outputs = [self._encode(spec, group, batch, inputs) for group in groups]
+        if spec.module != "vae" and self._is_whole(spec.module):  # one that cannot be offloaded leaves whole
+            self.park(spec.module)
+        return {name: torch.cat([one[name] for one in outputs]) for name in outputs[0]}
+
     @torch.no_grad()
     def _encode(self, spec: EncoderSpec, rows: Sequence[int], batch: MicroBatch, inputs: Inputs) -> Tensors:
-        self.encoded[spec.kind] += len(rows)
         self.has_encoded = True
         module, whole, captions = self.module(spec.module), len(rows) == len(batch.ids), batch.captions
         read = spec.fields if spec.reads_images else [name for name in inputs if name.startswith("tokens.")]

@@ -1,9 +1,12 @@
 """A model's repeated blocks, which are what gets recomputed and offloaded."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, zip_longest
 
 from torch import nn
+
+from orchestrator.models.types import ModelMixin
 
 _UNET_ORDER = {"mid_block": 1, "up_blocks": 2}
 
@@ -28,3 +31,27 @@ def _within(module: nn.Module) -> Iterator[nn.Module]:
                 yield from _within(member)
             elif any(True for _ in member.children()):
                 yield member
+
+
+def checkpointable(model: nn.Module) -> list[nn.Module]:
+    """The blocks of the model's parts that diffusers can checkpoint. The CLIPs are too small to matter."""
+    return [block for part in _checkpointing_parts(model) for block in blocks_in(part)]
+
+
+def recomputes(blocks: Sequence[nn.Module], share: float) -> Callable[[nn.Module], bool]:
+    """It takes the first blocks, whose activations would be held the longest, and any call that is not of a block."""
+    spared = set(blocks[math.ceil(share * len(blocks) - 1e-9) :])
+    return lambda module: share > 0 and module not in spared
+
+
+def set_checkpointing(model: nn.Module, call: Callable[..., object] | None) -> None:
+    """diffusers gives `call` each block that it could checkpoint, and the block's arguments."""
+    for part in _checkpointing_parts(model):
+        if call:
+            part.enable_gradient_checkpointing(call)
+        else:
+            part.disable_gradient_checkpointing()
+
+
+def _checkpointing_parts(model: nn.Module) -> list[ModelMixin]:
+    return [part for part in model.children() if getattr(part, "_supports_gradient_checkpointing", False)]

@@ -59,6 +59,9 @@ class Summary(_Shape):
     stages: dict[str, _Stage]
     buckets: dict[Annotated[str, pydantic.Field(pattern=r"^[0-9]+x[1-9][0-9]*$")], _Count]
     time: _Number = 0
+    mfu: _Number | None = None
+    gradient_checkpointing: _Number = 0
+    offloaded_blocks: _Count = 0
     warnings: list[str] = pydantic.Field(default_factory=list)
 
 

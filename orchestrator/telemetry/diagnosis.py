@@ -51,6 +51,8 @@ class RunContext:
     """In one exchange."""
     checkpoint_minutes: float | None = None
     caches_latents: bool = False
+    recomputed: float = 0.0
+    """The share of the blocks."""
 
 
 def diagnose(timings: RankTimings, context: RunContext) -> Diagnosis:
@@ -203,10 +205,10 @@ def _launch(timings: RankTimings, context: RunContext, share: float) -> Diagnosi
 
 def _compute(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
     finding = f"The model's arithmetic takes {share:.0%} of a step, so more CPUs would not help"
-    train = context.job.train
-    if train.gradient_checkpointing:  # it repeats the forward pass, which is a quarter of the work
-        changes = {"train.gradient_checkpointing": False}
-        return Diagnosis("compute", "model", finding, f"{_set(changes)} if memory allows", changes, 1 / (1 - share / 4))
+    if context.recomputed and context.job.train.gradient_checkpointing != "auto":
+        changes = {"train.gradient_checkpointing": "auto"}
+        gain = 1 / (1 - share * context.recomputed / (3 + context.recomputed))  # a forward pass is a third of the work
+        return Diagnosis("compute", "model", finding, f"{_set(changes)}, if memory is to spare", changes, gain)
     remedy = "Raise resources.workers" if context.plan.gpus_each else "Use a GPU"
     return Diagnosis("compute", "model", finding, f"{remedy}, or lower data.resolution in a new run")
 

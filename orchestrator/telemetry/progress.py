@@ -24,6 +24,8 @@ class Progress(NamedTuple):
     seconds: float
     waited: float
     last: bool
+    at_peak: float = 0.0
+    """The seconds that a worker's arithmetic would take at its device's peak rate."""
 
 
 def duration(seconds: float) -> str:
@@ -80,6 +82,7 @@ class Console:
             f"data wait {sum(one.waited for one in timed) / seconds:.0%}",
             f"ETA {'-' if left is None else duration(left)}",
         ]
+        parts += [f"MFU {at_peak / seconds:.0%}"] if (at_peak := sum(one.at_peak for one in timed)) else []
         return "  ".join([*parts, f"bound by {self.bottleneck}"] if self.bottleneck else parts)
 
     def _write(self, text: str) -> None:

@@ -40,6 +40,12 @@ class RunStats(Event):
     """Shapes of input that run compiled."""
     checkpoint_minutes: float | None = None
     """The interval in force."""
+    gradient_checkpointing: float = 0.0
+    offloaded_blocks: int = 0
+    encoders_offloaded: bool = False
+    attention_backend: str | None = None
+    peak_flops: float | None = None
+    peak_source: str | None = None
 
 
 class RunTimings:
@@ -95,6 +101,7 @@ def summarise(
     timings, counts, plan = timings if timings and timings.steps else run_timings.steady, run_stats.counts, context.plan
     context = replace(context, eager_reason=run_stats.eager_reason, gradient_bytes=run_stats.gradient_bytes)
     context = replace(context, checkpoint_minutes=run_stats.checkpoint_minutes)
+    context = replace(context, recomputed=run_stats.gradient_checkpointing)
     found = diagnose(timings, context)
     return {
         "status": run_stats.status,
@@ -126,10 +133,22 @@ def summarise(
         "precision": run_stats.precision,
         "eager_reason": run_stats.eager_reason,
         "compiled_shapes": run_stats.compiled,
+        "attention_backend": run_stats.attention_backend,
+        "gradient_checkpointing": round(run_stats.gradient_checkpointing, 3),
+        "offloaded_blocks": run_stats.offloaded_blocks,
+        "encoders_offloaded": run_stats.encoders_offloaded,
+        "mfu": _figure(timings.mean("at_peak") / timings.seconds),
+        "tflops_per_worker": _figure(timings.mean("flops") / timings.seconds / 1e12),
+        "peak_tflops": _figure((run_stats.peak_flops or 0) / 1e12),
+        "peak_source": run_stats.peak_source,
         "exchange": run_stats.exchange,
         "gradient_bytes": run_stats.gradient_bytes,
         "checkpoint_minutes": run_stats.checkpoint_minutes and round(run_stats.checkpoint_minutes, 3),
     }
+
+
+def _figure(value: float) -> float | None:
+    return float(f"{value:.4g}") or None
 
 
 def _stages(timings: RankTimings) -> dict[str, dict[str, float]]:

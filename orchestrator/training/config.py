@@ -30,11 +30,15 @@ class WorkerConfig:
     """In the data since the checkpoint, if it was listed again."""
     changed_settings: Sequence[str] = ()
     """Warnings of what differs from the checkpoint's."""
+    recomputes_all: bool = False
+    """Since sharded workers ran out of memory."""
 
     @property
     def train(self) -> Train:
         """The job's section, without those paths. The job itself stays as the user gave it."""
-        return self.job.train.model_copy(update={path.key: path.off for path in self.fallbacks})
+        changes = {path.key: path.off for path in self.fallbacks}
+        changes |= {"gradient_checkpointing": True} if self.recomputes_all else {}
+        return self.job.train.model_copy(update=changes)
 
     @property
     def cursor(self) -> Cursor:

@@ -1,28 +1,31 @@
 """One optimiser step: add up the micro-batches' gradients, exchange them once, and update the weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
 from orchestrator.job import Train
 from orchestrator.logs import log
-from orchestrator.models.compiling import to_channels_last
+from orchestrator.models.compiling import is_finite, mismatch, to_channels_last
 from orchestrator.models.objectives import objective_of
+from orchestrator.models.offload import side_stream_for
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
 from orchestrator.models.types import Inputs
+from orchestrator.planning.settings import MemorySettings
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gathering import Gatherer
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
 from orchestrator.training.optimizers import EMA, optimizer_of
+from orchestrator.training.out_of_memory import MemoryRecovery
+from orchestrator.training.placement import Placement
 from orchestrator.training.precision import LossScale, Precision
-from orchestrator.training.speedups import graphs
+from orchestrator.training.speedups import graphs, parity
 from orchestrator.training.speedups.attention import AttentionTrial
 from orchestrator.training.speedups.compiled_pass import CompiledPass
 from orchestrator.training.speedups.graphs import GraphedPass
@@ -37,10 +40,21 @@ class TrainStep:
     gatherer: Gatherer | None = None
     """Where the model is sharded."""
 
-    def __init__(self, model: TrainableModel, train: Train, precision: Precision, world: DistributedContext) -> None:
+    def __init__(
+        self,
+        model: TrainableModel,
+        train: Train,
+        precision: Precision,
+        world: DistributedContext,
+        placement: Placement | None = None,
+    ) -> None:
+        """Without a `placement`, each `auto` that concerns memory starts from nothing."""
         self.model, self.precision, self.train, self.world = model, precision, train, world
+        given = MemorySettings.given(train, model.method.model)
+        self.placement = placement or Placement(model, world.device, given, train.pin_memory)
+        self.drops, self.recovery = self.placement.drops, MemoryRecovery(self)
         self._objective = objective_of(model.family, train, world.device)
-        self._eager_reason, self._loss_factor = model.family.eager_reason, 1
+        self._loss_factor, self._checked_prefetching = 1, False
         self.shapes = {name: tuple(one.shape) for name, one in trainable_parameters(model).items()}
         """Of the whole parameters."""
         self.parameters = self._place()
@@ -56,19 +70,10 @@ class TrainStep:
         compress = train.compress_gradients == "bf16"
         self.reducer = GradientReducer(self.flat_grads, list(self.parameters.values()), sizes, world, compress)
 
-        # A recomputed block must repeat its dropout, which needs the generator's state, which a graph cannot read.
-        self.drops = any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
-        replays_dropout = train.gradient_checkpointing is True and self.drops
-        if replays_dropout:
-            self._eager_reason = "gradient checkpointing cannot be captured together with dropout"
-        if any(type(module).__name__ == "Linear8bitLt" for module in model.modules()):
-            self._eager_reason = "int8 layers move their bias whenever their input's type changes"
-        checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False, preserve_rng_state=replays_dropout)
-        for module in model.values() if train.gradient_checkpointing is True else ():
-            if enable := getattr(module, "enable_gradient_checkpointing", None):  # the CLIPs are too small to matter
-                enable(checkpoint)
         # Attention's backward pass sums in no fixed order.
-        self.tolerance = tolerance = 5e-3 if precision.name == "fp32" else 5e-2
+        tolerance = 5e-3 if precision.name == "fp32" else 5e-2
+        # In fp8, an input that is rounded a little otherwise lands on another value, a sixteenth away.
+        self.tolerance = tolerance = 0.15 if model.method.model.fp8_matmul else tolerance
         self.compiled, self.attention = CompiledPass(self), AttentionTrial(self)
         self.graphs: GraphedPass | None = None
         self._checked_captures = 0
@@ -78,6 +83,22 @@ class TrainStep:
             if self._eager_reason:
                 self.graphs.release(self._eager_reason)
 
+    @property
+    def _eager_reason(self) -> str | None:
+        if self.gatherer:
+            return "the model is sharded"
+        return self.placement.eager_reason or self.model.family.eager_reason
+
+    def follow_placement(self) -> None:
+        """Call once it has changed. The graphs hold the former pass, and the weights' former addresses."""
+        if self.graphs and self.graphs.eager_reason in (None, graphs.NO_ROOM):
+            had_no_room = self.graphs.eager_reason
+            self.graphs.try_again()
+            if self._eager_reason:
+                self.graphs.release(self._eager_reason)
+            elif had_no_room:
+                log.info("Trying CUDA graphs again.")
+
     def _place(self) -> dict[str, nn.Parameter]:
         """Move the model to the device, and return what this rank optimises."""
         if outline := self.model.outline:  # of a sharded job that has one worker for now
@@ -85,20 +106,21 @@ class TrainStep:
                 one.data = torch.empty(one.shape, dtype=one.dtype, device=self.world.device)
             outline.read({one: one.detach() for one in outline.stored}, self.rows_of)
             self.model.outline = None
-        return trainable_parameters(self.model.to(self.world.device))
+        self.placement.move()
+        return trainable_parameters(self.model)
 
     def _attach_gradients(self) -> None:
-        self._gradients: list[Tensor] = []
+        self.gradients: list[Tensor] = []
         for name, parameter in self.parameters.items():
             self._attach(name, self._pieces[name][: parameter.numel()].as_strided(parameter.shape, parameter.stride()))
 
     def _attach(self, name: str, gradient: Tensor) -> None:
         self.parameters[name].grad = gradient = gradient.data  # which counts its own changes, apart from the buffer's
-        self._gradients.append(gradient)
+        self.gradients.append(gradient)
 
     @torch.no_grad()
     def use_channels_last(self) -> None:
-        for parameter in self.model.parameters():
+        for parameter in set(self.model.parameters()) - self.placement.offload.weights:
             # Only AdamW is known to cope. Its fused kernel needs a weight, its gradient and moments laid out alike.
             if parameter.ndim == 4 and (not parameter.requires_grad or self.train.optimizer == "adamw"):
                 parameter.data = to_channels_last(parameter.data)
@@ -125,39 +147,66 @@ class TrainStep:
 
         return (self._objective.loss(predict, inputs) * inputs["weights"]).sum()
 
-    def add_gradients(self, inputs: Inputs) -> None:
+    def add_gradients(self, inputs: Inputs, only: Sequence[Tensor] | None = None) -> None:
+        """Of all parameters, or of `only` these."""
         with self.attention.used_for(inputs), self.compiled.used_for(inputs):
             loss = self.loss_sum(inputs)
-            (loss * (self.scale.factor * self._loss_factor)).backward()
+            if only is None or only:
+                (loss * (self.scale.factor * self._loss_factor)).backward(inputs=only)
+        self.placement.offload.reset()
         self.flat_grads[-1:].add_(loss.detach())
 
     def is_new(self, inputs: Inputs, last: bool) -> bool:
         """Whether this micro-batch has one-off work to do first."""
         graphed = self.graphs is not None and not (last and self.reducer.overlaps) and self.graphs.is_new(inputs)
-        return graphed or self.attention.is_new(inputs) or self.compiled.is_new(inputs)
+        return graphed or self._checks_prefetching or self.attention.is_new(inputs) or self.compiled.is_new(inputs)
 
     def accumulate(self, inputs: Inputs, seed: int, last: bool = False) -> bool:
         """Add a micro-batch, perhaps the step's `last`. `seed` decides its dropout. Returns whether a graph ran."""
         device = self.world.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         reseed = partial(generator.manual_seed, seed)
+        self.placement.offload.reset()  # after a validation, which may have left a copy under way
+        if self._checks_prefetching:
+            self._check_prefetching(inputs, reseed)
         self.attention.prepare(inputs, reseed)
         self.compiled.prepare(inputs, reseed)
         overlaps = last and self.reducer.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
             if self.graphs.will_capture(inputs):
                 return self._capture(self.graphs, inputs, reseed)
-            return self.graphs(inputs, reseed)
-        if self.graphs and self.graphs.captures != self._checked_captures:
+            if self.graphs(inputs, reseed):
+                return True
+        elif self.graphs and self.graphs.captures != self._checked_captures:
             self._checked_captures = self.graphs.captures
-            if not self._has_room_beside_graphs():  # a pass that fails half sent cannot be tried again
+            if not self._has_room_beside_graphs():
                 self.graphs.release("the overlapped pass needs their memory")
-        reseed()
         if overlaps:
             self._begin_overlapping()
         with self.reducer.overlapping() if overlaps else nullcontext():
-            self.add_gradients(inputs)
+            self.recovery.add_gradients(inputs, reseed)
         return False
+
+    @property
+    def _checks_prefetching(self) -> bool:
+        return bool(self.placement.offload.count) and not self._checked_prefetching
+
+    def _check_prefetching(self, inputs: Inputs, reseed: Callable[[], object]) -> None:
+        """Offloaded blocks are fetched on a second stream only once a pass has matched one without it."""
+        offload, self._checked_prefetching = self.placement.offload, True
+        if offload.stream or not (offload.pinned and (stream := side_stream_for(self.world.device))):
+            return
+        outcome = partial(parity.outcome, self.flat_grads, reseed, partial(self.recovery.add_gradients, inputs, reseed))
+        with parity.preserve(self.flat_grads):
+            expected = outcome()
+            if not is_finite(expected):  # an fp16 overflow shows nothing
+                self._checked_prefetching = False
+                return
+            offload.stream = stream
+            if reason := mismatch(expected, outcome(), self.tolerance, "the prefetching pass's"):
+                offload.stream = None
+                log.info(f"Offloaded blocks are fetched only when they are needed, because {reason}.")
+        self.follow_placement()
 
     def _capture(self, graphed_pass: GraphedPass, inputs: Inputs, reseed: Callable[[], object]) -> bool:
         """Where compiled blocks cannot be captured, compiling is given up, since graphs gain more."""
@@ -165,6 +214,10 @@ class TrainStep:
         # If the capture fails, this includes the eager pass that shows whether the process has survived it.
         with self.first_use.of(path):
             graphed = graphed_pass(inputs, reseed)
+            if not graphed and graphed_pass.failure:
+                self.recovery.add_gradients(inputs, reseed)
+        if not (graphed or graphed_pass.failure):  # a lack of memory is no fault of the path's
+            self.recovery.add_gradients(inputs, reseed)
         if graphed_pass.failure:
             self.first_use.failed(path, graphed_pass.failure)
         if graphed_pass.failure and path == COMPILE:
@@ -192,14 +245,8 @@ class TrainStep:
         return torch.cuda.mem_get_info()[0] >= 1.5 * pool + self.reducer.bytes
 
     def with_room(self, work: Callable[[], T], recurring: bool = False) -> T:
-        """Do other work on the device. If it runs out of memory, the graphs give theirs up, and it is tried again."""
-        try:
-            return work()
-        except torch.OutOfMemoryError:
-            if not (self.graphs and self.graphs.holds_memory):
-                raise
-        self.graphs.release("the encoders need their memory" if recurring else None)
-        return work()
+        """Do other work on the device. If it runs out of memory, the step gives some up, and it is tried again."""
+        return self.recovery.encode(work) if recurring else self.recovery.evaluate(work)
 
     def reduce_gradients(self) -> None:
         if self.reducer.overlaps:  # also on a rank that had no micro-batch in this step
@@ -210,7 +257,7 @@ class TrainStep:
     def _norm(self) -> Tensor:
         if self.world.device.type == "cuda":  # one kernel; a CPU would sum so many numbers too roughly
             return torch.linalg.vector_norm(self.flat_grads[:-1])
-        return torch.nn.utils.get_total_norm(self._gradients)
+        return torch.nn.utils.get_total_norm(self.gradients)
 
     @torch.no_grad()
     def update(self, samples: int, rate: float) -> Tensor:
@@ -229,7 +276,7 @@ class TrainStep:
         self.optimizer.found_inf = overflowed.float()  # AdamW's fused kernel then does nothing, with no wait
         self.optimizer.param_groups[0]["lr"] = rate
         if self.train.optimizer == "adamw" or not overflowed:
-            self.optimizer.step()
+            self.recovery.update()
         self.scale.update(overflowed)
         self.flat_grads.zero_()
         return result.to("cpu", non_blocking=True)

@@ -4,27 +4,31 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from orchestrator.cache.client import Cache
-from orchestrator.errors import JobError, PeerLost, RunError
+from orchestrator.errors import JobError, PeerLost, RunError, ShardedOutOfMemory
 from orchestrator.events import EventSink, Failed
 from orchestrator.first_use import COMPILE, OVERLAP, FirstUse
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.logs import log
 from orchestrator.models import memory, trainable
 from orchestrator.models.method import method_of
 from orchestrator.models.trainable import TrainableModel
+from orchestrator.planning.flops import FlopCounter
 from orchestrator.seeding import seed_for
 from orchestrator.telemetry.timer import StepTimer
-from orchestrator.training import state_dict
+from orchestrator.training import fitting, state_dict
 from orchestrator.training.callbacks import TrainState
 from orchestrator.training.callbacks.metrics import MetricsLogger
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.device_prefetcher import DevicePrefetcher
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.inputs import InputEncoder
+from orchestrator.training.placement import Placement
 from orchestrator.training.precision import Precision
 from orchestrator.training.step import TrainStep
 from orchestrator.training.trainer import Trainer
@@ -35,9 +39,11 @@ class Loaded:
     """What a worker keeps from one group of ranks to the next: the model, on its device, and the encoders."""
 
     def __init__(self) -> None:
-        self._model: TrainableModel | None = None
+        self._placement: Placement | None = None
         self._encoder: Encoder | None = None
-        self._has_trained = False
+        self._has_trained = self._encoders_offloaded = False
+        self.remark = ""
+        """On the memory settings, until it has been shown."""
 
     def prepare(self, config: WorkerConfig, device: torch.device, encoding: bool) -> None:
         """Before joining workers that train meanwhile. With `encoding`, the first miss does not hold them up either."""
@@ -49,29 +55,49 @@ class Loaded:
         except JobError:  # and this one just now, so the model loads when it joins
             return
         with _explaining_memory(config, 1, FirstUse()):
-            self._model = _load_model(config, device, restored)
+            # How many workers will share a sharded model is not known yet, so only what the most cannot fit is refused.
+            self._placement = self._load(config, device, restored, _most_workers(config))
             if _is_reusable(config):
-                self._model.to(device)
+                self._placement.move()
             encoder = self.encoder(config, device, None)
             for spec in encoder.specs.values() if encoding else ():
-                encoder.module(spec.module)
+                memory.retrying(partial(encoder.module, spec.module), encoder.offload_for_lack_of_memory)
 
-    def model(self, config: WorkerConfig, device: torch.device) -> TrainableModel:
-        """As it is loaded, but for the weights that train. Those may be any, if there is a checkpoint to restore."""
+    def placement(self, config: WorkerConfig, device: torch.device, workers: int) -> Placement:
+        """The model as it is loaded, but for the weights that train. Those may be any, if there is a checkpoint."""
         if self._has_trained:
             if not (config.checkpoint and _is_reusable(config)):
-                self._model = None
-            for parameter in self._model.parameters() if self._model else ():
+                self._placement = None
+            for parameter in self._placement.model.parameters() if self._placement else ():
                 # Compiling changes the layout, and ranks add up their gradients as they lie in memory.
                 parameter.data, parameter.grad = parameter.data.contiguous(), None
             gc.collect()  # the last group's optimiser, gradients and graphs
             torch.cuda.empty_cache()
-        self._model, self._has_trained = self._model or _load_model(config, device, _restored(config)), True
-        return self._model.train()
+        if not self._placement or config.job.train.shard:
+            model = self._placement.model if self._placement else None
+            self._placement = self._load(config, device, _restored(config), workers, model)
+        self._has_trained = True
+        self._placement.model.train()
+        return self._placement
+
+    def _load(
+        self,
+        config: WorkerConfig,
+        device: torch.device,
+        restored: set[str],
+        workers: int,
+        model: TrainableModel | None = None,
+    ) -> Placement:
+        job, family = config.job, config.family
+        dtype = Precision.choose(job.train.precision, device, family.survives_fp16).dtype
+        settings, self.remark = fitting.fit(config, device, dtype, workers)
+        self._encoders_offloaded = settings.encoders_offloaded
+        model = model or _load_model(config, dtype, restored)
+        return fitting.placement_of(model, config, device, dtype, settings)
 
     def encoder(self, config: WorkerConfig, device: torch.device, cache: Cache | None) -> Encoder:
         self._encoder = encoder = self._encoder or Encoder(config.family, config.stream.precisions, device, cache)
-        encoder.cache = cache
+        encoder.cache, encoder.offloaded = cache, encoder.offloaded or self._encoders_offloaded
         encoder.encoded.clear()
         # Each group decides anew what to compile, and announces it. The run may go without compiling by now.
         encoder.compiled.wanted, encoder.compiled.verified = set(), set()
@@ -133,12 +159,13 @@ def _explaining_memory(config: WorkerConfig, workers: int, first_use: FirstUse) 
     except RuntimeError as error:
         if not memory.ran_out(error) or first_use.open & {COMPILE, OVERLAP}:  # the run may fit without these
             raise
-        raise JobError(_out_of_memory(config, workers)) from None
+        retries = workers > 1 and config.train.shard and config.train.gradient_checkpointing != 1
+        raise (ShardedOutOfMemory if retries else JobError)(_out_of_memory(config, workers)) from None
 
 
 def _out_of_memory(config: WorkerConfig, workers: int) -> str:
     train, saved = config.train, config.folder.checkpoints.steps()
-    remedies = [] if train.gradient_checkpointing else ["set train.gradient_checkpointing=true"]
+    remedies = []  # recomputing and offloading have been tried by now
     if smaller := train.largest_micro(train.micro - 1):
         remedies.append(f"lower train.micro_batch_size from {train.micro} to {smaller}")
     remedies += ["set train.overlap=false"] if train.overlap is True else []
@@ -153,22 +180,30 @@ def _load(
     job, family = config.job, config.family
     precision = Precision.choose(job.train.precision, world.device, family.survives_fp16)
     sharded, kind = job.train.shard and world.size > 1, TrainStep
-    model = loaded.model(config, world.device)
+    placement = loaded.placement(config, world.device, world.size)
+    if loaded.remark and world.rank == 0:
+        log.info(loaded.remark)
+    loaded.remark = ""
     if sharded:
         from orchestrator.training.distributed.sharding import ShardedTrainStep as kind
-    train_step = kind(model, config.train, precision, world)
+    train_step = kind(placement.model, config.train, precision, world, placement)
     if config.checkpoint:
         state_dict.restore(train_step, config.folder.checkpoints, config.checkpoint)
     inputs = InputEncoder(loaded.encoder(config, world.device, cache), precision.dtype)
+    train_step.recovery.encoder = inputs.encoder
+    flops = FlopCounter(job, family, precision.dtype, world.device)
     timer = StepTimer(world.device.type == "cuda", "startup")
-    return TrainState(config, world, events, train_step, inputs, timer, config.cursor, sharded)
+    return TrainState(config, world, events, train_step, inputs, timer, config.cursor, sharded, flops)
 
 
-def _load_model(config: WorkerConfig, device: torch.device, restored: set[str]) -> TrainableModel:
-    job, family = config.job, config.family
-    precision = Precision.choose(job.train.precision, device, family.survives_fp16)
-    seed = seed_for(job.train.seed, "weights")
-    return trainable.load(family, job.model, precision.dtype, seed, restored, job.train.shard)
+def _load_model(config: WorkerConfig, dtype: torch.dtype, restored: set[str]) -> TrainableModel:
+    job, seed = config.job, seed_for(config.job.train.seed, "weights")
+    return trainable.load(config.family, job.model, dtype, seed, restored, job.train.shard)
+
+
+def _most_workers(config: WorkerConfig) -> int:
+    workers, most = config.job.resources.workers, config.job.train.micro_batches
+    return most if workers == "auto" else min(most, workers if isinstance(workers, int) else workers[1])
 
 
 def _restored(config: WorkerConfig) -> set[str]:

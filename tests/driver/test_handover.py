@@ -18,7 +18,7 @@ from orchestrator.cluster.event_queue import EventSender
 from orchestrator.cluster.sizing import Request
 from orchestrator.driver import prepare, train_worker
 from orchestrator.events import Failed, FastPathUse, GroupTimed, Leave, RegularCheckpoint, StepTimed, Survived
-from orchestrator.first_use import COMPILE, GRAPHS
+from orchestrator.first_use import COMPILE, GRAPHS, FirstUse
 from orchestrator.runfolder.checkpoints import Checkpoints
 from orchestrator.telemetry.summary import RunStats
 from orchestrator.telemetry.timings import row_of
@@ -182,6 +182,23 @@ def test_sharded_survivors_are_not_waited_for(config):
     run = Simulated([scene], a=node(gpus=2))
     run.run(replace(config, job=config.job.replace({"model.method": "full", "train.shard": True})), Request(2, 2, 1))
     assert run.joined_at[1] < 5
+
+
+def test_sharded_workers_that_run_out_of_memory_restart_once_with_every_block_recomputed(config, logged):
+    def scene(run, first, second):
+        run.train(7), run.say(second, Failed(error())), run.end(second)
+
+    def error():
+        with pytest.raises(JobError) as raised, worker._explaining_memory(run.configs[-1], 2, FirstUse()):
+            raise torch.OutOfMemoryError
+        return raised.value
+
+    run = Simulated([scene, scene], a=node(gpus=2))
+    sharded = replace(config, job=config.job.replace({"model.method": "full", "train.shard": True}))
+    with pytest.raises(JobError, match=r"To fit, lower train\.micro_batch_size"):
+        run.run(sharded, Request(2, 2, 1))
+    assert [one.train.gradient_checkpointing for one in run.configs] == ["auto", True]
+    assert sum("Restarting with every block recomputed" in one for one in logged) == 1
 
 
 def test_a_node_that_answers_again_is_used_again(config):
@@ -374,7 +391,7 @@ def test_a_model_that_is_kept_trains_as_a_new_one_and_the_last_step_object_is_fr
         gc.disable()
         try:
             train_here(job, Listener(stop_after=1))  # with no checkpoint, only loading gives the first weights back
-            for parameter in loaded._model.parameters():  # as after compiling, and a step that was not saved
+            for parameter in loaded._placement.model.parameters():  # as after compiling, and a step that was not saved
                 layout = torch.channels_last if parameter.ndim == 4 else torch.contiguous_format
                 parameter.data = (parameter.data + 1).contiguous(memory_format=layout)
             run = train_here(job)

@@ -22,12 +22,12 @@ from tests.telemetry.test_diagnosis import table
 
 
 def running_out(method, call):
-    """At that call of one of `TrainStep`'s methods, once it has done its work."""
+    """From that call of one of `TrainStep`'s methods on, once it has done its work."""
     real, calls = getattr(TrainStep, method), []
 
     def failing(*arguments):
         calls.append(result := real(*arguments))
-        if len(calls) == call:
+        if len(calls) >= call:
             raise torch.OutOfMemoryError
         return result
 
@@ -35,19 +35,18 @@ def running_out(method, call):
 
 
 def test_each_remedy_for_a_lack_of_memory_carries_the_run_on(least_sd, photos, tmp_path):
-    sizes = ("train.steps=4", "train.batch_size=4", "train.micro_batch_size=4", "data.max_aspect=1")
+    sizes = ("train.steps=3", "train.batch_size=4", "train.micro_batch_size=4", "data.max_aspect=1")
     job = job_for(least_sd, photos, tmp_path / "run", *sizes, "tracking.to=[]")
     for step, advice, changes in [
-        (1, "set train.gradient_checkpointing=true", {"train.gradient_checkpointing": True}),
-        (2, "set model.quantize=nf4", {"model.quantize": "nf4"}),
-        (3, "lower train.micro_batch_size from 4 to 2", {"train.micro_batch_size": 2}),
+        (1, "set model.quantize=nf4", {"model.quantize": "nf4"}),
+        (2, "lower train.micro_batch_size from 4 to 2", {"train.micro_batch_size": 2}),
     ]:
         with running_out("add_gradients", 2), pytest.raises(JobError, match=f"{advice}.* Step {step} is saved"):
             train_here(job)
         job = job.replace(changes)
     run = train_here(job, listener := Listener())
     drawn = [one for step in column(run, "samples") for one in step]
-    assert listener.steps == [4] and len(drawn) == len(set(drawn)) == 16
+    assert listener.steps == [3] and len(drawn) == len(set(drawn)) == 12
 
 
 @pytest.mark.parametrize(("method", "saved"), [("add_gradients", [1]), ("update", [])])

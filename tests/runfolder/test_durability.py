@@ -69,7 +69,7 @@ def test_running_out_of_memory_in_a_cuda_library_names_the_settings(ddpm, photos
         raise RuntimeError(words)
 
     monkeypatch.setattr(TrainStep, "add_gradients", fail)
-    with pytest.raises(JobError, match=r"gradient_checkpointing=true, or lower train.micro_batch_size from 2"):
+    with pytest.raises(JobError, match=r"To fit, lower train.micro_batch_size from 2"):
         train_here(job_for(ddpm, photos, tmp_path / "run"))
 
 

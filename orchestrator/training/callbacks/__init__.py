@@ -1,9 +1,13 @@
 """What happens between the steps. Every rank calls each callback, in the order of the list in `trainer`."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.events import EventSink
+from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.models.types import Tensors
+from orchestrator.planning.flops import FlopCounter
 from orchestrator.schedule import Cursor
 from orchestrator.telemetry.timer import StepTimer
 from orchestrator.training.config import WorkerConfig
@@ -23,10 +27,20 @@ class TrainState:
     timer: StepTimer
     cursor: Cursor
     sharded: bool
+    flops: FlopCounter
     shared_error: JobError | RunError | None = None
     """One that all ranks know of."""
     is_whole: bool = True
     """Whether the weights, once the queued work is done, are those of a sound step."""
+
+    def encode(self, micro_step: MicroStep) -> Tensors:
+        """A micro-batch's inputs for training, with its arithmetic counted."""
+        assert micro_step.batch is not None
+        inputs = self.train_step.with_room(lambda: self.inputs(micro_step), recurring=True)
+        with self.timer.during("startup") if self.flops.is_new(inputs) else nullcontext():
+            flops = self.flops.per_sample(inputs) * sum(one is not None for one in micro_step.batch.ids)
+        self.timer.note({"flops": flops, "at_peak": flops / self.flops.peak[0]})
+        return inputs
 
     @property
     def has_survivors(self) -> bool:

@@ -121,7 +121,11 @@ class MetricsLogger(Callback):
             way = "sharded" if state.sharded else "overlapped" if step.reducer.overlaps else "plain"
             stats.exchange = way if self.world.size > 1 else None
             stats.checkpoint_minutes = self.checkpoint_minutes
-            stats.precision = step.precision.name
+            stats.precision, stats.attention_backend = step.precision.name, step.attention.chosen
+            stats.gradient_checkpointing = step.placement.checkpointing
+            stats.offloaded_blocks = step.placement.offload.count
+            stats.encoders_offloaded = state.inputs.encoder.offloaded
+            stats.peak_flops, stats.peak_source = state.flops.peak
             stats.learning_rate, stats.validation_loss = map(self._latest.get, ("learning_rate", "validation_loss"))
             state.events.emit(stats)
 
@@ -207,7 +211,8 @@ class MetricsLogger(Callback):
             waited = parts["data_wait"] if self.world.size == 1 else min(took, self._waited)
             shown = loss if math.isfinite(loss) else None
             steps = self.job.train.steps
-            progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last)
+            at_peak = seconds["at_peak"] * samples / max(1, seconds["images"]) / self.world.size
+            progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last, at_peak)
             self.state.events.emit(StepFinished(progress))
         line: Line = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
         line |= {"learning_rate": result.rate, "workers": self.world.size}

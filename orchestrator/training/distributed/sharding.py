@@ -26,7 +26,6 @@ class ShardedTrainStep(TrainStep):
     _filler: Inputs | None = None
 
     def _place(self) -> dict[str, nn.Parameter]:
-        self._eager_reason = "the model is sharded"
         self._loss_factor = self.world.size  # FSDP averages over the ranks, and the step wants the sum
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)  # type: ignore[arg-type]
         reduced = torch.bfloat16 if self.train.compress_gradients == "bf16" else torch.float32

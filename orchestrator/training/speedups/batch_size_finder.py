@@ -14,6 +14,7 @@ from orchestrator.loading.local import local_stream
 from orchestrator.models import catalog, memory, trainable
 from orchestrator.models.types import Inputs, Tensor, Tensors
 from orchestrator.schedule import Cursor
+from orchestrator.training import fitting
 from orchestrator.training.config import WorkerConfig
 from orchestrator.training.device_prefetcher import DevicePrefetcher
 from orchestrator.training.distributed.context import DistributedContext
@@ -37,24 +38,31 @@ def largest(fits: Callable[[int], bool], most: int = MOST) -> int:
 
 
 def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
-    """On a GPU by trial, with the optimiser's state and any encoders in place. On a CPU, from the saved activations."""
+    """On a GPU by trial, with the optimiser's state and any encoders in place. On a CPU, from the saved activations.
+
+    Blocks are recomputed and offloaded as they would be for the job's own micro-batch.
+    """
     job, family, stream = config.job, config.family, config.stream
     stream.credentials.adopt()
     catalog.quiet_libraries()
     cuda = bool(gpu_share) and torch.cuda.is_available()
     device = torch.device("cuda", 0) if cuda else torch.device("cpu")
     precision = Precision.choose(job.train.precision, device, family.survives_fp16)
-    if cuda:
+    settings, _ = fitting.fit(config, device, precision.dtype, config.job.train.micro_batches)
+    if cuda and job.resources.gpu_memory_gb == "auto":
         torch.cuda.set_per_process_memory_fraction(_USABLE * gpu_share)
     try:
         encoders = InputEncoder(Encoder(family, stream.precisions, device, None), precision.dtype)
+        encoders.encoder.offloaded = settings.encoders_offloaded
         inputs = _one_sample(config, encoders, device)
         for name in family.encoders if job.resources.encoders != "trainer" else ():
             encoders.encoder.park(name)
         train = job.train.model_copy(update={"cuda_graphs": False, "compile": False})
         model = trainable.load(family, job.model, precision.dtype, 0)
-        train_step = TrainStep(model, train, precision, DistributedContext(device))
-        train_step.add_gradients(inputs)
+        placement = fitting.placement_of(model, config, device, precision.dtype, settings)
+        train_step = TrainStep(model, train, precision, DistributedContext(device), placement)
+        train_step.recovery.encoder = encoders.encoder
+        train_step.recovery.add_gradients(inputs, lambda: None)
         train_step.update(1, rate=0)
     except RuntimeError as error:
         if not memory.ran_out(error):
@@ -70,8 +78,7 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
         try:
             train_step.add_gradients(batch(size))
         except RuntimeError as error:
-            # A convolution hides that its workspace did not fit. One sample has run, so the card is not the cause.
-            if not memory.ran_out(error) and "unable to find an engine" not in str(error):
+            if not memory.may_have_run_out(error):
                 raise
             return False
         return True

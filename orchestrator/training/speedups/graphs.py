@@ -19,6 +19,8 @@ from orchestrator.text import first_line
 from orchestrator.training.speedups import parity
 
 Pass = Callable[[Inputs], None]
+_FIRST_PAUSE = 64  # micro-batches
+NO_ROOM = "capturing ran out of memory"
 CAPTURING = threading.Lock()
 """Locked during a capture, when the allocator cannot free its cached blocks for another thread."""
 
@@ -84,6 +86,7 @@ class GraphedPass:
         self.failure: str | None = None
         """The `eager_reason`, where it would hold on a larger GPU too."""
         self.captures = 0
+        self._paused, self._pause = 0, _FIRST_PAUSE
 
     @property
     def holds_memory(self) -> bool:
@@ -97,6 +100,12 @@ class GraphedPass:
             self.eager_reason = eager_reason
             log.info(f"Going on without CUDA graphs, because {eager_reason}.")
 
+    def pause(self) -> None:
+        """The encoders need the pool's memory, until the cache is warm. Each pause is twice as long as the last."""
+        if self._pause == _FIRST_PAUSE:
+            log.info("CUDA graphs are paused while the encoders need their memory.")
+        self._paused, self._pause = self._pause, 2 * self._pause
+
     def forget(self) -> None:
         """The pass has changed, so every graph must be captured and compared again."""
         self._verified.clear()
@@ -108,22 +117,22 @@ class GraphedPass:
         self.forget()
 
     def is_new(self, inputs: Inputs) -> bool:
-        return self.eager_reason is None and shapes_of(inputs) not in self._verified
+        return self.will_capture(inputs) and shapes_of(inputs) not in self._verified
 
     def will_capture(self, inputs: Inputs) -> bool:
-        return self.eager_reason is None and shapes_of(inputs) not in self._graphs
+        return self.eager_reason is None and not self._paused and shapes_of(inputs) not in self._graphs
 
     def __call__(self, inputs: Inputs, reseed: Callable[[], object]) -> bool:
-        """Returns whether a graph ran."""
+        """Returns whether a graph ran. If none did, the eager pass is the caller's to run."""
         shapes = shapes_of(inputs)
         if self.will_capture(inputs):
             with parity.preserve(self._flat_grads):
                 self._capture(shapes, inputs, reseed)
             self.captures += 1
-        reseed()
         if shapes not in self._graphs:
-            self._eager(inputs)
+            self._paused = max(0, self._paused - 1)
             return False
+        reseed()
         fixed, replay = self._graphs[shapes]
         for name, tensor in inputs.items():
             fixed[name].copy_(tensor, non_blocking=True)
@@ -140,7 +149,7 @@ class GraphedPass:
                 if memory.ran_out(error):
                     # The eager rehearsal cannot use the pool. With the other graphs gone, it may fit.
                     again = self.holds_memory
-                    reason = None if again else "capturing ran out of memory"
+                    reason = None if again else NO_ROOM
                 else:
                     reason = self.failure = f"capture failed ({first_line(error)})"
             if again or reason:

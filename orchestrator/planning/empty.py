@@ -1,0 +1,113 @@
+"""A job's modules and a micro-batch for them, on the `meta` device."""
+
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from orchestrator.errors import JobError, RunError
+from orchestrator.job import Job
+from orchestrator.models.family import Family
+from orchestrator.models.method import method_of
+from orchestrator.models.objectives import objective_of
+from orchestrator.models.trainable import TrainableModel
+from orchestrator.models.types import Tensors
+from orchestrator.planning.meta import META, Tally
+from orchestrator.planning.trace import Trace, trace
+
+T = TypeVar("T")
+_TRACED: dict[str, tuple[TrainableModel, Trace]] = {}
+_MOST_TRACED = 32
+
+
+def attempt(work: Callable[[], T]) -> T | None:
+    """Another package's family may read values, or inputs that its configs do not show. Its runs go unplanned."""
+    try:
+        return work()
+    except (JobError, RunError):
+        raise
+    except Exception as error:
+        print(f"The model cannot run on the meta device: {error!r}", file=sys.stderr)  # to the log
+        return None
+
+
+def traced(
+    family: Family, job: Job, dtype: torch.dtype, side: int, tokens: int | None = None
+) -> tuple[TrainableModel, Trace] | None:
+    """The model and its pass, which the memory model and the count of FLOPs share."""
+    settings = (job.model.path, job.model.method, job.model.lora, job.train.micro)
+    if (key := repr((type(family), family.denoiser_config, settings, dtype, side, tokens))) not in _TRACED:
+
+        def work() -> tuple[TrainableModel, Trace]:
+            model = model_of(family, job, dtype)
+            return model, trace(model, job.train, inputs_of(family, job, side, dtype, tokens), dtype)
+
+        if not (found := attempt(work)):
+            return None
+        _TRACED[key] = found
+        if len(_TRACED) > _MOST_TRACED:
+            del _TRACED[next(iter(_TRACED))]
+    return _TRACED[key]
+
+
+def can_offload(family: Family, job: Job, dtype: torch.dtype) -> bool:
+    found = traced(family, job, dtype, max(job.data.resolutions))
+    return bool(found and found[1].offloadable)
+
+
+def part_of(family: Family, part: str, dtype: torch.dtype) -> nn.Module:
+    with META, Tally():  # which skips the initialisation
+        if part == family.denoiser_folder:
+            module = family.denoiser_class().from_config(family.denoiser_config)
+        elif part == "vae":
+            module = family.parts.class_of(part).from_config(family.vae_config)
+        else:
+            cls = family.parts.class_of(part)
+            module = cls(cls.config_class.from_dict(dict(family.parts.config(part))))
+        return nn.Module.to(module, dtype)
+
+
+def model_of(family: Family, job: Job, frozen: torch.dtype) -> TrainableModel:
+    """As `trainable.load` makes it, but not quantised."""
+    lora = job.model.lora.model_copy(update={"init": None})
+    method = method_of(family, job.model.model_copy(update={"lora": lora, "controlnet_init": None}))
+    frozen = frozen if family.halves_frozen_weights else torch.float32
+    parts = (family.denoiser_folder, *(family.clip_parts if family.trains_clips else ()))
+    modules = {part: part_of(family, part, torch.float32) for part in parts}
+    with META, Tally():
+        method.build(modules, frozen)
+        model = TrainableModel(method, modules).train()
+        for parameter in model.parameters():
+            parameter.data = parameter.data if parameter.requires_grad else parameter.data.to(frozen)
+    return model
+
+
+def inputs_of(family: Family, job: Job, side: int, dtype: torch.dtype, tokens: int | None = None) -> Tensors:
+    """What `InputEncoder` gives, and more than some models read.
+
+    They are of the square bucket, which is the largest, and their captions have `tokens` or else as many as they can.
+    """
+    rows, config = job.train.micro, family.denoiser_config
+    shape = (rows, *family.latent_shape(side, side))
+    drawn = objective_of(family, job.train, torch.device("cpu")).draw((1, *shape[1:]), torch.Generator())
+    inputs = {name: torch.empty(rows, *one.shape[1:], dtype=one.dtype, device=META) for name, one in drawn.items()}
+    inputs.pop("latent_noise", None)
+    with META:
+        inputs |= {"clean": torch.empty(shape), "weights": torch.empty(rows), "frames": torch.empty(rows, 4)}
+        if family.control:
+            pixels = (rows, 3, side, side)
+            inputs["control"] = torch.empty(pixels) if family.control == "pixels" else torch.empty(shape, dtype=dtype)
+        if family.captioned:
+            width = config.get("joint_attention_dim") or family.text_values // family.caption_tokens
+            tokens = tokens or family.text_values // width
+            inputs["text"] = torch.empty(rows, tokens, width, dtype=dtype)
+            inputs["mask"] = torch.empty(rows, tokens, dtype=torch.bool)
+        for part in family.clip_parts:
+            clip = family.parts.config(part)
+            pooled = config.get("pooled_projection_dim") or clip.get("projection_dim", 512)
+            inputs["pooled"] = torch.empty(rows, pooled, dtype=dtype)
+            inputs[f"tokens.{part}"] = torch.empty(rows, clip.get("max_position_embeddings", 77), dtype=torch.int64)
+            inputs["tokens.kept"] = torch.empty(rows, dtype=torch.bool)
+    return inputs
