@@ -22,12 +22,13 @@ class FastPath(NamedTuple):
         return f"train.{self.key}={str(self.off).lower()}"
 
 
+ATTENTION = FastPath("attention_backend", "default", "the choice of an attention kernel")
 COMPILE = FastPath("compile", False, "compiling")
 OVERLAP = FastPath("overlap", False, "the overlapped exchange")
 GRAPHS = FastPath("cuda_graphs", False, "CUDA graphs")
 PINNED = FastPath("pin_memory", False, "pinned copies")
 NCCL = FastPath("distributed_backend", "gloo", "NCCL")
-FAST_PATHS = (COMPILE, OVERLAP, GRAPHS, PINNED, NCCL)
+FAST_PATHS = (ATTENTION, COMPILE, OVERLAP, GRAPHS, PINNED, NCCL)
 """By what a run loses without each, the least first."""
 
 

@@ -68,3 +68,37 @@ def miscompiled(forward):
         return 1.5 * result if isinstance(result, torch.Tensor) else result
 
     return call
+
+
+def compiling_pays(monkeypatch, cache, after_step, compute=1e6, encode=0, seconds=None):
+    """A run on CPU considers compiling after that step, and is told that it has so many seconds of each phase left.
+
+    A pass counts as `seconds(is_compiled)` long, and by default as a tenth shorter than the one before.
+    """
+    import itertools
+    from collections import Counter
+
+    from orchestrator.training.speedups.compile_trial import CompileTrial
+    from orchestrator.training.speedups.fast_paths import FastPaths, Outlook
+
+    buckets, shrinking, timed = Counter(), (0.9**number for number in itertools.count()), CompileTrial._pass_seconds
+
+    def after(self, step):
+        buckets.update(bucket for bucket, _ in step.buckets)
+        return Outlook({"compute": compute, "encode": encode}, 1e6, buckets) if step.number == after_step else None
+
+    def pass_seconds(self, subject):
+        timed(self, subject)
+        return seconds(bool(subject.blocks.verified)) if seconds else next(shrinking)
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    monkeypatch.setattr(FastPaths, "after", after)
+    monkeypatch.setattr(CompileTrial, "_pass_seconds", pass_seconds)
+
+
+def flash_is_fastest(monkeypatch):
+    """Attention kernels are tried on CPU too, where torch's own choice counts as twice as slow as any."""
+    from orchestrator.training.speedups import attention
+
+    monkeypatch.setattr(attention, "DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(attention.Copy, "seconds", lambda self, backend, recorder: 2 if backend is None else 1)

@@ -13,6 +13,7 @@ from diffusers import DDPMScheduler, UNet2DModel
 from PIL import Image
 
 from orchestrator.driver import prepare
+from orchestrator.first_use import ATTENTION, COMPILE, GRAPHS, PINNED
 from orchestrator.job import Job
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.local import local_stream
@@ -56,7 +57,7 @@ def _job() -> Job:
         "cache": {"enabled": False},
         "output": folder / "run",
     }
-    return Job.from_dict(settings, ["train.cuda_graphs=false", "train.compile=false", "train.pin_memory=false"])
+    return Job.from_dict(settings, [path.override for path in (ATTENTION, COMPILE, GRAPHS, PINNED)])
 
 
 def train(device: torch.device, changes: Mapping[str, object]) -> Outcome:

@@ -21,7 +21,7 @@ from orchestrator.training.distributed.step_stats import StepStats, all_reduce
 from orchestrator.training.loop import StepResult, train_steps
 
 _ACTIVITIES = {
-    "startup": "waiting for the first window's index and images, or preparing a new bucket's step",
+    "startup": "waiting for the first window's index and images, preparing a new bucket's step, or compiling",
     "data_wait": "waiting for data from the CPU actors",
     "sync": "waiting for the other workers",
     "checkpoint": "writing a checkpoint or the model",
@@ -49,6 +49,7 @@ class Trainer:
         state, metrics, stats = self.state, self.metrics, RunStats()
         with ExitStack() as ending:  # which runs these from the last to the first, whatever they raise
             ending.callback(self.checkpointer.close)
+            ending.callback(self.speedups.close)
             if self.encoder.cache:
                 ending.callback(self.encoder.cache.writer.flush)
             ending.callback(metrics.report, stats)

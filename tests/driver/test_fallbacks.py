@@ -20,11 +20,10 @@ from orchestrator.runfolder.folder import Fallback
 from orchestrator.storage import Location
 from orchestrator.training import transfer
 from orchestrator.training.speedups import graphs
-from orchestrator.training.speedups.fast_paths import FastPaths
 from orchestrator.training.step import TrainStep
 from testing.helpers import assert_within_rounding, job_for, write
 from testing.in_process import Listener, train_here
-from testing.stand_in import StandIn, doubles, no_compiler, refuses, runs_out
+from testing.stand_in import StandIn, compiling_pays, doubles, no_compiler, refuses, runs_out
 
 ONE_BUCKET = ("data.max_aspect=1", "train.steps=3")
 ILLEGAL = Cause("CUDA error: an illegal memory access was encountered.", False)
@@ -132,11 +131,7 @@ def test_compiling_in_the_middle_of_a_run_follows_a_checkpoint(ddpm, photos, tmp
     job = job_for(ddpm, photos, tmp_path / "run", "train.steps=5")
     reference = train_here(job.replace({"output": str(tmp_path / "reference")}))
     monkeypatch.setattr(compiling, "_compiled", lambda forward: dies(saved.extend(Run(job.output).saved_steps)))
-    monkeypatch.setattr(
-        FastPaths,
-        "after",
-        lambda self, step: {"compute": [one for one, _ in step.buckets], "encode": []} if step.number == 3 else {},
-    )
+    compiling_pays(monkeypatch, tmp_path, after_step=3)
     saved = []
     with pytest.raises(Died):
         train_here(job, listener := Listener())
@@ -146,7 +141,7 @@ def test_compiling_in_the_middle_of_a_run_follows_a_checkpoint(ddpm, photos, tmp
 
 def test_a_model_that_is_never_compiled_takes_no_checkpoint_for_it(ddpm, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(Family, "eager_reason", "its shapes vary")
-    monkeypatch.setattr(FastPaths, "after", lambda self, step: {"compute": [step.buckets[0][0]], "encode": []})
+    compiling_pays(monkeypatch, tmp_path, after_step=1)
     assert train_here(job_for(ddpm, photos, tmp_path / "run", *ONE_BUCKET)).saved_steps == [3]
 
 

@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.events import FastPathUse
+from orchestrator.events import FastPathFailed, FastPathUse
 from orchestrator.first_use import GRAPHS
 from orchestrator.models import compiling
+from orchestrator.training.callbacks.speedups import Speedups
+from orchestrator.training.speedups import attention, precompiling
 from orchestrator.training.speedups.graphs import BrokenCapture
 from orchestrator.training.step import TrainStep
 from orchestrator.training.transfer import Transfer
 from testing.helpers import column, job_for
 from testing.in_process import Listener, train_here
 from testing.pipelines import job_of
-from testing.stand_in import BUCKETS
+from testing.stand_in import BUCKETS, compiling_pays
 from tests.gpu.conftest import CUDA, needs_gpu
 
 PLAIN = ("train.cuda_graphs=false", "train.pin_memory=false")
@@ -51,6 +53,64 @@ def test_compiled_blocks_replay_as_a_graph(sd, photos, tmp_path, world, monkeypa
     eager = train_here(job.replace({"train.cuda_graphs": False, "output": str(tmp_path / "eager")}), world=world)
     assert (run.summary["compiled_shapes"], run.summary["graphed_share"]) == (1, 1)
     assert column(run, "grad_norm") == pytest.approx(column(eager, "grad_norm"), rel=0.01)
+
+
+def test_many_buckets_replay_one_compiled_model_that_a_child_has_prepared(sd, photos, tmp_path, world, monkeypatch):
+    def after_the_child(self, result):
+        if self._child:
+            children.append(self._child._child.wait())
+        on_step_end(self, result)
+        traced.add(counters["stats"]["unique_graphs"])
+
+    job = job_of(sd, photos, tmp_path / "run", "train.steps=8", "train.precision=fp32", "train.batch_size=2")
+    eager = train_here(job.replace({"train.cuda_graphs": False, "output": str(tmp_path / "eager")}), world=world)
+    children, traced, on_step_end, counters = [], set(), Speedups.on_step_end, torch._dynamo.utils.counters
+    compiling_pays(monkeypatch, tmp_path, after_step=4, seconds=lambda compiled: 0.8 if compiled else 1)
+    monkeypatch.setattr(Speedups, "on_step_end", after_the_child)
+    monkeypatch.setattr(precompiling, "spare_memory", lambda device: 2e9)
+    if not CUDA:
+        monkeypatch.setattr(compiling, "_compiled", lambda forward: forward)
+        monkeypatch.setattr(precompiling, "COMMAND", ("true",))
+    torch.compiler.reset()
+    counters.clear()
+    run = train_here(job, world=world)
+    assert children == [0] and run.summary["compiled_shapes"] > 1 and run.summary["graphed_share"] == 1
+    assert column(run, "grad_norm") == pytest.approx(column(eager, "grad_norm"), rel=0.01)
+    if CUDA:  # nothing is traced before the trial, or after it
+        assert len(traced) == 2 and counters["aot_autograd"]["autograd_cache_hit"] >= 1
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8", "fp8"])
+def test_a_quantised_model_is_compiled(tiny, photos, tmp_path, world, monkeypatch, kind):
+    if not CUDA:
+        monkeypatch.setattr(compiling, "_compiled", lambda forward: forward)
+    few = ("train.steps=1", "train.batch_size=2", "data.max_aspect=1")
+    job = job_for(tiny("pixart-alpha"), photos, tmp_path / "run", "data.resolution=16", f"model.quantize={kind}", *few)
+    assert train_here(job.replace({"train.compile": True}), world=world).summary["compiled_shapes"] == 1
+
+
+@pytest.mark.parametrize("kernel", attention.FUSED if CUDA else ["flash"])
+def test_each_attention_kernel_follows_the_default_in_graphs(sd, photos, tmp_path, world, monkeypatch, kernel):
+    """The trial is real, and whichever kernel it prefers, this one comes first if it has matched."""
+
+    def preferring_it(timings, kernels):
+        tried.extend(timings)
+        return tuple(sorted(kernels, key=lambda name: name != kernel))
+
+    tried, more = (
+        [],
+        ("train.gradient_checkpointing=true", "train.steps=2", f"train.precision={'bf16' if CUDA else 'fp32'}"),
+    )
+    job = job_of(sd, photos, tmp_path / "run", *more)
+    plain = train_here(
+        job.replace({"train.attention_backend": "default", "output": str(tmp_path / "plain")}), world=world
+    )
+    monkeypatch.setattr(attention, "DEVICES", (world.device.type,))
+    monkeypatch.setattr(attention, "fastest", preferring_it)
+    run = train_here(job, listener := Listener(), world)
+    assert tried and all(len(own) > 1 and min(own.values()) > 0 for own in tried)
+    assert run.summary["graphed_share"] == 1 and not listener.of(FastPathFailed)
+    assert column(run, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.05)
 
 
 @needs_gpu

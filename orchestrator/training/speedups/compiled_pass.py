@@ -3,71 +3,148 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import accumulate
+from pickle import PickleError
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
-from orchestrator.models.compiling import Compiled
+from orchestrator.first_use import COMPILE
+from orchestrator.models.blocks import blocks_in
+from orchestrator.models.compiling import Compiled, Outcome, replacing
 from orchestrator.models.types import Inputs
 from orchestrator.schedule import BucketKey
+from orchestrator.seeding import GLOBAL_GENERATORS
 from orchestrator.training.inputs import latent_shape
-from orchestrator.training.speedups import parity
+from orchestrator.training.speedups import int8, parity
+from orchestrator.training.speedups.block_kinds import kinds_of
 from orchestrator.training.speedups.graphs import shapes_of
+from orchestrator.training.speedups.precompiling import Order, Precompiler, described
 
 if TYPE_CHECKING:
     from orchestrator.training.step import TrainStep
+
+_PRECOMPILED_SHARE = 0.9
 
 
 class CompiledPass:
     def __init__(self, step: "TrainStep") -> None:
         self._step = step
-        self.blocks = Compiled("the model", step.tolerance)
+        self.blocks = Compiled("the model", step.tolerance, len(step.model.family.caption_lengths) > 1)
+        self.example: Inputs | None = None
+        """The latest micro-batch."""
+        self._int8, self._has_new_layout = int8.forwards_in(step.model), False
 
     @property
     def shapes(self) -> int:
         """How many shapes of input run compiled."""
         return len(self.blocks.verified)
 
-    def compile_for(self, buckets: Collection[BucketKey]) -> int:
-        """Between two steps: these buckets get compiled blocks, in channels-last layout. Returns how many are new."""
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [module for name, module in self._step.model.items() if not name.startswith("text_encoder")]
+
+    def compile_for(self, buckets: Collection[BucketKey]) -> None:
+        """Between two steps, on all ranks: these buckets get compiled blocks, in channels-last layout."""
         step, blocks = self._step, self.blocks
         sizes = {latent_shape(step.model.family, bucket) for bucket in buckets} - blocks.wanted
         if blocks.failed or not sizes:
-            return 0
-        if step.graphs:  # they hold the weights' addresses, and the memory that the comparison needs
+            return
+        self.change_layout()
+        blocks.want(sizes)
+        if step.graphs:  # they hold the plain blocks
             step.graphs.forget()
-        if not blocks.wanted and not step.drops:  # a dropout mask is drawn in the order of memory
+
+    def change_layout(self) -> None:
+        """Between two steps, on all ranks. A model with dropout keeps its own, in whose order the masks are drawn."""
+        step = self._step
+        if not (self._has_new_layout or step.drops) and any(one.ndim == 4 for one in step.model.parameters()):
+            self._has_new_layout = True
+            if step.graphs:  # they hold the weights' addresses
+                step.graphs.forget()
             step.use_channels_last()
-        blocks.wanted.update(sizes)
-        return len(sizes)
 
     def is_new(self, inputs: Inputs) -> bool:
         return self.blocks.is_new(tuple(inputs["clean"].shape[1:]), shapes_of(inputs))
 
     def prepare(self, inputs: Inputs, reseed: Callable[[], object]) -> None:
         """Before each micro-batch."""
-        step = self._step
+        step, self.example = self._step, inputs
         if not self.is_new(inputs):
             return
-        if step.graphs and self.blocks.verified:
-            step.graphs.release()
-        elif step.graphs:  # backward passes move to this thread, where the libraries have not been rehearsed
-            step.graphs.forget()
-        trained = [module for name, module in step.model.items() if not name.startswith("text_encoder")]
-        outcome = partial(parity.outcome, step.flat_grads, reseed, partial(step.add_gradients, inputs))
+        if step.graphs and not self.blocks.verified:
+            step.graphs.forget()  # backward passes move to this thread, where the libraries have not been rehearsed
+
+        def outcome() -> Outcome:
+            run = partial(parity.outcome, step.flat_grads, reseed)
+            if self.covers(inputs):
+                return parity.beside(step.graphs, lambda: run(lambda: step.add_gradients(inputs)))
+            return run(lambda: step.recovery.add_gradients(inputs, reseed))
+
         with parity.preserve(step.flat_grads):
-            self.blocks.verify(shapes_of(inputs), trained, outcome, step.first_use)
+            self.blocks.verify(shapes_of(inputs), self.modules, outcome, step.first_use)
 
     @contextmanager
     def used_for(self, inputs: Inputs) -> Iterator[None]:
         """Around a forward and backward pass."""
         # A block that is recomputed may compile again, and autograd's own threads lack the compiler's settings.
         threads = torch.autograd.set_multithreading_enabled(False) if self.blocks.verified else nullcontext()
-        with threads, self.blocks.used_for(shapes_of(inputs)):
+        with threads, self.blocks.used_for(shapes_of(inputs)), replacing(self._int8 if self.covers(inputs) else {}):
             yield
 
     def covers(self, inputs: Inputs) -> bool:
         return shapes_of(inputs) in self.blocks.verified
 
     def give_up(self) -> None:
-        self.blocks.failed, self.blocks.verified = True, set()
+        self.blocks.give_up()
+
+
+class StepSubject:
+    """The step between two others, for a `CompileTrial`. Its passes leave no gradient."""
+
+    def __init__(self, step: "TrainStep", buckets: Collection[BucketKey]) -> None:
+        self._step, self._buckets, self._example = step, buckets, step.compiled.example
+        self.blocks, self.modules = step.compiled.blocks, step.compiled.modules
+        self.has_example = self._example is not None
+
+    def _with_example(self, work: Callable[[Inputs], object]) -> None:
+        if self._example is not None:
+            with GLOBAL_GENERATORS:
+                work(self._example)
+            self._step.flat_grads.zero_()
+
+    def precompile(self, memory: float) -> Precompiler | None:
+        """On all ranks. The child takes the kinds of block that make up most of the time."""
+        step, blocks = self._step, [block for module in self.modules for block in blocks_in(module)]
+        with step.first_use.of(COMPILE):  # the layout has kernels of its own
+            step.compiled.change_layout()
+            found = kinds_of(blocks, self.run_plain, step.world.synchronize)
+        if not (kinds := sorted(found.values(), key=lambda one: -one.seconds)):
+            return None
+        order = Order(step.precision, step.attention.order, (len(self._buckets) > 1, self.blocks.captions_vary), memory)
+        before = accumulate((one.seconds for one in kinds), initial=0.0)
+        most = _PRECOMPILED_SHARE * sum(one.seconds for one in kinds)
+        chosen = [one for one, seconds in zip(kinds, before, strict=False) if seconds < most]
+        try:
+            return Precompiler(order, [described(blocks[one.members[0]], one.arguments) for one in chosen])
+        except (OSError, PickleError, TypeError, AttributeError):  # the last three are for what cannot be pickled
+            return None
+
+    def run_plain(self) -> None:
+        self._with_example(lambda inputs: self._step.recovery.add_gradients(inputs, lambda: None))
+
+    def run(self) -> None:
+        self._with_example(lambda inputs: self._step.accumulate(inputs, 0))
+
+    def choose(self, blocks: Collection[nn.Module]) -> None:
+        self.blocks.choose(blocks)
+        self._step.compiled.compile_for(self._buckets)
+        if self._step.graphs:
+            self._step.graphs.forget()
+        self.run()
+
+    def give_up(self) -> None:
+        self.blocks.give_up()
+        if self._step.graphs:
+            self._step.graphs.forget()

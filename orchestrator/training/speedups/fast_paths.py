@@ -1,9 +1,13 @@
-"""Whether to compile, to overlap, and to take every core. All ranks decide from the same timings, and so alike."""
+"""When to consider compiling, whether to overlap, and whether to take every core.
+
+All ranks decide from the same timings, and so alike.
+"""
 
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +15,6 @@ from orchestrator.job import Train
 from orchestrator.schedule import BucketKey, Step
 from orchestrator.telemetry.timings import RankTimings
 
-COMPILE_SECONDS = 120
-"""What compiling for one bucket is taken to cost."""
-COMPILE_SAVES = 0.2
-"""The fraction of a pass that it is taken to save."""
 _FIRST_LOOK = 20
 _LAG_STEPS = 4  # timings come two steps late, and a new way's first steps are no guide
 _TRIAL_STEPS = 7
@@ -85,39 +85,45 @@ class ThreadTrial:
         return other
 
 
-class CompilePolicy:
-    """Looks at the run after 20 steps, 40, 80 and so on."""
+class Outlook(NamedTuple):
+    """The rest of a run, if it goes on as it has."""
+
+    seconds: Mapping[str, float]
+    """That a rank will spend in `compute`, and in `encode`."""
+    passes: float
+    """That a rank will make."""
+    buckets: Counter[BucketKey]
+    """The micro-batches so far."""
+
+
+class Forecast:
+    """Looks at the run after 20 steps, and again whenever their number has doubled."""
 
     def __init__(self) -> None:
         self._buckets, self._timings, self._steps = Counter[BucketKey](), RankTimings(), 0
-        self._first_progress = 0.0
+        self._first_progress, self._next_look = 0.0, _FIRST_LOOK
 
     def note(self, timings: RankTimings) -> None:
         if not timings.total("startup"):
             self._timings += timings
 
-    def worth_compiling(self, step: Step) -> dict[str, Collection[BucketKey]]:
-        """The buckets in which the rest of the run repays compiling, for `compute` and for `encode`."""
+    def after(self, step: Step, may_look: bool = True) -> Outlook | None:
         self._first_progress = self._first_progress if self._steps else step.progress
         self._steps += 1
         self._buckets.update(bucket for bucket, _ in step.buckets)
-        looks, rest = divmod(self._steps, _FIRST_LOOK)
-        if rest or looks & (looks - 1) or not self._timings.steps or step.progress <= self._first_progress:
-            return {}
-        left = (self._steps - 1) * (1 - step.progress) / (step.progress - self._first_progress)
-        timings, self._timings = self._timings, RankTimings()
-
-        buckets: dict[str, Collection[BucketKey]] = {}
-        for phase in ("compute", "encode"):
-            saved = COMPILE_SAVES * timings.mean(phase) / timings.steps * left / self._buckets.total()
-            buckets[phase] = [bucket for bucket, times in self._buckets.items() if saved * times > COMPILE_SECONDS]
-        return buckets
+        is_due = may_look and self._steps >= self._next_look
+        if not (is_due and self._timings.steps and step.progress > self._first_progress):
+            return None
+        steps_left = (self._steps - 1) * (1 - step.progress) / (step.progress - self._first_progress)
+        timings, self._timings, self._next_look = self._timings, RankTimings(), 2 * self._steps
+        left = {name: timings.mean(name) / timings.steps * steps_left for name in ("compute", "encode")}
+        return Outlook(left, timings.mean("micro_batches") / timings.steps * steps_left, self._buckets.copy())
 
 
 class FastPaths:
     def __init__(self, train: Train, cuda: bool, workers: int, has_room: Callable[[], bool], cores: int = 0) -> None:
         together = workers > 1 and not train.shard
-        self._compile_policy = CompilePolicy() if train.compile == "auto" and cuda else None
+        self._forecast = Forecast() if train.compile == "auto" and cuda else None
         self.trial = OverlapTrial(has_room) if train.overlap == "auto" and together else None
         self.thread_trial = ThreadTrial(cores) if cores > 1 else None
         self._always_overlaps = train.overlap is True and together
@@ -128,16 +134,16 @@ class FastPaths:
         return self.trial.overlaps if self.trial else self._always_overlaps
 
     def note(self, table: np.ndarray) -> None:
-        if self._compile_policy or self.thread_trial or (self.trial and not self.trial.over):
+        if self._forecast or self.thread_trial or (self.trial and not self.trial.over):
             self._tables.append(table)
 
-    def after(self, step: Step) -> dict[str, Collection[BucketKey]]:
-        """Call between two steps. Returns what to compile from now on."""
+    def after(self, step: Step) -> Outlook | None:
+        """Call between two steps. Returns an outlook when it is time to consider compiling."""
         for timings in map(RankTimings.of_step, self._tables):
             # One trial at a time, or each would take the other's gain for its own.
             trial = self.trial if self.trial and not self.trial.over else self.thread_trial
-            for watcher in (self._compile_policy, trial):
+            for watcher in (self._forecast, trial):
                 if watcher:
                     watcher.note(timings)
         self._tables = []
-        return self._compile_policy.worth_compiling(step) if self._compile_policy else {}
+        return self._forecast.after(step, not self.trial or self.trial.over) if self._forecast else None

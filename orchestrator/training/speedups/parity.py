@@ -2,9 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
+if TYPE_CHECKING:
+    from orchestrator.training.speedups.graphs import GraphedPass
+
+T = TypeVar("T")
 _COMPARED_VALUES = 1 << 22
 
 
@@ -26,3 +31,14 @@ def outcome(flat_grads: Tensor, reseed: Callable[[], object], run: Callable[[], 
     run()
     sampled = flat_grads[: -1 : len(flat_grads) // _COMPARED_VALUES | 1]
     return {"gradient": sampled.double(), "loss": flat_grads[-1:].double()}
+
+
+def beside(graphs: "GraphedPass | None", work: Callable[[], T]) -> T:
+    """The graphs keep their memory unless `work` needs it. Nothing dearer is given up for a mere trial."""
+    try:
+        return work()
+    except OutOfMemoryError:
+        if not (graphs and graphs.holds_memory):
+            raise
+    graphs.release()
+    return work()

@@ -1,20 +1,16 @@
 """Compiled blocks in channels-last layout. Inductor itself runs in tests/gpu and a benchmark."""
 
 from collections import Counter
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 from orchestrator import JobError
 from orchestrator.models import compiling
-from orchestrator.telemetry.timings import RankTimings, row_of
-from orchestrator.training.speedups.fast_paths import CompilePolicy
 from testing.helpers import assert_within_rounding, column
 from testing.in_process import Listener, train_here
 from testing.pipelines import FAMILIES, job_of, reference_for
-from testing.stand_in import StandIn, miscompiled, no_compiler, train_with
+from testing.stand_in import StandIn, compiling_pays, miscompiled, no_compiler, train_with
 
 SHORT = ("train.steps=3", "train.epsilon=1e-6", "train.micro_batch_size=4")
 
@@ -38,10 +34,6 @@ def plain(job):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_has_blocks_and_trains_alike_in_the_other_layout(calls, tiny, photos, tmp_path, name):
     job, listener = job_of(tiny(name), photos, tmp_path / "run", *SHORT, "train.compile=true"), Listener()
-    if name in ("qwen-image", "z-image"):
-        with pytest.raises(JobError, match="compiled anew for each length"):
-            train_here(job)
-        return
     run = train_here(job, listener)
     assert run.summary["compiled_shapes"] and not any("without" in text for text in listener.messages)
     assert any("Transformer" in block for block in calls)
@@ -65,13 +57,10 @@ def test_a_traced_model_with_dropout_trains_alike(ddpm, photos, tmp_path, monkey
 
 
 def test_compiling_can_begin_in_the_middle_of_a_full_run_with_graphs(calls, least_sd, photos, tmp_path, monkeypatch):
-    def from_step_two(self, step):
-        return {"compute": [bucket for bucket, _ in step.buckets if step.number >= 2], "encode": []}
-
     more = ("model.method=full", "train.ema_decay=0.9", "train.epsilon=1e-6", "data.resolution=32")
     job = job_of(least_sd, photos, tmp_path / "run", *more, "validation.holdout=2")
     reference = plain(job)
-    monkeypatch.setattr("orchestrator.training.speedups.fast_paths.FastPaths.after", from_step_two)
+    compiling_pays(monkeypatch, tmp_path, after_step=2)
     run, _ = train_with(StandIn(), job, monkeypatch)
     assert run.summary["compiled_shapes"] > 1 and run.summary["graphed_share"] == 1
     assert_within_rounding(run, reference)
@@ -91,19 +80,3 @@ def test_a_failing_or_wrong_compiler_costs_a_message(compiler, words, sd, photos
 def test_what_cannot_be_compiled_is_refused(sd, photos, tmp_path):
     with pytest.raises(JobError, match="not compiled"):
         train_here(job_of(sd, photos, tmp_path / "run", "train.compile=true", "train.shard=true"))
-
-
-def worth_compiling(steps, first=1):
-    """What pays after 20 steps of a second, of which one in ten has the rare bucket."""
-    compile_policy = CompilePolicy()
-    for number in range(first, first + 20):
-        compile_policy.note(RankTimings.of_step(np.array([row_of({"steps": 1, "compute": 0.9, "encode": 0.1})], float)))
-        buckets = [("common" if number % 10 else "rare", 8)]
-        found = compile_policy.worth_compiling(SimpleNamespace(progress=(number - 1) / steps, buckets=buckets))
-    return found
-
-
-def test_only_what_the_rest_of_the_run_repays_is_compiled():
-    assert worth_compiling(500) == worth_compiling(100_000, first=99_500) == {"compute": [], "encode": []}
-    assert worth_compiling(2000) == {"compute": ["common"], "encode": []}
-    assert worth_compiling(10_000) == {"compute": ["common", "rare"], "encode": ["common"]}
