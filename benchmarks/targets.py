@@ -88,7 +88,7 @@ class _Bench:
         yield from self.figures(f"{method}, batch {batch}", job, self.steps, max(rates.values()), over)
 
     def buckets(self) -> Iterator[Figure]:
-        """Neither is compiled, which would take minutes for each bucket."""
+        """Neither is compiled, so that only the buckets differ."""
         shaped = datasets_on_disk.folder(self.scratch / "shaped", datasets_on_disk.photographs(8 * len(SHAPES), SHAPES))
         both = {"train.compile": False, "data.resolution": self.side * 9 // 8}
         job = self.job("one", self.model, "full", 8).replace(both)

@@ -217,7 +217,7 @@ def _check(job: Job, family: Family) -> Iterator[str]:
     if model.offload not in ("auto", "none", 0) and (train.shard or not method.freezes_base):
         yield "model.offload is for a frozen base that is not sharded. Remove it."
     if train.compile is True and family.eager_reason:
-        yield f"{family.eager_reason}, so it would be compiled anew for each length. Remove train.compile."
+        yield f"{family.eager_reason}, so it is not compiled. Remove train.compile."
 
 
 def _missing(job: Job, family: Family) -> Iterator[str]:

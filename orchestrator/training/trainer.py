@@ -131,13 +131,10 @@ class Trainer:
     def _steps(self, micro_steps: Iterator[MicroStep]) -> Iterator[StepResult]:
         state, train = self.state, self.state.config.train
 
-        def encode(micro_step: MicroStep) -> Tensors:
-            return state.train_step.with_room(lambda: state.inputs(micro_step), recurring=True)
-
         micro_steps = self._allowing_for_compiling(micro_steps)
         try:
             yield from train_steps(
-                micro_steps, encode, state.train_step, self._reduce, train, state.timer, state.sharded
+                micro_steps, state.encode, state.train_step, self._reduce, train, state.timer, state.sharded
             )
         except (JobError, RunError) as error:
             if error is state.shared_error or self.world.size == 1:  # all ranks are here, between two steps
