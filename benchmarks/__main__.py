@@ -13,7 +13,7 @@ from benchmarks.harness import rehearsing
 CASES = (
     *("targets", "training", "caching", "decoding", "input_bound", "full_cpus", "start", "ceiling", "exchange"),
     *("curves", "diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large", "leads"),
-    *("limits", "hosts", "warm", "sharding", "checkpointing", "exporting", "compiling"),
+    *("limits", "hosts", "warm", "sharding", "checkpointing", "exporting", "compiling", "plan"),
 )
 PARTS = (
     *(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl", "flux")),

@@ -40,7 +40,7 @@ def _export(base: Path, kind: str, dtype: str | None, whole: bool) -> tuple[int,
     """Bytes added at the peak, and seconds."""
     family = catalog.identify(model := Model(path=str(base), method=kind))
     built = trainable.load(family, model, torch.bfloat16, 0)
-    step = mock.Mock(parameters=trainable.trainable_parameters(built), ema=None, gatherer=None)
+    step = mock.Mock(parameters=trainable.trainable_parameters(built), ema=None, gatherer=None, model=built)
     method, folder = method_of(family, model), base.with_name("export")
     method.export_dtype = precisions.DTYPES[dtype] if dtype else None
     folder.mkdir()

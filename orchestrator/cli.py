@@ -129,11 +129,12 @@ def plan(
     gpu_memory: Annotated[
         float | None, typer.Option(metavar="GB", help="The card's memory. Default: this machine's GPU's, or 24.")
     ] = None,
+    host_memory: Annotated[float | None, typer.Option(metavar="GB", help="The most that may be offloaded.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Predict a job's memory from its model's configs, and find the fastest settings that fit a GPU."""
     with _messages_shown():
-        found = orchestrator.plan(orchestrator.Job.load(job, overrides or ()), gpu_memory)
+        found = orchestrator.plan(orchestrator.Job.load(job, overrides or ()), gpu_memory, host_memory)
     print(json.dumps(found.to_dict()) if as_json else found)
 
 

@@ -35,7 +35,7 @@ def step_of(job, family, *overrides, device=CPU):
     model, generator = trainable.load(family, job.model, torch.float32, 0), torch.Generator().manual_seed(0)
     for parameter in trainable.trainable_parameters(model).values():
         parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
-    return TrainStep(model, job.train, Precision("fp32", device), DistributedContext(device))
+    return TrainStep(model, job.train, Precision("fp32", CPU), DistributedContext(device))
 
 
 def gradient(step, inputs):
@@ -52,3 +52,16 @@ def peak_bytes(step, inputs):
             tally.given(tensor)
         step.add_gradients(inputs)
     return tally.peak
+
+
+def saved_bytes(step, inputs):
+    """For the backward pass, other than weights."""
+    weights = {one.untyped_storage().data_ptr() for one in (*step.model.parameters(), *step.model.buffers())}
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+        step.loss_sum(inputs)
+    return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)

@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.driver import prepare
 from orchestrator.errors import JobError
 from orchestrator.job import Job
+from orchestrator.job.files import flatten
 from orchestrator.lazy import torch
 from orchestrator.models import catalog
 from orchestrator.text import size
@@ -28,7 +29,7 @@ class Plan:
 
     fits: bool
     overrides: list[str]
-    """The fastest settings that fit. Empty if the job has them, or if none do."""
+    """The fastest settings that fit. Empty if the job states them, or if none do."""
     fits_with_overrides: bool
     host_gb: float
     host_gb_with_overrides: float
@@ -40,21 +41,19 @@ class Plan:
     settings: dict[str, Any]
     """What the job comes to on this card, with each `auto` decided."""
     description: str
+    advice: str
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "description"}
+        return {name: value for name, value in vars(self).items() if name not in ("description", "advice")}
 
     def __str__(self) -> str:
         lines = [self.description, "", *(f"{_TITLES[name]:<26}{_size(gb):>9}" for name, gb in self.gpu_gb.items())]
         lines += [f"{'The host':<26}{_size(self.host_gb):>9}", ""]
         card = f"{self.gpu_memory_gb:g} GB, of which tensors can use {_size(self.usable_gb)}"
-        lines.append(f"The job {'fits' if self.fits else 'does not fit'} in {card}.")
-        if self.overrides:
-            lines.append(f"The fastest settings that fit: {' '.join(self.overrides)}")
-            lines.append(f"With those the host needs {_size(self.host_gb_with_overrides)}.")
-        elif not self.fits_with_overrides:
-            lines.append("No setting fits. Lower data.resolution, train a LoRA, or shard over more workers.")
-        return "\n".join(lines)
+        on_gpu = self.fits or self.gpu_gb["total"] <= self.usable_gb
+        lines.append(f"The job {'fits' if on_gpu else 'does not fit'} in {card}.")
+        lines += ["What it offloads does not fit in the host's memory."] if on_gpu and not self.fits else []
+        return "\n".join([*lines, self.advice]).rstrip()
 
 
 def _size(gb: float) -> str:
@@ -65,10 +64,14 @@ def _gb(amount: float) -> float:
     return float(f"{amount / 1e9:.5g}")
 
 
-def plan(job: Job, gpu_memory: float | None = None) -> Plan:
-    """For a card of `gpu_memory` GB. Unset, that is `resources.gpu_memory_gb`, this machine's GPU, or else 24 GB."""
-    if gpu_memory is not None and not 0 < gpu_memory < math.inf:
-        raise JobError(f"The GPU's memory must be a number of GB above 0, not {gpu_memory:g}. Correct it.")
+def plan(job: Job, gpu_memory: float | None = None, host_memory: float | None = None) -> Plan:
+    """For a card of `gpu_memory` GB. Unset, that is `resources.gpu_memory_gb`, this machine's GPU, or else 24 GB.
+
+    What is offloaded must fit in `host_memory` GB, if that is given.
+    """
+    for whose, given in (("GPU", gpu_memory), ("host", host_memory)):
+        if given is not None and not 0 < given < math.inf:
+            raise JobError(f"The {whose}'s memory must be a number of GB above 0, not {given:g}. Correct it.")
     job, family = prepare.identify(job, configs_only=True)
     catalog.quiet_libraries()
     from orchestrator.loading.encode import DTYPES
@@ -93,16 +96,23 @@ def plan(job: Job, gpu_memory: float | None = None) -> Plan:
     if not (model := MemoryModel.of(job, family, DTYPES[precision], DTYPES[encoders], workers)):
         raise JobError(f"{family.title} cannot run on the meta device, as planning needs. Use 'orchestrator tune'.")
 
-    settings, room = model.fit(job, gb * GB), usable(gb * GB)
-    gpu, changes = model.gpu(job, settings, room), search.fastest(model, gb * GB)
+    settings, room, host = model.fit(job, gb * GB), usable(gb * GB), (host_memory or math.inf) * GB
+    gpu, changes = model.gpu(job, settings, room), search.fastest(model, gb * GB, host)
     best = search.changed(job, changes or {})
+    best_host, advice = model.host(best, model.fit(best, gb * GB)), ""
+    if changes is None:
+        advice = f"No setting fits. {search.last_resort(model)}."
+    elif changes:
+        advice = f"The fastest settings that fit: {' '.join(search.as_overrides(changes))}\n"
+        is_automatic = all(flatten(job.to_dict())[key] == "auto" for key in changes)
+        advice += "The run takes those by itself." if is_automatic else f"With those the host needs {size(best_host)}."
     sizes = f"{max(job.data.resolutions)} px, {precision}, micro-batches of {job.train.micro}"
     return Plan(
-        fits=gpu.total <= room,
+        fits=gpu.total <= room and model.pinned(job, settings) <= host,
         overrides=search.as_overrides(changes or {}),
         fits_with_overrides=changes is not None,
         host_gb=_gb(model.host(job, settings)),
-        host_gb_with_overrides=_gb(model.host(best, model.fit(best, gb * GB))),
+        host_gb_with_overrides=_gb(best_host),
         gpu_gb={name: _gb(amount) for name, amount in (*gpu._asdict().items(), ("total", gpu.total))},
         gpu_memory_gb=gb,
         usable_gb=_gb(room),
@@ -114,4 +124,5 @@ def plan(job: Job, gpu_memory: float | None = None) -> Plan:
             "encoders_offloaded": settings.encoders_offloaded,
         },
         description=f"{family.title} on {whose}: {sizes}, with {model.describe(settings)}. Predicted for a worker:",
+        advice=advice,
     )

@@ -186,7 +186,9 @@ class Run:
             nullcontext(state_dict.read_lazily(*saved)) if by_range else state_dict.opened(*saved) as weights,
             targets.new_export(target, export.KOHYA_FILE if is_file else None) as folder,
         ):
-            exporter.export(weights, format, job.data.resolutions[0], folder)
+            exporter.export(
+                weights if by_range else exporter.for_export(weights), format, job.data.resolutions[0], folder
+            )
             if exporter.export_dtype:
                 precisions.convert(folder, exporter.export_dtype)
         return targets.as_result(target)

@@ -126,7 +126,8 @@ class Controller:
             except DataChanged as error:
                 crash, changed = {}, error
             except ShardedOutOfMemory:
-                log.info("A GPU ran out of memory. Restarting with every block recomputed, which changes no result.")
+                remedy = "To start so, set train.gradient_checkpointing=true"
+                log.info(f"A GPU ran out of memory. Restarting with every block recomputed. {remedy}.")
                 crash, config = {}, replace(config, recomputes_all=True)
             if monitor.run_stats.status == "finished":  # whatever became of the workers afterwards
                 return "finished"

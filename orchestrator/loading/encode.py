@@ -49,6 +49,7 @@ class Encoder:
         self.precision = precision_on(device, accepted)
         self.offloaded = False
         """Whether the text encoders are on the device only block by block, and the VAE takes one image at a time."""
+        self.pins = True
         self._offloads: dict[Module, EncoderOffload] = {}
         self.family, self.device, self.cache = family, device, cache
         self.encoded: Counter[str] = Counter()
@@ -87,7 +88,7 @@ class Encoder:
             return
         for part in parts:
             if part not in self._offloads:
-                self._offloads[part] = EncoderOffload(part, self.device)
+                self._offloads[part] = EncoderOffload(part, self.device, self.pins)
             self._offloads[part].move()
 
     def _is_whole(self, name: str) -> bool:

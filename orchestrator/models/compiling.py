@@ -123,6 +123,18 @@ def replacing(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
                 del block.forward
 
 
+def _plain(outcome: Callable[[], Outcome], first_use: FirstUse) -> Outcome:
+    """A lack of memory is raised once the use has closed, since the caller may find room and go on."""
+    with first_use.of(COMPILE):
+        try:
+            return outcome()
+        except RuntimeError as error:
+            if not memory.ran_out(error):
+                raise
+            lack = error.with_traceback(None)
+    raise lack
+
+
 class Compiled:
     def __init__(self, title: str, tolerance: float, captions_vary: bool = False) -> None:
         self.title, self._tolerance, self.captions_vary = title, tolerance, captions_vary
@@ -160,11 +172,11 @@ class Compiled:
             self.trial = None
             trial(shapes, modules, outcome, first_use)
             return
+        began = time.perf_counter()
+        # The first pass in channels-last layout, which has kernels of its own.
+        if not is_finite(expected := _plain(outcome, first_use)):
+            return  # an fp16 overflow shows nothing
         with first_use.of(COMPILE):
-            began = time.perf_counter()
-            expected = outcome()  # the first pass in channels-last layout, which has kernels of its own
-            if not is_finite(expected):
-                return  # an fp16 overflow shows nothing
             lasting = True
             try:
                 if not self.verified:

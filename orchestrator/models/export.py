@@ -7,6 +7,7 @@ A module "to save" has a `save_pretrained` that fetches one tensor at a time, an
 import json
 import re
 import shutil
+import stat
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -136,6 +137,8 @@ def write_pipeline(
             unwanted = shutil.ignore_patterns(".*", "*.fp16[.-]*", "*.bf16[.-]*", *pickles)
             copy = partial(precisions.copy, precision=precision) if precision else shutil.copy2
             shutil.copytree(base / part, folder / part, ignore=unwanted, copy_function=copy)
+            for copied in (folder / part, *filter(Path.is_dir, (folder / part).rglob("*"))):
+                copied.chmod(copied.stat().st_mode | stat.S_IWUSR)  # the base's folders may be read-only
         else:  # an optional part, such as a safety checker, that this node never got
             index[part] = [None, None]
     (folder / "model_index.json").write_text(json.dumps(index, indent=2))

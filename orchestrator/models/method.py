@@ -65,8 +65,12 @@ class Method(ABC):
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         """A checkpoint's weights, into an empty folder. `side` is the resolution that they were trained at.
 
-        Each weight is fetched whenever it is asked for, so that an export need not hold them all.
+        A method of this package, or any under sharding, gets a mapping that fetches each weight when it is asked for.
         """
+
+    def for_export(self, weights: Inputs) -> Inputs:
+        """Of an unsharded run. Another package's `export` may need a real dictionary, as safetensors does."""
+        return weights if self.export.__module__.startswith("orchestrator.") else dict(weights)
 
     def starting_from(self, exported: str) -> Model:
         """The settings under which the model is built with the weights of an export that is no whole pipeline."""

@@ -117,6 +117,11 @@ class Offload:
     def weights(self) -> set[nn.Parameter]:
         return {place.weight for stored in self._stored.values() for place in stored.places}
 
+    def bytes_to_store(self, count: int) -> int:
+        """What `keep` would add on the host."""
+        added = set(chosen(len(self), count)) - set(self._stored)
+        return sum(one.nbytes for number in added for one in weights_of(self._blocks[number][0]) if not one.is_cpu)
+
     def keep(self, count: int) -> None:
         """Have so many blocks on the host. If the device runs out of memory meanwhile, call it again with more."""
         if not (count or self._stored):
@@ -225,8 +230,8 @@ class EncoderOffload(Offload):
     It takes no second stream, since a caption's arithmetic is far too short to hide a copy.
     """
 
-    def __init__(self, encoder: nn.Module, device: torch.device) -> None:
-        super().__init__(encoder_blocks(encoder), device)
+    def __init__(self, encoder: nn.Module, device: torch.device, pin: bool = True) -> None:
+        super().__init__(encoder_blocks(encoder), device, pin)
         self._encoder = encoder
         encoder.register_forward_hook(lambda *_: self.release(), always_call=True)
 

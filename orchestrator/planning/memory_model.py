@@ -55,7 +55,9 @@ class MemoryModel:
         self._frozen = [one for one in blocks.blocks_in(self._model.denoiser) if offload.weights_of(one)]
         self._trained = sum(one.numel() for one in trainable_parameters(self._model).values())
         self._unquantised = bytes_of(self._model)
-        self._activations = functools.cache(lambda share, rows: self.trace.activations(self._recomputes(share), rows))
+        self._activations = functools.cache(
+            lambda share, *sizes: self.trace.activations(self._recomputes(share), *sizes)
+        )
         self._by_quantising: dict[str, tuple[list[float], list[int], float]] = {}
 
     @staticmethod
@@ -86,9 +88,10 @@ class MemoryModel:
         slots = sum(max(away[slot :: offload.SLOTS], default=0) for slot in range(offload.SLOTS))
         weights = self._unquantised - spared - sum(away) + slots
         optimizer = float(self._trained * (4 + _STATE_BYTES[train.optimizer] + 4 * bool(train.ema_decay)))
-        saved, peak = self._activations(settings.checkpointing, train.micro)
+        sharded = train.shard and self.workers > 1
+        saved, peak = self._activations(settings.checkpointing, train.micro, not sharded)
         peak += 2 * max(quantised, default=0) * self._dtype.itemsize  # a layer's upcast weight, then the scaled one
-        if train.shard and self.workers > 1:
+        if sharded:
             weights, optimizer = weights / self.workers, optimizer / self.workers
             peak += self._gathered()
         encoding = self._encoding(job, settings, peak, room - weights - optimizer)
@@ -99,10 +102,17 @@ class MemoryModel:
         gpu, encoders = self.gpu(job, settings), self._encoders
         loading = self._unquantised / (self.workers if job.train.shard else 1)
         loading *= 2 if self.family.control else 1  # a ControlNet is copied from a base in fp32
-        training = self.pinned(job, settings) + gpu.optimizer  # which is as large as a checkpoint
+        training = self._offloaded(job, settings) + gpu.optimizer  # which is as large as a checkpoint
         return _PROCESS_BYTES + max(loading, training + encoders.text + encoders.vae)
 
     def pinned(self, job: Job, settings: MemorySettings) -> float:
+        """Of the host's memory, which cannot be a mapped file."""
+        loads_encoders = job.resources.encoders == "trainer" or job.validation.prompts
+        return self._offloaded(job, settings) + self._encoders.text * bool(
+            settings.encoders_offloaded and loads_encoders
+        )
+
+    def _offloaded(self, job: Job, settings: MemorySettings) -> float:
         sizes = self._quantised(job)[0]
         return sum(sizes[number] for number in offload.chosen(len(sizes), settings.offloaded))
 
@@ -115,7 +125,7 @@ class MemoryModel:
         upcasts = (2 + settings.checkpointing) * sum(self._quantised(job)[1]) * 2 * self._dtype.itemsize
         computing = flops / _FLOPS + kernels * _KERNEL_SECONDS + upcasts / _MEMORY_RATE
         forward = sum(one.forward_flops for one in self.trace.segments) * rows / self.trace.rows / _FLOPS
-        copying = self.pinned(job, settings) / _LINK_RATE
+        copying = self._offloaded(job, settings) / _LINK_RATE
         return (max(forward, copying) + max(computing - forward, copying)) / rows
 
     def fit(self, job: Job, card: float, caches: bool | None = None) -> MemorySettings:

@@ -17,13 +17,16 @@ _MARGIN = 1.1
 _LARGEST_MICRO_BATCH = 64
 
 
-def fastest(model: MemoryModel, card: float) -> dict[str, object] | None:
-    """The changes to the model's job, with a number for each `auto` that is not zero. None if nothing fits."""
+def fastest(model: MemoryModel, card: float, host: float = math.inf) -> dict[str, object] | None:
+    """The changes to the model's job, with a number for each `auto` that is not zero. None if nothing fits.
+
+    `host` bounds what is offloaded.
+    """
     best, least, given = None, math.inf, flatten(model.job.to_dict())
     for changes in _candidates(model):
         job = changed(model.job, changes | _AUTOMATIC)
         settings = model.fit(job, card)
-        if model.gpu(job, settings, usable(card)).total > usable(card):
+        if model.gpu(job, settings, usable(card)).total > usable(card) or model.pinned(job, settings) > host:
             continue
         others = sum(given[key] != value for key, value in changes.items() if key != "model.quantize")
         cost = model.seconds(job, settings) * _MARGINS[job.model.quantize] * _MARGIN**others
@@ -36,6 +39,12 @@ def fastest(model: MemoryModel, card: float) -> dict[str, object] | None:
     best |= {"model.fp8_matmul": False} if best.get("model.quantize", "fp8") != "fp8" else {}
     needless = {key for key in _AUTOMATIC if given[key] == "auto" and best[key] in (False, "none")}
     return {key: one for key, one in best.items() if one != given[key] and key not in needless}
+
+
+def last_resort(model: MemoryModel) -> str:
+    """The advice where nothing fits."""
+    frozen = method_of(model.family, model.job.model).freezes_base
+    return f"Lower data.resolution, {'' if frozen else 'train a LoRA, shard over more workers, '}or use more memory"
 
 
 def as_overrides(changes: dict[str, object]) -> list[str]:

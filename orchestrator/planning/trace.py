@@ -46,18 +46,19 @@ class Trace:
     offloadable: bool
     """Whether each of the denoiser's blocks has its weights read only inside its own call."""
 
-    def activations(self, recomputes: Callable[[nn.Module], bool], rows: int) -> Activations:
+    def activations(self, recomputes: Callable[[nn.Module], bool], rows: int, casts: bool = True) -> Activations:
+        """Without `casts`, no copies of the weights are saved: FSDP2 gathers them in the pass's own precision."""
         scale, plain, kept = rows / self.rows, set[Allocation](), set[Allocation]()
         before_plain, before, peak = 0, 0.0, 0.0
 
         def size(allocations: Collection[Allocation]) -> float:
-            return sum(one.size * (scale if one.per_sample else 1) for one in allocations)
+            return sum(one.size * (scale if one.per_sample else casts) for one in allocations)
 
         for segment in self.segments:
             recomputed = segment.saved and segment.block is not None and recomputes(segment.block)
             own = segment.saved - plain
             fixed = sum(one.size for one in own if not one.per_sample)
-            peak = max(peak, before + fixed + scale * (segment.peak - before_plain - fixed))
+            peak = max(peak, before + casts * fixed + scale * (segment.peak - before_plain - fixed))
             before_plain += sum(one.size for one in own)
             before += size(new := (segment.inputs if recomputed else segment.saved) - kept)
             plain |= own

@@ -1,6 +1,5 @@
 """Before a worker loads any weights: the settings under which its job fits its GPU, or the refusal."""
 
-import psutil
 import torch
 
 from orchestrator.errors import JobError
@@ -12,6 +11,7 @@ from orchestrator.planning.memory_model import MemoryModel
 from orchestrator.planning.settings import CUDA_CONTEXT, GB, MemorySettings, outside_torch, usable
 from orchestrator.text import size
 from orchestrator.training.config import WorkerConfig
+from orchestrator.training.distributed import host_memory
 from orchestrator.training.placement import Placement
 
 _DOUBT = 1.1  # a prediction may be too high by so much
@@ -29,7 +29,9 @@ def card_of(job: Job, device: torch.device) -> float | None:
     return min(free + torch.cuda.memory_reserved(device) + CUDA_CONTEXT, total * (1 if share == "auto" else share or 1))
 
 
-def fit(config: WorkerConfig, device: torch.device, dtype: torch.dtype, workers: int) -> tuple[MemorySettings, str]:
+def fit(
+    config: WorkerConfig, device: torch.device, dtype: torch.dtype, workers: int, may_refuse: bool = False
+) -> tuple[MemorySettings, str]:
     """Also what to tell the user, if anything."""
     job = config.job.model_copy(update={"train": config.train})
     given, card = MemorySettings.given(job.train, job.model), card_of(job, device)
@@ -42,7 +44,7 @@ def fit(config: WorkerConfig, device: torch.device, dtype: torch.dtype, workers:
     cache = config.stream.cache
     settings = model.fit(job, card, caches=bool(cache and "text" in cache.writes))
     needed = model.gpu(job, settings, usable(card)).total
-    if not config.checkpoint:  # a run that has begun has fitted before, and finds what it needs by trying
+    if may_refuse:
         _refuse(model, settings, needed, card)
     return settings, f"Memory: {size(needed)} of the GPU's {size(card)} are predicted, with {model.describe(settings)}."
 
@@ -57,18 +59,17 @@ def placement_of(
 
 
 def _refuse(model: MemoryModel, settings: MemorySettings, needed: float, card: float) -> None:
-    if (pinned := model.pinned(model.job, settings)) > (host := psutil.virtual_memory().total):
-        raise JobError(
-            f"The offloaded blocks need {size(pinned)} of the host's memory, which is {size(host)}. Set "
-            "model.quantize=nf4, or use a larger host or GPU."
+    pinned, host = model.pinned(model.job, settings), host_memory.free_bytes()
+    if needed > _DOUBT * (card - outside_torch(card)):
+        cause = f"The job is predicted to need {size(needed)} of GPU memory, and a worker has {size(card)}"
+        anyway = " To try it anyway, set resources.gpu_memory_gb to more than that."
+    elif pinned > host:
+        cause, anyway = (
+            f"What is offloaded would take {size(pinned)} of the host's memory, and {size(host)} are free",
+            "",
         )
-    if needed <= _DOUBT * (card - outside_torch(card)):
-        return
-    if changes := search.fastest(model, card):
-        remedy = f"It fits with {' '.join(search.as_overrides(changes))}"
     else:
-        remedy = "Lower data.resolution, train a LoRA or shard over more workers, or use a larger GPU"
-    raise JobError(
-        f"The job is predicted to need {size(needed)} of GPU memory, and a worker has {size(card)}. {remedy}. "
-        "'orchestrator plan' has the details. To try it anyway, set resources.gpu_memory_gb to more than that."
-    )
+        return
+    changes = search.fastest(model, card, host)
+    remedy = f"It fits with {' '.join(search.as_overrides(changes))}" if changes else search.last_resort(model)
+    raise JobError(f"{cause}. {remedy}. 'orchestrator plan' has the details.{anyway}")

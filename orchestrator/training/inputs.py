@@ -44,7 +44,9 @@ class InputEncoder:
 
     @torch.no_grad()
     def __call__(self, micro_step: MicroStep) -> dict[str, Tensor]:
-        batch, inputs, outputs, fields = micro_step.batch, micro_step.inputs, dict[str, Tensor](), all_fields()
+        batch, outputs, fields = micro_step.batch, dict[str, Tensor](), all_fields()
+        # Held-out samples are still on the host, and so are any for which the device had no room.
+        inputs = {name: one.to(self.encoder.device) for name, one in micro_step.inputs.items()}
         assert batch is not None
         self.encoder.tick()
         for kind, entries in batch.entries.items():

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from orchestrator.loading.encode import Encoder
+from orchestrator.logs import log
 from orchestrator.models import memory
 from orchestrator.models.types import Inputs
 
@@ -31,7 +32,8 @@ class MemoryRecovery:
             step.add_gradients(inputs, None if len(rest) == len(before) else rest)
 
         recompute = partial(self._changing, self._placement.recompute_more)
-        remedies = (self._free_graphs, self._offload_loaded_encoders, recompute, self._offload_blocks)
+        plain = partial(self._changing, partial(self._stop_compiling, inputs))
+        remedies = (self._free_graphs, self._offload_loaded_encoders, plain, recompute, self._offload_blocks)
         memory.retrying(attempt, *(() if step.gatherer else remedies))  # a sharded pass is inside a collective
 
     def update(self) -> None:
@@ -55,19 +57,19 @@ class MemoryRecovery:
         if self._step.gatherer:
             return work()
         placement, offloaded = self._placement, self._placement.offload.count
-        offload = partial(self._changing, partial(placement.offload_more, " during this validation"))
+        offload = partial(self._changing, partial(placement.offload_more, " for the moment"))
         try:
             return memory.retrying(work, self._free_graphs, self._offload_encoders, offload)
         finally:
             if placement.offload.count != offloaded:
                 placement.move(offloaded)
-                self._step.follow_placement()
+                self._step.pass_has_changed()
 
     def _free_graphs(self) -> bool:
-        if holds := bool((graphs := self._step.graphs) and graphs.holds_memory):
-            assert graphs is not None
-            graphs.release()
-        return holds
+        if not ((graphs := self._step.graphs) and graphs.holds_memory):
+            return False
+        graphs.release()
+        return True
 
     def _pause_graphs(self) -> bool:
         if (freed := self._free_graphs()) and self._step.graphs:
@@ -80,10 +82,17 @@ class MemoryRecovery:
     def _offload_loaded_encoders(self) -> bool:
         return bool(self.encoder and set(self.encoder.on_device) - {"vae"}) and self._offload_encoders()
 
+    def _stop_compiling(self, inputs: Inputs) -> bool:
+        """The plain pass has fitted these shapes, when the compiled one was compared with it."""
+        if compiled := self._step.compiled.covers(inputs):
+            self._step.compiled.give_up()
+            log.info("The GPU ran out of memory. Going on without compiling the model.")
+        return compiled
+
     def _offload_blocks(self) -> bool:
         return self._changing(self._placement.offload_more)
 
     def _changing(self, remedy: memory.Remedy) -> bool:
         if changed := remedy():
-            self._step.follow_placement()
+            self._step.pass_has_changed()
         return changed

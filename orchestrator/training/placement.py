@@ -14,6 +14,7 @@ from orchestrator.models import blocks, memory
 from orchestrator.models.offload import SLOTS, Offload
 from orchestrator.models.trainable import TrainableModel
 from orchestrator.planning.settings import MemorySettings
+from orchestrator.training.distributed import host_memory
 
 _RAISES = 8  # from none of the blocks to all
 
@@ -74,7 +75,10 @@ class Placement:
         count = len(self.offload)
         if self._offloaded == count or count <= SLOTS or not self._can_offload():
             return False
-        self._offloaded = min(count, max(SLOTS, self._offloaded) + math.ceil(count / _RAISES))
+        more = min(count, max(SLOTS, self._offloaded) + math.ceil(count / _RAISES))
+        if self.offload.bytes_to_store(more) > host_memory.free_bytes():  # the kernel would end the worker, unsaved
+            return False
+        self._offloaded = more
         _announce(f"{self._offloaded} of {count} blocks offloaded{purpose}")
         return True
 

@@ -35,6 +35,11 @@ class Precision:
     def dtype(self) -> torch.dtype:
         return DTYPES[self.name]
 
+    @property
+    def tolerance(self) -> float:
+        """Between a fast path and the plain one. Attention's backward pass sums in no fixed order."""
+        return 5e-3 if self.name == "fp32" else 5e-2
+
     def autocast(self) -> torch.autocast:
         # A cached cast would be recorded once in a CUDA graph, and then never follow its weight.
         enabled = self.name != "fp32"

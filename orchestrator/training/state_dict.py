@@ -130,8 +130,8 @@ def export(train_step: TrainStep, write: Callable[[Inputs], None]) -> None:
     if gatherer := train_step.gatherer:
         gatherer.serve(functools.partial(write, gatherer.offer(own, _lengths(train_step, own), copy=False)))
     else:
-        outlines = LazyTensors.of(own).outlines
-        write(LazyTensors(outlines, lambda name: _on_host({name: own[name]})[name]))
+        weights = LazyTensors(LazyTensors.of(own).outlines, lambda name: _on_host({name: own[name]})[name])
+        write(train_step.model.method.for_export(weights))
 
 
 def _lengths(train_step: TrainStep, tensors: Inputs) -> dict[str, int]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
 from orchestrator.job import Train
 from orchestrator.logs import log
+from orchestrator.models import memory
 from orchestrator.models.compiling import is_finite, mismatch, to_channels_last
 from orchestrator.models.objectives import objective_of
 from orchestrator.models.offload import side_stream_for
@@ -60,26 +61,25 @@ class TrainStep:
         self.parameters = self._place()
         self.scale = LossScale(precision)
         self.optimizer = optimizer_of(train, list(self.parameters.values()))
-        self.ema = EMA(self.parameters, train.ema_decay) if train.ema_decay else None
+        offload = self.placement.offload_more
+        self.ema = memory.retrying(partial(EMA, self.parameters, train.ema_decay), offload) if train.ema_decay else None
 
         # Every gradient is a view of one buffer, whose last element is the loss, so one collective exchanges all.
         sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in self.parameters.values()]
-        self.flat_grads = torch.zeros(sum(sizes) + 1, device=world.device)
+        self.flat_grads = memory.retrying(partial(torch.zeros, sum(sizes) + 1, device=world.device), offload)
         self._pieces = dict(zip(self.parameters, self.flat_grads[:-1].split(sizes), strict=True))
         self._attach_gradients()
         compress = train.compress_gradients == "bf16"
         self.reducer = GradientReducer(self.flat_grads, list(self.parameters.values()), sizes, world, compress)
 
-        # Attention's backward pass sums in no fixed order.
-        tolerance = 5e-3 if precision.name == "fp32" else 5e-2
         # In fp8, an input that is rounded a little otherwise lands on another value, a sixteenth away.
-        self.tolerance = tolerance = 0.15 if model.method.model.fp8_matmul else tolerance
+        self.tolerance = 0.15 if model.method.model.fp8_matmul else precision.tolerance
         self.compiled, self.attention = CompiledPass(self), AttentionTrial(self)
         self.graphs: GraphedPass | None = None
         self._checked_captures = 0
         self.first_use, self._first_overlap, self._has_overlapped = FirstUse(), ExitStack(), False
         if train.cuda_graphs and (recorder := graphs.recorder_for(world.device)):
-            self.graphs = GraphedPass(self.add_gradients, self.flat_grads, recorder, tolerance)
+            self.graphs = GraphedPass(self.add_gradients, self.flat_grads, recorder, self.tolerance)
             if self._eager_reason:
                 self.graphs.release(self._eager_reason)
 
@@ -89,8 +89,8 @@ class TrainStep:
             return "the model is sharded"
         return self.placement.eager_reason or self.model.family.eager_reason
 
-    def follow_placement(self) -> None:
-        """Call once it has changed. The graphs hold the former pass, and the weights' former addresses."""
+    def pass_has_changed(self) -> None:
+        """Graphs hold the former pass and the weights' former addresses, and ones that did not fit may do so now."""
         if self.graphs and self.graphs.eager_reason in (None, graphs.NO_ROOM):
             had_no_room = self.graphs.eager_reason
             self.graphs.try_again()
@@ -149,11 +149,13 @@ class TrainStep:
 
     def add_gradients(self, inputs: Inputs, only: Sequence[Tensor] | None = None) -> None:
         """Of all parameters, or of `only` these."""
-        with self.attention.used_for(inputs), self.compiled.used_for(inputs):
-            loss = self.loss_sum(inputs)
-            if only is None or only:
-                (loss * (self.scale.factor * self._loss_factor)).backward(inputs=only)
-        self.placement.offload.reset()
+        try:
+            with self.attention.used_for(inputs), self.compiled.used_for(inputs):
+                loss = self.loss_sum(inputs)
+                if only is None or only:
+                    (loss * (self.scale.factor * self._loss_factor)).backward(inputs=only)
+        finally:  # a capture that breaks off must join the second stream too, and its copies have not run
+            self.placement.offload.reset()
         self.flat_grads[-1:].add_(loss.detach())
 
     def is_new(self, inputs: Inputs, last: bool) -> bool:
@@ -169,7 +171,7 @@ class TrainStep:
         self.placement.offload.reset()  # after a validation, which may have left a copy under way
         if self._checks_prefetching:
             self._check_prefetching(inputs, reseed)
-        self.attention.prepare(inputs, reseed)
+        self.attention.prepare(inputs)
         self.compiled.prepare(inputs, reseed)
         overlaps = last and self.reducer.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
@@ -206,7 +208,7 @@ class TrainStep:
             if reason := mismatch(expected, outcome(), self.tolerance, "the prefetching pass's"):
                 offload.stream = None
                 log.info(f"Offloaded blocks are fetched only when they are needed, because {reason}.")
-        self.follow_placement()
+        self.pass_has_changed()
 
     def _capture(self, graphed_pass: GraphedPass, inputs: Inputs, reseed: Callable[[], object]) -> bool:
         """Where compiled blocks cannot be captured, compiling is given up, since graphs gain more."""

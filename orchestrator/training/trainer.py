@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -153,8 +153,7 @@ class Trainer:
         for micro_step in micro_steps:
             own.note(micro_step)
             if micro_step.has_samples:
-                on_device = {name: one.to(self.world.device) for name, one in micro_step.inputs.items()}
-                inputs = self.state.inputs(replace(micro_step, inputs=on_device))
+                inputs = self.state.train_step.with_room(partial(self.state.inputs, micro_step), recurring=True)
                 batches.append((micro_step.position, {name: one.cpu() for name, one in inputs.items()}))
             if micro_step.closes:
                 break

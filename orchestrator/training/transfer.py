@@ -1,7 +1,7 @@
 """Copying a micro-batch to the device, on a stream of its own, while the step before computes."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import torch
@@ -46,7 +46,8 @@ class Transfer:
                 try:
                     moved = self._move(staged)
                 except torch.OutOfMemoryError:
-                    with CAPTURING:
+                    moved = staged  # if there is still no room, the loop makes some and moves them
+                    with CAPTURING, suppress(torch.OutOfMemoryError):
                         moved = self._move(staged)
             self._has_pinned = True
             return moved, self._stream.record_event()
@@ -54,7 +55,7 @@ class Transfer:
     def receive(self, tensors: Mapping[str, Tensor], arrived: "torch.cuda.Event") -> None:
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(arrived)
-        for tensor in tensors.values():
+        for tensor in (one for one in tensors.values() if not one.is_cpu):
             tensor.record_stream(stream)  # or the allocator could hand its memory to the next copy too early
 
     def _move(self, staged: Mapping[str, Tensor]) -> dict[str, Tensor]:

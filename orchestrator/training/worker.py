@@ -55,8 +55,7 @@ class Loaded:
         except JobError:  # and this one just now, so the model loads when it joins
             return
         with _explaining_memory(config, 1, FirstUse()):
-            # How many workers will share a sharded model is not known yet, so only what the most cannot fit is refused.
-            self._placement = self._load(config, device, restored, _most_workers(config))
+            self._placement = self._load(config, device, restored, 1)  # a sharded one is planned again as it joins
             if _is_reusable(config):
                 self._placement.move()
             encoder = self.encoder(config, device, None)
@@ -75,7 +74,9 @@ class Loaded:
             torch.cuda.empty_cache()
         if not self._placement or config.job.train.shard:
             model = self._placement.model if self._placement else None
-            self._placement = self._load(config, device, _restored(config), workers, model)
+            # A run that has begun has fitted before, and finds what it needs by trying.
+            is_new = not (model or config.checkpoint or config.restarts)
+            self._placement = self._load(config, device, _restored(config), workers, model, may_refuse=is_new)
         self._has_trained = True
         self._placement.model.train()
         return self._placement
@@ -87,10 +88,11 @@ class Loaded:
         restored: set[str],
         workers: int,
         model: TrainableModel | None = None,
+        may_refuse: bool = False,
     ) -> Placement:
         job, family = config.job, config.family
         dtype = Precision.choose(job.train.precision, device, family.survives_fp16).dtype
-        settings, self.remark = fitting.fit(config, device, dtype, workers)
+        settings, self.remark = fitting.fit(config, device, dtype, workers, may_refuse)
         self._encoders_offloaded = settings.encoders_offloaded
         model = model or _load_model(config, dtype, restored)
         return fitting.placement_of(model, config, device, dtype, settings)
@@ -98,6 +100,7 @@ class Loaded:
     def encoder(self, config: WorkerConfig, device: torch.device, cache: Cache | None) -> Encoder:
         self._encoder = encoder = self._encoder or Encoder(config.family, config.stream.precisions, device, cache)
         encoder.cache, encoder.offloaded = cache, encoder.offloaded or self._encoders_offloaded
+        encoder.pins = config.train.pin_memory
         encoder.encoded.clear()
         # Each group decides anew what to compile, and announces it. The run may go without compiling by now.
         encoder.compiled.wanted, encoder.compiled.verified = set(), set()
@@ -106,7 +109,7 @@ class Loaded:
 
 def _is_reusable(config: WorkerConfig) -> bool:
     """FSDP changes a model for good, and bitsandbytes' layers change as they move and run."""
-    return not config.job.train.shard and config.job.model.quantize == "none"
+    return not config.job.train.shard and config.job.model.quantize in ("none", "fp8")
 
 
 def work(
@@ -188,7 +191,8 @@ def _load(
         from orchestrator.training.distributed.sharding import ShardedTrainStep as kind
     train_step = kind(placement.model, config.train, precision, world, placement)
     if config.checkpoint:
-        state_dict.restore(train_step, config.folder.checkpoints, config.checkpoint)
+        restore = partial(state_dict.restore, train_step, config.folder.checkpoints, config.checkpoint)
+        train_step.with_room(restore, recurring=True)
     inputs = InputEncoder(loaded.encoder(config, world.device, cache), precision.dtype)
     train_step.recovery.encoder = inputs.encoder
     flops = FlopCounter(job, family, precision.dtype, world.device)
@@ -199,11 +203,6 @@ def _load(
 def _load_model(config: WorkerConfig, dtype: torch.dtype, restored: set[str]) -> TrainableModel:
     job, seed = config.job, seed_for(config.job.train.seed, "weights")
     return trainable.load(config.family, job.model, dtype, seed, restored, job.train.shard)
-
-
-def _most_workers(config: WorkerConfig) -> int:
-    workers, most = config.job.resources.workers, config.job.train.micro_batches
-    return most if workers == "auto" else min(most, workers if isinstance(workers, int) else workers[1])
 
 
 def _restored(config: WorkerConfig) -> set[str]:

@@ -114,11 +114,13 @@ def test_compiled_blocks_that_cannot_be_captured_cost_compiling_and_not_graphs(d
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_a_lack_of_memory_is_a_job_error_unless_it_was_compiling(ddpm, photos, tmp_path, monkeypatch, compiles):
+def test_a_plain_pass_that_never_fits_is_a_job_error_and_no_fault_of_compiling(
+    ddpm, photos, tmp_path, monkeypatch, compiles
+):
     monkeypatch.setattr(TrainStep, "loss_sum", lambda *_: runs_out(None))
-    with pytest.raises(torch.OutOfMemoryError if compiles else JobError):
+    with pytest.raises(JobError, match="ran out of memory"):
         train_here(job_for(ddpm, photos, tmp_path / "run", f"train.compile={compiles}"), listener := Listener())
-    assert uses_of(listener).open_on([0]) == (COMPILE if compiles else None)
+    assert uses_of(listener).open_on([0]) is None
 
 
 def test_a_survived_compiler_is_kept(ddpm, photos, tmp_path, monkeypatch):

@@ -79,9 +79,10 @@ def train(model, folder, name):
         counting(Masked, "loss") as losses,
     ):
         run = train_here(job.replace({"model.method": "biases"}))
-    inputs = [call.args[-1] for call in predicted.call_args_list]
+    inputs = [call.args[-1] for call in predicted.call_args_list if not call.args[-1]["clean"].is_meta]
+    real_losses = sum(not call.args[-1]["clean"].is_meta for call in losses.call_args_list)  # and not the FLOP count's
     seen = {key: torch.cat([one[key] for one in inputs]) for key in ("loss_mask", "red", "weights")}
-    counts = {"encodings": encoded.call_count, "losses": losses.call_count, "images": run.summary["images_encoded"]}
+    counts = {"encodings": encoded.call_count, "losses": real_losses, "images": run.summary["images_encoded"]}
     return seen | counts | {"grad_norm": column(run, "grad_norm")}
 
 

@@ -16,6 +16,7 @@ from orchestrator.models import catalog, export, trainable
 from orchestrator.models.family import Family
 from orchestrator.models.io import adapters, precisions, saving, tensor_files
 from orchestrator.models.method import method_of
+from orchestrator.models.methods.lora import LoRA
 from testing.helpers import command_here
 from testing.in_process import train_here
 from testing.pipelines import job_of, stock
@@ -175,3 +176,12 @@ def test_an_opened_file_outlasts_its_deletion(tmp_path):
     with tensor_files.opened(tmp_path / "file") as (read, _):
         (tmp_path / "file").unlink()
         torch.testing.assert_close(dict(read), tensors)
+
+
+def test_another_packages_export_gets_a_real_dictionary(sd, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(LoRA, "export", lambda _, weights, format, side, to: save_file(weights, to / "own.safetensors"))
+    run = train_here(job_of(sd, photos, tmp_path / "run", "train.steps=1"))
+    written = [
+        load_file(folder / "own.safetensors") for folder in (tmp_path / "run/model", run.export(tmp_path / "to"))
+    ]
+    torch.testing.assert_close(*written)

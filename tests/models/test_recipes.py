@@ -210,7 +210,7 @@ def test_a_grid_that_does_not_fit_costs_a_message_and_not_the_run(least_sd, phot
     reference = train_here(job.replace({"validation.images": 0, "output": str(tmp_path / "reference")}))
     monkeypatch.setattr(sampling, "generate", mock.Mock(side_effect=torch.OutOfMemoryError))
     assert_within_rounding(train_here(job, listener := Listener()), reference)
-    assert "does not fit in the GPU's memory" in listener.messages[0]
+    assert "does not fit in the GPU's memory" in listener.messages[-1]
 
 
 def test_a_peft_adapter_keeps_the_alpha_of_its_config(sd, photos, tmp_path):

@@ -1,14 +1,17 @@
 """The predictions, against real passes on CPU."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from orchestrator import Job
-from orchestrator.planning import flops
+from orchestrator.planning import empty, flops
 from orchestrator.planning.memory_model import MemoryModel
-from orchestrator.planning.meta import META, AsOnCuda
+from orchestrator.planning.meta import AsOnCuda, Tally
 from orchestrator.planning.settings import MemorySettings
 from testing import steps
 from testing.inputs import CPU
@@ -19,18 +22,6 @@ CASES += [("flux", "model.method=full"), ("sd3", "model.lora.text_encoder=true")
 CASES += [(name, "model.method=controlnet data.conditioning=gray") for name in ("sdxl", "pixart-sigma")]
 
 
-def saved_for_backward(step, inputs):
-    weights = {one.untyped_storage().data_ptr() for one in (*step.model.parameters(), *step.model.buffers())}
-    saved = {}
-
-    def note(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
-        step.loss_sum(inputs)
-    return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
-
-
 @pytest.mark.parametrize(("name", "settings"), CASES)
 def test_the_activations_and_their_peak_are_within_a_tenth_of_a_real_pass(tiny, ddpm, name, settings):
     job, family, inputs = steps.prepared(ddpm if name == "ddpm" else tiny(name), *settings.split())
@@ -39,7 +30,7 @@ def test_the_activations_and_their_peak_are_within_a_tenth_of_a_real_pass(tiny, 
     for share in (0, 0.5, 1):
         step = steps.step_of(job, family, f"train.gradient_checkpointing={share}")
         gpu = model.gpu(job, MemorySettings(share))
-        assert gpu.activations == pytest.approx(saved_for_backward(step, inputs), rel=0.1), share
+        assert gpu.activations == pytest.approx(steps.saved_bytes(step, inputs), rel=0.1), share
         assert gpu.activations + gpu.workspace == pytest.approx(steps.peak_bytes(step, inputs), rel=0.1), share
     assert gpu.weights == sum(one.nbytes for one in (*step.model.parameters(), *step.model.buffers()))
 
@@ -75,16 +66,37 @@ def test_the_weights_bytes_are_those_of_a_quantised_and_offloaded_model(tiny, qu
     assert predicted == pytest.approx(sum(one.nbytes() for one in storages), rel=0.03)
 
 
-def test_autocast_is_cudas():
-    tokens, weight = torch.empty(2, 8, 4, dtype=torch.bfloat16, device=META), torch.empty(4, 4, device=META)
-    with AsOnCuda(torch.bfloat16):
-        normed = torch.nn.functional.layer_norm(tokens, [4])
-        projected = torch.nn.functional.linear(normed, weight)
-        assert [one.dtype for one in (normed, projected, projected**2)] == [
-            torch.float32,
-            torch.bfloat16,
-            torch.float32,
-        ]
+def test_every_function_that_a_family_calls_is_cast_as_torchs_header_lists_for_cuda(tiny, ddpm):
+    header = Path(torch.__file__).with_name("include").joinpath("ATen/autocast_mode.h").read_text()
+
+    def listed(*macros):
+        bodies = (header.partition(f"#define AT_FORALL_{macro}(_)")[2].partition("\n\n")[0] for macro in macros)
+        return {name for body in bodies for name in re.findall(r"_\((\w+)", body)}
+
+    expected = dict.fromkeys(listed("LOWER_PRECISION_FP"), torch.bfloat16)
+    expected |= dict.fromkeys(listed("FP32", "FP32_SET_OPT_DTYPE"), torch.float32)
+    expected["interpolate"], found = expected["upsample_nearest2d"], {}
+
+    class Noting(AsOnCuda):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            if (name := getattr(func, "__name__", "").strip("_")) in expected and result.is_floating_point():
+                found.setdefault(name, set()).add(result.dtype)
+            return result
+
+    for name in ("ddpm", *FAMILIES):
+        job, family, _ = steps.prepared(ddpm if name == "ddpm" else tiny(name), "model.method=lora")
+        model, inputs = empty.model_of(family, job, torch.bfloat16), empty.inputs_of(family, job, 32, torch.bfloat16)
+        with Tally(), Noting(torch.bfloat16):
+            model(inputs["clean"], inputs["quantiles"], inputs)
+    assert found == {name: {expected[name]} for name in found} and {"linear", "layer_norm", "pow"} <= set(found)
+
+
+def test_sharded_workers_save_no_casts_of_the_weights(tiny):
+    job, family, _ = steps.prepared(tiny("flux"), "model.method=full")
+    model = MemoryModel.of(job, family, torch.bfloat16, torch.bfloat16, 2)
+    whole, sharded = (model.gpu(job.replace({"train.shard": one}), MemorySettings()) for one in (False, True))
+    assert sharded.weights == whole.weights / 2 and whole.activations - sharded.activations > 0.3 * whole.weights
 
 
 @pytest.mark.parametrize("name", ["sdxl", "qwen-image"])

@@ -8,14 +8,18 @@ import pytest
 
 import orchestrator
 from orchestrator import Job, JobError
+from orchestrator.driver import prepare
 from orchestrator.events import StepFinished
 from orchestrator.models.families.flux import Flux
 from orchestrator.models.io.parts import Parts
 from orchestrator.planning import empty
 from orchestrator.telemetry.progress import Console
+from orchestrator.training.speedups.batch_size_finder import largest_micro_batch
+from orchestrator.training.worker import Loaded
 from testing import sizes
 from testing.helpers import ROOT, assert_within_rounding, command_here, counting
 from testing.in_process import Listener, train_here
+from testing.inputs import CPU
 from testing.pipelines import job_of, reference_for
 
 
@@ -74,6 +78,12 @@ def test_a_full_fine_tune_needs_sharding_or_fits_nowhere(flux):
     assert "train.shard=true" in together.overrides
 
 
+def test_a_small_host_gets_fewer_bits_in_place_of_offloading(flux):
+    large, small = (orchestrator.plan(flux, 16, host) for host in (64, 12))
+    assert large.fits and not any("quantize" in one for one in large.overrides)
+    assert not small.fits and "model.quantize=nf4" in small.overrides and "host's memory" in str(small)
+
+
 @pytest.mark.parametrize("gb", ["0", "-3", "nan", "inf"])
 def test_a_card_has_some_memory(flux, gb, capsys):
     assert command_here("plan", ROOT / "jobs/flux-lora.yaml", f"--gpu-memory={gb}") == 2
@@ -110,6 +120,13 @@ def test_a_job_that_cannot_fit_is_refused_before_any_weights_are_read_with_setti
     # A run that has begun is never refused on a prediction.
     tight = {"train.steps": 3, "resources.gpu_memory_gb": 1e-6}
     assert train_here(Job.from_dict(small.to_dict(), overrides).replace(tight)).summary["steps"] == 3
+
+
+def test_neither_a_joining_worker_nor_tune_is_refused(job):
+    job = job.replace({"resources.gpu_memory_gb": 1e-6})
+    config = prepare.with_encoding(prepare.prepare(job, prepare.output_of(job, False)), False)
+    (loaded := Loaded()).prepare(config, CPU, False)
+    assert loaded.placement(config, CPU, 2).checkpointing == 1 and largest_micro_batch(config, 0) > 0
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """A GPU's lack of memory, raised on CPU at the places where it would be, until the worker has given up enough."""
 
 import gc
+import itertools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,15 +13,17 @@ from PIL import Image
 
 from orchestrator import JobError
 from orchestrator.loading.encode import Encoder
-from orchestrator.models import catalog, offload
+from orchestrator.models import catalog, compiling, offload
+from orchestrator.training.distributed import host_memory
 from orchestrator.training.speedups import graphs
 from orchestrator.training.step import TrainStep
+from orchestrator.training.transfer import Transfer
 from testing import steps
 from testing.helpers import assert_within_rounding, difference
 from testing.in_process import Listener, train_here
 from testing.inputs import CPU
 from testing.pipelines import FAMILIES, job_of, reference_for
-from testing.stand_in import StandIn
+from testing.stand_in import StandIn, compiling_pays
 
 
 @pytest.fixture
@@ -101,6 +105,58 @@ def test_a_failed_pass_holds_no_tensor_when_the_next_begins(tiny, monkeypatch):
     assert alive == [False]
 
 
+def test_a_capture_that_breaks_off_joins_the_second_stream_and_trusts_none_of_its_copies(tiny, monkeypatch):
+    job, family, inputs = steps.prepared(tiny("sdxl"), "model.method=lora")
+    step = steps.step_of(job, family, "model.offload=99")
+    plain, step.placement.offload.stream = steps.gradient(step, inputs), mock.Mock()
+    with mock.patch.object(offload, "_copy"):  # a capture only records them
+        step.placement.offload.stream.start.side_effect = torch.OutOfMemoryError
+        with pytest.raises(torch.OutOfMemoryError):
+            step.add_gradients(inputs)
+    assert step.placement.offload.stream.method_calls[-1] == mock.call.join()
+    step.placement.offload.stream = None
+    for weight in step.placement.offload.weights:
+        weight.data.zero_()
+    step.flat_grads.zero_()
+    step.add_gradients(inputs)
+    torch.testing.assert_close(step.flat_grads, plain)
+
+
+def test_compiled_blocks_that_do_not_fit_go_before_anything_is_recomputed(job, lacking, monkeypatch, tmp_path):
+    reference, passes = reference_for(job), itertools.count()
+    compiling_pays(monkeypatch, tmp_path, 1)
+    monkeypatch.setattr(compiling, "_compiled", lambda forward: forward)
+    lacking(TrainStep, "loss_sum", lambda step, _, inputs: step.compiled.covers(inputs) and next(passes))
+    summary = (run := train_here(job)).summary
+    assert (summary["compiled_shapes"], summary["gradient_checkpointing"], summary["fallbacks"]) == (0, 0, {})
+    assert_within_rounding(run, reference)
+
+
+def test_graphs_come_back_when_compiled_blocks_that_left_them_no_room_are_given_up(job, lacking, monkeypatch, tmp_path):
+    compiling_pays(monkeypatch, tmp_path, 1, seconds=lambda compiled: 1.1 if compiled else 1)
+    monkeypatch.setattr(compiling, "_compiled", lambda forward: forward)
+    monkeypatch.setattr(graphs, "recorder_for", lambda device: StandIn())
+    lacking(StandIn, "capture", lambda step, *_: step.compiled.shapes)
+    summary = train_here(job).summary
+    assert (summary["compiled_shapes"], summary["graphed_share"], summary["eager_reason"]) == (0, 1, None)
+
+
+def test_a_batch_that_the_prefetcher_has_no_room_for_stays_on_the_host(monkeypatch):
+    for name in ("Stream", "device", "stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(Transfer, "_move", mock.Mock(side_effect=torch.OutOfMemoryError))
+    tensors, arrived = (transfer := Transfer(torch.device("cuda", 0), False)).send({"noise": torch.ones(2)})
+    transfer.receive(tensors, arrived)
+    assert tensors["noise"].tolist() == [1, 1]
+
+
+def test_nothing_is_offloaded_to_a_host_that_has_no_room(tiny, monkeypatch):
+    job, family, _ = steps.prepared(tiny("sdxl"), "model.method=lora")
+    placement = steps.step_of(job, family, device=torch.device("meta")).placement
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 100)
+    assert not placement.offload_more()
+
+
 def test_a_model_that_does_not_fit_as_it_loads_is_offloaded(tiny, monkeypatch, logged):
     job, family, inputs = steps.prepared(tiny("sdxl"), "model.method=lora")
     plain, keep = steps.gradient(steps.step_of(job, family), inputs), offload.Offload.keep
@@ -141,8 +197,9 @@ def test_graphs_pause_for_the_encoders_and_come_back(job, lacking, monkeypatch):
     assert_within_rounding(run, reference)
 
 
-def test_a_cold_cache_fits_with_the_encoders_offloaded_and_one_image_at_a_time(job, lacking):
-    reference = reference_for(job)
+@pytest.mark.parametrize("holdout", [0, 2])
+def test_a_cold_cache_fits_with_the_encoders_offloaded_and_one_image_at_a_time(job, lacking, holdout):
+    reference = reference_for(job := job.replace({"validation.holdout": holdout}))
     lacking(AutoencoderKL, "encode", lambda step, vae, pixels: len(pixels) > 1)
     run = train_here(job, listener := Listener())
     assert changes(listener) == ["the encoders offloaded"] and run.summary["encoders_offloaded"]
@@ -172,7 +229,7 @@ def test_blocks_leave_for_a_sample_grid_and_come_back(job, lacking):
         BasicTransformerBlock, "forward", lambda step, *_: not step.model.training and not step.placement.offload.count
     )
     run = train_here(job, listener := Listener())
-    assert changes(listener)[-1].endswith("during this validation") and not run.summary["offloaded_blocks"]
+    assert changes(listener)[-1].endswith("for the moment") and not run.summary["offloaded_blocks"]
     assert_within_rounding(run, reference)
     assert difference(run.grid(), reference.grid()) < 0.1
 

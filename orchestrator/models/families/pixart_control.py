@@ -89,6 +89,10 @@ class PixArtControlNetPipeline:
     def __init__(self, pipeline: DiffusionPipeline, controlnet: ModelMixin) -> None:
         self.pipeline, self.controlnet = pipeline, controlnet
 
+    @property
+    def components(self) -> dict[str, Any]:
+        return {**self.pipeline.components, "controlnet": self.controlnet}
+
     def to(self, *arguments: object) -> "PixArtControlNetPipeline":
         self.pipeline.to(*arguments)
         self.controlnet.to(*arguments)

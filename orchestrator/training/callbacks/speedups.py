@@ -31,8 +31,8 @@ class Speedups(Callback):
         self._every = {one for buckets in sets for one in buckets.sizes}
         self._trial = CompileTrial(self._record("compute"), world, quiet=world.rank > 0)
         self._child: precompiling.Precompiler | None = None
-        self._awaited: tuple[Outlook, float] | None = None
-        """While any rank's child compiles: the outlook when they began, and the share of the run that was left."""
+        self._awaited: tuple[Outlook, StepSubject, float] | None = None
+        """While any rank's child compiles: the outlook, the example and the run's remaining share when they began."""
         self._owes_cost = train.compile is True and self._can_compile and world.rank == 0
         cuda, has_room = world.device.type == "cuda", state.train_step.has_room_to_overlap
         self.fast_paths = FastPaths(train, cuda, world.size, has_room, world.cores)
@@ -99,30 +99,31 @@ class Speedups(Callback):
     def _consider_model(self, outlook: Outlook, buckets: Collection[BucketKey], step: Step) -> None:
         if not self._trial.is_worth_running(outlook.seconds["compute"], _checking(outlook, "compute")):
             return
-        memory = precompiling.spare_memory(self.world.device)
+        subject, is_capped = StepSubject(self.state.train_step, buckets), self.job.resources.gpu_memory_gb != "auto"
+        memory = 0 if is_capped else precompiling.spare_memory(self.world.device)
         if self._trial.has_compiled_before() or self.world.totals([not memory])[0]:
-            self._run_trial(outlook, buckets, outlook.seconds["compute"])
+            self._run_trial(outlook, subject, outlook.seconds["compute"])
             return
         self._begin("compute", buckets)
         self._tell("Compiling the model in the background.")
         with self.state.timer.during("startup"):
-            self._child = StepSubject(self.state.train_step, buckets).precompile(memory)
-        self._awaited = (outlook, 1 - step.progress)
+            self._child = subject.precompile(memory)
+        self._awaited = (outlook, subject, 1 - step.progress)
 
-    def _await_children(self, outlook: Outlook, rest_then: float, step: Step) -> None:
+    def _await_children(self, outlook: Outlook, subject: StepSubject, rest_then: float, step: Step) -> None:
         if not self.world.totals([self._child is not None and self._child.status is None])[0]:
             self.close()
             left = outlook.seconds["compute"] * (1 - step.progress) / rest_then
             if self._trial.is_worth_running(left, _checking(outlook, "compute")):
-                self._run_trial(outlook, self._compiling["compute"], left)
+                self._run_trial(outlook, subject, left)
             else:
                 self._tell("The run ends too soon to use the compiled model, which is kept for the next.")
 
-    def _run_trial(self, outlook: Outlook, buckets: Collection[BucketKey], left: float) -> None:
-        self._begin("compute", buckets)
+    def _run_trial(self, outlook: Outlook, subject: StepSubject, left: float) -> None:
+        self._begin("compute", subject.buckets)
         self._tell("Pausing to compile the model's blocks, as far as the rest of the run repays it.")
         with self.state.timer.during("startup"):
-            self._trial.run(StepSubject(self.state.train_step, buckets), left, _checking(outlook, "compute"))
+            self._trial.run(subject, left, _checking(outlook, "compute"))
 
     def _tell(self, message: str) -> None:
         if self.world.rank == 0:

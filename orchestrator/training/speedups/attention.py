@@ -6,7 +6,7 @@ of input, and compared with torch's own choice for every shape.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +73,7 @@ class AttentionTrial:
     def is_new(self, inputs: Inputs) -> bool:
         return self._is_open and graphs.shapes_of(inputs) not in self._compared
 
-    def prepare(self, inputs: Inputs, reseed: Callable[[], object]) -> None:
+    def prepare(self, inputs: Inputs) -> None:
         """Before each micro-batch."""
         step, shapes = self._step, graphs.shapes_of(inputs)
         if not self.is_new(inputs):
@@ -118,6 +118,7 @@ class AttentionTrial:
         if was_in_use and not self.order:  # graphs and compiled blocks have the kernel built in
             if step.compiled.shapes:
                 step.compiled.give_up()
+                log.info("Going on without compiling the model, whose code has that kernel built in.")
             if step.graphs:
                 step.graphs.forget()
 
@@ -140,7 +141,7 @@ class AttentionTrial:
             for name in list(sound):
                 try:
                     got = copy.outcome(FUSED[name])
-                    is_sound = not (got and mismatch(expected, got, step.tolerance, name))
+                    is_sound = not (got and mismatch(expected, got, step.precision.tolerance, name))
                 except RuntimeError as error:  # as when cuDNN finds no plan
                     step.first_use.synchronize()
                     if memory.ran_out(error):
@@ -160,6 +161,6 @@ class AttentionTrial:
             expected = copy.outcome(None)
             assert expected is not None
             name, got = next(((one, got) for one in self.order if (got := copy.outcome(FUSED[one]))), ("", expected))
-            if reason := mismatch(expected, got, self._step.tolerance, f"the {name} kernel's"):
+            if reason := mismatch(expected, got, self._step.precision.tolerance, f"the {name} kernel's"):
                 return reason
         return None

@@ -48,7 +48,7 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
     cuda = bool(gpu_share) and torch.cuda.is_available()
     device = torch.device("cuda", 0) if cuda else torch.device("cpu")
     precision = Precision.choose(job.train.precision, device, family.survives_fp16)
-    settings, _ = fitting.fit(config, device, precision.dtype, config.job.train.micro_batches)
+    settings, _ = fitting.fit(config, device, precision.dtype, 1)
     if cuda and job.resources.gpu_memory_gb == "auto":
         torch.cuda.set_per_process_memory_fraction(_USABLE * gpu_share)
     try:

@@ -93,7 +93,9 @@ class CompileTrial:
             subject.give_up()
         elif kept[-1] != done[-1]:
             choose(kept)
-        if done and not self._quiet:
+        if not (done or self._quiet):
+            log.info(f"No kind of block of {subject.blocks.title} would repay compiling, so the run goes on without.")
+        elif not self._quiet:
             log.info(self._verdict(subject, sum(len(kinds[name].members) for name in kept), 1 - best / plain, left))
 
     def _with_record(self, kinds: dict[str, Kind]) -> dict[str, Measured]:

@@ -104,7 +104,7 @@ class StepSubject:
     """The step between two others, for a `CompileTrial`. Its passes leave no gradient."""
 
     def __init__(self, step: "TrainStep", buckets: Collection[BucketKey]) -> None:
-        self._step, self._buckets, self._example = step, buckets, step.compiled.example
+        self._step, self.buckets, self._example = step, buckets, step.compiled.example
         self.blocks, self.modules = step.compiled.blocks, step.compiled.modules
         self.has_example = self._example is not None
 
@@ -122,7 +122,7 @@ class StepSubject:
             found = kinds_of(blocks, self.run_plain, step.world.synchronize)
         if not (kinds := sorted(found.values(), key=lambda one: -one.seconds)):
             return None
-        order = Order(step.precision, step.attention.order, (len(self._buckets) > 1, self.blocks.captions_vary), memory)
+        order = Order(step.precision, step.attention.order, (len(self.buckets) > 1, self.blocks.captions_vary), memory)
         before = accumulate((one.seconds for one in kinds), initial=0.0)
         most = _PRECOMPILED_SHARE * sum(one.seconds for one in kinds)
         chosen = [one for one, seconds in zip(kinds, before, strict=False) if seconds < most]
@@ -139,12 +139,11 @@ class StepSubject:
 
     def choose(self, blocks: Collection[nn.Module]) -> None:
         self.blocks.choose(blocks)
-        self._step.compiled.compile_for(self._buckets)
+        self._step.compiled.compile_for(self.buckets)
         if self._step.graphs:
             self._step.graphs.forget()
         self.run()
 
     def give_up(self) -> None:
         self.blocks.give_up()
-        if self._step.graphs:
-            self._step.graphs.forget()
+        self._step.pass_has_changed()

@@ -100,7 +100,7 @@ def test_the_choice_holds_in_recomputed_blocks_and_not_outside_the_pass(tried):
     (step, inputs, listener), seen = tried("train.gradient_checkpointing=true"), []
     with sdpa_kernel([SDPBackend.MATH, *attention.FUSED.values()], set_priority=True):
         generator = torch.get_rng_state()
-        step.attention.prepare(inputs, lambda: None)
+        step.attention.prepare(inputs)
         assert torch.equal(generator, torch.get_rng_state()) and not step.flat_grads.any()
         layer = next(one for name, one in step.model.named_modules() if name.endswith("attn1"))
         layer.register_forward_pre_hook(lambda *_: seen.append(first_kernel()))
@@ -114,7 +114,7 @@ def test_the_choice_holds_in_recomputed_blocks_and_not_outside_the_pass(tried):
 
 def test_a_call_that_no_fused_kernel_takes_still_runs(tried):
     step, inputs, _ = tried()
-    step.attention.prepare(inputs, lambda: None)
+    step.attention.prepare(inputs)
     with step.attention.used_for(inputs):  # on CPU, only the math kernel takes a value of another width
         assert scaled_dot_product_attention(*torch.ones(2, 1, 1, 2, 4), torch.ones(1, 1, 2, 6)).shape == (1, 1, 2, 6)
 

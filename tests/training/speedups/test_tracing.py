@@ -143,9 +143,10 @@ def test_quantised_blocks_trace_whole_and_save_no_wide_weights(trace_with, kind)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8", "fp8"])
-def test_a_quantised_lora_step_is_compiled(step_of, monkeypatch, tiny, kind):
-    monkeypatch.setattr(compiling, "_compiled", lambda forward: forward)
+def test_a_quantised_lora_step_is_compiled(step_of, trace_with, tiny, kind):
+    graphs = trace_with("eager")
     step, inputs = step_of(tiny("flux"), "model.method=lora", f"model.quantize={kind}", "train.compile=true")
+    step.compiled.blocks.choose([step.model.denoiser.single_transformer_blocks[0]])
     step.compiled.compile_for([BucketKey(16, 16)])
     step.accumulate(inputs, 0)
-    assert step.compiled.covers(inputs)
+    assert step.compiled.covers(inputs) and len(graphs) == 1
