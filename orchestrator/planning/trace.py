@@ -25,8 +25,10 @@ class Segment:
     inputs: set[Allocation] = field(default_factory=set)
     """Its arguments that are tensors, which a checkpoint saves."""
     saved: set[Allocation] = field(default_factory=set)
-    peak: int = 0
-    """Of all the pass's tensors, while this runs forwards or backwards."""
+    peaks: list[int] = field(default_factory=lambda: [0, 0])
+    """Of all the pass's tensors, while this runs forwards and while it runs backwards."""
+    starts: list[int] = field(default_factory=lambda: [0, 0])
+    """The same as each of the two begins."""
     forward_flops: int = 0
     forward_kernels: int = 0
 
@@ -58,8 +60,13 @@ class Trace:
             recomputed = segment.saved and segment.block is not None and recomputes(segment.block)
             own = segment.saved - plain
             fixed = sum(one.size for one in own if not one.per_sample)
-            peak = max(peak, before + casts * fixed + scale * (segment.peak - before_plain - fixed))
-            before_plain += sum(one.size for one in own)
+            saved, (forward, backward) = sum(one.size for one in own), segment.peaks
+            if recomputed:  # first it saves nothing, and then it runs again beside the gradients
+                inputs = sum(one.size for one in segment.inputs - plain - kept)
+                forward = forward - saved + max(0, segment.starts[1] + inputs - segment.starts[0])
+            most = max(forward, backward)
+            peak = max(peak, before + casts * fixed + scale * (most - before_plain - fixed))
+            before_plain += saved
             before += size(new := (segment.inputs if recomputed else segment.saved) - kept)
             plain |= own
             kept |= new
@@ -74,6 +81,8 @@ def trace(model: TrainableModel, train: Train, inputs: Inputs, dtype: torch.dtyp
     weights = {id(one.untyped_storage()) for one in (*model.parameters(), *model.buffers())}
     running, read_outside, current = list[nn.Module](), list[Tensor](), segments[0]
 
+    backward = False
+
     def watch(tensor: Tensor) -> None:
         if (owner := owners.get(id(tensor.untyped_storage()))) is not None and owner not in running:
             read_outside.append(tensor)
@@ -85,7 +94,9 @@ def trace(model: TrainableModel, train: Train, inputs: Inputs, dtype: torch.dtyp
 
     def switch(segment: Segment) -> None:
         nonlocal current
-        current.peak, tally.peak, current = max(current.peak, tally.peak), tally.live, segment
+        current.peaks[backward] = max(current.peaks[backward], tally.peak)
+        segment.starts[backward] = segment.starts[backward] or tally.live
+        tally.peak, current = tally.live, segment
 
     def call(block: nn.Module, *arguments: object, **options: object) -> object:
         segments.append(segment := Segment(block, allocations(*filter(torch.is_tensor, arguments))))
@@ -120,7 +131,9 @@ def trace(model: TrainableModel, train: Train, inputs: Inputs, dtype: torch.dtyp
             tally.given(tensor)
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             loss = (objective.loss(predict, inputs) * inputs["weights"]).sum()
+        switch(current)
         owners.clear()
+        backward = True
         loss.backward()
         switch(current)
     return Trace(segments, len(inputs["weights"]), tally.flops, tally.kernels, not read_outside)
