@@ -119,7 +119,7 @@ def test_objectives_agree_with_diffusers_scheduler(prediction):
 def test_the_denoiser_gets_the_text_and_latents_that_the_pipeline_uses(sd, photos, tmp_path):
     family = catalog.identify(untracked(sd, photos, tmp_path).model)
     image, pipeline = picture(0, (16, 16)), StableDiffusionPipeline.from_pretrained(sd)
-    inputs = dict.fromkeys(("weights", "noise", "quantiles")) | family.tokenize(["a red fox, " * 9])
+    inputs = dict.fromkeys(("weights", "noise", "quantiles"), torch.ones(1)) | family.tokenize(["a red fox, " * 9])
     inputs["latent_noise"] = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
     inputs["image"] = torch.tensor(np.array(image))[None]
     batch = MicroBatch(

@@ -17,12 +17,12 @@ gc.set_threshold(50_000)  # as in the private Ray, whose processes import faster
 
 def train_step(module):
     def pace(self, *_):
-        if self._world.rank == 0:
+        if self.world.rank == 0:
             with (FOLDER / "steps").open("a") as file:
-                print(self._world.size, file=file)
+                print(self.world.size, file=file)
         time.sleep(float((FOLDER / "pace").read_text()))
 
-    def sign(self, model, train, precision, world):
+    def sign(self, model, train, precision, world, placement):
         (FOLDER / f"rank-{world.rank}").write_text(str(os.getpid()))
 
     before(module.TrainStep, "__init__", sign)
