@@ -88,12 +88,15 @@ class Cache:
 
     def _from_segments(self, wanted: Mapping[Key, Stored]) -> dict[Key, bytes]:
         with self._lock:
+            # Another thread may have finished reading one since this one last looked.
+            known = {key: self._remembered[key] for key in wanted if key in self._remembered}
+            wanted = {key: location for key, location in wanted.items() if key not in known}
             for location in wanted.values():
                 if location not in self._reading:
                     self._reading[location] = self._threads.submit(self._read, location)
             reads = {key: self._reading[location] for key, location in wanted.items()}
         results = {key: future.result() for key, future in reads.items()}
-        read = {key: data for key, data in results.items() if isinstance(data, bytes)}
+        read = known | {key: data for key, data in results.items() if isinstance(data, bytes)}
         failed = [(key, wanted[key], error) for key, error in results.items() if not isinstance(error, bytes)]
         if failed and self.settings.folder.is_local:  # perhaps on a disk that only the cache manager's node has
             unseen = any(isinstance(error, OSError) for *_, error in failed)
