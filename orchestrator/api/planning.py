@@ -74,7 +74,7 @@ def plan(job: Job, gpu_memory: float | None = None, host_memory: float | None = 
             raise JobError(f"The {whose}'s memory must be a number of GB above 0, not {given:g}. Correct it.")
     job, family = prepare.identify(job, configs_only=True)
     catalog.quiet_libraries()
-    from orchestrator.loading.encode import DTYPES
+    from orchestrator.models.io.precisions import DTYPES
     from orchestrator.planning import search
     from orchestrator.planning.memory_model import MemoryModel
     from orchestrator.planning.settings import GB, usable

@@ -18,10 +18,10 @@ from orchestrator.models import memory
 from orchestrator.models.compiling import Compiled, to_channels_last
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
+from orchestrator.models.io.precisions import DTYPES
 from orchestrator.models.offload import EncoderOffload
 from orchestrator.models.types import Inputs, Module, Tensors
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _IDLE_MICRO_BATCHES = 64
 
 

@@ -5,6 +5,7 @@ their addresses never change, as CUDA graphs need, and what autograd has saved o
 been fetched for the backward pass. Nothing is ever copied back.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -116,6 +117,12 @@ class Offload:
     @property
     def weights(self) -> set[nn.Parameter]:
         return {place.weight for stored in self._stored.values() for place in stored.places}
+
+    def raised(self, count: int, raises: int) -> int | None:
+        """The next count of `raises` from none of the blocks to all. None if no larger one would spare any memory."""
+        if count == len(self) or len(self) <= SLOTS:
+            return None
+        return min(len(self), max(SLOTS, count) + math.ceil(len(self) / raises))
 
     def bytes_to_store(self, count: int) -> int:
         """What `keep` would add on the host."""

@@ -1,6 +1,5 @@
 """A pipeline on a device that may be too small for it."""
 
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,7 +11,7 @@ from orchestrator.logs import log
 from orchestrator.models import memory
 from orchestrator.models.blocks import blocks_in
 from orchestrator.models.family import Family
-from orchestrator.models.offload import SLOTS, EncoderOffload, Offload
+from orchestrator.models.offload import EncoderOffload, Offload
 from orchestrator.models.types import Pipeline
 
 T = TypeVar("T")
@@ -45,9 +44,9 @@ def run_on(
 
     def offload_blocks() -> bool:
         nonlocal count
-        if count == len(denoiser) or len(denoiser) <= SLOTS or not can_offload():
+        if not ((more := denoiser.raised(count, _RAISES)) and can_offload()):
             return False
-        count = min(len(denoiser), max(SLOTS, count) + math.ceil(len(denoiser) / _RAISES))
+        count = more
         log.info(f"The GPU ran out of memory. Going on with {count} of {len(denoiser)} blocks offloaded.")
         return True
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from orchestrator.models import outline
 from orchestrator.models.family import Family
-from orchestrator.models.io import adapters, saving
+from orchestrator.models.io import adapters, precisions
 from orchestrator.models.io.deferred import computed
 from orchestrator.models.io.single_file import SingleFile
 from orchestrator.models.io.tensor_files import LazyTensors, StoredTensor
@@ -32,7 +32,7 @@ def blank(family: Family, part: str) -> ModelMixin | None:
     if outline.has_own_loader(family) or "quantization_config" in config:
         return None
     cls = family.denoiser_class() if is_denoiser else family.parts.class_of(part)
-    if saving.is_of_transformers(cls):
+    if precisions.is_of_transformers(cls):
         with torch.device("meta"):  # which, unlike accelerate, leaves tied weights tied
             module = cls(cls.config_class.from_dict(dict(config)))
         if module.can_generate() and (own := family.files.optional_config(f"{part}/generation_config.json")):
@@ -77,7 +77,7 @@ def of(family: Family, part: str, trained: adapters.Adapters) -> UnreadPart | No
 def _names_in_files(module: ModelMixin, stored: dict[str, StoredTensor]) -> dict[str, str]:
     """By the module's own names. Empty if a tensor is missing, or has another shape."""
     state = module.state_dict(keep_vars=True)
-    if saving.is_of_transformers(type(module)):  # which renames them as it loads, and back as it saves
+    if precisions.is_of_transformers(type(module)):  # which renames them as it loads, and back as it saves
         by_layer = {adapters.normalize(name): name for name in stored}
         names = {name: by_layer[key] for name in state if (key := adapters.normalize(name)) in by_layer}
         if len(by_layer) < len(stored):

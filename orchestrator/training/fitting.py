@@ -4,7 +4,8 @@ import torch
 
 from orchestrator.errors import JobError
 from orchestrator.job import Job
-from orchestrator.loading.encode import DTYPES, precision_on
+from orchestrator.loading.encode import precision_on
+from orchestrator.models.io.precisions import DTYPES
 from orchestrator.models.trainable import TrainableModel
 from orchestrator.planning import empty, search
 from orchestrator.planning.memory_model import MemoryModel

@@ -11,7 +11,7 @@ from torch import nn
 
 from orchestrator.logs import log
 from orchestrator.models import blocks, memory
-from orchestrator.models.offload import SLOTS, Offload
+from orchestrator.models.offload import Offload
 from orchestrator.models.trainable import TrainableModel
 from orchestrator.planning.settings import MemorySettings
 from orchestrator.training.distributed import host_memory
@@ -72,14 +72,12 @@ class Placement:
         return more
 
     def _raise_offloaded(self, purpose: str = "") -> bool:
-        count = len(self.offload)
-        if self._offloaded == count or count <= SLOTS or not self._can_offload():
+        if not ((more := self.offload.raised(self._offloaded, _RAISES)) and self._can_offload()):
             return False
-        more = min(count, max(SLOTS, self._offloaded) + math.ceil(count / _RAISES))
         if self.offload.bytes_to_store(more) > host_memory.free_bytes():  # the kernel would end the worker, unsaved
             return False
         self._offloaded = more
-        _announce(f"{self._offloaded} of {count} blocks offloaded{purpose}")
+        _announce(f"{more} of {len(self.offload)} blocks offloaded{purpose}")
         return True
 
     def recompute(self, share: float) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from orchestrator.errors import JobError
-from orchestrator.loading.encode import DTYPES
 from orchestrator.logs import log
+from orchestrator.models.io.precisions import DTYPES
 
 _GROWTH_INTERVAL = 2000
 

@@ -10,15 +10,10 @@ from orchestrator.models.types import ModelMixin, Module, Tensor
 
 def call_with(forward: Callable[..., Tensor], denoiser: ModelMixin, **arguments: object) -> Tensor:
     """Call the denoiser, so that its hooks run, with `forward` in place of its own for this call alone."""
-    before = vars(denoiser).get("forward")
-    denoiser.forward = partial(forward, denoiser)
-    try:
+    from orchestrator.models.compiling import replacing  # which imports torch
+
+    with replacing({denoiser: partial(forward, denoiser)}):
         return denoiser(**arguments)
-    finally:
-        if before:
-            denoiser.forward = before
-        else:
-            del denoiser.forward
 
 
 def run_block(denoiser: ModelMixin, block: Module, *arguments: object) -> Any:

@@ -49,9 +49,13 @@ def _refuse_overflow(given: Tensor, result: Tensor, title: str) -> None:
         raise JobError(f"{cause}. Export with --dtype {'bf16' if kind == 'fp16' else 'fp32'}.")
 
 
+def is_of_transformers(cls: type | None) -> bool:
+    return hasattr(cls, "config_class")
+
+
 def _kept_in_fp32(cls: type | None, precision: torch.dtype) -> list[str]:
     always, in_fp16 = (getattr(cls, f"_keep_in_fp32_modules{end}", None) or () for end in ("_strict", ""))
-    of_transformers = hasattr(cls, "config_class")  # which holds these in bf16 if asked to, as diffusers does not
+    of_transformers = is_of_transformers(cls)  # which holds these in bf16 if asked to, as diffusers does not
     return [*always, *(in_fp16 if precision == torch.float16 or not of_transformers else ())]
 
 

@@ -14,13 +14,9 @@ _FILE_BYTES = "10GB"  # as diffusers splits them
 _FILE_BYTES_OF_TRANSFORMERS = "50GB"
 
 
-def is_of_transformers(cls: type) -> bool:
-    return hasattr(cls, "config_class")
-
-
 def save(module: ModelMixin, tensors: LazyTensors, precision: torch.dtype, folder: Path) -> None:
     """`module` gives only its config."""
-    if is_of_transformers(type(module)):
+    if precisions.is_of_transformers(type(module)):
         stem, file_bytes = "model", _FILE_BYTES_OF_TRANSFORMERS
         for config in (module.config, *(getattr(module.config, name, None) for name in module.config.sub_configs)):
             if config is not None:
