@@ -71,6 +71,7 @@ FIELDS = {
         "loading.fields.control:Control",
         "Paired control images: a folder with the same file names, a column, or in a tar a suffix.",
     ),
+    "loss_mask": FieldEntry("loading.fields.loss_mask:LossMask"),
 }
 
 # Each name is a folder of the cache.

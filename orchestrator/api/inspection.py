@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from orchestrator.driver import limits, prepare, unused
-from orchestrator.driver.resolve import as_new_or_begun, load_stage
+from orchestrator.driver.resolve import as_new_or_begun
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Job
 from orchestrator.loading.config import StreamConfig
@@ -26,6 +26,7 @@ from orchestrator.sources.base import ListingWarnings, Sample, Shard
 from orchestrator.sources.captions import recoded_files, recoded_warning
 from orchestrator.sources.listing import list_data
 from orchestrator.sources.reader import Reader
+from orchestrator.sources.stage_calls import load_stage
 from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
 from orchestrator.text import count

@@ -247,7 +247,7 @@ class _ImageStream(Stream):
         self._credentials, self._listing, self._present = Credentials.of_this_process(), "", config.listing
         apart = {"path", "max_skipped", "outage_seconds", "stages", "relist", "regularization"}
         self._identity |= config.data.model_dump(mode="json", exclude=apart)
-        filters = [call.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
+        filters = [call.stage.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
         self._identity |= {"filters": filters, "path": [info.root for info in config.listing.datasets]}
 
     def state_dict(self) -> JsonObject:

@@ -136,7 +136,7 @@ def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) 
 
 
 def _uncached_stages(job: Job) -> list[str]:
-    return [stage.function for stage in job.data.stages if stage.image and not stage.variants]
+    return [stage.function for stage in job.data.stages if stage.image and not (stage.variants or stage.has_model)]
 
 
 def count_draws(job: Job, listing: Listing) -> int:

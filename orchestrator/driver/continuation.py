@@ -8,6 +8,7 @@ from orchestrator.driver import defaults
 from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.job.files import flatten
+from orchestrator.job.stage import KINDS, OF_THE_POOL
 from orchestrator.logs import log
 from orchestrator.models.io.files import is_stamp
 from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder
@@ -94,6 +95,6 @@ def _comparable(job: Job) -> JsonObject:
             flat |= {f"data.path[{number}].{key}": one for key, one in options.items()}
     for number, stage in enumerate(flat.pop("data.stages")):
         # Each `ray job submit` unpacks the stage's file into another folder.
-        named = {kind: os.path.basename(stage[kind]) for kind in ("filter", "caption", "image") if stage[kind]}
-        flat |= {f"data.stages[{number}].{key}": one for key, one in (stage | named).items()}
+        stage |= {kind: os.path.basename(stage[kind]) for kind in KINDS if stage[kind]}
+        flat |= {f"data.stages[{number}].{key}": one for key, one in stage.items() if key not in OF_THE_POOL}
     return flat

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from orchestrator.cache import policy
-from orchestrator.driver import base_model, defaults, limits, unused
+from orchestrator.driver import base_model, defaults, limits, stage_outputs, unused
 from orchestrator.driver.continuation import check_continuation
 from orchestrator.driver.relisting import Resumption, is_listed_again
 from orchestrator.driver.resolve import as_new_or_begun, on_earlier_run, resolve
@@ -66,10 +66,11 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True, begun: Checkpoint 
 
     cache = Location.parse(job.cache.path, retry_seconds=5) if job.cache.enabled and job.cache.path else None
     index_folder = cache / "index" if cache else folder.index  # which still spares later epochs the headers
-    needs_captions = family.captioned and not checkpoint and not stages.rewrites_captions
+    needs_captions = family.captioned and not checkpoint and not any(stage.caption for stage in job.data.stages)
     stream = StreamConfig(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
     state = DataState(listing.key, epoch_listing=listing.key)
     stream = replace(stream, credentials=Credentials.of_this_process(), stages=stages, state=state)
+    stream = stage_outputs.opened(stream, job, folder, resume)
     restarts = checkpoint.counts.get("restarts", 0) + 1 if checkpoint else 0
     fallbacks = folder.read_fallbacks() if resume and folder.is_run() else {}
     config = WorkerConfig(job, family, stream, folder, None, restarts, fallbacks=fallbacks)
@@ -136,6 +137,7 @@ def begin(config: WorkerConfig) -> None:
     if config.checkpoint is None:
         folder.not_utf8.remove()
     _store_listing(config)
+    stage_outputs.store_refused(config.stream, folder)
 
 
 def _store_listing(config: WorkerConfig) -> None:

@@ -11,8 +11,8 @@ from typing import TypeVar
 from orchestrator import registry
 from orchestrator.driver import defaults, limits, unused
 from orchestrator.errors import JobError, Outage, missing_extra
-from orchestrator.job import Job, Model, Stage
-from orchestrator.job.code import Code, names_file
+from orchestrator.job import Job, Model
+from orchestrator.job.code import Code
 from orchestrator.job.files import flatten
 from orchestrator.models.family import Family
 from orchestrator.models.io.lora_header import LoraHeader
@@ -23,6 +23,7 @@ from orchestrator.runfolder.model import damage as model_damage
 from orchestrator.runfolder.stored import Damaged
 from orchestrator.sources import hub
 from orchestrator.sources.images import conditioning
+from orchestrator.sources.stage_calls import load_stage
 from orchestrator.storage import Location
 
 T = TypeVar("T")
@@ -129,6 +130,10 @@ def resolve(
     else:
         changes["data.path"] = [one.model_dump(exclude_unset=True) | {"path": _absolute(one.path)} for one in data.path]
     changes["data.stages"] = [load_stage(stage) for stage in data.stages]
+    if train.loss not in ("mse", "huber"):
+        changes["train.loss"] = Code.named(train.loss, "loss")
+    changes["train.callbacks"] = [Code.named(one, "callback") for one in train.callbacks]
+    changes["validation.metrics"] = [Code.named(one, "metric") if ":" in one else one for one in validation.metrics]
     largest = family.resolution if data.resolution == "auto" else max(data.resolutions)
     automatic = {
         "model.method": "lora" if family.captioned and not scratch else "full",
@@ -151,17 +156,6 @@ def resolve(
         conditioning.for_sampling(path, family.multiple, None)
     unused.check(job, resolved, family, resumed=bool(checkpoint))
     return resolved
-
-
-def load_stage(stage: Stage) -> dict[str, object]:
-    """With its function, and the version of its code."""
-    found = stage.function
-    if not isinstance(found, Code):
-        home, _, name = found.rpartition(":")
-        if names_file(home) and not (file := Location.parse(home)).is_local:
-            raise JobError(f"The stage's file {file} must be on this machine. Download it.")
-        found = Code.named(f"{file.path}:{name}" if names_file(home) else found)
-    return dict(stage) | {stage.kind: found, "version": stage.version if stage.is_pinned else f"auto:{found.digest}"}
 
 
 def _absolute(path: str) -> str:

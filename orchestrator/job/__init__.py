@@ -9,11 +9,11 @@ from orchestrator.job.schema import (
     Lora,
     Model,
     Resources,
-    Stage,
     Tracking,
     Train,
     Validation,
 )
+from orchestrator.job.stage import Stage
 
 __all__ = [
     "Cache",

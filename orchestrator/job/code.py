@@ -12,12 +12,13 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any
 
 from orchestrator.errors import JobError
+from orchestrator.storage import Location
 
 FROM_PYTHON = "python:"
 _LIBRARIES = tuple(
@@ -37,9 +38,11 @@ class Code(str):
 
     packed: bytes
     digest: str
+    columns: tuple[str, ...] = ()
+    """Of a stage that is loaded: the columns of a table that it takes."""
 
     @staticmethod
-    def of(function: Callable[..., object], name: str | None = None) -> "Code":
+    def of(function: object, name: str | None = None) -> "Code":
         label = getattr(function, "__qualname__", type(function).__qualname__)
         code, walk = Code(name or FROM_PYTHON + label), _Walk()
         code.packed = pack(function, f"The function {code}")
@@ -48,23 +51,34 @@ class Code(str):
         return code
 
     @staticmethod
-    def named(name: str) -> "Code":
-        """`name` is `file.py:function` or `package.module:function`."""
+    def named(name: str, what: str = "stage") -> "Code":
+        """`name` is `file.py:function` or `package.module:function`. `what` it is to the job goes into messages."""
+        if isinstance(name, Code):
+            return name
         if name.startswith(FROM_PYTHON):
-            raise JobError(f"The stage {name} was passed from Python. Pass it again, or name it as file.py:function.")
+            raise JobError(f"The {what} {name} was passed from Python. Pass it again, or name it as file.py:function.")
         home, _, attribute = name.rpartition(":")
-        is_file = names_file(home)
+        if is_file := names_file(home):
+            if not (file := Location.parse(home)).is_local:
+                raise JobError(f"The {what}'s file {file} must be on this machine. Download it.")
+            home, name = file.path, f"{file.path}:{attribute}"
         try:
             with _importing_from(os.path.dirname(home) if is_file else os.getcwd()):
                 names = runpy.run_path(home) if is_file else vars(importlib.import_module(home))
         except FileNotFoundError as error:
-            raise JobError(f"The stage {name} needs {error.filename}, which does not exist. Correct it.") from None
+            raise JobError(f"The {what} {name} needs {error.filename}, which does not exist. Correct it.") from None
         except (Exception, SystemExit) as error:
             raise JobError(f"Loading {home} raised {type(error).__name__}: {error}. Mend it.") from None
         if not callable(function := names.get(attribute)):
-            own = [key for key, one in names.items() if isinstance(one, types.FunctionType) and key[0] != "_"]
+            own = [key for key, one in names.items() if _is_offered(one, home) and key[0] != "_"]
             raise JobError(f"{home} has no function {attribute}. Name one of its own: {', '.join(own) or 'none'}.")
         return Code.of(function, name)
+
+
+def _is_offered(value: object, home: str) -> bool:
+    if isinstance(value, type):  # not those that it imports
+        return _is_own(value.__module__) or value.__module__.startswith(home)
+    return isinstance(value, types.FunctionType)
 
 
 def names_file(home: str) -> bool:

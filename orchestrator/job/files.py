@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel
 
 from orchestrator import text
 from orchestrator.errors import JobError
@@ -138,11 +139,25 @@ def _value(written: str, key: str) -> object:
     return written
 
 
+def _stage(settings: dict[str, Any], number: str, key: str) -> dict[str, Any]:
+    """A copy, in the place of the stage."""
+    stages = settings["data"].get("stages") if isinstance(settings.get("data"), dict) else None
+    if not (isinstance(stages, list) and len(number) < 5 and int(number) < len(stages)):
+        raise JobError(f"Cannot set {key}: data.stages has no such stage. They count from 0.")
+    if not isinstance(stage := stages[int(number)], Mapping | BaseModel):
+        raise JobError(f"Cannot set {key}: that stage has no keys. Write it as {{filter: mine.py:function}}.")
+    stages = settings["data"]["stages"] = list(stages)
+    stages[int(number)] = copy = _copy_sections(dict(stage))
+    return copy
+
+
 def _assign(settings: dict[str, Any], key: str, value: object) -> None:
-    *parents, leaf = key.split(".")
+    *parents, leaf = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
     if len(parents) > MAX_DEPTH:
         raise JobError(f"The key {key[:40]}... is {TOO_DEEP}")
     section = settings
+    if parents[:2] == ["data", "stages"] and len(parents) > 2 and parents[2].isdecimal():
+        section, parents = _stage(settings, parents[2], key), parents[3:]
     for depth, parent in enumerate(parents, start=1):
         if section.get(parent) is None or (parent, section[parent]) == ("encoders", "trainer"):
             section[parent] = {}

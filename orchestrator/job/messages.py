@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from orchestrator.job import unknown_keys
+from orchestrator.job.stage import Stage
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -36,7 +37,7 @@ def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fi
 def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     keys = [key for key, _ in fields(schema)]
     keys += [f"resources.encoders.{name}" for name in ("actors", "gpus", "accelerator_type")]
-    keys += [f"data.stages.{name}" for name in ("filter", "caption", "image", "args", "variants", "version")]
+    keys += [f"data.stages.{name}" for name in Stage.model_fields]
     problems = error.errors()
     # A misspelt key also leaves a required one missing; the misspelling is the cause.
     if unknown := [problem for problem in problems if problem["type"] == "extra_forbidden"]:

@@ -94,7 +94,7 @@ _DIFFERENT = {
         "Write a caption stage for it, in data.stages."
     ),
     "color_aug": "Write an image stage for it, in data.stages.",
-    "minimum_image_size data.filter": "Write a filter for it, in data.stages.",
+    "minimum_image_size": "Write a filter for it, in data.stages.",
     "enable_wildcard": "data.caption_lines=true draws one line of a caption file. {a|b} is not expanded.",
     "random_crop enable_crop_jitter": "Set data.crop=random.",
     "center_crop": "Set data.crop=center, which is the default, or data.crop=random.",

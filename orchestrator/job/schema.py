@@ -6,95 +6,40 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import bounded, files, messages
-from orchestrator.job.code import Code
+from orchestrator.job.stage import Stage
+from orchestrator.job.values import (
+    Auto,
+    Beta,
+    CaptionText,
+    ClassOrObject,
+    Count,
+    CountRange,
+    Cpus,
+    GpuShare,
+    Length,
+    Natural,
+    NonNegative,
+    PathText,
+    Positive,
+    Samples,
+    Section,
+    Share,
+    Side,
+    as_list,
+    at_most,
+    function_or,
+    no_switch,
+    one_or_more,
+    ordered,
+    text_encoding,
+)
 
-MAX_CAPTION_CHARACTERS = 65_536
 MAX_GRID_IMAGES = 100_000
-
-
-def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
-    if pair[0] > pair[1]:
-        raise ValueError("a range is written [low, high]")
-    return pair
-
-
-def _at_most(limit: int, what: str) -> AfterValidator:
-    def check(value: Sequence[object]) -> Sequence[object]:
-        if len(value) > limit:
-            raise ValueError(f"{len(value):,} {what} are over the limit of {limit:,}. Give fewer")
-        return value
-
-    return AfterValidator(check)
-
-
-def _usable_share(gpus: float) -> float:
-    if 0 < gpus < 0.0001:
-        raise ValueError("Ray's least share of a GPU is 0.0001. Raise it, or set 0 for CPU")
-    return gpus
-
-
-def _no_switch(value: object) -> object:
-    if value is True:  # it would count as 1
-        raise ValueError("give auto or a number of blocks, in place of true")
-    return value
-
-
-def _function(value: object) -> str:
-    if callable(value):
-        return Code.of(value)
-    if not isinstance(value, str) or not all(value.rpartition(":")):
-        raise ValueError("name a function as file.py:function or module:function")
-    return value
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except (LookupError, ValueError):
-        raise ValueError(f"{name!r} is no known encoding. Name one such as shift_jis, gbk or cp1251") from None
-    return name
-
-
-Auto = Literal["auto"]
-Function = Annotated[str, PlainValidator(_function), PlainSerializer(str)]
-Count = Annotated[int, Field(ge=1)]
-CountRange = Annotated[tuple[Count, Count], AfterValidator(_ordered)]
-Natural = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-GpuShare = Annotated[Share, AfterValidator(_usable_share)]
-Length = Annotated[int, Field(ge=1, le=10**18)]
-Samples = Annotated[int, Field(ge=1, le=2**20)]
-Cpus = Annotated[float, Field(gt=0, le=10**12)]
-CaptionText = Annotated[str, _at_most(MAX_CAPTION_CHARACTERS, "characters")]
-Side = Annotated[int, Field(ge=8, le=8192)]
-PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, given: object) -> object:
-        if not isinstance(given, Mapping):
-            return given
-        return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
 
 
 class Lora(Section):
@@ -104,9 +49,9 @@ class Lora(Section):
     """The adapter's output is scaled by alpha / rank. Unset, it equals the rank."""
     dropout: Beta = 0.0
     """Dropout on the adapter's input."""
-    targets: (
-        Auto | Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1), _at_most(10_000, "targets")]
-    ) = "auto"
+    targets: Auto | Annotated[list[str], BeforeValidator(as_list), Field(min_length=1), at_most(10_000, "targets")] = (
+        "auto"
+    )
     """The denoiser's layers to adapt: endings of their names, which may be regular expressions, or `all-linear`."""
     text_encoder: bool = False
     """Adapt the attention of the CLIP text encoders too. Their outputs are then not cached."""
@@ -124,7 +69,7 @@ class Model(Section):
     the family's original."""
     vae: PathText | None = None
     """A replacement VAE: a hub id with any `@revision`, a folder or a .safetensors file."""
-    merge: Annotated[list[PathText], BeforeValidator(_as_list), _at_most(1000, "LoRAs")] = []
+    merge: Annotated[list[PathText], BeforeValidator(as_list), at_most(1000, "LoRAs")] = []
     """LoRAs to add into the base's weights before training."""
     revision: str | None = None
     """Hub branch, tag or commit. A run pins the commit that it started with, or in object storage a digest of
@@ -138,11 +83,11 @@ class Model(Section):
     """Hold the frozen denoiser's blocks in 8 or 4 bits. `int8` and `nf4` need bitsandbytes."""
     fp8_matmul: bool = False
     """Under `fp8`, also round those layers' inputs and multiply in fp8, where the GPU can."""
-    offload: Annotated[Literal["auto", "none"] | Natural, BeforeValidator(_no_switch)] = "auto"
+    offload: Annotated[Literal["auto", "none"] | Natural, BeforeValidator(no_switch)] = "auto"
     """How many of the frozen denoiser's blocks wait in the host's memory. `auto` is as few as the GPU needs."""
     int8_threshold: Auto | NonNegative = "auto"
     """Under `int8`, activations beyond this are not rounded to 8 bits; 0 rounds all. `auto` is 6."""
-    nf4_spared: Auto | Annotated[list[str], BeforeValidator(_as_list)] = "auto"
+    nf4_spared: Auto | Annotated[list[str], BeforeValidator(as_list)] = "auto"
     """Layers that `nf4` leaves unquantised, each a part of their names. `auto` is `img_mod` for Qwen-Image."""
     prediction: Literal["auto", "epsilon", "v_prediction", "sample"] = "auto"
     """Overrides what a diffusion model's scheduler says that it predicts."""
@@ -183,7 +128,10 @@ class _FixedDataOptions(Section):
     """The column, or in a tar the suffix, that holds the images. Unset, it is detected."""
     caption_column: str | None = None
     """The column, or in a tar the suffix or JSON key, that holds the captions. Unset, it is detected."""
-    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    filter: Annotated[str, Field(min_length=1), at_most(10_000, "characters")] | None = None
+    """Keep only the rows whose [columns meet this](formats.md#choosing-rows), such as `aesthetic > 5.5`. It is applied
+    before any image is read."""
+    encoding: Annotated[str, AfterValidator(text_encoding)] | None = None
     """Of the captions, metadata files and tables, by Python's name for it, such as `shift_jis`. Unset, each is read as
     UTF-8, as UTF-16 if it has a byte order mark, or else as Windows-1252."""
     conditioning: Literal["canny", "gray", "blur"] | None = None
@@ -221,43 +169,11 @@ def _as_data_set(value: object) -> object:
 _ListedDataSet = Annotated[DataSet, BeforeValidator(_as_data_set)]
 
 
-class Stage(Section):
-    """One of the user's functions, under the key that says what it does."""
-
-    filter: Function | None = None
-    caption: Function | None = None
-    image: Function | None = None
-    args: dict[str, Annotated[pydantic.JsonValue, BeforeValidator(files.typed)]] = {}
-    variants: Annotated[int, Field(ge=1, le=1024)] | None = None
-    version: str = "auto"
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if sum(getattr(self, kind) is not None for kind in ("filter", "caption", "image")) != 1:
-            raise ValueError("each stage has one of the keys filter, caption and image")
-        if self.filter and self.variants:
-            raise ValueError("a filter has no variants")
-        return self
-
-    @property
-    def kind(self) -> str:
-        return "filter" if self.filter else "caption" if self.caption else "image"
-
-    @property
-    def function(self) -> str:
-        return self.filter or self.caption or self.image or ""
-
-    @property
-    def is_pinned(self) -> bool:
-        """Whether the user's `version` stands for the code, in place of a digest of it."""
-        return self.version.partition(":")[0] != "auto"
-
-
 class Data(DataOptions):
-    path: PathText | Annotated[list[_ListedDataSet], Field(min_length=1), _at_most(20_000, "data sets")]
+    path: PathText | Annotated[list[_ListedDataSet], Field(min_length=1), at_most(20_000, "data sets")]
     """A folder, file, pattern, URI or hub data set, or a list of them. An item of the list may be a mapping with
     `path` and any of the keys above."""
-    resolution: Auto | Side | Annotated[list[Side], Field(min_length=1), _at_most(1024, "resolutions")] = "auto"
+    resolution: Auto | Side | Annotated[list[Side], Field(min_length=1), at_most(1024, "resolutions")] = "auto"
     """Buckets have about this number squared in pixels. With a list, each draw picks one. `auto` is the model's."""
     max_aspect: Auto | Annotated[float, Field(ge=1, le=16)] = "auto"
     """Long side over short side of the most extreme bucket; 1 gives squares. `auto` is 4, and 1 for DDPM."""
@@ -269,8 +185,9 @@ class Data(DataOptions):
     """Mirror half of the draws."""
     caption_dropout: Share = 0
     """Share of draws that get the model's unconditional input in place of their caption."""
-    stages: Annotated[list[Stage], _at_most(1000, "stages")] = []  # noqa: RUF012
-    """[Your functions](own-code.md), such as `[{filter: mine.py:is_sharp}, {image: mine.py:jitter, variants: 4}]`."""
+    stages: Annotated[list[Stage], at_most(1000, "stages")] = []
+    """[Your functions and models](stages.md), such as `[{filter: mine.py:is_sharp}, {caption: mine.py:Captioner,
+    batch_size: 16, gpus: 0.5}]`."""
     max_skipped: Share = 0.2
     """Once more than ten samples, and more than this share, were skipped, the run stops with a checkpoint."""
     relist: Auto | bool = "auto"
@@ -290,6 +207,11 @@ class Data(DataOptions):
         if isinstance(self.path, str):
             return [DataSet(**shared | {"path": self.path})]
         return [DataSet(**shared | item.model_dump(exclude_unset=True)) for item in self.path]
+
+    @property
+    def stage_columns(self) -> tuple[str, ...]:
+        """The columns that the stages take, once they are loaded."""
+        return tuple(sorted({name for stage in self.stages for name in stage.columns}))
 
     @property
     def resolutions(self) -> tuple[int, ...]:
@@ -331,6 +253,10 @@ class Train(Section):
     timestep_shift: Auto | Positive = "auto"
     """Moves a flow's levels towards noise; 1 is none. `auto` is what the pipeline samples each bucket's size with,
     but 3 for FLUX.2 klein and Z-Image."""
+    loss: Annotated[str, function_or("mse", "huber"), PlainSerializer(str)] = "mse"
+    """`mse`, `huber`, or [your function](own-code.md#a-loss), such as `mine.py:loss`."""
+    huber_delta: Positive = 0.1
+    """The error at which `huber` turns from quadratic to linear."""
     min_snr_gamma: Positive | None = None
     """Weight a diffusion model's loss by its signal-to-noise ratio, capped at this. 5 is usual."""
     noise_offset: NonNegative = 0
@@ -376,6 +302,9 @@ class Train(Section):
     """Older checkpoints than this many are deleted."""
     snapshot_every: Count | None = None
     """Steps between snapshots: copies of the trained weights, in `snapshots/`, that are never deleted."""
+    callbacks: Annotated[list[ClassOrObject], BeforeValidator(one_or_more), at_most(100, "callbacks")] = []
+    """[Your classes](own-code.md#callbacks), such as `[mine.py:Watcher]`, which are told of steps, validations and
+    checkpoints."""
     log_samples: bool = False
     """Add each step's sample ids to metrics.jsonl."""
 
@@ -404,12 +333,17 @@ class Train(Section):
         return self.batch_size // self.micro
 
 
+_Metric = Annotated[str, function_or("clip_text", "clip_image"), PlainSerializer(str)]
+
+
 class Validation(Section):
     holdout: Annotated[int, Field(ge=0, le=2**20)] = 0
     """Samples kept out of training. Their loss, at fixed noise, is `validation_loss`."""
+    data: PathText | DataSet | None = None
+    """A held-out set of its own, in place of `holdout`: a path, or a mapping as in the list of `data.path`."""
     every: Count | None = None
     """Steps between validations. One also runs before the first step and after the last."""
-    prompts: Annotated[list[str], BeforeValidator(_as_list)] = []
+    prompts: Annotated[list[str], BeforeValidator(as_list)] = []
     """Prompts for the sample grid of a text-to-image model."""
     images: Auto | Annotated[int, Field(ge=0, le=MAX_GRID_IMAGES)] = "auto"
     """Images in the grid for each prompt, or in all for DDPM. `auto` is 1 a prompt, and for DDPM 4 if `every` is
@@ -418,8 +352,12 @@ class Validation(Section):
     """Denoising steps for each image."""
     guidance_scale: Auto | NonNegative = "auto"
     """Guidance for prompts. `auto` is the family's usual one."""
-    controls: Annotated[list[PathText], BeforeValidator(_as_list)] = []
+    controls: Annotated[list[PathText], BeforeValidator(as_list)] = []
     """For a ControlNet, an image for each prompt: a control image or, with `data.conditioning`, an ordinary one."""
+    metrics: Annotated[list[_Metric], BeforeValidator(one_or_more), at_most(100, "metrics")] = []
+    """[Scores of the sample pictures](validation.md): `clip_text`, `clip_image`, or your own, as `mine.py:score`."""
+    clip_model: PathText = "openai/clip-vit-base-patch32"
+    """The hub id or folder of the model behind `clip_text` and `clip_image`."""
 
 
 class Cache(Section):
@@ -440,7 +378,7 @@ class EncoderPool(Section):
 
 
 class Tracking(Section):
-    to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_as_list)] = ["tensorboard"]
+    to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(as_list)] = ["tensorboard"]
     """Any of `tensorboard`, `wandb` and `mlflow`; `[]` for none."""
     project: Annotated[str, Field(pattern=r"^[\w .-]{1,128}$")] = "orchestrator"
     """The project in Weights & Biases, and the experiment in MLflow."""
@@ -454,7 +392,7 @@ class Resources(Section):
     """1, a fraction to share a GPU, or 0 for CPU. `auto` is 1 where the cluster has GPUs or can add them."""
     gpu_memory_gb: Auto | Annotated[float, Field(gt=0, le=10**6)] = "auto"
     """The GPU memory that a worker plans for and keeps within. `auto` is what is free of its share of the GPU."""
-    cpus_per_worker: Auto | Cpus | Annotated[tuple[Cpus, Cpus], AfterValidator(_ordered)] = "auto"
+    cpus_per_worker: Auto | Cpus | Annotated[tuple[Cpus, Cpus], AfterValidator(ordered)] = "auto"
     """Preprocessing CPUs for each worker, one actor a CPU. `auto` starts with the spare ones, up to 8 a GPU, and then
     follows the measured need, up to 32. A range bounds that choice."""
     prefetch: Annotated[int, Field(ge=1, le=64)] = 3
@@ -529,4 +467,8 @@ class Job(Section):
         if not isinstance(self.data.path, str):
             settings["data"]["path"] = [item.model_dump(exclude_unset=True) for item in self.data.path]
         settings["data"]["stages"] = [dict(stage) for stage in self.data.stages]  # with the functions themselves
+        settings["train"] |= {"loss": self.train.loss, "callbacks": list(self.train.callbacks)}
+        settings["validation"]["metrics"] = list(self.validation.metrics)
+        if isinstance(self.validation.data, DataSet):
+            settings["validation"]["data"] = self.validation.data.model_dump(exclude_unset=True)
         return Job(**files.changed(settings, changes))

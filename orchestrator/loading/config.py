@@ -1,5 +1,6 @@
 """All that a stream is made from. It is plain data, so any process can rebuild any stage from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -33,6 +34,10 @@ class StreamConfig:
     """Schedule only what the cache lacks, for no trainer."""
     credentials: Credentials = field(default_factory=Credentials)
     stages: Stages = field(default_factory=Stages)
+    outputs: Sequence[Location] = ()
+    """Where the model stages' outputs are read from. The first is written to."""
+    refused: frozenset[bytes] = frozenset()
+    """The keys of the samples that model stages had refused when the run began. They get no place in a batch."""
     state: DataState = field(default_factory=DataState)
     earlier: Earlier | None = None
     """The listing that the epoch under way was cut from, if it is not `listing`."""
@@ -57,4 +62,4 @@ class StreamConfig:
         """For the stages after the schedule, which are told their shards and need only the size of the largest."""
         largest = self.largest_sequential
         listing = Listing(self.listing.datasets, [largest] if largest else [])
-        return replace(self, listing=listing, state=DataState(), earlier=None)
+        return replace(self, listing=listing, state=DataState(), earlier=None, refused=frozenset())

@@ -96,6 +96,8 @@ class RunFolder:
     not_utf8 = _File("not_utf8.jsonl")
     listing = _File("listing.json.gz")
     base = _File("base.json")
+    refused = _File("refused.json")
+    stages = _File("stages")
     fallbacks = _File("fallbacks.json")
     samples = _File("samples")
     model = _File("model")

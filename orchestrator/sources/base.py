@@ -20,6 +20,8 @@ SKIPS_ALWAYS_ALLOWED = 10
 FILTERED = "a filter of data.stages left it out"
 """A reason to skip a sample that is no error, so such samples are only counted."""
 
+MADE = "made:"
+
 T = TypeVar("T")
 Packed = bytes
 
@@ -42,6 +44,11 @@ class ImageRef(NamedTuple):
     height: int = 0
 
     @property
+    def is_made(self) -> bool:
+        """Whether a model stage made it, and keeps it in the cache."""
+        return self.version.startswith(MADE)
+
+    @property
     def is_embedded(self) -> bool:
         """Whether it lies inside a shard, and is no file of its own."""
         return bool(self.part) or self.offset is not None
@@ -62,6 +69,8 @@ class Record(NamedTuple):
     """`Unusable.heading` of `skipped`."""
     remarks: Sequence[Sequence[str]] = ()
     """What the user must know of its shard, and the listing could not see: each remark with an example."""
+    columns: Mapping[str, object] | None = None
+    """Its values in `Data.stage_columns`, as JSON has them."""
 
 
 class Sample(NamedTuple):
@@ -75,6 +84,9 @@ class Sample(NamedTuple):
     remarks: Sequence[Sequence[str]] = ()
     lost: int = 0
     """Where it stands for a shard that cannot be read, or for the rest of one, the samples of that."""
+    columns: Mapping[str, object] | None = None
+    written: str | None = None
+    """For model stages: its first caption before the data set's options, such as a prefix, were applied."""
 
     @property
     def is_rest(self) -> bool:

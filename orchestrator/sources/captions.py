@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from orchestrator.job import DataSet
-from orchestrator.job.schema import MAX_CAPTION_CHARACTERS
+from orchestrator.job.values import MAX_CAPTION_CHARACTERS
 from orchestrator.sources.base import Sample
 
 MAX_CAPTION_BYTES = 4 * MAX_CAPTION_CHARACTERS + 4

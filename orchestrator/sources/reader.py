@@ -59,7 +59,7 @@ class Reader:
         size, samples = cached_size(data, largest)
         self.shard_cache = ShardCache(self.sources, size + lead[0], samples + lead[1])
         self._threads = ThreadPoolExecutor(threads, "read")
-        self._labels = labels_of(datasets)
+        self._labels, self._is_staged = labels_of(datasets), bool(data.stages)
 
     def shards_ahead(self) -> int:
         """How many sequential shards to read ahead, if the next window is not enough."""
@@ -75,6 +75,14 @@ class Reader:
 
     def read(self, shard: Shard, ref: ImageRef, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
         return self._read(shard, ref, length, lambda: self.shard_cache.get(shard))
+
+    def read_made(self, ref: ImageRef) -> bytes:
+        """Its loss is no fault of the sample, so it stops the run."""
+        try:
+            return Location.parse(ref.path).read()
+        except OSError as error:
+            cause = f"{text.redact(ref.path)}, which a stage made, cannot be read ({error.strerror or error})"
+            raise RunError(f"{cause}. Run the same command, which makes it again if it is gone.") from None
 
     def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
         """Several images at once. One that cannot be read leaves its error in its place."""
@@ -103,7 +111,7 @@ class Reader:
 
         def check(request: tuple[Shard, ImageRef]) -> bool:
             shard, ref = request
-            if ref.is_embedded or ref.version == "url":
+            if ref.is_embedded or ref.is_made or ref.version == "url":
                 return True
             try:
                 entry = replace(self.sources[shard.dataset].locate(ref.path), retry_seconds=0).stat()
@@ -161,6 +169,9 @@ class Reader:
             sample = Sample(
                 label + one.id, captions, options.weight, one.fields, one.skipped, recoded, one.heading, one.remarks
             )
+            if self._is_staged:
+                written = one.captions[0] if one.captions else options.default_caption
+                sample = sample._replace(columns=one.columns, written=written)
             if not one.fields and one.id in (shard.name, f"{shard.name}{_REST}"):
                 sample = sample._replace(lost=max(1, shard.samples - len(records) + 1))
             samples.append(sample)
@@ -220,6 +231,8 @@ class Reader:
         return ref._replace(width=width, height=height)
 
     def _read(self, shard: Shard, ref: ImageRef, length: int, cached: Callable[[], CachedShard]) -> bytes:
+        if ref.is_made:
+            return self.read_made(ref)
         if ref.size > MAX_IMAGE_BYTES:
             raise Unusable(_LARGE_FILE)
         with self._classify(shard, ref):

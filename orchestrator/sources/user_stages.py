@@ -1,12 +1,7 @@
-"""Calling users' functions: the stages of `data.stages`, and the decoders of their own records."""
+"""A job's stages, sorted by when they run, and the calls to those that run in the schedule or at each draw."""
 
-import inspect
 import os
-import random
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,106 +9,55 @@ import numpy as np
 from PIL import Image
 
 from orchestrator.errors import JobError, Unusable
-from orchestrator.job import Stage, code
+from orchestrator.job import Stage
 from orchestrator.job.schema import PAIRED_FIELDS
-from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
+from orchestrator.job.values import MAX_CAPTION_CHARACTERS
+from orchestrator.seeding import seed_for
 from orchestrator.sources.base import FILTERED, Sample
-from orchestrator.sources.captions import MAX_CAPTION_CHARACTERS
 from orchestrator.sources.images import isolation
+from orchestrator.sources.stage_calls import PICTURES, Call
 
-_FACTS = ("id", "width", "height", "rng")
-_OFFERED = {
-    "filter": ("image", "caption", "id", "width", "height"),
-    "caption": _FACTS,
-    "image": ("caption", *PAIRED_FIELDS, *_FACTS),
-}
+MAX_POOLS = 8
 
 
-@contextmanager
-def blamed(title: str, sample: object, seed: int) -> Iterator[None]:
-    """Around a user's function. The global generators that augmentations draw from are set first."""
-    try:
-        with GLOBAL_GENERATORS:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            if torch := sys.modules.get("torch"):
-                torch.default_generator.manual_seed(seed)
-            yield
-    except (Unusable, JobError):
-        raise
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)[2:]  # after this function and its caller
-        where = f" (line {frames[0].lineno}, in {frames[0].name})" if frames else ""
-        raise JobError(
-            f"{title} raised {type(error).__name__}: {error}{where} on {sample}. "
-            "Mend it, or have it raise orchestrator.Unusable to skip such a sample."
-        ) from None
+def checked_caption(call: Call, result: object, sample: Sample) -> str:
+    if not isinstance(result, str) or len(result) > MAX_CAPTION_CHARACTERS:
+        raise call.complaint(result, sample, f"text of up to {MAX_CAPTION_CHARACTERS:,} characters")
+    return result
 
 
-@dataclass(frozen=True)
-class Call:
-    """One stage, ready to be called in any process."""
+def has_pool(call: Call) -> bool:
+    """Of a model stage. A plain function runs in the pool before it."""
+    return call.is_class or call.stage.has_model
 
-    kind: str
-    name: str
-    packed: bytes
-    version: str
-    args: Mapping[str, object]
-    takes: tuple[str, ...]
-    """Which of the things on offer it has parameters for, in their order."""
-    variants: int | None
 
-    @staticmethod
-    def of(stage: Stage) -> "Call":
-        found = stage.function
-        assert isinstance(found, code.Code), "the job is not resolved"
-        function, offered = code.unpack(found.packed), _OFFERED[stage.kind]
-        leading = [] if stage.kind == "filter" else [None]
-        try:
-            signature = inspect.signature(getattr(function, "forward", function))
-        except ValueError:  # a built-in that does not tell
-            takes: tuple[str, ...] = ()
-        else:
-            names = list(signature.parameters)[len(leading) :]
-            takes = tuple(name for name in names if name in offered and name not in stage.args)
-            try:
-                signature.bind(*leading, **dict.fromkeys(takes), **stage.args)
-            except TypeError as error:
-                first = f"the {stage.kind} first, then " if leading else ""
-                raise JobError(
-                    f"The stage {found} cannot be called ({error}). Let it take {first}any of {', '.join(offered)} "
-                    "by name, and the keys of its args."
-                ) from None
-        return Call(stage.kind, str(found), found.packed, stage.version, stage.args, takes, stage.variants)
+def _draws(call: Call) -> bool:
+    return "rng" in call.takes or call.stage.variants is not None
 
-    @property
-    def on_pixels(self) -> bool:
-        return self.kind == "image" or "image" in self.takes
 
-    def variant(self, stage_seed: int, place: int) -> int:
-        own = seed_for(stage_seed, place) if stage_seed else 0
-        return own % self.variants if self.variants else own
+def _is_model(call: Call) -> bool:
+    stage = call.stage
+    if stage.has_model or call.kind in ("control", "mask", "weight"):
+        return True
+    if call.kind == "caption":
+        return call.on_pixels or (call.is_class and not _draws(call))
+    return call.kind == "filter" and (call.is_class or (stage.min_score, stage.max_similarity) != (None, None))
 
-    def __call__(self, sample: Sample, seed: int, *leading: object, **more: object) -> object:
-        ref = sample.fields["image"]
-        offered = {"id": sample.id, "width": ref.width, "height": ref.height, **more}
-        offered |= {"rng": np.random.default_rng(seed)} if "rng" in self.takes else {}
-        title = f"The stage {self.name}"
-        with isolation.running(title, sample.id):
-            function = code.unpack(self.packed)
-            with blamed(title, sample.id, seed):
-                return function(*leading, **{name: offered[name] for name in self.takes}, **self.args)
 
-    def keeps(self, sample: Sample, seed: int, **more: object) -> bool:
-        verdict = self(sample, seed, **more)
-        if not isinstance(verdict, bool | np.bool_) and getattr(verdict, "shape", None) != ():
-            raise self.complaint(verdict, sample, "True or False")
-        return bool(verdict)
-
-    def complaint(self, value: object, sample: Sample, wanted: str) -> JobError:
-        shape = value.shape if hasattr(value, "shape") else value.size if isinstance(value, Image.Image) else ""
-        found = f"{type(value).__name__} {shape}".strip()
-        return JobError(f"The stage {self.name} returned {found} for {sample.id}. Have it return {wanted}.")
+def _model_stages(calls: Sequence[Call]) -> list[Call]:
+    """With the functions that must run among them, for the order of the list to hold."""
+    last = max((call.place for call in calls if _is_model(call)), default=-1)
+    models: list[Call] = []
+    for call in calls:
+        is_before = call.place < last
+        reads_new_caption = "caption" in call.takes and any(one.kind == "caption" for one in models)
+        if (
+            _is_model(call)
+            or (call.kind == "caption" and is_before and not _draws(call))
+            or (call.kind == "filter" and (reads_new_caption or (is_before and call.on_pixels)))
+        ):
+            models.append(call)
+    return models
 
 
 @dataclass(frozen=True)
@@ -122,25 +66,38 @@ class Stages:
     run's seed, so that all runs share their cache entries."""
 
     calls: Sequence[Call] = ()
+    """The filters that run as a shard is indexed, and the stages that run at each draw."""
+    models: Sequence[Call] = ()
+    """The model stages. They run once for each sample, between those two."""
 
     @staticmethod
     def of(stages: Sequence[Stage]) -> "Stages":
-        return Stages([Call.of(stage) for stage in stages])
+        calls = [Call.of(stage, place) for place, stage in enumerate(stages)]
+        models = _model_stages(calls)
+        if sum(map(has_pool, models)) >= MAX_POOLS:
+            raise JobError(f"data.stages may have {MAX_POOLS - 1} stages with a pool. Join some in one class.")
+        others = [call for call in calls if all(call is not one for one in models)]
+        if idle := next((call for call in others if call.stage.max_side or call.stage.timeout_seconds), None):
+            raise JobError(f"{idle.title} is no model stage, so remove its max_side and timeout_seconds.")
+        return Stages(others, models)
 
     @property
     def rewrites_captions(self) -> bool:
+        """At each draw."""
         return any(call.kind == "caption" for call in self.calls)
 
     def key(self, sample: Sample, caption: str, stage_seed: int) -> list[tuple[object, ...]]:
-        """All that the stages add to what a latent depends on."""
+        """All that the stages of each draw add to what a latent depends on."""
         return [
             (
-                (call.kind, os.path.basename(call.name), call.version, sorted(call.args.items()), place, sample.id),
+                (call.kind, os.path.basename(call.name), stage.version, sorted(stage.args.items()), place, sample.id),
                 caption if "caption" in call.takes else None,
-                call.variant(stage_seed, place) if call.kind == "image" else None,
+                call.variant(stage_seed) if call.kind == "image" else None,
+                *call.columns_of(sample).items(),
             )
-            for place, call in enumerate(self.calls)
+            for call in self.calls
             if call.on_pixels
+            for stage, place in [(call.stage, call.place)]
         ]
 
     def sift(self, samples: Sequence[Sample], call: Callable[..., Any] = isolation.directly) -> list[Sample]:
@@ -149,42 +106,39 @@ class Stages:
 
     def sifted(self, sample: Sample) -> Sample:
         caption = sample.captions[0] if sample.captions else ""
-        for place, call in enumerate(self.calls):
+        for call in self.calls:
             try:
                 early = call.kind == "filter" and not call.on_pixels and not sample.skipped
-                if early and not call.keeps(sample, self._seed(call, place, sample, 0), caption=caption):
+                if early and not call.verdict(call(sample, _seed(call, sample, 0), caption=caption), sample):
                     return sample._replace(skipped=FILTERED)
             except Unusable as error:
                 return sample._replace(skipped=str(error), heading=error.heading)
         return sample
 
     def caption(self, sample: Sample, caption: str, stage_seed: int) -> str:
-        for place, call in enumerate(self.calls):
+        for call in self.calls:
             if call.kind == "caption":
-                result = call(sample, self._seed(call, place, sample, stage_seed), caption)
-                if not isinstance(result, str) or len(result) > MAX_CAPTION_CHARACTERS:
-                    raise call.complaint(result, sample, f"text of up to {MAX_CAPTION_CHARACTERS:,} characters")
-                caption = result
+                caption = checked_caption(call, call(sample, _seed(call, sample, stage_seed), caption=caption), sample)
         return caption
 
     def pixels(
         self, sample: Sample, caption: str, stage_seed: int, arrays: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
-        for place, call in enumerate(self.calls):
+        for call in self.calls:
             if not call.on_pixels:
                 continue
-            image, seed = Image.fromarray(arrays["image"]), self._seed(call, place, sample, stage_seed)
+            image, seed = Image.fromarray(arrays["image"]), _seed(call, sample, stage_seed)
             if call.kind == "filter":
-                if not call.keeps(sample, seed, image=image, caption=caption):
+                if not call.verdict(call(sample, seed, image=image, caption=caption), sample):
                     raise Unusable(FILTERED)
                 continue
-            names = [name for name in call.takes if name in PAIRED_FIELDS]
-            paired = {name: Image.fromarray(arrays[name]) if name in arrays else None for name in names}
-            result = call(sample, seed, image, caption=caption, **paired)
-            results = result if names and isinstance(result, tuple) else (result,)
-            if len(results) != 1 + len(names):
-                raise call.complaint(result, sample, " and ".join(["the image", *map("the {} image".format, names)]))
-            for name, one in zip(["image", *names], results, strict=True):
+            fields = {name: PICTURES.get(name, name) for name in call.takes if name in (*PAIRED_FIELDS, "mask")}
+            paired = {name: Image.fromarray(arrays[one]) if one in arrays else None for name, one in fields.items()}
+            result = call(sample, seed, image=image, caption=caption, **paired)
+            results = result if fields and isinstance(result, tuple) else (result,)
+            if len(results) != 1 + len(fields):
+                raise call.complaint(result, sample, " and ".join(["the image", *map("the {} image".format, fields)]))
+            for name, one in zip(["image", *fields.values()], results, strict=True):
                 if name not in arrays:
                     continue
                 array = np.asarray(one.convert("RGB")) if isinstance(one, Image.Image) else one
@@ -193,5 +147,6 @@ class Stages:
                 arrays = arrays | {name: array}
         return arrays
 
-    def _seed(self, call: Call, place: int, sample: Sample, stage_seed: int) -> int:
-        return seed_for(sample.id, place, 0 if call.kind == "filter" else call.variant(stage_seed, place))
+
+def _seed(call: Call, sample: Sample, stage_seed: int) -> int:
+    return seed_for(sample.id, call.place, 0 if call.kind == "filter" else call.variant(stage_seed))

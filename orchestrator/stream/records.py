@@ -18,7 +18,7 @@ from orchestrator.loading.micro_steps import Block, MicroBatch, MicroStep, Stage
 from orchestrator.schedule import BatchSpec, BucketKey, Cursor, Skip, Step
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images.isolation import directly
-from orchestrator.sources.user_stages import blamed
+from orchestrator.sources.stage_calls import blamed
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
 from orchestrator.stream.actors import StreamActors

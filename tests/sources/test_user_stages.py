@@ -18,7 +18,7 @@ from orchestrator.job.code import Code
 from orchestrator.loading.local import local_stream
 from orchestrator.models.methods.lora import LoRA
 from orchestrator.schedule import Cursor
-from orchestrator.sources.user_stages import blamed
+from orchestrator.sources.stage_calls import blamed
 from orchestrator.storage import Location
 from orchestrator.training.step import TrainStep
 from testing.helpers import assert_within_rounding, column, inspected, job_for, report, write, write_folder

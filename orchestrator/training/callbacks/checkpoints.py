@@ -50,9 +50,10 @@ class Checkpointer(Callback):
         self._costs, self._snapshot_written = deque[float](maxlen=3), threading.Event()
         self.folder.hold()
         # A substitute needs these, and by then they are gone.
-        self._base = self._epoch_listing = None
+        self._base = self._epoch_listing = self._refused = None
         if self.world.rank == 0 and self.folder.location.is_local:
             stream, self._base = state.config.stream, stored.read(self.folder.base)
+            self._refused = stored.read(self.folder.refused)
             if stream.earlier:
                 self._epoch_listing = Listings(self.folder.listing).read(stream.state.epoch_listing)
         cache, keep = state.inputs.encoder.cache, self.job.train.keep_checkpoints
@@ -177,6 +178,8 @@ class Checkpointer(Callback):
                 substitute.listing.write(self.state.config.stream.listing.to_bytes())
                 if self._epoch_listing:
                     Listings(substitute.listing).add(self._epoch_listing, is_first=False)
+                if self._refused:
+                    substitute.refused.write(self._refused)
                 if self._base:
                     substitute.base.write(self._base)
             self._substitute = substitute
