@@ -20,12 +20,12 @@ def latent_key(source: Source, draw: SampleDraw, bucket: BucketKey, stages: Stag
     if ref.part or source.format in ("folder", "webdataset"):
         # Its size was measured, not stated by a table, so crops that cut the same pixels can share an entry.
         crop = decoding.crop_corner((ref.width, ref.height), bucket.size, draw.crop)
-    identities = [_identity(source, one) for _, one in sorted(draw.sample.fields.items())]
+    identities = [identity(source, one) for _, one in sorted(draw.sample.fields.items())]
     staged = stages.key(draw.sample, draw.caption, draw.stage_seed)
     return digest(decoding.RENDERING, identities, source.options.conditioning, tuple(bucket), crop, draw.flip, *staged)
 
 
-def _identity(source: Source, ref: ImageRef) -> tuple[object, ...]:
+def identity(source: Source, ref: ImageRef) -> tuple[object, ...]:
     # A shard's signed address changes from day to day; the query of an image's own URL may be what names it.
     location = ref.path if ref.version == "url" else str(replace(source.locate(ref.path), query=""))
     return location, ref.version, ref.offset, ref.part

@@ -121,7 +121,7 @@ class ScalingPlan:
         return f"{count(self.workers, 'GPU worker' if self.gpus_each else 'CPU worker')} fed by {self.pools}"
 
 
-def judge(wanted: Resources, micro_batches: int, capacity: Capacity) -> Request:
+def judge(wanted: Resources, micro_batches: int, capacity: Capacity, stages: object = None) -> Request:
     """Raises `JobError` for what neither the cluster nor its autoscaler can ever supply."""
     gpus, kind = gpus_of(capacity.possible), wanted.accelerator_type
     gpus_each = float(gpus > 0 or bool(kind)) if wanted.gpus_per_worker == "auto" else wanted.gpus_per_worker

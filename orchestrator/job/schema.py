@@ -359,6 +359,10 @@ class Validation(Section):
     clip_model: PathText = "openai/clip-vit-base-patch32"
     """The hub id or folder of the model behind `clip_text` and `clip_image`."""
 
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.holdout or self.data)
+
 
 class Cache(Section):
     enabled: bool = True

@@ -10,6 +10,7 @@ from functools import partial
 from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
+from orchestrator.loading.model_stages.keys import without_refused
 from orchestrator.schedule import BucketKey, SampleDraw, Schedule
 from orchestrator.schedule.steps import Coming
 from orchestrator.sources.base import Sample, Shard
@@ -127,6 +128,7 @@ class Indexes:
     def _samples(self, shard: Shard) -> list[Sample]:
         records = self._stored.get(shard, self._reader.index) if self._stored else self._reader.index(shard)
         samples = self._reader.samples(shard, records)
+        samples = without_refused(self._config, self._reader.sources[shard.dataset], samples)
         if not self._config.stages.calls:
             return samples
         with self._filtering:  # users' functions need not be safe in threads
