@@ -13,7 +13,7 @@ import typer
 import orchestrator
 from orchestrator.errors import JobError, RunError
 from orchestrator.full_disk import explaining_full_disk
-from orchestrator.logs import shown_by
+from orchestrator.logs import log, shown_by
 from orchestrator.text import printable
 
 app = typer.Typer(
@@ -91,14 +91,18 @@ def inspect(
     overrides: Overrides = None,
     listed: Annotated[bool, typer.Option("--list", help="Read every image; print a JSON object for each.")] = False,
     preview: Annotated[Path | None, typer.Option(help="Write the pixels that training would see here.")] = None,
+    captions_to: Annotated[Path | None, typer.Option(help="Write the captions that the stages make here.")] = None,
 ) -> None:
     """Show what is in a data set, as training would read it."""
     from orchestrator.api.inspection import Inspection, config_for
 
-    inspection = Inspection(config_for(data, overrides or ()), listed, preview)
-    for row in inspection:
-        if listed:
-            print(json.dumps(row))
+    inspection = Inspection(config_for(data, overrides or ()), listed, preview, captions_to=captions_to)
+    with shown_by(lambda text: print(printable(text), file=sys.stderr)):
+        for row in inspection:
+            if listed:
+                print(json.dumps(row))
+        for line in inspection.captions_report() if listed else ():
+            log.info(line)
     if not listed:
         print("\n".join(map(printable, inspection.report())))
         if not inspection.totals.usable:

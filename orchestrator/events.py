@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from orchestrator.cluster.capacity import Bundle
     from orchestrator.cluster.sizing import ScalingPlan
+    from orchestrator.cluster.stage_pools import StagePool
     from orchestrator.first_use import FastPath
     from orchestrator.telemetry.progress import Progress
 
@@ -92,6 +93,26 @@ class ActorPlaced(Event):
     execution: int
     actor: str
     bundle: Bundle
+
+
+@dataclass
+class StagePoolsChanged(Event):
+    pools: tuple[StagePool, ...]
+    """Those of the model stages that are starting, or none when they have ended."""
+
+
+@dataclass
+class StageActorPlaced(Event):
+    pool: int
+    actor: str
+    bundle: Bundle
+
+
+@dataclass
+class StagesAwaited(Event):
+    """Every few seconds while the model stages have work."""
+
+    names: str
 
 
 @dataclass

@@ -16,7 +16,7 @@ from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.sizing import fit_fill
 from orchestrator.driver import prepare
 from orchestrator.errors import JobError, RunError
-from orchestrator.events import Event, Message, Starved
+from orchestrator.events import Event, Message, StagesAwaited, Starved
 from orchestrator.job import Job
 from orchestrator.lazy import ray
 from orchestrator.loading.micro_steps import MicroStep
@@ -50,22 +50,27 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
 def _fill_on_ray(config: WorkerConfig, console: Console) -> dict[str, int]:
     from orchestrator.stream.graph import open_stream
 
-    plan, queue = fit_fill(config.job.resources, ClusterSnapshot.first().capacity()), EventQueue()
+    plan, queue = fit_fill(config.job.resources, ClusterSnapshot.first().capacity(), config.stream.stages), EventQueue()
     stream = replace(prepare.with_encoding(config, plan.gpus_each > 0).stream, filling=True)
-    log.info(f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}")
+    log.info(
+        f"Starting {plan.encoders} fed by {count(plan.actors, 'CPU actor')}" + "".join(map(", {}".format, plan.stages))
+    )
     (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
-    cache, remarked = iterator.actors.cache(), 0.0
+    cache, remarked, awaited = iterator.actors.cache(), 0.0, "the actors"
     assert cache is not None
 
     def relay(events: list[Event]) -> None:
-        nonlocal remarked
+        nonlocal remarked, awaited
         for event in events:
             match event:
                 case Message(text):
                     console.log(text)
+                case StagesAwaited(names):
+                    awaited = f"the stages {names}"
                 case Starved(seconds) if seconds > remarked + _SECONDS_BETWEEN_REMARKS:
                     remarked, free = seconds, describe(ClusterSnapshot.take().capacity().present)
-                    console.log(f"No data for {seconds:.0f} s: waiting for the actors. The cluster has {free} free.")
+                    console.log(f"No data for {seconds:.0f} s: waiting for {awaited}. The cluster has {free} free.")
+                    awaited = "the actors"
                 case Starved(seconds):
                     remarked = min(remarked, seconds)
 
@@ -125,7 +130,10 @@ def show(job: Job) -> list[str]:
         entries, taken = sum(one.entries for one in members), size(sum(one.size for one in members))
         whose = "this job" if namespace in own else "another encoder or precision"
         lines.append(f"  {namespace:<30} {entries:>10,} entries {taken:>9}  {newest:%Y-%m-%d %H:%M}  {whose}")
-    return lines
+    kept = Counter[str]()
+    for entry in (folder / "stages").walk():
+        kept["-".join(entry.path.partition("/")[0].split("-")[:2])] += entry.size * ("/" in entry.path)
+    return lines + [f"  {f'stages/{name}':<49} {size(taken):>9}" for name, taken in sorted((+kept).items())]
 
 
 def prune(job: Job) -> list[str]:

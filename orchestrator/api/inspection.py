@@ -11,7 +11,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from orchestrator.driver import limits, prepare, unused
+from orchestrator.api.stage_inspection import CaptionFiles, StageInspection
+from orchestrator.driver import limits, prepare, stage_outputs, unused
 from orchestrator.driver.resolve import as_new_or_begun
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Job
@@ -59,7 +60,8 @@ def config_of(job: Job, keep_index: bool) -> StreamConfig:
     listing = list_data(job.data)
     limits.check_repeats(job.data, listing)
     as_new_or_begun(job, lambda begun: unused.check_formats(job, listing, resumed=bool(begun)))
-    return StreamConfig(job.data, listing, Settings.of(job, multiple), index_folder, stages=stages)
+    outputs = stage_outputs.folders_of(job if keep_index else None) if stages.models else ()
+    return StreamConfig(job.data, listing, Settings.of(job, multiple), index_folder, stages=stages, outputs=outputs)
 
 
 @dataclass
@@ -81,10 +83,18 @@ class Inspection:
     """Iterate it for a row a sample, in the first epoch's windows. Afterwards `report` sums them up."""
 
     def __init__(
-        self, config: StreamConfig, in_full: bool = False, preview: Path | None = None, in_threads: bool = True
+        self,
+        config: StreamConfig,
+        in_full: bool = False,
+        preview: Path | None = None,
+        in_threads: bool = True,
+        captions_to: Path | None = None,
     ) -> None:
-        """`in_threads` reads a whole shard ahead, which a caller that wants only a few rows would wait for."""
-        self._in_threads = in_threads and not config.stages.calls
+        """`in_threads` reads a whole shard ahead, which a caller that wants only a few rows would wait for.
+
+        Without it, no model stage runs either.
+        """
+        self._in_threads = in_threads and not config.data.stages
         self._config, self.totals = config, Totals()
         self._reader = Reader(config.data, config.listing.datasets, config.largest_sequential)
         shards = config.listing.shards
@@ -92,13 +102,16 @@ class Inspection:
         nearby = all(source.root.is_local and source.format != "table" for source in self._reader.sources)
         self._in_full = in_full or preview is not None or (small and nearby)
         self._preview = self._preview_folder(preview) if preview else None
+        self._captions = CaptionFiles(captions_to, config) if captions_to else None
+        runs = in_threads and (self._in_full or captions_to is not None)
+        self._models = StageInspection(config, self._reader, runs) if config.stages.models else None
 
     def __iter__(self) -> Iterator[JsonObject]:
         config, totals = self._config, self.totals
         indexes = Indexes(config, self._reader, cache=None)
         shards, settings = config.listing.shards, config.settings
         epochs = Schedule(settings, shards, indexes.get).epochs
-        held_out, seen, number = _first_draws(epochs.holdout), set(), 0
+        held_out, seen, number = self._first_draws(epochs.holdout), set(), 0
         with ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1))) as threads:
             each = threads.map if self._in_full and self._in_threads else map
             # An epoch may draw only some of the regularisation images, and each is to have its row.
@@ -106,7 +119,7 @@ class Inspection:
                 batches, shards = epochs.open(0, place, visits).batches, epochs.shards_of(0, visits)
                 totals.rows += len(batches) * config.settings.micro_batch_size
                 totals.draws.update(draw.shard.dataset for batch in batches for draw in batch.draws)
-                drawn = _first_draws(batches) | held_out
+                drawn = self._first_draws(batches) | held_out
                 for shard, samples in zip(shards, indexes.get(shards), strict=True):
                     if (shard.dataset, shard.name) in seen:  # a repeat
                         continue
@@ -120,20 +133,35 @@ class Inspection:
                     for row in each(lambda one: self._row(*one), work):
                         self._count(row, row.pop("heading"))
                         yield row | {"held_out": row["id"] in held_out}
+        if self._captions:
+            self._captions.write()
+
+    def _first_draws(self, batches: Sequence[BatchSpec]) -> dict[str, tuple[BucketKey, SampleDraw]]:
+        """Each sample's first draw."""
+        batches = self._models.applied(batches) if self._models else batches
+        return {draw.sample.id: (batch.bucket, draw) for batch in reversed(batches) for draw in reversed(batch.draws)}
 
     def _row(self, number: int, shard: Shard, sample: Sample, drawn: tuple[BucketKey, SampleDraw] | None) -> JsonObject:
+        sample = drawn[1].sample if drawn else sample  # as the model stages left it
         image = sample.fields.get("image")
         row: JsonObject = {"id": sample.id, "caption": sample.captions[0] if sample.captions else None}
         row |= {"width": (image.width or None) if image else None, "height": (image.height or None) if image else None}
         row |= {"repeats": shard.repeats, "skipped": sample.skipped, "captions": list(sample.captions)}
         row |= {"bucket": list(drawn[0]) if drawn else None} | ({"preview": None} if self._preview else {})
         row["heading"] = sample.heading
-        if not drawn:
+        if self._models:
+            row |= {"stages": self._models.row(sample.id), "weight": sample.weight}
+        is_generated = any(one["kind"] == "caption" for one in row.get("stages", ()))
+        if self._captions and is_generated:  # without the data set's options, which apply to the file again
+            self._captions.add(sample.id, sample.written or "")
+        if not drawn or sample.skipped:
             return row
         try:
             if self._config.stages.rewrites_captions:
                 row["caption"] = self._config.stages.caption(sample, row["caption"] or "", drawn[1].stage_seed)
                 drawn = drawn[0], recaption(drawn[1], self._config.stages)
+                if self._captions and not is_generated:
+                    self._captions.add(sample.id, row["caption"])
             if not self._in_full:
                 return row
             files = {name: self._reader.read(shard, ref) for name, ref in sample.fields.items()}
@@ -185,11 +213,16 @@ class Inspection:
         for bucket in sorted(totals.buckets, key=lambda one: (one.slant, one)):
             bar = "#" * math.ceil(_BAR * totals.buckets[bucket] / most)
             lines.append(f"  {bucket.width:>5} x {bucket.height:<5} {totals.buckets[bucket]:>9,} {bar}")
+        lines += self._models.report() if self._models else ()
+        lines += self.captions_report()
         if skipped:
             lines += ["Skipped:", *(f"  {line}" for line in totals.skipped.lines())]
         if not self._in_full:
             lines.append("Only headers were read. --list reads every image in full, and also finds cut-off files.")
         return lines
+
+    def captions_report(self) -> list[str]:
+        return list(self._captions.report()) if self._captions else []
 
     def _preview_folder(self, wanted: Path) -> Path:
         folder = Path(os.path.abspath(wanted.expanduser()))
@@ -198,8 +231,3 @@ class Inspection:
             if inside and Location.parse(source.options.path) == source.root:
                 raise JobError(f"{folder} is inside the data, so previews would become samples. Choose another folder.")
         return make_folder(folder)
-
-
-def _first_draws(batches: Sequence[BatchSpec]) -> dict[str, tuple[BucketKey, SampleDraw]]:
-    """Each sample's first draw."""
-    return {draw.sample.id: (batch.bucket, draw) for batch in reversed(batches) for draw in reversed(batch.draws)}

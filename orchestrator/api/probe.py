@@ -13,6 +13,7 @@ from orchestrator.cluster.actors import get_result
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import Request, fit, judge
+from orchestrator.cluster.stage_pools import reserving
 from orchestrator.driver import prepare
 from orchestrator.errors import JobError, Outage, RunError, WorkerFailure
 from orchestrator.job import Job
@@ -63,9 +64,11 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) 
         from orchestrator.driver.controller import Controller
 
         snapshot = ClusterSnapshot.first()
-        request = judge(job.resources, real.job.train.micro_batches, snapshot.capacity())
+        request = judge(job.resources, real.job.train.micro_batches, snapshot.capacity(), real.stream.stages)
+        capacity = reserving(snapshot, request.stages).capacity()
         precisions = policy.precisions(real.job, request.gpus_each > 0)
         stream = replace(real.stream, precisions=precisions, index_folder=folder.location / "index")
+        stream = replace(stream, outputs=[folder.stages], stages=replace(stream.stages, run_anew=True))
         searched_at, micro = time.monotonic(), real.job.train.micro
         largest = None if job.train.shard else _largest(replace(real, stream=stream), request)
         began += time.monotonic() - searched_at
@@ -73,11 +76,12 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) 
             micro = max(size for size in range(1, largest + 1) if real.job.train.batch_size % size == 0)
 
         # Two workers show the exchange. Sharded ones must be as many as the job needs to fit.
-        now = fit(replace(request, low=1), snapshot.capacity())
+        now = fit(replace(request, low=1), capacity)
         workers = max(request.low, now.workers if now else 1) if job.train.shard else min(2, now.workers if now else 1)
         request = replace(request, low=workers, high=workers)
-        if (plan := fit(request, snapshot.capacity())) is not None:
+        if (plan := fit(request, capacity)) is not None:
             request = replace(request, cpus_per_worker=(plan.actors / workers,) * 2, most_encoders=plan.sizes[1])
+        request = replace(request, stages=tuple(replace(pool, most=pool.least) for pool in request.stages))
         sizes = {"train.micro_batch_size": micro, "train.batch_size": micro * workers, "resources.workers": workers}
         short = real.job.replace(_UNDISTURBED | sizes)
         endless = replace(stream.settings, steps=10**9, epochs=None, holdout=0)
@@ -110,6 +114,7 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) 
         prices,
         link_gbps,
         now.workers if now else workers,
+        sum(info.samples for info in real.stream.listing.datasets),
     )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from orchestrator.cluster.pool_autoscaler import actor_seconds, enough
 from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.cluster.stage_pools import STAGE_POOLS, StagePool
 from orchestrator.job import Job
 from orchestrator.runfolder import JsonObject
 from orchestrator.telemetry.diagnosis import MOST_PREFETCH
@@ -46,6 +47,7 @@ class Tuning:
     given_gbps: float | None = None
     fitting_workers: int = 1
     """Those that the cluster has room for, of which the probe used at most two."""
+    samples: int = 0
 
     @property
     def _per_image(self) -> dict[str, float]:
@@ -94,14 +96,24 @@ class Tuning:
         return enough(self.fed_rate() * actor_seconds(self._per_image, self.prefetch))
 
     @property
+    def _stages(self) -> list[tuple[StagePool, float]]:
+        """Each pool of the model stages, with its seconds for an image."""
+        return [(pool, self._per_image[name]) for pool, name in zip(self.plan.stages, STAGE_POOLS, strict=False)]
+
+    def _actors(self, seconds_per_image: float) -> int:
+        """That keep all of the job's workers fed."""
+        workers = self.job.resources.workers
+        most = self.fitting_workers if workers == "auto" else workers if isinstance(workers, int) else workers[1]
+        return enough(most * self.fed_rate() * seconds_per_image)
+
+    @property
     def overrides(self) -> list[str]:
         found = [f"resources.cpus_per_worker={self.cpus_per_worker}"]
         if self.prefetch != self.plan.prefetch:
             found.append(f"resources.prefetch={self.prefetch}")
         if self.plan.encoders:
-            workers = self.job.resources.workers
-            most = self.fitting_workers if workers == "auto" else workers if isinstance(workers, int) else workers[1]
-            found.append(f"resources.encoders.actors={enough(most * self.fed_rate() * self._per_image['pool'])}")
+            found.append(f"resources.encoders.actors={self._actors(self._per_image['pool'])}")
+        found += [f"{pool.setting}={self._actors(seconds)}" for pool, seconds in self._stages if pool.setting]
         if self.job.train.micro != self.asked_micro_batch:
             found.append(f"train.micro_batch_size={self.job.train.micro}")
         return found
@@ -117,6 +129,9 @@ class Tuning:
         pool = self.plan.encoders.gpus * self.fed_rate() * self._per_image["pool"] if self.plan.encoders else 0
         gpu_hours = workers * (whole * (self.plan.gpus_each or 1) + hours[0] * pool)
         cpu_hours = workers * (whole + hours[0] * self.cpus_per_worker + hours[1])
+        for stage, seconds in self._stages:  # each sample passes once
+            busy = seconds * min(self.draws, self.samples) / 3600
+            gpu_hours, cpu_hours = gpu_hours + busy * stage.gpus, cpu_hours + busy * (not stage.gpus)
         accumulation = self._step(self.encodings < self.draws, workers).accumulation(workers)
         return {
             "workers": workers,
@@ -133,6 +148,8 @@ class Tuning:
         ratios = sorted({needed, *(2**power for power in range(math.ceil(math.log2(needed)) + 2))})
         images, model = max(1, self.timings.total("images")), StepModel.of(self.timings)
         stages = {"fetch": spent["fetch"], "decode": spent["decode"], "own stages": spent["stages"]}
+        for pool, seconds in self._stages:
+            stages[pool.name] = stages.get(pool.name, 0) + seconds
         stages |= {"encode": spent["pool"] + self.timings.total("encode") / images, "copy": spent["prepare"]}
         stages |= {"train": self.timings.total("compute") / images + model.update / self.job.train.batch_size}
         return {
@@ -156,6 +173,9 @@ class Tuning:
             remark = f"  the fewest that keep the {unit} fed" if ratio == found["cpus_per_worker"] else ""
             lines.append(f"{ratio:>{len(unit) + 9}}  {rate:>8.1f}{remark}")
         lines.append("")
+        for pool, seconds in self._stages:
+            needs = replace(pool, actors=self._actors(seconds))
+            lines.append(f"Until its outputs are kept, it takes {needs} to keep up. These rates assume them.")
         if warm := found["warm_images_per_second"]:
             lines.append(f"With a warm cache, {warm:.1f} images/s, and auto gives the CPUs back.")
         if self.plan.gpus_each and self.job.train.compile:

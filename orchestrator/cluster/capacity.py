@@ -101,7 +101,7 @@ class ClusterSnapshot:
                 cpus[bundle.node] += sign * bundle.cpus
                 gpus[bundle.node] += sign * bundle.gpus
         return {
-            node: total._replace(cpus=min(total.cpus, round(cpus[node], 2)), gpus=min(total.gpus, round(gpus[node], 2)))
+            node: total._replace(cpus=_within(cpus[node], total.cpus), gpus=_within(gpus[node], total.gpus))
             for node, total in self.totals.items()
             if node in cpus
         }
@@ -111,6 +111,10 @@ class ClusterSnapshot:
         present, staying = list(usable.values()), [self.totals[node] for node in usable]
         scales = cpus_of(self.scaled) > cpus_of(staying) or gpus_of(self.scaled) > gpus_of(staying)
         return Capacity(present, self.scaled if scales else list(self.totals.values()), scales)
+
+
+def _within(amount: float, total: float) -> float:
+    return max(0, min(total, round(amount, 2)))
 
 
 def unreachable_nodes() -> set[str]:
@@ -128,6 +132,12 @@ def unreachable_nodes() -> set[str]:
 
 def this_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
+
+
+def own_bundle() -> Bundle:
+    """Of the actor that calls it."""
+    reserved = ray.get_runtime_context().get_assigned_resources()
+    return Bundle(this_node(), reserved.get("CPU", 0), reserved.get("GPU", 0))
 
 
 def _live() -> list[dict[str, Any]]:

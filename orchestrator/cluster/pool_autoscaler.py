@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from orchestrator.cluster.sizing import ActorDemand, ScalingPlan
+from orchestrator.cluster.stage_pools import STAGE_POOLS
 
 STARVED = 0.02
 """The share of their time that workers may wait for data."""
@@ -90,8 +91,16 @@ class _Pool:
             self.wish, self._shrank = fewer, True
 
 
+def _judge(pool: _Pool, size: int, work: float, window: Mapping[str, float]) -> None:
+    seconds, waiting = window["seconds"], window["waited"] / window["seconds"]
+    need = work / max(seconds * (1 - waiting), 1e-3)
+    pool.judge(size, work / size / seconds, need, window["samples"] / seconds, waiting)
+
+
 class PoolAutoscaler:
     """It outlives a group of workers, and wishes for each worker, so the pools follow their number."""
+
+    _POOLS = 2
 
     def __init__(self, demand: ActorDemand = ActorDemand()) -> None:  # noqa: B008
         self.demand = demand
@@ -109,7 +118,7 @@ class PoolAutoscaler:
             self._warming -= min(load.seconds, 1)  # the step that waited for the pools to start is no guide
             return
         if plan.workers != self._workers:
-            self._workers, self._pools = plan.workers, (_Pool(), _Pool())
+            self._workers, self._pools = plan.workers, [_Pool() for _ in range(self._POOLS)]
         self._window.update({"steps": load.steps, "samples": load.samples, "seconds": load.seconds})
         self._window.update({**load.spent, "waited": load.waited})
         if self._window["seconds"] >= _WINDOW_SECONDS and self._window["steps"] >= _WINDOW_STEPS:
@@ -117,11 +126,24 @@ class PoolAutoscaler:
             self._window = Counter()
 
     def _judge(self, window: Mapping[str, float], plan: ScalingPlan) -> None:
-        seconds, waiting = window["seconds"], window["waited"] / window["seconds"]
         works = (actor_seconds(window, plan.prefetch), window["pool"])
         for pool, size, work in zip(self._pools, plan.sizes, works, strict=True):
             if size:
-                need = work / max(seconds * (1 - waiting), 1e-3)
-                pool.judge(size, work / size / seconds, need, window["samples"] / seconds, waiting)
+                _judge(pool, size, work, window)
         wishes = (pool.wish / plan.workers or old for pool, old in zip(self._pools, self.demand, strict=True))
         self.demand = ActorDemand(*wishes)
+
+
+class StageAutoscaler(PoolAutoscaler):
+    """For the model stages' pools. One without work is left alone, since it will end by itself."""
+
+    _POOLS = len(STAGE_POOLS)
+
+    def wish(self, pool: int) -> int:
+        """0 before any measurement."""
+        return self._pools[pool].wish if self._workers else 0
+
+    def _judge(self, window: Mapping[str, float], plan: ScalingPlan) -> None:
+        for pool, own, name in zip(self._pools, plan.stages, STAGE_POOLS, strict=False):
+            if window[name]:
+                _judge(pool, own.actors, window[name], window)

@@ -1,5 +1,6 @@
 """When a running job changes its size. This only decides, from what it is given, so it is tested without Ray."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -7,6 +8,8 @@ from typing import Literal, NamedTuple
 from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, cpus_of
 from orchestrator.cluster.pool_autoscaler import Load, PoolAutoscaler
 from orchestrator.cluster.sizing import ActorDemand, Request, ScalingPlan, fit, missing_workers, refit, shortfall
+from orchestrator.cluster.stage_policy import StagePolicy
+from orchestrator.cluster.stage_pools import StagePool
 from orchestrator.text import count
 
 _SETTLING_SECONDS = 10  # nodes that were asked for together arrive a little apart
@@ -28,6 +31,7 @@ class ScalingPolicy:
         self.request, self.plan, self._autoscaler, self._outage_seconds = request, plan, autoscaler, outage_seconds
         self.workers: dict[int, Bundle] = {}
         self.actors: dict[str, Bundle] = {}
+        self.stages = StagePolicy(request.stages)
         self.has_pools = False
         """Not before the first miss, nor while the cache serves every sample. `plan` has those that would start."""
         self.had_pools = False
@@ -69,6 +73,17 @@ class ScalingPolicy:
         self._rebuilds, self.starved_seconds = 0, 0
         if self.placed and not self._asked:
             self._autoscaler.note(load, self.plan)
+        self.stages.stepped(load, self.plan)
+
+    @property
+    def unstarted(self) -> list[StagePool]:
+        """The room that the decoding and encoding actors will take, while they do not run."""
+        plan, pool = self.plan, self.plan.encoders
+        if self.has_pools:
+            return []
+        on_cpu = math.ceil((plan.actors if pool and pool.gpus else plan.pooled) * plan.cpus_each_actor)
+        on_gpu = [StagePool("", None, pool.actors, 1, None, pool.gpus, pool.accelerator_type)] if pool else []
+        return [StagePool("", None, on_cpu, 1, None, cpus=1), *on_gpu]
 
     def decide(self, snapshot: ClusterSnapshot, arrived: Sequence[Bundle], now: float) -> ScalingDecision | None:
         """`arrived` is what the autoscaler has supplied of `wanted`."""

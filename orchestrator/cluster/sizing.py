@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from orchestrator.cluster.capacity import NODE_LABEL, Bundle, Capacity, ClusterSnapshot, Nodes, cpus_of, gpus_of
+from orchestrator.cluster.stage_pools import StagePool, place, pools_of
 from orchestrator.errors import JobError
 from orchestrator.job import EncoderPool, Resources
 from orchestrator.ray_compat.core import ACCELERATOR_PREFIX
+from orchestrator.sources.user_stages import Stages
 from orchestrator.text import count
 
 _AUTO_CPUS_PER_GPU = 8
@@ -57,6 +59,8 @@ class Request:
     """None for a few to each worker."""
     prefetch: int = 3
     remarks: Sequence[str] = ()
+    stages: tuple[StagePool, ...] = ()
+    """At their smallest. The functions here leave no room for them, so give those the cluster without it."""
 
     def actors(self, workers: int, wish: float) -> int:
         """The number nearest to `wish` that the job allows."""
@@ -95,6 +99,7 @@ class ScalingPlan:
     avoid: frozenset[str] = frozenset()
     """Nodes that are gone, though Ray does not know it yet."""
     prefetch: int = 3
+    stages: tuple[StagePool, ...] = ()
 
     @property
     def cpus_each_actor(self) -> float:
@@ -118,11 +123,44 @@ class ScalingPlan:
         return count(self.actors, "CPU actor") + (f" and {self.encoders}" if self.encoders else "")
 
     def __str__(self) -> str:
-        return f"{count(self.workers, 'GPU worker' if self.gpus_each else 'CPU worker')} fed by {self.pools}"
+        stages = "".join(f", {pool}" for pool in self.stages)
+        return f"{count(self.workers, 'GPU worker' if self.gpus_each else 'CPU worker')} fed by {self.pools}{stages}"
 
 
-def judge(wanted: Resources, micro_batches: int, capacity: Capacity, stages: object = None) -> Request:
+def judge(wanted: Resources, micro_batches: int, capacity: Capacity, stages: Stages | None = None) -> Request:
     """Raises `JobError` for what neither the cluster nor its autoscaler can ever supply."""
+    request = _judge(wanted, micro_batches, capacity)
+    if not (pools := pools_of(stages or Stages())):
+        return request
+    if on_gpus := [pool for pool in pools if pool.gpus]:
+        request = _beside(on_gpus, request, wanted, micro_batches, capacity)
+    others = request.low + request.actors(request.low, 0) + (request.encoders.actors if request.encoders else 0)
+    if others + sum(pool.actors * pool.cpus for pool in pools) > cpus_in_reach(capacity):
+        pools = tuple(replace(pool, cpus=0) for pool in pools)
+    return replace(request, stages=pools)
+
+
+def _beside(
+    pools: Sequence[StagePool], alone: Request, wanted: Resources, micro_batches: int, capacity: Capacity
+) -> Request:
+    """The request on the GPUs that these pools leave. If that is no whole one, `auto` takes the rest of one."""
+    possible, homeless = place(pools, capacity.possible)
+    if homeless:
+        raise JobError(f"data.stages asks for {homeless[0]}, but {capacity}. Lower its actors, or set its gpus to 0.")
+    left, share = Capacity(place(pools, capacity.present)[0], possible, capacity.scales), alone.gpus_each
+    if share and wanted.gpus_per_worker == "auto" and not _room(possible, 1, alone.accelerator_type):
+        share = max(nodes.gpus for nodes in possible) % 1 or share
+    room = _room(possible, share, alone.accelerator_type, alone.encoders) if share else alone.high
+    if room < alone.low:
+        raise JobError(
+            f"The GPUs of data.stages leave room for {count(room, 'worker')}, not {alone.low}: {capacity}. Lower the "
+            "stages' gpus, and share a GPU by lowering resources.gpus_per_worker."
+        )
+    request = _judge(wanted.model_copy(update={"gpus_per_worker": share}), micro_batches, left)
+    return replace(request, high=min(request.high, room))
+
+
+def _judge(wanted: Resources, micro_batches: int, capacity: Capacity) -> Request:
     gpus, kind = gpus_of(capacity.possible), wanted.accelerator_type
     gpus_each = float(gpus > 0 or bool(kind)) if wanted.gpus_per_worker == "auto" else wanted.gpus_per_worker
     if kind and not _room(capacity.possible, gpus_each or 1, kind):
@@ -175,7 +213,7 @@ def fit(request: Request, capacity: Capacity, demand: ActorDemand = _UNKNOWN) ->
     workers = max(request.low, min(request.high, room if gpus_each else int(cpus_of(present))))
     pool = _encoders(request, workers, present, demand)
     actors = _actors(request, workers, pool, capacity, demand)
-    plan = ScalingPlan(workers, gpus_each, actors, 1, pool, kind, prefetch=request.prefetch)
+    plan = ScalingPlan(workers, gpus_each, actors, 1, pool, kind, prefetch=request.prefetch, stages=request.stages)
     return replace(plan, cpus_each=_share(workers, gpus_each, plan.pooled, present, kind))
 
 
@@ -236,16 +274,19 @@ def shortfall(
         running = plan.encoders.actors if plan and plan.encoders else 0
         bundles += [bundle_of(pool.gpus, pool.accelerator_type)] * (pool.actors - running)
     if plan:  # not before, since the workers' nodes bring CPUs of their own
-        reach = _cpus_in_reach(capacity) - plan.workers - (pool.actors if pool else 0)
+        reach = cpus_in_reach(capacity) - plan.workers - (pool.actors if pool else 0)
         bundles += [bundle_of(0, None)] * (min(request.decoders(plan.workers, demand), int(reach)) - plan.actors)
     return bundles
 
 
-def fit_fill(wanted: Resources, capacity: Capacity) -> ScalingPlan:
+def fit_fill(wanted: Resources, capacity: Capacity, stages: Stages | None = None) -> ScalingPlan:
     """For filling the cache: the job's encoder pool, or else an encoder on each GPU, or else on the CPUs."""
-    gpus = 0 if wanted.gpus_per_worker == 0 else int(gpus_of(capacity.present) or min(1, gpus_of(capacity.possible)))
+    pools = judge(Resources(gpus_per_worker=0), 1, capacity, stages).stages if stages and stages.models else ()
+    capacity = Capacity(place(pools, capacity.present)[0], place(pools, capacity.possible)[0], capacity.scales)
+    share = 0 if wanted.gpus_per_worker == 0 else min(1, max(nodes.gpus for nodes in capacity.possible))
+    gpus = share and (_room(capacity.present, share) or 1)
     free = cpus_of(capacity.present)
-    whatever = EncoderPool(actors=gpus or max(1, int(free * 0.8)), gpus=min(1, gpus))
+    whatever = EncoderPool(actors=int(gpus) or max(1, int(free * 0.8)), gpus=share)
     pool = _check_pool(whatever if wanted.encoders == "trainer" else wanted.encoders, capacity)
     if wanted.encoders != "trainer" and not isinstance(actors := wanted.encoders.actors, int):  # it gets all the room
         room = _room(capacity.present, pool.gpus, pool.accelerator_type) if pool.gpus else int(free * 0.8)
@@ -255,7 +296,7 @@ def fit_fill(wanted: Resources, capacity: Capacity) -> ScalingPlan:
     decoders = request.actors(1, min(free - pool.actors, enough) if free else enough)
     groups = capacity.possible if capacity.scales else capacity.present  # Ray asks for nodes for actors that wait
     cpus_each = _share(0, 0, decoders + pool.actors, groups)
-    return ScalingPlan(0, pool.gpus, decoders, cpus_each, pool, prefetch=wanted.prefetch)
+    return ScalingPlan(0, pool.gpus, decoders, cpus_each, pool, prefetch=wanted.prefetch, stages=pools)
 
 
 def with_cpus(request: Request, wanted: Resources, capacity: Capacity) -> Request:
@@ -298,10 +339,10 @@ def _actors(request: Request, workers: int, pool: Pool | None, capacity: Capacit
     wish = _whole(workers * (demand.actors or _AUTO_CPUS_PER_GPU * request.gpus_each or 1))
     actors = request.actors(workers, min(spare, wish))
     # Where no more CPUs can come, the actors that the job insists on share the workers'.
-    return max(1, min(actors, int(spare if _cpus_in_reach(capacity) > cpus else cpus)))
+    return max(1, min(actors, int(spare if cpus_in_reach(capacity) > cpus else cpus)))
 
 
-def _cpus_in_reach(capacity: Capacity) -> float:
+def cpus_in_reach(capacity: Capacity) -> float:
     """Without the GPU nodes that are not up, which nobody wants to pay for to decode images."""
     if not capacity.scales:
         return cpus_of(capacity.present)

@@ -180,6 +180,8 @@ class WorkerMonitor:
                 self._timings.memory[rank] = peak_and_total
             case events.ExecutionOpened(_, plan) if plan.sizes != self.policy.plan.sizes:
                 self._timings.restart()
+            case events.StagePoolsChanged(pools) if pools and pools != self.policy.stages.pools:
+                self._timings.restart()
         if self._training or not isinstance(event, events.Starved):
             self._pools.handle(event)
 
@@ -206,6 +208,8 @@ class WorkerMonitor:
         workers, actors = sum(bool(worker.pid) for worker in self.ranks), plan.pooled * policy.has_pools
         if self.rescue.has_begun:
             doing = "waiting for the workers that are left to save the run"
+        elif self._training and self._pools.awaited_stages and "data" in doing:
+            doing += f" (from the stages {self._pools.awaited_stages})"
         elif workers + len(policy.actors) < plan.workers + actors:
             started = f"{workers} of {plan.workers} workers and {len(policy.actors)} of {actors}"
             free = describe(self._pools.snapshot().capacity().present)

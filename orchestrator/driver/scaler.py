@@ -42,6 +42,10 @@ class Scaler:
             self.look_for_lost_nodes()
         return ClusterSnapshot.take(self._scaled, self._gone)
 
+    def _room(self) -> ClusterSnapshot:
+        """Without what is kept for the model stages."""
+        return self.policy.stages.reserving(self.snapshot(), self.workers.bundles)
+
     def look_for_lost_nodes(self) -> None:
         """Snapshots then leave them out, though Ray still counts them."""
         self._gone, self._looked_at = frozenset(unreachable_nodes()), time.monotonic()
@@ -54,7 +58,7 @@ class Scaler:
         if (plan := self._wait_for_plan(stop_level)) is None:
             return []
         workers, policy = self.workers, self.policy
-        snapshot, arrived, others = self.snapshot(), self._node_requests.arrived(), workers.bundles
+        snapshot, arrived, others = self._room(), self._node_requests.arrived(), workers.bundles
         new = place_workers(plan, others, snapshot, arrived)
         if stay := policy.pools_can_stay(snapshot) and len(others) + len(new) == plan.workers:
             running = policy.plan
@@ -83,7 +87,7 @@ class Scaler:
     def grow(self, plan: ScalingPlan, config: WorkerConfig, encoding: bool) -> int:
         """Start the workers that the plan adds. Returns their number, or 0 if it takes a restart."""
         others = self.workers.bundles
-        new = place_workers(plan, others, self.snapshot(), self._node_requests.arrived())
+        new = place_workers(plan, others, self._room(), self._node_requests.arrived())
         # A sharded worker's part of the model depends on their number, and an encoder pool may hold the GPUs.
         if config.train.shard or len(others) + len(new) < plan.workers:
             return 0
@@ -110,6 +114,8 @@ class Scaler:
         is_new, self.pools.coordinator = coordinator != self.pools.coordinator, coordinator
         if self.policy.has_pools and not (is_new or pools_stay):
             coordinator.reopen.remote(plan, True)
+        if is_new:
+            self.policy.stages.closed()
         if is_new or not pools_stay:
             self.policy.closed()
 
@@ -128,7 +134,7 @@ class Scaler:
             workers.dismiss(worker for worker in workers if worker.ended or not snapshot.keeps(worker.bundle.node))
             self._await_release()
             own = [*workers.bundles, *self.policy.actors.values(), *self._node_requests.arrived()]
-            capacity = self.snapshot().capacity(own)
+            capacity = self._room().capacity(own)
             plan = fit(self._request, capacity, self._autoscaler.demand)
             room = plan.workers if plan else 0
             if surplus := list(workers)[room:]:  # two jobs that wait must not hold each other up
@@ -136,7 +142,7 @@ class Scaler:
                 continue
             if plan:
                 return replace(plan, avoid=self._gone)
-            if self.policy.has_pools and self._iterators:
+            if (self.policy.has_pools or self.policy.stages.running) and self._iterators:
                 self._end_pools()
                 continue
             self._node_requests.set(shortfall(self._request, None, capacity))
@@ -152,8 +158,9 @@ class Scaler:
         """With their stream. Nobody knows how long the wait will be."""
         close_stream(self._iterators[0].actors)
         self._take_events()
-        self.workers.released += self.policy.actors.values()
+        self.workers.released += [*self.policy.actors.values(), *self.policy.stages.actors.values()]
         self._iterators = ()
+        self.policy.stages.closed()
         self.policy.closed()
 
     def _await_release(self) -> None:

@@ -45,8 +45,9 @@ class Code(str):
     def of(function: object, name: str | None = None) -> "Code":
         label = getattr(function, "__qualname__", type(function).__qualname__)
         code, walk = Code(name or FROM_PYTHON + label), _Walk()
-        code.packed = pack(function, f"The function {code}")
-        walk.add(function)
+        code.packed = pack(function, f"The function {code}", as_copy=True)
+        # A class's copy has only the globals that it uses, and not those that share a name with its attributes.
+        walk.add(unpack(code.packed) if isinstance(function, type) else function)
         code.digest = walk.hash.hexdigest()
         return code
 
@@ -86,8 +87,11 @@ def names_file(home: str) -> bool:
     return home.lower().endswith(".py")
 
 
-def pack(value: object, title: str) -> bytes:
-    """A pickle that holds the user's own modules too, so that only installed libraries must be on each node."""
+def pack(value: object, title: str, as_copy: bool = False) -> bytes:
+    """A pickle that holds the user's own modules too, so that only installed libraries must be on each node.
+
+    Without `as_copy`, unpickling a class in this process overwrites its methods, with their globals frozen.
+    """
     import cloudpickle
 
     class Packer(cloudpickle.Pickler):
@@ -97,7 +101,11 @@ def pack(value: object, title: str) -> bytes:
             if module and name not in cloudpickle.list_registry_pickle_by_value() and _is_own_source(module):
                 cloudpickle.register_pickle_by_value(module)
                 registered.append(module)
-            return super().reducer_override(one)
+            reduced = super().reducer_override(one)
+            if as_copy and isinstance(reduced, tuple) and getattr(reduced[0], "__name__", "") == "_make_skeleton_class":
+                make, (*definition, _tracking_id, extra), *state = reduced
+                return make, (*definition, None, extra), *state
+            return reduced
 
     file, registered = io.BytesIO(), list[types.ModuleType]()
     try:

@@ -63,6 +63,11 @@ class Stage(Section):
         return any(one is not None for one in (self.batch_size, self.gpus, self.accelerator_type, self.actors))
 
     @property
+    def gpu_share(self) -> float:
+        """Of each of its actors."""
+        return self.gpus or float(bool(self.accelerator_type))
+
+    @property
     def columns(self) -> tuple[str, ...]:
         """Those of a table that it takes. They are known once it is loaded."""
         return self.function.columns if isinstance(self.function, Code) else ()

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from orchestrator.cache.client import Cache
@@ -10,9 +10,11 @@ from orchestrator.errors import JobError, RunError
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
 from orchestrator.loading.index import Indexes, schedule_of
-from orchestrator.loading.micro_steps import Block, BlockSize, MicroStep, group_blocks, split_steps, weight_of
-from orchestrator.schedule import BatchSpec, Cursor, SampleDraw, Schedule, Step
+from orchestrator.loading.micro_steps import Block, BlockSize, MicroStep, Steps, group_blocks, split_steps, weight_of
+from orchestrator.loading.model_stages.lookahead import LocalPools, ModelStages, StagedSchedule
+from orchestrator.schedule import BatchSpec, Cursor, SampleDraw, Settings, Step
 from orchestrator.schedule.steps import Findings
+from orchestrator.sources.base import FILTERED
 from orchestrator.sources.reader import Reader
 
 _REMEMBERED_KEYS = 200_000  # far more than are ever on their way to the cache
@@ -27,36 +29,64 @@ def sample_blocks(
     size: Callable[[], BlockSize],
     with_holdout: bool = True,
     indexes: Indexes | None = None,
+    stages: ModelStages | None = None,
 ) -> Iterator[list[Block]]:
+    """Without `stages`, any model stages run in this process."""
     side, width = max(config.data.resolutions), 4 if config.precisions[0] == "fp32" else 2
     entry_bytes = {kind: width * spec.values(side) for kind, spec in config.encoders.items()}
     of_images = sum(entry_bytes.pop(kind) for kind in config.image_kinds)
     weigh = partial(weight_of, text_bytes=sum(entry_bytes.values()), latent_bytes=of_images / side**2)
-    if not config.filling:
-        schedule = schedule_of(config, reader, cache, indexes)
-        return group_blocks(split_steps(schedule, cursor, workers, with_holdout), size, weigh)
-    assert cache is not None
     endless = replace(config, settings=replace(config.settings, steps=1 << 62, epochs=None))
-    misses = _Misses(config, reader, cache).micro_steps(schedule_of(endless, reader, cache, indexes))
-    return group_blocks(([micro_step] for micro_step in misses), size, weigh)
+    schedule: Steps = schedule_of(endless if config.filling else config, reader, cache, indexes)
+    schedule = _UntilFilled(schedule, config.settings) if config.filling else schedule
+    if config.stages.models:
+        stages = stages or ModelStages(config, reader, LocalPools(config, reader))
+        schedule = StagedSchedule(schedule, stages, compares_holdout=bool(config.settings.holdout))
+    if config.filling:
+        assert cache is not None
+        misses = _Misses(config, reader, cache).micro_steps(schedule)
+        return group_blocks(([micro_step] for micro_step in misses), size, weigh)
+    micro_steps = split_steps(schedule, cursor, workers, with_holdout)
+    return group_blocks(_with_timings(micro_steps, stages) if stages else micro_steps, size, weigh)
+
+
+def _with_timings(micro_steps: Iterator[list[MicroStep]], stages: ModelStages) -> Iterator[list[MicroStep]]:
+    for ranks in micro_steps:
+        stages.take_timings().share_among(ranks)
+        yield ranks
+
+
+@dataclass
+class _UntilFilled:
+    """An endless schedule, for as long as the job's run would go, and for at least one epoch."""
+
+    endless: Steps
+    settings: Settings
+
+    @property
+    def holdout(self) -> Sequence[BatchSpec]:
+        return self.endless.holdout
+
+    def steps(self, cursor: Cursor) -> Iterator[Step]:
+        for step in self.endless.steps(cursor):
+            yield step
+            if step.after.epoch >= (self.settings.epochs or 1) and step.after.step >= (self.settings.steps or 0):
+                return
 
 
 class _Misses:
-    """What the job's run would encode, and at least one epoch, without what the cache has."""
+    """What a schedule would encode, without what the cache has."""
 
     def __init__(self, config: StreamConfig, reader: Reader, cache: Cache) -> None:
         self._config, self._reader, self._cache = config, reader, cache
         self._scheduled: OrderedDict[tuple[str, bytes], None] = OrderedDict()
 
-    def micro_steps(self, schedule: Schedule) -> Iterator[MicroStep]:
+    def micro_steps(self, schedule: Steps) -> Iterator[MicroStep]:
         try:
             yield from self._micro_steps(None, schedule.holdout)
-            for step in schedule.steps():
+            for step in schedule.steps(Cursor()):
                 brief = replace(step, micro_batches=(), findings=Findings(skipped=step.findings.skipped))
                 yield from self._micro_steps(brief, step.micro_batches)
-                settings, after = self._config.settings, step.after
-                if after.epoch >= (settings.epochs or 1) and after.step >= (settings.steps or 0):
-                    return
         except (JobError, RunError) as error:
             yield MicroStep(error=error)
 
@@ -64,7 +94,8 @@ class _Misses:
         if step and step.skipped:
             yield MicroStep(step, -1)
         for position, batch in enumerate(batches):
-            if draws := self._uncached_draws(batch):
+            kept = batch._replace(draws=[draw for draw in batch.draws if draw.sample.skipped != FILTERED])
+            if draws := self._uncached_draws(kept):
                 yield MicroStep(
                     step and replace(step, findings=Findings()), position, spec=BatchSpec(batch.bucket, draws)
                 )

@@ -49,6 +49,8 @@ class BlockLoader:
             row = Row(*place, entries)
             if self._decoder.files_to_read(row.draw, entries):
                 to_open.append(row)
+            elif row.draw.sample.skipped:
+                own.append(row)
             elif recaptioned or (self._pooled and any(entry.data is None for entry in entries.values())):
                 fileless.append(row)
             else:

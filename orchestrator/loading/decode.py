@@ -62,7 +62,9 @@ def decode_images(
 
 def recaption(draw: SampleDraw, stages: Stages) -> SampleDraw:
     """With the caption that the user's stages make of its own."""
-    return draw if draw.dropped else draw._replace(caption=stages.caption(draw.sample, draw.caption, draw.stage_seed))
+    if draw.dropped or draw.sample.skipped:
+        return draw
+    return draw._replace(caption=stages.caption(draw.sample, draw.caption, draw.stage_seed))
 
 
 def cache_keys(config: StreamConfig, reader: Reader, draw: SampleDraw, bucket: BucketKey) -> list[Key]:
@@ -103,6 +105,8 @@ class Decoder:
         spent = StageTimings()
 
         def decode(draw: SampleDraw, bucket: BucketKey, files: Files) -> dict[str, Value]:
+            if draw.sample.skipped:  # by a model stage
+                raise Unusable(draw.sample.skipped)
             if quarantined and draw.sample.id in quarantined:
                 raise Unusable(quarantined[draw.sample.id])
             values = {name: field.value(draw, bucket) for name, field in self._read.items()}
@@ -156,6 +160,8 @@ class Decoder:
 
     def files_to_read(self, draw: SampleDraw, entries: Entries) -> list[str]:
         """The sample's files, without those that every encoder which reads them has cached."""
+        if draw.sample.skipped:
+            return []
         hits, misses = set[str](), set[str]()
         for kind, entry in entries.items():
             (misses if entry.data is None else hits).update(self._encoders[kind].fields)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -26,9 +26,13 @@ def checked_caption(call: Call, result: object, sample: Sample) -> str:
     return result
 
 
-def has_pool(call: Call) -> bool:
-    """Of a model stage. A plain function runs in the pool before it."""
-    return call.is_class or call.stage.has_model
+class Pool(NamedTuple):
+    """One operator of the model stages' graph."""
+
+    owner: Call | None
+    """The stage whose keys size it. None for one that only reads the images."""
+    stages: list[int]
+    """By position among the model stages."""
 
 
 def _draws(call: Call) -> bool:
@@ -69,17 +73,31 @@ class Stages:
     """The filters that run as a shard is indexed, and the stages that run at each draw."""
     models: Sequence[Call] = ()
     """The model stages. They run once for each sample, between those two."""
+    run_anew: bool = False
+    """They run for each draw, so that their cost can be timed on a small data set."""
 
     @staticmethod
     def of(stages: Sequence[Stage]) -> "Stages":
         calls = [Call.of(stage, place) for place, stage in enumerate(stages)]
         models = _model_stages(calls)
-        if sum(map(has_pool, models)) >= MAX_POOLS:
-            raise JobError(f"data.stages may have {MAX_POOLS - 1} stages with a pool. Join some in one class.")
         others = [call for call in calls if all(call is not one for one in models)]
         if idle := next((call for call in others if call.stage.max_side or call.stage.timeout_seconds), None):
             raise JobError(f"{idle.title} is no model stage, so remove its max_side and timeout_seconds.")
-        return Stages(others, models)
+        if len((found := Stages(others, models)).pools) > MAX_POOLS:
+            raise JobError(f"data.stages needs over {MAX_POOLS} pools of actors. Join some of its classes in one.")
+        return found
+
+    @property
+    def pools(self) -> list[Pool]:
+        """A plain function runs in the pool before it. The first reads the images, and so is on CPUs."""
+        pools: list[Pool] = []
+        for at, call in enumerate(self.models):
+            if not pools and call.stage.gpu_share and any(one.on_pixels for one in self.models):
+                pools.append(Pool(None, []))
+            if not pools or call.is_class or call.stage.has_model:
+                pools.append(Pool(call, []))
+            pools[-1].stages.append(at)
+        return pools
 
     @property
     def rewrites_captions(self) -> bool:

@@ -1,12 +1,10 @@
-"""A part as a table of one row. Arrays lie beside the pickle, so a rank reads them in place from shared memory."""
+"""A part or a chunk as a table of one row. Arrays lie beside the pickle, and are read in place from shared memory."""
 
 import pickle
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-
-from orchestrator.loading.micro_steps import Block
-from orchestrator.stream.parts import PartKey
 
 
 def table_of(*cells: bytes | memoryview) -> pa.Table:
@@ -16,13 +14,13 @@ def table_of(*cells: bytes | memoryview) -> pa.Table:
     return pa.table({"block": pa.ListArray.from_arrays([0, len(cells)], values)})
 
 
-def pack(key: PartKey, block: Block) -> pa.Table:
+def pack(key: object, block: object) -> pa.Table:
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps((key, block), protocol=5, buffer_callback=buffers.append)
     return table_of(head, *(one.raw() for one in buffers))
 
 
-def unpack(table: pa.Table) -> tuple[PartKey, Block]:
+def unpack(table: pa.Table) -> tuple[Any, Any]:
     (row,) = table["block"]
     head, *buffers = (cell.as_buffer() for cell in row.values)
     key, block = pickle.loads(head, buffers=buffers)

@@ -13,13 +13,19 @@ import ray
 
 from orchestrator.cluster.capacity import Bundle
 from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.cluster.stage_pools import StagePool
+from orchestrator.errors import RunError
 from orchestrator.loading.micro_steps import BlockSize
+from orchestrator.loading.model_stages.work import Attempts
+from orchestrator.sources.base import ImageRef
+from orchestrator.storage import Location
 from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.block_sizes import BlockAck, BlockSizer, groups_ahead, parts_a_second
 from orchestrator.stream.executions import Executions
 from orchestrator.stream.parts import PartKey
 from orchestrator.stream.scheduler import BlockGroups, SchedulerProcess
 from orchestrator.stream.source import Position
+from orchestrator.stream.stage_executions import StageExecutions
 from orchestrator.stream.waiting import Changes
 
 _HANDOVER_SECONDS = 8
@@ -56,6 +62,7 @@ class StreamCoordinator:
         """`source` is as the ranks and the actors need it. It is in a list, or Ray would resolve it here."""
         self._source, self._scheduler = source, SchedulerProcess(actors)
         self._executions = Executions(actors, source[0], plan, most_parts, quiet)
+        self._stages = StageExecutions(actors, source[0], plan.stages, quiet)
         await self._executions.place_servers()
         self._started.set()
 
@@ -69,7 +76,9 @@ class StreamCoordinator:
         self._generation, self._sizer, self._until = generation, BlockSizer(), 0
         self._asked, self._fetched = [0] * max(1, plan.workers), [0] * max(1, plan.workers)
         self._last_miss, self._misses_ahead, self._ranks_placed = (time.monotonic(), 0), False, False
-        self._groups = BlockGroups(self._scheduler, source[0], position, self._block_size, self._on_early_miss)
+        self._groups = BlockGroups(
+            self._scheduler, source[0], position, self._block_size, self._on_early_miss, lambda: self._stages.busy_at
+        )
         if (plan.sizes, plan.cpus_each_actor) != (executions.plan.sizes, executions.plan.cpus_each_actor):
             executions.kill()
         executions.plan = plan
@@ -79,6 +88,7 @@ class StreamCoordinator:
         """The pools may now start without taking the workers' CPUs. They do if the first blocks have a miss."""
         await self._reach(0)
         self._ranks_placed = True
+        self._stages.allow_start()
         if self._misses_ahead and not self._closed:
             self._misses_ahead = False
             self._executions.start()
@@ -95,11 +105,16 @@ class StreamCoordinator:
         elif not executions.winding_down:
             self._run_ahead_and_replace(before)
 
+    async def resize_stages(self, pools: tuple[StagePool, ...], at_once: bool) -> None:
+        await self._reach(0)
+        self._stages.resize(pools, at_once)
+
     async def close(self) -> None:
         await self._started.wait()
         self._closed = True
         self._end_generation()
         self._executions.close()
+        self._stages.close()
         self._scheduler.end()
         self._sought.notify()
 
@@ -116,6 +131,9 @@ class StreamCoordinator:
             return None
         self._fetched[rank], executions = fetched, self._executions
         executions.release((generation, min(self._fetched)))
+        self._stages.allow_start()
+        if rank == 0:
+            self._stages.note_block()
         specs = await self._groups.take(rank, number)
         if not self._serves(generation):
             return None
@@ -157,6 +175,36 @@ class StreamCoordinator:
 
     async def delivered(self, execution: int, tables: Sequence[ray.ObjectRef]) -> None:
         self._executions.delivered(execution, tables)
+
+    # For the model stages: the scheduler's calls, and then those of their graph.
+
+    async def stage_room(self) -> int:
+        return self._stages.room
+
+    async def stage(self, number: int, chunk: bytes) -> tuple[bytes | RunError, int]:
+        """The chunk with its outputs, and how many chunks the pools have room for."""
+        if not any(self._asked):  # the decoding actors would otherwise start only once the first outputs have come
+            self._on_early_miss()
+        return await self._stages.stage(number, chunk), self._stages.room
+
+    async def take_chunks(self, execution: int, position: int) -> list[bytes]:
+        return await self._stages.take(execution, position)
+
+    async def stage_placed(self, execution: int, pool: int, actor: str, bundle: Bundle) -> None:
+        self._stages.placed(execution, pool, actor, bundle)
+
+    async def begin_attempt(self, work: Hashable, seconds: float, age: float) -> Attempts:
+        return self._stages.begin_attempt(work, seconds, age)
+
+    async def end_attempt(self, work: Hashable) -> None:
+        self._stages.end_attempt(work)
+
+    async def staged(self, number: int, chunk: bytes) -> None:
+        self._stages.staged(number, chunk)
+
+    async def read_made(self, ref: ImageRef) -> bytes:
+        """For a node that cannot see a cache on this node's disk."""
+        return await asyncio.to_thread(Location.parse(ref.path).read)
 
     # For the scheduler. Work on a shard that was begun and never finished may have killed whoever began it.
 

@@ -37,9 +37,8 @@ class Executor:
     """It owns the pools and what they make, which end with it. Only its process imports Ray Data."""
 
     def run(self, execution: Execution, quiet: bool) -> None:
-        """With `quiet`, its remarks stay out of a user's own output. Ray Data has a log file."""
-        for descriptor in (1, 2) if quiet else ():
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        if quiet:
+            silence()
         ready = Prefetcher(_stored_tables(_dataset(execution)), 0)
         for table in ready:
             several = [table]  # with those that came during the last call, since each costs a round trip
@@ -50,6 +49,35 @@ class Executor:
             del table, several  # or they would stay in the object store until the next
 
 
+def silence() -> None:
+    """This process's remarks then stay out of a user's own output. Ray Data has a log file."""
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def endless_dataset(source: "ray.data.Datasource", in_order: bool) -> "ray.data.Dataset":
+    """Of blocks with one row, from one task on this node. Call it in an executor's process."""
+    from orchestrator.ray_compat import data as ray_data
+
+    ray_data.leave_scaling_to_us()
+    ray_data.keep_no_block_stats()
+    here = {NODE_LABEL: this_node()}
+    dataset = ray.data.read_datasource(source, override_num_blocks=1, num_cpus=0, label_selector=here)
+    context = dataset.context
+    context.target_max_block_size = 1  # or rows would be merged into blocks of 128 MB
+    context.execution_options.preserve_order = in_order
+    context.enable_progress_bars = False
+    context.execution_no_progress_timeout_s = -1  # a long validation is no stall
+    ray_data.leave_backpressure_to_us(context)
+    return dataset
+
+
+def operator_options(*constructor_args: object) -> dict[str, object]:
+    options = {"batch_size": 1, "batch_format": "pyarrow", "zero_copy_batch": True}
+    # With task events, the head would keep 3 kB for each call.
+    return options | {"fn_constructor_args": constructor_args, "enable_task_events": False}
+
+
 def _stored_tables(dataset: "ray.data.Dataset") -> Iterator[ray.ObjectRef]:
     """Ray sends a small object along with its reference, and the owner never frees one that a borrower drops last."""
     for bundle in dataset.iter_internal_ref_bundles():
@@ -58,23 +86,10 @@ def _stored_tables(dataset: "ray.data.Dataset") -> Iterator[ray.ObjectRef]:
 
 
 def _dataset(execution: Execution) -> "ray.data.Dataset":
-    from orchestrator.ray_compat import data as ray_data
     from orchestrator.stream.stages import Decode, Encode, PartsDatasource
 
-    ray_data.leave_scaling_to_us()
-    ray_data.keep_no_block_stats()
     plan, share, here = execution.plan, execution.share, {NODE_LABEL: this_node()}
-    dataset = ray.data.read_datasource(
-        PartsDatasource(execution), override_num_blocks=1, num_cpus=0, label_selector=here
-    )
-    context = dataset.context
-    context.target_max_block_size = 1  # or rows would be merged into blocks of 128 MB
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = False
-    context.execution_no_progress_timeout_s = -1  # a long validation is no stall
-    ray_data.leave_backpressure_to_us(context)
-    stage = {"batch_size": 1, "batch_format": "pyarrow", "zero_copy_batch": True, "fn_constructor_args": (execution,)}
-    stage["enable_task_events"] = False  # or the head would keep 3 kB for each call
+    dataset, stage = endless_dataset(PartsDatasource(execution), in_order=True), operator_options(execution)
     on_cpu = {"num_cpus": plan.cpus_each_actor, "label_selector": here if share.node else plan.selector}
     threaded = ray.data.ActorPoolStrategy(
         size=share.actors,

@@ -2,15 +2,18 @@
 
 import asyncio
 import gc
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 from ray.actor import ActorHandle
 
 from orchestrator.cluster.actors import side_actor
+from orchestrator.events import Message
 from orchestrator.loading.micro_steps import Block, BlockSize, cursor_after
+from orchestrator.logs import CallbackHandler, log
 from orchestrator.schedule import Cursor
 from orchestrator.schedule.state import Member, Window
 from orchestrator.schedule.steps import Findings
@@ -39,6 +42,7 @@ class Scheduler:
 
     def __init__(self, actors: StreamActors) -> None:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        log.addHandler(CallbackHandler(lambda text: actors.emit(Message(text))))
         self._actors, self._size, self._number = actors, BlockSize(), 0
         self._kept: tuple[object, Callable[[Block], Pending]] | None = None
 
@@ -86,9 +90,10 @@ class BlockGroups:
         position: Position,
         size: Callable[[], BlockSize],
         on_miss: Callable[[], None],
+        stages_busy_at: Callable[[], float] = lambda: 0,
     ) -> None:
         self._scheduler, self._source, self._position = scheduler, source, position
-        self._size, self._on_miss = size, on_miss
+        self._size, self._on_miss, self._stages_busy_at = size, on_miss, stages_busy_at
         self._blocks = [dict[int, bytes]() for _ in range(max(1, position.plan.workers))]
         self._windows: dict[tuple[int, int], Window] = {}
         self._read, self._wanted, self._changes = 0, _PROBED_GROUPS, Changes()
@@ -114,12 +119,10 @@ class BlockGroups:
         while True:
             try:
                 actor = self._scheduler.actor
-                async with asyncio.timeout(patience):  # `wait_for` may swallow the cancellation by `close`
-                    await actor.seek.remote(self._source, self._position)
+                await self._answer(actor.seek.remote(self._source, self._position), patience)
                 while True:
                     await self._changes.until(lambda: self._read < self._wanted)
-                    async with asyncio.timeout(patience):
-                        group = await actor.next_group.remote(self._size())
+                    group = await self._answer(actor.next_group.remote(self._size()), patience)
                     if group is None:
                         return
                     breaks *= group.after is None
@@ -135,6 +138,17 @@ class BlockGroups:
                 self._scheduler.end()
                 print(f"The stream's schedule gave nothing for {patience:.0f} s, and starts again")
                 patience = patience and 2 * patience  # it may only be slow
+
+    async def _answer(self, call: ray.ObjectRef, patience: float | None) -> Any:
+        """The time for which it waits for the model stages does not count."""
+        while True:
+            began = time.monotonic()
+            try:
+                async with asyncio.timeout(patience):  # `wait_for` may swallow the cancellation by `close`
+                    return await call
+            except TimeoutError:
+                if self._stages_busy_at() < began:
+                    raise
 
     def _keep(self, group: BlockGroup) -> None:
         for own, block in zip(self._blocks, group.blocks, strict=True):

@@ -1,11 +1,13 @@
 """A `Reader` that works through the cluster: shard servers keep sequential shards, and tasks index the others."""
 
 import itertools
+import os
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -21,6 +23,7 @@ from orchestrator.sources.images.isolation import Isolated, directly
 from orchestrator.sources.reader import Reader
 from orchestrator.sources.shard_cache import Key, key_of
 from orchestrator.sources.user_stages import Stages
+from orchestrator.storage import Location
 from orchestrator.stream.shard_directory import Address, ShardDirectory
 
 if TYPE_CHECKING:
@@ -171,6 +174,12 @@ class ClusterReader(Reader):
             sifted = stages.sift(samples, isolated if ray.get(self._coordinator.begin.remote(work)) else directly)
         self._coordinator.finish.remote(work)
         return sifted
+
+    def read_made(self, ref: ImageRef) -> bytes:
+        if Location.parse(ref.path).is_local and not os.path.exists(ref.path):  # perhaps on the driver's node alone
+            with suppress(ray.exceptions.RayTaskError):
+                return bytes(ray.get(self._coordinator.read_made.remote(ref)))
+        return super().read_made(ref)
 
     def _index_once(self, shard: Shard, earlier: Sequence[Record], isolate: bool) -> Any:
         if shard.sequential:

@@ -12,10 +12,12 @@ from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import Decoder
 from orchestrator.loading.index import Indexes
 from orchestrator.loading.micro_steps import Block, BlockSize
+from orchestrator.loading.model_stages.lookahead import ModelStages
 from orchestrator.schedule import Cursor
 from orchestrator.schedule.state import Member, Window
 from orchestrator.stream.actors import StreamActors
 from orchestrator.stream.shard_servers import ClusterReader
+from orchestrator.stream.stage_executions import ClusterPools
 
 NextSize = Callable[[], BlockSize]
 Call = Callable[..., Any]
@@ -65,15 +67,20 @@ class StreamSource(Protocol):
 class ImageSource:
     config: StreamConfig
 
-    def indexes(self, actors: StreamActors, plan: ScalingPlan) -> tuple[ClusterReader, Cache | None, Indexes]:
+    def indexes(
+        self, actors: StreamActors, plan: ScalingPlan
+    ) -> tuple[ClusterReader, Cache | None, Indexes, ModelStages | None]:
         reader, cache = ClusterReader(self.config, actors, tasks=min(16, max(2, plan.actors))), actors.cache()
-        return reader, cache, Indexes(self.config, reader, cache)
+        stages = (
+            ModelStages(self.config, reader, ClusterPools(actors.coordinator)) if self.config.stages.models else None
+        )
+        return reader, cache, Indexes(self.config, reader, cache), stages
 
     def block_groups(self, indexes: Any, position: Position, size: NextSize) -> Iterator[list[Block]]:
-        config, workers, (reader, cache, kept) = self.config, max(1, position.plan.workers), indexes
+        config, workers, (reader, cache, *kept) = self.config, max(1, position.plan.workers), indexes
         if position.holdout is not None:
             config = replace(config, state=replace(config.state, window=position.window, holdout=position.holdout))
-        return sample_blocks(config, reader, cache, position.cursor, workers, size, position.with_holdout, kept)
+        return sample_blocks(config, reader, cache, position.cursor, workers, size, position.with_holdout, *kept)
 
     def loader(self, actors: StreamActors, plan: ScalingPlan) -> Callable[[Block], Pending]:
         reader, pooled = ClusterReader(self.config, actors), plan.encoders is not None

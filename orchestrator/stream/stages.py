@@ -15,7 +15,7 @@ import pyarrow as pa
 import ray
 from ray.data.block import BlockMetadata
 
-from orchestrator.cluster.capacity import Bundle
+from orchestrator.cluster.capacity import own_bundle
 from orchestrator.errors import JobError
 from orchestrator.lazy import torch
 from orchestrator.loading import allocator
@@ -54,10 +54,8 @@ class PartsDatasource(ray.data.Datasource):
 
 
 def _report_start(execution: Execution, encodes: bool) -> None:
-    context = ray.get_runtime_context()
-    reserved = context.get_assigned_resources()
-    bundle = Bundle(context.get_node_id(), reserved.get("CPU", 0), reserved.get("GPU", 0))
-    ray.get(execution.actors.coordinator.placed.remote(execution.number, context.get_actor_id(), bundle, encodes))
+    actor = ray.get_runtime_context().get_actor_id()
+    ray.get(execution.actors.coordinator.placed.remote(execution.number, actor, own_bundle(), encodes))
 
 
 class Decode:

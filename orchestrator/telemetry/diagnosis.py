@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from orchestrator.cluster.pool_autoscaler import actor_seconds, enough
 from orchestrator.cluster.sizing import ScalingPlan
+from orchestrator.cluster.stage_pools import STAGE_POOLS
 from orchestrator.job import Job
 from orchestrator.telemetry.scaling import StepModel
 from orchestrator.telemetry.timings import RankTimings
@@ -92,12 +93,24 @@ def _input(timings: RankTimings, context: RunContext, share: float) -> Diagnosis
     occupied = actor_seconds(spent, plan.prefetch)
     pooled = spent["pool"] / plan.encoders.actors if plan.encoders else 0
 
+    staged = {name: spent[name] / pool.actors for name, pool in zip(STAGE_POOLS, plan.stages, strict=False)}
+
     def gain(decoders: int = plan.actors, prefetch: int = plan.prefetch, encoding: float = pooled) -> float:
-        return seconds / max(fed, actor_seconds(spent, prefetch) / decoders, encoding)
+        return seconds / max(fed, actor_seconds(spent, prefetch) / decoders, encoding, *staged.values())
 
     if timings.column("cache").max() > max(_BUSY * seconds, pooled, occupied / plan.actors):
         finding = f"{waited}, because the cache's storage is slow"
         return Diagnosis("input", "cache", finding, "Move cache.path to faster storage, or nearer to the workers")
+    if max(staged.values(), default=0) > max(pooled, occupied / plan.actors, _BUSY * timings.cost("data_wait")):
+        name = max(staged, key=staged.__getitem__)
+        pool = plan.stages[STAGE_POOLS.index(name)]
+        actors = max(pool.actors + 1, enough(spent[name] / fed))
+        staged[name] = spent[name] / actors
+        sizes = {pool.setting: actors} if pool.setting else {}
+        finding = f"{waited}, because {pool} cannot keep up. A later epoch or run finds its outputs kept"
+        where = f" on a cluster that has the {'GPUs' if pool.gpus else 'CPUs'}"
+        remedy = _set(sizes) + where if sizes else f"Add CPUs, for {actors} such actors"
+        return Diagnosis("input", "model_stage", finding, remedy, sizes, gain())
     if max(pooled, occupied / plan.actors) < _BUSY * seconds:
         finding = f"{waited}, though the actors were mostly idle: the schedule waited for shards to be indexed or read"
         remedy = "Keep cache.enabled, so that later epochs find the index, or pack the data into fewer, larger shards"

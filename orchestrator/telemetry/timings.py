@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from orchestrator.cluster.pool_autoscaler import Load
+from orchestrator.cluster.stage_pools import STAGE_POOLS
 
 WORK = ("data_wait", "copy", "encode", "compute", "update", "other")
 """A rank's own time in a step."""
 PAUSES = ("startup", "checkpoint", "validation")
 ON_DUTY = (*WORK, "sync", "validation")
 """The time over which the GPU's utilisation is reckoned."""
-STREAM = ("cache", "fetch", "decode", "stages", "actor_cpu", "pool", "prepare", "opened", "resized")
+STREAM = ("cache", "fetch", "decode", "stages", "actor_cpu", "pool", "prepare", "opened", "resized", *STAGE_POOLS)
 _COUNTS = ("steps", "images", "micro_batches", "graphed", "flops")
 COLUMNS = (*_COUNTS, *WORK, "sync", *PAUSES, "launch", "gpu_busy", "at_peak", *STREAM)
 """`at_peak` is the seconds that the `flops` would take at the device's peak rate."""

@@ -20,11 +20,12 @@ class OutputKeys:
             call.stage.max_side or max(_USUAL_SIDE, 2 * side * (call.kind in PICTURES)) for call in self.calls
         ]
         """Of the image that each stage is given. A picture that it makes must still cover an oblong bucket."""
+        self._anew = config.stages.run_anew
         self.folders = list(map(_folder, self.calls, self.max_sides))
 
     def of(self, source: Source, sample: Sample, stage_seed: int) -> list[bytes]:
         """One for each stage."""
-        image = keys.identity(source, sample.fields["image"])
+        image = (*keys.identity(source, sample.fields["image"]), *([stage_seed] if self._anew else []))
         inputs: dict[str, object] = {"caption": sample.written or "", "image": None, "id": sample.id}
         found = []
         for call, folder in zip(self.calls, self.folders, strict=True):

@@ -20,8 +20,11 @@ class ControlNet(Method):
     def check(self, job: Job) -> Iterator[str]:
         if not self.family.control:
             yield f"{self.family.title} has no ControlNet. Stable Diffusion, SDXL and PixArt have."
-        if not all("control" in one.paired or one.conditioning for one in job.data.sets):
-            remedy = "Set data.control to paired ones, or data.conditioning to compute them"
+        given = ["control" in one.paired or one.conditioning for one in job.data.sets]
+        if (is_staged := any(stage.control for stage in job.data.stages)) and any(given):
+            yield "A control stage makes the control images, so remove data.control and data.conditioning."
+        if not (is_staged or all(given)):
+            remedy = "Set data.control to paired ones, or data.conditioning to compute them, or add a control stage"
             yield f"A ControlNet needs control images. {remedy}."
         if len(job.validation.controls) != len(job.validation.prompts):
             yield "A ControlNet's validation.prompts need one image each in validation.controls."
@@ -29,6 +32,8 @@ class ControlNet(Method):
     def check_unused(self, job: Job) -> Iterator[str]:
         if self.model.controlnet_init or job.validation.controls or any(one.conditioning for one in job.data.sets):
             yield "data.conditioning, validation.controls and model.controlnet_init need model.method=controlnet."
+        if any(stage.control for stage in job.data.stages):
+            yield "A control stage needs model.method=controlnet. Set that, or remove the stage."
 
     def resolve(self) -> dict[str, object]:
         path = self.model.controlnet_init
