@@ -34,9 +34,11 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `model.merge` | From scratch | Refused |
 | `model.lora.init`, `targets`, `text_encoder` | Unless `model.method` is `lora` | Refused |
 | `data.conditioning`, `validation.controls`, `model.controlnet_init` | Without a ControlNet | Refused |
+| A `mask` stage | With a `train.loss` that does not take `mask` | Refused |
 | `model.revision` | For a model that is not on the hub | A warning |
 | `model.lora.rank`, `alpha`, `dropout` | With another method, also one that `auto` chose | A warning |
 | `train.logit_mean`, `logit_std` | With uniform timesteps | A warning |
+| `train.huber_delta` | Unless `train.loss` is `huber` | A warning |
 | `data.caption_lines` | In Parquet, Arrow, LMDB or a table | A warning |
 | `data.caption_column` | In a folder without a metadata file or JSON captions | A warning |
 | `model.int8_threshold`, `nf4_spared` | Without that kind of `model.quantize` | A warning |
@@ -50,6 +52,7 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `train.shard`, `overlap`, `compress_gradients`, `distributed_backend` | With one worker at most | A warning |
 | `train.timeout_minutes` | With one worker at most | A warning |
 | `validation.every`, `images`, `prompts` | With nothing to validate or draw | A warning |
+| `validation.clip_model` | Without `clip_text` or `clip_image` | A warning |
 | `validation.guidance_scale` | For DDPM, FLUX.1 schnell and the distilled FLUX.2 klein | A warning |
 | `cache.path`, `write`, `max_gb` | With `cache.enabled=false` | A warning |
 | `tracking.project` | Without `wandb` or `mlflow` | A warning |

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator
 
 from orchestrator.driver import defaults
 from orchestrator.errors import JobError
-from orchestrator.job import Job
+from orchestrator.job import DataSet, Job
 from orchestrator.job.files import flatten
+from orchestrator.job.loss import DIGEST, digest_of
 from orchestrator.job.stage import KINDS, OF_THE_POOL
 from orchestrator.logs import log
 from orchestrator.models.io.files import is_stamp
@@ -22,6 +23,8 @@ _OF_ONE_COMMAND = ("train.max_minutes",)
 _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "data.relist", "model.encoder_precision")
 # Remedies that other messages give. They change what later steps train on, so the summary tells of them.
 _WARNED_OF = ("data.encoding", "model.quantize", "model.fp8_matmul")
+# The losses before and after a change to these cannot be compared.
+_OF_THE_LOSS = ("train.loss", "train.huber_delta", "validation.data")
 
 
 def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same_files: Collection[str]) -> list[str]:
@@ -43,6 +46,13 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
                 del changes[key]
                 log.info(f"Changed since the checkpoint: the code of {stage.function}.")
     warned = [key for key in changes if _plain(key) in _WARNED_OF and key in before and key in now]
+    if "train.loss" not in changes and _is_mended(job, checkpoint):
+        log.info(f"Changed since the checkpoint: the code of {job.train.loss}.")
+    remarks = {key: changes.pop(key) for key in _OF_THE_LOSS if key in changes}
+    if (earlier.train.loss, job.train.loss) != ("huber", "huber"):
+        remarks.pop("train.huber_delta", None)
+    if "validation.data" in remarks:
+        remarks["validation.data"] += ", so the held-out losses before and after cannot be compared"
     moved = [key for key in changes if _plain(key) == "data.path" and key in before and key in now]
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in warned + moved]:
         raise JobError(
@@ -52,7 +62,12 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
     for key, text in changes.items():
         if key in moved or (key.startswith("train.") and key not in ("train.steps", "train.epochs")):
             log.info(f"Changed since the checkpoint: {text}.")
-    return [*(f"After step {step}, {changes[key]}." for key in warned), *_rate_change(earlier, job, checkpoint, folder)]
+    texts = [*(changes[key] for key in warned), *remarks.values()]
+    return [*(f"After step {step}, {text}." for text in texts), *_rate_change(earlier, job, checkpoint, folder)]
+
+
+def _is_mended(job: Job, checkpoint: Checkpoint) -> bool:
+    return DIGEST in checkpoint.counts and checkpoint.counts[DIGEST] != digest_of(job.train.loss).get(DIGEST)
 
 
 def _rate_change(earlier: Job, job: Job, checkpoint: Checkpoint, folder: RunFolder) -> Iterator[str]:
@@ -89,12 +104,19 @@ def _plain(key: str) -> str:
 
 def _comparable(job: Job) -> JsonObject:
     flat = flatten(stored_settings(job))
+    # Each `ray job submit` unpacks the user's files into another folder.
+    flat["train.loss"] = os.path.basename(flat["train.loss"])
+    for key in ("train.callbacks", "validation.metrics"):
+        flat[key] = [os.path.basename(name) for name in flat[key]]
+    if options := {key.rpartition(".")[2]: flat.pop(key) for key in list(flat) if key.startswith("validation.data.")}:
+        given = {key: one for key, one in options.items() if one != DataSet.model_fields[key].default}
+        given = {key: one for key, one in given.items() if f"data.{key}" not in _FREE}
+        flat["validation.data"] = given if len(given) > 1 else given["path"]
     if isinstance(sets := flat["data.path"], list):
         del flat["data.path"]
         for number, options in enumerate(sets):
             flat |= {f"data.path[{number}].{key}": one for key, one in options.items()}
     for number, stage in enumerate(flat.pop("data.stages")):
-        # Each `ray job submit` unpacks the stage's file into another folder.
         stage |= {kind: os.path.basename(stage[kind]) for kind in KINDS if stage[kind]}
         flat |= {f"data.stages[{number}].{key}": one for key, one in stage.items() if key not in OF_THE_POOL}
     return flat

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from orchestrator.errors import JobError
 from orchestrator.job import Data, DataSet, Job
+from orchestrator.job.code import Code
+from orchestrator.job.loss import parameters_of
 from orchestrator.job.schema import DataOptions
 from orchestrator.logs import log
 from orchestrator.models.family import Family
@@ -147,6 +149,13 @@ def _of_training(job: Job, family: Family) -> Iterator[Unused]:
     if train.timesteps == "uniform" or (train.timesteps == "auto" and not family.flow):
         keys, remedy = _set(job, "train.logit_mean", "train.logit_std"), "Set train.timesteps=logit_normal"
         yield Unused(keys, "the timesteps are uniform", remedy)
+    if train.loss != "huber":
+        yield Unused(_set(job, "train.huber_delta"), "train.loss is not huber", "Set train.loss=huber")
+    if isinstance(train.loss, Code) and "mask" not in parameters_of(train.loss):
+        keys = [f"data.stages[{number}].mask" for number, stage in enumerate(job.data.stages) if stage.mask]
+        yield Unused(
+            keys, f"the loss {train.loss} does not take mask", "Have it weight its errors by mask", refused=True
+        )
     if train.optimizer == "adafactor":
         yield Unused(_set(job, "train.betas", "train.epsilon"), "Adafactor has constants of its own")
     if not {"wandb", "mlflow"} & set(job.tracking.to):
@@ -159,8 +168,11 @@ def _of_validation(job: Job, family: Family) -> Iterator[Unused]:
         yield Unused(_set(job, "validation.prompts"), "validation.images is 0", "Raise that")
     if family.captioned and not validation.prompts and int(validation.images) > 1:
         yield Unused(["validation.images"], "there is no prompt to draw", remedy)
-    if not (validation.holdout or (validation.images and (validation.prompts or not family.captioned))):
+    if not (validation.has_held_out or (validation.images and (validation.prompts or not family.captioned))):
         yield Unused(_set(job, "validation.every"), "there is nothing to validate", f"{remedy} or validation.holdout")
+    if not {"clip_text", "clip_image"} & set(validation.metrics):
+        reason = "validation.metrics has neither clip_text nor clip_image"
+        yield Unused(_set(job, "validation.clip_model"), reason, "Add one of them")
     # FLUX.1 schnell and the distilled FLUX.2 klein are sampled without guidance.
     schnell = "FluxPipeline" in family.pipelines and not _embeds_guidance(family)
     unguided = not family.captioned or schnell or family.parts.index.get("is_distilled")

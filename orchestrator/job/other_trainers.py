@@ -122,6 +122,13 @@ _DIFFERENT = {
     "timestep_sampling timestep_type timestep_distribution weighting_scheme sigmoid_scale": (
         "train.timesteps is uniform or logit_normal, whose shape train.logit_mean and train.logit_std give."
     ),
+    "loss_type loss_fn loss_function mse_strength mae_strength log_cosh_strength": (
+        "train.loss is mse, which others call l2, or huber, or a function of your own such as mine.py:loss."
+    ),
+    "huber_c huber_strength": "Set train.loss=huber. train.huber_delta is the error at which it turns linear.",
+    "masked_loss masked_training alpha_mask mask_path": (
+        "Write a mask stage for it, in data.stages. The loss is then weighted by each image's mask."
+    ),
     "save_every_n_epochs checkpointing_epochs": "Convert it to steps, and set train.snapshot_every.",
     "sample_every_n_epochs validate_every_n_epochs validation_epochs": "Convert it to steps, and set validation.every.",
     "save_last_n_steps save_last_n_epochs max_step_saves_to_keep": (
@@ -151,7 +158,7 @@ _DIFFERENT = {
     "lr_scheduler_min_lr_ratio learning_rate_cycles learning_rate_min_factor "
     "multires_noise_iterations multires_noise_discount adaptive_noise_scale noise_offset_random_strength "
     "ip_noise_gamma input_perturbation zero_terminal_snr debiased_estimation_loss min_timestep max_timestep "
-    "noise_scheduler loss_type huber_c huber_schedule masked_loss masked_training alpha_mask mask_path "
+    "noise_scheduler huber_schedule huber_scale "
     "full_fp16 full_bf16 lowram highvram allow_tf32 "
     "vae_batch_size persistent_data_loader_workers num_class_images push_to_hub hub_model_id "
     "validation_seed validation_resolution validation_negative_prompt negative_prompt sample_sampler sampler": (

@@ -8,13 +8,16 @@ import torch
 from torch import nn
 
 from orchestrator.errors import JobError, RunError
-from orchestrator.job import Job
+from orchestrator.job import Job, Train
+from orchestrator.job.loss import BUILT_IN, digest_of
 from orchestrator.models.family import Family
 from orchestrator.models.method import method_of
 from orchestrator.models.objectives import objective_of
+from orchestrator.models.objectives.user_loss import UserLoss
 from orchestrator.models.trainable import TrainableModel
 from orchestrator.models.types import Tensors
 from orchestrator.planning.meta import META, Tally
+from orchestrator.planning.meta_loss import on_meta_device
 from orchestrator.planning.trace import Trace, trace
 
 T = TypeVar("T")
@@ -37,12 +40,13 @@ def traced(
     family: Family, job: Job, dtype: torch.dtype, side: int, tokens: int | None = None
 ) -> tuple[TrainableModel, Trace] | None:
     """The model and its pass, which the memory model and the count of FLOPs share."""
-    settings = (job.model.path, job.model.method, job.model.lora, job.train.micro)
+    loss = digest_of(job.train.loss) or job.train.loss
+    settings = (job.model.path, job.model.method, job.model.lora, job.train.micro, loss)
     if (key := repr((type(family), family.denoiser_config, settings, dtype, side, tokens))) not in _TRACED:
 
         def work() -> tuple[TrainableModel, Trace]:
-            model = model_of(family, job, dtype)
-            return model, trace(model, job.train, inputs_of(family, job, side, dtype, tokens), dtype)
+            model, inputs = model_of(family, job, dtype), inputs_of(family, job, side, dtype, tokens)
+            return model, _trace_with_loss(model, job.train, inputs, dtype)
 
         if not (found := attempt(work)):
             return None
@@ -50,6 +54,21 @@ def traced(
         if len(_TRACED) > _MOST_TRACED:
             del _TRACED[next(iter(_TRACED))]
     return _TRACED[key]
+
+
+def _trace_with_loss(model: TrainableModel, train: Train, inputs: Tensors, dtype: torch.dtype) -> Trace:
+    """A user's loss that cannot run here counts as `mse`."""
+    if train.loss not in BUILT_IN:
+        try:
+            loss = on_meta_device(UserLoss.of(train, None))
+            found = trace(model, train, inputs, dtype, loss)
+            if not loss.error:
+                return found
+            reason = loss.cause
+        except Exception as error:  # if the loss is at fault, the step says so
+            reason = repr(error)
+        print(f"The loss cannot run on the meta device, and is planned as mse: {reason}", file=sys.stderr)
+    return trace(model, train, inputs, dtype)
 
 
 def can_offload(family: Family, job: Job, dtype: torch.dtype) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from orchestrator.job import Train
 from orchestrator.models import blocks
 from orchestrator.models.objectives import objective_of
+from orchestrator.models.objectives.losses import Loss
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
 from orchestrator.models.types import Inputs
 from orchestrator.planning.meta import META, Allocation, AsOnCuda, Tally
@@ -73,9 +74,12 @@ class Trace:
         return Activations(before, max(before, peak))
 
 
-def trace(model: TrainableModel, train: Train, inputs: Inputs, dtype: torch.dtype) -> Trace:
-    """The model and the inputs are on the meta device."""
+def trace(
+    model: TrainableModel, train: Train, inputs: Inputs, dtype: torch.dtype, own_loss: Loss | None = None
+) -> Trace:
+    """The model, the inputs and any loss of the user's are on the meta device."""
     segments, objective = [Segment(None)], objective_of(model.family, train, META)
+    objective.train_loss = own_loss or objective.train_loss
     repeated = blocks.blocks_in(model.denoiser)
     owners = {id(one.untyped_storage()): block for block in repeated for one in block.parameters() if one.ndim > 1}
     weights = {id(one.untyped_storage()) for one in (*model.parameters(), *model.buffers())}

@@ -1,24 +1,29 @@
 """One optimiser step: add up the micro-batches' gradients, exchange them once, and update the weights."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from orchestrator.errors import JobError
 from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
 from orchestrator.job import Train
+from orchestrator.job.loss import BUILT_IN
 from orchestrator.logs import log
 from orchestrator.models import memory
 from orchestrator.models.compiling import is_finite, mismatch, to_channels_last
-from orchestrator.models.objectives import objective_of
+from orchestrator.models.objectives import Predict, objective_of
+from orchestrator.models.objectives.losses import mse
+from orchestrator.models.objectives.user_loss import UserLoss, seed_host
 from orchestrator.models.offload import side_stream_for
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
 from orchestrator.models.types import Inputs
 from orchestrator.planning.settings import MemorySettings
+from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gathering import Gatherer
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
@@ -30,9 +35,11 @@ from orchestrator.training.speedups import graphs, parity
 from orchestrator.training.speedups.attention import AttentionTrial
 from orchestrator.training.speedups.compiled_pass import CompiledPass
 from orchestrator.training.speedups.graphs import GraphedPass
+from orchestrator.training.speedups.loss_audit import LossAudit
 
 T = TypeVar("T")
 _ALIGNMENT = 64  # floats; vectorised kernels want each gradient to start on a boundary
+_MAY_END = (None, graphs.NO_ROOM)  # the eager reasons under which graphs may yet be captured
 
 
 class TrainStep:
@@ -55,6 +62,10 @@ class TrainStep:
         self.placement = placement or Placement(model, world.device, given, train.pin_memory)
         self.drops, self.recovery = self.placement.drops, MemoryRecovery(self)
         self._objective = objective_of(model.family, train, world.device)
+        self._user_loss, self._audit = None, None
+        if train.loss not in BUILT_IN:
+            self._objective.train_loss = self._user_loss = UserLoss.of(train, world.device)
+            self._audit = LossAudit(self._user_loss, model.family, train)
         self._loss_factor, self._checked_prefetching = 1, False
         self.shapes = {name: tuple(one.shape) for name, one in trainable_parameters(model).items()}
         """Of the whole parameters."""
@@ -87,11 +98,17 @@ class TrainStep:
     def _eager_reason(self) -> str | None:
         if self.gatherer:
             return "the model is sharded"
-        return self.placement.eager_reason or self.model.family.eager_reason
+        objection = self._audit.objection if self._audit else None
+        return self.placement.eager_reason or self.model.family.eager_reason or objection
+
+    @property
+    def loss_error(self) -> JobError | None:
+        """This rank's. A user's loss that fails gives NaN and lets the pass end, so that all ranks stop together."""
+        return self._user_loss.error if self._user_loss else None
 
     def pass_has_changed(self) -> None:
         """Graphs hold the former pass and the weights' former addresses, and ones that did not fit may do so now."""
-        if self.graphs and self.graphs.eager_reason in (None, graphs.NO_ROOM):
+        if self.graphs and self.graphs.eager_reason in _MAY_END:
             had_no_room = self.graphs.eager_reason
             self.graphs.try_again()
             if self._eager_reason:
@@ -145,7 +162,41 @@ class TrainStep:
             with self.precision.autocast():
                 return self.model(noisy, timesteps, inputs)
 
-        return (self._objective.loss(predict, inputs) * inputs["weights"]).sum()
+        return (self._losses(predict, inputs) * inputs["weights"]).sum()
+
+    def _losses(self, predict: Predict, inputs: Inputs) -> Tensor:
+        objective = self._objective
+        if self._user_loss and not self.model.training:
+            with GLOBAL_GENERATORS:  # a held-out loss is at fixed noise, also that of the user's function
+                self._seed(seed_for(self.train.seed, "held-out loss"))
+                losses = objective.loss(predict, inputs)
+        else:
+            losses = objective.loss(predict, inputs)
+        if self.train.loss != "mse" and not objective.has_compared:
+            name = type(objective).__name__
+            raise JobError(f"The objective {name} does not use train.loss. Remove that, or have it call self.compare.")
+        return losses
+
+    def _seed(self, seed: int) -> None:
+        device = self.world.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(seed)
+        if self._user_loss:
+            seed_host(seed)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Around passes that only time or compare the model. `mse` stands in for a user's loss that may keep state.
+
+        One that graphs may capture keeps none, and is never stood in for, since a trial's graphs go on to train.
+        """
+        loss = self._objective.train_loss
+        if self._audit and not (self.graphs and self._audit.objection is None):
+            self._objective.train_loss = mse
+        try:
+            yield
+        finally:
+            self._objective.train_loss = loss
 
     def add_gradients(self, inputs: Inputs, only: Sequence[Tensor] | None = None) -> None:
         """Of all parameters, or of `only` these."""
@@ -165,14 +216,15 @@ class TrainStep:
 
     def accumulate(self, inputs: Inputs, seed: int, last: bool = False) -> bool:
         """Add a micro-batch, perhaps the step's `last`. `seed` decides its dropout. Returns whether a graph ran."""
-        device = self.world.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        reseed = partial(generator.manual_seed, seed)
+        reseed = partial(self._seed, seed)
         self.placement.offload.reset()  # after a validation, which may have left a copy under way
-        if self._checks_prefetching:
-            self._check_prefetching(inputs, reseed)
-        self.attention.prepare(inputs)
-        self.compiled.prepare(inputs, reseed)
+        if self.graphs and self._audit and self._audit.objects_to(inputs) and self.graphs.eager_reason in _MAY_END:
+            self.graphs.release(self._audit.objection)
+        with self.trial():
+            if self._checks_prefetching:
+                self._check_prefetching(inputs, reseed)
+            self.attention.prepare(inputs)
+            self.compiled.prepare(inputs, reseed)
         overlaps = last and self.reducer.overlaps  # a graph's replay tells nobody when a gradient is ready
         if self.graphs and not overlaps:
             if self.graphs.will_capture(inputs):
@@ -220,6 +272,8 @@ class TrainStep:
                 self.recovery.add_gradients(inputs, reseed)
         if not (graphed or graphed_pass.failure):  # a lack of memory is no fault of the path's
             self.recovery.add_gradients(inputs, reseed)
+        if self._audit:
+            self._audit.note_capture()
         if graphed_pass.failure:
             self.first_use.failed(path, graphed_pass.failure)
         if graphed_pass.failure and path == COMPILE:

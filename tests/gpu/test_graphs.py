@@ -12,7 +12,7 @@ from orchestrator.training.speedups import attention, precompiling
 from orchestrator.training.speedups.graphs import BrokenCapture
 from orchestrator.training.step import TrainStep
 from orchestrator.training.transfer import Transfer
-from testing.helpers import column, job_for
+from testing.helpers import column, job_for, write
 from testing.in_process import Listener, train_here
 from testing.pipelines import job_of
 from testing.stand_in import BUCKETS, compiling_pays
@@ -30,6 +30,29 @@ def test_real_graphs_follow_the_eager_step(sd, photos, tmp_path, world, precisio
     assert (plain.summary["graphed_share"], fast.summary["eager_reason"]) == (0, None)
     assert fast.summary["graphed_share"] > 0.8
     assert column(fast, "loss") == pytest.approx(column(plain, "loss"), rel=0.01)
+    assert column(fast, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.05)
+
+
+LOSSES = """import torch
+class Features(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scale = torch.nn.Conv2d(4, 8, 3), torch.ones(1)
+    def forward(self, prediction, target):
+        errors = (self.layer(prediction) - self.layer(target)).abs().flatten(1).mean(1)
+        return errors * (self.scale + torch.rand_like(errors))
+def waiting(prediction, target):
+    return (prediction - target).square().flatten(1).mean(1) / target.std().item()
+"""
+
+
+@pytest.mark.parametrize("name", ["Features", "waiting"])
+def test_a_users_loss_is_captured_unless_it_would_break_the_capture(sd, photos, tmp_path, world, name):
+    common = (*BUCKETS, "train.steps=3", f"train.loss={write(tmp_path / 'mine.py', LOSSES)}:{name}")
+    plain = train_here(job_for(sd, photos, tmp_path / "plain", *common, *PLAIN), world=world)
+    fast = train_here(job_for(sd, photos, tmp_path / "fast", *common), world=world)
+    assert ("wait for a value" in (fast.summary["eager_reason"] or "")) == (name == "waiting")
+    assert (fast.summary["graphed_share"] > 0.8) == (name == "Features") and not fast.summary["fallbacks"]
     assert column(fast, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.05)
 
 

@@ -20,8 +20,9 @@ from orchestrator.models import catalog, trainable
 from orchestrator.schedule import Cursor
 from orchestrator.training.device_prefetcher import DevicePrefetcher
 from orchestrator.training.inputs import InputEncoder
+from orchestrator.training.speedups import capture_tracer as capture
 from orchestrator.training.transfer import Transfer
-from testing import capture, models
+from testing import models
 from testing.capture import CPU, META, audit, meta_train_step
 from testing.helpers import picture, write
 from testing.pipelines import job_of

@@ -9,6 +9,8 @@ import torch
 from orchestrator import registry
 from orchestrator.job import Train
 from orchestrator.models.family import Family
+from orchestrator.models.objectives.losses import Loss, LossInputs, huber, mask_like, mse
+from orchestrator.models.objectives.losses import squared_error as squared_error
 from orchestrator.models.types import Inputs, Tensor
 
 Predict = Callable[[Tensor, Tensor], Tensor]
@@ -18,6 +20,9 @@ Predict = Callable[[Tensor, Tensor], Tensor]
 class Objective(ABC):
     def __init__(self, family: Family, train: Train, device: torch.device) -> None:
         self.family, self.train = family, train
+        self.train_loss: Loss = partial(huber, train.huber_delta) if train.loss == "huber" else mse
+        """Whoever runs a pass puts a user's function here. Many objectives are made only to `draw`."""
+        self.has_compared = False
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensor]:
         """A micro-batch's randomness, on the CPU, because GPUs of different sizes draw differently.
@@ -41,6 +46,13 @@ class Objective(ABC):
         standard = torch.erfinv(2 * quantiles.clamp(1e-6, 1 - 1e-6) - 1) * 2**0.5
         return torch.sigmoid(train.logit_mean + train.logit_std * standard)
 
+    def compare(self, prediction: Tensor, target: Tensor, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        """The job's `train.loss` of each sample, under any mask."""
+        self.has_compared = True
+        mask = mask_like(inputs["loss_mask"], target) if "loss_mask" in inputs else None
+        weights = inputs.get("weights")
+        return self.train_loss(LossInputs(prediction, target, noisy, inputs["clean"], timesteps, mask, weights))
+
     @abstractmethod
     def loss(self, predict: Predict, inputs: Inputs) -> Tensor:
         """For each sample, from the `clean` latents and what `draw` gave. It must not make the host wait."""
@@ -53,7 +65,3 @@ def objective_of(family: Family, train: Train, device: torch.device) -> Objectiv
 def broadcast(values: Tensor, like: Tensor) -> Tensor:
     """With the trailing dimensions of `like`, each of size 1."""
     return values.view(*values.shape, *[1] * (like.ndim - values.ndim))
-
-
-def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
-    return (prediction.float() - target).square().mean(dim=tuple(range(1, target.ndim)))

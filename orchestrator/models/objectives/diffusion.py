@@ -5,7 +5,7 @@ from diffusers import DDPMScheduler
 
 from orchestrator.job import Train
 from orchestrator.models.family import Family
-from orchestrator.models.objectives import Objective, Predict, broadcast, squared_error
+from orchestrator.models.objectives import Objective, Predict, broadcast
 from orchestrator.models.types import Inputs, Tensor
 
 
@@ -24,7 +24,8 @@ class Diffusion(Objective):
             target = signal * noise - spread * clean
         else:
             target = noise if self.prediction == "epsilon" else clean
-        losses = squared_error(predict(signal * clean + spread * noise, timesteps), target)
+        noisy = signal * clean + spread * noise
+        losses = self.compare(predict(noisy, timesteps), target, noisy, timesteps, inputs)
         gamma = self.train.min_snr_gamma
         return losses if gamma is None else losses * self._min_snr_weights(alphas / (1 - alphas), gamma)
 

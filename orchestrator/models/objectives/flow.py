@@ -1,6 +1,6 @@
 """A straight path from the image, at level 0, to noise, at level 1. The target is its velocity."""
 
-from orchestrator.models.objectives import Objective, Predict, broadcast, squared_error
+from orchestrator.models.objectives import Objective, Predict, broadcast
 from orchestrator.models.types import Inputs, Tensor
 
 
@@ -13,4 +13,5 @@ class Flow(Objective):
     def loss(self, predict: Predict, inputs: Inputs) -> Tensor:
         clean, noise, timesteps = inputs["clean"], inputs["noise"], self.timesteps(inputs["quantiles"], inputs["clean"])
         level = broadcast(timesteps, clean)
-        return squared_error(predict((1 - level) * clean + level * noise, timesteps), noise - clean)
+        noisy = (1 - level) * clean + level * noise
+        return self.compare(predict(noisy, timesteps), noise - clean, noisy, timesteps, inputs)

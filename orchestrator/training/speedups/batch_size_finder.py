@@ -68,6 +68,8 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
         if not memory.ran_out(error):
             raise
         return 0
+    if train_step.loss_error:
+        raise train_step.loss_error
 
     def batch(size: int) -> Tensors:
         return {name: torch.cat([one] * size) for name, one in inputs.items()}

@@ -110,7 +110,7 @@ class StepSubject:
 
     def _with_example(self, work: Callable[[Inputs], object]) -> None:
         if self._example is not None:
-            with GLOBAL_GENERATORS:
+            with GLOBAL_GENERATORS, self._step.trial():
                 work(self._example)
             self._step.flat_grads.zero_()
 
