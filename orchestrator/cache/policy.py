@@ -11,6 +11,7 @@ from orchestrator.job import Job
 from orchestrator.logs import log
 from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family
+from orchestrator.schedule.held_out import held_out_of, training_of
 from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
 from orchestrator.storage.location import free_bytes
@@ -89,15 +90,16 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
     draws = max(samples, count_draws(job, listing))
     rewritings = math.prod(stage.variants or 1 for stage in data.stages if stage.caption)
     captions = 1 + rewritings * len(data.sets)
-    for options, info in zip(data.sets, listing.datasets, strict=True):
+    for options, info in zip(data.sets, training_of(listing).datasets, strict=True):
         if info.captioned is not False:
             shuffles = options.shuffle_variants if options.shuffle_tags else 1
             captions += rewritings * shuffles * (info.samples - info.uncaptioned)
     images = 0 if _uncached_stages(job) else samples * variants_of(job)
-    needs = dict.fromkeys(segments.KINDS, 0)
+    needs, held_out = dict.fromkeys(segments.KINDS, 0), held_out_of(listing)
     for kind, spec in specs_of(family).items():
         values = statistics.mean(map(spec.values, data.resolutions))
-        needs[kind] = int(min(draws, images if spec.reads_images else captions) * values * width)
+        entries = min(draws, images if spec.reads_images else captions) + (held_out.usable if held_out else 0)
+        needs[kind] = int(entries * values * width)
     return needs
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from orchestrator.cache import policy
-from orchestrator.driver import base_model, defaults, limits, stage_outputs, unused
+from orchestrator.driver import base_model, defaults, held_out, limits, stage_outputs, unused
 from orchestrator.driver.continuation import check_continuation
 from orchestrator.driver.relisting import Resumption, is_listed_again
 from orchestrator.driver.resolve import as_new_or_begun, on_earlier_run, resolve
@@ -19,6 +19,7 @@ from orchestrator.models.method import method_of
 from orchestrator.runfolder import Checkpoint, RunFolder, recovery
 from orchestrator.runfolder.listings import Listings
 from orchestrator.schedule import Settings
+from orchestrator.schedule.held_out import training_of
 from orchestrator.schedule.state import DataState
 from orchestrator.sources import hub
 from orchestrator.sources.listing import Listing, list_data, uncaptioned
@@ -52,7 +53,7 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True, begun: Checkpoint 
     if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
         job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
     family = catalog.identify(job.model)
-    job = resolve(job, family, folder, begun := checkpoint or begun)
+    job = held_out.resolved(resolve(job, family, folder, begun := checkpoint or begun), family)
     same_files = base_model.check(job, family, folder, checkpoint)
     warnings = check_continuation(job, checkpoint, folder, same_files) if checkpoint else []
     stages = Stages.of(job.data.stages)
@@ -74,13 +75,22 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True, begun: Checkpoint 
     restarts = checkpoint.counts.get("restarts", 0) + 1 if checkpoint else 0
     fallbacks = folder.read_fallbacks() if resume and folder.is_run() else {}
     config = WorkerConfig(job, family, stream, folder, None, restarts, fallbacks=fallbacks)
-    return _resumed(config, resumed, warnings) if resumed else config
+    return _with_held_out(_resumed(config, resumed, warnings) if resumed else config, keep_index=resume)
+
+
+def _with_held_out(config: WorkerConfig, keep_index: bool) -> WorkerConfig:
+    """As it is now: no checkpoint depends on it."""
+    stream, index = config.stream, config.stream.index_folder
+    is_outside = not str(index).startswith(f"{config.folder.location}/")  # the folder may not be claimed yet
+    found = held_out.listed(config.job, config.family, stream.listing, index if keep_index and is_outside else None)
+    return replace(config, stream=stream.with_held_out(found)) if found else config
 
 
 def restarted(config: WorkerConfig, relist: bool = False) -> WorkerConfig:
     """For the next group of workers in one launch. With `relist`, on the data as it is now."""
-    job, folder = config.job, config.folder
-    checkpoint, config = folder.checkpoints.newest(), replace(config, restarts=config.restarts + 1)
+    job, folder, kept = config.job, config.folder, config.stream.held_out
+    config = replace(config, restarts=config.restarts + 1, stream=config.stream.with_held_out(None))
+    checkpoint = folder.checkpoints.newest()
     if checkpoint is None:
         listing = list_data(job.data) if relist else config.stream.listing
         state = DataState(listing.key, epoch_listing=listing.key)
@@ -89,10 +99,11 @@ def restarted(config: WorkerConfig, relist: bool = False) -> WorkerConfig:
         # Without a newer checkpoint, what this launch has said of its settings is stored nowhere yet.
         unsaved = config.changed_settings if checkpoint.cursor.step == config.cursor.step else ()
         config = _resumed(config, Resumption(job, config.family.multiple, folder, checkpoint, relist), unsaved)
-    if relist:
-        _announce_changes(config)
-        _store_listing(config)
-    return config
+    if not relist:
+        return replace(config, stream=config.stream.with_held_out(kept))
+    _announce_changes(config)
+    _store_listing(config)
+    return _with_held_out(config, keep_index=True)
 
 
 def _resumed(config: WorkerConfig, resumed: Resumption, changed_settings: Sequence[str]) -> WorkerConfig:
@@ -150,7 +161,7 @@ def describe(config: WorkerConfig) -> None:
     job, family = config.job, config.family
     method = "from scratch" if job.model.from_scratch else method_of(family, job.model).title
     log.info(f"Model: {family.parts} ({family.title}, {method})")
-    for options, info in zip(job.data.sets, config.stream.listing.datasets, strict=True):
+    for options, info in zip(job.data.sets, training_of(config.stream.listing).datasets, strict=True):
         samples = ("" if info.counted else "about ") + count(info.samples, "sample")
         log.info(f"Data: {samples} in {info.root} ({info.format})")
         for note in info.notes:
@@ -165,6 +176,8 @@ def describe(config: WorkerConfig) -> None:
                 log.info(f"  {count(bare, 'sample')} without a caption get data.default_caption, or an empty one")
             else:
                 log.warning(f"In {info.root}, {count(bare, 'sample')} without a caption train with an empty one.")
+    if config.stream.held_out:
+        held_out.describe(config.stream.held_out)
     on_hub = any(hub.is_name(one.path) for one in job.data.sets)
     is_large = job.data.relist == "auto" and not is_listed_again(job, config.stream.listing) and not on_hub
     if config.checkpoint and config.changes is None and is_large:

@@ -1,5 +1,6 @@
 """All that a stream is made from. It is plain data, so any process can rebuild any stage from it."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from orchestrator.job import Data
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
 from orchestrator.schedule import Settings
+from orchestrator.schedule.held_out import HeldOut, ListingWithHeldOut, held_out_of, training_of
 from orchestrator.schedule.state import DataState
 from orchestrator.sources.base import Shard
 from orchestrator.sources.changes import Earlier
@@ -22,6 +24,7 @@ from orchestrator.storage.credentials import Credentials
 class StreamConfig:
     data: Data
     listing: Listing
+    """Where there is a `held_out` set, it is the last data set of both."""
     settings: Settings
     index_folder: Location | None
     """Where shards' indexes are kept."""
@@ -52,9 +55,23 @@ class StreamConfig:
         return [kind for kind, spec in self.encoders.items() if spec.reads_images]
 
     @property
+    def held_out(self) -> HeldOut | None:
+        return held_out_of(self.listing)
+
+    def with_held_out(self, held_out: HeldOut | None) -> "StreamConfig":
+        """In place of any that it has."""
+        data, listing = self.data, training_of(self.listing)
+        if self.held_out:
+            data = data.model_copy(update={"path": data.sets[:-1]})
+        if held_out:
+            data, listing = held_out.after(data), ListingWithHeldOut.of(listing, held_out)
+        return replace(self, data=data, listing=listing)
+
+    @property
     def largest_sequential(self) -> Shard | None:
         """With the most bytes and the most samples that any has, which may be those of two shards."""
-        if not (sequential := [shard for shard in self.listing.shards if shard.sequential]):
+        shards = itertools.chain(self.listing.shards, self.held_out.shards if self.held_out else ())
+        if not (sequential := [shard for shard in shards if shard.sequential]):
             return None
         return replace(max(sequential, key=lambda one: one.bytes), samples=max(one.samples for one in sequential))
 

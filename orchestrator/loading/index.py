@@ -11,11 +11,13 @@ from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
 from orchestrator.loading.model_stages.keys import without_refused
+from orchestrator.loading.overlap import Overlap
 from orchestrator.schedule import BucketKey, SampleDraw, Schedule
+from orchestrator.schedule.held_out import LABEL, training_of
 from orchestrator.schedule.steps import Coming
-from orchestrator.sources.base import Sample, Shard
+from orchestrator.sources.base import Record, Sample, Shard
 from orchestrator.sources.index_cache import IndexCache
-from orchestrator.sources.listing import uncaptioned
+from orchestrator.sources.listing import labels_of, uncaptioned
 from orchestrator.sources.reader import Reader
 from orchestrator.sources.shard_cache import Key, key_of
 
@@ -28,7 +30,8 @@ def schedule_of(
 ) -> Schedule:
     """`indexes` are those of an earlier schedule of the same listing."""
     indexes = indexes or Indexes(config, reader, cache)
-    return Schedule(config.settings, config.listing.shards, indexes.get, indexes.prefetch, config.state, config.earlier)
+    shards, held_out = config.listing.shards, config.held_out.shards if config.held_out else ()
+    return Schedule(config.settings, shards, indexes.get, indexes.prefetch, config.state, config.earlier, held_out)
 
 
 class Indexes:
@@ -42,8 +45,12 @@ class Indexes:
         self._filtering = threading.Lock()
         self._known: dict[Key, Future[list[Sample]]] = {}
         self._coming: dict[tuple[int, int], Sequence[Shard]] = {}
+        trained, held_out = training_of(config.listing).datasets, config.held_out
         # A caption file or column may turn out blank, so only a listing that also found gaps is taken at its word.
-        self._unsure = {number for number, info in enumerate(config.listing.datasets) if not info.uncaptioned}
+        self._unsure = {number for number, info in enumerate(trained) if not info.uncaptioned}
+        self._held_out = dict(zip(map(key_of, held_out.shards), held_out.records, strict=True)) if held_out else {}
+        self._overlap = Overlap(held_out, reader) if held_out else None
+        self._labels = list(zip(labels_of(config.listing.datasets), [*labels_of(trained), LABEL], strict=False))
 
     def prefetch(self, windows: Iterator[Coming]) -> None:
         """Index the next window. Shard servers need more, or their links would idle between two windows."""
@@ -126,13 +133,25 @@ class Indexes:
         return [*samples[:-1], samples[-1]._replace(lost=max(1, lost))]
 
     def _samples(self, shard: Shard) -> list[Sample]:
-        records = self._stored.get(shard, self._reader.index) if self._stored else self._reader.index(shard)
-        samples = self._reader.samples(shard, records)
-        samples = without_refused(self._config, self._reader.sources[shard.dataset], samples)
-        if not self._config.stages.calls:
+        if (records := self._held_out.get(key_of(shard))) is None:
+            records = self._stored.get(shard, self._reader.index) if self._stored else self._reader.index(shard)
+        samples = without_refused(self._config, self._reader.sources[shard.dataset], self._named(shard, records))
+        if self._config.stages.calls:
+            with self._filtering:  # users' functions need not be safe in threads
+                samples = self._reader.sift(shard, samples, self._config.stages)
+        if self._overlap and key_of(shard) not in self._held_out:
+            return self._overlap.marked(shard, records, samples)
+        return samples
+
+    def _named(self, shard: Shard, records: Sequence[Record]) -> list[Sample]:
+        """The reader counts a held-out set among the data sets, which must not change the training samples' ids."""
+        samples, (given, wanted) = self._reader.samples(shard, records), self._labels[shard.dataset]
+        if given == wanted:
             return samples
-        with self._filtering:  # users' functions need not be safe in threads
-            return self._reader.sift(shard, samples, self._config.stages)
+        return [
+            one._replace(id=wanted + one.id[len(given) :], recoded=one.recoded and wanted + one.recoded[len(given) :])
+            for one in samples
+        ]
 
     def _check_captions(self, shards: Sequence[Shard], indexes: Sequence[Sequence[Sample]]) -> None:
         """A data set must show a caption in the first window that it appears in."""

@@ -156,7 +156,7 @@ class Epochs:
             cause = f"validation.holdout is {settings.holdout}, but the data has {len(candidates)} usable samples"
             raise JobError(f"{cause}, which leaves none to train on. Lower it.")
         candidates.sort(key=lambda one: seed_for(settings.seed, "holdout", one.sample.id))
-        chosen = [Candidate(one.sample, one.shard, _shape(one.sample)) for one in candidates[: settings.holdout]]
+        chosen = [Candidate(one.sample, one.shard, shape_of(one.sample)) for one in candidates[: settings.holdout]]
         numbers = {(shard.dataset, shard.name): at for at, shard in enumerate(self._shards)}
         return [Member(numbers[shard.dataset, shard.name], one.id, *shape) for one, shard, shape in chosen], chosen
 
@@ -221,7 +221,7 @@ def is_error(sample: Sample) -> bool:
     return bool(sample.skipped) and sample.skipped not in (FILTERED, _GONE)
 
 
-def _shape(sample: Sample) -> tuple[int, int]:
+def shape_of(sample: Sample) -> tuple[int, int]:
     image = sample.fields["image"]
     return image.width, image.height
 

@@ -9,9 +9,10 @@ from functools import partial
 from typing import NamedTuple
 
 from orchestrator.errors import JobError
+from orchestrator.schedule import windows
 from orchestrator.schedule.buckets import BucketKey
-from orchestrator.schedule.draws import BatchSpec
-from orchestrator.schedule.epochs import Epochs, Index, Opened, Span, is_error, without_skipped
+from orchestrator.schedule.draws import Batcher, BatchSpec, Candidate
+from orchestrator.schedule.epochs import Epochs, Index, Opened, Span, is_error, shape_of, without_skipped
 from orchestrator.schedule.settings import Settings
 from orchestrator.schedule.state import DataState, Member, Window
 from orchestrator.schedule.windows import Visit
@@ -100,6 +101,8 @@ class Step:
     """Each micro-batch's bucket and samples."""
     windows: Sequence[tuple[int, int]] = ()
     """Each micro-batch's epoch and window."""
+    positions: Sequence[int] = ()
+    """Each micro-batch's place in its window."""
 
     @property
     def skipped(self) -> Sequence[Skip]:
@@ -113,6 +116,7 @@ class Step:
 class _Placed(NamedTuple):
     batch: BatchSpec
     window: tuple[int, int]
+    position: int
     epochs_done: float
     after: Cursor
     findings: Findings | None
@@ -127,13 +131,27 @@ class Schedule:
         prefetch: Prefetch = lambda *_: None,
         state: DataState = DataState(),  # noqa: B008
         earlier: Earlier | None = None,
+        held_out: Sequence[Shard] = (),
     ) -> None:
+        """`held_out` are the shards of `validation.data`, which no epoch knows of."""
+        self._index, self._held_out = index, held_out
         self.settings, self._prefetch, self._state = settings, prefetch, state
         self.epochs = Epochs(settings, shards, index, state, earlier)
 
     @property
     def holdout(self) -> list[BatchSpec]:
-        return self.epochs.holdout
+        if not self._held_out:
+            return self.epochs.holdout
+        settings, shards, batches = self.settings, self._held_out, []
+        # A window at a time, or the shard servers would have to keep all of its sequential shards.
+        for numbers in windows.cut(shards, range(len(shards)), settings.window_samples, settings.window_bytes):
+            window = [shards[number] for number in numbers]
+            found = [(one, shard) for shard, own in zip(window, self._index(window), strict=True) for one in own]
+            usable = [Candidate(one, shard, shape_of(one)) for one, shard in found if not one.skipped]
+            batches += Batcher(settings).centred(usable)
+        if not batches:
+            raise JobError("The filters of data.stages leave no sample of validation.data. Give another set.")
+        return batches
 
     def steps(self, cursor: Cursor = Cursor()) -> Iterator[Step]:  # noqa: B008
         """The steps after `cursor`. They run on across windows and epochs."""
@@ -179,7 +197,7 @@ class Schedule:
                     done = epoch + (start + length * position / len(batches)) / total
                     if position in losses:
                         findings = (findings or Findings()) + losses.pop(position)
-                    yield _Placed(usable[position], (epoch, number), done, after, findings)
+                    yield _Placed(usable[position], (epoch, number), position, done, after, findings)
                     findings, empty, starting = None, False, False
                 first_batch = 0
                 if losses:  # nothing of the window was left
@@ -232,6 +250,7 @@ class Schedule:
             sum(placed.window[0] == 0 for placed in group),
             [(placed.batch.bucket, len(placed.batch.draws)) for placed in group],
             [placed.window for placed in group],
+            [placed.position for placed in group],
         )
 
 
