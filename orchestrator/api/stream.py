@@ -7,10 +7,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from orchestrator.api import inspection
-from orchestrator.api.stream_session import Iterators, StreamSession, logger
+from orchestrator.api import inspection, stream_setup
+from orchestrator.api.stream_session import Iterators, StreamSession, logger, to_logger
 from orchestrator.cache.keys import digest
 from orchestrator.cluster.interface import choose_gloo_interface
 from orchestrator.cluster.pool_autoscaler import Load
@@ -19,7 +19,9 @@ from orchestrator.errors import JobError
 from orchestrator.events import Emit
 from orchestrator.job import Job, code
 from orchestrator.lazy import torch
+from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MicroBatch, MicroStep
+from orchestrator.logs import shown_by
 from orchestrator.runfolder import JsonObject
 from orchestrator.schedule import Cursor
 from orchestrator.sources import files
@@ -27,10 +29,14 @@ from orchestrator.sources.base import FILTERED, ListingWarnings
 from orchestrator.sources.captions import recoded_warning
 from orchestrator.sources.changes import Comparison
 from orchestrator.sources.listing import Listing
+from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
 from orchestrator.storage.credentials import Credentials
 from orchestrator.text import printable
 from orchestrator.training.distributed.context import DistributedContext
+
+if TYPE_CHECKING:
+    from orchestrator.models.types import dtype as DType
 
 Cpus = Literal["auto"] | float | Sequence[float]
 
@@ -65,7 +71,8 @@ class Stream(Iterator[Any]):
         from orchestrator.stream.records import MAX_RECORDS, RecordSchedule, RecordSource
 
         resources = {"cpus_per_worker": cpus_per_worker, "prefetch": prefetch}
-        job = self._prepare({"path": "records"}, batch_size, epochs, steps, seed, resources)
+        job = _job_of({"path": "records"}, batch_size, epochs, steps, seed, resources)
+        self._prepare(job)
         root = None
         if isinstance(records, str | os.PathLike):
             root, records = _list_files(records)
@@ -97,17 +104,47 @@ class Stream(Iterator[Any]):
 
         A batch is a dictionary of `image` and any `control`, as (n, 3, height, width) uint8, `caption`, `id`, `weight`.
         """
+        if "model" in data:
+            raise JobError("Stream.images gives pixels. For a model's latents and text, call Stream.latents.")
         resources = {"cpus_per_worker": cpus_per_worker, "prefetch": prefetch}
-        return _ImageStream({"path": path, **data}, batch_size, epochs, steps, seed, resources)
+        return ImageStream(_job_of({"path": path, **data}, batch_size, epochs, steps, seed, resources))
 
-    def _prepare(
-        self, data: JsonObject, size: int, epochs: int | None, steps: int | None, seed: int, resources: JsonObject
-    ) -> Job:
-        """The arguments are checked as the settings of the same names."""
-        epochs = 1 if epochs is None and steps is None else epochs
-        train = {"batch_size": size, "micro_batch_size": size, "seed": seed, "steps": steps, "epochs": epochs}
-        self._job = Job(model={"path": inspection.NO_MODEL}, data=data, train=train, resources=resources)
-        self._identity: dict[str, object] = {"batch_size": self._job.train.batch_size, "seed": self._job.train.seed}
+    @staticmethod
+    def latents(
+        model: str | os.PathLike[str] | Mapping[str, object] | Job,
+        path: str | os.PathLike[str] | Sequence[object] | None = None,
+        *,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        seed: int | None = None,
+        device: "str | int | torch.device | None" = None,
+        dtype: "DType | None" = None,
+        cache: bool | str | os.PathLike[str] | Mapping[str, object] | None = None,
+        encoders: Literal["trainer"] | Mapping[str, object] | None = None,
+        cpus_per_worker: Cpus | None = None,
+        prefetch: int | None = None,
+        **data: object,
+    ) -> "Stream":
+        """As `images`, through a model's frozen encoders and the cache that training uses.
+
+        `model` is a value for `model.path`, that section as a mapping, or a `Job`, whose settings hold wherever no
+        argument is given. `cache` is a folder, False, or that section. `encoders` is `resources.encoders`.
+
+        A batch is a dictionary of `latents`, `text` and whichever the family has of `pooled`, `mask` and `time_ids`,
+        any `control`, and `caption`, `id`, `weight`. Its tensors are on `device`, which also encodes what the cache
+        lacks unless there is a pool. By default that is the current GPU, if there is one, and `dtype` is fp32.
+        """
+        from orchestrator.api.latent_stream import LatentStream, job_of
+
+        train = {"batch_size": batch_size, "micro_batch_size": batch_size, "epochs": epochs, "steps": steps}
+        resources = {"encoders": encoders, "cpus_per_worker": cpus_per_worker, "prefetch": prefetch}
+        job = job_of(model, path, data, train | {"seed": seed}, cache, resources)
+        return LatentStream(job, device, dtype, steps_of_job=isinstance(model, Job) and steps is None)
+
+    def _prepare(self, job: Job) -> None:
+        self._job, self._stages = job, Stages()
+        self._identity: dict[str, object] = {"batch_size": job.train.micro, "seed": job.train.seed}
         self._cursor, self._ended, self._warned_of_encoding = Cursor(), False, False
         self._session: StreamSession | None = None
         self._previous: MicroBatch | None = None
@@ -120,7 +157,8 @@ class Stream(Iterator[Any]):
         self.actors = 0
         self.waited = 0.0
         """Seconds that the loop has waited for batches after the first."""
-        return self._job
+        self.encoded = {"images": 0, "captions": 0}
+        """What was encoded for this rank's batches, since the cache lacked it."""
 
     @property
     def step(self) -> int:
@@ -166,8 +204,8 @@ class Stream(Iterator[Any]):
                 self._note(micro_step)
                 if batch := self._own_or_filler(micro_step):
                     self.weight, self._previous, self._empty = float(batch is micro_step.batch), batch, 0
-                    return self._unpack(batch)
-            self._world.gather(None)  # rank 0 must not end the stream while another still reads it
+                    return self._unpack(batch, micro_step)
+            self._finish()
         except BaseException:
             self.close()
             raise
@@ -175,13 +213,16 @@ class Stream(Iterator[Any]):
         self.close()
         raise StopIteration
 
+    def _finish(self) -> None:
+        self._world.gather(None)  # rank 0 must not end the stream while another still reads it
+
     def _open(self) -> None:
         if DistributedContext.is_initialized():
             choose_gloo_interface()
         self._world = DistributedContext.current()
         if not DistributedContext.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise JobError("Each rank would get the same batches. Call torch.distributed.init_process_group first.")
-        self._session = StreamSession(self._world, self._job.resources, self._open_stream)
+        self._session = StreamSession(self._world, self._job.resources, self._stages, self._open_stream)
         self._finalizer = weakref.finalize(self, self._session.close)
         self._previous, self._empty = None, 0
         self._came_at: float | None = None
@@ -191,7 +232,8 @@ class Stream(Iterator[Any]):
 
         return open_records(self._source, self._cursor, plan, node, emit)
 
-    def _unpack(self, batch: MicroBatch) -> object:
+    def _unpack(self, batch: MicroBatch, micro_step: MicroStep) -> object:
+        """`batch` is the micro-step's, or one that stands in for it."""
         return pickle.loads(batch.arrays["packed"].data)
 
     def _take(self) -> MicroStep | None:
@@ -203,7 +245,7 @@ class Stream(Iterator[Any]):
             self.waited += now - asked
             if self._world.rank == 0:  # the others are taken to fare alike
                 spent = {stage: amount * self._world.size for stage, amount in micro_step.spent.items()}
-                session.loads.append(Load(1, self._job.train.batch_size, now - self._came_at, now - asked, spent))
+                session.loads.append(Load(1, self._job.train.micro, now - self._came_at, now - asked, spent))
         self._came_at = now
         return micro_step
 
@@ -238,13 +280,12 @@ class Stream(Iterator[Any]):
         return own or lent
 
 
-class _ImageStream(Stream):
-    def __init__(
-        self, data: JsonObject, size: int, epochs: int | None, steps: int | None, seed: int, resources: JsonObject
-    ) -> None:
-        job = self._prepare(data, size, epochs, steps, seed, resources)
-        config = self._config = inspection.config_of(job, keep_index=False)
-        self._credentials, self._listing, self._present = Credentials.of_this_process(), "", config.listing
+class ImageStream(Stream):
+    def __init__(self, job: Job) -> None:
+        with shown_by(to_logger):
+            job, config = stream_setup.config_of(job)
+        self._prepare(job)
+        self._config, self._stages, self._listing, self._present = config, config.stages, "", config.listing
         apart = {"path", "max_skipped", "outage_seconds", "stages", "relist", "regularization"}
         self._identity |= config.data.model_dump(mode="json", exclude=apart)
         filters = [call.stage.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
@@ -266,16 +307,26 @@ class _ImageStream(Stream):
     def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> Iterators:
         from orchestrator.stream.graph import open_stream
 
-        settings = replace(self._config.settings, micro_batches=plan.workers)
-        config = replace(self._config, settings=settings, credentials=self._credentials)
-        return open_stream(config, self._cursor, plan, node, emit, quiet=True)
+        return open_stream(self._config_for(plan.workers), self._cursor, plan, node, emit, quiet=True)
 
-    def _unpack(self, batch: MicroBatch) -> object:
+    def _config_for(self, ranks: int) -> StreamConfig:
+        return replace(self._config, settings=replace(self._config.settings, micro_batches=ranks))
+
+    def _unpack(self, batch: MicroBatch, micro_step: MicroStep) -> object:
         rows = [row for row, name in enumerate(batch.ids) if name is not None]
         tensors = {name: torch.from_numpy(array[rows]) for name, array in batch.arrays.items()}
         images = {name: one.permute(0, 3, 1, 2) for name, one in tensors.items() if one.ndim == 4}
         captions, ids = ([column[row] for row in rows] for column in (batch.fields["caption"], batch.ids))
         return images | {"caption": captions, "id": ids, "weight": tensors["weights"] * self.weight}
+
+
+def _job_of(
+    data: JsonObject, size: int, epochs: int | None, steps: int | None, seed: int, resources: JsonObject
+) -> Job:
+    """The arguments are checked as the settings of the same names."""
+    epochs = 1 if epochs is None and steps is None else epochs
+    train = {"batch_size": size, "micro_batch_size": size, "seed": seed, "steps": steps, "epochs": epochs}
+    return Job(model={"path": inspection.NO_MODEL}, data=data, train=train, resources=resources)
 
 
 def _list_files(path: str | os.PathLike[str]) -> tuple[Location, Sequence[str]]:

@@ -6,19 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from orchestrator.api.stream_setup import request_of
 from orchestrator.cluster.capacity import Bundle, ClusterSnapshot, this_node
 from orchestrator.cluster.connection import connected, is_connected, joined
 from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.pool_autoscaler import Load, PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
-from orchestrator.cluster.sizing import ActorDemand, Request, ScalingPlan, refit, with_cpus
+from orchestrator.cluster.sizing import ActorDemand, ScalingPlan, refit
 from orchestrator.driver.pools import NodeRequests, Pools
-from orchestrator.events import Emit, Event, Starved
+from orchestrator.errors import JobError
+from orchestrator.events import Emit, Event, Message, Starved
 from orchestrator.job import Resources
 from orchestrator.lazy import ray
 from orchestrator.loading.micro_steps import MicroStep
-from orchestrator.logs import shown_by
+from orchestrator.logs import WARNING, shown_by
 from orchestrator.ray_compat.core import in_worker
+from orchestrator.sources.user_stages import Stages
 from orchestrator.text import printable
 from orchestrator.training.distributed.context import DistributedContext
 
@@ -33,6 +36,12 @@ logger = logging.getLogger("orchestrator")
 _FIRST_ACTORS = 4
 _SECONDS_BETWEEN_REMARKS = 60
 _connection, _users = ExitStack(), 0
+
+
+def to_logger(message: str) -> None:
+    """For `shown_by`."""
+    level = logging.WARNING if message.startswith(WARNING) else logging.INFO
+    logger.log(level, printable(message.removeprefix(WARNING)))
 
 
 @contextmanager
@@ -53,8 +62,10 @@ def _shared_connection(address: str | None) -> Iterator[None]:
 class StreamSession:
     """All ranks make one together. On rank 0, `open_stream(plan, node, emit)` opens the stream."""
 
-    def __init__(self, world: DistributedContext, resources: Resources, open_stream: OpenStream) -> None:
-        self._stack, self.loads = ExitStack(), list[Load]()
+    def __init__(
+        self, world: DistributedContext, resources: Resources, stages: Stages, open_stream: OpenStream
+    ) -> None:
+        self._stack, self.loads, self._stages = ExitStack(), list[Load](), stages
         try:
             address, authentication = world.broadcast(self._connect)
             if world.rank:
@@ -64,7 +75,8 @@ class StreamSession:
             cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 0) if in_worker() else 0
             bundles = world.gather(Bundle(this_node(), cpus))
             iterators = world.broadcast(lambda: ray.cloudpickle.dumps(self._open(bundles, resources, open_stream)))
-            reader = ray.cloudpickle.loads(iterators)[world.rank].reader()
+            iterator: StreamIterator = ray.cloudpickle.loads(iterators)[world.rank]
+            self.actors, reader = iterator.actors, iterator.reader()
             self._stack.callback(reader.close)
             after_stream.callback(reader.join)
             self.micro_steps: Iterator[MicroStep] = iter(reader)
@@ -75,6 +87,10 @@ class StreamSession:
     def close(self) -> None:
         self._stack.close()
 
+    def before_closing(self, callback: Callable[[], object]) -> None:
+        """It may call Ray, so it is left out if the user has shut that down, or it would start another."""
+        self._stack.callback(lambda: ray.is_initialized() and callback())
+
     def _connect(self) -> tuple[str, dict[str, str]]:
         self._stack.enter_context(_shared_connection(None))
         mode = {name: os.environ[name] for name in ["RAY_AUTH_MODE"] if name in os.environ}
@@ -82,10 +98,12 @@ class StreamSession:
 
     def _open(self, bundles: list[Bundle], resources: Resources, open_stream: OpenStream) -> Iterators:
         snapshot, workers = ClusterSnapshot.first(), len(bundles)
-        request = with_cpus(Request(workers, workers, 0), resources, snapshot.capacity(bundles))
+        request = request_of(resources, self._stages, workers, snapshot.capacity(bundles))
         bare = ScalingPlan(workers, 0, 1, 0, prefetch=resources.prefetch)
         plan = refit(request, bare, snapshot.capacity(bundles), snapshot.capacity().present, ActorDemand(_FIRST_ACTORS))
-        assert plan is not None
+        if plan is None:
+            remedy = "Free some, lower the pool's gpus, or encode in the loop's process"
+            raise JobError(f"No encoder actor fits beside the loop: {snapshot.capacity(bundles)}. {remedy}.")
         policy = ScalingPolicy(request, plan, PoolAutoscaler(ActorDemand(plan.actors / workers)), outage_seconds=120)
         policy.workers, policy.worth_growing = dict(enumerate(bundles)), True
         queue, pools = EventQueue(), Pools(policy, NodeRequests(), lambda: ClusterSnapshot.take(snapshot.scaled))
@@ -97,6 +115,8 @@ class StreamSession:
             nonlocal remarked
             for event in events:
                 pools.handle(event)
+                if isinstance(event, Message):
+                    to_logger(event.text)
                 if isinstance(event, Starved) and event.seconds > remarked + _SECONDS_BETWEEN_REMARKS:
                     remarked = event.seconds
                     started = f"{len(policy.actors)} of {policy.plan.actors} have started"
@@ -105,7 +125,7 @@ class StreamSession:
             while self.loads:
                 policy.stepped(self.loads.pop(0))
                 remarked = 0
-            with shown_by(lambda text: logger.info(printable(text))):
+            with shown_by(to_logger):
                 pools.rescale()
 
         def end() -> None:

@@ -13,7 +13,8 @@ import torch
 
 from orchestrator import JobError, Stream, Unusable
 from orchestrator.cluster.connection import embedded
-from testing.helpers import write
+from orchestrator.models.family import Family
+from testing.helpers import counting, write
 
 SCRIPT = """
 import json, sys, torch, torch.distributed as dist, orchestrator
@@ -28,9 +29,15 @@ def train(folder):
     assert [(batch.tolist(), short.weight) for batch in short] == [([0, 1], 1 - dist.get_rank())]
     json.dump(seen, open(f"{folder}/{dist.get_rank()}.json", "w"))
 
+def encode(folder, model, data):
+    stream = orchestrator.Stream.latents(model, data, resolution=16, batch_size=4, cache=f"{folder}/cache")
+    seen = [(batch, stream.weight, stream.state_dict()) for batch in stream]
+    torch.save(seen, f"{folder}/{dist.get_rank()}.pt")
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     train(sys.argv[1])
+    encode(*sys.argv[1:])
 """
 INTERRUPTED = """
 import os, signal, time, orchestrator, ray
@@ -67,14 +74,23 @@ def assert_two_ranks_shared_the_batches(folder):
     return batches, first[2][2]
 
 
-def test_under_torchrun_the_ranks_share_one_private_ray(tmp_path, monkeypatch):
+def test_under_torchrun_the_ranks_share_one_private_ray(tmp_path, monkeypatch, sd, photos):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     result = subprocess.run(
-        [*launcher, write(tmp_path / "train.py", SCRIPT), tmp_path], capture_output=True, timeout=300
+        [*launcher, write(tmp_path / "train.py", SCRIPT), tmp_path, sd, photos], capture_output=True, timeout=300
     )
     assert result.returncode == 0, result.stderr.decode()
     assert_two_ranks_shared_the_batches(tmp_path)
+
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    batches = [batch for step in zip(first, second, strict=True) for batch, weight, _ in step if weight]
+    assert len({name for batch in batches for name in batch["id"]}) == 23
+    stream = Stream.latents(sd, photos, resolution=16, batch_size=4, cache=tmp_path / "cache")
+    stream.load_state_dict(first[0][2])
+    for batch, theirs in zip(stream, batches[2:], strict=True):
+        assert torch.equal(batch["latents"], theirs["latents"]) and torch.equal(batch["text"], theirs["text"])
+    assert stream.encoded == {"images": 0, "captions": 0}
 
 
 def test_an_interrupt_while_waiting_for_data_leaves_no_thread_that_would_start_ray_again(tmp_path):
@@ -147,3 +163,12 @@ class TestOnOneRay:
         moved = shutil.copytree(photos, tmp_path / "moved")
         with pytest.raises(JobError, match="another stream: path was"):
             Stream.images(moved, seed=3, **options).load_state_dict(stream.state_dict())
+
+    def test_an_encoder_pool_encodes_for_the_loop_and_writes_its_entries(self, sd, photos, tmp_path):
+        options = {"resolution": 16, "batch_size": 4, "cache": tmp_path / "cache", "cpus_per_worker": 1}
+        with counting(Family, "load_encoder") as loads:
+            pooled = list(cold := Stream.latents(sd, photos, encoders={"actors": 1, "gpus": 0}, **options))
+            again = list(warm := Stream.latents(sd, photos, **options))
+        assert (cold.encoded, warm.encoded) == ({"images": 23, "captions": 23}, {"images": 0, "captions": 0})
+        assert not loads.called
+        assert all(torch.equal(one["latents"], other["latents"]) for one, other in zip(pooled, again, strict=True))
