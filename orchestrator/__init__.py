@@ -16,13 +16,15 @@ if TYPE_CHECKING:
     from orchestrator.api.training import Running, start, train
     from orchestrator.errors import JobError, RunError, Unusable
     from orchestrator.job import Job
+    from orchestrator.training.own_code.hooks import CallbackContext
 
-__all__ = ["Job", "JobError", "Run", "RunError", "Running", "Stream", "Unusable"]
+__all__ = ["CallbackContext", "Job", "JobError", "Run", "RunError", "Running", "Stream", "Unusable"]
 __all__ += ["compare", "plan", "start", "train", "tune"]
 
 # Every Ray actor imports this package, so a name loads its module only when it is first used.
 _HOMES = {
     "Job": "job",
+    "CallbackContext": "training.own_code.hooks",
     **dict.fromkeys(("JobError", "RunError", "Unusable"), "errors"),
     "Run": "api.run",
     **dict.fromkeys(("train", "start", "Running"), "api.training"),

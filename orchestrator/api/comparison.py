@@ -6,6 +6,7 @@ from orchestrator.api.run import Run
 from orchestrator.errors import JobError
 from orchestrator.job.files import flatten
 from orchestrator.runfolder import JsonObject
+from orchestrator.runfolder.metric_names import BUILT_IN, latest
 from orchestrator.text import printable
 
 
@@ -19,8 +20,10 @@ class Comparison:
         settings = [flatten(run.job.to_dict()) for run in runs]
         keys = [key for key in {key: None for one in settings for key in one} if key != "output"]
         differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+        added = list(dict.fromkeys(key for lines in self._metrics.values() for key in latest(lines)))
+        added = [key for key in added if key not in BUILT_IN]
         self.rows: list[JsonObject] = [
-            {"run": name, **{key: own.get(key) for key in differing}, **_outcome(run, self._metrics[name])}
+            {"run": name, **{key: own.get(key) for key in differing}, **_outcome(run, self._metrics[name], added)}
             for name, run, own in zip(names, runs, settings, strict=True)
         ]
         """For each run, the settings in which the runs differ, and what came of them."""
@@ -54,8 +57,9 @@ def compare(*runs: "Run | str | os.PathLike[str]") -> Comparison:
     return Comparison([run if isinstance(run, Run) else Run(run) for run in runs])
 
 
-def _outcome(run: Run, lines: list[JsonObject]) -> JsonObject:
-    summary = run.summary or run.live
+def _outcome(run: Run, lines: list[JsonObject], added: list[str]) -> JsonObject:
+    """`added` has the names of all runs' scores and logged numbers."""
+    summary, last = run.summary or run.live, latest(lines)
     steps = [line for line in lines if "seconds" in line and "data_wait_seconds" in line][3:]
     losses = [line["loss"] for line in lines if line.get("loss") is not None][-50:]
     held_out = [line["validation_loss"] for line in lines if line.get("validation_loss") is not None]
@@ -68,5 +72,6 @@ def _outcome(run: Run, lines: list[JsonObject]) -> JsonObject:
         "bottleneck": summary.get("bottleneck"),
         "loss": float(f"{sum(losses) / len(losses):.4g}") if losses else None,
         "validation loss": float(f"{held_out[-1]:.4g}") if held_out else None,
+        **{f"metrics.{name}": float(f"{last[name]:.4g}") if name in last else None for name in added},
         "warnings": summary.get("warnings", []),
     }

@@ -8,8 +8,11 @@ from itertools import takewhile
 from orchestrator.driver.fallbacks import fallback_remarks
 from orchestrator.driver.relisting import is_listed_again
 from orchestrator.errors import JobError, RunError
+from orchestrator.job import Job
 from orchestrator.logs import log
 from orchestrator.runfolder import JsonObject
+from orchestrator.runfolder.journal import read_lines
+from orchestrator.runfolder.metric_names import latest
 from orchestrator.sources.changes import Comparison
 from orchestrator.sources.listing import list_data
 from orchestrator.telemetry.completeness import count_warnings
@@ -28,6 +31,8 @@ def closing_warnings(config: WorkerConfig, stats: RunStats, finished: bool) -> I
     yield from count_warnings(counts, config.family.caption_tokens)
     if not finished:
         return
+    if stats.early_stop:
+        yield f"{stats.early_stop}, short of {_length(config.job)}. The model is that of step {stats.early_stop.step}."
     job, state, listing = config.job, config.stream.state, config.stream.listing
     longer = f"Raise train.{'epochs' if job.train.epochs else 'steps'} and run the same command to train on them."
     if config.stream.earlier and stats.epoch <= state.epoch:
@@ -44,6 +49,19 @@ def closing_warnings(config: WorkerConfig, stats: RunStats, finished: bool) -> I
             differs = now.fingerprint != listing.fingerprint and now.formats == listing.formats
             if differs and (changes := Comparison(job.data, listing, now).changes).is_certain:
                 yield f"The data changed while the run trained, and these changes are left out: {changes}. {longer}"
+
+
+def _length(job: Job) -> str:
+    return f"train.epochs={job.train.epochs}" if job.train.epochs else f"train.steps={job.train.steps}"
+
+
+def latest_metrics(config: WorkerConfig, step: int) -> dict[str, float]:
+    """From metrics.jsonl, since the last validation may have been an earlier launch's."""
+    job = config.job
+    if job.validation.has_held_out or job.validation.metrics or job.train.callbacks:
+        with suppress(JobError, RunError):  # the summary matters more
+            return latest(line for line in read_lines(config.folder.metrics, quiet=True) if line["step"] <= step)
+    return {}
 
 
 def conclude(summary: JsonObject, config: WorkerConfig) -> None:

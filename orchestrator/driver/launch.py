@@ -9,15 +9,15 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import judge
-from orchestrator.driver import prepare
-from orchestrator.driver.conclusion import closing_warnings, conclude, repeat_warnings
+from orchestrator.driver import own_code, prepare, training_images
+from orchestrator.driver.conclusion import closing_warnings, conclude, latest_metrics, repeat_warnings
 from orchestrator.driver.fallbacks import fallback_remarks
 from orchestrator.driver.time_limit import TimeLimit
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.full_disk import explaining_full_disk
 from orchestrator.job import Job
 from orchestrator.logs import collected_warnings, log, shown_by
-from orchestrator.runfolder import RunFolder, recovery
+from orchestrator.runfolder import RunFolder, early_stop, recovery
 from orchestrator.runfolder.folder import write_json
 from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
@@ -40,6 +40,15 @@ def launch(
         has_claim = stack.enter_context(folder.claimed()) if folder.is_run() else None
         config = prepare.prepare(job, folder)
         prepared()
+        stop = early_stop.standing(folder, config.job, config.cursor.step) if config.checkpoint else None
+        if stop and recovery.has_finished(folder, stop.step):
+            log.info(
+                f"Nothing was trained: {folder} is finished. {stop}. To train on, change that callback or take it out "
+                f"of train.callbacks, or raise train.{'epochs' if job.train.epochs else 'steps'}. "
+                "--fresh starts another run, at step 0."
+            )
+            repeat_warnings(folder.read_summary() or {})
+            return
         if _is_complete(config):
             log.info(
                 f"Nothing was trained: {folder} finished at step {config.cursor.step}{_data_change(config)}. "
@@ -48,6 +57,7 @@ def launch(
             )
             repeat_warnings(folder.read_summary() or {})
             return
+        config = own_code.checked(config)
 
         with LogCapture().capturing() as log_capture, connected(), _counting_signals() as signals:
             from orchestrator.driver.controller import Controller
@@ -66,6 +76,10 @@ def launch(
             if (asked := Location.parse(job.output)) != asked.lasting:
                 log.info("Ray deletes the job's uploaded folder, so the output is kept outside it, on this node.")
             prepare.begin(config)
+            if not stop:
+                folder.stopped.remove()
+            if own_code.needs_training_images(config.job):
+                training_images.keep(config)
 
             limit = TimeLimit(job.train.max_minutes, began)
 
@@ -78,6 +92,7 @@ def launch(
             finally:
                 console.finish()
                 summary = controller.summary()
+                summary["metrics"] = latest_metrics(config, summary["steps"])
                 summary["out_of_time"] = limit.has_stopped and controller.status == "interrupted"
                 closing = closing_warnings(controller.config, controller.run_stats, controller.status == "finished")
                 summary["warnings"] = [redact(one) for one in (*warnings, *closing)]

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from orchestrator.runfolder import JsonObject
+from orchestrator.runfolder.metric_names import NOISE_BANDS
 
 Lines = Sequence[JsonObject]
 PARTS = {
@@ -82,6 +83,27 @@ def loss(runs: Mapping[str, Lines]) -> Figure:
                 steps, sums / sizes, "o--", ms=4, color=_ORANGE if alone else colour, gid="held out" if alone else ""
             )
     _legend(axes)
+    return axes.figure
+
+
+def noise_bands(lines: Lines) -> Figure:
+    """The bands' losses may lie orders of magnitude apart, and the scale is then logarithmic."""
+    axes = _axes("step", "held-out loss")
+    for (name, title), colour in zip(NOISE_BANDS.items(), ("#2f9e6e", _BLUE, _VIOLET, _ORANGE), strict=True):
+        sizes, steps, sums = _sum_steps(lines, name)
+        if len(steps):
+            axes.plot(steps, sums / sizes, "o-", ms=3, color=colour, gid=title)
+    low, high = axes.dataLim.intervaly
+    axes.set_yscale("log" if 0 < 10 * low < high else "linear")
+    _legend(axes, loc="center left", bbox_to_anchor=(1, 0.5))
+    return axes.figure
+
+
+def series(lines: Lines, name: str) -> Figure:
+    """A score, or what a callback logged. Its name is the user's, so the page shows that, as text."""
+    axes = _axes("step")
+    sizes, steps, sums = _sum_steps([line for line in lines if type(line.get(name)) in (int, float)], name)
+    axes.plot(steps, sums / sizes, "o-" if len(steps) <= 60 else "-", ms=3, color=_BLUE)
     return axes.figure
 
 

@@ -13,6 +13,7 @@ from orchestrator.report.templates import render
 from orchestrator.runfolder import JsonObject, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import read_lines
+from orchestrator.runfolder.metric_names import NOISE_BANDS, added, latest
 from orchestrator.runfolder.stored import Damaged, Summary
 
 SKIPS_SHOWN = 200
@@ -32,6 +33,7 @@ VERDICTS = {
     "unknown": "No step has been timed",
 }
 _GRIDS_SHOWN = 6
+_ADDED_CHARTS = 12
 _GRID_PIXELS = 1600
 _SILENT_SECONDS = 600
 
@@ -51,6 +53,9 @@ def page(folder: RunFolder) -> str:
     if steps:
         figures |= {"loss": charts.loss({"": lines}), "throughput": charts.throughput({"measured": steps})}
         figures["sizes"] = charts.sizes(steps)
+    last = latest(lines)
+    if last.keys() & NOISE_BANDS.keys():
+        figures["noise"] = charts.noise_bands(lines)
     if summary.get("buckets"):
         figures["buckets"] = charts.buckets(summary["buckets"])
     status, silence = (
@@ -71,6 +76,14 @@ def page(folder: RunFolder) -> str:
         settings=yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True).splitlines(),
         held_out=[line["validation_loss"] for line in lines if line.get("validation_loss") is not None],
         charts={name: charts.as_address(figure) for name, figure in figures.items()},
+        added=[
+            {
+                "name": name,
+                "value": value,
+                "chart": at < _ADDED_CHARTS and charts.as_address(charts.series(lines, name)),
+            }
+            for at, (name, value) in enumerate(added(last).items())
+        ],
         parts={name: title for name, (title, _) in charts.PARTS.items()},
         grids=grids,
         skipped=skipped[:SKIPS_SHOWN],

@@ -21,8 +21,11 @@ from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
 WEIGHTS, AVERAGE, OPTIMIZER = "weights.safetensors", "average.safetensors", "optimizer.safetensors"
+CALLBACKS, CALLBACK_TENSORS = "callbacks.json", "callbacks.safetensors"
 _FOLDER = re.compile(r"step-(\d+)/(.*)")
-_OWN = re.compile(r"(manifest|data)\.json|(weights|optimizer|average)\.safetensors|\.[^/]*\.partial|\.tmp\w+")
+_OWN = re.compile(
+    r"(manifest|data|callbacks)\.json|(weights|optimizer|average|callbacks)\.safetensors|\.[^/]*\.partial|\.tmp\w+"
+)
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,8 @@ class RunFolder:
     refused = _File("refused.json")
     stages = _File("stages")
     fallbacks = _File("fallbacks.json")
+    stopped = _File("stopped.json")
+    training_images = _File("training-images.zip")
     samples = _File("samples")
     model = _File("model")
     model_manifest = _File("model.sha256.json")

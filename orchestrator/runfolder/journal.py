@@ -11,6 +11,7 @@ from contextlib import suppress
 from orchestrator.full_disk import explaining_full_disk
 from orchestrator.logs import log
 from orchestrator.runfolder import stored
+from orchestrator.runfolder.metric_names import CONTINUED
 from orchestrator.runfolder.stored import JsonObject
 from orchestrator.storage import Location
 from orchestrator.text import count
@@ -32,7 +33,17 @@ def read_lines(location: Location, quiet: bool = False) -> list[Line]:
             lines.append(stored.parsed(line, shape))
     if not quiet and (damaged := sum(1 for line in whole if line.strip()) - len(lines)):
         log.warning(f"Left out {count(damaged, 'damaged line')} of {location}. The weights do not depend on it.")
-    return lines
+    return _joined(lines) if shape is stored.MetricsLine else lines
+
+
+def _joined(lines: Iterable[Line]) -> list[Line]:
+    joined: list[Line] = []
+    for line in lines:
+        if line.pop(CONTINUED, False) and joined and joined[-1]["step"] == line["step"]:
+            joined[-1] |= line
+        else:
+            joined.append(line)
+    return joined
 
 
 def _encode(line: Line) -> bytes:

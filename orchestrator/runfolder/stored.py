@@ -63,6 +63,7 @@ class Summary(_Shape):
     gradient_checkpointing: _Number = 0
     offloaded_blocks: _Count = 0
     warnings: list[str] = pydantic.Field(default_factory=list)
+    metrics: dict[str, _Number] = pydantic.Field(default_factory=dict)
 
 
 class MetricsLine(_Shape):
@@ -71,6 +72,11 @@ class MetricsLine(_Shape):
     learning_rate: _Number = 0
     loss: _Number | None = None
     validation_loss: _Number | None = None
+    validation_loss_noise_0_25: _Number | None = None
+    validation_loss_noise_25_50: _Number | None = None
+    validation_loss_noise_50_75: _Number | None = None
+    validation_loss_noise_75_100: _Number | None = None
+    continued: bool = False
     seconds: _Number = 0
     data_wait_seconds: _Number = 0
     images: _Count = 0

@@ -8,6 +8,7 @@ import numpy as np
 
 from orchestrator.cluster.pool_autoscaler import actor_seconds
 from orchestrator.events import Event
+from orchestrator.runfolder.early_stop import EarlyStop
 from orchestrator.telemetry.diagnosis import RunContext, diagnose
 from orchestrator.telemetry.timings import RankTimings
 
@@ -46,6 +47,7 @@ class RunStats(Event):
     attention_backend: str | None = None
     peak_flops: float | None = None
     peak_source: str | None = None
+    early_stop: EarlyStop | None = None
 
 
 class RunTimings:
@@ -102,10 +104,11 @@ def summarise(
     context = replace(context, eager_reason=run_stats.eager_reason, gradient_bytes=run_stats.gradient_bytes)
     context = replace(context, checkpoint_minutes=run_stats.checkpoint_minutes)
     context = replace(context, recomputed=run_stats.gradient_checkpointing)
-    found = diagnose(timings, context)
+    found, stop = diagnose(timings, context), run_stats.early_stop
     return {
         "status": run_stats.status,
         "steps": run_stats.steps,
+        "stopped_early": stop and {"callback": stop.callback, "reason": stop.reason},
         "samples": counts.get("samples", 0),
         "skipped": counts.get("skipped", 0),
         "empty_steps": counts.get("empty_steps", 0),

@@ -3,6 +3,7 @@
 import json
 import math
 import queue
+import re
 import tempfile
 import threading
 import time
@@ -23,6 +24,7 @@ from orchestrator.logs import log
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import Line
+from orchestrator.runfolder.metric_names import NOISE_BANDS, added
 from orchestrator.runfolder.stored import Damaged, read_json
 from orchestrator.text import redact
 
@@ -48,6 +50,11 @@ def _redact(setting: object) -> object:
     return redact(setting) if isinstance(setting, str) else setting
 
 
+def _for_mlflow(name: str) -> str:
+    """Its names may become paths."""
+    return name if name.startswith("time/") else re.sub(r"[^\w\-. ]|^\.", "_", name)
+
+
 class Trackers:
     """Rank 0's. Each tracker has a thread and a queue of its own."""
 
@@ -69,7 +76,8 @@ class Trackers:
 
     def log(self, line: Line) -> None:
         """A line of the metrics. Its timings are averaged over some seconds."""
-        values = {name: line[name] for name in _EACH_STEP if name in line and math.isfinite(line[name])}
+        names = (*_EACH_STEP, *NOISE_BANDS, *added(line))
+        values = {name: line[name] for name in names if name in line and math.isfinite(line[name])}
         if "seconds" in line:
             self._lines.append(line)
         if self._lines and abs(self._lines[-1]["time"] - self._timed_at) >= _SECONDS_BETWEEN_TIMINGS:
@@ -82,6 +90,8 @@ class Trackers:
         def act(tracker: "GeneralTracker") -> None:
             if tracker.name == "wandb":  # its own step cannot go back, as a run does after a kill
                 tracker.log(values | {"step": line["step"]})
+            elif tracker.name == "mlflow":  # it refuses all of a call for one odd name
+                tracker.log({_for_mlflow(name): one for name, one in values.items()}, line["step"])
             else:
                 tracker.log(values, line["step"])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,6 +16,7 @@ from orchestrator.training.callbacks import TrainState
 from orchestrator.training.callbacks.checkpoints import Checkpointer, Exporter
 from orchestrator.training.callbacks.metrics import MetricsLogger
 from orchestrator.training.callbacks.speedups import Speedups
+from orchestrator.training.callbacks.users import UserCallbacks
 from orchestrator.training.callbacks.validation import Validator
 from orchestrator.training.distributed.context import TIMEOUT
 from orchestrator.training.distributed.step_stats import StepStats, all_reduce
@@ -37,12 +39,18 @@ class Trainer:
     def __init__(self, state: TrainState, metrics: MetricsLogger) -> None:
         self.state, self.world, self.encoder = state, state.world, state.inputs.encoder
         self.metrics = metrics
-        self.checkpointer = Checkpointer(state, self.metrics)
+        self.users = UserCallbacks(state, metrics)
+        self.checkpointer = Checkpointer(state, metrics, self.users)
         self._validator: Validator | None = None
         self.speedups = Speedups(state, self.checkpointer)
         if self.world.rank == 0:
-            state.events.activity = lambda: _ACTIVITIES.get(state.timer.phase, "computing a step")
+            state.events.activity = self._activity
             state.events.emit(TrainingStarted())
+
+    def _activity(self) -> str:
+        if running := self.users.running:
+            return f"running the callback {running}"
+        return _ACTIVITIES.get(self.state.timer.phase, "computing a step")
 
     def run(self, micro_steps: Iterator[MicroStep]) -> None:
         """After `PeerLost`, this rank writes nothing more unless `save_alone` is called, and holds nothing open."""
@@ -63,6 +71,7 @@ class Trainer:
                 self._stand_still(error)
                 raise
             stats.status = "finished" if finished else "interrupted"
+            stats.early_stop = self.users.stop
 
     def save_alone(self) -> bool:
         """After `PeerLost`, on one rank, once the others have left `run` or are dead. It needs no collective.
@@ -70,7 +79,8 @@ class Trainer:
         Returns whether `state.cursor.step`, or a later step, has a whole checkpoint now.
         """
         self.metrics.emit_timings_alone()
-        return self.can_save_alone and self.checkpointer.save_alone(self._validated == self.state.cursor.step)
+        validation_owed = self._validated == self.state.cursor.step or bool(self.users.stop)
+        return self.can_save_alone and self.checkpointer.save_alone(validation_owed)
 
     @property
     def can_save_alone(self) -> bool:
@@ -93,29 +103,48 @@ class Trainer:
             self.metrics.close()
 
     def _train(self, micro_steps: Iterator[MicroStep]) -> bool:
-        """Returns whether the schedule was trained to its end."""
-        state, metrics, finished = self.state, self.metrics, True
+        """Returns whether the schedule was trained to its end, or to where a callback ended it."""
+        state, metrics, users, finished = self.state, self.metrics, self.users, True
         self._limit_waits(patient=True)
-        self._validator = Validator(state, metrics, self._encode_holdout(micro_steps))
-        callbacks = (metrics, self._validator, self.checkpointer, self.speedups, Exporter(state))
-        for callback in callbacks:
+        self._validator = validator = Validator(state, metrics, users, self._encode_holdout(micro_steps))
+        observing, saving = (metrics, users, validator), (self.checkpointer, self.speedups, Exporter(state))
+        for callback in (*observing, *saving):
             callback.on_train_begin()
-        for result in self._steps(micro_steps):
+        metrics.flush()
+        users.agree()
+        users.raise_failure()
+        for result in () if users.stop else self._steps(micro_steps):
             metrics.flush()
             state.cursor = result.step.after
             self._limit_waits(patient=True)
-            for callback in callbacks:
+            for callback in observing:
                 callback.on_step_end(result)
-            if result.final:
-                finished = result.step.last
+            if self._agree(validator):
+                result = result._replace(stats=replace(result.stats, stop=1))
+            for callback in saving:
+                callback.on_step_end(result)
+            if self.checkpointer.saved_step == state.cursor.step:
+                if users.has("on_checkpoint") and self.checkpointer.is_written():
+                    users.on_checkpoint()
+                self._agree(validator)
+            users.raise_failure()
+            if result.final or users.stop:
+                finished = result.step.last or bool(users.stop)
                 break
             # The others wait in the next step for what rank 0 has still to do of a checkpoint or a validation.
             self._limit_waits(patient=state.cursor.step in (self.checkpointer.saved_step, self._validated))
         with state.timer.during("checkpoint"):
-            for callback in callbacks:
+            for callback in (metrics, validator, *saving, users):
                 callback.on_train_end(finished)
             self.encoder.flush()
         return finished
+
+    def _agree(self, validator: Validator) -> bool:
+        """Whether a user's callback ends the run here. The step that it stops at is validated, as any last one is."""
+        if (ends := self.users.agree()) and self.users.stop:
+            validator.validate()
+            self.users.agree()
+        return ends
 
     def _limit_waits(self, patient: bool) -> None:
         job = self.state.config.job

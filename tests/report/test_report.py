@@ -15,12 +15,18 @@ from testing.in_process import Listener, train_here
 MARKUP = "<img src=x onerror=\"document.title='run'\"> & $x^$ 狐"
 
 
+class Logger:
+    def on_step_end(self, context):
+        context.log({MARKUP: context.step})
+
+
 @pytest.fixture(scope="module")
 def run(sd, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     write(write_folder(folder / "data", 12) / f"{MARKUP}.png", "no picture")
     job = job_for(sd, folder / "data", folder / "<b>$fox^$", "validation.holdout=2", "validation.every=3")
     prompts = [MARKUP, "</li><script>document.title='run'</script>"]
+    job = job.replace({"train.callbacks": [Logger], "validation.metrics": [lambda step: {"score": step / 2}]})
     return train_here(job.replace({"validation.prompts": prompts, "validation.inference_steps": 1}))
 
 
@@ -42,13 +48,17 @@ def test_the_page_stands_alone_leads_with_the_verdict_and_keeps_text_as_text(run
     assert command_here("report", run.path, "--to", tmp_path / "alone.html") == 0
     browser.get((tmp_path / "alone.html").as_uri())
     sections = browser.execute_script("return [...document.querySelectorAll('section')].map(one => one.id)")
-    assert " ".join(sections) == "verdict warnings loss throughput breakdown sizes buckets samples skipped"
+    assert (
+        " ".join(sections) == "verdict warnings loss throughput noise metrics breakdown sizes buckets samples skipped"
+    )
     assert "Skipped 1 sample" in browser.find_element("id", "warnings").text
     assert run.summary["advice"] in browser.find_element("id", "verdict").text
     images = browser.execute_script(
         "return [...document.images].map(one => [one.src.slice(0, 5), one.naturalWidth > 0])"
     )
-    assert images == [["data:", True]] * 8
+    assert images == [["data:", True]] * 11
+    captions = browser.find_elements("css selector", "#metrics figcaption")
+    assert [one.text for one in captions] == ["score: 3", f"{MARKUP}: 6"]
     assert browser.title == "<b>$fox^$: run report" and not browser.find_elements("css selector", "script, b")
     assert [item.text for item in browser.find_elements("tag name", "li")] == run.job.validation.prompts
     assert f"{MARKUP}.png not an image" in browser.find_element("id", "skipped").text
@@ -81,11 +91,11 @@ def test_a_report_overwrites_only_a_report(run, tmp_path):
 
 
 def test_comparing_shows_the_settings_that_differ(run, tmp_path):
-    other = train_here(
-        run.job.replace({"train.learning_rate": 0.01, "validation.prompts": [], "output": tmp_path / "b"})
-    )
+    plain = {"validation.prompts": [], "validation.metrics": [], "train.callbacks": []}
+    other = train_here(run.job.replace({"train.learning_rate": 0.01, "output": tmp_path / "b"} | plain))
     comparison = orchestrator.compare(run, other.path)
     assert [row["train.learning_rate"] for row in comparison.rows] == [0.001, 0.01]
+    assert [row["metrics.score"] for row in comparison.rows] == [3, None]
     assert "train.seed" not in comparison.rows[0] and repr(comparison).splitlines()[3].startswith("Warning in")
     assert set(re.findall(r"<(\w+)", comparison._repr_html_())) == {"table", "tr", "th", "td", "p", "img"}
     assert "<b>$fox" not in run._repr_html_()
@@ -104,8 +114,11 @@ def test_tensorboard_is_on_by_default_and_forgets_the_steps_that_a_kill_undid(ru
     events = tensorboard(f"{run.path}/tensorboard")
     assert [one.value for one in events.Scalars("validation_loss")] == pytest.approx(column(run, "validation_loss"))
     assert [one.step for one in events.Images("samples")] == [0, 3, 6] and events.Scalars("images_per_second")
+    for name in ("score", MARKUP, "validation_loss_noise_50_75"):
+        assert [one.value for one in events.Scalars(name)] == pytest.approx(column(run, name))
 
     job = run.job.replace({"output": tmp_path / "run", "train.checkpoint_every": 4, "validation": None})
+    job = job.replace({"train.callbacks": []})
     train_here(job)
     shutil.rmtree(tmp_path / "run/checkpoints/step-00000006")
     again = train_here(job.replace({"train.steps": 8}))
@@ -129,6 +142,7 @@ def test_wandb_and_mlflow_keep_one_run_across_a_restart(ddpm, photos, tmp_path, 
     )
     job, listener = job_for(ddpm, photos, tmp_path / "run", *more), Listener()
     job = job.replace({"data.stages": [{"filter": lambda url: True, "args": {"url": "https://me:hunter2@a.example"}}]})
+    job = job.replace({"train.callbacks": [Logger]})
     train_here(job.replace({"train.steps": 3}), listener)
     run = train_here(job, listener)
     assert listener.messages == [] and not (tmp_path / "run/tensorboard").exists()
@@ -139,6 +153,7 @@ def test_wandb_and_mlflow_keep_one_run_across_a_restart(ddpm, photos, tmp_path, 
     assert (
         logged.data.params["train.batch_size"] == "4" and len(client.list_artifacts(logged.info.run_id, "samples")) == 3
     )
+    assert [value for name, value in logged.data.metrics.items() if "onerror" in name] == [6]
     files = list((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     recorded = b"".join(file.read_bytes() for file in files)
     assert "a.example" in (stages := logged.data.params["data.stages"]) and "hunter2" not in stages

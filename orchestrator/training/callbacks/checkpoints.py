@@ -27,6 +27,7 @@ from orchestrator.seeding import seed_for
 from orchestrator.training import state_dict
 from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.callbacks.metrics import VALIDATION_OWED, MetricsLogger
+from orchestrator.training.callbacks.users import UserCallbacks
 from orchestrator.training.loop import StepResult
 
 # For `train.checkpoint_minutes: auto`: the share of the time that checkpoints may cost, and the bounds in minutes.
@@ -39,8 +40,9 @@ def auto_minutes(cost_seconds: float, has_survivors: bool) -> float:
 
 
 class Checkpointer(Callback):
-    def __init__(self, state: TrainState, metrics: MetricsLogger) -> None:
+    def __init__(self, state: TrainState, metrics: MetricsLogger, users: UserCallbacks) -> None:
         super().__init__(state)
+        self._users = users
         self.metrics, self._thread = metrics, ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self.saved_step, self._saved_at = state.cursor.step, time.monotonic()
@@ -110,7 +112,7 @@ class Checkpointer(Callback):
                 self.wait()
                 began, checkpoint, snapshot = time.monotonic(), self._manifest(), self._snapshot_due
                 writers = state_dict.writers(state.train_step)
-                writers |= self.metrics.ledger.writers()
+                writers |= self.metrics.ledger.writers() | self._users.writers()
                 if state.sharded:
                     self.world.receipt().confirm()
 
@@ -136,6 +138,7 @@ class Checkpointer(Callback):
         folder, step = self.folder, self.state.cursor.step
         if folder.is_deleted or not self.metrics.counts["samples"]:
             return False
+        self._users.record_stop()
         if step == self.state.config.cursor.step:
             return True
         # Rank 0 may have written this step's, or been a step ahead.
@@ -145,11 +148,19 @@ class Checkpointer(Callback):
             self.metrics.journals.complete(folder, step)
         checkpoint = self._manifest()
         checkpoint.counts.update({VALIDATION_OWED: 1} if validation_owed else {})
-        writers = state_dict.writers(self.state.train_step) | self.metrics.ledger.writers()
+        writers = state_dict.writers(self.state.train_step) | self.metrics.ledger.writers() | self._users.writers()
         with self._explaining():
             self._write(checkpoint, writers, self._snapshot_due)
         self.metrics.catch_up(step)
         return True
+
+    def is_written(self) -> bool:
+        """On all ranks: wait for the latest checkpoint. A failure is left for `reason_to_stop` to tell of."""
+        with self.state.timer.during("checkpoint"):
+            if self._writing and self.state.sharded:
+                self.world.watch.wait_for_thread(self._writing)
+            failed = bool(self._writing and self._writing.exception()) or self.folder.has_moved
+            return not self.world.totals([failed])[0] and bool(self.metrics.counts["samples"])
 
     def _manifest(self) -> Checkpoint:
         state, settings = self.state, stored_settings(self.job)

@@ -33,12 +33,11 @@ class Journals:
         if self._has_peers:
             self._recent.append((step, name, line))
 
-    def amend(self, step: int, values: Line) -> None:
-        """The metrics of the step that this launch carries on from."""
+    def join_last(self, step: int) -> None:
+        """What was added to the metrics of the step that this launch carries on from goes into that step's line."""
         if self._writes:
             self._open.pop("metrics").close()
-            lines = [line | values for line in read_lines(self._folder.metrics) if line["step"] == step]
-            self._open["metrics"] = Journal(self._folder.metrics, lambda line: line["step"] < step, lines)
+            self._open["metrics"] = Journal(self._folder.metrics, lambda line: line["step"] <= step)
 
     def forget(self, step: int) -> None:
         """Rank 0 has stored the lines up to this step's."""

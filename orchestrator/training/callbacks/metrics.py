@@ -16,6 +16,7 @@ from orchestrator.events import GpuMemory, GroupTimed, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
 from orchestrator.runfolder.journal import Line, read_lines
+from orchestrator.runfolder.metric_names import CONTINUED
 from orchestrator.schedule import Step
 from orchestrator.sources.captions import recoded_warning
 from orchestrator.telemetry import timings
@@ -65,6 +66,11 @@ class MetricsLogger(Callback):
         self._timed_steps = self._steady_samples = self._overflows = 0
         self._steady_seconds = self._rate = 0.0
         self._latest: Line = {}
+        self.line: Line = {}
+        """The latest step's, once it has been opened."""
+        self._is_open = False
+        self.scored: set[str] = set()
+        """The names that `validation.metrics` has given."""
         self._recoded = {line["file"] for line in read_lines(folder.not_utf8, world.rank > 0)} if checkpoint else set()
         self.journals = Journals(state.config, world.rank == 0, state.has_survivors)
         self.ledger = SampleLedger(state.config, self.counts, self.journals, quiet=world.rank > 0)
@@ -90,10 +96,26 @@ class MetricsLogger(Callback):
 
     def flush(self) -> None:
         """Write the latest step's line. This waits for the device to finish that step, so it is done a step late."""
-        if self._pending:
-            self.write(self.take_line())
+        self.open_line()
+        if self._is_open:
+            self._is_open = False
+            self._write(self.line)
 
-    def take_line(self) -> Line:
+    def open_line(self) -> None:
+        """Make the latest step's `line`, which takes more values until the next `flush`."""
+        if self._pending:
+            self.line, self._is_open = self._take_line(), True
+
+    def add(self, values: Mapping[str, float]) -> None:
+        """To the latest step's metrics, also if its line is written."""
+        step = self.state.cursor.step
+        if values and not (step or self.line):
+            self.line, self._is_open = {"step": 0, "epoch": 0, "workers": self.world.size}, True
+        self.line = self.line | dict(values)
+        if values and not self._is_open:
+            self._write({"step": step, CONTINUED: True, **values})
+
+    def _take_line(self) -> Line:
         self.settle()
         result, self._pending, encoder = self._pending, None, self.state.inputs.encoder
         assert result is not None
@@ -223,7 +245,7 @@ class MetricsLogger(Callback):
             line["samples"] = [one for _, ids in result.stats.ids for one in ids]
         return line
 
-    def write(self, line: Line) -> None:
+    def _write(self, line: Line) -> None:
         self._latest |= line
         self.journals.add("metrics", line, line["step"])
         if self.trackers:

@@ -1,4 +1,4 @@
-"""The held-out loss and the sample grids. The ranks share the work, and none of it touches the training's state."""
+"""The held-out loss, the sample grids and their scores. None of it touches the training's state."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,31 +6,38 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from PIL import Image
 
-from orchestrator.errors import Outage
+from orchestrator.errors import JobError, Outage
 from orchestrator.logs import log
 from orchestrator.models import sampling
 from orchestrator.models.sampling import SampleRequest
-from orchestrator.models.types import ModelMixin, Tensors
+from orchestrator.models.types import Inputs, ModelMixin, Tensor, Tensors
+from orchestrator.runfolder.metric_names import NOISE_BANDS
 from orchestrator.runfolder.stored import Damaged
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images import conditioning
 from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.callbacks.metrics import MetricsLogger
+from orchestrator.training.callbacks.users import UserCallbacks
 from orchestrator.training.loop import StepResult
+from orchestrator.training.own_code.scores import Scorer
 
 _GOLDEN = (5**0.5 - 1) / 2
 
 
 class Validator(Callback):
-    def __init__(self, state: TrainState, metrics: MetricsLogger, held_out: list[tuple[int, Tensors]]) -> None:
+    def __init__(
+        self, state: TrainState, metrics: MetricsLogger, users: UserCallbacks, held_out: list[tuple[int, Tensors]]
+    ) -> None:
         """`held_out` has this rank's micro-batches, on the host: each one's position, and the denoiser's inputs."""
         super().__init__(state)
         job, family, settings = self.job, state.config.family, self.job.validation
         self._metrics, self._family, self._inputs, self._train_step = metrics, family, state.inputs, state.train_step
-        self._held_out = held_out
+        self._users, self._held_out = users, held_out
+        self._scorer, self._failed = Scorer(job, self.folder, self.world.device), set[str]()
         self.latest: int | None = None
         """The last step whose validation was begun."""
         prompts = settings.prompts if family.captioned else [""]
@@ -44,40 +51,67 @@ class Validator(Callback):
 
     def on_train_begin(self) -> None:
         step = self.state.cursor.step
-        if step == 0 and (loss := self._validate()) is not None:
-            self._metrics.write({"step": 0, "epoch": 0, "workers": self.world.size, "validation_loss": loss})
-        elif self._metrics.validation_owed and (loss := self._validate()) is not None:
-            self._metrics.journals.amend(step, {"validation_loss": loss})
-            if self._metrics.trackers:
-                self._metrics.trackers.log({"step": step, "validation_loss": loss})
+        if step == 0 or self._metrics.validation_owed:
+            self.validate()
+        if self._metrics.validation_owed:
+            self._metrics.journals.join_last(step)
 
     def on_step_end(self, result: StepResult) -> None:
         every = self.job.validation.every
         if result.step.last or (every and result.step.number % every == 0):
-            line = self._metrics.take_line()  # first, so that a step which is not finite is not validated
-            loss = None
-            try:
-                loss = self._validate()
-            finally:  # the step is whole without it
-                self._metrics.write(line if loss is None else line | {"validation_loss": loss})
+            self.validate()
 
-    def _validate(self) -> float | None:
-        if self.job.validation.holdout or self._requests:
-            self.latest = self.state.cursor.step
-        with self.state.timer.during("validation"):
-            loss, grid = self.loss(), self.grid()
-            if self.state.sharded:
-                self.world.receipt().confirm()
-            if self.world.rank == 0 and loss is not None:
-                log.info(f"step {self.state.cursor.step}  validation loss {loss:.5f}")
-            try:
-                if self.world.rank == 0 and grid is not None:
-                    self._save(grid, self.state.cursor.step)
-            except (OSError, Outage) as error:  # no grid is worth the steps since the last checkpoint
-                log.warning(f"A sample grid could not be saved ({getattr(error, 'strerror', None) or error}).")
-            except Damaged as error:
-                log.warning(f"{error} before-after.png is not drawn. Delete the damaged file, or restore it.")
-        return loss
+    def on_train_end(self, finished: bool) -> None:
+        if error := self._train_step.loss_error:  # no step follows that would raise it
+            log.warning(f"The last held-out loss could not be computed. {error}")
+
+    def validate(self) -> None:
+        """The latest step, unless that has been done."""
+        step = self.state.cursor.step
+        self._metrics.open_line()  # first, so that a step which is not finite is not validated
+        if self.latest == step or not (self.job.validation.has_held_out or self._requests):
+            return
+        self.latest = step
+        try:
+            with self.state.timer.during("validation"):
+                values, images = self.loss(), self.images()
+                if self.state.sharded:
+                    self.world.receipt().confirm()
+                if self.world.rank == 0 and images:
+                    self._show(images, step)
+                values |= self._scores(images, step)
+            self._metrics.add(values)
+            if self.world.rank == 0 and (shown := [name for name in values if name not in NOISE_BANDS]):
+                titles = {"validation_loss": "validation loss"}
+                log.info("  ".join([f"step {step}", *(f"{titles.get(one, one)} {values[one]:.5f}" for one in shown)]))
+            self._users.on_validation_end(images)
+        finally:  # the step is whole without it
+            self._metrics.flush()
+
+    def _scores(self, images: Sequence[Image.Image], step: int) -> dict[str, float]:
+        """A metric that fails before the first step is an error. Later, none is worth stopping the run."""
+        if not (images and self.job.validation.metrics):
+            return {}
+        prompts = [request.prompt for request in self._requests]
+        scores, failures = self.world.broadcast(lambda: self._scorer(images, prompts, step))
+        self._metrics.scored |= scores.keys()
+        if failures and not step:
+            self.state.shared_error = JobError(f"{failures[0]} Mend it, or take it out of validation.metrics.")
+            raise self.state.shared_error
+        for failure in failures if self.world.rank == 0 else ():
+            if (title := failure.partition(" failed ")[0]) not in self._failed:
+                self._failed.add(title)
+                log.warning(f"{failure} The run goes on, without that score wherever it fails.")
+        return scores
+
+    def _show(self, images: Sequence[Image.Image], step: int) -> None:
+        each = int(self.job.validation.images)
+        try:
+            self._save(sampling.grid(images, each if self._family.captioned and each != 1 else 8), step)
+        except (OSError, Outage) as error:  # no grid is worth the steps since the last checkpoint
+            log.warning(f"A sample grid could not be saved ({getattr(error, 'strerror', None) or error}).")
+        except Damaged as error:
+            log.warning(f"{error} before-after.png is not drawn. Delete the damaged file, or restore it.")
 
     def _save(self, grid: Image.Image, step: int) -> None:
         if self._metrics.trackers:
@@ -89,20 +123,37 @@ class Validator(Callback):
             both = both.resize((both.width * zoom, both.height * zoom), Image.Resampling.NEAREST)
             (self.folder.samples / "before-after.png").write(sampling.png(both))
 
-    def loss(self) -> float | None:
-        """The mean loss of the held-out samples, each at its own fixed noise and timestep."""
-        if not self.job.validation.holdout:
-            return None
-        total = weight = 0.0
+    def loss(self) -> dict[str, float]:
+        """The mean loss of the held-out samples, each at its own fixed noise and timestep, and that of each band."""
+        if not self.job.validation.has_held_out:
+            return {}
+        sums = np.zeros((1 + len(NOISE_BANDS), 2))  # of the weighted losses and of the weights: all, then each band
         with self._evaluating():
             for own in itertools.chain(itertools.starmap(self._on_device, self._held_out), itertools.repeat(None)):
                 inputs, _ = self._train_step.align(own, False)
                 if inputs is None:
                     break
-                total += self._train_step.with_room(partial(self._train_step.loss_sum, inputs)).item()
-                weight += inputs["weights"].sum().item()
-        total, weight = self.world.totals([total, weight])
-        return total / weight if weight else None
+                losses, levels = self._train_step.with_room(partial(self._losses, inputs))
+                weighted, weights = losses * inputs["weights"], inputs["weights"]
+                sums[0] += weighted.sum().item(), weights.sum().item()
+                bands = (levels * len(NOISE_BANDS)).long().clamp(0, len(NOISE_BANDS) - 1)
+                np.add.at(sums[1:], bands.tolist(), torch.stack([weighted, weights], 1).tolist())
+        everyone = np.reshape(self.world.totals(sums.ravel().tolist()), sums.shape).tolist()
+        named = zip(["validation_loss", *NOISE_BANDS], everyone, strict=True)
+        return {name: total / weight for name, (total, weight) in named if weight}
+
+    def _losses(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Each sample's loss, as `TrainStep.loss_sum` adds them up, and its noise level from 0 to 1."""
+        step, seen = self._train_step, []
+
+        def predict(noisy: Tensor, timesteps: Tensor) -> Tensor:
+            seen.append(timesteps)
+            with step.precision.autocast():
+                return step.model(noisy, timesteps, inputs)
+
+        losses = step._losses(predict, inputs)
+        count = 1 if self._family.flow else self._family.scheduler_config.get("num_train_timesteps", 1000)
+        return losses, seen[0] / count
 
     def _on_device(self, position: int, on_host: Tensors) -> Tensors:
         # Steps of the golden ratio cover the timesteps evenly, however few samples there are.
@@ -110,10 +161,11 @@ class Validator(Callback):
         inputs = on_host | {"quantiles": ((rows + 1) * _GOLDEN % 1).float()}
         return {name: tensor.to(self.world.device) for name, tensor in inputs.items()}
 
-    def grid(self) -> Image.Image | None:
+    def images(self) -> list[Image.Image]:
+        """The sample pictures, on every rank."""
         if not self._requests:
-            return None
-        world, settings = self.world, self.job.validation
+            return []
+        world = self.world
         requests = self._requests[world.rank :: world.size]
         if self.job.train.shard:  # each pass is a collective, so a rank with fewer images draws a spare one
             requests += self._requests[: len(self._requests[:: world.size]) - len(requests)]
@@ -127,9 +179,10 @@ class Validator(Callback):
         if not all(everyone[: len(self._requests)]):
             if world.rank == 0:
                 log.info("The sample grid does not fit in the GPU's memory. Draw it later with 'orchestrator sample'.")
-            return None
-        ordered = [everyone[number % world.size][number // world.size] for number in range(len(self._requests))]
-        return sampling.grid(ordered, int(settings.images) if self._family.captioned and settings.images != 1 else 8)
+            if world.rank == 0 and self.job.validation.metrics:
+                log.warning("Where the sample grid did not fit in the GPU's memory, validation.metrics has no scores.")
+            return []
+        return [everyone[number % world.size][number // world.size] for number in range(len(self._requests))]
 
     def _draw(self, requests: Sequence[SampleRequest]) -> list[Image.Image]:
         settings, side, precision = self.job.validation, self.job.data.resolutions[0], self._train_step.precision
