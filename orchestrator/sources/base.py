@@ -7,10 +7,11 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.errors import DataChanged
-from orchestrator.job import DataSet
+from orchestrator.job import DataSet, Stage
 from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.storage import Entry, Location, is_uri
 
@@ -167,6 +168,15 @@ class ListingWarnings:
         ]
 
 
+class Kept(NamedTuple):
+    """By `data.filter`."""
+
+    kept: int
+    rows: int
+    is_whole: bool = True
+    """Whether those are all the rows, and not only the first."""
+
+
 @dataclass
 class Contents:
     shards: list[Shard]
@@ -178,6 +188,8 @@ class Contents:
     uncaptioned: int = 0
     remarks: Sequence[str] = ()
     """How the data was understood, where a user might expect otherwise."""
+    kept: Kept | None = None
+    """A format that leaves it unset has not applied `data.filter`, so a job with one is refused."""
 
 
 Keep = Callable[[str, bytes], None]
@@ -190,6 +202,14 @@ class Source(ABC):
     """Its name in `registry.FORMATS`."""
     options: DataSet
     root: Location
+    stages: Sequence[Stage] = ()
+    """Those that take columns."""
+    find_files: Callable[[], Sequence[Entry]] = tuple
+    """Looks again for the files that `scan` was given."""
+
+    @cached_property
+    def stage_columns(self) -> list[str]:
+        return sorted({name for stage in self.stages for name in stage.columns})
 
     @abstractmethod
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
@@ -198,6 +218,10 @@ class Source(ABC):
     @abstractmethod
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         """A shard's samples, in a fixed order. `Reader` adds sizes and caption files, and skips the unpaired."""
+
+    def columns_of(self, record: Record) -> Mapping[str, object] | None:
+        """A format whose shards' fingerprints do not cover the values gives them here, so that no index holds them."""
+        return record.columns
 
     def versions(self, shard: Shard) -> Mapping[str, Version]:
         """By the names under which changes are reported. Like the next two, it reads nothing."""

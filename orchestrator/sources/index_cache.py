@@ -37,17 +37,23 @@ class IndexCache:
         if fingerprint == shard.fingerprint and self._is_settled(shard, earlier):
             return earlier
         records = build(shard, earlier)
-        public = [one._replace(fields={name: concealed(ref) for name, ref in one.fields.items()}) for one in records]
-        if (fingerprint, earlier) != (shard.fingerprint, public) and any(not record.skipped for record in records):
+        public = list(map(_public, records))
+        is_left_out = not records and self._sources[shard.dataset].options.filter  # only reading all of it told so
+        is_of_use = is_left_out or any(not record.skipped for record in records)
+        if (fingerprint, earlier) != (shard.fingerprint, public) and is_of_use:
+            rows = [one[:-1] if one.columns is None else one for one in public]
             stored = {"format_version": FORMAT_VERSION, "reading": _READING, "fingerprint": shard.fingerprint}
             with suppress(OSError, ExplainedError):
-                file.write(gzip.compress(json.dumps(stored | {"records": public}).encode(), 1))
+                file.write(gzip.compress(json.dumps(stored | {"records": rows}).encode(), 1))
         return records
 
     def _is_settled(self, shard: Shard, records: Sequence[Record]) -> bool:
         """A skipped file gets another try, and files that only a table names may have changed unseen."""
-        is_folder = self._sources[shard.dataset].format == "folder"
+        source = self._sources[shard.dataset]
+        is_folder = source.format == "folder"
         for record in records:
+            if source.stage_columns and not is_folder and not record.skipped and record.columns is None:
+                return False
             inside = all(ref.is_embedded for ref in record.fields.values())
             # What is wrong inside an unchanged shard stays wrong, unless a missing decoder is installed.
             if record.skipped and (not inside or record.skipped.endswith(NEEDS_HEIC)):
@@ -64,8 +70,19 @@ class IndexCache:
         options.update(zip(PAIRED_FIELDS, by_position(source.options.paired), strict=False))
         if source.options.encoding:
             options["encoding"] = source.options.encoding
+        if source.options.filter:
+            options["filter"] = source.options.filter
+        if source.stage_columns and source.format != "folder":  # which reads them at each launch
+            options["columns"] = source.stage_columns
         reading = [str(source.root), source.format, options]
         return self._folder / f"{_digest(json.dumps(reading, sort_keys=True))}/{_digest(shard.name)}.json.gz"
+
+
+def _public(record: Record) -> Record:
+    """Columns with a password or a signature are not stored, and so are read again."""
+    is_secret = record.columns and "://" in (written := json.dumps(record.columns)) and redact(written) != written
+    fields = {name: concealed(ref) for name, ref in record.fields.items()}
+    return record._replace(fields=fields, columns=None if is_secret else record.columns)
 
 
 def concealed(ref: ImageRef) -> ImageRef:

@@ -7,15 +7,17 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 
 from orchestrator.errors import JobError
-from orchestrator.job import Data, DataSet
+from orchestrator.job import Data, DataSet, Stage
 from orchestrator.sources import files, hub, links
-from orchestrator.sources.base import ListingWarnings, Shard, Source
+from orchestrator.sources.base import Kept, ListingWarnings, Shard, Source
+from orchestrator.sources.filtering import selection, syntax
 from orchestrator.sources.formats import detection
-from orchestrator.storage import Location
+from orchestrator.storage import Entry, Location
+from orchestrator.text import count
 
 FORMAT_VERSION = 1
 
@@ -111,7 +113,7 @@ def list_data(data: Data) -> Listing:
     datasets, shards = [], []
     for number, options in enumerate(data.sets):
         try:
-            info, found = _list(options, min(data.outage_seconds, 20))  # a wrong address should fail soon
+            info, found = _list(options, data.stages, min(data.outage_seconds, 20))  # a wrong address should fail soon
         except FileNotFoundError:
             raise NoData(f"data.path does not exist: {Location.parse(options.path)}. Correct the path.") from None
         except OSError as error:
@@ -130,7 +132,8 @@ def open_sources(data: Data, datasets: Sequence[DatasetInfo]) -> list[Source]:
         root = replace(Location.parse(info.root, data.outage_seconds), query=given.query)
         if root.is_web:  # the stored address lacks any password
             root = replace(root, path="/".join([given.path.partition("/")[0], *root.path.split("/")[1:]]))
-        sources.append(detection.source_for(info.format, options, root))
+        sources.append(source := detection.source_for(info.format, options, root, data.stages))
+        source.find_files = partial(_find_again, options, root)
     return sources
 
 
@@ -152,10 +155,13 @@ def uncaptioned(info: DatasetInfo) -> JobError:
     return JobError(f"The model needs captions, and {info.root} has none{seen}. {remedy}, or set data.default_caption.")
 
 
-def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Shard]]:
-    warnings = ListingWarnings()
-    on_hub = hub.is_name(options.path)
-    location = Location.parse(hub.pin(options.path) if on_hub else options.path, retry_seconds)
+def _find_again(options: DataSet, root: Location) -> list[Entry]:
+    location = root if hub.is_name(options.path) else Location.parse(options.path, root.retry_seconds)
+    return _find(options, location, ListingWarnings())[2]
+
+
+def _find(options: DataSet, location: Location, warnings: ListingWarnings) -> tuple[str, Location, list[Entry]]:
+    """The format, the root and the files."""
     root, found = files.find(location, warnings)
     if len(found) == 1 and root == location.parent and found[0].path == location.name and root != location:
         name, found = detection.of_one_file(root, found[0], options)
@@ -165,7 +171,7 @@ def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Sha
         strict = any(re.search(r"-\d{5}-of-\d{5}", entry.path) for entry in found[:1000])
         declared = hub.of_card(root, found, options, warnings) if whole else None
         name, found = detection.of_files(root, found if declared is None else declared, options, warnings)
-        by_convention = name != "folder" or on_hub or options.format == "hub"
+        by_convention = name != "folder" or hub.is_name(options.path) or options.format == "hub"
         if declared is None and (options.split or (whole and by_convention)):
             found = hub.of_split(root, found, options, warnings, names=name != "folder", strict=strict)
         elif name == "folder" and {"train", "test"} <= {entry.path.partition("/")[0] for entry in found}:
@@ -174,11 +180,44 @@ def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Sha
             found = detection.with_captions(root, found)
         if name != "folder":  # a folder's images are compared with their captions
             found = links.once(root, found, warnings)
-    contents = detection.source_for(name, options, root).scan(found, warnings) if found else None
+    return name, root, found
+
+
+def _kept(options: DataSet, kept: Kept | None, location: Location, warnings: ListingWarnings) -> str:
+    """The note of what the filter has done."""
+    if kept is None:
+        raise selection.no_columns(location)
+    if not kept.is_whole:
+        return (
+            f"data.filter keeps {kept.kept:,} of the first {count(kept.rows, 'row')}, and is applied as more are read"
+        )
+    if kept.rows and not kept.kept:
+        cause = (
+            f"data.filter ({(options.filter or '')[:200]}) keeps none of the {count(kept.rows, 'row')} of {location}"
+        )
+        seen = "".join(f"; {line}" for line in warnings.lines() if "data.filter" in line)
+        raise JobError(f"{cause}{seen}. Loosen it. A null meets no comparison.")
+    return f"data.filter keeps {kept.kept:,} of {count(kept.rows, 'row')} ({100 * kept.kept / max(1, kept.rows):.3g}%)"
+
+
+def _list(options: DataSet, stages: Sequence[Stage], retry_seconds: float) -> tuple[DatasetInfo, list[Shard]]:
+    if options.filter:
+        syntax.parse(options.filter)  # before a listing that may take minutes
+    warnings = ListingWarnings()
+    location = Location.parse(hub.pin(options.path) if hub.is_name(options.path) else options.path, retry_seconds)
+    name, root, found = _find(options, location, warnings)
+    source = detection.source_for(name, options, root, stages)
+    contents = source.scan(found, warnings) if found else None
+    filtered = (
+        [_kept(options, contents.kept, location, warnings)]
+        if options.filter and contents and (contents.shards or contents.kept)
+        else []
+    )
     if contents is None or not contents.shards:
         seen = "".join(f"; {line}" for line in warnings.lines())
         remedy = "Give a folder with images or shards in it" if name == "folder" else f"Add samples to its {name} files"
         raise NoData(f"data.path holds no images: {location}{seen}. {remedy}.")
+    selection.require_for_stages(source, contents.columns, location)
     info = DatasetInfo(
         name,
         str(replace(root, query="")),
@@ -186,7 +225,7 @@ def _list(options: DataSet, retry_seconds: float) -> tuple[DatasetInfo, list[Sha
         contents.counted,
         contents.captioned,
         contents.columns,
-        [*contents.remarks, *warnings.lines()],
+        [*contents.remarks, *filtered, *warnings.lines()],
         contents.uncaptioned,
         warnings.lines(only=warnings.about_captions),
         warnings.lines(only=warnings.serious),

@@ -161,8 +161,11 @@ class Reader:
 
     def samples(self, shard: Shard, records: Sequence[Record]) -> list[Sample]:
         """Records with the data set's options applied."""
-        options, label = self.sources[shard.dataset].options, self._labels[shard.dataset]
-        samples = []
+        source, label = self.sources[shard.dataset], self._labels[shard.dataset]
+        options, samples = source.options, []
+        if source.stage_columns:
+            each = map if source.root.is_local else self._threads.map
+            records = list(each(partial(self._with_columns, shard), records))
         for one in records:
             captions, recoded = variants(one.captions, options), one.recoded or shard.recoded.get(one.id)
             recoded = recoded and label + recoded
@@ -179,6 +182,15 @@ class Reader:
 
     def sift(self, shard: Shard, samples: Sequence[Sample], stages: Stages) -> list[Sample]:
         return stages.sift(samples)
+
+    def _with_columns(self, shard: Shard, record: Record) -> Record:
+        if record.skipped or record.columns is not None:
+            return record
+        try:
+            with self._classify(shard, None, "the file of its columns"):
+                return record._replace(columns=self.sources[shard.dataset].columns_of(record))
+        except Unusable as error:
+            return record._replace(skipped=str(error), heading=error.heading)
 
     def _complete(
         self, shard: Shard, record: Record, earlier: Record | None, cached: CachedShard, measure: Measure

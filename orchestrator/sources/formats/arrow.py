@@ -3,14 +3,17 @@
 import json
 import posixpath
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from orchestrator.errors import JobError, Unusable
 from orchestrator.sources.base import Contents, Keep, ListingWarnings, Record, Shard, Source, Version
+from orchestrator.sources.filtering import evaluation, syntax
+from orchestrator.sources.filtering.selection import Probe, probed, require_for_stages
 from orchestrator.sources.formats import arrow_types, choice, parquet
 from orchestrator.storage import Entry
 
@@ -41,7 +44,29 @@ class Arrow(Source):
         for entry in files:
             spec = parquet.Rows(*entry, chosen.to_spec(), 0, 0, 0, sys.maxsize, inline).pack()
             shards.append(Shard(entry.path, max(1, entry.size // row_bytes), entry.size, spec, sequential=True))
-        return Contents(shards, chosen.caption is not None, counted=False, columns=schema.names, remarks=[str(chosen)])
+        require_for_stages(self, schema.names, where, chosen.images.values())
+        kept = None
+        if self.options.filter:
+            self._kept(arrow_types.no_rows(schema), files[0].path)
+            shards, kept = probed(shards, self._probe)
+        captioned = chosen.caption is not None
+        return Contents(shards, captioned, counted=False, columns=schema.names, remarks=[str(chosen)], kept=kept)
+
+    def _kept(self, batch: pa.RecordBatch, path: str) -> np.ndarray:
+        rows = evaluation.TypedRows(batch, batch.schema, str(self.root / path))
+        return np.flatnonzero(evaluation.verdicts(syntax.parse(self.options.filter), rows))
+
+    def _probe(self, shard: Shard, most: int) -> Probe:
+        """Damage ends it, and is reported when the shard is read."""
+        kept = rows = size = 0
+        with suppress(Unusable), self._stream(shard.name, shard.bytes, 8 << 20) as reader:
+            for batch in reader:
+                kept, rows, size = kept + len(self._kept(batch, shard.name)), rows + len(batch), size + batch.nbytes
+                if size > most:
+                    break
+            else:
+                return Probe(kept, rows, shard.bytes)
+        return Probe(kept, rows, min(size, shard.bytes - 1))
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         rows = parquet.Rows(*shard.spec)
@@ -49,7 +74,17 @@ class Arrow(Source):
         with self._stream(rows.path, rows.size, 8 << 20) as reader:
             if missing := set(filter(None, rows.columns)) - set(reader.schema.names):
                 raise Unusable(f"it lacks the column '{min(missing)}' that the first file has")
-            yield from parquet.records_of(reader.schema, reader, rows, keep, self.options.encoding)
+            yield from parquet.records_of(self, reader.schema, self._numbered(reader, rows.path), rows, keep)
+
+    def _numbered(self, batches: Iterable[pa.RecordBatch], path: str) -> Iterator[parquet.Numbered]:
+        top = 0
+        for batch in batches:
+            try:
+                offsets = self._kept(batch, path) if self.options.filter else np.arange(len(batch))
+            except JobError as error:  # met in the middle of a run, it must not stop it for good
+                raise Unusable(str(error).partition(". ")[0]) from None
+            yield parquet.Numbered(batch, top, offsets)
+            top += len(batch)
 
     def versions(self, shard: Shard) -> dict[str, Version]:
         return Version.of_file(*shard.spec[:3])

@@ -82,6 +82,18 @@ def may_hold_images(field: pa.Field) -> bool:
     return not pa.types.is_primitive(field.type) or plain(field.name) in ("width", "height")
 
 
+def class_names(schema: pa.Schema, column: str | None) -> dict[int, str]:
+    """Hugging Face stores a ClassLabel as a number, and its names beside the schema."""
+    try:
+        return dict(enumerate(json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]))
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
 def refuse_pickles(schema: pa.Schema, used: Collection[str | None], where: str) -> None:
     for field in schema:
         if field.name in used and b"PICKLED" in (field.metadata or {}).get(_NAME, b""):
@@ -126,7 +138,7 @@ def _cell(one: pa.Array, field: pa.Field) -> object:
 def _array(one: pa.Array) -> np.ndarray | None:
     """Of nested lists of numbers. None for lists of other things, or of several tensors."""
     shape, values = [], one
-    while _is_list(values.type):
+    while is_list(values.type):
         if _details(values.type.value_field):
             return None
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -162,10 +174,10 @@ def _details(field: pa.Field) -> dict[str, Any]:
 def _has_numbers(kind: pa.DataType) -> bool:
     """Whether there is a list of numbers anywhere in it."""
     children = [kind.field(at).type for at in range(kind.num_fields)] if not pa.types.is_map(kind) else []
-    return (_is_list(kind) and _is_number(kind.value_type)) or any(map(_has_numbers, children))
+    return (is_list(kind) and _is_number(kind.value_type)) or any(map(_has_numbers, children))
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 

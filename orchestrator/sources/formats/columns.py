@@ -38,11 +38,11 @@ def named(names: Iterable[str], wanted: str) -> str | None:
 
 def _require(names: Sequence[str], chosen: str, setting: str, where: str) -> str:
     if (found := named(names, chosen)) is None:
-        raise JobError(f"{setting} is '{chosen}', but {where} has the columns {_listed(names)}. Name one of them.")
+        raise JobError(f"{setting} is '{chosen}', but {where} has the columns {listed(names)}. Name one of them.")
     return found
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     """A table without a header has cells for names, and those may be whole images."""
     return ", ".join(name if len(name) <= 80 else f"{name[:20]}..." for name in names)
 
@@ -54,7 +54,7 @@ def _guess(names: Sequence[str], groups: Sequence[Sequence[str]], setting: str, 
             raise JobError(f"{where} has two columns called {matches[0]}. Rename one.")
         if len(matches) > 1:
             raise JobError(
-                f"{where} has the columns {_listed(names)}, and any of {', '.join(matches)} could be meant. "
+                f"{where} has the columns {listed(names)}, and any of {', '.join(matches)} could be meant. "
                 f"Choose with {setting}={matches[0]}."
             )
         if matches:
@@ -79,7 +79,7 @@ def image_column(names: Sequence[str], chosen: str | None, where: str, embedded:
         raise JobError(f"{where} starts with data, not with column names. Add a first line such as file_name,text.")
     if found is None:
         raise JobError(
-            f"{where} has the columns {_listed(names)}, and none is named like file_name, image or url. "
+            f"{where} has the columns {listed(names)}, and none is named like file_name, image or url. "
             f"Name the one with the images in {setting}."
         )
     return found

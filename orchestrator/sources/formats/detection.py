@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from orchestrator import registry
 from orchestrator.errors import JobError, Unusable
-from orchestrator.job import DataSet
+from orchestrator.job import DataSet, Stage
 from orchestrator.sources.base import ListingWarnings, Source
 from orchestrator.sources.files import is_junk
 from orchestrator.sources.formats import caption_files, cells, choice, columns, compressed, metadata, rows
@@ -19,8 +19,9 @@ from orchestrator.storage import Entry, Location, is_uri
 _PREVIEWS = 3
 
 
-def source_for(name: str, options: DataSet, root: Location) -> Source:
+def source_for(name: str, options: DataSet, root: Location, stages: Sequence[Stage] = ()) -> Source:
     source: Source = registry.load(registry.FORMATS[name].source)(name, options, root)
+    source.stages = [stage for stage in stages if stage.columns]
     return source
 
 

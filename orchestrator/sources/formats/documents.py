@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.sources.formats import columns, compressed
+from orchestrator.sources.formats.values import Number
 
 MAX_BYTES = 128 << 20
 """Of a metadata file that has to be in memory as a whole."""
@@ -15,10 +16,6 @@ BARE_TEXT = "\0text"
 """The column for texts that the file gives no name."""
 
 Rows = list[dict[str, Any]]
-
-
-class _Number(str):
-    """A number as it is written."""
 
 
 def content(file: compressed.File) -> bytes:
@@ -32,7 +29,7 @@ def content(file: compressed.File) -> bytes:
 def load(file: compressed.File, encoding: str | None) -> tuple[object, bool]:
     """What it holds, and whether it was recoded. JSON Lines give a list."""
     data = content(file)
-    decoder = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None, strict=False)
+    decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
     try:
         written, recoded = text.read(data, encoding)
         document, end = decoder.raw_decode(written := written.strip() or "[]")
@@ -72,7 +69,7 @@ def _row(image_column: str, name: object, value: object) -> dict[str, Any]:
         return {image_column: name, **others}
     items = value if isinstance(value, list) else [value]
     # A number is a class, a size or a score.
-    return {image_column: name} | ({} if any(isinstance(one, _Number | bool) for one in items) else {BARE_TEXT: value})
+    return {image_column: name} | ({} if any(isinstance(one, Number | bool) for one in items) else {BARE_TEXT: value})
 
 
 def _coco(images: object, annotations: object) -> Rows:

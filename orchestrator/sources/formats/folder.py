@@ -2,15 +2,19 @@
 
 import itertools
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from orchestrator.errors import JobError
 from orchestrator.sources import base, links
 from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
 from orchestrator.sources.captions import MAX_CAPTION_BYTES
+from orchestrator.sources.filtering.selection import Selection
 from orchestrator.sources.formats import caption_files, companions, kohya, metadata
+from orchestrator.sources.formats.folder_columns import FolderColumns
 from orchestrator.sources.formats.paths import stem_of, suffix_of
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry, Location
@@ -21,23 +25,38 @@ _OVERRULED = "caption files overruled by a metadata row"
 _NAMED_ELSEWHERE = "ignored images that another metadata column names"
 _NO_KEY = "JSON files beside images that are invalid or have no caption (name another key in data.caption_column)"
 _JSON_PROBES = 256
+_surveying = threading.Lock()
+
+
+class _Survey(NamedTuple):
+    """The samples, and what goes with each."""
+
+    images: list[Entry]
+    caption_files: dict[str, Entry]
+    partners: dict[str, "Mapping[str, Entry] | _PairedFolder"]
+    known: metadata.Metadata
+    has_tables: bool
+    columns: FolderColumns
 
 
 class Folder(Source):
-    def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
+    _columns: FolderColumns | None = None
+
+    def _survey(self, files: Sequence[Entry], selection: Selection, warnings: ListingWarnings) -> _Survey:
         tables = list(filter(metadata.is_metadata, files))
-        known = self._tables(files).read(tables, warnings) if tables else metadata.Metadata()
+        known = self._tables(files, selection).read(tables, warnings) if tables else metadata.Metadata()
         if tables and isinstance(tables[0], metadata.Chosen):
             files = self._described(files, tables[0], known)
         folders = {name: _PairedFolder(self, name) for name in self.options.paired if name not in known.paired}
         inside = tuple(one.inside for one in folders.values() if one.inside)
         files = [one for one in files if not one.path.startswith(inside)] if inside else files
         images, texts, other_tables = self._sort(files, known, warnings)
+        objects = caption_files.beside(images, list(filter(_is_json, other_tables))) if selection else {}
         beside, other_tables = self._caption_files(images, texts, other_tables, known, warnings)
 
         unpaired = [name for name, folder in folders.items() if not folder]
         if other_tables and not tables and (unpaired or len(beside) < len(images)):
-            known = self._tables(files).guess(other_tables, beside, warnings)
+            known = self._tables(files, selection).guess(other_tables, beside, warnings)
         else:
             for entry in other_tables:
                 warnings.add(metadata.UNREAD, entry.path, about_captions=True)
@@ -47,7 +66,15 @@ class Folder(Source):
         partners: dict[str, Mapping[str, Entry] | _PairedFolder] = {**known.paired}
         partners |= {name: folder for name, folder in folders.items() if folder}
         images = self._samples(images, beside, known, warnings)
+        return _Survey(images, beside, partners, known, bool(tables), FolderColumns(self, selection, known, objects))
 
+    def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
+        selection, kept = Selection(self), None
+        images, beside, partners, known, has_tables, columns = self._survey(files, selection, warnings)
+        if selection.filter:
+            images, kept = columns.choose(images, warnings)
+        elif selection:
+            columns.probe()
         shards, uncaptioned = [], 0
         alone: Sequence[Entry | None] = base.by_position({})
         meanings = {entry.path: self._kohya(entry.path) for entry in images}
@@ -60,7 +87,7 @@ class Folder(Source):
                     if captions and caption_file:
                         warnings.add(_OVERRULED, caption_file.path, about_captions=True)
                         caption_file = None
-                    elif (tables or known.captions) and captions is None and not caption_file:
+                    elif (has_tables or known.captions) and captions is None and not caption_file:
                         warnings.add("images with no metadata row", entry.path)
                     if (meaning := meanings[entry.path]).remark:
                         warnings.add(meaning.remark, entry.path, serious=meaning.is_surprising)
@@ -74,7 +101,14 @@ class Folder(Source):
                 name, size = entries[run.start].path, sum(entry.size for entry in entries[run])
                 recoded = {one.path: known.recoded[one.path] for one in entries[run] if one.path in known.recoded}
                 shards.append(Shard(name, len(spec), size, Shard.pack(spec), repeats, recoded=recoded))
-        return Contents(shards, uncaptioned < len(images), columns=known.columns, uncaptioned=uncaptioned)
+        names = list(dict.fromkeys([*known.columns, *selection.names]))
+        return Contents(shards, uncaptioned < len(images), columns=names, uncaptioned=uncaptioned, kept=kept)
+
+    def columns_of(self, record: Record) -> Mapping[str, object]:
+        with _surveying:
+            if self._columns is None:
+                self._columns = self._survey(self.find_files(), Selection(self), ListingWarnings()).columns
+        return self._columns.for_stages(record.id)
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         for image, captions, caption_file, *paired in shard.spec:
@@ -92,9 +126,9 @@ class Folder(Source):
     def ids(self, shard: Shard) -> Iterator[str]:
         return (image[0] for image, *_ in shard.spec)
 
-    def _tables(self, files: Sequence[Entry]) -> metadata.Tables:
+    def _tables(self, files: Sequence[Entry], selection: Selection) -> metadata.Tables:
         by_path = {entry.path: entry for entry in files}
-        return metadata.Tables(self.root.uri, by_path, lambda path: self.root / path, self.options)
+        return metadata.Tables(self.root.uri, by_path, lambda path: self.root / path, self.options, selection)
 
     def _described(self, files: Sequence[Entry], table: Entry, known: metadata.Metadata) -> list[Entry]:
         if not known.captions:

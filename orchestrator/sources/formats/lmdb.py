@@ -5,6 +5,7 @@ or share a MessagePack map or a JSON object with their caption. They may be in b
 """
 
 import hashlib
+import itertools
 import json
 import re
 import threading
@@ -28,7 +29,8 @@ from orchestrator.sources.base import (
     Source,
     Version,
 )
-from orchestrator.sources.formats import cells, choice, columns
+from orchestrator.sources.filtering.selection import Selection, no_columns, require_for_stages
+from orchestrator.sources.formats import cells, choice, columns, values
 from orchestrator.sources.formats.columns import Captions
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry
@@ -64,7 +66,7 @@ def _name_of(path: str, key: str) -> str:
 
 class Lmdb(Source):
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
-        shards, captioned = [], False
+        shards, captioned, selection = [], False, Selection(self)
         for entry in files:
             with self._database(entry.path, entry.version).begin() as transaction:
                 keys = [key.decode("latin-1") for key in transaction.cursor().iternext(values=False)]
@@ -79,11 +81,28 @@ class Lmdb(Source):
                 captioned |= (
                     any(others[0] for _, others in samples) or self._unpack(first, entry.path, "")[1] != Captions()
                 )
+                if selection:
+                    selection.narrowed(_map_in(first) or {})
+                    held = [name for name, cell in (_map_in(first) or {}).items() if cells.image_in(cell, {})]
+                    require_for_stages(self, selection.names, self.root / entry.path, held)
+            total = len(samples)
+            if selection.filter and samples:
+                samples = list(
+                    itertools.compress(samples, self._verdicts(entry, [key for key, _ in samples], selection))
+                )
             for run in base.runs_of([key for key, _ in samples], usual=512):
                 name, number = f"{entry.path}/{samples[run.start][0]}", run.stop - run.start
                 spec = Shard.pack([entry, [[key, *others] for key, others in samples[run]]])
-                shards.append(Shard(name, number, entry.size * number // len(samples), spec))
-        return Contents(shards, captioned)
+                shards.append(Shard(name, number, entry.size * number // total, spec))
+        return Contents(shards, captioned, columns=selection.names, kept=selection.outcome())
+
+    def _verdicts(self, entry: Entry, keys: Sequence[str], selection: Selection) -> list[bool]:
+        if not selection.names:
+            raise no_columns(self.root / entry.path)
+        maps = (_map_in(self._get(entry.path, entry.version, key, or_empty=True)) for key in keys)
+        return selection.choose(
+            [selection.narrowed(one or {}) for one in maps], lambda at: _name_of(entry.path, keys[at])
+        )
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         (path, _, version), samples = shard.spec
@@ -97,7 +116,8 @@ class Lmdb(Source):
                 found, captions = self._unpack(value, path, sample_id)
                 parts = {name: f"{name}:{key}" for name in found} or parts
             fields = {name: ImageRef(path, version, len(value), part=part) for name, part in parts.items()}
-            yield captions.add_to(Record(sample_id, (), fields))
+            taken = values.for_stages(_map_in(value) or {}, self.stage_columns, None) if self.stages else None
+            yield captions.add_to(Record(sample_id, (), fields, columns=taken))
 
     def read(self, ref: ImageRef, length: int) -> bytes:
         name, _, key = ref.part.partition(":")

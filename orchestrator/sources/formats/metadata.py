@@ -6,12 +6,14 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from orchestrator import registry, text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
 from orchestrator.sources.base import ListingWarnings
-from orchestrator.sources.formats import columns, companions, compressed, documents, paths, rows
+from orchestrator.sources.filtering.selection import Cells, Selection
+from orchestrator.sources.formats import columns, companions, compressed, documents, paths, rows, values
 from orchestrator.storage import Entry
 
 _NAMES = {
@@ -51,6 +53,16 @@ def is_named_for_captions(path: str) -> bool:
     return is_table(path) and _CAPTION_WORDS.search(path.rpartition("/")[2].lower()) is not None
 
 
+class Described(NamedTuple):
+    """A row, with the cells that the filter or a stage takes."""
+
+    table: str
+    cells: Cells
+    captions: Sequence[str]
+    text_columns: Collection[str] | None
+    """As `values.for_stages` takes them."""
+
+
 @dataclass
 class Metadata:
     """Keyed by the images' listed paths."""
@@ -65,14 +77,22 @@ class Metadata:
     mentioned: set[str] = field(default_factory=set)
     """Images that any other column names. They are samples only with a caption of their own."""
     columns: list[str] = field(default_factory=list)
+    rows: dict[str, list[Described]] = field(default_factory=dict)
+    """Only for a job that uses columns."""
 
 
 class Tables:
     """Reads tables about `files`, whose paths are relative to the address `root`."""
 
     def __init__(
-        self, root: str, files: Mapping[str, Entry], locate: Callable[[str], compressed.File], options: DataSet
+        self,
+        root: str,
+        files: Mapping[str, Entry],
+        locate: Callable[[str], compressed.File],
+        options: DataSet,
+        selection: Selection,
     ) -> None:
+        self._selection = selection
         self._files, self._locate, self._options, self._find = files, locate, options, paths.Finder(root, files)
 
     def read(self, tables: Sequence[Entry], warnings: ListingWarnings) -> Metadata:
@@ -101,6 +121,8 @@ class Tables:
                 continue
             metadata.columns += [name for name in found.columns if name not in metadata.columns]
             metadata.mentioned |= (found.companions | found.mentioned) - found.captions.keys()
+            for path, own in found.rows.items():
+                metadata.rows.setdefault(path, []).extend(own)
             for name, partners in found.paired.items():
                 metadata.paired[name] = partners | metadata.paired.get(name, {})
             for path, captions in found.captions.items():
@@ -157,6 +179,9 @@ class Tables:
             example = f"{table}: '{moved[0]}' is read as '{moved[1]}'"
             warnings.add("metadata files whose images are found in another folder", example)
 
+        is_csv = self._selection and compressed.plain_name(table).endswith((".csv", ".tsv"))
+        text_columns = values.text_columns(row.cells for row in first) if is_csv else None
+
         def find(cell: object) -> Sequence[str]:
             return self._find(cell, table, moved)
 
@@ -171,6 +196,9 @@ class Tables:
             rest = [cell for name, cell in row.cells.items() if name != image and name != caption]
             metadata.mentioned.update(path for cell in _image_names(rest) for path in find(cell))
             for path in described:
+                if self._selection:
+                    cells = self._selection.narrowed(row.cells)
+                    metadata.rows.setdefault(path, []).append(Described(table, cells, found.texts, text_columns))
                 if found.recoded:
                     metadata.recoded[path] = found.recoded
                 known = metadata.captions.setdefault(path, [])

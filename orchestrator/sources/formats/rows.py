@@ -15,6 +15,7 @@ from orchestrator import registry, text
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet
 from orchestrator.sources.formats import columns, compressed
+from orchestrator.sources.formats.values import Number
 from orchestrator.sources.images import as_text
 
 MAX_LINE_CHARACTERS = 1 << 20
@@ -134,7 +135,7 @@ def _json(lines: _Lines) -> Iterator[dict[str, object]]:
         if not line.strip("\x1a \t\r\n"):
             continue
         try:
-            row = json.loads(line, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+            row = json.loads(line, parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
         except (ValueError, RecursionError) as error:
             row = getattr(error, "msg", "nested too deeply")
         if not isinstance(row, dict):

@@ -6,8 +6,10 @@ import posixpath
 import tarfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import IO, Any, Literal
 
 from orchestrator import text
@@ -25,7 +27,8 @@ from orchestrator.sources.base import (
 )
 from orchestrator.sources.captions import MAX_CAPTION_BYTES
 from orchestrator.sources.files import is_junk
-from orchestrator.sources.formats import caption_files, columns, companions, compressed, documents, metadata
+from orchestrator.sources.filtering.selection import Cells, Probe, Selection, probed
+from orchestrator.sources.formats import caption_files, columns, companions, compressed, documents, metadata, values
 from orchestrator.sources.formats.columns import Captions
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry
@@ -42,7 +45,7 @@ class WebDataset(Source):
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
         # A tar does not say how many samples it has, so the start of the first one gives an estimate.
         head = (self.root / files[0].path).read(0, _PEEK_BYTES)
-        members = _Members(self, files[0], lambda part, data: None, warnings)
+        members = _Members(self, files[0], lambda part, data: None, warnings, Selection(self))
         with suppress(*_DAMAGE):
             members.read(io.BytesIO(head), sequential=True)
         records = members.records(is_whole=len(head) == files[0].size)
@@ -56,18 +59,57 @@ class WebDataset(Source):
             sequential = not self.root.is_local or (self.root / entry.path).read(0, 6).startswith(_COMPRESSED)
             samples = max(1, round(entry.size / sample_bytes))
             shards.append(Shard(entry.path, samples, entry.size, Shard.pack(entry), sequential=sequential))
-        return Contents(shards, any(record.captions for record in records) or None, counted=False)
+        contents = Contents(shards, any(record.captions for record in records) or None, counted=False)
+        if (selection := Selection(self)).filter:
+            contents.shards, contents.kept = probed(shards, partial(self._probe, selection))
+            selection.outcome()
+        elif selection:
+            self._probe(selection, shards[0], _PEEK_BYTES)
+        return replace(contents, columns=selection.names)
+
+    def _probe(self, selection: Selection, shard: Shard, most: int) -> Probe:
+        """It reads on while a column has not appeared, since a tar may have its JSON or its metadata at the end."""
+        entry, is_whole = Entry(*shard.spec), False
+        members = _Members(self, entry, lambda part, data: None, ListingWarnings(), selection)
+        with (self.root / entry.path).open(entry.size, min(most, 8 << 20)) as file:
+            with suppress(*_DAMAGE):
+                is_whole = members.read(file, shard.sequential, lambda: file.tell() > most and selection.has_seen_all)
+            size = entry.size if is_whole else min(file.tell(), entry.size - 1)
+        # Where it broke off, an image's JSON may be still to come.
+        records = [one for one in members.records(is_whole) if is_whole or members.cells.get(one.id)]
+        rows = [members.cells[one.id] or {} for one in records]
+        return Probe(sum(selection.choose(rows, lambda at: records[at].id)), len(rows), size)
+
+    def _selected(self, records: Sequence[Record], members: "_Members", selection: Selection) -> Iterator[Record]:
+        """A fault that is met in the middle of a run only skips its sample."""
+        verdicts, faults = selection.judge([members.cells[one.id] or {} for one in records])
+        for at, record in enumerate(records):
+            if (cells := members.cells[record.id]) is None:
+                yield record._replace(skipped=record.skipped or values.NO_OBJECT)
+            elif at in faults:
+                yield record._replace(
+                    skipped=faults[at][0], heading="a value is not of the type that data.filter takes"
+                )
+            elif verdicts[at] and self.stages:
+                yield record._replace(
+                    columns=values.for_stages(cells, self.stage_columns, members.texts.get(record.id))
+                )
+            elif verdicts[at]:
+                yield record
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         entry = Entry(*shard.spec)
         self.check_unchanged(entry.path, entry.version)
-        members, damage = _Members(self, entry, keep, warnings := ListingWarnings()), None
+        selection, warnings = Selection(self), ListingWarnings()
+        members, damage = _Members(self, entry, keep, warnings, selection), None
         with (self.root / entry.path).open(entry.size) as file:
             try:
                 members.read(file, shard.sequential)
             except _DAMAGE as error:
                 damage = f"the tar is damaged or cut off after {text.count(len(members.images), 'image')} ({error})"
         records = members.records(is_whole=not damage)
+        if selection:
+            records = list(self._selected(records, members, selection))
         if records and warnings.serious:  # the listing saw only the start of one tar
             remarks = tuple((remark, warnings.examples[remark][0]) for remark in sorted(warnings.serious))
             records[0] = records[0]._replace(remarks=remarks)
@@ -97,12 +139,19 @@ class _Strict(tarfile.TarInfo):
 class _Members:
     """One tar's members, grouped by key once all are seen, since a tar need not be sorted."""
 
-    def __init__(self, source: Source, entry: Entry, keep: Keep, warnings: ListingWarnings) -> None:
+    def __init__(
+        self, source: Source, entry: Entry, keep: Keep, warnings: ListingWarnings, selection: Selection
+    ) -> None:
         self._options, self._entry, self._keep, self._warnings = source.options, entry, keep, warnings
         self.images: list[tuple[str, str, ImageRef]] = []
         self._partners: dict[tuple[str, str], list[ImageRef]] = defaultdict(list)  # by key and suffix
         self._texts: dict[tuple[str, str], list[Captions]] = defaultdict(list)
         self.error: JobError | None = None
+        self._selection, self._objects = selection, defaultdict[str, list[Cells | None]](list)
+        self.cells: dict[str, Cells | None] = {}
+        """For each of `records`, those that the job uses, or None where its JSON is broken."""
+        self.texts: dict[str, Collection[str] | None] = {}
+        """For those with a row of a table, its `text_columns`."""
         self._address = str(source.root / entry.path)
         self._tables: dict[str, bytes] = {}
         self._room = documents.MAX_BYTES  # for tables that are not known to be metadata
@@ -111,12 +160,15 @@ class _Members:
         self._paired = source.options.paired
         self._paired_suffixes = sorted(self._paired.values(), key=len, reverse=True)  # mask.png also ends in png
 
-    def read(self, file: IO[bytes], sequential: bool) -> None:
+    def read(self, file: IO[bytes], sequential: bool, is_enough: Callable[[], bool] = bool) -> bool:
+        """Returns whether it has come to the end."""
         seen: dict[str, ImageRef | Captions] = {}
         links = []
         mode: Literal["r|*", "r:"] = "r|*" if sequential else "r:"
         with tarfile.open(fileobj=file, mode=mode, tarinfo=_Strict, ignore_zeros=True, errors="replace") as tar:
             for member in tar:
+                if is_enough():
+                    return False
                 name = posixpath.normpath(member.name).lstrip("/")
                 if is_junk(name) or member.isdir():
                     continue
@@ -133,6 +185,7 @@ class _Members:
                 self._add(name, seen[target])
             elif self._image_key(name) is not None:
                 self._add(name, ImageRef(self._entry.path, self._entry.version))
+        return True
 
     def records(self, is_whole: bool) -> list[Record]:
         keys, total = {key for key, _, _ in self.images}, Counter(name for _, name, _ in self.images)
@@ -145,6 +198,7 @@ class _Members:
         captioned = own.keys() | known.captions.keys()
         left_out = (known.companions | known.mentioned) - captioned
         left_out |= companions.find([name for name in total if name not in left_out], captioned, self._warnings)
+        described = known.rows or self._rows()
         refs = {name: ref for _, name, ref in self.images}
         records, times = [], Counter[str]()
         for key, name, ref in self.images:
@@ -174,8 +228,30 @@ class _Members:
             if not ref.is_embedded:
                 fields, skipped = {}, "it is a link to a file outside the tar"
             sample_id = f"{self._entry.path}/{name}" + (f"#{nth + 1}" if nth else "")
+            if self._selection:
+                stems = (key, name, companions.subject_of(key), short)
+                objects = next((self._objects[one] for one in stems if one in self._objects), [])
+                self._add_cells(sample_id, objects[-1 if total[name] == 1 else nth :][:1], described.get(name, []))
             records.append(captions.add_to(Record(sample_id, (), fields, skipped=skipped)))
         return records
+
+    def _add_cells(self, sample_id: str, objects: Sequence[Cells | None], rows: Sequence[metadata.Described]) -> None:
+        self.cells[sample_id] = cells = objects[0] if objects else {}
+        if rows and cells is not None:
+            self.cells[sample_id] = {**cells, **rows[0].cells}
+            self.texts[sample_id] = (
+                None if (texts := rows[0].text_columns) is None else {*texts, *cells.keys() - rows[0].cells.keys()}
+            )
+
+    def _rows(self) -> dict[str, list[metadata.Described]]:
+        """Of the tables inside, where no caption was needed from them."""
+        with suppress(JobError):
+            return (
+                self._metadata((), ListingWarnings()).rows
+                if self._selection and any(map(_is_metadata, self._tables))
+                else {}
+            )
+        return {}
 
     def _own_captions(self, key: str, name: str, keys: set[str]) -> list[Captions]:
         if found := self._captions(key):
@@ -197,7 +273,7 @@ class _Members:
                 )
             return compressed.Member(f"{self._address}/{name}", self._tables[name])
 
-        tables = metadata.Tables("", images, locate, self._options)
+        tables = metadata.Tables("", images, locate, self._options, self._selection)
         owned = {stem for key, name, _ in self.images for stem in (key, name, key.partition(".")[0])}
         entries = [Entry(name, 0, "") for name in self._tables]
         if named := list(filter(metadata.is_metadata, entries)):
@@ -229,13 +305,16 @@ class _Members:
         key, file = _split(name, self._suffixes), f"{self._entry.path}/{name}"
         if key and key[1] != "json":
             return columns.file_captions(_content(tar, member, MAX_CAPTION_BYTES), file, self._options)
-        if metadata.is_metadata(Entry(name, 0, "")):
+        if _is_metadata(name):
             self._tables[name] = _content(tar, member, documents.MAX_BYTES + 1)
             return Captions()
         if not metadata.is_table(name):
             return None
         data = _content(tar, member, member.size if member.size <= self._room else _JSON_BYTES)
         found = caption_files.from_json(data, file, self._options) if key else None
+        if key and self._selection:
+            cells = values.json_object(data, self._options.encoding)
+            self._objects[key[0]].append(None if cells is None else self._selection.narrowed(cells))
         if key and len(data) < member.size:
             return Captions(skipped=f"its JSON is over the limit of {_JSON_BYTES >> 20} MB")
         if not (found and found.texts) and member.size <= self._room:
@@ -250,6 +329,10 @@ class _Members:
             self._partners[paired_key].append(content)
         elif (key := self._image_key(name)) is not None:
             self.images.append((key, name, content))
+
+
+def _is_metadata(name: str) -> bool:
+    return metadata.is_metadata(Entry(name, 0, ""))
 
 
 def _split(name: str, suffixes: Sequence[str]) -> tuple[str, str] | None:
