@@ -13,12 +13,13 @@ from benchmarks.harness import rehearsing
 CASES = (
     *("targets", "training", "caching", "decoding", "input_bound", "full_cpus", "start", "ceiling", "exchange"),
     *("curves", "diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large", "leads"),
-    *("limits", "hosts", "warm", "sharding", "checkpointing", "exporting", "compiling", "plan"),
+    *("limits", "hosts", "warm", "sharding", "checkpointing", "exporting", "compiling", "plan", "stages"),
 )
 PARTS = (
     *(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl", "flux")),
     *(f"large:{part}" for part in ("sdxl", "flux", "qwen-image")),
     *(f"pools:{part}" for part in ("scaling", "auto", "tune", "warm")),
+    *(f"stages:{part}" for part in ("overlap", "kill", "auto")),
     *(f"hosts:{part}" for part in ("tars", "parquet")),
     *(f"ceiling:{part}" for part in ("sd", "flux")),
 )

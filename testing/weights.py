@@ -1,4 +1,4 @@
-"""The pretrained encoders that some tests use. Tests have no network, so `python -m testing.weights` downloads them."""
+"""The pretrained models that some tests use. Tests have no network, so `python -m testing.weights` downloads them."""
 
 from pathlib import Path
 
@@ -6,10 +6,16 @@ import pytest
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 VAE, T5 = "stabilityai/sd-vae-ft-mse", "google-t5/t5-small"
-# Fetched by name: both repositories hold their weights in other formats too, and not every mirror can list files.
+CAPTIONER, EMBEDDER = "HuggingFaceTB/SmolVLM-256M-Instruct", "facebook/dinov2-small"
+# Fetched by name: the repositories hold their weights in other formats too, and not every mirror can list files.
 FILES = {
     VAE: ["config.json", "diffusion_pytorch_model.safetensors"],
     T5: ["config.json", "model.safetensors", "spiece.model", "tokenizer.json", "tokenizer_config.json"],
+    CAPTIONER: [
+        *("config.json", "model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+        *("preprocessor_config.json", "processor_config.json", "chat_template.json"),
+    ],
+    EMBEDDER: ["config.json", "model.safetensors", "preprocessor_config.json"],
 }
 
 

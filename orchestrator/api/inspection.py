@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ from orchestrator.sources.reader import Reader
 from orchestrator.sources.stage_calls import load_stage
 from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
-from orchestrator.text import count
+from orchestrator.text import count, printable
 
 NO_MODEL = "(none)"
 _SMALL_SAMPLES, _SMALL_SIZE = 5000, 1 << 30  # up to here, reading every image takes only seconds
@@ -62,6 +62,16 @@ def config_of(job: Job, keep_index: bool) -> StreamConfig:
     as_new_or_begun(job, lambda begun: unused.check_formats(job, listing, resumed=bool(begun)))
     outputs = stage_outputs.folders_of(job if keep_index else None) if stages.models else ()
     return StreamConfig(job.data, listing, Settings.of(job, multiple), index_folder, stages=stages, outputs=outputs)
+
+
+def inspect(
+    job: Job, *, preview: str | os.PathLike[str] | None = None, captions_to: str | os.PathLike[str] | None = None
+) -> str:
+    """What the command prints of the job's data, for a job whose stages were given from Python too."""
+    pictures, captions = (None if one is None else Path(one) for one in (preview, captions_to))
+    inspection = Inspection(config_of(job, job.cache.enabled), preview=pictures, captions_to=captions)
+    deque(inspection, maxlen=0)
+    return "\n".join(map(printable, inspection.report()))
 
 
 @dataclass

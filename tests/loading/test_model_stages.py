@@ -187,7 +187,7 @@ def test_a_controlnet_trains_on_a_stages_pictures_as_on_files(sd, tmp_path):
     paired = train_here(job.replace({"data.control": tmp_path / "control", "output": tmp_path / "paired"}))
     staged = job.replace({"data.stages": [{"control": ImageOps.invert}]})
     assert_within_rounding(train_here(staged), paired)
-    with pytest.raises(JobError, match="control stage needs model.method=controlnet"):
+    with pytest.raises(JobError, match=r"control stage needs model\.method=controlnet"):
         train_here(staged.replace({"model.method": "lora", "output": tmp_path / "lora"}))
 
 

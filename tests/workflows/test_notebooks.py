@@ -7,6 +7,7 @@ import pytest
 from nbclient import NotebookClient
 
 from testing.helpers import ROOT
+from testing.stage_models import tiny_blip
 
 NOTHING_LEFT = """
 import psutil
@@ -47,6 +48,16 @@ assert [run.summary["actors"] for run in runs.values()] == [1, 2] and tuning.lar
 assert tuning.to_dict()["ms_per_image"]["own stages"] >= 60 and not list(Path("runs").glob(".tune*"))
 """,
     ),
+    "caption-and-filter": (
+        "MODEL = {sd!r}; CAPTIONER = {captioner!r}; RESOLUTION = 16; PICTURES = 48; EPOCHS = 2",
+        """
+trained = {name for line in run.metrics for name in line["samples"]}
+assert trained == {f"{number:03d}.png" for number in range(PICTURES) if number % 4} and run.summary["filtered"] == 24
+assert {file.stem for file in Path("runs/captions").iterdir()} == {name[:3] for name in trained}
+assert len({file.read_text() for file in Path("runs/captions").iterdir()}) == run.summary["captions_encoded"] > 1
+assert all(pool["seconds"] > 0 for pool in run.summary["stage_pools"]) and len(run.summary["stage_pools"]) == 2
+""",
+    ),
     "custom-loop": ("", "assert (len(first), len(rest)) == (20, 32) and rest[-1] < rest[0] < first[0] / 2"),
 }
 
@@ -56,13 +67,13 @@ def test_every_notebook_is_run_here():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_notebook_runs_quietly_and_leaves_no_process(name, ddpm, tmp_path):
+def test_the_notebook_runs_quietly_and_leaves_no_process(name, ddpm, sd, tmp_path):
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     (tmp_path / "notebooks").mkdir()
     notebook, (parameters, check) = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4), CASES[name]
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", ()):
-            cell.source = parameters.format(ddpm=str(ddpm))
+            cell.source = parameters.format(ddpm=str(ddpm), sd=str(sd), captioner=str(tiny_blip(tmp_path / "blip")))
     notebook.cells.append(nbformat.v4.new_code_cell(check + IN_FOLDER + NOTHING_LEFT))
     try:
         NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path / "notebooks"}}).execute()
