@@ -159,6 +159,13 @@ def test_padding_brings_no_nan_through_a_normalised_loss(made):
     assert alone.any() and not steps.gradient(step, {name: one[1:] for name, one in padded.items()}).any()
 
 
+def test_a_loss_that_is_not_finite_moves_no_weight_though_its_gradient_is(made):
+    step, inputs = made(lambda prediction: (prediction - 99).log().flatten(1).mean(1))
+    before = [one.clone() for one in step.parameters.values()]
+    step.accumulate(inputs, 0)
+    assert step.update(2, 1.0).isnan().all() and all(map(torch.equal, before, step.parameters.values()))
+
+
 def changes_what_backward_needs(prediction):
     return prediction.exp().add_(1).flatten(1).mean(1)
 

@@ -66,6 +66,8 @@ class UserLoss:
             gradient = None if losses is None else self._guarded(lambda: self._gradient(losses, own, upstream))
             if gradient is None:
                 return torch.full_like(own, math.nan)
+            # The step looks only at its gradient, and that of log(-1) is finite.
+            gradient = torch.where(shown.isfinite().all(), gradient, math.nan)
             return torch.where(real.view(-1, *[1] * (own.ndim - 1)), gradient, 0)
 
         shown = own.new_full((rows,), math.nan) if losses is None else torch.where(real, losses.detach(), 0)
