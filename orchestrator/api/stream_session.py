@@ -1,9 +1,10 @@
 """A stream for a loop that is not ours: the connection to Ray, the meeting of its ranks, and the pools' scaling."""
 
+import io
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from typing import TYPE_CHECKING
 
 from orchestrator.api.stream_setup import request_of
@@ -80,6 +81,7 @@ class StreamSession:
             self._stack.callback(reader.close)
             after_stream.callback(reader.join)
             self.micro_steps: Iterator[MicroStep] = iter(reader)
+            self._stack.callback(self._drop_reader)
         except BaseException:
             self.close()
             raise
@@ -90,6 +92,10 @@ class StreamSession:
     def before_closing(self, callback: Callable[[], object]) -> None:
         """It may call Ray, so it is left out if the user has shut that down, or it would start another."""
         self._stack.callback(lambda: ray.is_initialized() and callback())
+
+    def _drop_reader(self) -> None:
+        """A generator that is left until Python unloads Ray complains as it ends."""
+        self.micro_steps = iter(())
 
     def _connect(self) -> tuple[str, dict[str, str]]:
         self._stack.enter_context(_shared_connection(None))
@@ -107,7 +113,10 @@ class StreamSession:
         policy = ScalingPolicy(request, plan, PoolAutoscaler(ActorDemand(plan.actors / workers)), outage_seconds=120)
         policy.workers, policy.worth_growing = dict(enumerate(bundles)), True
         queue, pools = EventQueue(), Pools(policy, NodeRequests(), lambda: ClusterSnapshot.take(snapshot.scaled))
-        iterators = open_stream(plan, this_node(), queue.emit)
+        with redirect_stderr(remarks := io.StringIO()):  # Ray's, on actors that can restart
+            iterators = open_stream(plan, this_node(), queue.emit)
+        if remarks.getvalue():
+            logger.debug(remarks.getvalue())
         actors, remarked = iterators[0].actors, 0.0
         pools.coordinator = actors.coordinator
 
