@@ -104,22 +104,26 @@ def describe(held_out: HeldOut) -> None:
     log.info(f"Held out: {count(held_out.usable, 'sample')} in {info.root} ({info.format})")
     for note in info.notes:
         if note in info.serious:
-            log.warning(f"In {info.root}, {note}.")
+            log.warning(f"In {info.root}, {_renamed(note)}.")
         else:
-            log.info(f"  {note}")
+            log.info(f"  {_renamed(note)}")
     if unusable := _unusable(held_out):
         more = f". 'orchestrator inspect {info.root} --list' names them all" if len(unusable) > _NAMED else ""
         named = "; ".join(unusable[:_NAMED])
         log.warning(f"Skipped {count(len(unusable), 'sample')} of validation.data: {named}{more}.")
 
 
+def _renamed(message: str) -> str:
+    """The sources' messages name the keys of `data`."""
+    return _KEYS.sub(lambda key: "validation.data" + ("" if key[1] == "path" else f".{key[1]}"), message)
+
+
 @contextmanager
 def _in_its_own_keys() -> Iterator[None]:
-    """The sources' messages name the keys of `data`."""
     try:
         yield
     except JobError as error:
-        text = _KEYS.sub(lambda key: "validation.data" + ("" if key[1] == "path" else f".{key[1]}"), str(error))
+        text = _renamed(str(error))
         raise JobError(text if "validation.data" in text else f"In validation.data: {text}") from None
 
 
