@@ -40,8 +40,13 @@ def tiny_depth_anything(folder: Path) -> Path:
     layers = {"num_hidden_layers": 2, "out_indices": [1, 2], "reshape_hidden_states": False}
     config = transformers.DepthAnythingConfig(
         backbone_config=transformers.Dinov2Config(**_VISION | layers),
-        patch_size=8, reassemble_hidden_size=16, reassemble_factors=[2, 1], neck_hidden_sizes=[8, 8],
-        fusion_hidden_size=8, head_hidden_size=8, initializer_range=0.5,
+        patch_size=8,
+        reassemble_hidden_size=16,
+        reassemble_factors=[2, 1],
+        neck_hidden_sizes=[8, 8],
+        fusion_hidden_size=8,
+        head_hidden_size=8,
+        initializer_range=0.5,
     )
     processor = transformers.DPTImageProcessorPil(size=_SIZE, keep_aspect_ratio=True, ensure_multiple_of=8)
     return _saved(folder, transformers.DepthAnythingForDepthEstimation(config), processor)

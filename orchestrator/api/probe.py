@@ -34,7 +34,10 @@ _UNDISTURBED: dict[str, object] = {
     "train.compile": False,
     "train.overlap": False,
     "validation.holdout": 0,
+    "validation.data": None,
     "validation.images": 0,
+    "validation.metrics": [],
+    "train.callbacks": [],
     "resources.max_failures": 0,
     "cache.enabled": False,
     "tracking.to": [],
@@ -67,7 +70,7 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) 
         request = judge(job.resources, real.job.train.micro_batches, snapshot.capacity(), real.stream.stages)
         capacity = reserving(snapshot, request.stages).capacity()
         precisions = policy.precisions(real.job, request.gpus_each > 0)
-        stream = replace(real.stream, precisions=precisions, index_folder=folder.location / "index")
+        stream = replace(real.stream.with_held_out(None), precisions=precisions, index_folder=folder.location / "index")
         stream = replace(stream, outputs=[folder.stages], stages=replace(stream.stages, run_anew=True))
         searched_at, micro = time.monotonic(), real.job.train.micro
         largest = None if job.train.shard else _largest(replace(real, stream=stream), request)

@@ -14,6 +14,7 @@ from orchestrator.cluster.event_queue import EventQueue
 from orchestrator.cluster.pool_autoscaler import Load, PoolAutoscaler
 from orchestrator.cluster.scaling_policy import ScalingPolicy
 from orchestrator.cluster.sizing import ActorDemand, ScalingPlan, refit
+from orchestrator.cluster.stage_pools import reserving
 from orchestrator.driver.pools import NodeRequests, Pools
 from orchestrator.errors import JobError
 from orchestrator.events import Emit, Event, Message, Starved
@@ -105,8 +106,9 @@ class StreamSession:
     def _open(self, bundles: list[Bundle], resources: Resources, open_stream: OpenStream) -> Iterators:
         snapshot, workers = ClusterSnapshot.first(), len(bundles)
         request = request_of(resources, self._stages, workers, snapshot.capacity(bundles))
-        bare = ScalingPlan(workers, 0, 1, 0, prefetch=resources.prefetch)
-        plan = refit(request, bare, snapshot.capacity(bundles), snapshot.capacity().present, ActorDemand(_FIRST_ACTORS))
+        bare = ScalingPlan(workers, 0, 1, 0, prefetch=resources.prefetch, stages=request.stages)
+        room = reserving(snapshot, request.stages)
+        plan = refit(request, bare, room.capacity(bundles), room.capacity().present, ActorDemand(_FIRST_ACTORS))
         if plan is None:
             remedy = "Free some, lower the pool's gpus, or encode in the loop's process"
             raise JobError(f"No encoder actor fits beside the loop: {snapshot.capacity(bundles)}. {remedy}.")
@@ -130,6 +132,7 @@ class StreamSession:
                     remarked = event.seconds
                     started = f"{len(policy.actors)} of {policy.plan.actors} have started"
                     cause = f"the actors, of which {started}" if policy.has_pools else "the index of the first shards"
+                    cause = f"the stages {pools.awaited_stages}" if pools.awaited_stages else cause
                     logger.warning(f"No batch for {remarked:.0f} s: waiting for {cause}.")
             while self.loads:
                 policy.stepped(self.loads.pop(0))

@@ -38,6 +38,8 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
     keys = [key for key, _ in fields(schema)]
     keys += [f"resources.encoders.{name}" for name in ("actors", "gpus", "accelerator_type")]
     keys += [f"data.stages.{name}" for name in Stage.model_fields]
+    options = [key.removeprefix("data.") for key in keys if key.startswith("data.")]
+    keys += [f"validation.data.{name}" for name in options[: options.index("path") + 1]]  # those of one data set
     problems = error.errors()
     # A misspelt key also leaves a required one missing; the misspelling is the cause.
     if unknown := [problem for problem in problems if problem["type"] == "extra_forbidden"]:

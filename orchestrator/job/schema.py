@@ -461,6 +461,11 @@ class Job(Section):
         settings = self.model_dump(mode="json")
         if not isinstance(self.data.path, str):
             settings["data"]["path"] = [item.model_dump(mode="json") for item in self.data.sets]
+        if isinstance(held_out := self.validation.data, DataSet):  # it inherits the options that it does not set
+            given = settings["validation"]["data"].items()
+            settings["validation"]["data"] = {
+                key: one for key, one in given if one is None or key in held_out.model_fields_set
+            }
         return settings
 
     def replace(self, changes: Mapping[str, Any]) -> "Job":
@@ -473,6 +478,4 @@ class Job(Section):
         settings["data"]["stages"] = [dict(stage) for stage in self.data.stages]  # with the functions themselves
         settings["train"] |= {"loss": self.train.loss, "callbacks": list(self.train.callbacks)}
         settings["validation"]["metrics"] = list(self.validation.metrics)
-        if isinstance(self.validation.data, DataSet):
-            settings["validation"]["data"] = self.validation.data.model_dump(exclude_unset=True)
         return Job(**files.changed(settings, changes))

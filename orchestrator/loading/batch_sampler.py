@@ -41,7 +41,7 @@ def sample_blocks(
     schedule = _UntilFilled(schedule, config.settings) if config.filling else schedule
     if config.stages.models:
         stages = stages or ModelStages(config, reader, LocalPools(config, reader))
-        schedule = StagedSchedule(schedule, stages, compares_holdout=bool(config.settings.holdout))
+        schedule = StagedSchedule(schedule, stages)
     if config.filling:
         assert cache is not None
         misses = _Misses(config, reader, cache).micro_steps(schedule)

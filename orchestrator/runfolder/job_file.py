@@ -35,9 +35,10 @@ def read(file: Location, saved: JsonObject | None) -> Job:
     return job
 
 
-def _lost_keys(saved: JsonObject, written: JsonObject) -> Iterator[str]:
+def _lost_keys(saved: JsonObject, written: JsonObject, within: str = "") -> Iterator[str]:
     for key, one in saved.items():
-        if key not in written or (isinstance(one, dict) and one and written[key] is None):
+        is_section = isinstance(one, dict) and one and (within, key) != ("validation", "data")  # that may be removed
+        if key not in written or (is_section and written[key] is None):
             yield key
         elif isinstance(one, dict) and isinstance(written[key], dict):
-            yield from (f"{key}.{inner}" for inner in _lost_keys(one, written[key]))
+            yield from (f"{key}.{inner}" for inner in _lost_keys(one, written[key], key))

@@ -276,5 +276,8 @@ def _without_losses(opened: Opened, first_batch: int) -> tuple[dict[int, BatchSp
 def _nothing_usable(findings: Findings) -> JobError:
     if findings.filtered:
         return JobError("The filters of data.stages leave no sample to train on. Loosen them.")
-    examples = "; ".join(f"{skip.id}: {skip.reason}" for skip in findings.skipped[:3]) or "its shards hold no images"
+    examples = (
+        "; ".join(f"{skip.id}: {skip.reason}" for skip in findings.skipped[:3])
+        or "its shards hold no images, or data.filter keeps none"
+    )
     return JobError(f"No sample in the data can be used ({examples}). 'orchestrator inspect' lists every reason.")

@@ -100,7 +100,8 @@ class Parameters(NamedTuple):
         rest = [one for one in parameters[bool(leading) :] if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         named = {spelt[one.name]: one.name for one in rest if spelt.get(one.name, leading) != leading}
         # So has it had its own default for a mask.
-        named = {key: name for key, name in named.items() if key != "mask" or _is_required(signature.parameters[name])}
+        if "mask" in named and "mask" not in PAIRED_FIELDS and not _is_required(signature.parameters["mask"]):
+            del named["mask"]
         columns = tuple(one.name for one in rest if one.name not in spelt and _is_required(one))
         try:
             if made_with:
@@ -192,6 +193,12 @@ class Call:
     @property
     def on_pixels(self) -> bool:
         return "image" in self.takes
+
+    @property
+    def moved_fields(self) -> dict[str, str]:
+        """By parameter, the other pictures that an `image` stage takes and returns."""
+        fields = {"mask": PICTURES["mask"]} | {name: name for name in PAIRED_FIELDS}
+        return {name: fields[name] for name in self.takes if name in fields}
 
     def variant(self, stage_seed: int) -> int:
         own = seed_for(stage_seed, self.place) if stage_seed else 0

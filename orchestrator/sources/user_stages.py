@@ -10,12 +10,11 @@ from PIL import Image
 
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Stage
-from orchestrator.job.schema import PAIRED_FIELDS
 from orchestrator.job.values import MAX_CAPTION_CHARACTERS
 from orchestrator.seeding import seed_for
 from orchestrator.sources.base import FILTERED, Sample
 from orchestrator.sources.images import isolation
-from orchestrator.sources.stage_calls import PICTURES, Call
+from orchestrator.sources.stage_calls import Call
 
 MAX_POOLS = 8
 
@@ -150,7 +149,7 @@ class Stages:
                 if not call.verdict(call(sample, seed, image=image, caption=caption), sample):
                     raise Unusable(FILTERED)
                 continue
-            fields = {name: PICTURES.get(name, name) for name in call.takes if name in (*PAIRED_FIELDS, "mask")}
+            fields = call.moved_fields
             paired = {name: Image.fromarray(arrays[one]) if one in arrays else None for name, one in fields.items()}
             result = call(sample, seed, image=image, caption=caption, **paired)
             results = result if fields and isinstance(result, tuple) else (result,)

@@ -13,7 +13,6 @@ from orchestrator.models.types import Tensor
 from orchestrator.schedule import BucketKey, SampleDraw
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import decoding
-from orchestrator.sources.stage_calls import PICTURES
 from orchestrator.sources.user_stages import Stages
 
 Value = np.ndarray | str | None
@@ -63,9 +62,7 @@ class ImageField(Field):
 
     def needs_image(self, options: DataSet, stages: Stages) -> bool:
         """Whether the image must be decoded for it, even where the image's latents are cached."""
-        return self.name != "image" and any(
-            self.name == PICTURES.get(name, name) for call in stages.calls for name in call.takes
-        )
+        return any(self.name in call.moved_fields.values() for call in stages.calls)
 
     def to_input(self, collated: Tensor) -> Tensor:
         return collated.permute(0, 3, 1, 2).contiguous() / 255

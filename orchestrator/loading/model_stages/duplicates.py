@@ -8,6 +8,7 @@ from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.model_stages.keys import OutputKeys
 from orchestrator.loading.model_stages.outputs import vector_of
 from orchestrator.loading.model_stages.store import OutputStore
+from orchestrator.schedule.held_out import LABEL, training_of
 
 _ROUNDING = 1e-5
 
@@ -20,10 +21,10 @@ class Duplicates:
         # A verdict holds only among the same samples: a copy of the data must not lose out to the original.
         before = [(call.stage.min_score, call.stage.max_similarity) for call in keys.calls[: at + 1]]
         early = [(call.stage.version, call.stage.args) for call in config.stages.calls if call.kind == "filter"]
-        roots = [info.root for info in config.listing.datasets]
-        self.scope = digest(config.listing.key, roots, keys.folders[:at], before, early).hex()[:16]
+        roots = [info.root for info in training_of(config.listing).datasets]
+        scope = digest(config.listing.key, roots, keys.folders[:at], before, early).hex()[:16]
         self._vectors = keys.folders[at]
-        self._kept, self._refused = (f"{self._vectors}-{self.scope}-{name}" for name in ("kept", "refused"))
+        self._kept, self._refused = (f"{self._vectors}-{scope}-{name}" for name in ("kept", "refused"))
         self._ids: list[str] = []
         self._matrix: np.ndarray | None = None
         self._unwritten: dict[str, dict[bytes, str]] = {}
@@ -35,6 +36,8 @@ class Duplicates:
 
     def original_of(self, key: bytes, sample: str) -> str | None:
         """The id of the kept sample that this one is too similar to. Its vector must be in the store."""
+        if sample.startswith(LABEL):  # a held-out set must not change what is trained on
+            return None
         if key not in self._store[self._kept] and key not in self._store[self._refused]:
             original = self._compare(vector_of(self._store[self._vectors][key]), sample)
             folder = self._kept if original is None else self._refused

@@ -57,7 +57,6 @@ class Staged:
 
     draw: SampleDraw
     keys: Sequence[bytes]
-    is_compared: bool
     outputs: dict[int, Any] = field(default_factory=dict)
     refused_by: int | None = None
     original: str | None = None
@@ -102,9 +101,7 @@ class ModelStages:
         spent, self._spent = self._spent, StageTimings()
         return spent
 
-    def run(
-        self, groups: Iterator[tuple[T, Sequence[BatchSpec]]], compares: bool = True
-    ) -> Iterator[tuple[T, list[Staged]]]:
+    def run(self, groups: Iterator[tuple[T, Sequence[BatchSpec]]]) -> Iterator[tuple[T, list[Staged]]]:
         """Each group with its draws, once all are done. An error comes in its place in the order."""
         ahead, draws, is_over = deque[tuple[T, list[Staged]]](), 0, False
         error: JobError | RunError | None = None
@@ -120,7 +117,7 @@ class ModelStages:
                     except (StopIteration, JobError, RunError) as raised:
                         is_over, error = True, None if isinstance(raised, StopIteration) else raised
                         continue
-                    ahead.append((group, [self._begin(draw, compares) for one in batches for draw in one.draws]))
+                    ahead.append((group, [self._begin(draw) for one in batches for draw in one.draws]))
                     draws += len(ahead[-1][1])
                     continue
                 if not is_ready:
@@ -148,8 +145,8 @@ class ModelStages:
         chunks = len(self._sent) + sum(len(phase.unsent) // phase.size for phase in self._phases)
         return chunks < room and draws < _SPARSEST * room * size
 
-    def _begin(self, draw: SampleDraw, compares: bool) -> Staged:
-        one = Staged(draw, self._keys.of(self._sources[draw.shard.dataset], draw.sample, draw.stage_seed), compares)
+    def _begin(self, draw: SampleDraw) -> Staged:
+        one = Staged(draw, self._keys.of(self._sources[draw.shard.dataset], draw.sample, draw.stage_seed))
         self._enter(self._phases[0], one)
         return one
 
@@ -190,7 +187,7 @@ class ModelStages:
                 self._send(phase)
 
     def _compare(self, one: Staged, at: int) -> None:
-        if at in self._duplicates and at in one.outputs and one.is_compared and one.refused_by is None:
+        if at in self._duplicates and at in one.outputs and one.refused_by is None:
             one.original = None if one.failure else self._duplicates[at].original_of(one.keys[at], one.draw.sample.id)
             one.refused_by = None if one.original is None else at
 
@@ -247,15 +244,15 @@ class ModelStages:
 
 
 class StagedSchedule:
-    """As the `Schedule` that it wraps. With `compares_holdout` false, held-out samples are nobody's duplicates."""
+    """As the `Schedule` that it wraps."""
 
-    def __init__(self, schedule: Steps, stages: ModelStages, compares_holdout: bool) -> None:
-        self._schedule, self._stages, self._compares_holdout = schedule, stages, compares_holdout
+    def __init__(self, schedule: Steps, stages: ModelStages) -> None:
+        self._schedule, self._stages = schedule, stages
 
     @property
     def holdout(self) -> list[BatchSpec]:
         batches = self._schedule.holdout
-        ((_, staged),) = self._stages.run(iter([(None, batches)]), self._compares_holdout)
+        ((_, staged),) = self._stages.run(iter([(None, batches)]))
         return self._batches(batches, staged)
 
     def steps(self, cursor: Cursor) -> Iterator[Step]:
