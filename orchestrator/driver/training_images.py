@@ -13,7 +13,6 @@ from orchestrator.logs import log
 from orchestrator.runfolder import training_images
 from orchestrator.runfolder.stored import Damaged
 from orchestrator.schedule.draws import Batcher, Candidate
-from orchestrator.schedule.held_out import training_of
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images.isolation import Isolated
 from orchestrator.sources.reader import Reader
@@ -64,7 +63,7 @@ def _candidates(config: StreamConfig, reader: Reader) -> Iterator[Candidate]:
     settings, indexes = config.settings, Indexes(config, reader, cache=None)
     seen = {one.id for one in schedule_of(config, reader, indexes=indexes).epochs.held_out}
     shards = sorted(
-        (one for one in training_of(config.listing).shards if one.dataset not in settings.regularization),
+        (one for one in config.listing.shards if one.dataset not in settings.regularization),
         key=lambda one: seed_for(settings.seed, "training images", one.dataset, one.name),
     )
     at_once = _SEQUENTIAL_SHARDS if config.largest_sequential else _SHARDS

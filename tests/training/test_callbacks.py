@@ -115,6 +115,9 @@ def test_only_a_callback_of_steps_makes_the_host_read_each_loss_at_once(job, tmp
         def on_checkpoint(self, context):
             pass
 
+        def on_validation_end(self, context):
+            raise AssertionError("the job has nothing to validate")
+
     def lateness(*callbacks):
         """For each step, whether the next had been queued when its loss was read."""
         late, original = [], MetricsLogger._line_of

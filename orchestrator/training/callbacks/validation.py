@@ -69,9 +69,10 @@ class Validator(Callback):
         """The latest step, unless that has been done."""
         step = self.state.cursor.step
         self._metrics.open_line()  # first, so that a step which is not finite is not validated
-        if self.latest == step or not (self.job.validation.has_held_out or self._requests):
+        if self.latest == step:
             return
-        self.latest = step
+        if self.job.validation.has_held_out or self._requests:
+            self.latest = step
         try:
             with self.state.timer.during("validation"):
                 values, images = self.loss(), self.images()
@@ -84,7 +85,8 @@ class Validator(Callback):
             if self.world.rank == 0 and (shown := [name for name in values if name not in NOISE_BANDS]):
                 titles = {"validation_loss": "validation loss"}
                 log.info("  ".join([f"step {step}", *(f"{titles.get(one, one)} {values[one]:.5f}" for one in shown)]))
-            self._users.on_validation_end(images)
+            if self.latest == step:
+                self._users.on_validation_end(images)
         finally:  # the step is whole without it
             self._metrics.flush()
 
