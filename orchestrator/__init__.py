@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestrator.api.comparison import compare
+    from orchestrator.api.inspection import inspect
     from orchestrator.api.planning import plan
     from orchestrator.api.probe import tune
     from orchestrator.api.run import Run
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from orchestrator.training.own_code.hooks import CallbackContext
 
 __all__ = ["CallbackContext", "Job", "JobError", "Run", "RunError", "Running", "Stream", "Unusable"]
-__all__ += ["compare", "plan", "start", "train", "tune"]
+__all__ += ["compare", "inspect", "plan", "start", "train", "tune"]
 
 # Every Ray actor imports this package, so a name loads its module only when it is first used.
 _HOMES = {
@@ -29,6 +30,7 @@ _HOMES = {
     "Run": "api.run",
     **dict.fromkeys(("train", "start", "Running"), "api.training"),
     "compare": "api.comparison",
+    "inspect": "api.inspection",
     "Stream": "api.stream",
     "plan": "api.planning",
     "tune": "api.probe",

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from os.path import basename
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from orchestrator.errors import JobError
 from orchestrator.loading.config import StreamConfig
@@ -15,7 +16,7 @@ from orchestrator.loading.model_stages.work import Chunk
 from orchestrator.logs import log
 from orchestrator.runfolder import JsonObject
 from orchestrator.runfolder.folder import make_folder
-from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw
+from orchestrator.schedule import BatchSpec
 from orchestrator.sources.base import ImageRef
 from orchestrator.sources.formats import caption_files
 from orchestrator.sources.images.decoding import SUFFIXES
@@ -24,8 +25,6 @@ from orchestrator.text import count
 
 _SECONDS_BETWEEN_LINES = 10
 _EXAMPLES = 3
-
-Drawn = dict[str, tuple[BucketKey, SampleDraw]]
 
 
 class StageInspection:
@@ -50,10 +49,11 @@ class StageInspection:
     def row(self, sample: str) -> list[JsonObject]:
         """For each stage that has an output for it."""
         found: list[JsonObject] = []
-        for at, output in sorted(one.outputs.items()) if (one := self._seen.pop(sample, None)) else ():
-            assert one is not None
+        if (one := self._seen.pop(sample, None)) is None:
+            return found
+        for at, output in sorted(one.outputs.items()):
             call, refused = self._calls[at], one.refused_by == at
-            shown = str(output.path) if isinstance(output, ImageRef) else output
+            shown: Any = str(output.path) if isinstance(output, ImageRef) else output
             shown = (one.original if refused else None) if call.stage.max_similarity else shown
             found.append({"stage": call.name, "kind": call.kind, "output": shown, "refused": refused})
             self._outputs[at], self._refused[at] = self._outputs[at] + 1, self._refused[at] + refused

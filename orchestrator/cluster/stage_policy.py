@@ -27,7 +27,7 @@ class StagePolicy:
         self.pools = self._least = least
         self.actors: dict[tuple[int, str], Bundle] = {}
         """By pool and id."""
-        self.running = self.have_run = self._asked = False
+        self.running = self._asked = False
         self.wanted: Sequence[Mapping[str, float]] = ()
         """What to ask the autoscaler for."""
         self._autoscaler = StageAutoscaler()
@@ -36,7 +36,7 @@ class StagePolicy:
 
     def opened(self, pools: tuple[StagePool, ...]) -> None:
         self.closed()
-        self.pools, self.running, self.have_run = pools, True, True
+        self.pools, self.running = pools, True
         self._autoscaler.reset()
 
     def closed(self) -> None:

@@ -72,7 +72,7 @@ class Controller:
 
     @property
     def plan(self) -> ScalingPlan:
-        return self._scaler.policy.plan
+        return replace(self._scaler.policy.plan, stages=self._scaler.policy.stages.pools)
 
     @property
     def _progress(self) -> int:

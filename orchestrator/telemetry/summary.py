@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.cluster.pool_autoscaler import actor_seconds
+from orchestrator.cluster.stage_pools import STAGE_POOLS
 from orchestrator.events import Event
 from orchestrator.runfolder.early_stop import EarlyStop
 from orchestrator.telemetry.diagnosis import RunContext, diagnose
@@ -16,6 +17,7 @@ BUCKET = "bucket "
 """Leads the counts of each bucket's samples."""
 _WARMING_STEPS = 3
 _SLICE_SECONDS = 5
+_STAGES = {"fetch": "fetch", "decode": "decode", "own_stages": "stages", "encode": "pool", "copy": "prepare"}
 _RECENT_SLICES = 6
 
 
@@ -126,7 +128,11 @@ def summarise(
         "advice": found.advice,
         "diagnosis": found.to_dict(),
         "ranks": run_timings.whole.ranks(run_timings.memory),
-        "stages": _stages(run_timings.whole),
+        "stages": {name: _spent(run_timings.whole, column) for name, column in _STAGES.items()},
+        "stage_pools": [
+            {"name": pool.name, "actors": pool.actors, "gpus": pool.gpus, **_spent(run_timings.whole, column)}
+            for pool, column in zip(plan.stages, STAGE_POOLS, strict=False)
+        ],
         "actors_busy": round(actor_seconds(timings.spent, plan.prefetch) / plan.actors / timings.seconds, 3),
         "buckets": {name.removeprefix(BUCKET): number for name, number in counts.items() if name.startswith(BUCKET)},
         "workers": plan.workers,
@@ -154,12 +160,7 @@ def _figure(value: float) -> float | None:
     return float(f"{value:.4g}") or None
 
 
-def _stages(timings: RankTimings) -> dict[str, dict[str, float]]:
-    """The work beside the step, over all actors and ranks."""
-    names = {"fetch": "fetch", "decode": "decode", "own_stages": "stages", "encode": "pool", "copy": "prepare"}
-    images = max(1, timings.total("images"))
-    return {
-        name: {"seconds": round(seconds, 3), "ms_per_image": round(1000 * seconds / images, 3)}
-        for name, column in names.items()
-        for seconds in [timings.total(column)]
-    }
+def _spent(timings: RankTimings, column: str) -> dict[str, float]:
+    """Of some work beside the step, over all actors and ranks."""
+    seconds = timings.total(column)
+    return {"seconds": round(seconds, 3), "ms_per_image": round(1000 * seconds / max(1, timings.total("images")), 3)}

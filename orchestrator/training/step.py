@@ -162,9 +162,9 @@ class TrainStep:
             with self.precision.autocast():
                 return self.model(noisy, timesteps, inputs)
 
-        return (self._losses(predict, inputs) * inputs["weights"]).sum()
+        return (self.losses(predict, inputs) * inputs["weights"]).sum()
 
-    def _losses(self, predict: Predict, inputs: Inputs) -> Tensor:
+    def losses(self, predict: Predict, inputs: Inputs) -> Tensor:
         objective = self._objective
         if self._user_loss and not self.model.training:
             with GLOBAL_GENERATORS:  # a held-out loss is at fixed noise, also that of the user's function

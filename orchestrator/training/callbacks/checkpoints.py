@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from orchestrator.errors import RunError
 from orchestrator.events import RegularCheckpoint
+from orchestrator.job.loss import digest_of
 from orchestrator.logs import log
 from orchestrator.models.types import Inputs
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder, stored
@@ -165,7 +166,9 @@ class Checkpointer(Callback):
     def _manifest(self) -> Checkpoint:
         state, settings = self.state, stored_settings(self.job)
         listing, scale = state.config.stream.listing.fingerprint, state.train_step.scale.state()
-        return Checkpoint(state.cursor, settings, listing, dict(self.metrics.counts), scale)
+        return Checkpoint(
+            state.cursor, settings, listing, {**self.metrics.counts, **digest_of(self.job.train.loss)}, scale
+        )
 
     def _write(self, checkpoint: Checkpoint, writers: Writers, snapshot: bool) -> None:
         folder = self._destination()

@@ -223,6 +223,7 @@ class MetricsLogger(Callback):
         self._overflows = 0 if math.isfinite(norm) or not samples else self._overflows + 1
         if self._overflows > (_MAX_OVERFLOWS_IN_A_ROW if scaled else 0):
             remedy = "set train.precision to bf16 or fp32" if scaled else "check the model's weights"
+            remedy += f", or the loss {self.job.train.loss}" if ":" in self.job.train.loss else ""
             what = "gradient" if math.isfinite(loss) else "loss"
             raise RunError(
                 f"The {what} is not finite at step {step.number}. Lower train.learning_rate, or {remedy}. If it stays "

@@ -153,7 +153,7 @@ class Validator(Callback):
             with step.precision.autocast():
                 return step.model(noisy, timesteps, inputs)
 
-        losses = step._losses(predict, inputs)
+        losses = step.losses(predict, inputs)
         count = 1 if self._family.flow else self._family.scheduler_config.get("num_train_timesteps", 1000)
         return losses, seen[0] / count
 
