@@ -97,9 +97,9 @@ def _on_eight_cpus(job: orchestrator.Job) -> tuple[dict, list[dict]]:
 def auto(scratch: Path) -> Iterator[Figure]:
     summary, lines = apart(_on_eight_cpus, _job(scratch, "auto", "auto"))
     yield Figure("With `actors: auto`, the pool's last size", summary["stage_pools"][0]["actors"], "actors", at_least=2)
-    for name, part in (("first ten steps", lines[1:11]), ("last third", lines[-len(lines) // 3 :])):
-        waited = sum(line["data_wait_seconds"] for line in part) / sum(line["seconds"] for line in part)
-        yield Figure(f"Data wait in the {name}", 100 * waited, "%", at_most=10 if name == "last third" else None)
+    part = lines[-len(lines) // 3 :]
+    waited = sum(line["data_wait_seconds"] for line in part) / sum(line["seconds"] for line in part)
+    yield Figure("Data wait in the last third", 100 * waited, "%", at_most=10)
 
 
 def run(scratch: Path, *parts: str) -> Iterator[Figure]:

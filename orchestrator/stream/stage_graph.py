@@ -58,7 +58,7 @@ class _ActorWatchdog(Watchdog):
             yield earlier
         finally:
             self.pause()
-            ray.get(self._coordinator.end_attempt.remote(work))
+            self._coordinator.end_attempt.remote(work)  # it arrives before the next attempt begins
 
     def pause(self) -> None:
         faulthandler.cancel_dump_traceback_later()

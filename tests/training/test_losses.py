@@ -26,7 +26,7 @@ from orchestrator.training import step as step_module
 from orchestrator.training.speedups import graphs
 from testing import steps
 from testing.helpers import assert_within_rounding, column, weights_of, write
-from testing.in_process import train_here
+from testing.in_process import Listener, train_here
 from testing.inputs import CPU
 from testing.pipelines import job_of
 from testing.stand_in import StandIn
@@ -98,7 +98,8 @@ def test_an_error_on_one_rank_stops_both_and_the_mended_loss_carries_on(plain, o
         on_two_ranks(job)
     assert Run(job.output).saved_steps == [2]
     write(file, MSE)
-    assert_within_rounding(train_here(job), plain)
+    assert_within_rounding(train_here(job, listener := Listener()), plain)
+    assert f"Changed since the checkpoint: the code of {file}:loss." in listener.shown
 
 
 @pytest.fixture(scope="module")
