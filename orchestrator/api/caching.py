@@ -42,6 +42,8 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
         config = prepare.prepare_trial(job.replace({"cache.write": "always"}))
         if not config.family.encoders:
             log.info(f"{config.family.title} has no frozen encoders, so there is nothing to cache.")
+            if config.stream.stages.models:
+                log.info("To run its model stages ahead of training, use 'orchestrator inspect JOB --list'.")
             return {"images_encoded": 0, "captions_encoded": 0, "skipped": 0}
         with LogCapture().capturing(), connected():
             return _fill_on_ray(config, console)

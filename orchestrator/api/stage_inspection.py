@@ -52,6 +52,8 @@ class StageInspection:
         if (one := self._seen.pop(sample, None)) is None:
             return found
         for at, output in sorted(one.outputs.items()):
+            if self._calls[at].runs_again:
+                continue
             call, refused = self._calls[at], one.refused_by == at
             shown: Any = str(output.path) if isinstance(output, ImageRef) else output
             shown = (one.original if refused else None) if call.stage.max_similarity else shown
@@ -67,6 +69,8 @@ class StageInspection:
     def report(self) -> Iterator[str]:
         yield "Model stages:"
         for at, call in enumerate(self._calls):
+            if call.runs_again:
+                continue
             done = self._outputs[at]
             line = f"made {count(done, 'control image' if call.kind == 'control' else call.kind)}"
             line = f"refused {self._refused[at]:,} of {done:,}" if call.kind == "filter" else line

@@ -206,6 +206,8 @@ class Stream(Iterator[Any]):
                     self.weight, self._previous, self._empty = float(batch is micro_step.batch), batch, 0
                     return self._unpack(batch, micro_step)
             self._finish()
+            if self._previous is None and self._began_at_start and self._stages.refuses_late:
+                raise JobError("The filters of data.stages leave no sample. Loosen them.")
         except BaseException:
             self.close()
             raise
@@ -224,7 +226,7 @@ class Stream(Iterator[Any]):
             raise JobError("Each rank would get the same batches. Call torch.distributed.init_process_group first.")
         self._session = StreamSession(self._world, self._job.resources, self._stages, self._open_stream)
         self._finalizer = weakref.finalize(self, self._session.close)
-        self._previous, self._empty = None, 0
+        self._previous, self._empty, self._began_at_start = None, 0, not self.step
         self._came_at: float | None = None
 
     def _open_stream(self, plan: ScalingPlan, node: str, emit: Emit) -> Iterators:
@@ -262,7 +264,8 @@ class Stream(Iterator[Any]):
                 if skip.id not in self.skipped and len(self.skipped) < _SKIPS_SHOWN:
                     logger.warning(printable(f"Skipped {skip.id}: {skip.reason}"))
                 self.skipped[skip.id] = skip.reason
-        self._empty += bool(micro_step.batch and not micro_step.has_samples)
+        if micro_step.batch and not micro_step.has_samples:
+            self._empty += any(skip.reason != FILTERED for skip in micro_step.batch.skipped)
         if self._empty >= _EMPTY_BATCHES_IN_A_ROW:
             raise JobError(
                 f"No record of {self._empty} batches in a row could be used. The stream's skipped has the reasons."
@@ -290,6 +293,12 @@ class ImageStream(Stream):
         self._identity |= config.data.model_dump(mode="json", exclude=apart)
         filters = [call.stage.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
         self._identity |= {"filters": filters, "path": [info.root for info in config.listing.datasets]}
+        own = [one.filter for one in config.data.sets]
+        thresholds = [
+            [one.stage.min_score, one.stage.max_similarity] for one in config.stages.models if one.stage.filter
+        ]
+        # None where unused, as in the states of jobs without them.
+        self._identity |= {"filter": own if any(own) else None, "thresholds": thresholds or None}
 
     def state_dict(self) -> JsonObject:
         self._listing = self._listing or base64.b64encode(self._config.listing.to_bytes()).decode()

@@ -82,8 +82,10 @@ class ScalingPolicy:
         if self.has_pools:
             return []
         on_cpu = math.ceil((plan.actors if pool and pool.gpus else plan.pooled) * plan.cpus_each_actor)
-        on_gpu = [StagePool("", None, pool.actors, 1, None, pool.gpus, pool.accelerator_type)] if pool else []
-        return [StagePool("", None, on_cpu, 1, None, cpus=1), *on_gpu]
+        on_gpu = (
+            [StagePool.fixed("encoders", pool.actors, pool.gpus, pool.accelerator_type)] if pool and pool.gpus else []
+        )
+        return [StagePool.fixed("decoders", on_cpu), *on_gpu]
 
     def decide(self, snapshot: ClusterSnapshot, arrived: Sequence[Bundle], now: float) -> ScalingDecision | None:
         """`arrived` is what the autoscaler has supplied of `wanted`."""

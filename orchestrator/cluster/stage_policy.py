@@ -91,9 +91,10 @@ class StagePolicy:
                 return None
             if is_short:
                 return StageDecision("A stage finds no GPU", None)
-            return (
-                StageDecision("Not all of the stages' actors found room", pools, True) if pools != self.pools else None
-            )
+            pairs = list(zip(pools, self.pools, strict=True))
+            if not any(new.actors < old.actors or new.cpus < old.cpus for new, old in pairs):
+                return None  # they are only slow to start
+            return StageDecision("Not all of the stages' actors found room", pools, True)
         self._unplaced_since = None
         self.wanted = [
             bundle_of(pool.gpus, pool.accelerator_type)

@@ -28,6 +28,11 @@ class StagePool:
     cpus: float = 0
     """Reserved by each actor on CPU. 0 where they must share the others'."""
 
+    @staticmethod
+    def fixed(name: str, actors: int, gpus: float = 0, accelerator_type: str | None = None) -> "StagePool":
+        """For the room that other actors take."""
+        return StagePool(name, None, actors, actors, actors, gpus, accelerator_type, int(not gpus))
+
     def allowed(self, wish: int, workers: int) -> int:
         most = self.most or workers * (_MOST_AUTO_GPU_ACTORS if self.gpus else _MOST_AUTO_CPU_ACTORS)
         return max(self.least, min(wish, most))

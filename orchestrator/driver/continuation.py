@@ -15,6 +15,7 @@ from orchestrator.models.io.files import is_stamp
 from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import read_lines
+from orchestrator.sources.user_stages import Stages, needs_no_key
 from orchestrator.training.rates import learning_rate
 
 # A checkpoint's cursor and tensors mean something else under another value of these.
@@ -36,6 +37,7 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
     changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
     if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
         changes.pop("model.revision", None)
+    of_models = list(_model_stage_changes(earlier, job, changes))
     # A function may be mended. A filter also shapes the schedule, so there the user must vouch for the change.
     for number, stage in enumerate(job.data.stages):
         if (key := f"data.stages[{number}].version") in changes and key in before:
@@ -62,8 +64,23 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
     for key, text in changes.items():
         if key in moved or (key.startswith("train.") and key not in ("train.steps", "train.epochs")):
             log.info(f"Changed since the checkpoint: {text}.")
-    texts = [*(changes[key] for key in warned), *remarks.values()]
+    texts = [*(changes[key] for key in warned), *of_models, *remarks.values()]
     return [*(f"After step {step}, {text}." for text in texts), *_rate_change(earlier, job, checkpoint, folder)]
+
+
+def _model_stage_changes(earlier: Job, job: Job, changes: dict[str, str]) -> Iterator[str]:
+    """Takes them out of `changes`. A model stage does not shape the schedule, so it may be mended in any way."""
+    stages = Stages.of(job.data.stages)
+    for call in [call for call in (*stages.models, *stages.calls) if call.place < len(earlier.data.stages)]:
+        if call.stage.has_model != earlier.data.stages[call.place].has_model and not needs_no_key(call):
+            yield f"{call.name} runs {'once for each sample' if call.stage.has_model else 'at each draw'}"
+    for call in stages.models:
+        own = tuple(f"data.stages[{call.place}].{key}" for key in ("version", "max_side", "args"))
+        if call.place < len(earlier.data.stages) and (keys := [key for key in changes if key.startswith(own)]):
+            for key in keys:
+                del changes[key]
+            stay = ", but for any that it had refused before the run began" if call.kind == "filter" else ""
+            yield f"the stage {call.name} has changed, and runs again on each sample{stay}"
 
 
 def _is_mended(job: Job, checkpoint: Checkpoint) -> bool:

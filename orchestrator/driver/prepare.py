@@ -79,11 +79,19 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True, begun: Checkpoint 
 
 
 def _with_held_out(config: WorkerConfig, keep_index: bool) -> WorkerConfig:
-    """As it is now: no checkpoint depends on it."""
+    """As it is now. A checkpoint knows only whether it was another."""
     stream, index = config.stream, config.stream.index_folder
     is_outside = not str(index).startswith(f"{config.folder.location}/")  # the folder may not be claimed yet
     found = held_out.listed(config.job, config.family, stream.listing, index if keep_index and is_outside else None)
-    return replace(config, stream=stream.with_held_out(found)) if found else config
+    if found is None:
+        return config
+    counts, step = config.checkpoint.counts if config.checkpoint else {}, config.cursor.step
+    is_said = any("validation.data" in one for one in config.changed_settings)
+    if any(counts.get(key, own) != own for key, own in found.digest.items()) and not is_said:
+        warning = f"After step {step}, validation.data has other samples, so the held-out losses cannot be compared."
+        stream = replace(stream, state=replace(stream.state, warnings=[*stream.state.warnings, warning]))
+        config = replace(config, changed_settings=[*config.changed_settings, warning])
+    return replace(config, stream=stream.with_held_out(found))
 
 
 def restarted(config: WorkerConfig, relist: bool = False) -> WorkerConfig:
@@ -161,6 +169,7 @@ def describe(config: WorkerConfig) -> None:
     job, family = config.job, config.family
     method = "from scratch" if job.model.from_scratch else method_of(family, job.model).title
     log.info(f"Model: {family.parts} ({family.title}, {method})")
+    captioners = [call.name for call in config.stream.stages.models if call.kind == "caption" and call.on_pixels]
     for options, info in zip(job.data.sets, training_of(config.stream.listing).datasets, strict=True):
         samples = ("" if info.counted else "about ") + count(info.samples, "sample")
         log.info(f"Data: {samples} in {info.root} ({info.format})")
@@ -171,6 +180,8 @@ def describe(config: WorkerConfig) -> None:
                 log.info(f"  {note}")
         if options.regularization:
             log.info("  regularisation images: an epoch draws as many of them as of the others")
+        if info.captioned and captioners:
+            log.info(f"  what {captioners[-1]} returns takes the place of their captions")
         if family.captioned and (bare := info.uncaptioned):
             if _provides_captions(job, options):
                 log.info(f"  {count(bare, 'sample')} without a caption get data.default_caption, or an empty one")

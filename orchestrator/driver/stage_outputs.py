@@ -13,11 +13,13 @@ from orchestrator.job import Job
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.model_stages import outputs, store
 from orchestrator.loading.model_stages.duplicates import Duplicates
-from orchestrator.loading.model_stages.keys import OutputKeys
+from orchestrator.loading.model_stages.keys import Inputs, OutputKeys, Refusals
 from orchestrator.logs import log
 from orchestrator.runfolder import RunFolder, stored
 from orchestrator.storage import Location
 from orchestrator.text import count
+
+FORMAT_VERSION = 1
 
 
 @functools.cache
@@ -38,44 +40,40 @@ def opened(stream: StreamConfig, job: Job, folder: RunFolder, resume: bool) -> S
     if not stream.stages.models:
         return stream
     stream = replace(stream, outputs=folders_of(job, folder.stages))
-    if not _filters(stream):
+    if not stream.stages.refuses_late:
         return stream
-    has_begun = resume and folder.is_run()
-    has_trained = has_begun and bool(folder.checkpoints.steps())
-    filters, refused = _read(folder) if has_begun else (None, frozenset[bytes]())
-    if has_trained and filters is None:
-        log.warning(f"{folder.refused} is gone or damaged, so samples that it left out now leave empty rows.")
-    if not has_trained and filters != _filters(stream) and (refused := _refused_so_far(stream)):
-        log.info(f"The filters have refused {count(len(refused), 'sample')} before. Those get no place in a batch.")
-    return replace(stream, refused=refused)
+    keys, has_begun = OutputKeys(stream.stages, stream.data), resume and folder.is_run()
+    thresholds = [[call.stage.min_score, call.stage.max_similarity] for call in keys.calls]
+    none = Refusals(keys.inputs, thresholds, stream.listing.key, [info.root for info in stream.listing.datasets])
+    earlier = _read(folder) if has_begun else None
+    if has_begun and folder.checkpoints.steps():
+        if earlier is None:
+            log.warning(f"{folder.refused} is gone or damaged, so samples that it left out now leave empty rows.")
+        return replace(stream, refused=earlier or none)
+    if earlier and replace(earlier, keys=frozenset()) == none:  # it was killed before its first checkpoint
+        return replace(stream, refused=earlier)
+    if refused := _refused_so_far(stream, keys):
+        log.info(f"The cache holds {count(len(refused), 'refusal')} by the filters. Those get no place in a batch.")
+    return replace(stream, refused=replace(none, keys=refused))
 
 
 def store_refused(stream: StreamConfig, folder: RunFolder) -> None:
-    if filters := _filters(stream):
-        content = {"format_version": 1, "filters": filters, "refused": sorted(key.hex() for key in stream.refused)}
+    if refused := stream.refused:
+        content = vars(refused) | {"format_version": FORMAT_VERSION, "keys": sorted(key.hex() for key in refused.keys)}
         folder.refused.write(json.dumps(content).encode())
 
 
-def _filters(stream: StreamConfig) -> list[list[object]]:
-    """All that decides what a refusal means."""
-    keys = OutputKeys(stream)
-    return [
-        [folder, call.stage.min_score, call.stage.max_similarity and [call.stage.max_similarity, stream.listing.key]]
-        for call, folder in zip(keys.calls, keys.folders, strict=True)
-        if call.kind == "filter"
-    ]
-
-
-def _read(folder: RunFolder) -> tuple[object, frozenset[bytes]]:
+def _read(folder: RunFolder) -> Refusals | None:
     try:
         content = json.loads(stored.read(folder.refused) or b"")
-        return content["filters"], frozenset(map(bytes.fromhex, content["refused"]))
+        stages, keys = [Inputs(*one) for one in content["stages"]], frozenset(map(bytes.fromhex, content["keys"]))
+        return Refusals(stages, content["thresholds"], content["listing"], content["roots"], keys)
     except (ValueError, KeyError, TypeError):
-        return None, frozenset()
+        return None
 
 
-def _refused_so_far(stream: StreamConfig) -> frozenset[bytes]:
-    keys, kept, refused = OutputKeys(stream), store.OutputStore(stream.outputs), set[bytes]()
+def _refused_so_far(stream: StreamConfig, keys: OutputKeys) -> frozenset[bytes]:
+    kept, refused = store.OutputStore(stream.outputs), set[bytes]()
     try:
         for at, (call, folder) in enumerate(zip(keys.calls, keys.folders, strict=True)):
             if (call.stage.variants or 1) > 1:  # later filters may refuse one variant of a sample, and keep another

@@ -21,6 +21,8 @@ from orchestrator.errors import JobError
 from orchestrator.storage import Location
 
 FROM_PYTHON = "python:"
+CLASS_DEFAULTS = ("batch_size", "min_score", "max_similarity")
+"""A stage's keys that its class may give. They are settings, and so no part of its digest."""
 _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in (
@@ -40,6 +42,8 @@ class Code(str):
     digest: str
     columns: tuple[str, ...] = ()
     """Of a stage that is loaded: the columns of a table that it takes."""
+    defaults: tuple[str, ...] = ()
+    """And the parameters that are left to their defaults."""
 
     @staticmethod
     def of(function: object, name: str | None = None) -> "Code":
@@ -180,7 +184,8 @@ class _Walk:
             named += _imported_in(value.__code__)
             return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *named]
         if isinstance(value, type) and _is_own(value.__module__):
-            return [value.__bases__, *_members(value)]
+            ignored = CLASS_DEFAULTS if len(self._seen) == 1 else ()  # of the class that was added itself
+            return [value.__bases__, *(one for one in _members(value) if one[0] not in ignored)]
         if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
             return [value.__module__, value.__qualname__, getattr(value, "__wrapped__", None)]
         if isinstance(value, staticmethod | classmethod | property) or hasattr(type(value), "cache_info"):

@@ -15,7 +15,9 @@ from orchestrator.job.bounded import MAX_DEPTH, MAX_VALUES, TOO_DEEP, BoundedLoa
 
 MAX_JOB_BYTES = 1 << 20
 MAX_WRITTEN_VALUES = 50_000
-_QUOTING = "Text with a backslash, a colon or a leading bracket goes in 'single quotes'."
+_QUOTING = (
+    "Text with a backslash, a colon or a leading bracket goes in 'single quotes', and a filter in \"double\" ones."
+)
 _PASTED_SPACES = re.compile(r"^[ \xa0]*(?:[\w.]+:\xa0+)?", re.MULTILINE)  # no-break ones, from a web page
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _EXCLUSIVE = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -27,6 +29,11 @@ class _Bare(str):
 
 class _Loader(BoundedLoader):
     """Leaves scalars as text for the schema to convert, so `007` and `no` can be captions and `1e-4` a number."""
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        if getattr(event := self.peek_event(), "tag", None) == "!":  # YAML would drop it, and turn a filter round
+            raise yaml.MarkedYAMLError(problem="a value starts with !", problem_mark=event.start_mark)
+        return super().compose_node(parent, index)
 
     def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
         written = super().construct_scalar(node)

@@ -209,11 +209,6 @@ class Data(DataOptions):
         return [DataSet(**shared | item.model_dump(exclude_unset=True)) for item in self.path]
 
     @property
-    def stage_columns(self) -> tuple[str, ...]:
-        """The columns that the stages take, once they are loaded."""
-        return tuple(sorted({name for stage in self.stages for name in stage.columns}))
-
-    @property
     def resolutions(self) -> tuple[int, ...]:
         assert self.resolution != "auto", "the job is not resolved"
         return tuple(self.resolution) if isinstance(self.resolution, list) else (self.resolution,)

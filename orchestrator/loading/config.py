@@ -7,6 +7,7 @@ from functools import cached_property
 
 from orchestrator.cache.manager import CacheSettings
 from orchestrator.job import Data
+from orchestrator.loading.model_stages.keys import Refusals
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
 from orchestrator.schedule import Settings
@@ -39,8 +40,8 @@ class StreamConfig:
     stages: Stages = field(default_factory=Stages)
     outputs: Sequence[Location] = ()
     """Where the model stages' outputs are read from. The first is written to."""
-    refused: frozenset[bytes] = frozenset()
-    """The keys of the samples that model stages had refused when the run began. They get no place in a batch."""
+    refused: Refusals | None = None
+    """The samples that model stages had refused when the run began. They get no place in a batch."""
     state: DataState = field(default_factory=DataState)
     earlier: Earlier | None = None
     """The listing that the epoch under way was cut from, if it is not `listing`."""
@@ -79,4 +80,4 @@ class StreamConfig:
         """For the stages after the schedule, which are told their shards and need only the size of the largest."""
         largest = self.largest_sequential
         listing = Listing(self.listing.datasets, [largest] if largest else [])
-        return replace(self, listing=listing, state=DataState(), earlier=None, refused=frozenset())
+        return replace(self, listing=listing, state=DataState(), earlier=None, refused=None)

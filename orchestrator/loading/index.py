@@ -10,7 +10,6 @@ from functools import partial
 from orchestrator.cache.client import Cache
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
-from orchestrator.loading.model_stages.keys import without_refused
 from orchestrator.loading.overlap import Overlap
 from orchestrator.schedule import BucketKey, SampleDraw, Schedule
 from orchestrator.schedule.held_out import LABEL, training_of
@@ -135,10 +134,12 @@ class Indexes:
     def _samples(self, shard: Shard) -> list[Sample]:
         if (records := self._held_out.get(key_of(shard))) is None:
             records = self._stored.get(shard, self._reader.index) if self._stored else self._reader.index(shard)
-        samples = without_refused(self._config, self._reader.sources[shard.dataset], self._named(shard, records))
+        samples = self._named(shard, records)
         if self._config.stages.calls:
             with self._filtering:  # users' functions need not be safe in threads
                 samples = self._reader.sift(shard, samples, self._config.stages)
+        if refused := self._config.refused:
+            samples = refused.marked(self._reader.sources[shard.dataset], shard.dataset, samples)
         if self._overlap and key_of(shard) not in self._held_out:
             return self._overlap.marked(shard, records, samples)
         return samples

@@ -132,7 +132,7 @@ class Epochs:
         shards = [self._shards[at] for at in dict.fromkeys(one.shard for one in self.held_out) if at >= 0]
         indexes = zip(shards, self._index(shards) if shards else (), strict=True)
         candidates = _candidates(
-            self.held_out, {one.id: (one, shard) for shard, samples in indexes for one in samples}, {}
+            self.held_out, {one.id: (one.for_holdout, shard) for shard, samples in indexes for one in samples}, {}
         )
         return [usable for batch in self._batcher.centred(candidates) if (usable := without_skipped(batch)).draws]
 
@@ -151,7 +151,7 @@ class Epochs:
             while order and len(taken) < 16 and self._fits_half_a_window([shards[at] for at in (*taken, order[-1])]):
                 taken.append(order.pop())
             found = self._found(self._state.epoch, [Visit(at) for at in taken], None)
-            candidates += [one for one in found if not one.sample.skipped]
+            candidates += [one._replace(sample=own) for one in found if not (own := one.sample.for_holdout).skipped]
         if len(candidates) <= settings.holdout:
             cause = f"validation.holdout is {settings.holdout}, but the data has {len(candidates)} usable samples"
             raise JobError(f"{cause}, which leaves none to train on. Lower it.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from orchestrator.job import Data, DataSet
+from orchestrator.seeding import seed_for
 from orchestrator.sources.base import Record, Shard
 from orchestrator.sources.listing import DatasetInfo, Listing
 
@@ -26,6 +27,13 @@ class HeldOut:
     @property
     def usable(self) -> int:
         return sum(not one.skipped for records in self.records for one in records)
+
+    @cached_property
+    def digest(self) -> dict[str, int]:
+        """For a checkpoint's counts."""
+        usable = (one for records in self.records for one in records if not one.skipped)
+        samples = [(one.id, one.captions, [ref.size for ref in one.fields.values()]) for one in usable]
+        return {"held_out_digest": seed_for(ascii(samples)) >> 15}
 
     def after(self, data: Data) -> Data:
         """`data` with this as its last set."""

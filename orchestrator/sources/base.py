@@ -20,7 +20,8 @@ SKIPS_ALWAYS_ALLOWED = 10
 """Whatever data.max_skipped is."""
 FILTERED = "a filter of data.stages left it out"
 """A reason to skip a sample that is no error, so such samples are only counted."""
-
+REFUSED_BEFORE = "a model stage refused it before the run began"
+"""The heading of such a sample."""
 MADE = "made:"
 
 T = TypeVar("T")
@@ -71,7 +72,7 @@ class Record(NamedTuple):
     remarks: Sequence[Sequence[str]] = ()
     """What the user must know of its shard, and the listing could not see: each remark with an example."""
     columns: Mapping[str, object] | None = None
-    """Its values in `Data.stage_columns`, as JSON has them."""
+    """Its values in `Source.stage_columns`, as JSON has them."""
 
 
 class Sample(NamedTuple):
@@ -92,6 +93,11 @@ class Sample(NamedTuple):
     @property
     def is_rest(self) -> bool:
         return self.lost > 0
+
+    @property
+    def for_holdout(self) -> "Sample":
+        """What the cache knows must not change which samples are held out, nor their places, which fix their noise."""
+        return self._replace(skipped=None, heading=None) if self.heading == REFUSED_BEFORE else self
 
     @property
     def stands_for(self) -> int:

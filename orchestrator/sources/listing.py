@@ -4,6 +4,7 @@ import base64
 import gzip
 import hashlib
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -24,6 +25,9 @@ FORMAT_VERSION = 1
 
 class NoData(JobError):
     """The path is missing or has no image, as when its disk is not mounted."""
+
+
+_NOT_PASSED = "columns that a stage is not given, since its parameter of that name has a default"
 
 
 @dataclass(frozen=True)
@@ -218,6 +222,9 @@ def _list(options: DataSet, stages: Sequence[Stage], retry_seconds: float) -> tu
         remedy = "Give a folder with images or shards in it" if name == "folder" else f"Add samples to its {name} files"
         raise NoData(f"data.path holds no images: {location}{seen}. {remedy}.")
     selection.require_for_stages(source, contents.columns, location)
+    for stage in stages:
+        for parameter in set(getattr(stage.function, "defaults", ())).intersection(contents.columns):
+            warnings.add(_NOT_PASSED, f"{parameter} in {os.path.basename(stage.function)}", serious=True)
     info = DatasetInfo(
         name,
         str(replace(root, query="")),

@@ -27,8 +27,8 @@ PICTURES = {"image": "image", "control": "control", "mask": "loss_mask"}
 """The kinds of stage that return a picture, and the field that it becomes."""
 _FACTS = ("id", "width", "height")
 _OF_THE_SAMPLE = ("image", "caption", *_FACTS)
-_CLASS_DEFAULTS = ("batch_size", "min_score", "max_similarity")
 _TRAINS_ON = "Mend it, or have it raise orchestrator.Unusable to skip such a sample."
+_GIVEN_CAPTION = f"{_TRAINS_ON} It is given the image only if it has a parameter named image."
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def blamed(title: str, sample: object, seed: int, remedy: str = _TRAINS_ON) -> I
         what = f"raised {type(error).__name__}: {error}"
         what += f" (line {frames[0].lineno}, in {frames[0].name})" if frames else ""
         if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "t allocate memory" in what:
-            what, remedy = "ran out of memory", "Lower its batch_size or max_side, or give it more memory or gpus."
+            what, remedy = "ran out of memory", "Lower its batch_size or max_side, or raise its gpus."
         raise JobError(f"{title} {what} on {sample}. {remedy}") from None
 
 
@@ -65,10 +65,11 @@ def load_stage(stage: Stage) -> dict[str, object]:
         "version": stage.version if stage.is_pinned else f"auto:{found.digest}",
     }
     if is_stage_class(target := code.unpack(found.packed)):
-        for key in _CLASS_DEFAULTS if stage.filter else _CLASS_DEFAULTS[:1]:
+        for key in code.CLASS_DEFAULTS if stage.filter else ["batch_size"]:
             if settings[key] is None and type(default := getattr(target, key, None)) in (int, float):
                 settings[key] = default
-    found.columns = Parameters.of(stage.model_copy(update=settings)).columns
+    parameters = Parameters.of(stage.model_copy(update=settings))
+    found.columns, found.defaults = parameters.columns, parameters.defaults
     return settings
 
 
@@ -78,6 +79,8 @@ class Parameters(NamedTuple):
     named: Mapping[str, str]
     """The parameter for each of the things on offer that it takes, in their order."""
     columns: tuple[str, ...]
+    defaults: tuple[str, ...] = ()
+    """The parameters that keep their own."""
 
     @staticmethod
     def of(stage: Stage) -> "Parameters":
@@ -94,6 +97,8 @@ class Parameters(NamedTuple):
         spelt = {name: name for name in offered} | {f"{name}s": name for name in offered if stage.batch_size}
         parameters = [one for one in signature.parameters.values() if one.name not in args]
         first = spelt.get(parameters[0].name) if parameters else None
+        if is_class and not stage.batch_size and (lists := {"images", "captions"} & {one.name for one in parameters}):
+            raise JobError(f"The stage {found} takes {min(lists)}, and has no batch_size. Give it one.")
         # A plain function has always been given its leading argument, under any name.
         if first and first != leading and (first == "image" or is_class or stage.has_model or stage.kind in _NEW_KINDS):
             leading = None
@@ -112,7 +117,8 @@ class Parameters(NamedTuple):
             signature.bind(*[None] * bool(leading), **dict.fromkeys([*named.values(), *columns]), **args)
         except TypeError as error:
             raise JobError(f"The stage {found} cannot be called ({error}). {what_to_take(stage)}") from None
-        return Parameters(leading, named, columns)
+        defaults = tuple(one.name for one in rest if one.name not in spelt and not _is_required(one))
+        return Parameters(leading, named, columns, defaults)
 
 
 _LEADING = {"caption": "caption", "image": "image", "control": "image", "mask": "image"}
@@ -140,7 +146,7 @@ def no_column(stage: Stage, name: str, where: object, columns: Sequence[str] = (
     """For data at `where`, which has only these `columns`."""
     others = f" (it has {', '.join(columns[:30])})" if columns else ""
     cause = f"The stage {stage.function} cannot be called, since {where} has no column {name}{others}"
-    return JobError(f"{cause}. {what_to_take(stage)}")
+    return JobError(f"{cause}. Add that column, as in a metadata.csv. {what_to_take(stage)}")
 
 
 def _signature(target: Any) -> inspect.Signature:
@@ -166,6 +172,8 @@ class Call:
     """In `data.stages`."""
     parameters: Parameters
     is_class: bool
+    runs_again: bool = False
+    """Of a caption function: it runs among the model stages only for their sake, and again at each draw."""
 
     @staticmethod
     def of(stage: Stage, place: int) -> "Call":
@@ -228,12 +236,16 @@ class Call:
 
     def apply(self, values: Mapping[str, object], samples: str, seed: int) -> object:
         """`values` are those of one sample, or lists of them. `samples` names whose they are."""
-        leading, named, _ = self.parameters
+        leading, named, *_ = self.parameters
         keywords = {named.get(name, name): one for name, one in values.items() if name != leading}
         with isolation.running(self.title, samples):
             function = self.function()
-            with blamed(self.title, samples, seed):
+            with blamed(self.title, samples, seed, _GIVEN_CAPTION if self._may_want_image else _TRAINS_ON):
                 return function(*([values[leading]] if leading else []), **keywords)
+
+    @property
+    def _may_want_image(self) -> bool:
+        return self.kind == "caption" and not self.on_pixels and (self.is_class or self.stage.has_model)
 
     def __call__(self, sample: Sample, seed: int, **more: object) -> object:
         return self.apply(self.values(sample, seed, more), sample.id, seed)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,28 +38,32 @@ def _draws(call: Call) -> bool:
     return "rng" in call.takes or call.stage.variants is not None
 
 
-def _is_model(call: Call) -> bool:
+def needs_no_key(call: Call) -> bool:
+    """Whether it is a model stage without any of the pool's keys."""
     stage = call.stage
-    if stage.has_model or call.kind in ("control", "mask", "weight"):
-        return True
     if call.kind == "caption":
         return call.on_pixels or (call.is_class and not _draws(call))
-    return call.kind == "filter" and (call.is_class or (stage.min_score, stage.max_similarity) != (None, None))
+    if call.kind == "filter":
+        return call.is_class or (stage.min_score, stage.max_similarity) != (None, None)
+    return call.kind != "image"
 
 
 def _model_stages(calls: Sequence[Call]) -> list[Call]:
     """With the functions that must run among them, for the order of the list to hold."""
-    last = max((call.place for call in calls if _is_model(call)), default=-1)
+    given = [call for call in calls if call.stage.has_model or needs_no_key(call)]
     models: list[Call] = []
     for call in calls:
-        is_before = call.place < last
-        reads_new_caption = "caption" in call.takes and any(one.kind == "caption" for one in models)
-        if (
-            _is_model(call)
-            or (call.kind == "caption" and is_before and not _draws(call))
-            or (call.kind == "filter" and (reads_new_caption or (is_before and call.on_pixels)))
-        ):
+        later = [one for one in given if one.place > call.place]
+        is_rewritten = any(one.kind == "caption" and not one.runs_again for one in models)
+        if any(one.place == call.place for one in given):
             models.append(call)
+        elif call.kind == "filter":
+            models += [call] if (is_rewritten and "caption" in call.takes) or (later and call.on_pixels) else []
+        elif call.kind == "caption" and not _draws(call):
+            if any(one.kind == "caption" for one in later):
+                models.append(call)
+            elif any("caption" in one.takes for one in later):
+                models.append(replace(call, runs_again=not is_rewritten))
     return models
 
 
@@ -79,7 +83,7 @@ class Stages:
     def of(stages: Sequence[Stage]) -> "Stages":
         calls = [Call.of(stage, place) for place, stage in enumerate(stages)]
         models = _model_stages(calls)
-        others = [call for call in calls if all(call is not one for one in models)]
+        others = [call for call in calls if all(one.place != call.place or one.runs_again for one in models)]
         if idle := next((call for call in others if call.stage.max_side or call.stage.timeout_seconds), None):
             raise JobError(f"{idle.title} is no model stage, so remove its max_side and timeout_seconds.")
         if len((found := Stages(others, models)).pools) > MAX_POOLS:
@@ -97,6 +101,11 @@ class Stages:
                 pools.append(Pool(call, []))
             pools[-1].stages.append(at)
         return pools
+
+    @property
+    def refuses_late(self) -> bool:
+        """Whether a model stage is a filter."""
+        return any(call.kind == "filter" for call in self.models)
 
     @property
     def rewrites_captions(self) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from orchestrator.sources.base import SKIPS_ALWAYS_ALLOWED
 from orchestrator.text import count
 
+_NOTABLE_SHARE = 0.1
+
 
 def lost_share(counts: Counter[str]) -> float:
     """Of the draws so far. A sample is lost when its window is indexed, or later when it is decoded."""
@@ -27,6 +29,11 @@ def count_warnings(counts: Counter[str], caption_tokens: object) -> Iterator[str
         )
     if empty := counts["empty_steps"]:
         yield f"{count(empty, 'step')} had no usable sample, and trained nothing."
+    if (share := counts["refused_rows"] / max(1, counts["refused_rows"] + counts["samples"])) > _NOTABLE_SHARE:
+        yield (
+            f"Batches were {share:.0%} smaller than train.batch_size, since filters refused samples while the run trained. "
+            "A new run on the same cache leaves those out, and has full batches."
+        )
     if truncated := counts["truncated"]:
         yield f"Cut {count(truncated, 'caption')} of the first epoch at {caption_tokens} tokens."
     if recoded := counts["not_utf8"]:

@@ -118,8 +118,9 @@ def test_a_class_is_known_by_the_globals_that_it_uses_and_is_left_as_it_was():
     notebook = {"__name__": "__main__", "LEAST": 1, "model": 1}
     exec("class Keeps:\n model = None\n def __call__(self, id): return self.model or LEAST", notebook)
     digests = []
-    for changes in ({}, {"model": 2}, {"LEAST": 2}):
+    for size, changes in enumerate(({}, {"model": 2}, {"LEAST": 2})):
         notebook |= changes
+        notebook["Keeps"].batch_size = size
         digests.append(Code.of(notebook["Keeps"]).digest)
     assert digests[0] == digests[1] != digests[2] and notebook["Keeps"]()("") == 2
 
@@ -213,6 +214,47 @@ def test_refusals_shape_later_runs_and_never_the_one_under_way(ddpm, photos, tmp
     assert_within_rounding(train_here(job("uncached")), later)
 
 
+def test_a_run_keeps_its_refusals_through_a_mended_filter_and_a_move_and_holds_out_the_same(ddpm, tmp_path):
+    def job(name, data, stage=Score):
+        plain = job_for(ddpm, data, tmp_path / name, "train.epochs=2", "validation.holdout=8")
+        return plain.replace({"data.stages": [{"filter": stage, "version": "auto" if data.name == "data" else "2"}]})
+
+    data = write_folder(tmp_path / "data", 23)
+    first, later = train_here(job("first", data)), train_here(job("later", data))
+    assert first.metrics[0] == later.metrics[0] and "validation_loss" in first.metrics[0]
+    assert ["smaller than train.batch_size" in str(run.summary["warnings"]) for run in (first, later)] == [True, False]
+    train_here(job("mended", data), Listener(stop_after=1))
+    mended = train_here(job("mended", data.rename(tmp_path / "moved")))
+    assert_within_rounding(mended, later)
+    assert any("Score has changed" in one for one in mended.summary["warnings"])
+    with pytest.raises(JobError, match="refuse 8 of the 8 held-out samples"):
+        train_here(job("none", tmp_path / "moved").replace({"data.stages.0.min_score": 99}))
+
+
+def test_the_first_step_needs_few_captions_and_a_stream_that_is_dropped_loses_none(rows, tmp_path, captioner, log):
+    for number in range(800):
+        write(tmp_path / f"data/{number}.png", picture(0, (8, 8)))
+    data = {"path": tmp_path / "data", "resolution": 8, "stages": [captioner]}
+    job = Job(
+        model={"path": NO_MODEL}, data=data, train={"steps": 999, "batch_size": 4}, cache={"path": tmp_path / "cache"}
+    )
+    next(one for one in local_stream(config_of(job, True), Cursor()) if one.has_samples)
+    early = noted(log)
+    rows(tmp_path / "data", captioner)
+    assert len(early) < 80 and len(whole := early + noted(log)) == 801 and set(whole.values()) == {1}
+
+
+@pytest.mark.parametrize(
+    "later", [{"filter": lambda image: 1, "min_score": 0}, {"filter": lambda caption: caption.islower(), "actors": 1}]
+)
+def test_a_later_model_filter_leaves_a_caption_function_all_of_the_captions(rows, tmp_path, later):
+    write(write_folder(tmp_path / "data", 1) / "000.txt", "One\nTwo\nThree")
+    unchanged = {"caption": lambda caption, image: caption}
+    for stages in ([{"caption": lambda caption: caption.lower()}, later], [unchanged]):
+        found = {row["caption"] for row in rows(tmp_path / "data", *stages, epochs=20, caption_lines=True)}
+        assert found == ({"One", "Two", "Three"} if stages == [unchanged] else {"one", "two", "three"})
+
+
 def test_another_threshold_runs_no_model(rows, photos, log):
     def score(id):
         note(log, id)
@@ -243,8 +285,9 @@ def test_a_run_that_is_carried_on_remembers_which_duplicates_it_kept(ddpm, tmp_p
     job = job_for(ddpm, data, tmp_path / "run", "train.batch_size=8", "train.micro_batch_size=8", "train.steps=2")
     job = job.replace({"data.stages": [{"filter": Signature}]})
     train_here(job)
+    write(data / "999.png", picture(999))
     seen = [name for step in column(train_here(job.replace({"train.epochs": 1})), "samples") for name in step]
-    assert sorted(int(name.removeprefix("copy ")[:-4]) for name in seen) == list(range(40))
+    assert sorted(int(name.removeprefix("copy ")[:-4]) for name in seen if name != "999.png") == list(range(40))
 
 
 def failing(how):
@@ -277,6 +320,8 @@ def raising(error):
         ({"filter": lambda id: [0.3] * len(id), "batch_size": 2}, "True or False, or give it a min_score"),
         ({"filter": lambda id: float("nan"), "min_score": 1}, "a finite number"),
         ({"filter": lambda id: [1.0] * (1 + (id < "01")), "max_similarity": 1}, "vectors of one length"),
+        ({"filter": lambda id: True, "min_score": 5}, "a score, or remove its min_score"),
+        ({"filter": type("Plural", (), {"__call__": lambda self, images: 1})}, "takes images, and has no batch_size"),
         ({"weight": lambda id: -1}, "from 0 up"),
         ({"mask": lambda image: np.asarray(image) * 2.0}, "of uint8 or from 0 to 1"),
         ({"image": lambda image: image.rotate(90, expand=True), "actors": 1}, "of the same shape"),

@@ -233,6 +233,40 @@ def test_a_bad_condition_is_refused_before_the_data_is_looked_for(condition, mes
         list_data(Data(path="/nowhere", filter=condition))
 
 
+@pytest.mark.parametrize(
+    ("cells", "condition", "kept"),
+    [
+        (
+            ["2024-12-31T08:00:00", "2024-12-31 13:00", "2025-01-01T01:00:00+09:00", "NA"],
+            "c > '2024-12-31 12:00'",
+            "12",
+        ),
+        (["2024-12-31T00:00:00", "2025-01-01T01:00:00+09:00", "2025-01-01"], "c <= '2024-12-31 23:59'", "01"),
+        (["6", "NA", "NaN", "", "null", "1"], "c > 5 or c is null", "01234"),
+        (["NA", "", "DE"], "c is not null and c != 'DE'", "0"),
+        (["2024-01-02", "3/15/2024"], "c >= '2024-01-01'", None),
+    ],
+)
+def test_dates_and_missing_values_in_a_csv(tmp_path, cells, condition, kept):
+    path = written(tmp_path / "set", "csv", [{"c": cell} for cell in cells])
+    if kept:
+        assert "".join(indexed(path, condition)) == kept
+        return
+    with pytest.raises(JobError, match=r"takes 'c' as a date, but it is .*3/15/2024"):
+        indexed(path, condition)
+
+
+def test_a_filter_that_yaml_would_turn_round_is_refused(tmp_path):
+    with pytest.raises(JobError, match="line 2, .* starts with !"):
+        config_for(str(write(tmp_path / "job.yaml", "model: {path: m}\ndata: {path: d, filter: ! nsfw}")), [])
+
+
+def test_a_column_that_a_stages_default_hides_is_warned_of(tmp_path):
+    mine = write(tmp_path / "mine.py", "def good(score=99):\n    return score > 6")
+    said = report(written(tmp_path / "set", "csv", ROWS), f"data.stages=[{{filter: '{mine}:good'}}]")
+    assert "has a default: 1 (score in mine.py:good)" in said
+
+
 def test_a_csv_cell_that_is_no_number_is_named(tmp_path):
     path = table_of(tmp_path, "csv", {"score": ["7", "NA", "1e1", "high"], "code": ["007", "7", "", ""]})
     with pytest.raises(JobError, match=r'but it is "high" for line 5 of .*a.csv'):

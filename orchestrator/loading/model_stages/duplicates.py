@@ -17,12 +17,14 @@ class Duplicates:
     """The verdicts are kept too, since a run that is carried on does not see the earlier samples again."""
 
     def __init__(self, config: StreamConfig, store: OutputStore, at: int) -> None:
-        keys, self._call, self._store = OutputKeys(config), config.stages.models[at], store
+        keys, self._call, self._store = OutputKeys(config.stages, config.data), config.stages.models[at], store
         # A verdict holds only among the same samples: a copy of the data must not lose out to the original.
         before = [(call.stage.min_score, call.stage.max_similarity) for call in keys.calls[: at + 1]]
         early = [(call.stage.version, call.stage.args) for call in config.stages.calls if call.kind == "filter"]
         roots = [info.root for info in training_of(config.listing).datasets]
-        scope = digest(config.listing.key, roots, keys.folders[:at], before, early).hex()[:16]
+        # A run keeps to the data that it began with, or it would forget what it has kept when a file is added.
+        data = (config.refused.listing, list(config.refused.roots)) if config.refused else (config.listing.key, roots)
+        scope = digest(*data, keys.folders[:at], before, early).hex()[:16]
         self._vectors = keys.folders[at]
         self._kept, self._refused = (f"{self._vectors}-{scope}-{name}" for name in ("kept", "refused"))
         self._ids: list[str] = []

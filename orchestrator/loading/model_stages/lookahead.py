@@ -16,6 +16,7 @@ from orchestrator.loading.model_stages import outputs, store
 from orchestrator.loading.model_stages.duplicates import Duplicates
 from orchestrator.loading.model_stages.keys import OutputKeys
 from orchestrator.loading.model_stages.work import Chunk, Item, StageWorker
+from orchestrator.logs import log
 from orchestrator.schedule import BatchSpec, Cursor, SampleDraw, Step
 from orchestrator.sources.base import FILTERED
 from orchestrator.sources.reader import Reader
@@ -79,7 +80,11 @@ class ModelStages:
     """It outlives a set of ranks, and with it the chunks that are under way. Without `pools` it runs no stage."""
 
     def __init__(self, config: StreamConfig, reader: Reader, pools: Pools | None) -> None:
-        self._calls, self._keys, self._sources = config.stages.models, OutputKeys(config), reader.sources
+        self._calls, self._keys, self._sources = (
+            config.stages.models,
+            OutputKeys(config.stages, config.data),
+            reader.sources,
+        )
         self._store, self._pools = store.OutputStore(config.outputs), pools
         comparing = [at for at, call in enumerate(self._calls) if call.stage.max_similarity is not None]
         self._duplicates = {at: Duplicates(config, self._store, at) for at in comparing}
@@ -253,6 +258,11 @@ class StagedSchedule:
     def holdout(self) -> list[BatchSpec]:
         batches = self._schedule.holdout
         ((_, staged),) = self._stages.run(iter([(None, batches)]))
+        if refused := sum(one.refused_by is not None for one in staged):
+            cause = f"The filters of data.stages refuse {refused:,} of the {len(staged):,} held-out samples"
+            if refused == len(staged):
+                raise JobError(f"{cause}. Hold out more or others in a new run, or loosen the filters.")
+            log.info(f"{cause}. The held-out loss is that of the rest.")
         return self._batches(batches, staged)
 
     def steps(self, cursor: Cursor) -> Iterator[Step]:

@@ -38,6 +38,8 @@ def checked(call: Call, result: Any, sample: Sample, size: tuple[int, int]) -> A
         if not isinstance(number, int) or number not in (0, 1):
             raise call.complaint(result, sample, "True or False, or give it a min_score")
         return bool(number)
+    if call.kind == "filter" and isinstance(number, bool):
+        raise call.complaint(result, sample, "a score, or remove its min_score")
     if not (isinstance(number, Real) and math.isfinite(number)) or (call.kind == "weight" and number < 0):
         raise call.complaint(result, sample, "a finite number" + (" from 0 up" if call.kind == "weight" else ""))
     return float(number)
@@ -98,6 +100,8 @@ def applied(draw: SampleDraw, calls: Sequence[Call], outputs: Mapping[int, Any],
     sample = draw.sample
     for at, output in sorted(outputs.items()):
         if (kind := calls[at].kind) == "caption":
+            if calls[at].runs_again or output == sample.written:  # so its other captions stay
+                continue
             sample = sample._replace(written=output, captions=captions.variants([output] if output else [], options))
             chosen = seed_for(draw.stage_seed, "caption") % max(1, len(sample.captions)) if draw.stage_seed else 0
             draw = draw._replace(caption="" if draw.dropped else (*sample.captions, "")[chosen], common=False)

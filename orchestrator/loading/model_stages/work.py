@@ -77,7 +77,7 @@ class StageWorker:
 
     def __init__(self, config: StreamConfig, reader: Reader, pool: int, watchdog: Watchdog | None = None) -> None:
         self._reader, self._pool, self._watchdog = reader, pool, watchdog or Watchdog()
-        self._keys, self._root = OutputKeys(config), config.outputs[0]
+        self._keys, self._root = OutputKeys(config.stages, config.data), config.outputs[0]
         self._calls, self._own = config.stages.models, config.stages.pools[pool].stages
         self._made, self._slowest = set[int](), dict[int, float]()
         self._write_at = 0.0

@@ -4,7 +4,7 @@ import datetime
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -67,6 +67,10 @@ class Rows(ABC):
 
     @abstractmethod
     def contains(self, path: Path, item: Node) -> pa.Array: ...
+
+    def dates(self, path: Path) -> pa.Array:
+        """For a comparison with one."""
+        return self.column(path, TEXT)
 
     def kind_for(self, operation: str) -> str | None:
         """What two columns are compared as."""
@@ -148,7 +152,8 @@ class TypedRows(Rows):
 class LooseRows(Rows):
     """Of CSV or JSON, where each cell is read as what the filter compares it with, and a missing one is a null."""
 
-    def __init__(self, rows: Sequence[Mapping[str, object]], where: str) -> None:
+    def __init__(self, rows: Sequence[Mapping[str, object]], where: str, condition: Filter) -> None:
+        self._texts = set(_taken_as_text(condition.root))
         self._rows, self.where, self.count = rows, where, len(rows)
         self._names = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
         self.present: set[Path] = set()
@@ -189,7 +194,11 @@ class LooseRows(Rows):
         return pa.array([None if one is None else float(one) for one in found], pa.float64())
 
     def is_null(self, path: Path) -> pa.Array:
-        return pa.array([cell is None for cell in self._cells(path)], pa.bool_())
+        words = path not in self._texts
+        return pa.array([cell is None or (words and values.is_missing(cell)) for cell in self._cells(path)], pa.bool_())
+
+    def dates(self, path: Path) -> pa.Array:
+        return pa.array(self._read(path, "a date", "Write its dates as 2024-12-31 23:59", _date_in), pa.timestamp("us"))
 
     def numbers(self, path: Path) -> pa.Array:
         found = (cell if isinstance(cell, bool) else values.number_in(cell) for cell in self._cells(path))
@@ -211,6 +220,25 @@ class LooseRows(Rows):
 
     def kind_for(self, operation: str) -> str | None:
         return None if operation in ("==", "!=") else NUMBER
+
+
+def _taken_as_text(node: Node) -> Iterator[Path]:
+    """The columns in which `NA` is a word, such as a country's code."""
+    if node.operation in ("len", "lower") or any(one.kind == TEXT and not _is_date(one) for one in node.operands):
+        yield from (one.value for one in node.operands if one.operation == "column")
+    for one in node.operands:
+        yield from _taken_as_text(one)
+
+
+def _is_date(node: Node) -> bool:
+    return node.is_constant and _date_in(node.value) is not None
+
+
+def _date_in(cell: object) -> datetime.datetime | None:
+    """With dashes, since 20240101 may be any code."""
+    with suppress(JobError):
+        return _moment(cell.strip()) if isinstance(cell, str) and cell.strip()[4:8:3] == "--" else None
+    return None
 
 
 def _comparable(cell: object) -> str | None:
@@ -292,6 +320,8 @@ class _Evaluation:
             return pa.repeat(float(node.value) if node.kind == NUMBER else node.value, rows.count)
         first, last = node.operands[0], node.operands[-1]
         if operation in KERNELS:
+            if first.operation == "column" and _is_date(last):
+                return compare(operation, rows.dates(first.value), last.value)
             kind = first.kind or last.kind or rows.kind_for(operation)
             return compare(operation, self(first, kind), last.value if last.is_constant else self(last, kind))
         if first.operation == "column" and operation in ("null", "float", "len", "contains"):

@@ -71,7 +71,7 @@ class Selection:
 
         verdicts, faults = list[bool](), dict[int, tuple[str, str]]()
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            some = evaluation.LooseRows(rows[start : start + _ROWS_AT_ONCE], self._where)
+            some = evaluation.LooseRows(rows[start : start + _ROWS_AT_ONCE], self._where, self.filter)
             verdicts += evaluation.verdicts(self.filter, some).tolist()
             faults |= {start + at: fault for at, fault in some.faults.items()}
             self._present |= some.present
@@ -92,9 +92,7 @@ class Selection:
             if not _is_among(names, path):
                 raise _unknown(path, where, names)
 
-    def outcome(
-        self,
-    ) -> Kept | None:
+    def outcome(self) -> Kept | None:
         """Once the listing has judged its rows. A column that none of them has is an error."""
         if self.filter is None:
             return None

@@ -166,9 +166,10 @@ class Checkpointer(Callback):
     def _manifest(self) -> Checkpoint:
         state, settings = self.state, stored_settings(self.job)
         listing, scale = state.config.stream.listing.fingerprint, state.train_step.scale.state()
-        return Checkpoint(
-            state.cursor, settings, listing, {**self.metrics.counts, **digest_of(self.job.train.loss)}, scale
+        digests = digest_of(self.job.train.loss) | (
+            held_out.digest if (held_out := state.config.stream.held_out) else {}
         )
+        return Checkpoint(state.cursor, settings, listing, {**self.metrics.counts, **digests}, scale)
 
     def _write(self, checkpoint: Checkpoint, writers: Writers, snapshot: bool) -> None:
         folder = self._destination()

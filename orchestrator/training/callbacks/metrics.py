@@ -162,6 +162,8 @@ class MetricsLogger(Callback):
             if stats.truncated and not self.counts["truncated"] and self.world.rank == 0:
                 log.info("Some captions are too long for the model, and are cut. The summary counts them.")
             self.counts.update(truncated=stats.truncated, filtered=stats.filtered + step.findings.filtered)
+            if self.state.config.stream.stages.refuses_late:
+                self.counts.update(refused_rows=stats.filtered)
             for bucket, samples in step.buckets:
                 self.counts[f"{BUCKET}{bucket}"] += samples
             if step.recoded:
