@@ -65,9 +65,11 @@ def load_stage(stage: Stage) -> dict[str, object]:
         "version": stage.version if stage.is_pinned else f"auto:{found.digest}",
     }
     if is_stage_class(target := code.unpack(found.packed)):
-        for key in code.CLASS_DEFAULTS if stage.filter else ["batch_size"]:
-            if settings[key] is None and type(default := getattr(target, key, None)) in (int, float):
-                settings[key] = default
+        for key in [key for key in code.CLASS_DEFAULTS if hasattr(target, key)]:
+            if type(default := getattr(target, key)) in (int, float) and (stage.filter or key == "batch_size"):
+                settings[key] = default if settings[key] is None else settings[key]
+            elif not stage.is_pinned:  # it is the class's own, and the digest has left it out
+                settings["version"] += f"-{code.Code.of([default]).digest}"
     parameters = Parameters.of(stage.model_copy(update=settings))
     found.columns, found.defaults = parameters.columns, parameters.defaults
     return settings

@@ -31,7 +31,7 @@ def count_warnings(counts: Counter[str], caption_tokens: object) -> Iterator[str
         yield f"{count(empty, 'step')} had no usable sample, and trained nothing."
     if (share := counts["refused_rows"] / max(1, counts["refused_rows"] + counts["samples"])) > _NOTABLE_SHARE:
         yield (
-            f"Batches were {share:.0%} smaller than train.batch_size, since filters refused samples while the run trained. "
+            f"Batches were {share:.0%} smaller than train.batch_size, as filters refused samples during the run. "
             "A new run on the same cache leaves those out, and has full batches."
         )
     if truncated := counts["truncated"]:

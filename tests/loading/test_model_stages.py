@@ -12,10 +12,12 @@ from PIL import Image, ImageOps
 
 from orchestrator import Job, JobError, RunError, Unusable
 from orchestrator.api.inspection import NO_MODEL, config_of
+from orchestrator.job import Stage
 from orchestrator.job.code import Code
 from orchestrator.loading.local import local_stream
 from orchestrator.loading.model_stages import lookahead, store, work
 from orchestrator.schedule import Cursor
+from orchestrator.sources.stage_calls import load_stage
 from orchestrator.storage import Location
 from testing.helpers import (
     assert_within_rounding,
@@ -123,6 +125,14 @@ def test_a_class_is_known_by_the_globals_that_it_uses_and_is_left_as_it_was():
         notebook["Keeps"].batch_size = size
         digests.append(Code.of(notebook["Keeps"]).digest)
     assert digests[0] == digests[1] != digests[2] and notebook["Keeps"]()("") == 2
+
+
+def test_a_class_attribute_that_is_no_setting_of_its_stage_counts_as_its_code():
+    def version(kind, score):
+        model = type("Model", (), {"min_score": score, "__call__": lambda self, image: 1})
+        return load_stage(Stage(**{kind: model}))["version"]
+
+    assert version("filter", 1) == version("filter", 2) and version("mask", 1) != version("mask", 2)
 
 
 def test_only_a_changed_picture_or_a_damaged_file_is_done_again(rows, tmp_path, captioner, log):

@@ -103,6 +103,13 @@ def test_it_can_be_added_changed_and_removed_and_the_weights_are_those_without_i
     assert own | {"warnings": []} == theirs and run.summary["listed"] == 8
 
 
+def test_an_edit_in_place_is_warned_of_when_the_run_is_carried_on(job, tmp_path):
+    train_here(job("train.steps=1"))
+    assert not prepared(job("train.steps=2")).stream.state.warnings
+    (tmp_path / "held/000000.jpg").unlink()
+    assert "validation.data has other samples" in prepared(job("train.steps=2")).stream.state.warnings[0]
+
+
 def test_a_restart_keeps_it_and_a_new_listing_takes_it_as_it_is_now(job, tmp_path):
     prepare.begin(config := prepared(job()))
     (tmp_path / "held/000000.jpg").unlink()

@@ -257,7 +257,7 @@ def test_dates_and_missing_values_in_a_csv(tmp_path, cells, condition, kept):
 
 
 def test_a_filter_that_yaml_would_turn_round_is_refused(tmp_path):
-    with pytest.raises(JobError, match="line 2, .* starts with !"):
+    with pytest.raises(JobError, match=r"line 2, .* starts with !"):
         config_for(str(write(tmp_path / "job.yaml", "model: {path: m}\ndata: {path: d, filter: ! nsfw}")), [])
 
 

@@ -71,7 +71,7 @@ def _folder(call: Call, max_side: int) -> str:
 
 @dataclass(frozen=True)
 class Refusals:
-    """Those that a run began with. It has all that their keys were made of, so they outlast a mended stage or a move."""
+    """Those that a run began with. With all that their keys were made of, they outlast a mended stage or a move."""
 
     stages: Sequence[Inputs]
     thresholds: Sequence[Sequence[float | None]]
