@@ -32,7 +32,8 @@ CHECKS = {
     "families": ["tests/gpu/test_families.py", "-k", "test_a_family"],
     "methods": ["tests/gpu/test_families.py", "-k", "not test_a_family"],
     "memory": ["tests/gpu/test_memory.py"],
-    "graphs": ["tests/gpu/test_graphs.py", "tests/gpu/test_own_code.py"],
+    "graphs": ["tests/gpu/test_graphs.py"],
+    "own-code": ["tests/gpu/test_own_code.py"],
     "encoder-pool": ["tests/gpu/test_workers.py", "-k", "not test_two"],
     "doctor": ["tests/gpu/test_doctor.py"],
 }
