@@ -31,7 +31,6 @@ from orchestrator.training.loop import train_steps
 from orchestrator.training.precision import Precision
 from orchestrator.training.speedups.capture_tracer import (
     CPU,
-    GENERATOR_STATE,
     INDEX_PUTS,
     SYNCHRONISATION,
     Tracer,
@@ -40,6 +39,8 @@ from orchestrator.training.speedups.capture_tracer import (
 )
 from orchestrator.training.speedups.graphs import shapes_of
 from orchestrator.training.step import TrainStep
+
+GENERATOR_STATE = "read of the generator's state"
 
 
 class _WithoutAutocast(Precision):

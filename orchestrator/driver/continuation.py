@@ -48,8 +48,8 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
                 del changes[key]
                 log.info(f"Changed since the checkpoint: the code of {stage.function}.")
     warned = [key for key in changes if _plain(key) in _WARNED_OF and key in before and key in now]
-    if "train.loss" not in changes and _is_mended(job, checkpoint):
-        log.info(f"Changed since the checkpoint: the code of {job.train.loss}.")
+    if _is_mended(job, checkpoint):
+        changes.setdefault("train.loss", f"the code of the loss {now['train.loss']} has changed")
     remarks = {key: changes.pop(key) for key in _OF_THE_LOSS if key in changes}
     if (earlier.train.loss, job.train.loss) != ("huber", "huber"):
         remarks.pop("train.huber_delta", None)

@@ -1,5 +1,6 @@
 """A run from start to end: prepare it, claim its folder, hand it to the controller, and write the summary."""
 
+import math
 import signal
 import threading
 import time
@@ -92,7 +93,8 @@ def launch(
             finally:
                 console.finish()
                 summary = controller.summary()
-                summary["metrics"] = latest_metrics(config, summary["steps"])
+                last = latest_metrics(config, summary["steps"])
+                summary["metrics"] = {name: None if math.isnan(one) else one for name, one in last.items()}
                 summary["out_of_time"] = limit.has_stopped and controller.status == "interrupted"
                 closing = closing_warnings(controller.config, controller.run_stats, controller.status == "finished")
                 summary["warnings"] = [redact(one) for one in (*warnings, *closing)]

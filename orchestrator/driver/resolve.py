@@ -11,10 +11,10 @@ from typing import TypeVar
 from orchestrator import registry
 from orchestrator.driver import defaults, limits, unused
 from orchestrator.errors import JobError, Outage, missing_extra
-from orchestrator.job import Job, Model
+from orchestrator.job import Job, Model, shared_code
 from orchestrator.job.code import Code
 from orchestrator.job.files import flatten
-from orchestrator.job.loss import BUILT_IN, parameters_of
+from orchestrator.job.loss import parameters_of
 from orchestrator.models.family import Family
 from orchestrator.models.io.lora_header import LoraHeader
 from orchestrator.models.io.parts import LORA_FILE, lora_file
@@ -131,11 +131,9 @@ def resolve(
     else:
         changes["data.path"] = [one.model_dump(exclude_unset=True) | {"path": _absolute(one.path)} for one in data.path]
     changes["data.stages"] = [load_stage(stage) for stage in data.stages]
-    if train.loss not in BUILT_IN:
-        changes["train.loss"] = loss = Code.named(train.loss, "loss")
-        parameters_of(loss)
-    changes["train.callbacks"] = [Code.named(one, "callback") for one in train.callbacks]
-    changes["validation.metrics"] = [Code.named(one, "metric") if ":" in one else one for one in validation.metrics]
+    job = shared_code.joined(job)
+    if isinstance(job.train.loss, Code):
+        parameters_of(job.train.loss)
     largest = family.resolution if data.resolution == "auto" else max(data.resolutions)
     automatic = {
         "model.method": "lora" if family.captioned and not scratch else "full",

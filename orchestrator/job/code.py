@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import io
+import operator
 import os
 import pickle
 import runpy
@@ -35,11 +36,34 @@ _LIBRARIES = tuple(
 _PLAIN = (str, bytes, int, float, complex, bool, type(None), type(...))
 
 
+class _Local:
+    """Its value stays behind when it is pickled."""
+
+    def __init__(self, value: object = None) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Local, ()
+
+
+class _Call:
+    """It is unpickled as the result of this call."""
+
+    def __init__(self, function: object, *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
 class Code(str):
     """A function's name, as a job shows it, with the function as it was when it was given."""
 
     packed: bytes
     digest: str
+    original = _Local()
+    shared: tuple[bytes, int] | None = None
+    """The pickle of a list that has it beside the job's other code, and its place there."""
     columns: tuple[str, ...] = ()
     """Of a stage that is loaded: the columns of a table that it takes."""
     defaults: tuple[str, ...] = ()
@@ -52,12 +76,15 @@ class Code(str):
         code.packed = pack(function, f"The function {code}", as_copy=True)
         # A class's copy has only the globals that it uses, and not those that share a name with its attributes.
         walk.add(unpack(code.packed) if isinstance(function, type) else function)
-        code.digest = walk.hash.hexdigest()
+        code.digest, code.original = walk.hash.hexdigest(), _Local(function)
         return code
 
     @staticmethod
-    def named(name: str, what: str = "stage") -> "Code":
-        """`name` is `file.py:function` or `package.module:function`. `what` it is to the job goes into messages."""
+    def named(name: str, what: str = "stage", files: dict[str, dict[str, Any]] | None = None) -> "Code":
+        """`name` is `file.py:function` or `package.module:function`. `what` it is to the job goes into messages.
+
+        `files` keeps the globals of those that have run, for the next call.
+        """
         if isinstance(name, Code):
             return name
         if name.startswith(FROM_PYTHON):
@@ -67,9 +94,12 @@ class Code(str):
             if not (file := Location.parse(home)).is_local:
                 raise JobError(f"The {what}'s file {file} must be on this machine. Download it.")
             home, name = file.path, f"{file.path}:{attribute}"
+        files = {} if files is None else files
         try:
             with _importing_from(os.path.dirname(home) if is_file else os.getcwd()):
-                names = runpy.run_path(home) if is_file else vars(importlib.import_module(home))
+                if home not in files:
+                    files[home] = runpy.run_path(home) if is_file else vars(importlib.import_module(home))
+                names = files[home]
         except FileNotFoundError as error:
             raise JobError(f"The {what} {name} needs {error.filename}, which does not exist. Correct it.") from None
         except (Exception, SystemExit) as error:
@@ -78,6 +108,17 @@ class Code(str):
             own = [key for key, one in names.items() if _is_offered(one, home) and key[0] != "_"]
             raise JobError(f"{home} has no function {attribute}. Name one of its own: {', '.join(own) or 'none'}.")
         return Code.of(function, name)
+
+
+class Copies:
+    """Of code as it was packed. Those that one of these makes share what their originals did."""
+
+    def __init__(self) -> None:
+        self._unpack = functools.cache(unpack.__wrapped__)
+
+    def of(self, found: str) -> Any:
+        assert isinstance(found, Code), "the job is not resolved"
+        return self._unpack(found.shared[0])[found.shared[1]] if found.shared else self._unpack(found.packed)
 
 
 def _is_offered(value: object, home: str) -> bool:
@@ -91,12 +132,18 @@ def names_file(home: str) -> bool:
     return home.lower().endswith(".py")
 
 
-def pack(value: object, title: str, as_copy: bool = False) -> bytes:
+def pack(value: object, title: str, as_copy: bool = False, keeps_modules: bool = False) -> bytes:
     """A pickle that holds the user's own modules too, so that only installed libraries must be on each node.
 
     Without `as_copy`, unpickling a class in this process overwrites its methods, with their globals frozen.
+    Without `keeps_modules`, a module's attributes and its functions' globals come out as two dictionaries.
     """
     import cloudpickle
+
+    modules: dict[int, _Call] = {}
+
+    def module_of(names: dict[str, Any]) -> _Call:
+        return modules.setdefault(id(names), _Call(types.ModuleType, names.get("__name__", "")))
 
     class Packer(cloudpickle.Pickler):
         def reducer_override(self, one: object) -> object:
@@ -106,6 +153,17 @@ def pack(value: object, title: str, as_copy: bool = False) -> bytes:
                 cloudpickle.register_pickle_by_value(module)
                 registered.append(module)
             reduced = super().reducer_override(one)
+            by_value = not module or name in cloudpickle.list_registry_pickle_by_value()
+            if keeps_modules and type(one) is types.ModuleType and by_value:
+                members = {key: member for key, member in vars(one).items() if key != "__builtins__"}
+                return operator.getitem, ([module_of(vars(one))], 0), members
+            if keeps_modules and isinstance(one, types.FunctionType) and isinstance(reduced, tuple):
+                make, (body, basics, *definition), *state = reduced
+                return (
+                    make,
+                    (body, _Call(operator.ior, _Call(vars, module_of(one.__globals__)), basics), *definition),
+                    *state,
+                )
             if as_copy and isinstance(reduced, tuple) and getattr(reduced[0], "__name__", "") == "_make_skeleton_class":
                 make, (*definition, _tracking_id, extra), *state = reduced
                 return make, (*definition, None, extra), *state

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -57,18 +58,21 @@ def traced(
 
 
 def _trace_with_loss(model: TrainableModel, train: Train, inputs: Tensors, dtype: torch.dtype) -> Trace:
-    """A user's loss that cannot run here counts as `mse`."""
+    """A user's loss that cannot run here counts as `mse`, with its weights."""
+    held = 0
     if train.loss not in BUILT_IN:
         try:
-            loss = on_meta_device(UserLoss.of(train, None))
+            loss = UserLoss.of(train, None)
+            held = sum(one.nbytes for one in loss.tensors)
+            loss = on_meta_device(loss)
             found = trace(model, train, inputs, dtype, loss)
             if not loss.error:
-                return found
+                return replace(found, loss_bytes=held)
             reason = loss.cause
         except Exception as error:  # if the loss is at fault, the step says so
             reason = repr(error)
         print(f"The loss cannot run on the meta device, and is planned as mse: {reason}", file=sys.stderr)
-    return trace(model, train, inputs, dtype)
+    return replace(trace(model, train, inputs, dtype), loss_bytes=held)
 
 
 def can_offload(family: Family, job: Job, dtype: torch.dtype) -> bool:

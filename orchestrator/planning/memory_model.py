@@ -94,6 +94,7 @@ class MemoryModel:
         if sharded:
             weights, optimizer = weights / self.workers, optimizer / self.workers
             peak += self._gathered()
+        weights += self.trace.loss_bytes
         encoding = self._encoding(job, settings, peak, room - weights - optimizer)
         return GpuBytes(weights, optimizer, saved, peak - saved, encoding - peak)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from orchestrator.job import Train
 from orchestrator.models import blocks
 from orchestrator.models.objectives import objective_of
-from orchestrator.models.objectives.losses import Loss
+from orchestrator.models.objectives.user_loss import UserLoss
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
 from orchestrator.models.types import Inputs
 from orchestrator.planning.meta import META, Allocation, AsOnCuda, Tally
@@ -48,6 +48,8 @@ class Trace:
     kernels: int
     offloadable: bool
     """Whether each of the denoiser's blocks has its weights read only inside its own call."""
+    loss_bytes: int = 0
+    """Of the tensors that a user's loss holds."""
 
     def activations(self, recomputes: Callable[[nn.Module], bool], rows: int, casts: bool = True) -> Activations:
         """Without `casts`, no copies of the weights are saved: FSDP2 gathers them in the pass's own precision."""
@@ -75,14 +77,17 @@ class Trace:
 
 
 def trace(
-    model: TrainableModel, train: Train, inputs: Inputs, dtype: torch.dtype, own_loss: Loss | None = None
+    model: TrainableModel, train: Train, inputs: Inputs, dtype: torch.dtype, own_loss: UserLoss | None = None
 ) -> Trace:
     """The model, the inputs and any loss of the user's are on the meta device."""
     segments, objective = [Segment(None)], objective_of(model.family, train, META)
     objective.train_loss = own_loss or objective.train_loss
     repeated = blocks.blocks_in(model.denoiser)
     owners = {id(one.untyped_storage()): block for block in repeated for one in block.parameters() if one.ndim > 1}
-    weights = {id(one.untyped_storage()) for one in (*model.parameters(), *model.buffers())}
+    weights = {
+        id(one.untyped_storage())
+        for one in (*model.parameters(), *model.buffers(), *(own_loss.tensors if own_loss else ()))
+    }
     running, read_outside, current = list[nn.Module](), list[Tensor](), segments[0]
 
     backward = False

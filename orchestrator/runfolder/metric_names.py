@@ -1,5 +1,6 @@
 """The keys of metrics.jsonl: the package's own, and those that users' scores and callbacks add."""
 
+import math
 from collections.abc import Iterable
 
 from orchestrator.runfolder.stored import JsonObject
@@ -20,10 +21,15 @@ def added(line: JsonObject) -> dict[str, float]:
     return {name: one for name, one in line.items() if name not in BUILT_IN and type(one) in (int, float)}
 
 
+def with_nan(line: JsonObject) -> JsonObject:
+    """The file has null for a number that is not finite."""
+    return {name: math.nan if one is None else one for name, one in line.items()}
+
+
 def latest(lines: Iterable[JsonObject]) -> dict[str, float]:
-    """The last value of each held-out loss, score and logged number."""
+    """The last value of each held-out loss, score and logged number. It is NaN where that was not finite."""
     found: dict[str, float] = {}
-    for line in lines:
-        found |= {name: line[name] for name in ("validation_loss", *NOISE_BANDS) if line.get(name) is not None}
+    for line in map(with_nan, lines):
+        found |= {name: line[name] for name in ("validation_loss", *NOISE_BANDS) if name in line}
         found |= added(line)
     return found

@@ -63,7 +63,7 @@ class Summary(_Shape):
     gradient_checkpointing: _Number = 0
     offloaded_blocks: _Count = 0
     warnings: list[str] = pydantic.Field(default_factory=list)
-    metrics: dict[str, _Number] = pydantic.Field(default_factory=dict)
+    metrics: dict[str, _Number | None] = pydantic.Field(default_factory=dict)
 
 
 class MetricsLine(_Shape):

@@ -1,6 +1,7 @@
 """From where the seconds went to the bottleneck, the setting to change, and the gain to expect."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -68,6 +69,7 @@ def diagnose(timings: RankTimings, context: RunContext) -> Diagnosis:
         _exchange: timings.cost("exchange") if context.plan.workers > 1 else 0,
         _imbalance: timings.cost("imbalance"),
         _checkpoint: timings.cost("checkpoint"),
+        _callbacks: timings.cost("callbacks"),
         _launch: _launch_seconds(timings, context),
     }
     explain = max(costs, key=costs.__getitem__)
@@ -203,6 +205,13 @@ def _checkpoint(timings: RankTimings, context: RunContext, share: float) -> Diag
         changes = {"train.checkpoint_minutes": math.ceil(minutes * factor)}
     finding = f"Checkpoints took {share:.0%} of the time"
     return Diagnosis("checkpoint", "checkpoint", finding, _set(changes), changes, 0.98 / (1 - share))
+
+
+def _callbacks(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
+    names = ", ".join(map(os.path.basename, context.job.train.callbacks))
+    finding = f"Your callbacks ({names}) took {share:.0%} of the time"
+    remedy = "Have them do their work at fewer steps, or in a thread"
+    return Diagnosis("callbacks", "callbacks", finding, remedy, {}, 1 / (1 - share))
 
 
 def _launch(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:

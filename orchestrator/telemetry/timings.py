@@ -16,11 +16,11 @@ ON_DUTY = (*WORK, "sync", "validation")
 """The time over which the GPU's utilisation is reckoned."""
 STREAM = ("cache", "fetch", "decode", "stages", "actor_cpu", "pool", "prepare", "opened", "resized", *STAGE_POOLS)
 _COUNTS = ("steps", "images", "micro_batches", "graphed", "flops")
-COLUMNS = (*_COUNTS, *WORK, "sync", *PAUSES, "launch", "gpu_busy", "at_peak", *STREAM)
-"""`at_peak` is the seconds that the `flops` would take at the device's peak rate."""
+COLUMNS = (*_COUNTS, *WORK, "sync", *PAUSES, "launch", "gpu_busy", "at_peak", "callbacks", *STREAM)
+"""`at_peak` is the seconds that the `flops` would take at the device's peak rate. `callbacks` is a part of `other`."""
 _AT = {name: place for place, name in enumerate(COLUMNS)}
 _OWN = [_AT[name] for name in (*WORK, *PAUSES)]
-_COSTS = ("data_wait", "copy", "encode", "checkpoint", "validation", "startup")
+_COSTS = ("data_wait", "copy", "encode", "checkpoint", "validation", "startup", "callbacks")
 _COSTLY = [_AT[name] for name in _COSTS]
 
 

@@ -71,7 +71,9 @@ def train_steps(
             receipt = train_step.reducer.receipt()
             counts = {"images": stats.samples, "micro_batches": stats.micro_batches, "graphed": stats.graphed}
             timer.note({"steps": 1, **counts})
-            stats.error = stats.error or train_step.loss_error
+            if train_step.own_loss is not None:
+                receipt.confirm()  # unlike the wait for the loss's verdict, this one ends if a peer is lost
+                stats.error = stats.error or train_step.loss_error
             everyone, stats = reduce_stats(stats), StepStats()
             if everyone.error:
                 raise everyone.error

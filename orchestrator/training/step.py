@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from orchestrator.errors import JobError
 from orchestrator.first_use import COMPILE, GRAPHS, OVERLAP, FirstUse
 from orchestrator.job import Train
+from orchestrator.job.code import Copies
 from orchestrator.job.loss import BUILT_IN
 from orchestrator.logs import log
 from orchestrator.models import memory
@@ -43,7 +44,7 @@ _MAY_END = (None, graphs.NO_ROOM)  # the eager reasons under which graphs may ye
 
 
 class TrainStep:
-    """Nothing here makes the host wait for the GPU, except preparing a bucket, and optimisers other than AdamW."""
+    """Nothing here makes the host wait for the GPU, but a new bucket, `loss_error` and optimisers other than AdamW."""
 
     gatherer: Gatherer | None = None
     """Where the model is sharded."""
@@ -62,9 +63,11 @@ class TrainStep:
         self.placement = placement or Placement(model, world.device, given, train.pin_memory)
         self.drops, self.recovery = self.placement.drops, MemoryRecovery(self)
         self._objective = objective_of(model.family, train, world.device)
+        self.copies = Copies()
+        """Of the user's code, as this group of ranks has it."""
         self._user_loss, self._audit = None, None
         if train.loss not in BUILT_IN:
-            self._objective.train_loss = self._user_loss = UserLoss.of(train, world.device)
+            self._objective.train_loss = self._user_loss = UserLoss.of(train, world.device, self.copies)
             self._audit = LossAudit(self._user_loss, model.family, train)
         self._loss_factor, self._checked_prefetching = 1, False
         self.shapes = {name: tuple(one.shape) for name, one in trainable_parameters(model).items()}
@@ -104,7 +107,12 @@ class TrainStep:
     @property
     def loss_error(self) -> JobError | None:
         """This rank's. A user's loss that fails gives NaN and lets the pass end, so that all ranks stop together."""
-        return self._user_loss.error if self._user_loss else None
+        return self._user_loss.check() if self._user_loss else None
+
+    @property
+    def own_loss(self) -> object:
+        """The user's function, or the object of their class."""
+        return self._user_loss.function if self._user_loss else None
 
     def pass_has_changed(self) -> None:
         """Graphs hold the former pass and the weights' former addresses, and ones that did not fit may do so now."""
@@ -321,6 +329,8 @@ class TrainStep:
 
         Returns the loss and the gradient's norm before clipping, in a tensor that the device fills when it gets there.
         """
+        if self._audit:
+            self._audit.is_new_step = True
         if not samples:
             return torch.full((2,), math.nan)
         divisor = samples * self.scale.factor

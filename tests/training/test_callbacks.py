@@ -3,7 +3,9 @@
 import json
 import random
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -36,6 +38,10 @@ class Witness:
     def on_validation_end(self, context):
         self.validations.append(context.step)
         context.log("validated", len(self.validations))
+        assert not context.step or context.metrics["loss"] > 0  # also where a survivor left it owed
+
+    def on_train_end(self, context):
+        assert not self.validations or context.metrics["validation_loss"] > 0
 
     def state_dict(self):
         return vars(self)
@@ -158,6 +164,27 @@ def test_a_state_comes_back_with_its_types():
     back, tensor, array, number = plain_state.decode(json.loads(stored), tensors)
     assert (back, number) == (plain, 2) and torch.equal(tensor, expected)
     assert isinstance(array, np.ndarray) and array.tolist() == expected.tolist()
+
+
+def test_a_type_that_safetensors_lacks_is_refused_with_the_state():
+    with pytest.raises(JobError, match=r"its state has numbers in torch\.complex128"):
+        plain_state.encode([np.fft.rfft([1.0, 2])], {}, "0")
+
+
+def test_a_slow_one_is_diagnosed_and_its_last_nan_is_null(job, monkeypatch):
+    class Slow:
+        def on_step_end(self, context):
+            (context.folder / f"slept-{context.step}").touch()
+            context.log(mine=1 if context.step < 2 else float("nan"), never=float("inf"))
+
+    def now():
+        return time.perf_counter() + 1000 * len(list(Path(job.output).glob("slept-*")))
+
+    for module in ("telemetry.timer", "training.callbacks.users"):
+        monkeypatch.setattr(f"orchestrator.{module}.time", SimpleNamespace(perf_counter=now))
+    summary = train_here(using(job, Slow).replace({"train.steps": 2, "validation": None})).summary
+    assert summary["diagnosis"]["cause"] == "callbacks" and "Slow) took 99% of the time" in summary["advice"]
+    assert summary["metrics"] == {"mine": None, "never": None}
 
 
 @pytest.mark.parametrize("hook", ["on_step_end", "on_checkpoint"])

@@ -2,9 +2,13 @@
 
 import functools
 import json
+import pickle
 import random
 import re
+import runpy
+import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,19 +18,23 @@ from torch import nn
 from orchestrator import Job, JobError, Run
 from orchestrator.driver import prepare
 from orchestrator.driver.continuation import check_continuation
-from orchestrator.job import Train
+from orchestrator.job import Train, shared_code
+from orchestrator.job.code import Copies
 from orchestrator.job.loss import digest_of
 from orchestrator.models.objectives import Objective, squared_error
 from orchestrator.models.objectives.user_loss import UserLoss
 from orchestrator.planning import empty
+from orchestrator.planning.encoders import bytes_of
+from orchestrator.planning.memory_model import MemoryModel
 from orchestrator.planning.meta_loss import on_meta_device
+from orchestrator.planning.settings import MemorySettings
 from orchestrator.runfolder import RunFolder
 from orchestrator.storage import Location
 from orchestrator.training import step as step_module
-from orchestrator.training.speedups import graphs
+from orchestrator.training.speedups import graphs, loss_audit
 from testing import steps
 from testing.helpers import assert_within_rounding, column, weights_of, write
-from testing.in_process import Listener, train_here
+from testing.in_process import train_here
 from testing.inputs import CPU
 from testing.pipelines import job_of
 from testing.stand_in import StandIn
@@ -98,8 +106,24 @@ def test_an_error_on_one_rank_stops_both_and_the_mended_loss_carries_on(plain, o
         on_two_ranks(job)
     assert Run(job.output).saved_steps == [2]
     write(file, MSE)
-    assert_within_rounding(train_here(job, listener := Listener()), plain)
-    assert f"Changed since the checkpoint: the code of {file}:loss." in listener.shown
+    assert_within_rounding(run := train_here(job), plain)
+    assert "After step 2, the code of the loss mine.py:loss has changed." in run.warnings
+
+
+@pytest.mark.parametrize(
+    ("precision", "faulty"),
+    [("fp32", "errors / (errors * 0).sum()"), ("fp16", "errors + (errors * 0).sqrt()")],  # the second in its gradient
+)
+def test_a_loss_that_gives_nan_is_named_and_costs_no_step(least_ddpm, photos, tmp_path, precision, faulty):
+    code = MSE.replace("return", "errors =") + f"    return {faulty} if next(calls) == 3 else errors\n"
+    file = write(tmp_path / "mine.py", f"import itertools\ncalls = itertools.count(1)\n{code}")
+    settings = (f"train.loss={file}:loss", "train.batch_size=2", "train.steps=3", f"train.precision={precision}")
+    job = job_of(least_ddpm, photos, tmp_path / "run", *settings)
+    with pytest.raises(JobError, match=r"mine.py:loss gave a result or a gradient that is not finite.*line 3"):
+        train_here(job)
+    assert Run(job.output).saved_steps == [2]
+    write(file, MSE)
+    assert np.isfinite(column(train_here(job), "loss")).tolist() == [True] * 3
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +189,12 @@ def test_a_loss_that_is_not_finite_moves_no_weight_though_its_gradient_is(made):
     before = [one.clone() for one in step.parameters.values()]
     step.accumulate(inputs, 0)
     assert step.update(2, 1.0).isnan().all() and all(map(torch.equal, before, step.parameters.values()))
+
+
+def test_a_loss_is_not_blamed_for_a_model_that_overflows(made):
+    step, inputs = made(mse)
+    step.losses(lambda noisy, _: torch.full_like(noisy, 1e30).requires_grad_(), inputs).sum().backward()
+    assert step.loss_error is None
 
 
 def changes_what_backward_needs(prediction):
@@ -299,14 +329,58 @@ def test_only_real_micro_batches_reach_a_loss_with_state(least_sd, photos, tmp_p
     assert run.summary["eager_reason"].startswith("the loss mine.py:loss uses a Python number that changes")
 
 
-def test_graphs_end_when_a_callback_changes_what_the_loss_reads(made, monkeypatch):
+RAMPED = """import torch
+S, W = {"w": 1.0}, 0
+def loss(prediction):
+    return 0 * prediction.flatten(1).mean(1) + S["w"] + W
+class Ramp:
+    def on_step_end(self, context):
+        S["w"] = float(context.step)
+class Both(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.ones(())
+    def forward(self, prediction):
+        return 0 * prediction.flatten(1).mean(1) + self.w
+    def on_step_end(self, context):
+        assert context.loss is self
+        if context.step > 1:
+            self.w += 1
+"""
+IMPORTING = """import ramped
+class Ramp:
+    def on_step_end(self, context):
+        ramped.W = context.step - 1
+"""
+
+
+@pytest.mark.parametrize("way", ["one file", "two files", "one class", "one object", "sent"])
+def test_a_callback_changes_what_the_loss_reads_and_graphs_end(least_ddpm, photos, tmp_path, monkeypatch, way):
     monkeypatch.setattr(graphs, "recorder_for", lambda device: StandIn())
-    step, inputs = made(
-        functools.partial(lambda prediction, settings: mse(prediction, 0, 1), settings={}), "train.callbacks=a:b"
-    )
-    assert step.accumulate(inputs, 0) and step.accumulate(inputs, 0)
-    step._user_loss.function.keywords["settings"]["scale"] = 2
-    assert not step.accumulate(inputs, 0) and "has changed since its capture" in step.graphs.eager_reason
+    monkeypatch.setattr(loss_audit, "state_of", looks := mock.Mock(wraps=loss_audit.state_of))
+    file, other = write(tmp_path / "ramped.py", RAMPED), write(tmp_path / "other.py", IMPORTING)
+    names = runpy.run_path(file)
+    loss, callback = {
+        "one file": (f"{file}:loss", f"{file}:Ramp"),
+        "two files": (f"{file}:loss", f"{other}:Ramp"),
+        "one class": (f"{file}:Both",) * 2,
+        "one object": (names["Both"](),) * 2,
+        "sent": (names["loss"], names["Ramp"]),
+    }[way]
+    job = job_of(least_ddpm, photos, tmp_path / "run", "train.batch_size=6", "train.steps=4", "data.max_aspect=1")
+    job = job.replace({"train.loss": loss}).replace({"train.callbacks": [callback]})
+    run = train_here(pickle.loads(pickle.dumps(shared_code.sendable(job))) if way == "sent" else job)
+    sys.modules.pop("ramped", None)
+    assert column(run, "loss") == [1, 1, 2, 3] and not run.warnings
+    assert run.summary["graphed_share"] == 0.5 and "has changed since its capture" in run.summary["eager_reason"]
+    assert looks.call_count == 5  # twice for the audit, at the capture, and once in each of two steps
+
+
+def test_code_that_changed_after_it_was_given_runs_as_it_was_with_a_warning(plain, logged):
+    names = {"w": 1}
+    job = plain.job.replace({"train.loss": lambda: names["w"], "validation.metrics": [lambda: 0]})
+    names["w"] = 2
+    assert Copies().of(shared_code.joined(job).train.loss)() == 1 and "shares no variable" in logged[0]
 
 
 def test_a_class_is_made_once_and_frozen_and_all_its_tensors_are_found():
@@ -326,6 +400,13 @@ def test_planning_counts_a_loss_that_runs_on_meta_and_survives_one_that_does_not
     )
     assert blind.flops == plain.flops < heavy.flops
     assert blind.activations(bool, 2) == plain.activations(bool, 2) < heavy.activations(bool, 2)
+    light, laden = (
+        MemoryModel.of(own, family, torch.float32, torch.float32, 1).gpu(
+            own, MemorySettings.given(own.train, own.model)
+        )
+        for own in (job, job.replace({"train.loss": Features}))
+    )
+    assert laden.weights - light.weights == bytes_of(Features()) + 4
 
 
 WATCHER = "class Watcher:\n    def on_step_end(self, context):\n        pass\n"
@@ -348,7 +429,7 @@ def test_what_changes_between_launches_is_told(plain, tmp_path, logged):
 
     assert told(named("a"), named("b", f"# moved\n{MSE}")) == ([], [])
     mended = told(named("a"), named("b", MSE.replace("square", "abs")))
-    assert mended == ([], [f"Changed since the checkpoint: the code of {tmp_path}/b/mine.py:loss."])
+    assert mended == (["After step 3, the code of the loss mine.py:loss has changed."], [])
     assert told({}, {"train.loss": "huber"})[0] == ["After step 3, train.loss was mse, and is now huber."]
     sets = [{"validation.holdout": 0, "validation.data": one} for one in ("/a", {"path": "/a"}, "/b")]
     assert told(*sets[:2])[0] == [] and "validation.data was /a, and is now /b, so" in told(*sets[1:])[0][0]

@@ -31,23 +31,42 @@ class UserLoss:
     So the pass still ends, as sharded ranks need it to, and the loop stops all ranks at one step.
     """
 
-    def __init__(self, name: code.Code, function: Any) -> None:
+    def __init__(self, name: code.Code, function: Any, device: torch.device | None = None) -> None:
         self.name, self.function, self._takes = name, function, parameters_of(name)
+        self._gave_nan = torch.zeros((), dtype=torch.bool, device=device)
         self.error: JobError | None = None
         self.cause = ""
         """The error's words on what the function did."""
 
     @staticmethod
-    def of(train: Train, device: torch.device | None) -> "UserLoss":
-        """Without a device, its tensors stay where they are."""
+    def of(train: Train, device: torch.device | None, copies: code.Copies | None = None) -> "UserLoss":
+        """Without a device, its tensors stay where they are. `copies` gives the callbacks and the metrics too."""
         name = code.Code.named(train.loss, "loss")
-        function = _made(name, name.packed, train.seed)
+        if copies and name.shared:
+            function = _make(name, copies.of(name), train.seed)
+        else:
+            function = _made(name, name.packed, train.seed)
         for one in held_by(function) if device else ():
             if isinstance(one, nn.Module):
                 one.to(device)
             else:
                 one.data = one.data.to(device)
-        return UserLoss(name, function)
+        return UserLoss(name, function, device)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that move to the device."""
+        return [one for one in held_by(self.function) if isinstance(one, Tensor)]
+
+    def check(self) -> JobError | None:
+        """The error, with that of a result which was not finite. This waits for the device."""
+        if not self.error and self._gave_nan:
+            self.error = JobError(
+                f"The loss {self.name} gave a result or a gradient that is not finite, from a finite prediction "
+                f"({_definition(self.function)}). Look for a division by zero, such as by a black mask's sum, for a "
+                f"root or a logarithm of zero, or for arithmetic in fp16. {_CARRY_ON}"
+            )
+        return self.error
 
     def __call__(self, given: LossInputs) -> Tensor:
         rows = len(given.target)
@@ -68,7 +87,11 @@ class UserLoss:
                 return torch.full_like(own, math.nan)
             # The step looks only at its gradient, and that of log(-1) is finite.
             gradient = torch.where(shown.isfinite().all(), gradient, math.nan)
-            return torch.where(real.view(-1, *[1] * (own.ndim - 1)), gradient, 0)
+            gradient = torch.where(real.view(-1, *[1] * (own.ndim - 1)), gradient, 0)
+            # Where `mse` would not be finite either, the model has overflowed or diverged.
+            is_sound = ((own.detach() - given.target).square().sum() + upstream.sum()).isfinite()
+            self._gave_nan.logical_or_(is_sound & ~gradient.isfinite().all())
+            return gradient
 
         shown = own.new_full((rows,), math.nan) if losses is None else torch.where(real, losses.detach(), 0)
         joined: Tensor = _Joined.apply(prediction, shown, backward)
@@ -147,8 +170,13 @@ def seed_host(seed: int) -> None:
 
 @functools.lru_cache(4)
 def _made(name: str, packed: bytes, seed: int) -> Any:
-    """Once in each process, and with the same random weights in all. Its modules are frozen."""
-    function = target = code.unpack(packed)
+    """Once in each process."""
+    return _make(name, code.unpack(packed), seed)
+
+
+def _make(name: str, target: Any, seed: int) -> Any:
+    """With the same random weights in all processes. Its modules are frozen."""
+    function = target
     if isinstance(target, type):
         try:
             with GLOBAL_GENERATORS:

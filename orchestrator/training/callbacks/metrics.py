@@ -16,7 +16,7 @@ from orchestrator.events import GpuMemory, GroupTimed, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
 from orchestrator.runfolder.journal import Line, read_lines
-from orchestrator.runfolder.metric_names import CONTINUED
+from orchestrator.runfolder.metric_names import CONTINUED, with_nan
 from orchestrator.schedule import Step
 from orchestrator.sources.captions import recoded_warning
 from orchestrator.telemetry import timings
@@ -105,6 +105,15 @@ class MetricsLogger(Callback):
         """Make the latest step's `line`, which takes more values until the next `flush`."""
         if self._pending:
             self.line, self._is_open = self._take_line(), True
+
+    def restore_line(self) -> None:
+        """On all ranks: that of the step which they carry on from."""
+        if step := self.state.cursor.step:
+
+            def read() -> Line:
+                return next((one for one in read_lines(self.folder.metrics, quiet=True) if one["step"] == step), {})
+
+            self.line = with_nan(self.world.broadcast(read))
 
     def add(self, values: Mapping[str, float]) -> None:
         """To the latest step's metrics, also if its line is written."""

@@ -4,6 +4,7 @@ An error or a stop takes effect at `agree`. Until then each callback is told of 
 """
 
 import json
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -69,6 +70,7 @@ class UserCallbacks(Callback):
             return
         try:
             self.stop = self.world.broadcast(self._standing_stop)
+            self._metrics.restore_line()
         except JobError as error:
             self.state.shared_error = error
             raise
@@ -158,8 +160,8 @@ class UserCallbacks(Callback):
         return stop
 
     def _make(self, own: _Own) -> None:
-        target = calls.copy_of(own.code)
-        own.instance = target() if isinstance(target, type) else target
+        target, loss = self.state.train_step.copies.of(own.code), self.state.train_step.own_loss
+        own.instance = loss if target is type(loss) else target() if isinstance(target, type) else target
 
     def _store(self, own: _Own, number: int) -> None:
         tensors: Tensors = {}
@@ -214,11 +216,12 @@ class UserCallbacks(Callback):
             self._metrics.add(values)
 
         metrics = {name: one for name, one in self._metrics.line.items() if name not in OF_THIS_RANK}
-        model, folder = self.state.train_step.model, _for_user(self.folder.location)
-        return CallbackContext(step, self._epoch, metrics, model, folder, self.world.rank, self.world.size, add, stop)
+        model, loss = self.state.train_step.model, self.state.train_step.own_loss
+        folder, world = _for_user(self.folder.location), self.world
+        return CallbackContext(step, self._epoch, metrics, model, loss, folder, world.rank, world.size, add, stop)
 
     def _call(self, own: _Own, method: str, call: Callable[[], object]) -> None:
-        step, self.running = self.state.cursor.step, own.code
+        step, self.running, began = self.state.cursor.step, own.code, time.perf_counter()
         place = f"in {method} at step {step}" + (f" on rank {self.world.rank}" if self.world.rank else "")
         try:
             with calls.calling(
@@ -229,6 +232,8 @@ class UserCallbacks(Callback):
             self._failure, self._has_news = self._failure or str(error), True
         finally:
             self.running = None
+            if self.state.timer.phase == "other":  # and not a part of the start or of a checkpoint
+                self.state.timer.note({"callbacks": time.perf_counter() - began})
 
 
 def _for_user(location: Location) -> Path | str:

@@ -37,7 +37,7 @@ class Validator(Callback):
         job, family, settings = self.job, state.config.family, self.job.validation
         self._metrics, self._family, self._inputs, self._train_step = metrics, family, state.inputs, state.train_step
         self._users, self._held_out = users, held_out
-        self._scorer, self._failed = Scorer(job, self.folder, self.world.device), set[str]()
+        self._scorer, self._failed = Scorer(job, self.folder, self.world.device, state.train_step.copies), set[str]()
         self.latest: int | None = None
         """The last step whose validation was begun."""
         prompts = settings.prompts if family.captioned else [""]

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -39,6 +40,8 @@ class CallbackContext:
     """The step's numbers so far, as in metrics.jsonl, but for the timings."""
     model: ModuleDict = field(repr=False)
     """To read. Its children are named as in the pipeline, such as `unet` or `transformer`."""
+    loss: Any = field(repr=False)
+    """Your `train.loss` in this worker: the function, or the object of the class. None for a built-in one."""
     folder: Path | str
     """The run's: a path, or an address in object storage."""
     rank: int

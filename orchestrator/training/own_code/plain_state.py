@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save
 
 from orchestrator.errors import JobError
 from orchestrator.models.types import Inputs, Tensors
@@ -24,13 +25,20 @@ def encode(value: object, tensors: Tensors, prefix: str) -> Any:
     if isinstance(value, Mapping):
         return {"dict": encode([list(pair) for pair in value.items()], tensors, prefix)}
     if type(value) is np.ndarray:
-        tensors[key := f"{prefix}/{len(tensors)}"] = torch.from_numpy(value.copy())
-        return {"array": key}
+        return {"array": _add(torch.from_numpy(value.copy()), tensors, prefix)}
     if isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, torch.nn.Parameter):
-        tensors[key := f"{prefix}/{len(tensors)}"] = value.detach().to("cpu", copy=True).contiguous()
-        return {"tensor": key}
+        return {"tensor": _add(value.detach().to("cpu", copy=True).contiguous(), tensors, prefix)}
     allowed = "numbers, strings, None, tensors, arrays, and lists, tuples, sets and dictionaries of them"
     raise JobError(f"its state has a {type(value).__name__}, and a checkpoint holds only {allowed}")
+
+
+def _add(tensor: torch.Tensor, tensors: Tensors, prefix: str) -> str:
+    try:  # now, since a failure in the checkpoint's thread would cost the checkpoint
+        save({"": tensor.new_empty(1)})
+    except Exception:
+        raise JobError(f"its state has numbers in {tensor.dtype}, which no checkpoint holds, so cast them") from None
+    tensors[key := f"{prefix}/{len(tensors)}"] = tensor
+    return key
 
 
 def decode(value: Any, tensors: Inputs) -> Any:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from orchestrator.errors import JobError
 from orchestrator.job import Job
+from orchestrator.job.code import Copies
 from orchestrator.lazy import torch
 from orchestrator.models.clip import Clip
 from orchestrator.runfolder import RunFolder, training_images
@@ -48,7 +49,8 @@ def parameters(metric: str) -> Sequence[str]:
 class Scorer:
     """Rank 0's. Classes are made, and the CLIP model is loaded, at their first use."""
 
-    def __init__(self, job: Job, folder: RunFolder, device: torch.device) -> None:
+    def __init__(self, job: Job, folder: RunFolder, device: torch.device, copies: Copies | None = None) -> None:
+        self._copies = copies or Copies()
         self._job, self._folder, self._device = job, folder, device
         self._functions: dict[int, Any] = {}
         self._parameters = [parameters(metric) for metric in job.validation.metrics]
@@ -73,7 +75,7 @@ class Scorer:
 
     def _call(self, number: int, metric: str, images: Sequence[Image.Image], prompts: Sequence[str], step: int) -> Any:
         if number not in self._functions:
-            target = getattr(self, f"_{metric}") if metric in CLIP_METRICS else calls.copy_of(metric)
+            target = getattr(self, f"_{metric}") if metric in CLIP_METRICS else self._copies.of(metric)
             self._functions[number] = target() if isinstance(target, type) else target
         takes = self._parameters[number]
         pictures = {"images": images, "training_images": self._training_images if "training_images" in takes else ()}

@@ -26,7 +26,6 @@ from orchestrator.planning.meta import META, on_meta
 SYNCHRONISATION = "host synchronisation"
 HOST_TENSOR = "host tensor"
 HOST_RANDOM = "random draw on the host"
-GENERATOR_STATE = "read of the generator's state"
 CHANGED_NUMBER = "number that differs between steps"
 CHANGED_TENSOR = "tensor that is replaced between steps"
 CHANGED_OPS = "op or shape that differs between steps"

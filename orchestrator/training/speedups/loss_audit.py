@@ -47,6 +47,7 @@ class LossAudit:
         """Why the step is eager. Once there is one, it stays."""
         self._passed: set[Hashable] = set()
         self._captured_state: bytes | None = None
+        self.is_new_step = False
 
     def objects_to(self, inputs: Inputs) -> bool:
         """Before each micro-batch. The loss is tried once for each shape."""
@@ -55,8 +56,8 @@ class LossAudit:
         return self.objection is not None
 
     def note_capture(self) -> None:
-        """Only a callback runs between the steps, and could change what the loss reads."""
-        self._captured_state = self._state() if self._train.callbacks else None
+        """Callbacks and metrics run between the steps, and could change what the loss reads."""
+        self._captured_state = self._state() if self._loss.name.shared else None
 
     def _state(self) -> bytes:
         try:
@@ -65,7 +66,8 @@ class LossAudit:
             return os.urandom(8)
 
     def _cause(self, inputs: Inputs) -> str | None:
-        if self._captured_state and self._captured_state != self._state():
+        is_due, self.is_new_step = self.is_new_step, False
+        if is_due and self._captured_state and self._captured_state != self._state():
             return "reads a value that has changed since its capture"
         if shapes_of(inputs) in self._passed:
             return None
