@@ -13,6 +13,7 @@ from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family
 from orchestrator.schedule.held_out import held_out_of, training_of
 from orchestrator.sources.listing import Listing
+from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
 from orchestrator.storage.location import free_bytes
 from orchestrator.text import size
@@ -89,11 +90,12 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
     samples = sum(info.samples for info in listing.datasets)
     draws = max(samples, count_draws(job, listing))
     rewritings = math.prod(stage.variants or 1 for stage in data.stages if stage.caption)
+    is_written = any(call.kind == "caption" for call in Stages.of(data.stages).models)
     captions = 1 + rewritings * len(data.sets)
     for options, info in zip(data.sets, training_of(listing).datasets, strict=True):
-        if info.captioned is not False:
+        if info.captioned is not False or is_written:
             shuffles = options.shuffle_variants if options.shuffle_tags else 1
-            captions += rewritings * shuffles * (info.samples - info.uncaptioned)
+            captions += rewritings * shuffles * (info.samples - info.uncaptioned * (not is_written))
     images = 0 if _uncached_stages(job) else samples * variants_of(job)
     needs, held_out = dict.fromkeys(segments.KINDS, 0), held_out_of(listing)
     for kind, spec in specs_of(family).items():
@@ -111,7 +113,9 @@ def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) 
     own = namespaces(family, accepted, folder, writes=not only_reads)
     if only_reads:
         why = "as cache.write is never" if job.cache.write == "never" else "as this run sees each sample once"
-        log.info(f"Cache: reading {folder}, and adding nothing, {why}")
+        keeps = job.cache.write == "auto" and Stages.of(job.data.stages).models
+        what = "only the model stages' outputs" if keeps else "nothing"
+        log.info(f"Cache: reading {folder}, and adding {what}, {why}")
         return CacheSettings(folder, own, frozenset(), limit)
 
     of_images = frozenset(kind for kind, spec in specs_of(family).items() if spec.reads_images)

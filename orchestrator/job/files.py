@@ -143,7 +143,7 @@ def _value(written: str, key: str) -> object:
             return _load(stripped, f"The value of {key}", MAX_WRITTEN_VALUES)
         except yaml.YAMLError:
             pass
-    return written
+    return _Bare(stripped) if ".args." in key and _LITERAL.fullmatch(stripped) else written  # no schema converts those
 
 
 def _stage(settings: dict[str, Any], number: str, key: str) -> dict[str, Any]:

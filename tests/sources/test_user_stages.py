@@ -318,3 +318,5 @@ def test_args_keep_the_types_that_they_were_written_with():
     job = Job.from_dict({"model": {"path": "m"}, "data": {"path": "d"}}, [stages]).replace({"train.steps": 1})
     wanted = {"n": 2, "x": 0.001, "on": True, "word": "no", "quoted": "2", "id": "007", "all": [1]}
     assert job.data.stages[0].args == wanted
+    changed = Job.from_dict(job.to_dict(), ["data.stages.0.args.n=3", "data.stages.0.args.id=008"])
+    assert changed.data.stages[0].args == wanted | {"n": 3, "id": "008"}
