@@ -16,7 +16,7 @@ from orchestrator.cluster.connection import is_connected
 from orchestrator.driver import prepare
 from orchestrator.driver.launch import launch
 from orchestrator.errors import JobError, RunError
-from orchestrator.job import Job
+from orchestrator.job import Job, shared_code
 from orchestrator.lazy import ray
 from orchestrator.ray_compat.core import runtime_env_variable
 from orchestrator.runfolder import RunFolder
@@ -62,7 +62,7 @@ class Running:
             start_new_session=True,  # interrupting a cell stops the watching, and not the run
         )
         _live.add(self)
-        self._send(pickle.dumps((job, folder)))
+        self._send(pickle.dumps((shared_code.sendable(job), folder)))
         threading.Thread(target=self._receive, daemon=True, name="running").start()
 
     @property

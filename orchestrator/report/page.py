@@ -20,6 +20,9 @@ SKIPS_SHOWN = 200
 VERDICTS = {
     "model": "The model sets the pace",
     "cpus": "Too few CPUs for the data",
+    "model_stage": "A model stage has too few actors",
+    "cache": "The cache's storage is too slow",
+    "callbacks": "Your callbacks hold the run up",
     "storage": "Storage is too slow",
     "index": "Indexing holds the run up",
     "copy": "Copying to the device is too slow",
