@@ -16,14 +16,14 @@ from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.job.files import changed
 from orchestrator.loading.config import StreamConfig
-from orchestrator.loading.encode import Encoder, missing
+from orchestrator.loading.encode import Encoder
 from orchestrator.loading.micro_steps import MicroBatch, MicroStep
 from orchestrator.logs import shown_by
 from orchestrator.models import memory
 from orchestrator.models.types import Tensors
 from orchestrator.seeding import seed_for
 from orchestrator.text import first_line
-from orchestrator.training.inputs import InputEncoder, latent_shape, stack, with_captions_cut
+from orchestrator.training.inputs import InputEncoder, known_inputs, latent_shape
 from orchestrator.training.transfer import on_host
 
 
@@ -141,14 +141,7 @@ class LatentStream(ImageStream):
     def _on_host(self, batch: MicroBatch, micro_step: MicroStep) -> Tensors:
         """The fields, the cached entries, the tokens of captions that missed, and the draw from the VAE."""
         family, inputs = self._family, on_host(batch.arrays)
-        for kind, entries in batch.entries.items():
-            spec = self._inputs.encoder.specs[kind]
-            if rows := {row: spec.unpack(one.data) for row, one in enumerate(entries) if one and one.data}:
-                known = stack(rows, len(entries))
-                known = known if missing(entries) else with_captions_cut(family, known)
-                inputs |= {f"{kind}.{name}": tensor for name, tensor in known.items()}
-            if missing(entries):
-                inputs |= spec.tokenize(batch.captions)
+        inputs |= known_inputs(family, self._inputs.encoder.specs, batch)
         if family.draws_latents:
             # By the batch's place in its epoch, which unlike its step is the same for any number of ranks.
             step, at = micro_step.step, micro_step.position

@@ -89,7 +89,8 @@ def _dataset(execution: Execution) -> "ray.data.Dataset":
     from orchestrator.stream.stages import Decode, Encode, PartsDatasource
 
     plan, share, here = execution.plan, execution.share, {NODE_LABEL: this_node()}
-    dataset, stage = endless_dataset(PartsDatasource(execution), in_order=True), operator_options(execution)
+    source = PartsDatasource(execution.number, execution.actors.coordinator)
+    dataset, stage = endless_dataset(source, in_order=True), operator_options(execution)
     on_cpu = {"num_cpus": plan.cpus_each_actor, "label_selector": here if share.node else plan.selector}
     threaded = ray.data.ActorPoolStrategy(
         size=share.actors,

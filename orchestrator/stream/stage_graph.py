@@ -11,30 +11,20 @@ from contextlib import contextmanager
 import pyarrow as pa
 import ray
 from ray.actor import ActorHandle
-from ray.data.block import BlockMetadata
 
 from orchestrator.cluster.capacity import own_bundle
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.model_stages.work import Attempts, StageWorker, Watchdog
 from orchestrator.stream.blocks import pack, table_of, unpack
+from orchestrator.stream.datasource import CoordinatorDatasource
 from orchestrator.stream.executor import endless_dataset, operator_options
 from orchestrator.stream.shard_servers import ClusterReader
 from orchestrator.stream.stage_executions import CHUNKS_PER_ACTOR, StageExecution
 
 
-class ChunksDatasource(ray.data.Datasource):
-    def __init__(self, execution: StageExecution) -> None:
-        super().__init__()
-        self._number, self._coordinator = execution.number, execution.actors.coordinator
-
+class ChunksDatasource(CoordinatorDatasource):
     def get_name(self) -> str:
         return "Chunks"
-
-    def estimate_inmemory_data_size(self) -> None:
-        return None
-
-    def get_read_tasks(self, parallelism: int, *args: object, **kwargs: object) -> list[ray.data.ReadTask]:
-        return [ray.data.ReadTask(lambda: self._read(), BlockMetadata(None, None, None, None))]
 
     def _read(self) -> Iterator[pa.Table]:
         position = 0
@@ -85,7 +75,7 @@ class ModelStage:
 
 
 def dataset_of(execution: StageExecution) -> ray.data.Dataset:
-    dataset = endless_dataset(ChunksDatasource(execution), in_order=False)
+    dataset = endless_dataset(ChunksDatasource(execution.number, execution.actors.coordinator), in_order=False)
     for number, pool in enumerate(execution.pools):
         resources: dict[str, object] = {"num_cpus": pool.cpus, "num_gpus": pool.gpus}
         resources |= {"accelerator_type": pool.accelerator_type} if pool.accelerator_type else {}

@@ -13,7 +13,6 @@ from dataclasses import replace
 
 import pyarrow as pa
 import ray
-from ray.data.block import BlockMetadata
 
 from orchestrator.cluster.capacity import own_bundle
 from orchestrator.errors import JobError
@@ -23,24 +22,13 @@ from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import StageTimings
 from orchestrator.sources.images import isolation
 from orchestrator.stream.blocks import pack, table_of, unpack
+from orchestrator.stream.datasource import CoordinatorDatasource
 from orchestrator.stream.executor import Execution
 
 
-class PartsDatasource(ray.data.Datasource):
-    """One task, which takes the parts that the coordinator gives its execution."""
-
-    def __init__(self, execution: Execution) -> None:
-        super().__init__()
-        self._number, self._coordinator = execution.number, execution.actors.coordinator
-
+class PartsDatasource(CoordinatorDatasource):
     def get_name(self) -> str:
         return "Parts"
-
-    def estimate_inmemory_data_size(self) -> None:
-        return None
-
-    def get_read_tasks(self, parallelism: int, *args: object, **kwargs: object) -> list[ray.data.ReadTask]:
-        return [ray.data.ReadTask(lambda: self._read(), BlockMetadata(None, None, None, None))]
 
     def _read(self) -> Iterator[pa.Table]:
         position = 0

@@ -18,7 +18,7 @@ from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family
 from orchestrator.models.objectives import objective_of
 from orchestrator.seeding import seed_for
-from orchestrator.training.inputs import latent_shape, stack, with_captions_cut
+from orchestrator.training.inputs import known_inputs, latent_shape
 from orchestrator.training.transfer import Transfer, on_host
 
 _PREFETCHED = 3
@@ -73,15 +73,7 @@ class DevicePrefetcher(Iterator[MicroStep]):
         drawn = self._objective.draw((len(batch.ids), *latent_shape(family, batch.bucket)), generator)
         assert not drawn.keys() & {*batch.fields, *batch.entries}, "the objective draws under a name that is taken"
         inputs: dict[str, Tensor | np.ndarray] = {**batch.arrays, **drawn}
-        for kind, entries in batch.entries.items():
-            spec = self._specs[kind]
-            if rows := {row: spec.unpack(one.data) for row, one in enumerate(entries) if one and one.data}:
-                known = stack(rows, len(entries))
-                # A caption that is still to be encoded may be the longest, so the `InputEncoder` cuts those batches.
-                known = known if missing(entries) else with_captions_cut(family, known)
-                inputs |= {f"{kind}.{name}": tensor for name, tensor in known.items()}
-            if missing(entries):
-                inputs |= spec.tokenize(batch.captions)
+        inputs |= known_inputs(family, self._specs, batch)
         if family.trains_clips and not missing(batch.entries.get("text", ())):
             inputs |= family.tokenize(batch.captions)
         first_epoch = step is not None and micro_step.position < step.in_first_epoch

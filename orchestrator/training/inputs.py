@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from orchestrator.loading.encode import Encoder, missing
 from orchestrator.loading.fields import all_fields
-from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.loading.micro_steps import MicroBatch, MicroStep
+from orchestrator.models.encoders import EncoderSpec
 from orchestrator.models.family import Family
 from orchestrator.models.types import Tensors
 from orchestrator.schedule import BucketKey
@@ -35,6 +36,20 @@ def with_captions_cut(family: Family, outputs: Tensors) -> Tensors:
     used = outputs["mask"].any(0).tolist()
     length = min((one for one in family.caption_lengths if not any(used[one:])), default=len(used))
     return outputs | {name: outputs[name][:, :length].contiguous() for name in ("text", "mask")}
+
+
+def known_inputs(family: Family, specs: Mapping[str, EncoderSpec], batch: MicroBatch) -> Tensors:
+    """On the host: the entries that came with the batch, and the tokens for those that did not."""
+    inputs: Tensors = {}
+    for kind, entries in batch.entries.items():
+        if rows := {row: specs[kind].unpack(one.data) for row, one in enumerate(entries) if one and one.data}:
+            known = stack(rows, len(entries))
+            # A caption that is still to be encoded may be the longest, so the `InputEncoder` cuts those batches.
+            known = known if missing(entries) else with_captions_cut(family, known)
+            inputs |= {f"{kind}.{name}": tensor for name, tensor in known.items()}
+        if missing(entries):
+            inputs |= specs[kind].tokenize(batch.captions)
+    return inputs
 
 
 class InputEncoder:
