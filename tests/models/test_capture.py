@@ -23,7 +23,7 @@ from orchestrator.training.inputs import InputEncoder
 from orchestrator.training.speedups import capture_tracer as capture
 from orchestrator.training.transfer import Transfer
 from testing import models
-from testing.capture import CPU, META, audit, meta_train_step
+from testing.capture import CPU, GENERATOR_STATE, META, audit, meta_train_step
 from testing.helpers import picture, write
 from testing.pipelines import job_of
 
@@ -138,7 +138,7 @@ def test_int8_runs_eagerly_for_a_reason_that_only_autocast_shows(prepared, model
 def test_checkpointing_with_dropout_cannot_be_captured_as_the_step_says(prepared, model_of):
     train_step, train, steps = prepared(model_of("flux"), "model.lora.dropout=0.1", CHECKPOINTING)
     assert "dropout" in train_step._eager_reason
-    assert {finding.kind for finding in audit(train_step, train, steps)} == {capture.GENERATOR_STATE}
+    assert {finding.kind for finding in audit(train_step, train, steps)} == {GENERATOR_STATE}
 
 
 # Settings of published models that the tiny ones lack, and that take other paths.
