@@ -1,6 +1,8 @@
 """Randomness as a function of what it is for, so that no generator's state is ever saved."""
 
 import hashlib
+import random
+import sys
 import threading
 
 import numpy as np
@@ -12,6 +14,14 @@ GLOBAL_GENERATORS = threading.RLock()
 def seed_for(*key: int | str) -> int:
     """A 63-bit seed, unrelated to that of any other key."""
     return int.from_bytes(hashlib.blake2b(ascii(key).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def seed_host(seed: int) -> None:
+    """The global generators other than a GPU's, without importing torch. Hold `GLOBAL_GENERATORS`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 def random_ints(count: int, *key: int | str) -> list[int]:

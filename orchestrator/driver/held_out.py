@@ -145,9 +145,7 @@ def _check_size(job: Job, family: Family, info: DatasetInfo, samples: int) -> No
 
 
 def _check_captions(job: Job, family: Family, held_out: HeldOut) -> None:
-    options = held_out.options
-    provided = options.default_caption is not None or options.caption_prefix or options.trigger_word
-    if not family.captioned or provided or any(stage.caption for stage in job.data.stages):
+    if not family.captioned or job.data.provides_captions(held_out.options):
         return
     bare = sum(not (one.skipped or any(one.captions)) for records in held_out.records for one in records)
     if bare == held_out.usable:

@@ -9,7 +9,7 @@ from orchestrator.driver.continuation import check_continuation
 from orchestrator.driver.relisting import Resumption, is_listed_again
 from orchestrator.driver.resolve import as_new_or_begun, on_earlier_run, resolve
 from orchestrator.errors import JobError
-from orchestrator.job import DataSet, Job
+from orchestrator.job import Job
 from orchestrator.loading.config import StreamConfig
 from orchestrator.logs import log
 from orchestrator.models import catalog
@@ -183,7 +183,7 @@ def describe(config: WorkerConfig) -> None:
         if info.captioned and captioners:
             log.info(f"  what {captioners[-1]} returns takes the place of their captions")
         if family.captioned and (bare := info.uncaptioned):
-            if _provides_captions(job, options):
+            if job.data.provides_captions(options):
                 log.info(f"  {count(bare, 'sample')} without a caption get data.default_caption, or an empty one")
             else:
                 log.warning(f"In {info.root}, {count(bare, 'sample')} without a caption train with an empty one.")
@@ -205,14 +205,9 @@ def _announce_changes(config: WorkerConfig) -> None:
         log.warning(warning)
 
 
-def _provides_captions(job: Job, options: DataSet) -> bool:
-    given = options.default_caption is not None or options.caption_prefix or options.trigger_word
-    return bool(given) or any(stage.caption for stage in job.data.stages)
-
-
 def check_data(job: Job, family: Family, listing: Listing, is_new: bool = True) -> None:
     for options, info in zip(job.data.sets, listing.datasets, strict=True):
-        if family.captioned and info.captioned is False and not _provides_captions(job, options):
+        if family.captioned and info.captioned is False and not job.data.provides_captions(options):
             lost = f"{info.root} has lost its captions since the run began. Restore them, and run the same command."
             raise uncaptioned(info) if is_new else JobError(lost)
     samples = sum(info.samples for info in listing.datasets)

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.errors import JobError
 from orchestrator.job import code
+from orchestrator.job.signatures import called_method, is_callable_class, method_signature
 
 BUILT_IN = ("mse", "huber")
 OFFERED = ("prediction", "target", "noisy", "clean", "timesteps", "mask")
@@ -23,9 +24,8 @@ def parameters_of(loss: code.Code) -> tuple[str, ...]:
     except (TypeError, ValueError) as error:
         raise JobError(f"The loss {loss} cannot be made ({error}). Give each argument of __init__ a default.") from None
     try:
-        signature = inspect.signature(method := called(target))
-        if isinstance(target, type) and inspect.isfunction(inspect.getattr_static(target, _method_name(target), None)):
-            signature = inspect.signature(functools.partial(method, None))
+        is_class = is_callable_class(target)
+        signature = method_signature(target, called_method(target)) if is_class else inspect.signature(called(target))
         takes_all = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
         takes = tuple(name for name in OFFERED if takes_all or name in signature.parameters)
         signature.bind(**dict.fromkeys(takes))
@@ -41,13 +41,9 @@ def called(target: Any) -> Any:
     if inspect.isroutine(target) or isinstance(target, functools.partial):
         return target
     kind = target if isinstance(target, type) else type(target)
-    if not any("__call__" in vars(base) for base in kind.__mro__):
+    if not is_callable_class(kind):
         raise TypeError("its class has no __call__")
-    return getattr(target, _method_name(kind))
-
-
-def _method_name(kind: type) -> str:
-    return "forward" if getattr(kind.__call__, "__module__", "").startswith("torch.nn.") else "__call__"
+    return getattr(target, called_method(kind))
 
 
 def digest_of(loss: str) -> dict[str, int]:

@@ -208,6 +208,11 @@ class Data(DataOptions):
             return [DataSet(**shared | {"path": self.path})]
         return [DataSet(**shared | item.model_dump(exclude_unset=True)) for item in self.path]
 
+    def provides_captions(self, options: DataOptions) -> bool:
+        """Whether a data set with these options gets captions where it has none."""
+        given = options.default_caption is not None or options.caption_prefix or options.trigger_word
+        return bool(given) or any(stage.caption for stage in self.stages)
+
     @property
     def resolutions(self) -> tuple[int, ...]:
         assert self.resolution != "auto", "the job is not resolved"

@@ -4,8 +4,6 @@ import copy
 import functools
 import inspect
 import json
-import random
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +17,8 @@ from PIL import Image
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Stage, code
 from orchestrator.job.schema import PAIRED_FIELDS
-from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
+from orchestrator.job.signatures import called_method, is_callable_class, method_signature
+from orchestrator.seeding import GLOBAL_GENERATORS, seed_for, seed_host
 from orchestrator.sources.base import Sample
 from orchestrator.sources.images import isolation
 
@@ -36,10 +35,7 @@ def blamed(title: str, sample: object, seed: int, remedy: str = _TRAINS_ON) -> I
     """Around a user's function. The global generators that augmentations draw from are set first."""
     try:
         with GLOBAL_GENERATORS:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            if torch := sys.modules.get("torch"):
-                torch.default_generator.manual_seed(seed)
+            seed_host(seed)
             yield
     except (Unusable, JobError):
         raise
@@ -52,11 +48,6 @@ def blamed(title: str, sample: object, seed: int, remedy: str = _TRAINS_ON) -> I
         raise JobError(f"{title} {what} on {sample}. {remedy}") from None
 
 
-def is_stage_class(target: object) -> bool:
-    """Other classes, such as `str`, are called as functions are."""
-    return isinstance(target, type) and any("__call__" in vars(base) for base in target.__mro__)
-
-
 def load_stage(stage: Stage) -> dict[str, object]:
     """With its code, the version of that, the columns that it takes, and the defaults that its class gives."""
     found = copy.copy(code.Code.named(stage.function))
@@ -64,7 +55,7 @@ def load_stage(stage: Stage) -> dict[str, object]:
         stage.kind: found,
         "version": stage.version if stage.is_pinned else f"auto:{found.digest}",
     }
-    if is_stage_class(target := code.unpack(found.packed)):
+    if is_callable_class(target := code.unpack(found.packed)):
         for key in [key for key in code.CLASS_DEFAULTS if hasattr(target, key)]:
             if type(default := getattr(target, key)) in (int, float) and (stage.filter or key == "batch_size"):
                 settings[key] = default if settings[key] is None else settings[key]
@@ -89,11 +80,11 @@ class Parameters(NamedTuple):
         found = stage.function
         assert isinstance(found, code.Code), "the job is not resolved"
         target, leading = code.unpack(found.packed), _LEADING.get(stage.kind)
-        is_class, offered = is_stage_class(target), _offered(stage)
+        is_class, offered = is_callable_class(target), _offered(stage)
         try:
             signature = _signature(target)
             made_with = inspect.signature(target) if is_class else None
-        except ValueError:  # a built-in that does not tell
+        except (TypeError, ValueError):  # a built-in that does not tell
             return Parameters(leading, {}, ())
         args = {} if is_class else stage.args
         spelt = {name: name for name in offered} | {f"{name}s": name for name in offered if stage.batch_size}
@@ -152,12 +143,9 @@ def no_column(stage: Stage, name: str, where: object, columns: Sequence[str] = (
 
 
 def _signature(target: Any) -> inspect.Signature:
-    if not is_stage_class(target):
+    if not is_callable_class(target):  # other classes, such as `str`, are called as functions are
         return inspect.signature(getattr(target, "forward", target))
-    is_module = getattr(target.__call__, "__module__", "").startswith("torch.")
-    name = "forward" if is_module else "__call__"
-    is_plain = inspect.isfunction(inspect.getattr_static(target, name))
-    return inspect.signature(functools.partial(getattr(target, name), None) if is_plain else getattr(target, name))
+    return method_signature(target, called_method(target))
 
 
 @functools.lru_cache(64)
@@ -181,7 +169,7 @@ class Call:
     def of(stage: Stage, place: int) -> "Call":
         parameters = Parameters.of(stage)
         assert isinstance(stage.function, code.Code)
-        return Call(stage, place, parameters, is_stage_class(code.unpack(stage.function.packed)))
+        return Call(stage, place, parameters, is_callable_class(code.unpack(stage.function.packed)))
 
     @property
     def kind(self) -> str:

@@ -19,12 +19,12 @@ from orchestrator.models import memory
 from orchestrator.models.compiling import is_finite, mismatch, to_channels_last
 from orchestrator.models.objectives import Predict, objective_of
 from orchestrator.models.objectives.losses import mse
-from orchestrator.models.objectives.user_loss import UserLoss, seed_host
+from orchestrator.models.objectives.user_loss import UserLoss
 from orchestrator.models.offload import side_stream_for
 from orchestrator.models.trainable import TrainableModel, trainable_parameters
 from orchestrator.models.types import Inputs
 from orchestrator.planning.settings import MemorySettings
-from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
+from orchestrator.seeding import GLOBAL_GENERATORS, seed_for, seed_host
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gathering import Gatherer
 from orchestrator.training.distributed.gradient_reducer import GradientReducer

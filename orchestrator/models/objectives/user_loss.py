@@ -4,12 +4,10 @@ import functools
 import inspect
 import math
 import os
-import random
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +16,7 @@ from orchestrator.job import Train, code
 from orchestrator.job.loss import called, parameters_of
 from orchestrator.models import memory
 from orchestrator.models.objectives.losses import LossInputs
-from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
+from orchestrator.seeding import GLOBAL_GENERATORS, seed_for, seed_host
 from orchestrator.text import first_line
 
 _CARRY_ON = "Mend it, and run the same command to carry on."
@@ -159,13 +157,6 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return context.own_backward(upstream), None, None
-
-
-def seed_host(seed: int) -> None:
-    """The generators other than a GPU's that a loss may draw from. Hold `GLOBAL_GENERATORS`."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
 
 
 @functools.lru_cache(4)

@@ -3,21 +3,18 @@
 import functools
 import inspect
 import numbers
-import random
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from orchestrator import text
 from orchestrator.errors import JobError, PeerLost
 from orchestrator.job import code
 from orchestrator.lazy import torch
 from orchestrator.runfolder.metric_names import BUILT_IN
-from orchestrator.seeding import GLOBAL_GENERATORS
+from orchestrator.seeding import GLOBAL_GENERATORS, seed_host
 
 _LONGEST_NAME = 100
 _NOT_THE_USERS = (f"{Path(__file__).parents[2]}/", functools.__file__)
@@ -47,25 +44,12 @@ def require_no_arguments(target: object, title: str) -> None:
         raise JobError(f"{title} cannot be made without arguments ({error}). {remedy}.") from None
 
 
-def method_signature(target: object, name: str) -> inspect.Signature:
-    """Without `self`, of a class or an object."""
-    signature = inspect.signature(getattr(target, name))
-    if isinstance(target, type) and inspect.isfunction(inspect.getattr_static(target, name)):
-        parameters = list(signature.parameters.values())
-        if not parameters:
-            raise TypeError("it has no parameter for self")
-        return signature.replace(parameters=parameters[parameters[0].kind != parameters[0].VAR_POSITIONAL :])
-    return signature
-
-
 @contextmanager
 def calling(title: str, place: str, seed: int) -> Iterator[None]:
     """With no gradients, and with the global generators seeded. Training seeds them again before each of its draws."""
     try:
         with GLOBAL_GENERATORS, torch.no_grad():
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
+            seed_host(seed)
             if torch.cuda.is_initialized():
                 torch.cuda.manual_seed(seed)
             yield

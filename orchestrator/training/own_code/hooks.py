@@ -12,6 +12,7 @@ from typing import Any
 from PIL import Image
 
 from orchestrator.errors import JobError
+from orchestrator.job import signatures
 from orchestrator.models.types import ModuleDict
 from orchestrator.training.own_code import calls
 
@@ -88,7 +89,7 @@ def check(found: str) -> None:
             if hasattr(target, name):
                 if inspect.iscoroutinefunction(method := getattr(target, name)) or inspect.isgeneratorfunction(method):
                     raise TypeError("it is async, or yields")
-                calls.method_signature(target, name).bind(*arguments)
+                signatures.method_signature(target, name).bind(*arguments)
         except TypeError as error:
             wanted = f"def {name}({', '.join(['self', *arguments])})"
             raise JobError(f"{title} has a {name} that cannot be called ({error}). Write it as {wanted}.") from None

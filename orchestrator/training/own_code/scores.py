@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from orchestrator.errors import JobError
-from orchestrator.job import Job
+from orchestrator.job import Job, signatures
 from orchestrator.job.code import Copies
 from orchestrator.lazy import torch
 from orchestrator.models.clip import Clip
@@ -28,12 +28,12 @@ def parameters(metric: str) -> Sequence[str]:
         return CLIP_METRICS[metric]
     target, title = calls.copy_of(metric), f"The metric {metric}"
     calls.require_no_arguments(target, title)
-    if isinstance(target, type) and not any("__call__" in vars(base) for base in target.__mro__):
+    if isinstance(target, type) and not signatures.is_callable_class(target):
         raise JobError(f"{title} is a class without __call__. Give it that method.")
     try:
         if isinstance(target, type) or hasattr(target, "forward"):
-            is_module = getattr(target.__call__, "__module__", "").startswith("torch.")
-            signature = calls.method_signature(target, "forward" if is_module else "__call__")
+            kind = target if isinstance(target, type) else type(target)
+            signature = signatures.method_signature(target, signatures.called_method(kind))
         else:
             signature = inspect.signature(target)
         takes = [name for name in _OFFERED if name in signature.parameters]
