@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, mo
 from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import bounded, files, messages
+from orchestrator.job.prompt import InferenceSteps, PictureSettings, Prompts
 from orchestrator.job.stage import Stage
 from orchestrator.job.values import (
     Auto,
@@ -336,19 +337,20 @@ class Train(Section):
 _Metric = Annotated[str, function_or("clip_text", "clip_image"), PlainSerializer(str)]
 
 
-class Validation(Section):
+class _ValidationOptions(Section):
     holdout: Annotated[int, Field(ge=0, le=2**20)] = 0
     """Samples kept out of training. Their loss, at fixed noise, is `validation_loss`."""
     data: PathText | DataSet | None = None
     """A held-out set of its own, in place of `holdout`: a path, or a mapping as in the list of `data.path`."""
     every: Count | None = None
     """Steps between validations. One also runs before the first step and after the last."""
-    prompts: Annotated[list[str], BeforeValidator(as_list)] = []
-    """Prompts for the sample grid of a text-to-image model."""
+    prompts: Prompts = []
+    """Prompts for the sample grid of a text-to-image model. Each is text, or a mapping with `prompt` and
+    [settings of its own](validation.md#sample-pictures), such as `{prompt: a fox, size: 768x512, seed: 7}`."""
     images: Auto | Annotated[int, Field(ge=0, le=MAX_GRID_IMAGES)] = "auto"
     """Images in the grid for each prompt, or in all for DDPM. `auto` is 1 a prompt, and for DDPM 4 if `every` is
     set."""
-    inference_steps: Annotated[int, Field(ge=1, le=1000)] = 25
+    inference_steps: InferenceSteps = 25
     """Denoising steps for each image."""
     guidance_scale: Auto | NonNegative = "auto"
     """Guidance for prompts. `auto` is the family's usual one."""
@@ -359,9 +361,17 @@ class Validation(Section):
     clip_model: PathText = "openai/clip-vit-base-patch32"
     """The hub id or folder of the model behind `clip_text` and `clip_image`."""
 
+
+class Validation(PictureSettings, _ValidationOptions):
     @property
     def has_held_out(self) -> bool:
         return bool(self.holdout or self.data)
+
+    @property
+    def pictures(self) -> list[dict[str, Any]]:
+        """The keys of each prompt, with the section's wherever it has none. Without prompts, those of an empty one."""
+        own = [{"prompt": one} if isinstance(one, str) else one.given() for one in self.prompts or [""]]
+        return [self.given() | one for one in own]
 
 
 class Cache(Section):

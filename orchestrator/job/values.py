@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pl
 from orchestrator.job.code import Code
 
 MAX_CAPTION_CHARACTERS = 65_536
+MIN_SIDE, MAX_SIDE = 8, 8192
 
 
 def _path_as_text(value: object) -> object:
@@ -100,7 +101,7 @@ Length = Annotated[int, Field(ge=1, le=10**18)]
 Samples = Annotated[int, Field(ge=1, le=2**20)]
 Cpus = Annotated[float, Field(gt=0, le=10**12)]
 CaptionText = Annotated[str, at_most(MAX_CAPTION_CHARACTERS, "characters")]
-Side = Annotated[int, Field(ge=8, le=8192)]
+Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 
 

@@ -62,7 +62,7 @@ def test_a_key_that_means_the_same_is_offered(written, meant):
         ("text_encoder.lr", "no such setting"),
         ("train.learning_rate_te", "no such setting"),
         ("model.clip_skip", "no such setting"),
-        ("validation.seed", "no such setting"),
+        ("validation.sampler", "no such setting"),
         ("validation.resolution", "no such setting"),
         ("data.height", "data.resolution squared"),
         *(
