@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from orchestrator.cluster.sizing import ScalingPlan
     from orchestrator.cluster.stage_pools import StagePool
     from orchestrator.first_use import FastPath
+    from orchestrator.runfolder.control import Action
     from orchestrator.telemetry.progress import Progress
+    from orchestrator.telemetry.time_left import StepWork
 
 
 class Event:
@@ -31,6 +33,9 @@ class EventSink(Protocol):
     activity: Callable[[], str] | None
 
     def emit(self, event: Event) -> None: ...
+
+    def take_requests(self) -> list[Serve]:
+        """Those since the last call."""
 
 
 @dataclass
@@ -128,6 +133,7 @@ class TrainingStarted(Event):
 @dataclass
 class StepFinished(Event):
     progress: Progress
+    work: StepWork | None = None
 
 
 @dataclass
@@ -164,9 +170,18 @@ class FastPathFailed(Event):
 
 @dataclass
 class RegularCheckpoint(Event):
-    """One that was due by the steps or the clock has been written. Others are taken because of what follows them."""
+    """One that was due or asked for has been written. Others are taken because of what follows them."""
 
     step: int
+
+
+@dataclass
+class Served(Event):
+    """The validation that a `Serve` asked for is done, or its checkpoint is about to be written."""
+
+    request: str
+    step: int
+    metrics: dict[str, float | None]
 
 
 @dataclass
@@ -192,6 +207,14 @@ class Join(Order):
 
 class Stop(Order):
     """After this step, with a checkpoint."""
+
+
+@dataclass
+class Serve(Order):
+    """To rank 0: a request of `orchestrator control`, which all ranks act on after their next step."""
+
+    request: str
+    action: Action
 
 
 class Abort(Order):

@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 from orchestrator import JobError, Run, RunError
+from orchestrator.api.training import origin_of
+from orchestrator.driver import branching
 from orchestrator.errors import DataChanged
 from orchestrator.events import Failed, Join, Ready, Report, StepFinished
 from orchestrator.logs import shown_by
@@ -24,6 +26,9 @@ class Listener:
 
     def emit(self, event):
         self.events.append(event)
+
+    def take_requests(self):
+        return []
 
     def of(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
@@ -108,7 +113,7 @@ def _work(config, listener, world, loaded=None):
             listener.emit(Failed(error))
 
 
-def _launch(job, listener, world, report):
+def _launch(job, output, origin, listener, world, report):
     from orchestrator.cluster.capacity import ClusterSnapshot, Nodes
     from orchestrator.driver import launch, prepare
     from orchestrator.training.worker import Loaded
@@ -134,19 +139,23 @@ def _launch(job, listener, world, report):
         stack.enter_context(mock.patch.object(launch, "connected", nullcontext))
         if not report:  # its charts take longer than a tiny run
             stack.enter_context(mock.patch.object(launch, "_write_report"))
-        launch.launch(job, prepare.output_of(job, fresh=False), console, asked_to_stop=lambda: len(groups))
+            stack.enter_context(mock.patch.object(launch, "live_report", lambda *_: nullcontext()))
+        folder = prepare.output_of(job.model_copy(update={"output": output}), fresh=False)
+        launch.launch(job, folder, console, asked_to_stop=lambda: len(groups), origin=origin)
 
 
-def train_here(job, listener=None, world=None, report=False):
+def train_here(job, listener=None, world=None, report=False, from_run=None):
     """As `orchestrator.train`. With several ranks, each calls this in a process of its own, and rank 0 launches."""
     listener, world = listener or Listener(), world or DistributedContext()
-    earlier = len(listener.of(Failed))
+    earlier, origin = len(listener.of(Failed)), origin_of(from_run)
+    output = str(branching.output_of(job, origin, fresh=False)) if origin else job.output
     if world.rank == 0:
-        _launch(job.replace({"resources.workers": world.size}) if world.size > 1 else job, listener, world, report)
+        job = job.replace({"resources.workers": world.size}) if world.size > 1 else job
+        _launch(job, output, origin, listener, world, report)
     elif config := world.broadcast(lambda: None):
         _work(config, listener, world)
     for failed in listener.of(Failed)[earlier:]:
         if not isinstance(failed.error, DataChanged):
             raise failed.error
     world.gather("written")
-    return Run(job.output)
+    return Run(output)

@@ -88,6 +88,7 @@ class EventSender:
         self._driver, self._worker, self._events = driver, worker, deque[Event]()
         self._orders, self._aborted, self._is_cut_off = queue.SimpleQueue[Order](), False, False
         self._abort: Callable[[], None] | None = None
+        self._requests = deque[events.Serve]()
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True, name="events")
         self._thread.start()
@@ -96,6 +97,9 @@ class EventSender:
         self._events.append(event)
         if isinstance(event, _URGENT):
             self._send()
+
+    def take_requests(self) -> list[events.Serve]:
+        return [self._requests.popleft() for _ in range(len(self._requests))]
 
     def next_order(self) -> Order | None:
         """Wait for a `Join` or a `Leave`. None once the driver is gone."""
@@ -147,12 +151,15 @@ class EventSender:
         match order:
             case events.Stop():
                 self.stop_requested = True
+            case events.Serve():
+                self._requests.append(order)
             case events.Abort():
                 self._aborted = True
                 if abort := self._abort:
                     abort()
             case events.Join():  # what came before was for an earlier group
                 self.stop_requested = self._aborted = False
+                self._requests.clear()
                 self._orders.put(order)
             case _:
                 self._orders.put(order)

@@ -12,12 +12,14 @@ from dataclasses import replace
 from orchestrator.cluster.capacity import Nodes
 from orchestrator.cluster.sizing import Request, ScalingPlan
 from orchestrator.driver import prepare
+from orchestrator.driver.control import RunControl
 from orchestrator.driver.failures import Cause, Crash, Failures, cause_of, death_unreported, failed_ranks
 from orchestrator.driver.fallbacks import Fallbacks
 from orchestrator.driver.monitor import WorkerMonitor, initial_stats
 from orchestrator.driver.relisting import is_listed_again
 from orchestrator.driver.scaler import Scaler
 from orchestrator.driver.workers import Worker
+from orchestrator.driver.workload import workload_of
 from orchestrator.errors import DataChanged, RunError, ShardedOutOfMemory, WorkerFailure
 from orchestrator.first_use import FastPath
 from orchestrator.logs import log
@@ -28,6 +30,7 @@ from orchestrator.telemetry.live import Live
 from orchestrator.telemetry.progress import Console, Progress
 from orchestrator.telemetry.prometheus import RunMetrics
 from orchestrator.telemetry.summary import RunStats, RunTimings, summarise
+from orchestrator.telemetry.time_left import TimeLeft
 from orchestrator.telemetry.timings import RankTimings
 from orchestrator.text import redact
 from orchestrator.training.config import WorkerConfig
@@ -44,9 +47,12 @@ class Controller:
         console: Console,
         stop_level: Callable[[], int],
         began: float,
+        control: RunControl | None = None,
     ) -> None:
         """At a `stop_level` of 1 the run stops with a checkpoint, and above it at once."""
-        self.config, self._request, self._console, self._stop_level = config, request, console, stop_level
+        self.config, self._request, self._console, self._signalled = config, request, console, stop_level
+        self._control, self._time_left = control or RunControl(config.folder), TimeLeft(workload_of(config))
+        self._seconds_left: float | None = None
         self._scaler = Scaler(request, scaled, config.job.data.outage_seconds)
         self._failures = Failures(config.job.resources.max_failures)
         self._fallbacks = Fallbacks(config.folder, config.fallbacks)
@@ -69,6 +75,10 @@ class Controller:
             raise
         finally:
             self._live.close()
+
+    def _stop_level(self) -> int:
+        """A request does not add to a signal, or a scheduler's SIGTERM after it would cost the checkpoint."""
+        return max(self._signalled(), self._control.is_stopping())
 
     @property
     def plan(self) -> ScalingPlan:
@@ -104,6 +114,8 @@ class Controller:
         return summary | ({"error": self._error} if self._error else {})
 
     def _show_step(self, progress: Progress) -> None:
+        self._seconds_left = progress.seconds_left
+        self._control.step(progress, self.run_stats.validation_loss)
         self._live.update(self._recent_summary)
         self._console.step(progress)
         self._metrics.step(progress)
@@ -111,15 +123,19 @@ class Controller:
     def _recent_summary(self) -> JsonObject:
         summary = self.summary(recent := self.timings.recent)
         self._console.bottleneck = summary["bottleneck"] if recent.steps else None
-        return summary
+        return summary | {"seconds_left": self._seconds_left}
 
     def _run(self) -> str:
-        scaler, encoding = self._scaler, False
+        scaler, control, time_left, encoding = self._scaler, self._control, self._time_left, False
+        control.begin(self.config)
         while ranks := scaler.next_group(config := self.config, self._stop_level, encoding):
             resumed = f", carrying on from step {config.cursor.step}" if config.checkpoint else ""
             log.info(f"Starting {self.plan}{resumed}. Output: {config.folder}")
             self.timings.restart()
-            monitor = WorkerMonitor(config, scaler, ranks, self.timings, self._fallbacks, self._show_step)
+            time_left.restart()
+            monitor = WorkerMonitor(
+                config, scaler, ranks, self.timings, self._fallbacks, control, time_left, self._show_step
+            )
             self._checkpointed, self._monitor, changed = self._progress, monitor, None
             try:
                 crash = monitor.run(self._stop_level, self._handle_failed_start)
@@ -129,6 +145,8 @@ class Controller:
                 remedy = "To start so, set train.gradient_checkpointing=true"
                 log.info(f"A GPU ran out of memory. Restarting with every block recomputed. {remedy}.")
                 crash, config = {}, replace(config, recomputes_all=True)
+            finally:
+                control.end_group()
             if monitor.run_stats.status == "finished":  # whatever became of the workers afterwards
                 return "finished"
             if self._stop_level():
@@ -143,6 +161,7 @@ class Controller:
                 self.config = replace(self.config, restarts=config.restarts)
             self.config = replace(self.config, fallbacks=dict(self._fallbacks.kept))
             encoding |= monitor.run_stats.encoders_in_workers
+            control.begin(self.config)
         return "interrupted"
 
     def _relist(self, error: DataChanged) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from orchestrator import events
 from orchestrator.cluster.capacity import describe
+from orchestrator.driver.control import RunControl
 from orchestrator.driver.failures import Crash
 from orchestrator.driver.fallbacks import Fallbacks, Uses
 from orchestrator.driver.rescue import Rescue, give_up
@@ -16,6 +17,7 @@ from orchestrator.errors import Stopped, WorkerFailure
 from orchestrator.logs import log
 from orchestrator.telemetry.progress import Progress, duration
 from orchestrator.telemetry.summary import RunStats, RunTimings
+from orchestrator.telemetry.time_left import StepWork, TimeLeft
 from orchestrator.text import count
 from orchestrator.training.config import WorkerConfig
 
@@ -38,8 +40,11 @@ class WorkerMonitor:
         ranks: Sequence[Worker],
         timings: RunTimings,
         fallbacks: Fallbacks,
+        control: RunControl,
+        time_left: TimeLeft,
         on_step: OnStep,
     ) -> None:
+        self._control, self._time_left = control, time_left
         self._config, self._scaler, self._timings, self._on_step = config, scaler, timings, on_step
         self._workers, self._pools, self.ranks = scaler.workers, scaler.pools, ranks
         self.policy, self._fallbacks, self.uses = scaler.policy, fallbacks, Uses()
@@ -54,7 +59,7 @@ class WorkerMonitor:
         self._activity: str | None = None
         self._timed: np.ndarray | float = 0
         self._joined = self._stopping = self._training = False
-        self._first: tuple[Progress, float] | None = None
+        self._first_step_at: float | None = None
         self._began = self._stepped_at = self._remarked_at = self._polled_at = self._reminded_at = time.monotonic()
 
     def run(self, stop_level: Callable[[], int], on_failed_start: Callable[[Sequence[Worker]], None]) -> Crash:
@@ -62,13 +67,15 @@ class WorkerMonitor:
 
         `on_failed_start` is given workers that failed outside the group. If it raises, the group stops first.
         """
-        workers, ranks = self._workers, self.ranks
+        workers, ranks, self._control.activity = self._workers, self.ranks, "waiting for the workers to start"
         while True:
             for event in workers.poll():
                 self.handle(event)
             self.rescue.advance()
             if self._joined and all(worker.ready for worker in ranks if worker in workers):
                 break
+            if self._training:
+                self._control.send(lambda order: workers.tell(ranks[:1], order))
             if stop_level() == 1:
                 self._stop("Stopping after this step, with a checkpoint. Interrupt again to stop at once, without one.")
             # Before the first step there is nothing to save, and a rendezvous cannot be broken off. Sharded survivors
@@ -114,7 +121,7 @@ class WorkerMonitor:
                 self._error = error
             if self._error:
                 self._stop("A new worker has failed. Taking a checkpoint.")
-        elif newcomers and all(worker.ready for worker in newcomers) and self._first and not self._is_ending:
+        elif newcomers and all(worker.ready for worker in newcomers) and self._has_stepped and not self._is_ending:
             self.was_made_whole = all(worker.replaces for worker in newcomers)
             self._stop(f"The model is loaded on {count(len(newcomers), 'more worker')}. Taking a checkpoint.")
 
@@ -122,6 +129,10 @@ class WorkerMonitor:
     def _awaits_replacement(self) -> bool:
         """What failed with all the workers may not fail without one, and would then be restarted for ever."""
         return any(worker.replaces for worker in self._workers if worker not in self.ranks)
+
+    @property
+    def _has_stepped(self) -> bool:
+        return self._first_step_at is not None
 
     @property
     def _is_ending(self) -> bool:
@@ -151,13 +162,14 @@ class WorkerMonitor:
             self._stop(f"{decision.reason}. Taking a checkpoint.")
 
     def handle(self, event: events.Event) -> None:
+        self._control.handle(event)
         match event:
             case events.Activity(text):
                 self._activity = text
             case events.Message(text):
                 log.info(text)
-            case events.StepFinished(progress):
-                self._step(progress)
+            case events.StepFinished(progress, work):
+                self._step(progress._replace(seconds_left=self._time_left.add(progress, work or StepWork())))
             case RunStats():
                 self.run_stats = event
             case events.TrainingStarted():
@@ -189,11 +201,10 @@ class WorkerMonitor:
         self._stepped_at = self._remarked_at = now = time.monotonic()
         self.run_stats.steps = max(self.run_stats.steps, progress.step)
         self._on_step(progress)
-        first, at = self._first = self._first or (progress, now)
+        at = self._first_step_at = now if self._first_step_at is None else self._first_step_at
         self._scaler.start_seconds = max(self._scaler.start_seconds, at - self._began)
-        if progress.done > first.done and now - at > 1:
-            left = (1 - progress.done) * (now - at) / (progress.done - first.done)
-            self.policy.worth_growing = left > 2 * self._scaler.start_seconds
+        if progress.seconds_left is not None and now - at > 1:
+            self.policy.worth_growing = progress.seconds_left > 2 * self._scaler.start_seconds
 
     def _remark_on_silence(self) -> None:
         now, policy = time.monotonic(), self.policy

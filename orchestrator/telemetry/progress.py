@@ -4,12 +4,14 @@ import shutil
 import sys
 import time
 from collections import deque
+from itertools import islice
 from typing import NamedTuple, TextIO
 
 from orchestrator.text import printable
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 _SECONDS_AVERAGED = 30
+_LOSSES_AVERAGED = 20
 
 
 class Progress(NamedTuple):
@@ -26,11 +28,44 @@ class Progress(NamedTuple):
     last: bool
     at_peak: float = 0.0
     """The seconds that a worker's arithmetic would take at its device's peak rate."""
+    seconds_left: float | None = None
+    """The estimate of the time from this step to the run's end. None in the first steps."""
 
 
 def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{second:02d}" if minutes >= 60 else f"{minutes}:{second:02d}"
+
+
+class RecentSteps:
+    """About the last half minute's."""
+
+    def __init__(self) -> None:
+        self._steps: deque[Progress] = deque()
+        self._seconds, self._samples = 0.0, 0
+
+    def add(self, progress: Progress) -> None:
+        self._steps.append(progress)
+        self._seconds, self._samples = self._seconds + progress.seconds, self._samples + progress.samples
+        while len(self._steps) > 2 and self._seconds > _SECONDS_AVERAGED:
+            oldest = self._steps.popleft()
+            self._seconds, self._samples = self._seconds - oldest.seconds, self._samples - oldest.samples
+
+    @property
+    def timed(self) -> list[Progress]:
+        """Without the oldest, which may be the first step, with all its warming up."""
+        return list(self._steps)[1:] or list(self._steps)
+
+    @property
+    def samples_per_second(self) -> float:
+        oldest, has_others = self._steps[0], len(self._steps) > 1
+        return (self._samples - has_others * oldest.samples) / max(1e-9, self._seconds - has_others * oldest.seconds)
+
+    @property
+    def loss(self) -> float | None:
+        latest = islice(reversed(self._steps), min(_LOSSES_AVERAGED, max(1, len(self._steps) - 1)))
+        losses = [one.loss for one in latest if one.loss is not None]
+        return sum(losses) / len(losses) if losses else None
 
 
 class Console:
@@ -39,18 +74,14 @@ class Console:
         self._live = self._stream.isatty()
         self._line = ""
         self._printed_at: float | None = None
-        self._recent: deque[Progress] = deque()
-        self._seconds = 0.0
+        self._recent = RecentSteps()
         self.bottleneck: str | None = None
 
     def log(self, message: str) -> None:
         self._write(("\r\x1b[K" if self._line else "") + printable(message) + "\n" + self._line)
 
     def step(self, progress: Progress) -> None:
-        self._recent.append(progress)
-        self._seconds += progress.seconds
-        while len(self._recent) > 2 and self._seconds > _SECONDS_AVERAGED:
-            self._seconds -= self._recent.popleft().seconds
+        self._recent.add(progress)
         now = time.monotonic()
         pause = 0.1 if self._live else _SECONDS_BETWEEN_PLAIN_LINES
         if self._printed_at is not None and now - self._printed_at < pause and not progress.last:
@@ -69,18 +100,14 @@ class Console:
             self._write("\n")
 
     def describe(self) -> str:
-        first, latest = self._recent[0], self._recent[-1]
-        timed = list(self._recent)[1:] or [latest]  # the oldest may be the first step, with all its warming up
-        seconds = max(1e-9, sum(one.seconds for one in timed))
-        losses = [one.loss for one in timed[-20:] if one.loss is not None]
-        pace = (latest.done - first.done) / seconds
-        left = 0.0 if latest.last else max(0.0, (1 - latest.done) / pace - seconds / len(timed)) if pace > 0 else None
+        timed, loss = self._recent.timed, self._recent.loss
+        latest, seconds = timed[-1], max(1e-9, sum(one.seconds for one in timed))
         parts = [
             f"step {latest.step}/{latest.steps}" if latest.steps else f"step {latest.step}",
-            f"loss {sum(losses) / len(losses):.4f}" if losses else "loss -",
-            f"{sum(one.samples for one in timed) / seconds:.1f} images/s",
+            "loss -" if loss is None else f"loss {loss:.4f}",
+            f"{self._recent.samples_per_second:.1f} images/s",
             f"data wait {sum(one.waited for one in timed) / seconds:.0%}",
-            f"ETA {'-' if left is None else duration(left)}",
+            f"ETA {'-' if latest.seconds_left is None else duration(latest.seconds_left)}",
         ]
         parts += [f"MFU {at_peak / seconds:.0%}"] if (at_peak := sum(one.at_peak for one in timed)) else []
         return "  ".join([*parts, f"bound by {self.bottleneck}"] if self.bottleneck else parts)

@@ -84,6 +84,12 @@ class RankTimings:
         return max(1e-9, self.wall - sum(map(self.cost, PAUSES)))
 
     @property
+    def unloaded(self) -> float:
+        """Of one step: its seconds if no rank had waited for data or encoded any."""
+        own = sum(self.column(name) for name in WORK if name not in ("data_wait", "copy", "encode"))
+        return float(np.max(own)) + self.cost("exchange")
+
+    @property
     def spent(self) -> dict[str, float]:
         return {name: self.total(name) for name in STREAM}
 

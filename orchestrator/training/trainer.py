@@ -1,5 +1,6 @@
 """The loop with the callbacks between its steps, and what is saved when it ends."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -8,9 +9,10 @@ from functools import partial
 import torch
 
 from orchestrator.errors import JobError, PeerLost, RunError
-from orchestrator.events import TrainingStarted
+from orchestrator.events import Serve, Served, TrainingStarted
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.models.types import Tensors
+from orchestrator.runfolder.metric_names import latest
 from orchestrator.telemetry.summary import RunStats
 from orchestrator.training.callbacks import TrainState
 from orchestrator.training.callbacks.checkpoints import Checkpointer, Exporter
@@ -42,6 +44,7 @@ class Trainer:
         self.users = UserCallbacks(state, metrics)
         self.checkpointer = Checkpointer(state, metrics, self.users)
         self._validator: Validator | None = None
+        self._requests: list[Serve] = []
         self.speedups = Speedups(state, self.checkpointer)
         if self.world.rank == 0:
             state.events.activity = self._activity
@@ -121,6 +124,7 @@ class Trainer:
                 callback.on_step_end(result)
             if self._agree(validator):
                 result = result._replace(stats=replace(result.stats, stop=1))
+            self._serve(validator, result.stats)
             for callback in saving:
                 callback.on_step_end(result)
             if self.checkpointer.saved_step == state.cursor.step:
@@ -145,6 +149,16 @@ class Trainer:
             validator.validate()
             self.users.agree()
         return ends
+
+    def _serve(self, validator: Validator, everyone: StepStats) -> None:
+        """What `orchestrator control` asked for. A checkpoint follows, as when its timer runs out."""
+        step, values = self.state.cursor.step, dict[str, float | None]()
+        if everyone.validate:
+            self.users.pass_over_validation()
+            validator.validate()
+            values = {name: one if math.isfinite(one) else None for name, one in latest([self.metrics.line]).items()}
+        for order in self._requests:
+            self.state.events.emit(Served(order.request, step, values))
 
     def _limit_waits(self, patient: bool) -> None:
         job = self.state.config.job
@@ -199,7 +213,10 @@ class Trainer:
         self.encoder.encoded.clear()
         own.error = own.error or self.encoder.error  # under fp16 it would pass for an overflow, step after step
         if self.world.rank == 0:
-            own.checkpoint, own.durable = self.checkpointer.timed_out, self.checkpointer.durable_step
+            self._requests = self.state.events.take_requests()
+            asked = {order.action for order in self._requests}
+            own.checkpoint, own.validate = self.checkpointer.timed_out or "checkpoint" in asked, "validate" in asked
+            own.durable = self.checkpointer.durable_step
             self.metrics.checkpoint_minutes = self.checkpointer.minutes
             own.error = own.error or self.checkpointer.reason_to_stop() or self.metrics.ledger.too_many_skips()
         with_ids = self.state.config.job.train.log_samples

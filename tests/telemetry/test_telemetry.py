@@ -2,6 +2,7 @@ import io
 import itertools
 
 from orchestrator.telemetry.progress import Console, Progress
+from orchestrator.telemetry.time_left import StepWork, TimeLeft, Workload
 from orchestrator.telemetry.timer import StepTimer
 
 
@@ -23,7 +24,9 @@ def test_phases_leave_no_gaps(monkeypatch):
 
 
 def steps(count):
-    return [Progress(n, 100, (n - 1) / 100, 0.25, 16, 2.0, 0.5, n == count) for n in range(1, count + 1)]
+    left = TimeLeft(Workload())
+    plain = [Progress(n, 100, (n - 1) / 100, 0.25, 16, 2.0, 0.5, n == count) for n in range(1, count + 1)]
+    return [one._replace(seconds_left=left.add(one, StepWork())) for one in plain]
 
 
 def test_a_pipe_gets_few_plain_lines(monkeypatch):

@@ -23,6 +23,7 @@ from orchestrator.telemetry import timings
 from orchestrator.telemetry.gpu import Gpu
 from orchestrator.telemetry.progress import Progress
 from orchestrator.telemetry.summary import BUCKET, RunStats
+from orchestrator.telemetry.time_left import StepWork
 from orchestrator.telemetry.timer import StepTimes
 from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.callbacks.journals import Journals
@@ -60,7 +61,7 @@ class MetricsLogger(Callback):
         self.trackers: Trackers | None = None
         self._unsent_timings, self._own_timings = Counter[str](), Counter[str]()
         self._shared_timings = np.zeros((world.size, len(timings.COLUMNS)))
-        self._waited, self._closed = 0.0, False
+        self._shared, self._closed = timings.RankTimings(), False
         self._epoch = 0
         self.checkpoint_minutes: float | None = None
         self._timed_steps = self._steady_samples = self._overflows = 0
@@ -212,7 +213,8 @@ class MetricsLogger(Callback):
         self._shared_timings += table
         if self.world.rank == 0 and table.any():
             self.state.events.emit(StepTimed(table, last))
-            self._waited = timings.RankTimings.of_step(table).cost("data_wait") if self.world.size > 1 else 0
+            if self.world.size > 1:
+                self._shared = timings.RankTimings.of_step(table)
 
     def emit_timings_alone(self) -> None:
         """The ranks never shared their last step's, so each is taken to have spent it as this one did."""
@@ -242,12 +244,12 @@ class MetricsLogger(Callback):
                 "the same command goes back to the one before."
             )
         if self.world.rank == 0:
-            waited = parts["data_wait"] if self.world.size == 1 else min(took, self._waited)
+            waited = parts["data_wait"] if self.world.size == 1 else min(took, self._shared.cost("data_wait"))
             shown = loss if math.isfinite(loss) else None
             steps = self.job.train.steps
             at_peak = seconds["at_peak"] * samples / max(1, seconds["images"]) / self.world.size
             progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last, at_peak)
-            self.state.events.emit(StepFinished(progress))
+            self.state.events.emit(StepFinished(progress, self._work_of(result, seconds, took - waited)))
         line: Line = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
         line |= {"learning_rate": result.rate, "workers": self.world.size}
         line |= {"actors": result.stats.pools[0], "encoder_actors": result.stats.pools[1]}
@@ -256,6 +258,22 @@ class MetricsLogger(Callback):
         if self.job.train.log_samples:
             line["samples"] = [one for _, ids in result.stats.ids for one in ids]
         return line
+
+    def _work_of(self, result: StepResult, seconds: Mapping[str, float], busy: float) -> StepWork:
+        """Among several ranks, another's misses show as this one's wait for it. Their timings come two steps late."""
+        stats, shared = result.stats, self._shared
+        encoding = seconds["encode"] if self.world.size == 1 else max(0.0, busy - shared.unloaded)
+        is_typical = not (seconds["startup"] or seconds["resized"] or shared.total("startup"))
+        return StepWork(
+            result.step.epoch - 1,
+            self.counts["samples"] - stats.samples,
+            stats.images_encoded,
+            stats.captions_encoded,
+            encoding,
+            seconds["validation"],
+            seconds["checkpoint"],
+            is_typical and (self.world.size == 1 or shared.steps > 0),
+        )
 
     def _write(self, line: Line) -> None:
         self._latest |= line

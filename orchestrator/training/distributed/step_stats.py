@@ -31,7 +31,9 @@ class StepStats:
     stop: int = 0
     """Ranks that were asked to stop."""
     checkpoint: int = 0
-    """Ranks whose checkpoint timer ran out."""
+    """Ranks whose checkpoint timer ran out, or that were asked for a checkpoint."""
+    validate: int = 0
+    """Ranks that were asked for a validation."""
     durable: int = 0
     """From rank 0: the step up to which its lines are safely stored."""
     out_of_memory: int = 0
