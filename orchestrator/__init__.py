@@ -9,18 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestrator.api.comparison import compare
+    from orchestrator.api.control import control
     from orchestrator.api.inspection import inspect
     from orchestrator.api.planning import plan
     from orchestrator.api.probe import tune
     from orchestrator.api.run import Run
+    from orchestrator.api.status import status
     from orchestrator.api.stream import Stream
+    from orchestrator.api.sweeps import Sweep, sweep
     from orchestrator.api.training import Running, start, train
     from orchestrator.errors import JobError, RunError, Unusable
     from orchestrator.job import Job
     from orchestrator.training.own_code.hooks import CallbackContext
 
-__all__ = ["CallbackContext", "Job", "JobError", "Run", "RunError", "Running", "Stream", "Unusable"]
-__all__ += ["compare", "inspect", "plan", "start", "train", "tune"]
+__all__ = ["CallbackContext", "Job", "JobError", "Run", "RunError", "Running", "Stream", "Sweep", "Unusable"]
+__all__ += ["compare", "control", "inspect", "plan", "start", "status", "sweep", "train", "tune"]
 
 # Every Ray actor imports this package, so a name loads its module only when it is first used.
 _HOMES = {
@@ -29,7 +32,10 @@ _HOMES = {
     **dict.fromkeys(("JobError", "RunError", "Unusable"), "errors"),
     "Run": "api.run",
     **dict.fromkeys(("train", "start", "Running"), "api.training"),
+    **dict.fromkeys(("sweep", "Sweep"), "api.sweeps"),
     "compare": "api.comparison",
+    "control": "api.control",
+    "status": "api.status",
     "inspect": "api.inspection",
     "Stream": "api.stream",
     "plan": "api.planning",

@@ -33,6 +33,21 @@ def shown_by(show: Callable[[str], object], all_threads: bool = False) -> Iterat
 
 
 @contextmanager
+def muted() -> Iterator[None]:
+    """This thread's messages are dropped."""
+    thread = threading.get_ident()
+
+    def is_of_another(_: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    log.addFilter(is_of_another)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_of_another)
+
+
+@contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """This thread's, each once."""
     warnings: list[str] = []

@@ -5,22 +5,25 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 from orchestrator import JobError, Run, RunError
-from orchestrator.api.training import origin_of
 from orchestrator.driver import branching
 from orchestrator.errors import DataChanged
-from orchestrator.events import Failed, Join, Ready, Report, StepFinished
+from orchestrator.events import Failed, Join, Ready, Report, Serve, StepFinished
 from orchestrator.logs import shown_by
 from orchestrator.telemetry.progress import Console
 from orchestrator.training.distributed.context import DistributedContext
 
 
 class Listener:
-    """The worker's `EventSink`. It asks for a stop once `stop_after` steps were reported."""
+    """The worker's `EventSink`. It asks for a stop once `stop_after` steps were reported.
+
+    `requests` has the actions of `orchestrator control` that arrive during each step, of a run from step 0.
+    """
 
     activity = None
 
-    def __init__(self, stop_after=None):
+    def __init__(self, stop_after=None, requests=None):
         self.events, self.stop_after = [], stop_after
+        self._requests, self._steps = requests or {}, itertools.count()  # the held-out samples come first
         self.messages, self.shown = [], []
         """What the worker logged, and all that the user would see."""
 
@@ -28,7 +31,8 @@ class Listener:
         self.events.append(event)
 
     def take_requests(self):
-        return []
+        step = next(self._steps)
+        return [Serve(f"{action}-{step}", action) for action in self._requests.get(step, ())]
 
     def of(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
@@ -113,7 +117,7 @@ def _work(config, listener, world, loaded=None):
             listener.emit(Failed(error))
 
 
-def _launch(job, output, origin, listener, world, report):
+def _launch(job, output, listener, world, report, **options):
     from orchestrator.cluster.capacity import ClusterSnapshot, Nodes
     from orchestrator.driver import launch, prepare
     from orchestrator.training.worker import Loaded
@@ -141,17 +145,17 @@ def _launch(job, output, origin, listener, world, report):
             stack.enter_context(mock.patch.object(launch, "_write_report"))
             stack.enter_context(mock.patch.object(launch, "live_report", lambda *_: nullcontext()))
         folder = prepare.output_of(job.model_copy(update={"output": output}), fresh=False)
-        launch.launch(job, folder, console, asked_to_stop=lambda: len(groups), origin=origin)
+        launch.launch(job, folder, console, asked_to_stop=lambda: len(groups), **options)
 
 
-def train_here(job, listener=None, world=None, report=False, from_run=None):
+def train_here(job, listener=None, world=None, report=False, origin=None, shared=None):
     """As `orchestrator.train`. With several ranks, each calls this in a process of its own, and rank 0 launches."""
     listener, world = listener or Listener(), world or DistributedContext()
-    earlier, origin = len(listener.of(Failed)), origin_of(from_run)
+    earlier = len(listener.of(Failed))
     output = str(branching.output_of(job, origin, fresh=False)) if origin else job.output
     if world.rank == 0:
         job = job.replace({"resources.workers": world.size}) if world.size > 1 else job
-        _launch(job, output, origin, listener, world, report)
+        _launch(job, output, listener, world, report, origin=origin, shared=shared)
     elif config := world.broadcast(lambda: None):
         _work(config, listener, world)
     for failed in listener.of(Failed)[earlier:]:

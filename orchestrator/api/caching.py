@@ -4,7 +4,7 @@ import datetime
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -46,10 +46,10 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
                 log.info("To run its model stages ahead of training, use 'orchestrator inspect JOB --list'.")
             return {"images_encoded": 0, "captions_encoded": 0, "skipped": 0}
         with LogCapture().capturing(), connected():
-            return _fill_on_ray(config, console)
+            return fill_on_ray(config, console)
 
 
-def _fill_on_ray(config: WorkerConfig, console: Console) -> dict[str, int]:
+def fill_on_ray(config: WorkerConfig, console: Console, goes_on: Callable[[], bool] = lambda: True) -> dict[str, int]:
     from orchestrator.stream.graph import open_stream
 
     plan, queue = fit_fill(config.job.resources, ClusterSnapshot.first().capacity(), config.stream.stages), EventQueue()
@@ -87,7 +87,14 @@ def _fill_on_ray(config: WorkerConfig, console: Console) -> dict[str, int]:
         reader = iterator.reader()
         for step in reversed((reader.close, cache.manager.commit, iterator.close, reader.join)):
             ending.callback(step)
-        return drain(iter(reader), cache)
+        return drain(_while(goes_on, iter(reader)), cache)
+
+
+def _while(goes_on: Callable[[], bool], micro_steps: Iterator[MicroStep]) -> Iterator[MicroStep]:
+    for micro_step in micro_steps:
+        if not goes_on():
+            raise KeyboardInterrupt
+        yield micro_step
 
 
 def drain(micro_steps: Iterator[MicroStep], cache: Cache) -> dict[str, int]:

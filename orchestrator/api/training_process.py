@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 
 from orchestrator.api.run import Run
@@ -28,6 +29,9 @@ class _Relay(Console):
         super().step(progress)
         self.send("step", (progress, self.describe()))
 
+    def measured(self, step: int, values: Mapping[str, float]) -> None:
+        self.send("measured", (step, values))
+
     def send(self, kind: str, content: object) -> None:
         with suppress(OSError):  # the notebook is gone
             self._pipe.write(json.dumps([kind, content]).encode() + b"\n")
@@ -36,7 +40,7 @@ class _Relay(Console):
 def main() -> None:
     relay, requests, stops = _Relay(), os.fdopen(os.dup(0), "rb"), list[bytes]()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    job, folder = pickle.load(requests)
+    (job, folder), options = pickle.load(requests), pickle.load(requests)
 
     prepared = threading.Event()
 
@@ -54,7 +58,7 @@ def main() -> None:
     signal.signal(signal.SIGUSR1, interrupt)
     try:
         threading.Thread(target=read_stops, daemon=True, name="stops").start()
-        launch(job, folder, relay, lambda: len(stops), prepared.set)
+        launch(job, folder, relay, lambda: len(stops), prepared.set, **options)
         relay.send("status", Run(folder.location.uri).summary["status"])
     except KeyboardInterrupt:
         relay.send("status", "interrupted")

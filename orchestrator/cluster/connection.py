@@ -37,7 +37,7 @@ def connected() -> Iterator[None]:
     """Inside, Ray is ready. A connection that the caller had already made is used, and left open."""
     address = given_address()
     connection = nullcontext() if is_connected() else joined(address) if address else embedded()
-    with _environment(core.TRAIN_ENVIRONMENT), connection:
+    with environment(core.TRAIN_ENVIRONMENT), connection:
         yield
 
 
@@ -65,7 +65,7 @@ def joined(address: str) -> Iterator[None]:
 @contextmanager
 def embedded(**options: object) -> Iterator[None]:
     """Ray on this machine alone: on loopback, with no usage statistics and no cloud metadata look-up."""
-    with _environment(_PRIVATE):
+    with environment(_PRIVATE):
         # Ray's socket paths must stay under 108 bytes, which a long TMPDIR would exceed.
         base = os.environ.get("RAY_TMPDIR") or (tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp")
         require_room_for_ray(base)
@@ -73,7 +73,7 @@ def embedded(**options: object) -> Iterator[None]:
         processes = RayProcesses()
         try:
             with core.private_instance(folder, "orchestrator.cluster.preloaded", metrics_port()) as private:
-                marked = _environment(processes.environment)
+                marked = environment(processes.environment)
                 with native_errors_to_sys_stderr(), processes.starting(), marked, _hangups_blocked():
                     ray.init("local", include_dashboard=False, logging_level="warning", **private | options)
                 yield
@@ -110,7 +110,7 @@ def native_errors_to_sys_stderr() -> Iterator[None]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     previous = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

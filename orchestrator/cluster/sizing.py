@@ -368,6 +368,11 @@ def _share(workers: int, gpus_each: float, actors: int, groups: Sequence[Nodes],
     return next((share for share in _SHARES if all_fit(share)), 0)
 
 
+def room_for(request: Request, groups: Sequence[Nodes]) -> int:
+    """How many of its workers fit."""
+    return _room(groups, request.gpus_each, request.accelerator_type)
+
+
 def _room(groups: Sequence[Nodes], gpus_each: float, kind: str | None = None, pool: Pool | None = None) -> int:
     """How many workers fit, once the pool has its GPUs."""
     if not gpus_each:

@@ -26,15 +26,35 @@ _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "da
 _WARNED_OF = ("data.encoding", "model.quantize", "model.fp8_matmul")
 # The losses before and after a change to these cannot be compared.
 _OF_THE_LOSS = ("train.loss", "train.huber_delta", "validation.data")
+# How a run is carried out and watched. Its weights do not depend on them.
+_OPERATIONAL = (
+    *("output", "resources.", "cache.", "tracking.", "validation.", "model.offload"),
+    *("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "data.relist"),
+    *("train.checkpoint_", "train.keep_checkpoints", "train.snapshot_every", "train.log_samples"),
+    *("train.max_minutes", "train.timeout_minutes", "train.gradient_checkpointing", "train.shard", "train.overlap"),
+    *("train.cuda_graphs", "train.compile", "train.attention_backend", "train.pin_memory", "train.distributed_backend"),
+)
+LENGTH = ("train.steps", "train.epochs")
+REMEDIES = (*_WARNED_OF, *defaults.FREE, "train.micro_batch_size", "train.precision", "model.encoder_precision")
+"""The settings that a stop's message may ask for, though the weights depend on them."""
+
+
+def is_operational(key: str) -> bool:
+    return plain(key).startswith(_OPERATIONAL) and key not in ("validation.holdout", "validation.data")
+
+
+def differences(before: JsonObject, now: JsonObject) -> dict[str, str]:
+    """Between two results of `comparable`, in words."""
+    changed = [key for key in now | before if now.get(key) != before.get(key)]
+    return {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
 
 
 def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same_files: Collection[str]) -> list[str]:
     """Returns the warnings. The settings in `same_files` may name copies. The listing judges `data.path`."""
     earlier, step = Job.from_dict(checkpoint.settings), checkpoint.cursor.step
-    before, now = _comparable(earlier), _comparable(job)
+    before, now = comparable(earlier), comparable(job)
     free = {*_FREE, *_OF_ONE_COMMAND, "model.offload", *defaults.FREE, *same_files}
-    changed = [key for key in now | before if now.get(key) != before.get(key) and _plain(key) not in free]
-    changes = {key: f"{key} was {before.get(key)}, and is now {now.get(key)}" for key in changed}
+    changes = {key: text for key, text in differences(before, now).items() if plain(key) not in free}
     if is_stamp(job.model.revision):  # the user has vouched for a model that was uploaded again
         changes.pop("model.revision", None)
     of_models = list(_model_stage_changes(earlier, job, changes))
@@ -47,7 +67,7 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
             elif not stage.filter or before[key].startswith("auto:"):
                 del changes[key]
                 log.info(f"Changed since the checkpoint: the code of {stage.function}.")
-    warned = [key for key in changes if _plain(key) in _WARNED_OF and key in before and key in now]
+    warned = [key for key in changes if plain(key) in _WARNED_OF and key in before and key in now]
     if _is_mended(job, checkpoint):
         changes.setdefault("train.loss", f"the code of the loss {now['train.loss']} has changed")
     remarks = {key: changes.pop(key) for key in _OF_THE_LOSS if key in changes}
@@ -55,14 +75,15 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
         remarks.pop("train.huber_delta", None)
     if "validation.data" in remarks:
         remarks["validation.data"] += ", so the held-out losses before and after cannot be compared"
-    moved = [key for key in changes if _plain(key) == "data.path" and key in before and key in now]
+    moved = [key for key in changes if plain(key) == "data.path" and key in before and key in now]
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in warned + moved]:
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. Restore them to carry it on from step "
-            f"{step}. With the new ones, --fresh starts another run from step 0."
+            f"{step}. With the new ones, '--from {folder}@{step}' starts another run from that step, and "
+            "--fresh one from step 0."
         )
     for key, text in changes.items():
-        if key in moved or (key.startswith("train.") and key not in ("train.steps", "train.epochs")):
+        if key in moved or (key.startswith("train.") and key not in LENGTH):
             log.info(f"Changed since the checkpoint: {text}.")
     texts = [*(changes[key] for key in warned), *of_models, *remarks.values()]
     return [*(f"After step {step}, {text}." for text in texts), *_rate_change(earlier, job, checkpoint, folder)]
@@ -114,12 +135,13 @@ def _rate_change(earlier: Job, job: Job, checkpoint: Checkpoint, folder: RunFold
         )
 
 
-def _plain(key: str) -> str:
+def plain(key: str) -> str:
     """`data.encoding` for `data.path[0].encoding`."""
     return f"data.{key.partition('].')[2]}" if key.startswith("data.path[") else key
 
 
-def _comparable(job: Job) -> JsonObject:
+def comparable(job: Job) -> JsonObject:
+    """Its settings by dotted key, without credentials."""
     flat = flatten(stored_settings(job))
     # Each `ray job submit` unpacks the user's files into another folder.
     flat["train.loss"] = os.path.basename(flat["train.loss"])

@@ -10,14 +10,16 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import judge
-from orchestrator.driver import own_code, prepare, training_images
+from orchestrator.driver import branching, own_code, prepare, training_images
 from orchestrator.driver.conclusion import closing_warnings, conclude, latest_metrics, repeat_warnings
+from orchestrator.driver.control import RunControl
 from orchestrator.driver.fallbacks import fallback_remarks
+from orchestrator.driver.reporting import live_report
 from orchestrator.driver.time_limit import TimeLimit
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.full_disk import explaining_full_disk
 from orchestrator.job import Job
-from orchestrator.logs import collected_warnings, log, shown_by
+from orchestrator.logs import collected_warnings, log, muted, shown_by
 from orchestrator.runfolder import RunFolder, early_stop, recovery
 from orchestrator.runfolder.folder import write_json
 from orchestrator.storage import Location
@@ -33,13 +35,26 @@ def launch(
     console: Console,
     asked_to_stop: Callable[[], int] = lambda: 0,
     prepared: Callable[[], None] = lambda: None,
+    *,
+    origin: branching.Origin | None = None,
+    shared: prepare.SharedData | None = None,
 ) -> None:
     """`asked_to_stop` counts as Ctrl-Cs do, from the call of `prepared` on."""
     began = time.monotonic()
+    if origin:
+        with muted(), explaining_full_disk():  # the job's messages come again below
+            branching.make(job, origin, folder, console.log)
     with shown_by(console.log), collected_warnings() as warnings, explaining_full_disk(), ExitStack() as stack:
+        control = RunControl(folder, warnings)
+
+        def claim() -> Callable[[], bool]:
+            holds = stack.enter_context(folder.claimed())
+            stack.enter_context(control.serving())
+            return holds
+
         # A run is claimed before it is read, and a new folder only once the job is known to be sound.
-        has_claim = stack.enter_context(folder.claimed()) if folder.is_run() else None
-        config = prepare.prepare(job, folder)
+        has_claim = claim() if folder.is_run() else None
+        config = prepare.prepare(job, folder, shared=shared)
         prepared()
         stop = early_stop.standing(folder, config.job, config.cursor.step) if config.checkpoint else None
         if stop and recovery.has_finished(folder, stop.step):
@@ -60,7 +75,7 @@ def launch(
             return
         config = own_code.checked(config)
 
-        with LogCapture().capturing() as log_capture, connected(), _counting_signals() as signals:
+        with LogCapture().capturing() as log_capture, connected(), counting_signals() as signals:
             from orchestrator.driver.controller import Controller
 
             snapshot = ClusterSnapshot.first()
@@ -68,9 +83,10 @@ def launch(
             if has_claim is None:
                 if folder.is_run():
                     raise JobError(f"Another run has just begun in {folder}. Let it go on, or choose another output.")
-                has_claim = stack.enter_context(folder.claimed())
+                has_claim = claim()
             log_capture.keep_in(folder.log)
             prepare.describe(config)
+            branching.describe(folder)
             config = prepare.with_encoding(config, request.gpus_each > 0)
             for remark in (*request.remarks, *fallback_remarks(folder)):
                 log.info(remark)
@@ -87,9 +103,10 @@ def launch(
             def stop_level() -> int:
                 return (signals() + asked_to_stop() or limit.is_reached()) if has_claim() else 2
 
-            controller = Controller(config, request, snapshot.scaled, console, stop_level, began)
+            controller = Controller(config, request, snapshot.scaled, console, stop_level, began, control)
             try:
-                controller.run()
+                with live_report(folder, config.launch, has_claim, lambda: controller.timings.whole.steps > 0):
+                    controller.run()
             finally:
                 console.finish()
                 summary = controller.summary()
@@ -136,7 +153,7 @@ def _data_change(config: WorkerConfig) -> str:
 
 
 @contextmanager
-def _counting_signals() -> Iterator[Callable[[], int]]:
+def counting_signals() -> Iterator[Callable[[], int]]:
     """Yields the number of requests to stop. SIGTERM and SIGHUP count once together, as a shell may pass on more."""
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []

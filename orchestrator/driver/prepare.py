@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from orchestrator.cache import policy
 from orchestrator.driver import base_model, defaults, held_out, limits, stage_outputs, unused
@@ -11,12 +12,13 @@ from orchestrator.driver.resolve import as_new_or_begun, on_earlier_run, resolve
 from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.loading.config import StreamConfig
+from orchestrator.loading.model_stages.keys import Refusals
 from orchestrator.logs import log
 from orchestrator.models import catalog
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_pinned
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import Checkpoint, RunFolder, recovery
+from orchestrator.runfolder import Checkpoint, RunFolder, branch, recovery
 from orchestrator.runfolder.listings import Listings
 from orchestrator.schedule import Settings
 from orchestrator.schedule.held_out import training_of
@@ -30,12 +32,23 @@ from orchestrator.text import count
 from orchestrator.training.config import WorkerConfig
 
 
-def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
-    """`taken` has folders that runs are about to begin in."""
+class SharedData(NamedTuple):
+    """What new runs take from whoever starts them, so that they have the same batches."""
+
+    listing: Listing
+    refused: Refusals | None = None
+
+
+def writable_output(job: Job) -> RunFolder:
     location = Location.parse(job.output, job.data.outage_seconds).lasting
     if location.is_web or location.scheme == "hf":
         raise JobError(f"The output {location} is read-only. Give a folder, or an s3:// or gs:// path.")
-    folder = RunFolder(location)
+    return RunFolder(location)
+
+
+def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
+    """`taken` has folders that runs are about to begin in."""
+    folder = writable_output(job)
     try:
         if fresh:
             return folder.free_sibling(taken)
@@ -46,19 +59,21 @@ def output_of(job: Job, fresh: bool, taken: Collection[str] = ()) -> RunFolder:
     return folder
 
 
-def prepare(job: Job, folder: RunFolder, resume: bool = True, begun: Checkpoint | None = None) -> WorkerConfig:
+def prepare(
+    job: Job, folder: RunFolder, resume: bool = True, begun: Checkpoint | None = None, shared: SharedData | None = None
+) -> WorkerConfig:
     """Without `resume`, `begun` gives the settings of a run whose defaults hold."""
     checkpoint = recovery.resume_point(folder) if resume and folder.is_run() else None
-    job = on_earlier_run(job)
-    if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
-        job = job.replace({"model.revision": checkpoint.settings["model"]["revision"]})  # a branch may have moved on
+    if resume and not checkpoint and folder.is_run() and (record := branch.read(folder)):
+        raise JobError(f"{folder} is a branch that has no checkpoint. Run the command with '--from {record.origin}'.")
+    job = pinned(on_earlier_run(job), checkpoint)
     family = catalog.identify(job.model)
     job = held_out.resolved(resolve(job, family, folder, begun := checkpoint or begun), family)
     same_files = base_model.check(job, family, folder, checkpoint)
     warnings = check_continuation(job, checkpoint, folder, same_files) if checkpoint else []
     stages = Stages.of(job.data.stages)
     resumed = checkpoint and Resumption(job, family.multiple, folder, checkpoint, relist=True)
-    listing = resumed.listing if resumed else list_data(job.data)
+    listing = resumed.listing if resumed else shared.listing if shared else list_data(job.data)
     check_data(job, family, listing, is_new=not resumed)
     if not begun:
         limits.check_repeats(job.data, listing)
@@ -72,10 +87,19 @@ def prepare(job: Job, folder: RunFolder, resume: bool = True, begun: Checkpoint 
     state = DataState(listing.key, epoch_listing=listing.key)
     stream = replace(stream, credentials=Credentials.of_this_process(), stages=stages, state=state)
     stream = stage_outputs.opened(stream, job, folder, resume)
-    restarts = checkpoint.counts.get("restarts", 0) + 1 if checkpoint else 0
+    if shared and shared.refused and not checkpoint:
+        stream = replace(stream, refused=shared.refused)
+    restarts = checkpoint.counts.get("restarts", -1) + 1 if checkpoint else 0  # a branch's first one has no count
     fallbacks = folder.read_fallbacks() if resume and folder.is_run() else {}
     config = WorkerConfig(job, family, stream, folder, None, restarts, fallbacks=fallbacks)
     return _with_held_out(_resumed(config, resumed, warnings) if resumed else config, keep_index=resume)
+
+
+def pinned(job: Job, checkpoint: Checkpoint | None) -> Job:
+    """With the commit that the checkpoint's run began on, since the hub's branch may have moved on."""
+    if checkpoint and job.model.path == checkpoint.settings["model"]["path"] and not is_pinned(job.model.revision):
+        return job.replace({"model.revision": checkpoint.settings["model"]["revision"]})
+    return job
 
 
 def _with_held_out(config: WorkerConfig, keep_index: bool) -> WorkerConfig:
@@ -156,7 +180,7 @@ def begin(config: WorkerConfig) -> None:
     if config.checkpoint is None:
         folder.not_utf8.remove()
     _store_listing(config)
-    stage_outputs.store_refused(config.stream, folder)
+    stage_outputs.store_refused(config.stream, folder.refused)
 
 
 def _store_listing(config: WorkerConfig) -> None:

@@ -120,7 +120,8 @@ class Resumption:
             was = ", ".join(one.path for one in self._before.data.sets)
             raise JobError(
                 f"{self._folder} holds a run on other data: data.path was {was}, and the new one is no copy of that "
-                f"({changes}). Restore it to carry the run on. --fresh starts another from step 0."
+                f"({changes}). Restore it to carry the run on. '--from {self._folder}' starts another run with its "
+                "weights, and --fresh one from step 0."
             )
         cursor, state = self.checkpoint.cursor, self.state
         numbers = map(len, (changes.added, changes.changed, changes.removed, changes.touched))

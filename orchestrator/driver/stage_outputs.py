@@ -45,7 +45,7 @@ def opened(stream: StreamConfig, job: Job, folder: RunFolder, resume: bool) -> S
     keys, has_begun = OutputKeys(stream.stages, stream.data), resume and folder.is_run()
     thresholds = [[call.stage.min_score, call.stage.max_similarity] for call in keys.calls]
     none = Refusals(keys.inputs, thresholds, stream.listing.key, [info.root for info in stream.listing.datasets])
-    earlier = _read(folder) if has_begun else None
+    earlier = _read(folder.refused) if has_begun else None
     if has_begun and folder.checkpoints.steps():
         if earlier is None:
             log.warning(f"{folder.refused} is gone or damaged, so samples that it left out now leave empty rows.")
@@ -57,15 +57,24 @@ def opened(stream: StreamConfig, job: Job, folder: RunFolder, resume: bool) -> S
     return replace(stream, refused=replace(none, keys=refused))
 
 
-def store_refused(stream: StreamConfig, folder: RunFolder) -> None:
+def first_refused(stream: StreamConfig, file: Location) -> Refusals | None:
+    """For runs that begin at different times: those in the file, or else the stream's, which are then stored there."""
+    now, earlier = stream.refused, stream.refused and _read(file)
+    if now and earlier and replace(earlier, keys=now.keys) == now:
+        return earlier
+    store_refused(stream, file)
+    return now
+
+
+def store_refused(stream: StreamConfig, file: Location) -> None:
     if refused := stream.refused:
         content = vars(refused) | {"format_version": FORMAT_VERSION, "keys": sorted(key.hex() for key in refused.keys)}
-        folder.refused.write(json.dumps(content).encode())
+        file.write(json.dumps(content).encode())
 
 
-def _read(folder: RunFolder) -> Refusals | None:
+def _read(file: Location) -> Refusals | None:
     try:
-        content = json.loads(stored.read(folder.refused) or b"")
+        content = json.loads(stored.read(file) or b"")
         stages, keys = [Inputs(*one) for one in content["stages"]], frozenset(map(bytes.fromhex, content["keys"]))
         return Refusals(stages, content["thresholds"], content["listing"], content["roots"], keys)
     except (ValueError, KeyError, TypeError):

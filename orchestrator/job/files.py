@@ -91,7 +91,7 @@ def overridden(settings: Mapping[str, object], overrides: Sequence[str]) -> dict
         key, equals, value = override.partition("=")
         if not equals or not key.strip():
             raise JobError(f"'{override}' is not an override. Write key=value, such as train.steps=200.")
-        _assign(result, key.strip(), _value(value, key.strip()))
+        _assign(result, key.strip(), value_of(value, key.strip()))
     return result
 
 
@@ -133,7 +133,7 @@ def _copy_sections(settings: Mapping[str, object]) -> dict[str, Any]:
     return {key: _copy_sections(one) if isinstance(one, Mapping) else one for key, one in settings.items()}
 
 
-def _value(written: str, key: str) -> object:
+def value_of(written: str, key: str) -> object:
     """Lists, mappings and quoted strings are YAML. Anything else is itself, colons and `#` included."""
     stripped = written.strip()
     if stripped in ("", "null"):

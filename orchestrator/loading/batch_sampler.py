@@ -38,7 +38,7 @@ def sample_blocks(
     weigh = partial(weight_of, text_bytes=sum(entry_bytes.values()), latent_bytes=of_images / side**2)
     endless = replace(config, settings=replace(config.settings, steps=1 << 62, epochs=None))
     schedule: Steps = schedule_of(endless if config.filling else config, reader, cache, indexes)
-    schedule = _UntilFilled(schedule, config.settings) if config.filling else schedule
+    schedule = _UntilFilled(schedule, config.settings, int(config.fills_an_epoch)) if config.filling else schedule
     if config.stages.models:
         stages = stages or ModelStages(config, reader, LocalPools(config, reader))
         schedule = StagedSchedule(schedule, stages)
@@ -58,10 +58,11 @@ def _with_timings(micro_steps: Iterator[list[MicroStep]], stages: ModelStages) -
 
 @dataclass
 class _UntilFilled:
-    """An endless schedule, for as long as the job's run would go, and for at least one epoch."""
+    """An endless schedule, for as long as the job's run would go, and for at least some epochs."""
 
     endless: Steps
     settings: Settings
+    least_epochs: int
 
     @property
     def holdout(self) -> Sequence[BatchSpec]:
@@ -70,7 +71,8 @@ class _UntilFilled:
     def steps(self, cursor: Cursor) -> Iterator[Step]:
         for step in self.endless.steps(cursor):
             yield step
-            if step.after.epoch >= (self.settings.epochs or 1) and step.after.step >= (self.settings.steps or 0):
+            epochs, steps = self.settings.epochs or self.least_epochs, self.settings.steps or 0
+            if step.after.epoch >= epochs and step.after.step >= steps:
                 return
 
 

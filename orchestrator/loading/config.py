@@ -36,6 +36,8 @@ class StreamConfig:
     cache: CacheSettings | None = None
     filling: bool = False
     """Schedule only what the cache lacks, for no trainer."""
+    fills_an_epoch: bool = True
+    """When `filling`, go on past the job's last step to the end of the first epoch."""
     credentials: Credentials = field(default_factory=Credentials)
     stages: Stages = field(default_factory=Stages)
     outputs: Sequence[Location] = ()

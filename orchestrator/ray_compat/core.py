@@ -21,6 +21,11 @@ PRIVATE_ENVIRONMENT = {
 }
 # The driver watches for preemption notices itself.
 TRAIN_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+# The sweep has its own log and its own answer to Ctrl-C.
+TUNE_ENVIRONMENT = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+}
 
 
 @contextmanager
@@ -51,6 +56,11 @@ def use_token_if_present() -> None:
 
     if ray.__version__.startswith("2.60."):
         setup.maybe_enable_token_auth_if_token_available(warn_if_disabled=False)
+
+
+def resource_of_this_node() -> str:
+    """The resource that only this machine has. Tune's trials take no label selector."""
+    return f"node:{ray.util.get_node_ip_address()}"
 
 
 def free_and_draining() -> tuple[Mapping[str, Mapping[str, float]], set[str]]:

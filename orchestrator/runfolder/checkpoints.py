@@ -109,13 +109,13 @@ class Checkpoints:
     def write(self, checkpoint: Checkpoint, writers: Writers, keep: int | None) -> None:
         """With `keep`, only that many stay."""
         step = checkpoint.cursor.step
-        self._remove(step)
+        self.remove(step)
         try:
             self._write(checkpoint, writers)
         except Exception:
             if self._folder.is_local:  # on a full disk, the summary and the next attempt need the room
                 with suppress(OSError):
-                    self._remove(step)
+                    self.remove(step)
             raise
         if keep is None:
             return
@@ -123,7 +123,7 @@ class Checkpoints:
         kept = [one for one in self.steps() if one <= step][-keep:]
         for other in self.steps(complete=False):
             if other not in kept:
-                self._remove(other)
+                self.remove(other)
 
     def _write(self, checkpoint: Checkpoint, writers: Writers) -> None:
         target, digests = self.location(checkpoint.cursor.step), {}
@@ -158,7 +158,7 @@ class Checkpoints:
                 location.download(Path(scratch, name))
             yield Path(scratch, name)
 
-    def _remove(self, step: int) -> None:
+    def remove(self, step: int) -> None:
         """Whatever the user has put in the folder stays."""
         folder = self.location(step)
         names = sorted((entry.path for entry in folder.walk()), key=lambda name: name != "manifest.json")

@@ -32,6 +32,10 @@ _ADDRESSES = ("path", *PAIRED_FIELDS, "controls", "output", "config", "vae", "me
 MARKER = ".orchestrator-run"
 
 
+class Taken(JobError):
+    """Another process has claimed the folder."""
+
+
 class Fallback(NamedTuple):
     """Why a run goes without a fast path."""
 
@@ -99,6 +103,7 @@ class RunFolder:
     refused = _File("refused.json")
     stages = _File("stages")
     fallbacks = _File("fallbacks.json")
+    branch = _File("branch.json")
     stopped = _File("stopped.json")
     training_images = _File("training-images.zip")
     samples = _File("samples")
@@ -189,14 +194,14 @@ class RunFolder:
             return (stored.read_json(self.location / MARKER, stored.Versioned) or {}).get("format_version")
         return None
 
-    def is_free(self) -> bool:
-        """Whether a new run can be written here without touching anything of the user's."""
+    def is_free(self, beside: tuple[str, ...] = ()) -> bool:
+        """Whether a new run can be written here without touching anything of the user's. `beside` begins other names."""
         try:
             if self.location.stat() is not None:
                 return False
         except FileNotFoundError:
             return True
-        return all(entry.path == ".DS_Store" or entry.path.startswith(".doctor-") for entry in self.location.walk())
+        return all(one.path == ".DS_Store" or one.path.startswith((".doctor-", *beside)) for one in self.location.walk())
 
     def free_sibling(self, taken: Collection[str] = ()) -> "RunFolder":
         """This folder if it is free, and otherwise the first free one of NAME-2, NAME-3 and so on."""
@@ -207,12 +212,12 @@ class RunFolder:
         return folder
 
     @contextmanager
-    def claimed(self) -> Iterator[Callable[[], bool]]:
+    def claimed(self, as_run: bool = True) -> Iterator[Callable[[], bool]]:
         """Mark the folder as a run's, and keep other runs out while inside. Yields whether the claim still holds."""
         from filelock import FileLock, Timeout
 
         def taken(where: str = "") -> JobError:
-            return JobError(
+            return Taken(
                 f"Another run{where} is writing to {self}. Let it go on; or stop it with Ctrl-C or SIGTERM, which "
                 "keeps its steps in a checkpoint, and run this command again to carry on from there. "
                 "For a second run, from step 0, choose another output."
@@ -222,7 +227,7 @@ class RunFolder:
             lease = Lease(self.location / ".leases")
             try:
                 with explaining_full_disk(f"to the output {self}"):
-                    if self._format_version() is None:
+                    if as_run and self._format_version() is None:
                         (self.location / MARKER).write(json.dumps({"format_version": FORMAT_VERSION}).encode())
                     if self.location.is_local:
                         stack.enter_context(FileLock(os.path.join(self.location.path, ".lock")).acquire(blocking=False))

@@ -78,7 +78,7 @@ class Lease:
                 self._own.write(_record(beats := beats + 1))
 
 
-def _machine() -> str:
+def machine_id() -> str:
     """The same for processes that can see each other's ids, which containers on one host cannot."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
@@ -87,10 +87,10 @@ def _machine() -> str:
 
 
 def _record(beats: int) -> bytes:
-    record = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "beats": beats}
+    record = {"host": socket.gethostname(), "machine": machine_id(), "pid": os.getpid(), "beats": beats}
     return json.dumps(record).encode()
 
 
 def _died_here(record: JsonObject) -> bool:
-    same = (record.get("host"), record.get("machine")) == (socket.gethostname(), _machine())
+    same = (record.get("host"), record.get("machine")) == (socket.gethostname(), machine_id())
     return same and isinstance(pid := record.get("pid"), int) and not psutil.pid_exists(pid)

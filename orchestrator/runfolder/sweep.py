@@ -20,6 +20,8 @@ class Trial(pydantic.BaseModel, defer_build=True):
     """Each as `key=value`."""
     run: str
     """Where that folder was when the sweep last ran."""
+    differences: JsonObject = pydantic.Field(default_factory=dict)
+    """From the sweep's `settings`. By these a trial is known again, however its values were spelt."""
     status: Literal["pending", "running", "finished", "stopped_early", "interrupted", "failed"] = "pending"
     step: int = 0
     validation_loss: float | None = None
@@ -39,6 +41,10 @@ class SweepRecord(pydantic.BaseModel, defer_build=True):
     warnings: list[str] = pydantic.Field(default_factory=list)
     settings: JsonObject = pydantic.Field(default_factory=dict)
     """The job that the trials vary."""
+    origin: str | None = None
+    """`RUN@STEP`, where the trials are branches."""
+    listings: dict[str, str] = pydantic.Field(default_factory=dict)
+    """The fingerprint of the data that the first trials had, by a digest of its settings."""
 
 
 class SweepFolder:

@@ -337,8 +337,8 @@ def test_warnings_reach_the_report_the_comparison_and_the_card_as_text(finished,
     run, comparison = Run(copy), orchestrator.compare(copy, finished)
     assert run.warnings == comparison.rows[0]["warnings"] == [warning]
     page = Path(run.report()).read_text()
-    for html in (page, run._repr_html_(), comparison._repr_html_()):
-        assert "&lt;script&gt;alert(1)" in html and "<script" not in html and "\x1b" not in html
+    for html, own_scripts in ((page, 1), (run._repr_html_(), 0), (comparison._repr_html_(), 0)):
+        assert "&lt;script&gt;alert(1)" in html and html.count("<script") == own_scripts and "\x1b" not in html
     assert page.index("&lt;script") < page.index("<dl")
     assert repr(comparison).splitlines()[3].endswith(r"is \x1b[31mlost")  # below the table
 

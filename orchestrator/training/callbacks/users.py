@@ -96,6 +96,10 @@ class UserCallbacks(Callback):
             self._validated = self.state.cursor.step
             self._tell("on_validation_end", images=tuple(one.copy() for one in images if self._own))
 
+    def pass_over_validation(self) -> None:
+        """That of this step. One that counts validations would otherwise stop the run at another step."""
+        self._validated = self.state.cursor.step
+
     def on_checkpoint(self) -> None:
         self._tell("on_checkpoint", checkpoint=_for_user(self.folder.checkpoints.location(self.state.cursor.step)))
 
