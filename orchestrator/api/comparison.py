@@ -1,77 +1,149 @@
 """Runs side by side."""
 
 import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Protocol
 
+from orchestrator.api import targets
 from orchestrator.api.run import Run
 from orchestrator.errors import JobError
 from orchestrator.job.files import flatten
-from orchestrator.runfolder import JsonObject
-from orchestrator.runfolder.metric_names import BUILT_IN, latest
+from orchestrator.report.compared import OUTCOME, Compared, rounded
+from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder.sweep import SweepFolder, SweepRecord
+from orchestrator.storage import Location
 from orchestrator.text import printable
+
+_FILE = "compare.html"
+
+
+class HasPath(Protocol):
+    @property
+    def path(self) -> str: ...
 
 
 class Comparison:
-    """In a notebook it shows as a table and charts. `pandas.DataFrame(comparison.rows)` works too."""
+    """In a notebook it shows as a table, charts and pictures. `pandas.DataFrame(comparison.rows)` works too."""
 
-    def __init__(self, runs: list[Run]) -> None:
-        names = [run.path.rpartition("/")[2] for run in runs]
-        names = names if len(set(names)) == len(names) else [run.path for run in runs]
-        self._metrics = {name: run.metrics for name, run in zip(names, runs, strict=True)}
-        settings = [flatten(run.job.to_dict()) for run in runs]
-        keys = [key for key in {key: None for one in settings for key in one} if key != "output"]
-        differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
-        added = list(dict.fromkeys(key for lines in self._metrics.values() for key in latest(lines)))
-        added = [key for key in added if key not in BUILT_IN]
-        self.rows: list[JsonObject] = [
-            {"run": name, **{key: own.get(key) for key in differing}, **_outcome(run, self._metrics[name], added)}
-            for name, run, own in zip(names, runs, settings, strict=True)
-        ]
+    def __init__(self, runs: Sequence[Compared], sweeps: Sequence[tuple[SweepFolder, SweepRecord]] = ()) -> None:
+        self._runs, self._sweeps = runs, sweeps
+        self._sweep = sweeps[0] if len(sweeps) == 1 and all(run.trial for run in runs) else None
+        names = [run.folder.location.name for run in runs]
+        names = names if len(set(names)) == len(names) else _telling_apart([str(run.folder) for run in runs])
+        settings, self._differing = _settings(runs)
+        added = dict.fromkeys(name for run in runs for name in run.added)
+        for number, (run, name, own) in enumerate(zip(runs, names, settings, strict=True)):
+            run.number, run.name = number, name
+            run.label = ", ".join(f"{key.rpartition('.')[2]}={own[key]}" for key in self._differing if key in own)
+            run.row = {"run": name, **{key: own.get(key) for key in self._differing}}
+            run.row |= dict.fromkeys(OUTCOME) | run.outcome | ({"status": run.trial.status} if run.trial else {})
+            run.row |= {f"metrics.{name}": rounded(run.added.get(name)) for name in added}
+            run.row |= {"best": run.is_best, "overrides": run.overrides} if sweeps else {}
+            failure = [f"It failed: {run.trial.error}"] if run.trial and run.trial.error else []
+            run.row["warnings"] = [*run.summary.get("warnings", ()), *failure]
+        self.rows: list[JsonObject] = [run.row for run in runs]
         """For each run, the settings in which the runs differ, and what came of them."""
 
+    @property
+    def warnings(self) -> list[str]:
+        """The sweeps' and the runs'. One that several runs share is given once."""
+        having: dict[str, list[str]] = {}
+        for row in self.rows:
+            for warning in dict.fromkeys(row["warnings"]):
+                having.setdefault(warning, []).append(row["run"])
+        of_sweeps = [f"Warning in {at.location.name}: {one}" for at, record in self._sweeps for one in record.warnings]
+        return of_sweeps + [f"Warning in {', '.join(names)}: {warning}" for warning, names in having.items()]
+
     def __repr__(self) -> str:
-        rows, warnings = self._shown()
+        rows = self._shown()
         cells = [[printable(str(cell)) for cell in row] for row in (rows[0], *(one.values() for one in rows))]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n".join([*table, *map(printable, warnings)])
+        return "\n".join([*table, *map(printable, self.warnings)])
 
-    def _shown(self) -> tuple[list[JsonObject], list[str]]:
-        """The warnings are sentences, so they stand below the table."""
-        rows = [{key: one for key, one in row.items() if key != "warnings"} for row in self.rows]
-        return rows, [f"Warning in {row['run']}: {warning}" for row in self.rows for warning in row["warnings"]]
+    def _shown(self) -> list[JsonObject]:
+        """The warnings are sentences, so they stand below the table. The overrides have their columns already."""
+        return [
+            {key: one for key, one in run.row.items() if key not in ("warnings", "best", "overrides")}
+            | ({"run": f"{run.name} (best)"} if run.is_best else {})
+            for run in self._runs
+        ]
 
     def _repr_html_(self) -> str:
-        from orchestrator.report import charts
-        from orchestrator.report.templates import render
+        from orchestrator.report.compare import cell
 
-        metrics = {printable(name): lines for name, lines in self._metrics.items()}
-        figures = {"Loss": charts.loss(metrics), "Throughput": charts.throughput(metrics)}
-        addresses = {title: charts.as_address(figure) for title, figure in figures.items()}
-        rows, warnings = self._shown()
-        return render("comparison", rows=rows, warnings=warnings, charts=addresses)
+        return cell(self._runs, self._shown(), self.warnings, self._sweep[1] if self._sweep else None)
+
+    def report(self, to: str | os.PathLike[str] | None = None) -> str:
+        """Write the page, and return its path. Only an earlier comparison is overwritten.
+
+        Without `to` it is compare.html, in the sweep's folder or else in the current one.
+        """
+        from orchestrator.report.compare import MARK, page
+
+        folder, record = self._sweep or (None, None)
+        target = targets.parse(_FILE if to is None else to) if to is not None or not folder else folder.location / _FILE
+        names = [run.name for run in self._runs]
+        title = folder.location.name if folder else " and ".join(names) if len(names) < 3 else f"{len(names)} runs"
+        try:
+            if to is not None and (os.fspath(to).endswith("/") or (target.exists() and not target.stat())):
+                target /= _FILE
+            if target.exists() and MARK not in target.read(0, 4096):
+                raise JobError(f"{target} exists, and is no comparison. Choose another file with --to.")
+            target.write(page(title[:200], self._runs, self._differing, self.warnings, record, target).encode())
+        except OSError as error:
+            raise targets.unwritable(target, error, "another file with --to") from None
+        return str(target)
 
 
-def compare(*runs: "Run | str | os.PathLike[str]") -> Comparison:
+def compare(*runs: "Run | HasPath | str | os.PathLike[str]") -> Comparison:
+    """Of runs or their folders. A sweep, or its folder, stands for all its trials."""
     if not runs:
         raise JobError("There is nothing to compare. Give runs, or their folders.")
-    return Comparison([run if isinstance(run, Run) else Run(run) for run in runs])
+    compared, sweeps = [], []
+    for given in runs:
+        path = given if isinstance(given, str | os.PathLike) else getattr(given, "path", None)
+        if not isinstance(path, str | os.PathLike):
+            raise JobError(f"Cannot compare a {type(given).__name__}. Give each run or folder, as in compare(a, b).")
+        if isinstance(found := _open(Location.parse(path)), RunFolder):
+            compared.append(Compared(found))
+            compared[-1].read()
+            continue
+        sweeps.append((found, record := found.read()))
+        if not record.trials:
+            raise JobError(f"The sweep in {found} has no trials yet. Try again when it has begun.")
+        for trial in record.trials:
+            compared.append(Compared(found.run_of(trial), trial, is_best=trial.run == record.best))
+            if compared[-1].folder.is_run():
+                with suppress(JobError):  # it failed before it wrote its settings, or has not written them yet
+                    compared[-1].read()
+    return Comparison(compared, sweeps)
 
 
-def _outcome(run: Run, lines: list[JsonObject], added: list[str]) -> JsonObject:
-    """`added` has the names of all runs' scores and logged numbers."""
-    summary, last = run.summary or run.live, latest(lines)
-    steps = [line for line in lines if "seconds" in line and "data_wait_seconds" in line][3:]
-    losses = [line["loss"] for line in lines if line.get("loss") is not None][-50:]
-    held_out = [line["validation_loss"] for line in lines if line.get("validation_loss") is not None]
-    seconds = sum(line["seconds"] for line in steps)
-    return {
-        "status": summary.get("status"),
-        "steps": summary.get("steps"),
-        "images/s": summary.get("samples_per_second"),
-        "data wait": round(sum(line["data_wait_seconds"] for line in steps) / seconds, 3) if seconds else None,
-        "bottleneck": summary.get("bottleneck"),
-        "loss": float(f"{sum(losses) / len(losses):.4g}") if losses else None,
-        "validation loss": float(f"{held_out[-1]:.4g}") if held_out else None,
-        **{f"metrics.{name}": float(f"{last[name]:.4g}") if name in last else None for name in added},
-        "warnings": summary.get("warnings", []),
-    }
+def _open(location: Location) -> RunFolder | SweepFolder:
+    for place in (location, location.lasting):
+        if (sweep := SweepFolder(place)).is_sweep():
+            return sweep
+        if (run := RunFolder(place)).is_run():
+            return run
+    raise JobError(f"{location} is not a run folder, nor a sweep's. Give the folder that a job's output names.")
+
+
+def _telling_apart(paths: list[str]) -> list[str]:
+    """Without the folders that all share."""
+    parts = [path.split("/") for path in paths]
+    while all(len(one) > 1 and one[0] == parts[0][0] for one in parts):
+        parts = [one[1:] for one in parts]
+    return ["/".join(one) for one in parts]
+
+
+def _settings(runs: Sequence[Compared]) -> tuple[list[JsonObject], list[str]]:
+    """Each run's, and the keys in which they differ. A trial that has not begun has only its overrides, as written."""
+    stored = [flatten(stored_settings(run.job)) if run.job else {} for run in runs]
+    given = [{key: value for key, _, value in (one.partition("=") for one in run.overrides)} for run in runs]
+    begun, varied = [one for one in stored if one], dict.fromkeys(key for one in given for key in one)
+    keys = dict.fromkeys(key for one in begun for key in one if key != "output")
+    differing = [key for key in keys if any(one.get(key) != begun[0].get(key) for one in begun)]
+    return [own | one for own, one in zip(given, stored, strict=True)], list(varied | dict.fromkeys(differing))

@@ -1,164 +1,159 @@
-"""The report's charts. They use matplotlib without pyplot, so they leave a notebook's own figures alone."""
+"""The pages' charts. They use matplotlib without pyplot, so they leave a notebook's own figures alone."""
 
 import base64
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import matplotlib
-import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from orchestrator.runfolder import JsonObject
+from orchestrator.report import curves
+from orchestrator.report.curves import Curve, Lines
 from orchestrator.runfolder.metric_names import NOISE_BANDS
 
-Lines = Sequence[JsonObject]
-PARTS = {
-    "compute": ("compute", "#2f9e6e"),
-    "data_wait": ("waiting for data", "#d9480f"),
-    "copy": ("copy", "#f59f00"),
-    "encode": ("encoders", "#7048e8"),
-    "launch": ("launch overhead", "#c2255c"),
-    "exchange": ("gradient exchange", "#1c7ed6"),
-    "slower_rank": ("waiting for a slower rank", "#74c0fc"),
-    "checkpoint": ("checkpoints", "#8d6e63"),
-    "validation": ("validation", "#e599f7"),
-    "startup": ("start-up", "#868e96"),
-    "other": ("other", "#ced4da"),
-}
-_POINTS = 600
-_BLUE, _ORANGE, _VIOLET = "#1c7ed6", "#d9480f", "#7048e8"
+INCHES = (4.2, 2.6)  # narrow enough for the text to be legible at a phone's width
+_BLUE, _ORANGE, _VIOLET, _GREEN = "#1c7ed6", "#d9480f", "#7048e8", "#2f9e6e"
+COLOURS = (_BLUE, _ORANGE, _GREEN, _VIOLET, "#f59f00", "#c2255c", "#15aabf", "#8d6e63")
+"""As many as can be told apart."""
+GREY = "#c1c7cd"
+_OUTLIER = 4
+
+
+def _svg(figure: Figure) -> str:
+    file = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return file.getvalue()
 
 
 def as_address(figure: Figure) -> Markup:
     """An SVG in a data address. As an image's source it can run no script and fetch nothing."""
-    file = io.BytesIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
-        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    return Markup("data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode())
+    return Markup("data:image/svg+xml;base64," + base64.b64encode(_svg(figure).encode()).decode())
 
 
-def _axes(x: str, y: str = "", size: tuple[float, float] = (5.2, 2.5)) -> Axes:
-    axes = Figure(size, layout="constrained").subplots()
-    axes.set(xlabel=x, ylabel=y)
+def as_element(figure: Figure) -> Markup:
+    """Of `runs` without a legend, which has no text of the user's. The page can then pick out one run's curve."""
+    svg = _svg(figure)
+    return Markup(svg[svg.index("<svg") :].replace('<g id="run-', '<g data-run="'))
+
+
+def _axes(y: str = "") -> Axes:
+    axes = Figure(INCHES, layout="constrained").subplots()
+    axes.set(xlabel="step", ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
-    if x == "step":
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.ticklabel_format(axis="y", useOffset=False)
     return axes
 
 
-def _sum_steps(lines: Lines, *names: str, points: int = _POINTS) -> list[np.ndarray]:
-    """In at most so many runs of steps: each one's size, its last step, and its sum of each name."""
-    lines = [line for line in lines if all(line.get(name) is not None for name in names)]
-    starts = np.arange(0, len(lines), max(1, -(-len(lines) // points)))
-    if not lines:
-        return [np.zeros(0)] * (2 + len(names))
-    sizes = np.diff([*starts, len(lines)])
-    steps = np.array([line["step"] for line in lines])[starts + sizes - 1]
-    return [sizes, steps, *(np.add.reduceat([line[name] for line in lines], starts) for name in names)]
+def _legend(axes: Axes, columns: int = 2) -> None:
+    """Above the curves, so that it hides none."""
+    if lines := [line for line in axes.get_lines() if not str(line.get_label()).startswith("_child")]:
+        names = [str(line.get_label()) for line in lines]
+        legend = axes.figure.legend(lines, names, frameon=False, loc="outside upper center", ncols=columns)
+        for text in legend.get_texts():
+            text.set_parse_math(False)  # a run's name may hold dollar signs
 
 
-def _legend(axes: Axes, **options: object) -> None:
-    lines = [line for line in axes.get_lines() if line.get_gid()]
-    for text in axes.legend(lines, [line.get_gid() for line in lines], frameon=False, **options).get_texts():
-        text.set_parse_math(False)  # a run's name may hold dollar signs
+def _marker(curve: Curve) -> str:
+    return "o" if len(curve.steps) <= 30 else ""
 
 
-def loss(runs: Mapping[str, Lines]) -> Figure:
-    axes, alone = _axes("step", "loss"), len(runs) == 1
-    for number, (name, lines) in enumerate(runs.items()):
-        colour = _BLUE if alone else f"C{number}"
-        if alone:
-            sizes, steps, sums = _sum_steps(lines, "loss")
-            axes.plot(steps, sums / sizes, color=colour, alpha=0.25, linewidth=0.8)
-        sizes, steps, sums = _sum_steps(lines, "loss", points=min(60, max(8, len(lines) // 5)))
-        axes.plot(steps, sums / sizes, color=colour, gid="training" if alone else name)
-        sizes, steps, sums = _sum_steps(lines, "validation_loss")
-        if len(steps):
-            axes.plot(
-                steps, sums / sizes, "o--", ms=4, color=_ORANGE if alone else colour, gid="held out" if alone else ""
-            )
+def _scale(axes: Axes, low: float, high: float) -> None:
+    """Logarithmic where the values lie orders of magnitude apart."""
+    if 0 < 10 * low < high:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def held_out(lines: Lines, best_step: int, best: float) -> Figure:
+    axes, curve = _axes(), curves.mean(lines, "validation_loss")
+    axes.plot(*curve, marker=_marker(curve), ms=4, color=_ORANGE)
+    axes.plot(best_step, best, "*", ms=14, color=_GREEN, label=f"lowest, at step {best_step:,}")
+    _scale(axes, *axes.dataLim.intervaly)
+    _legend(axes)
+    return axes.figure
+
+
+def loss(lines: Lines) -> Figure:
+    axes, smooth = _axes(), curves.smooth_loss(lines)
+    axes.plot(*curves.mean(lines, "loss"), color=_BLUE, alpha=0.25, linewidth=0.8)
+    axes.plot(*smooth, marker="o" if len(smooth.steps) == 1 else "", color=_BLUE, label="smoothed")
     _legend(axes)
     return axes.figure
 
 
 def noise_bands(lines: Lines) -> Figure:
-    """The bands' losses may lie orders of magnitude apart, and the scale is then logarithmic."""
-    axes = _axes("step", "held-out loss")
-    for (name, title), colour in zip(NOISE_BANDS.items(), ("#2f9e6e", _BLUE, _VIOLET, _ORANGE), strict=True):
-        sizes, steps, sums = _sum_steps(lines, name)
-        if len(steps):
-            axes.plot(steps, sums / sizes, "o-", ms=3, color=colour, gid=title)
-    low, high = axes.dataLim.intervaly
-    axes.set_yscale("log" if 0 < 10 * low < high else "linear")
-    _legend(axes, loc="center left", bbox_to_anchor=(1, 0.5))
+    axes = _axes()
+    for (name, title), colour in zip(NOISE_BANDS.items(), (_GREEN, _BLUE, _VIOLET, _ORANGE), strict=True):
+        if len((curve := curves.mean(lines, name)).steps):
+            axes.plot(*curve, marker=_marker(curve), ms=3, color=colour, label=title)
+    _scale(axes, *axes.dataLim.intervaly)
+    _legend(axes)
     return axes.figure
 
 
 def series(lines: Lines, name: str) -> Figure:
     """A score, or what a callback logged. Its name is the user's, so the page shows that, as text."""
-    axes = _axes("step")
-    sizes, steps, sums = _sum_steps([line for line in lines if type(line.get(name)) in (int, float)], name)
-    axes.plot(steps, sums / sizes, "o-" if len(steps) <= 60 else "-", ms=3, color=_BLUE)
+    axes, curve = _axes(), curves.mean(lines, name)
+    axes.plot(*curve, marker=_marker(curve), ms=3, color=_BLUE)
     return axes.figure
 
 
-def throughput(runs: Mapping[str, Lines]) -> Figure:
-    axes = _axes("step", "images/s")
-    for number, (name, lines) in enumerate(runs.items()):
-        points = min(120, max(8, len(lines) // 5))
-        _, steps, images, seconds, waited = _sum_steps(lines, "images", "seconds", "data_wait_seconds", points=points)
-        axes.plot(steps, images / seconds, color=_BLUE if len(runs) == 1 else f"C{number}", gid=name)
-        if len(runs) == 1 and waited.sum() > 0.02 * seconds.sum():
-            fed = images / np.maximum(seconds - waited, 1e-6)
-            axes.plot(steps, fed, ":", color=_ORANGE, gid="without waiting for data")
+def throughput(lines: Lines) -> Figure:
+    axes, (measured, fed) = _axes("images/s"), curves.throughput(lines)
+    axes.plot(*measured, color=_BLUE, label="measured")
+    if fed:
+        axes.plot(*fed, ":", color=_ORANGE, label="without waiting for data")
     axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
     _legend(axes)
     return axes.figure
 
 
 def sizes(lines: Lines) -> Figure:
-    axes = _axes("step")
+    axes = _axes()
     pools = {"workers": ("workers", _BLUE), "actors": ("CPU actors", _ORANGE), "encoder_actors": ("encoders", _VIOLET)}
     for (name, (title, colour)), style in zip(pools.items(), ("-", "--", ":"), strict=True):
         own = [(line["step"], line[name]) for line in lines if line.get(name)]
         changes = [one for at, one in enumerate(own) if at in (0, len(own) - 1) or one[1] != own[at - 1][1]]
         if changes:
-            axes.step(*zip(*changes, strict=True), style, where="post", color=colour, gid=title)
-    axes.set_ylim(0, 1.4 * axes.get_ylim()[1])
+            axes.step(*zip(*changes, strict=True), style, where="post", color=colour, label=title)
+    axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    _legend(axes, ncols=3, loc="upper left")
+    _legend(axes, 3)
     return axes.figure
 
 
-def breakdown(ranks: Sequence[JsonObject]) -> Figure:
-    axes = _axes("", size=(10.6, min(8, 0.95 + 0.28 * len(ranks))))
-    totals = np.array([max(1e-9, sum(rank["seconds"].values())) for rank in ranks])
-    left, names = np.zeros(len(ranks)), [f"rank {rank['rank']}" for rank in ranks]
-    for part, (title, colour) in PARTS.items():
-        shares = np.array([rank["seconds"].get(part, 0) for rank in ranks]) / totals
-        if shares.max() >= 0.005:
-            axes.barh(names, shares, left=left, color=colour, label=f"{title} {shares.mean():.0%}")
-        left += shares
-    axes.set_xlim(0, 1)
-    axes.set_yticks(range(0, len(ranks), -(-len(ranks) // 24)))
-    axes.invert_yaxis()
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.figure.legend(loc="outside lower center", ncols=6, frameon=False)
-    return axes.figure
+class RunCurve(NamedTuple):
+    number: int
+    colour: str
+    curve: Curve
+    legend: str | None
 
 
-def buckets(counts: Mapping[str, int]) -> Figure:
-    def aspect(name: str) -> tuple[float, int]:
-        width, height = map(int, name.split("x"))
-        return width / height, width
-
-    axes, names = _axes("width x height", "samples"), sorted(counts, key=aspect)
-    axes.bar(names, [counts[name] for name in names], 0.6, color=_BLUE)
-    axes.set_xlim(min(-0.6, len(names) / 2 - 3), max(len(names) - 0.4, len(names) / 2 + 2))
-    axes.tick_params("x", labelrotation=90 if len(names) > 5 else 0, labelsize=9 if len(names) < 24 else 5)
-    return axes.figure
+def runs(each: Sequence[RunCurve], is_loss: bool) -> tuple[Figure, list[int]]:
+    """Given best first. Also returns the numbers of those that leave the chart, lest they flatten the better half."""
+    axes = _axes()
+    for at, (number, colour, curve, legend) in enumerate(each):
+        width, marker = 1 if colour == GREY else 1.6, _marker(curve) if len(each) <= 4 or len(curve.steps) == 1 else ""
+        look = {"color": colour, "linewidth": width, "marker": marker, "ms": 3, "zorder": 2 - at / len(each) / 2}
+        axes.plot(*curve, gid=f"run-{number}", label=legend, **look)
+    low, tops = axes.dataLim.y0, [one.curve.values.max() for one in each]
+    better = max(tops[: max(2, (len(each) + 1) // 2)])
+    high = max(top for top in tops if not is_loss or better == low or top - low <= _OUTLIER * (better - low))
+    if is_loss:
+        _scale(axes, low, high)
+    if leaving := [one.number for one, top in zip(each, tops, strict=True) if top > high]:
+        margin = (high - low) / 20
+        axes.set_ylim((low / 1.2, high * 1.2) if axes.get_yscale() == "log" else (low - margin, high + margin))
+    _legend(axes)
+    return axes.figure, leaving

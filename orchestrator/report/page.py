@@ -1,20 +1,22 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""report.html: one file, with nothing to fetch."""
 
-import base64
-import io
+import shlex
 import time
+from collections.abc import Sequence
 
 import yaml
-from markupsafe import Markup
 
-from orchestrator.logs import log, shown_by
-from orchestrator.report import charts
+from orchestrator.job import Job
+from orchestrator.logs import shown_by
+from orchestrator.report import charts, curves, refresh
+from orchestrator.report.gallery import gallery
+from orchestrator.report.samples import Samples
 from orchestrator.report.templates import render
-from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.runfolder import JsonObject, RunFolder, recovery
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.runfolder.metric_names import NOISE_BANDS, added, latest
-from orchestrator.runfolder.stored import Damaged, Summary
+from orchestrator.runfolder.stored import Summary
 
 SKIPS_SHOWN = 200
 VERDICTS = {
@@ -35,51 +37,48 @@ VERDICTS = {
     "launch": "Kernel launches hold the GPU up",
     "unknown": "No step has been timed",
 }
-_GRIDS_SHOWN = 6
+PARTS = {
+    "compute": ("compute", "#2f9e6e"),
+    "data_wait": ("waiting for data", "#d9480f"),
+    "copy": ("copy", "#f59f00"),
+    "encode": ("encoders", "#7048e8"),
+    "launch": ("launch overhead", "#c2255c"),
+    "exchange": ("gradient exchange", "#1c7ed6"),
+    "slower_rank": ("waiting for a slower rank", "#74c0fc"),
+    "checkpoint": ("checkpoints", "#8d6e63"),
+    "validation": ("validation", "#e599f7"),
+    "startup": ("start-up", "#868e96"),
+    "other": ("other", "#ced4da"),
+}
 _ADDED_CHARTS = 12
-_GRID_PIXELS = 1600
 _SILENT_SECONDS = 600
 
 
-def page(folder: RunFolder) -> str:
-    """Of a run in any state."""
-    damage = list[str]()
+def page(folder: RunFolder, is_alive: bool = False) -> str:
+    """Of a run in any state. Its driver knows that it `is_alive`, even when it has made no step for long."""
+    began, damage = time.monotonic(), list[str]()
     with shown_by(damage.append):
         summary, lines = folder.read_summary() or folder.read_live(Summary) or {}, read_lines(folder.metrics)
         steps, job, skipped = [line for line in lines if line["step"]], folder.read_job(), read_lines(folder.skipped)
-        grids = _grids(folder)
-    if summary.get("status") == "finished" and len(steps) < summary["steps"]:
+    status = "running" if is_alive else summary.get("status", "unknown" if steps else "starting")
+    silence = 0 if is_alive else time.time() - summary.get("time", time.time())
+    status = "silent" if silence > _SILENT_SECONDS else status
+    if status == "finished" and len(steps) < summary["steps"]:
         damage.append(f"{folder.metrics} has only {len(steps):,} of the {summary['steps']:,} steps.")
-    figures = {}
-    if any(rank["images"] for rank in summary.get("ranks", ())):
-        figures["breakdown"] = charts.breakdown(summary["ranks"])
+
+    best, last = _best(folder, curves.held_out(lines)), latest(lines)
+    figures = {"held-out": charts.held_out(lines, best["step"], best["loss"])} if best else {}
     if steps:
-        figures |= {"loss": charts.loss({"": lines}), "throughput": charts.throughput({"measured": steps})}
-        figures["sizes"] = charts.sizes(steps)
-    last = latest(lines)
+        figures |= {"loss": charts.loss(steps), "throughput": charts.throughput(steps), "sizes": charts.sizes(steps)}
     if last.keys() & NOISE_BANDS.keys():
         figures["noise"] = charts.noise_bands(lines)
-    if summary.get("buckets"):
-        figures["buckets"] = charts.buckets(summary["buckets"])
-    status, silence = (
-        summary.get("status", "unknown" if steps else "starting"),
-        time.time() - summary.get("time", time.time()),
-    )
-    return render(
-        "page",
-        name=folder.location.name,
-        status="silent" if silence > _SILENT_SECONDS else status,
-        silence=silence,
-        summary=summary,
-        verdict=VERDICTS.get(
-            summary.get("diagnosis", {}).get("cause"), "There is no diagnosis" if steps else VERDICTS["unknown"]
-        ),
-        warnings=list(dict.fromkeys([*summary.get("warnings", ()), *damage])),
-        job=job,
-        settings=yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True).splitlines(),
-        held_out=[line["validation_loss"] for line in lines if line.get("validation_loss") is not None],
-        charts={name: charts.as_address(figure) for name, figure in figures.items()},
-        added=[
+    wanted = [best["step"]] if best else []
+    samples = Samples(folder, job, wanted)
+    to_come = 0 if status == "finished" else _validations_after(samples.steps, job)
+    values = {
+        "gallery": gallery({0: samples}, folder.report, wanted=wanted, steps_to_come=to_come),
+        "charts": {name: charts.as_address(figure) for name, figure in figures.items()},
+        "added": [
             {
                 "name": name,
                 "value": value,
@@ -87,25 +86,61 @@ def page(folder: RunFolder) -> str:
             }
             for at, (name, value) in enumerate(added(last).items())
         ],
-        parts={name: title for name, (title, _) in charts.PARTS.items()},
-        grids=grids,
+    }
+    pause = refresh.pause_after(time.monotonic() - began)
+    return render(
+        "page",
+        name=folder.location.name,
+        run=shlex.quote(str(folder)),
+        status=status,
+        silence=silence,
+        live=status in ("running", "starting")
+        and {"written": time.time(), "reload": pause / 2, "patience": _SILENT_SECONDS - silence + 2 * pause},
+        summary=summary,
+        charted=steps[-1]["step"] if steps else 0,
+        is_local=folder.location.is_local,
+        verdict=VERDICTS.get(
+            summary.get("diagnosis", {}).get("cause"), "There is no diagnosis" if steps else VERDICTS["unknown"]
+        ),
+        warnings=list(dict.fromkeys([*summary.get("warnings", ()), *damage])),
+        job=job,
+        settings=yaml.safe_dump(stored_settings(job), sort_keys=False, allow_unicode=True).splitlines(),
+        best=best,
+        parts=PARTS,
+        shares=_shares(summary.get("ranks", ())),
+        buckets=sorted(summary.get("buckets", {}).items(), key=lambda bucket: _aspect(bucket[0])),
         skipped=skipped[:SKIPS_SHOWN],
         more_skipped=max(0, len(skipped) - SKIPS_SHOWN),
+        **values,
     )
 
 
-def _grids(folder: RunFolder) -> list[JsonObject]:
-    """The first, the last, and a few between."""
-    steps, grids = folder.grid_steps(), []
-    for step in sorted({steps[n * (len(steps) - 1) // (_GRIDS_SHOWN - 1)] for n in range(_GRIDS_SHOWN) if steps}):
-        try:
-            image = folder.read_grid(step).convert("RGB")
-        except Damaged as error:
-            log.warning(f"{error} It is left out of the report.")
-            continue
-        image.thumbnail((_GRID_PIXELS, _GRID_PIXELS))
-        kind, file = "png" if image.width * image.height < 1 << 17 else "jpeg", io.BytesIO()
-        image.save(file, kind, quality=88)
-        address = Markup(f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}")
-        grids.append({"step": step, "address": address, "width": image.width * max(1, 64 // image.height)})
-    return grids
+def _best(folder: RunFolder, losses: dict[int, float]) -> JsonObject | None:
+    """The step with the lowest held-out loss, and the best of those whose weights are kept."""
+    if not losses:
+        return None
+    step = min(losses, key=losses.__getitem__)
+    kept = min(filter(losses.__contains__, recovery.saved_steps(folder)), key=losses.__getitem__, default=None)
+    is_snapshot = kept in folder.snapshots.steps()
+    return {"step": step, "loss": losses[step], "kept": kept, "is_snapshot": is_snapshot, "losses": losses}
+
+
+def _validations_after(steps: Sequence[int], job: Job) -> int:
+    if not (steps and job.train.steps and job.validation.every):
+        return 0
+    return max(0, -(-(job.train.steps - steps[-1]) // job.validation.every))
+
+
+def _shares(ranks: Sequence[JsonObject]) -> dict[int, dict[str, float]]:
+    """Of each rank's time."""
+    if not any(rank["images"] for rank in ranks):
+        return {}
+    return {
+        rank["rank"]: {part: rank["seconds"].get(part, 0) / max(1e-9, sum(rank["seconds"].values())) for part in PARTS}
+        for rank in ranks
+    }
+
+
+def _aspect(bucket: str) -> tuple[float, int]:
+    width, height = map(int, bucket.split("x"))
+    return width / height, width

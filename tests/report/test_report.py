@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -11,6 +12,7 @@ import orchestrator
 from orchestrator import JobError, Run
 from testing.helpers import column, command_here, job_for, write, write_folder
 from testing.in_process import Listener, train_here
+from testing.reports import LAPTOP, PHONE, assert_sound, texts
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> & $x^$ 狐"
 
@@ -30,44 +32,43 @@ def run(sd, tmp_path_factory):
     return train_here(job.replace({"validation.prompts": prompts, "validation.inference_steps": 1}))
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("needs Chromium and its driver")
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    offline = ("--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND")
-    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", *offline):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
-
-
-def test_the_page_stands_alone_leads_with_the_verdict_and_keeps_text_as_text(run, browser, tmp_path):
+def test_the_page_stands_alone_leads_with_the_results_and_keeps_text_as_text(run, browser, tmp_path):
     assert command_here("report", run.path, "--to", tmp_path / "alone.html") == 0
     browser.get((tmp_path / "alone.html").as_uri())
-    sections = browser.execute_script("return [...document.querySelectorAll('section')].map(one => one.id)")
-    assert (
-        " ".join(sections) == "verdict warnings loss throughput noise metrics breakdown sizes buckets samples skipped"
+    parts = browser.execute_script("return [...document.querySelectorAll('section, figure[id]')].map(one => one.id)")
+    assert " ".join(parts) == (
+        "samples results held-out noise loss metrics warnings speed throughput sizes buckets breakdown skipped"
     )
     assert "Skipped 1 sample" in browser.find_element("id", "warnings").text
     assert run.summary["advice"] in browser.find_element("id", "verdict").text
-    images = browser.execute_script(
-        "return [...document.images].map(one => [one.src.slice(0, 5), one.naturalWidth > 0])"
-    )
-    assert images == [["data:", True]] * 11
-    captions = browser.find_elements("css selector", "#metrics figcaption")
-    assert [one.text for one in captions] == ["score: 3", f"{MARKUP}: 6"]
-    assert browser.title == "<b>$fox^$: run report" and not browser.find_elements("css selector", "script, b")
-    assert [item.text for item in browser.find_elements("tag name", "li")] == run.job.validation.prompts
+    assert len(browser.find_elements("tag name", "img")) == 7 + 2 * 4  # charts; each prompt at 3 steps, and its base
+    for width in (PHONE, LAPTOP):
+        assert_sound(browser, width)
+    assert texts(browser, "#metrics figcaption") == ["score: 3", f"{MARKUP}: 6"]
+    assert browser.title == "<b>$fox^$: run report" and not browser.find_elements("css selector", "b")
+    assert texts(browser, ".prompt") == run.job.validation.prompts
     assert f"{MARKUP}.png not an image" in browser.find_element("id", "skipped").text
+
+
+def test_the_grids_of_an_earlier_release_are_cut_into_the_same_pictures(run, tmp_path, undrawn):
+    def pictures(folder):
+        html = Path(Run(folder).report(tmp_path / "page.html")).read_text()
+        return re.findall(r'src="(data:image/webp[^"]+)"', html), re.findall(r"seed \d+.*", html), html
+
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    shown, settings, _ = pictures(folder)
+    for step in (0, 3):  # it was carried on by this release
+        shutil.rmtree(folder / f"samples/step-{step:08d}")
+    assert pictures(folder)[:2] == (shown, settings) and len(settings) == 2
+
+    Image.new("RGB", (300, 40)).save(folder / "samples/step-00000000.png")
+    assert "The whole grid" in pictures(folder)[2]
 
 
 @pytest.mark.parametrize(
     ("state", "words"), [("running", "running."), ("silent", "no sign of life"), ("starting", "before its first step")]
 )
-def test_a_run_in_progress_or_killed_has_a_report(run, tmp_path, state, words):
+def test_a_run_in_progress_or_killed_has_a_report(run, tmp_path, undrawn, state, words):
     folder = shutil.copytree(run.path, tmp_path / "run")
     (folder / "summary.json").unlink()
     if state == "starting":
@@ -83,7 +84,7 @@ def test_a_run_in_progress_or_killed_has_a_report(run, tmp_path, state, words):
     assert words in (folder / "report.html").read_text()
 
 
-def test_a_report_overwrites_only_a_report(run, tmp_path):
+def test_a_report_overwrites_only_a_report(run, tmp_path, undrawn):
     assert run.report(tmp_path) == run.report(tmp_path / "report.html")
     with pytest.raises(JobError, match="is no report"):
         run.report(write(tmp_path / "notes.html", "mine"))
@@ -98,6 +99,7 @@ def test_comparing_shows_the_settings_that_differ(run, tmp_path):
     assert [row["metrics.score"] for row in comparison.rows] == [3, None]
     assert "train.seed" not in comparison.rows[0] and repr(comparison).splitlines()[3].startswith("Warning in")
     assert set(re.findall(r"<(\w+)", comparison._repr_html_())) == {"table", "tr", "th", "td", "p", "img"}
+    assert comparison._repr_html_().count("data:image/webp") == 2  # the latest of each prompt
     assert "<b>$fox" not in run._repr_html_()
     assert run.grid().tobytes() == Image.open(f"{run.path}/samples/step-00000006.png").tobytes()
     with pytest.raises(JobError, match="one of 0, 3, 6"):
