@@ -1,36 +1,24 @@
 """A run as its user sees it, finished or not."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 from PIL import Image
 
 from orchestrator import registry
-from orchestrator.api import targets
-from orchestrator.driver import base_model
+from orchestrator.api import pipelines, sampling, targets
+from orchestrator.api.sample_options import Prompts
 from orchestrator.errors import JobError
-from orchestrator.job import Job, Model
-from orchestrator.job.schema import MAX_GRID_IMAGES
-from orchestrator.lazy import diffusers, torch
-from orchestrator.models import catalog, export, sampling
-from orchestrator.models.family import Family
+from orchestrator.job import Job
+from orchestrator.lazy import diffusers
+from orchestrator.models import catalog, export
 from orchestrator.models.method import method_of
 from orchestrator.runfolder import JsonObject, RunFolder, recovery
 from orchestrator.runfolder.journal import read_lines
-from orchestrator.runfolder.model import on_disk
 from orchestrator.runfolder.stored import Damaged, Summary
-from orchestrator.seeding import seed_for
-from orchestrator.sources.images import conditioning
 from orchestrator.storage import Location
-
-
-def _weights_seed(job: Job) -> int:
-    """That of training. A model from scratch may have random weights that never train, and that no checkpoint has."""
-    return seed_for(job.train.seed, "weights")
 
 
 class Run:
@@ -123,32 +111,13 @@ class Run:
         `ema` chooses the moving average, where the run kept one. On a machine with a GPU it is in bf16, and quantised
         if the run was, so that it fits the card that trained it.
         """
-        return self._pipeline(self.job, step, ema, step is None and ema and recovery.has_model(self._folder))
-
-    def _pipeline(self, job: Job, step: int | None, ema: bool, exported: bool) -> "diffusers.DiffusionPipeline":
-        from orchestrator.models import trainable
-
-        folder, model = self._folder, job.model
-        cuda = torch.cuda.is_available()
-        model = model if cuda else model.model_copy(update={"quantize": "none"})
-
-        def precision_of(family: Family) -> torch.dtype:
-            halves = family.captioned and cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-            return torch.bfloat16 if halves else torch.float32
-
-        if exported and (folder.model / "model_index.json").exists():  # it opens even when its base is gone
-            with on_disk(folder) as path:
-                family = self._family(job, exported)
-                return family.pipeline_class().from_pretrained(path, dtype=precision_of(family))
-        family = self._family(job)
-        model = method_of(family, model).starting_from(folder.model.uri) if exported else model
-        precision = precision_of(family)
-        weights = {} if exported else self._weights(step, ema)
-        trained = trainable.load(family, model, precision, _weights_seed(job), restored=set(weights))
-        if not exported:
-            export.assign(trainable.trainable_parameters(trained), weights)
-        encoders = {name: family.load_encoder(name, precision) for name in family.encoders}
-        return trained.eval().to(precision).pipeline(encoders)
+        folder, job = self._folder, self.job
+        exported = step is None and ema and recovery.has_model(folder)
+        whole = exported and pipelines.has_whole_pipeline(folder)
+        family = pipelines.family_of(folder, job, whole)
+        if whole:
+            return pipelines.whole(folder, family)
+        return pipelines.on_base(folder, job, family, None if exported else recovery.weights(folder, step, ema))
 
     def export(
         self,
@@ -179,8 +148,9 @@ class Run:
         from orchestrator.training import state_dict
 
         catalog.quiet_libraries()
-        exporter, saved = method_of(self._family(job), job.model), recovery.weights(self._folder, step, ema)
-        exporter.export_dtype, exporter.seed = precisions.DTYPES[dtype] if dtype else None, _weights_seed(job)
+        exporter = method_of(pipelines.family_of(self._folder, job), job.model)
+        saved = recovery.weights(self._folder, step, ema)
+        exporter.export_dtype, exporter.seed = precisions.DTYPES[dtype] if dtype else None, pipelines.weights_seed(job)
         by_range = job.train.shard and not method.freezes_base  # such a file need not fit this node's disk
         with (
             nullcontext(state_dict.read_lazily(*saved)) if by_range else state_dict.opened(*saved) as weights,
@@ -193,66 +163,32 @@ class Run:
                 precisions.convert(folder, exporter.export_dtype)
         return targets.as_result(target)
 
-    def _weights(self, step: int | None, ema: bool) -> "dict[str, torch.Tensor]":
-        from orchestrator.training import state_dict
-
-        return state_dict.read(*recovery.weights(self._folder, step, ema))
-
-    def _family(self, job: Job, exported: bool = False) -> Family:
-        """A whole exported model stands alone, so it opens even when its base is gone."""
-        if exported and (self._folder.model / "model_index.json").exists():
-            return catalog.identify(Model(path=self._folder.model.uri))
-        try:
-            return base_model.family_of(self._folder, job)
-        except JobError as error:
-            raise JobError(f"{error} The run's settings are in {self._folder.job}.") from None
-
     def sample(
         self,
         to: str | os.PathLike[str],
-        prompts: Sequence[str] = (),
+        prompts: Prompts = (),
         *,
         count: int = 4,
         steps: int | None = None,
         guidance: float | None = None,
-        seed: int = 0,
-        step: int | None = None,
+        seed: int | Sequence[int] = 0,
+        step: int | str | Sequence[int] | None = None,
         controls: Sequence[str] = (),
+        negative_prompt: str | Sequence[str] | None = None,
+        size: str | tuple[int, int] | Sequence[str | tuple[int, int]] | None = None,
+        lora_strength: float | Sequence[float] | None = None,
+        true_cfg_scale: float | None = None,
     ) -> list[Path | str]:
         """Write `count` images for each prompt and a grid of them into the folder `to`, overwriting nothing.
 
-        Returns where they are: `Path`s, or in object storage their addresses.
+        A prompt is text or a mapping, as in `validation.prompts`, which are the default. `negative_prompt`, `size` and
+        `lora_strength` are one value for all prompts, or a list with one for each. Seeds in a list or a mapping are
+        torch's own; from a plain `seed` they are derived. With `step="all"` or a list of steps, the images are of the
+        base and of each step, and a labelled sheet takes the grid's place.
+
+        Returns where they are, with the grid or sheet last: `Path`s, or in object storage their addresses.
         """
-        job, exported = self.job, step is None and recovery.has_model(self._folder)
-        family = self._family(job, exported)
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        if prompts and not family.captioned:
-            raise JobError(f"{family.title} takes no prompt. Leave it out.")
-        controls = controls or (() if prompts else job.validation.controls)
-        if not (prompts := prompts or (job.validation.prompts if family.captioned else [""])):
-            raise JobError(f"{family.title} needs a prompt. Give one with --prompt.")
-        if len(controls) != (len(prompts) if family.control else 0):
-            raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
-        if not 0 < count * len(prompts) <= MAX_GRID_IMAGES:
-            raise JobError(f"That would be {count * len(prompts):,} images. Ask for between 1 and {MAX_GRID_IMAGES:,}.")
-        side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
-        hints = [conditioning.for_sampling(path, side, kind) for path in controls]
-        targets.prepare_folder(folder := targets.parse(to))
-
-        catalog.quiet_libraries()
-        from orchestrator.models.placed_pipeline import run_on
-        from orchestrator.planning.empty import can_offload
-
-        pipeline = self._pipeline(job, step, True, exported)
-        wanted = [
-            sampling.SampleRequest(prompt, seed_for(seed, "sample", number), hint)
-            for prompt, hint in itertools.zip_longest(prompts, hints)
-            for number in range(count)
-        ]
-        steps = steps or job.validation.inference_steps
-        guidance = float(job.validation.guidance_scale) if guidance is None else guidance
-        device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-        draw = partial(sampling.generate, family, pipeline, wanted, side, steps, guidance)
-        drawn = run_on(device, family, pipeline, draw, partial(can_offload, family, job, torch.float32))
-        paths = targets.add_images(folder, "sample", map(sampling.png, drawn))
-        return paths + targets.add_images(folder, "grid", [sampling.png(sampling.grid(drawn, min(count, 8)))])
+        options: dict[str, object] = {"inference_steps": steps or None, "guidance_scale": guidance, "seed": seed}
+        options |= {"negative_prompt": negative_prompt, "true_cfg_scale": true_cfg_scale}
+        options |= {"size": size, "lora_strength": lora_strength}
+        return sampling.sample(self._folder, to, prompts, options, controls, count, step)

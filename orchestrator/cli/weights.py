@@ -1,12 +1,16 @@
 """The commands that use a run's weights."""
 
+import json
 from typing import Annotated
 
 import typer
 
 import orchestrator
-from orchestrator.cli.arguments import RunPath, messages_shown
+from orchestrator.cli.arguments import AsJson, RunPath, messages_shown
+from orchestrator.errors import JobError
 from orchestrator.text import printable
+
+_EACH = "Once for all prompts, or once for each."
 
 
 def sample(
@@ -17,16 +21,48 @@ def sample(
     count: Annotated[int, typer.Option(min=1, help="Images for each prompt.")] = 4,
     steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: validation.inference_steps.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, help="Default: validation.guidance_scale.")] = None,
-    seed: int = 0,
-    step: Annotated[int | None, typer.Option(help="Use this step's snapshot or checkpoint.")] = None,
+    negative_prompt: Annotated[list[str] | None, typer.Option(help=f"What to steer away from. {_EACH}")] = None,
+    true_cfg_scale: Annotated[
+        float | None, typer.Option(min=0, help="How far FLUX.1 steers away from a negative prompt. Default: 4.")
+    ] = None,
+    size: Annotated[list[str] | None, typer.Option(help=f"Width and height, such as 768x512. {_EACH}")] = None,
+    lora_strength: Annotated[list[float] | None, typer.Option(help=f"0 is the base, 1 as trained. {_EACH}")] = None,
+    seed: Annotated[
+        list[int],
+        typer.Option(
+            help="Given once, the pictures' seeds are derived from it. Once for each prompt, as --exact-seed."
+        ),
+    ] = [0],  # noqa: B006
+    exact_seed: Annotated[
+        list[int] | None,
+        typer.Option(help=f"torch's seed for a prompt's first picture, as a picture records it. {_EACH}"),
+    ] = None,
+    step: Annotated[
+        str | None,
+        typer.Option(help="Use this step's snapshot or checkpoint. 'all', or a list such as 500,1000, draws a sheet."),
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Draw images with a run's model."""
+    if exact_seed and seed != [0]:
+        raise JobError("Give --seed or --exact-seed, not both.")
     with messages_shown():
         paths = orchestrator.Run(run).sample(
-            to, prompt or (), count=count, steps=steps, guidance=guidance, seed=seed, step=step, controls=control or ()
+            to,
+            prompt or (),
+            count=count,
+            steps=steps,
+            guidance=guidance,
+            seed=exact_seed or (seed if seed[1:] else seed[0]),
+            step=step,
+            controls=control or (),
+            negative_prompt=negative_prompt or None,
+            size=size or None,
+            lora_strength=lora_strength or None,
+            true_cfg_scale=true_cfg_scale,
         )
-    for path in paths:
-        print(printable(str(path)))
+    files = [str(path) for path in paths]
+    print(json.dumps({"files": files}) if as_json else "\n".join(map(printable, files)))
 
 
 def export(

@@ -44,10 +44,11 @@ def exceeded(job: Job) -> Iterator[str]:
     """For a resolved job."""
     validation, sides = job.validation, job.data.resolutions
     images = max(1, len(validation.prompts)) * int(validation.images)
-    if images > MAX_GRID_IMAGES or images * sides[0] ** 2 > MAX_GRID_PIXELS:
+    width, height = validation.largest_sides(sides[0])
+    if images > MAX_GRID_IMAGES or images * width * height > MAX_GRID_PIXELS:
         yield (
-            f"A sample grid of {images:,} images at {sides[0]} px is over the limit of {MAX_GRID_IMAGES:,} images or "
-            f"{MAX_GRID_PIXELS:,} pixels. Lower validation.images, or give fewer validation.prompts."
+            f"A sample grid of {images:,} images at {max(width, height)} px is over the limit of {MAX_GRID_IMAGES:,} "
+            f"images or {MAX_GRID_PIXELS:,} pixels. Lower validation.images, or give fewer validation.prompts."
         )
     if job.train.micro * max(sides) ** 2 > MAX_MICRO_BATCH_PIXELS:
         yield (

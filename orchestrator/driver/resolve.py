@@ -23,9 +23,9 @@ from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.model import damage as model_damage
 from orchestrator.runfolder.stored import Damaged
 from orchestrator.sources import hub
-from orchestrator.sources.images import conditioning
 from orchestrator.sources.stage_calls import load_stage
 from orchestrator.storage import Location
+from orchestrator.training import sample_requests
 
 T = TypeVar("T")
 DEFAULT_STEPS = 1000
@@ -153,7 +153,7 @@ def resolve(
     if message := next(itertools.chain(_check(resolved, family), missing), None):
         raise JobError(message)
     for path in resolved.validation.controls:
-        conditioning.for_sampling(path, family.multiple, None)
+        sample_requests.control_image(path, (family.multiple, family.multiple), None)
     unused.check(job, resolved, family, resumed=bool(checkpoint))
     return resolved
 
@@ -187,6 +187,7 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}."
     if largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)):
         yield f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect."
+    yield from (f"validation: {one}" for one in sample_requests.refusals(job, family, job.validation.pictures))
     yield from limits.exceeded(job)
     yield from method.check(job)
     if any("control" in one.paired and one.conditioning for one in data.sets):

@@ -23,6 +23,7 @@ from orchestrator.sources import hub
 from orchestrator.sources.formats.detection import source_for
 from orchestrator.sources.listing import Listing
 from orchestrator.storage import Location
+from orchestrator.training import sample_requests
 
 DEFAULT_CACHE = ".orchestrator-cache"
 _OF_CAPTIONS = ("caption_prefix", "default_caption", "caption_lines", "trigger_word", "shuffle_tags", "caption_column")
@@ -176,8 +177,17 @@ def _of_validation(job: Job, family: Family) -> Iterator[Unused]:
     # FLUX.1 schnell and the distilled FLUX.2 klein are sampled without guidance.
     schnell = "FluxPipeline" in family.pipelines and not _embeds_guidance(family)
     unguided = not family.captioned or schnell or family.parts.index.get("is_distilled")
-    if unguided and validation.guidance_scale not in (family.guidance, 0, 1):
-        yield Unused(["validation.guidance_scale"], f"this {family.title} draws without guidance")
+    own = [{} if isinstance(one, str) else one.given() for one in validation.prompts or [""]]
+    scales = {"validation.guidance_scale": validation.guidance_scale}
+    scales |= {f"validation.prompts[{at}].guidance_scale": one.get("guidance_scale", 1) for at, one in enumerate(own)}
+    keys = [key for key, scale in scales.items() if unguided and scale not in (family.guidance, 0, 1)]
+    yield Unused(keys, f"this {family.title} draws without guidance")
+    by_reason: dict[str, dict[str, None]] = {}
+    for at, key, reason in sample_requests.ignored(family, validation.pictures):
+        named = f"validation.prompts[{at}].{key}" if key in own[at] else f"validation.{key}"
+        is_partly = key not in own[at] and "guidance_scale" in own[at]
+        by_reason.setdefault(reason, {})[f"{named} in validation.prompts[{at}]" if is_partly else named] = None
+    yield from (Unused(list(named), reason) for reason, named in by_reason.items())
 
 
 def _of_resources(job: Job, family: Family) -> Iterator[Unused]:

@@ -106,7 +106,7 @@ class Prompt(PictureSettings):
 _KEYS = sorted(Prompt.model_fields, key=lambda key: key != "prompt")
 
 
-def as_prompts(value: object) -> object:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str | Mapping | Prompt) else value
 
 
@@ -117,5 +117,5 @@ Prompts = Annotated[
             Discriminator(lambda one: "Prompt" if isinstance(one, Mapping | Prompt) else "Text"),
         ]
     ],
-    BeforeValidator(as_prompts),
+    BeforeValidator(_as_list),
 ]

@@ -373,6 +373,13 @@ class Validation(PictureSettings, _ValidationOptions):
         own = [{"prompt": one} if isinstance(one, str) else one.given() for one in self.prompts or [""]]
         return [self.given() | one for one in own]
 
+    def largest_sides(self, usual: int) -> tuple[int, int]:
+        """The greatest width and the greatest height of its pictures."""
+        widths, heights = zip(
+            *((one.get("width", usual), one.get("height", usual)) for one in self.pictures), strict=True
+        )
+        return max(widths), max(heights)
+
 
 class Cache(Section):
     enabled: bool = True

@@ -9,7 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from PIL.Image import Image
 
@@ -25,6 +25,19 @@ ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 INT8_THRESHOLD = 6.0
 """LLM.int8's. bitsandbytes' own default of 0 rounds the outlying activations too."""
 Modules = Mapping[str, ModelMixin] | ModuleDict
+TRUE_CFG_SCALE = 4.0
+"""diffusers' default for Qwen-Image. It has none for FLUX.1, which then ignores a negative prompt."""
+
+
+class Guidance(NamedTuple):
+    scale: float
+    negative_prompt: str | None = None
+    true_cfg_scale: float | None = None
+
+    def with_true_cfg(self) -> "Guidance":
+        """For a model that is told its guidance, and follows a negative prompt only through a second pass."""
+        scale = TRUE_CFG_SCALE if self.true_cfg_scale is None else self.true_cfg_scale
+        return self._replace(true_cfg_scale=scale) if self.negative_prompt and scale > 1 else Guidance(self.scale)
 
 
 class Family(ABC):
@@ -285,14 +298,37 @@ class Family(ABC):
     def generate(
         self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
     ) -> list[Image]:
-        """One PIL image for each prompt. `options` are the generators, the steps, and a ControlNet's `image`."""
-        multiple = max(8, self.multiple)
-        side = max(multiple, side // multiple * multiple)
-        options |= self.sampling_options(len(prompts), guidance)
-        return list(pipeline(prompt=list(prompts), height=side, width=side, **options).images)
+        """One PIL image for each prompt.
+
+        `options` are the generators, the steps, a ControlNet's `image`, any `negative_options`, and the `height` and
+        `width` of a picture that is no square.
+        """
+        side = max(1, side // self.sample_multiple) * self.sample_multiple
+        options = {"height": side, "width": side} | self.sampling_options(len(prompts), guidance) | options
+        return list(pipeline(prompt=list(prompts), **options).images)
+
+    @property
+    def sample_multiple(self) -> int:
+        """The pipeline draws sides that are multiples of this."""
+        return max(8, self.multiple)
 
     def sampling_options(self, prompts: int, guidance: float) -> dict[str, object]:
         return {"guidance_scale": guidance}
+
+    @property
+    def negative_prompt_needs(self) -> str | None:
+        """In words, for messages. None where no setting makes the pipeline follow one."""
+        return "a guidance_scale above 1"
+
+    def effective(self, guidance: Guidance) -> Guidance:
+        """Without what the pipeline would ignore, and with what it needs."""
+        is_followed = self.negative_prompt_needs and guidance.scale > 1
+        return Guidance(guidance.scale, guidance.negative_prompt if is_followed else None)
+
+    def negative_options(self, pipeline: Pipeline, prompts: int, guidance: Guidance) -> dict[str, object]:
+        """For an `effective` guidance that has a negative prompt."""
+        scale = {"true_cfg_scale": guidance.true_cfg_scale} if guidance.true_cfg_scale else {}
+        return {"negative_prompt": [guidance.negative_prompt] * prompts, **scale}
 
     def call_default(self, name: str) -> object:
         """What the pipeline uses unless told otherwise, which is often not what its `encode_prompt` does."""

@@ -1,16 +1,17 @@
 """Sampling images from a pipeline, and laying them out as a grid."""
 
 import io
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from orchestrator.lazy import torch
 from orchestrator.logs import log
-from orchestrator.models.family import Family
+from orchestrator.models.family import Family, Guidance
 from orchestrator.models.types import ModelMixin, Pipeline
 
 _GAP, _TILE = 2, 512
@@ -21,22 +22,87 @@ _PIXELS_AT_ONCE = 512 * 512
 class SampleRequest(NamedTuple):
     prompt: str
     seed: int
+    size: tuple[int, int]
+    """The width and the height."""
+    guidance: Guidance
+    steps: int
+    lora_strength: float = 1.0
     control: Image.Image | None = None
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """By the keys of a prompt."""
+        return {
+            "prompt": self.prompt,
+            "negative_prompt": self.guidance.negative_prompt,
+            "seed": self.seed,
+            "width": self.size[0],
+            "height": self.size[1],
+            "lora_strength": self.lora_strength,
+            "inference_steps": self.steps,
+            "guidance_scale": self.guidance.scale,
+            "true_cfg_scale": self.guidance.true_cfg_scale,
+        }
 
-def generate(
-    family: Family, pipeline: Pipeline, requests: Sequence[SampleRequest], side: int, steps: int, guidance: float
-) -> list[Image.Image]:
-    """Small images are drawn several at a time."""
-    at_once = max(1, min(16, _PIXELS_AT_ONCE // side**2))
-    images = []
-    for start in range(0, len(requests), at_once):
-        prompts, seeds, controls = zip(*requests[start : start + at_once], strict=True)
-        options = {"generator": [torch.Generator().manual_seed(seed) for seed in seeds], "num_inference_steps": steps}
-        options |= {"image": list(controls)} if controls[0] else {}
-        with _tiling_if_needed(getattr(pipeline, "vae", None)):
-            images += family.generate(pipeline, prompts, side, guidance, **options)
-    return images
+
+def _alike(requests: Sequence[SampleRequest]) -> list[list[int]]:
+    """The requests' numbers, in groups that one call of a pipeline can draw."""
+    groups: dict[object, list[int]] = {}
+    for number, one in enumerate(requests):
+        groups.setdefault((one.size, one.guidance, one.steps, one.lora_strength), []).append(number)
+    return list(groups.values())
+
+
+def shares(requests: Sequence[SampleRequest], ranks: int, sharded: bool) -> list[list[int]]:
+    """The numbers of the requests that each rank draws."""
+    if not sharded:
+        return [list(range(rank, len(requests), ranks)) for rank in range(ranks)]
+    # Each pass is a collective, so all ranks must make the same calls. One with too few of a kind draws a spare.
+    padded = [group + group[:1] * (-len(group) % ranks) for group in _alike(requests)]
+    return [[number for group in padded for number in group[rank::ranks]] for rank in range(ranks)]
+
+
+def generate(family: Family, pipeline: Pipeline, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+    """Small images with the same settings are drawn several at a time."""
+    images: dict[int, Image.Image] = {}
+    for group in _alike(requests):
+        width, height = requests[group[0]].size
+        at_once = max(1, min(16, _PIXELS_AT_ONCE // (width * height)))
+        for start in range(0, len(group), at_once):
+            numbers = group[start : start + at_once]
+            images |= zip(numbers, _draw(family, pipeline, [requests[one] for one in numbers]), strict=True)
+    return [images[number] for number in range(len(requests))]
+
+
+def _draw(family: Family, pipeline: Pipeline, batch: Sequence[SampleRequest]) -> list[Image.Image]:
+    first, (width, height) = batch[0], batch[0].size
+    options: dict[str, object] = {"generator": [torch.Generator().manual_seed(one.seed) for one in batch]}
+    options |= {"num_inference_steps": first.steps} | ({"width": width, "height": height} if width != height else {})
+    options |= {"image": [one.control for one in batch]} if first.control else {}
+    with _lora_scaled(pipeline, first.lora_strength), _tiling_if_needed(getattr(pipeline, "vae", None)):
+        if first.guidance.negative_prompt:
+            options |= family.negative_options(pipeline, len(batch), first.guidance)
+        return family.generate(pipeline, [one.prompt for one in batch], width, first.guidance.scale, **options)
+
+
+@contextmanager
+def _lora_scaled(pipeline: Pipeline, strength: float) -> Iterator[None]:
+    """In the denoiser and the text encoders. No weight changes, and each layer gets its very number back."""
+    if strength == 1:
+        yield
+        return
+    from peft.tuners.lora import LoraLayer
+
+    parts = (one for one in pipeline.components.values() if isinstance(one, torch.nn.Module))
+    before = {one: one.scaling for part in parts for one in part.modules() if isinstance(one, LoraLayer)}
+    assert before, "the pipeline has no LoRA to scale"
+    try:
+        for layer, scaling in before.items():
+            layer.scaling = {name: one * strength for name, one in scaling.items()}
+        yield
+    finally:
+        for layer, scaling in before.items():
+            layer.scaling = scaling
 
 
 @contextmanager
@@ -69,15 +135,22 @@ def _tiling_if_needed(vae: ModelMixin | None) -> Iterator[None]:
 
 
 def grid(images: Sequence[Image.Image], columns: int) -> Image.Image:
-    width, height = (max(image.size[axis] for image in images) + _GAP for axis in (0, 1))
-    columns = min(columns, len(images))
-    sheet = Image.new("RGB", (columns * width - _GAP, -(-len(images) // columns) * height - _GAP), "white")
-    for number, image in enumerate(images):
-        sheet.paste(image, (number % columns * width, number // columns * height))
+    """Each keeps its size, and each row is as high as its highest."""
+    rows = [images[start : start + columns] for start in range(0, len(images), columns)]
+    lefts = [[0, *itertools.accumulate(one.width + _GAP for one in row)] for row in rows]
+    tops = [0, *itertools.accumulate(max(one.height for one in row) + _GAP for row in rows)]
+    sheet = Image.new("RGB", (max(own[-1] for own in lefts) - _GAP, tops[-1] - _GAP), "white")
+    for row, own, top in zip(rows, lefts, tops, strict=False):
+        for image, left in zip(row, own, strict=False):
+            sheet.paste(image, (left, top))
     return sheet
 
 
-def png(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "PNG")
+def png(image: Image.Image, notes: Mapping[str, object] | None = None) -> bytes:
+    """With a text chunk for each of the notes that is not None."""
+    file, chunks = io.BytesIO(), PngImagePlugin.PngInfo()
+    for key, value in (notes or {}).items():
+        if value is not None:
+            chunks.add_text(key, str(value))
+    image.save(file, "PNG", pnginfo=chunks)
     return file.getvalue()

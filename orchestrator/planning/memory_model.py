@@ -184,5 +184,8 @@ class MemoryModel:
             held, working = sizes.vae, max(sizes.per_image, sizes.slots + job.train.micro * sizes.per_caption)
         else:
             held, working = sizes.vae + sizes.text, job.train.micro * max(sizes.per_image, sizes.per_caption)
-        decoding = sizes.decoding if draws and held + sizes.decoding <= room else 0
+        side = max(job.data.resolutions)  # at which the decoding was traced
+        pixels = max(one.get("width", side) * one.get("height", side) for one in job.validation.pictures)
+        decoding = sizes.decoding * pixels / side**2
+        decoding = decoding if draws and held + decoding <= room else 0
         return held + max(step, working, decoding)

@@ -1,13 +1,19 @@
 """A validation's sample pictures, one file each, in `samples/step-N/` with the settings that drew them."""
 
+import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from orchestrator.runfolder import stored
 from orchestrator.runfolder.folder import RunFolder
 from orchestrator.storage import Location
 
 INDEX = "pictures.json"
+_THREADS = 16  # most of a small file's time is the wait for the disk or the bucket
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Picture:
     lora_strength: float
     inference_steps: int
     guidance_scale: float
+    true_cfg_scale: float | None = None
+    """For FLUX.1 and Qwen-Image."""
 
 
 @dataclass(frozen=True)
@@ -43,3 +51,16 @@ def read(folder: RunFolder, step: int) -> list[Picture]:
     """In the grid's order. Raises `Damaged`."""
     index = stored.read_json(location(folder, step) / INDEX, _Index)
     return stored.shaped(index, _Index).pictures if index else []
+
+
+def write(folder: RunFolder, step: int, settings: Sequence[Mapping[str, Any]], png: Callable[[int], bytes]) -> None:
+    """In place of any that the step has. `png` makes a picture's file from its number, in several threads."""
+    place = location(folder, step)
+    pictures = [Picture(f"{number:03d}.png", **own) for number, own in enumerate(settings)]
+    earlier = {entry.path for entry in place.walk()}
+    with suppress(PermissionError):  # credentials that may write files need not be able to delete them
+        for name in sorted(earlier - {one.file for one in pictures}, key=lambda name: name != INDEX):
+            (place / name).remove()  # the index first, so that it never describes another validation's files
+    with ThreadPoolExecutor(_THREADS) as pool:  # the first failure cancels those that have not begun
+        list(pool.map(lambda number: (place / pictures[number].file).write(png(number)), range(len(pictures))))
+    (place / INDEX).write(json.dumps(asdict(_Index(pictures)), indent=1).encode())

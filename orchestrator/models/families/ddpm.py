@@ -18,6 +18,7 @@ class Ddpm(Family):
     text_parts = encoders = ()
     flow = draws_latents = False
     kohya_prefix = "lora_unet_"
+    negative_prompt_needs = None
     max_aspect = 1  # its pipeline draws one size only
     halves_frozen_weights = False  # its pipeline draws in the weights' precision, and NumPy has no bf16
 
@@ -62,11 +63,16 @@ class Ddpm(Family):
         scheduler = diffusers.DDPMScheduler.from_config(self.scheduler_config)
         return self.pipeline_class()(unet=modules["unet"], scheduler=scheduler)
 
+    @property
+    def sample_multiple(self) -> int:
+        return self.multiple
+
     def generate(
         self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
     ) -> list[Image]:
         # DDIM gets a fair image from a few dozen steps, where DDPM's own sampler wants hundreds.
         fast = diffusers.DDIMPipeline(unet=pipeline.unet, scheduler=pipeline.scheduler)
         fast.set_progress_bar_config(disable=True)
-        pipeline.unet.register_to_config(sample_size=side)
+        size = (options.pop("height"), options.pop("width")) if "height" in options else side
+        pipeline.unet.register_to_config(sample_size=size)
         return list(fast(len(prompts), use_clipped_model_output=True, output_type="pil", **options).images)

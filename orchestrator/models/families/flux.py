@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.models import tensors
 from orchestrator.models.families.sd3 import JOINT_ATTENTION
-from orchestrator.models.family import Family
+from orchestrator.models.family import Family, Guidance
 from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 
@@ -16,6 +16,7 @@ class Flux(Family):
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     kohya_prefix = "lora_transformer_"
     guidance = 3.5
+    negative_prompt_needs = "a true_cfg_scale above 1"
     text_width_in_config = ("joint_attention_dim", 4096)
 
     def tokenize(self, captions: Sequence[str]) -> Tensors:
@@ -41,3 +42,6 @@ class Flux(Family):
             return_dict=False,
         )[0]
         return tensors.unpacked(tokens, noisy)
+
+    def effective(self, guidance: Guidance) -> Guidance:
+        return guidance.with_true_cfg()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
-from orchestrator.models.family import ATTENTION, Family
-from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Tensor, Tensors
+from orchestrator.models.family import ATTENTION, Family, Guidance
+from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors
 
 _SAMPLING_STEPS = 50  # its shift depends on them; this is the pipeline's default
 
@@ -54,3 +54,14 @@ class Flux2Klein(Family):
             return_dict=False,
         )[0]
         return tokens.transpose(1, 2).reshape(noisy.shape)
+
+    @property
+    def negative_prompt_needs(self) -> str | None:
+        return None if self.parts.index.get("is_distilled") else super().negative_prompt_needs
+
+    def negative_options(self, pipeline: Pipeline, prompts: int, guidance: Guidance) -> dict[str, object]:
+        """The pipeline takes a negative prompt only once it is encoded."""
+        layers = self.call_default("text_encoder_out_layers")
+        with torch.no_grad():
+            text, _ = pipeline.encode_prompt([guidance.negative_prompt] * prompts, text_encoder_out_layers=layers)
+        return {"negative_prompt_embeds": text}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.families import passes, qwen_image_pass
-from orchestrator.models.family import Family
+from orchestrator.models.family import Family, Guidance
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Tensor, Tensors
 
 _NEGATIVE = " "  # the pipeline guides only when it is given a negative prompt, and this is the customary one
@@ -58,3 +58,14 @@ class QwenImage(Family):
         if self.denoiser_config.get("guidance_embeds"):
             return {"guidance_scale": guidance, "true_cfg_scale": 1}
         return {"true_cfg_scale": guidance, "negative_prompt": [_NEGATIVE] * prompts}
+
+    @property
+    def negative_prompt_needs(self) -> str | None:
+        is_distilled = self.denoiser_config.get("guidance_embeds")
+        return "a true_cfg_scale above 1" if is_distilled else "a guidance_scale, or true_cfg_scale, above 1"
+
+    def effective(self, guidance: Guidance) -> Guidance:
+        if self.denoiser_config.get("guidance_embeds"):
+            return guidance.with_true_cfg()
+        scale = guidance.scale if guidance.true_cfg_scale is None else guidance.true_cfg_scale  # they are one thing
+        return Guidance(scale, guidance.negative_prompt if scale > 1 else None, scale)

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from PIL.Image import Image
-
 from orchestrator.lazy import torch
 from orchestrator.models.family import Family
-from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors
+from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Tensor, Tensors
 
 
 class Sana(Family):
@@ -46,10 +44,9 @@ class Sana(Family):
         scaled = 1000 * timesteps * self.denoiser_config.get("timestep_scale", 1)
         return denoiser(noisy, timestep=scaled, return_dict=False, **text)[0][:, : self.channels]
 
-    def generate(
-        self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: object
-    ) -> list[Image]:
-        return super().generate(pipeline, prompts, max(32, side // 32 * 32), guidance, **options)
+    @property
+    def sample_multiple(self) -> int:
+        return max(32, self.multiple)
 
     def sampling_options(self, prompts: int, guidance: float) -> dict[str, object]:
         return {"guidance_scale": guidance, "use_resolution_binning": False}

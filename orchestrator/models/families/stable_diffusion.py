@@ -54,3 +54,8 @@ class StableDiffusion(Family):
         if "controlnet" in modules:
             cls = getattr(diffusers, self.pipelines[0].replace("Pipeline", "ControlNetPipeline"))
         return super().pipeline(modules, cls)
+
+    @property
+    def negative_prompt_needs(self) -> str | None:
+        """A latent consistency model is told its guidance."""
+        return None if self.denoiser_config.get("time_cond_proj_dim") else super().negative_prompt_needs

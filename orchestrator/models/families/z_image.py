@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.models import tensors
 from orchestrator.models.families import passes, z_image_pass
-from orchestrator.models.family import Family
+from orchestrator.models.family import Family, Guidance
 from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 
@@ -14,6 +14,7 @@ class ZImage(Family):
     draws_latents = False
     kohya_prefix = "diffusion_model."
     guidance = 4.0
+    negative_prompt_needs = "a guidance_scale above 0"
     survives_fp16 = False  # its activations overflow, and diffusers clips none of them
     fp8_spared = ("adaLN_modulation",)  # they scale whole blocks, and are 2% of the weights
     training_shift = 3.0  # the undistilled model samples with 6
@@ -30,3 +31,7 @@ class ZImage(Family):
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         text = {"cap_feats": inputs["text"], "mask": inputs["mask"]}
         return -passes.call_with(z_image_pass.forward, denoiser, x=noisy, t=1 - timesteps, **text)
+
+    def effective(self, guidance: Guidance) -> Guidance:
+        """Its scale counts from 0, where the others' count from 1."""
+        return Guidance(guidance.scale, guidance.negative_prompt if guidance.scale > 0 else None)

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from orchestrator.errors import JobError, Outage
+from orchestrator.errors import ExplainedError, JobError, Outage
 from orchestrator.logs import log
 from orchestrator.models import sampling
 from orchestrator.models.sampling import SampleRequest
 from orchestrator.models.types import Inputs, ModelMixin, Tensor, Tensors
+from orchestrator.runfolder import pictures
 from orchestrator.runfolder.metric_names import NOISE_BANDS
 from orchestrator.runfolder.stored import Damaged
 from orchestrator.seeding import seed_for
-from orchestrator.sources.images import conditioning
+from orchestrator.training import sample_requests
 from orchestrator.training.callbacks import Callback, TrainState
 from orchestrator.training.callbacks.metrics import MetricsLogger
 from orchestrator.training.callbacks.users import UserCallbacks
@@ -40,14 +41,12 @@ class Validator(Callback):
         self._scorer, self._failed = Scorer(job, self.folder, self.world.device, state.train_step.copies), set[str]()
         self.latest: int | None = None
         """The last step whose validation was begun."""
-        prompts = settings.prompts if family.captioned else [""]
-        side, kind = job.data.resolutions[0], job.data.sets[0].conditioning
-        controls = [conditioning.for_sampling(path, side, kind) for path in settings.controls]
-        pairs = [pair for pair in itertools.zip_longest(prompts, controls) for _ in range(int(settings.images))]
-        self._requests = [
-            SampleRequest(prompt, seed_for(job.train.seed, "grid", number), control)
-            for number, (prompt, control) in enumerate(pairs)
-        ]
+        each = int(settings.images) if settings.prompts or not family.captioned else 0
+
+        def usual_seed(prompt: int, within: int) -> int:
+            return seed_for(job.train.seed, "grid", prompt * each + within)
+
+        self._requests = sample_requests.build(job, family, settings.pictures, settings.controls, each, usual_seed)
 
     def on_train_begin(self) -> None:
         step = self.state.cursor.step
@@ -108,20 +107,28 @@ class Validator(Callback):
 
     def _show(self, images: Sequence[Image.Image], step: int) -> None:
         each = int(self.job.validation.images)
+        grid = sampling.grid(images, each if self._family.captioned and each != 1 else 8)
         try:
-            self._save(sampling.grid(images, each if self._family.captioned and each != 1 else 8), step)
+            self._save(grid, images, step)
         except (OSError, Outage) as error:  # no grid is worth the steps since the last checkpoint
             log.warning(f"A sample grid could not be saved ({getattr(error, 'strerror', None) or error}).")
         except Damaged as error:
             log.warning(f"{error} before-after.png is not drawn. Delete the damaged file, or restore it.")
 
-    def _save(self, grid: Image.Image, step: int) -> None:
+    def _save(self, grid: Image.Image, images: Sequence[Image.Image], step: int) -> None:
         if self._metrics.trackers:
             self._metrics.trackers.show(grid, step)
         self.folder.grid(step).write(sampling.png(grid))
+        settings = [request.settings for request in self._requests]
+        try:
+            pictures.write(
+                self.folder, step, settings, lambda at: sampling.png(images[at], settings[at] | {"step": step})
+            )
+        except (OSError, ExplainedError) as error:
+            log.warning(f"The single sample pictures could not be saved ({getattr(error, 'strerror', None) or error}).")
         if step and self.folder.grid(0).exists():
             both = sampling.grid([self.folder.read_grid(0), grid], columns=1)
-            zoom = max(1, 128 // self.job.data.resolutions[0])
+            zoom = max(1, 128 // max(self.job.data.resolutions[0], *(max(one.size) for one in images)))
             both = both.resize((both.width * zoom, both.height * zoom), Image.Resampling.NEAREST)
             (self.folder.samples / "before-after.png").write(sampling.png(both))
 
@@ -168,34 +175,35 @@ class Validator(Callback):
         if not self._requests:
             return []
         world = self.world
-        requests = self._requests[world.rank :: world.size]
-        if self.job.train.shard:  # each pass is a collective, so a rank with fewer images draws a spare one
-            requests += self._requests[: len(self._requests[:: world.size]) - len(requests)]
+        shares = sampling.shares(self._requests, world.size, self.job.train.shard)
+        requests = [self._requests[number] for number in shares[world.rank]]
         try:
             drawn = self._train_step.with_room(partial(self._draw, requests)) if requests else []
         except torch.OutOfMemoryError:
             if self.job.train.shard:  # the other ranks are inside a collective
                 raise
             drawn = []
-        everyone = world.gather(drawn)
-        if not all(everyone[: len(self._requests)]):
+        everyone = zip(shares, world.gather(drawn), strict=True)
+        found = {
+            number: one for share, own in reversed(list(everyone)) for number, one in zip(share, own, strict=False)
+        }
+        if len(found) < len(self._requests):
             if world.rank == 0:
                 log.info("The sample grid does not fit in the GPU's memory. Draw it later with 'orchestrator sample'.")
             if world.rank == 0 and self.job.validation.metrics:
                 log.warning("Where the sample grid did not fit in the GPU's memory, validation.metrics has no scores.")
             return []
-        return [everyone[number % world.size][number // world.size] for number in range(len(self._requests))]
+        return [found[number] for number in range(len(self._requests))]
 
     def _draw(self, requests: Sequence[SampleRequest]) -> list[Image.Image]:
-        settings, side, precision = self.job.validation, self.job.data.resolutions[0], self._train_step.precision
+        precision = self._train_step.precision
         if precision.name == "fp32":  # the pipeline's latents take the encoders' precision, which may be lower
             precision = replace(precision, name=self._inputs.encoder.precision if self._family.encoders else "fp32")
         with self._evaluating(), self._inputs.all_on_device() as encoders, precision.autocast(), ExitStack() as stack:
             if precision.name == "fp16":
                 _keep_precision(encoders, stack)
             pipeline = self._train_step.model.pipeline(encoders)
-            steps, guidance = settings.inference_steps, float(settings.guidance_scale)
-            return sampling.generate(self._family, pipeline, requests, side, steps, guidance)
+            return sampling.generate(self._family, pipeline, requests)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

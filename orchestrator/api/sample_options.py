@@ -1,0 +1,67 @@
+"""The arguments of `Run.sample`, checked against the run, and turned into the pictures to draw."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from orchestrator.errors import JobError
+from orchestrator.job import Job
+from orchestrator.job.prompt import Prompt
+from orchestrator.job.schema import MAX_GRID_IMAGES
+from orchestrator.logs import log
+from orchestrator.models.family import Family
+from orchestrator.models.sampling import SampleRequest
+from orchestrator.seeding import seed_for
+from orchestrator.training import sample_requests
+from orchestrator.training.sample_requests import Settings
+
+Prompts = str | Mapping[str, Any] | Prompt | Sequence[str | Mapping[str, Any] | Prompt]
+
+
+def pictures(job: Job, prompts: Prompts, options: Mapping[str, Any]) -> list[Settings]:
+    """A setting is that of the call's mapping, or else of `options`, of the job's prompt, or of its section.
+
+    `options` has a prompt's keys, each with None, one value, or a list of one value or of one for each prompt.
+    """
+    called = _checked(job, prompts)
+    inherited = job.replace({"validation.prompts": [""] * len(called)}) if called else job
+    found: list[Settings] = list(inherited.validation.pictures)
+    seed = options["seed"]
+    if not isinstance(seed, list | tuple):  # seeds are derived from it, in place of the job's unless it is the default
+        found = [{key: one for key, one in picture.items() if key != "seed" or not seed} for picture in found]
+        options = {**options, "seed": None}
+    each = {key: _for_each(key, value, len(found)) for key, value in options.items() if value is not None}
+    rows = [{key: values[at] for key, values in each.items()} for at in range(len(found))]
+    given = _checked(job, [row | {"prompt": one["prompt"]} for row, one in zip(rows, found, strict=True)])
+    return [{**one, **over, **own} for one, over, own in zip(found, given, called or given, strict=True)]
+
+
+def requests(
+    job: Job, family: Family, wanted: Sequence[Settings], controls: Sequence[str], count: int, seed: int
+) -> list[SampleRequest]:
+    if len(controls) != (len(wanted) if family.control else 0):
+        raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
+    if not 0 < count * len(wanted) <= MAX_GRID_IMAGES:
+        raise JobError(f"That would be {count * len(wanted):,} images. Ask for between 1 and {MAX_GRID_IMAGES:,}.")
+    if refusal := next(sample_requests.refusals(job, family, wanted), None):
+        raise JobError(refusal)
+    for number, key, reason in sample_requests.ignored(family, wanted):
+        log.warning(f"{key} has no effect{f' on prompt {number + 1}' if wanted[1:] else ''}: {reason}.")
+    return sample_requests.build(job, family, wanted, controls, count, lambda _, at: seed_for(seed, "sample", at))
+
+
+def _for_each(key: str, value: object, prompts: int) -> Sequence[object]:
+    is_pair = key == "size" and isinstance(value, list | tuple) and [type(one) for one in value] == [int, int]
+    values = value if isinstance(value, list | tuple) and not is_pair else [value]
+    if len(values) not in (1, prompts):
+        cause = f"--{key.replace('_', '-')} is given {len(values)} times for {prompts} prompt{'s' * (prompts > 1)}"
+        raise JobError(f"{cause}. Give it once for all, or once for each.")
+    return [*values] * (prompts // len(values))
+
+
+def _checked(job: Job, prompts: object) -> list[Settings]:
+    """By the job's own rules."""
+    try:
+        checked = job.replace({"validation.prompts": prompts}).validation.prompts
+    except JobError as error:
+        raise JobError(str(error).replace("validation.prompts.", "").replace("validation.", "")) from None
+    return [{"prompt": one} if isinstance(one, str) else one.given() for one in checked]
