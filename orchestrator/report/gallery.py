@@ -49,7 +49,7 @@ def gallery(
     """`earlier` is the page that this one replaces. Room is left for `steps_to_come`, so that sizes seldom change."""
     drawn = _by_subject(runs)
     every = sorted({step for samples in runs.values() for step in samples.by_step})
-    subjects, cells = [], 0
+    subjects, cells = list[Subject](), 0
     for subject in list(drawn)[:_MOST_SUBJECTS]:
         if subjects and (cells + len(drawn[subject])) * min(len(every), _LEAST_STEPS) > _MOST_PICTURES:
             break
@@ -94,7 +94,7 @@ def _by_subject(runs: Mapping[int, Samples]) -> dict[Subject, dict[int, dict[int
             for subject, source in samples.by_step[step].items():
                 drawn.setdefault(subject, {}).setdefault(run, {})[step] = source
     places: dict[str | None, int] = {}
-    order = {one: places.setdefault(one.settings and one.settings.prompt, len(places)) for one in drawn}
+    order = {one: places.setdefault(one.settings.prompt if one.settings else None, len(places)) for one in drawn}
     return {subject: drawn[subject] for subject in sorted(drawn, key=order.__getitem__)}
 
 

@@ -19,6 +19,8 @@ from testing.helpers import write
 from testing.reports import LAPTOP, set_width, texts, write_pictures, write_run
 
 RUNNING = {"status": "running"}
+HOLD_THE_RELOAD = """const later = setTimeout;
+window.setTimeout = (call, ms) => call.name === "reloadWhenIdle" && ms > 1000 ? window.due = call : later(call, ms);"""
 
 
 @pytest.fixture
@@ -73,10 +75,11 @@ def test_no_page_is_written_once_the_run(tmp_path, monkeypatch, hasty, what):
 
 def test_the_open_page_follows_the_run_keeps_its_place_and_stops_at_the_end(tmp_path, browser, small, undrawn):
     folder = write_run(path := tmp_path / "run", 3, 1, ["a fox"], small, summary=RUNNING)
-    with mock.patch.object(refresh, "pause_after", lambda seconds: 0.4):
-        folder.report.write(page(folder).encode())
+    folder.report.write(page(folder).encode())
     set_width(browser, LAPTOP)
+    holding = browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": HOLD_THE_RELOAD})
     browser.get((path / "report.html").as_uri())
+    browser.execute_cdp_cmd("Page.removeScriptToEvaluateOnNewDocument", holding)
     browser.execute_script(
         "slider.value = 1; slider.dispatchEvent(new Event('input')); slider.focus(); beside.click();"
         "document.getElementById('settings').open = true; scrollTo(0, 700)"
@@ -84,7 +87,10 @@ def test_the_open_page_follows_the_run_keeps_its_place_and_stops_at_the_end(tmp_
     write_pictures(path, 4, ["a fox"], small)
     write(path / "summary.json", json.dumps(folder.read_live() | {"status": "finished"}))
     folder.report.write(page(folder).encode())
-    until(lambda: texts(browser, ".state") == ["It is finished."] and texts(browser, "#step") == ["Step 1"])
+    browser.execute_script("due()")
+    until(lambda: texts(browser, ".state") == ["It is finished."])
+    until(lambda: browser.execute_script("return document.readyState") == "complete")
+    assert texts(browser, "#step") == ["Step 1"]
     assert browser.execute_script("return [scrollY, steps.length, beside.checked, live]") == [700, 5, False, None]
     assert texts(browser, "#settings pre")
     browser.switch_to.active_element.send_keys(Keys.RIGHT)
