@@ -52,8 +52,11 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `train.shard`, `overlap`, `compress_gradients`, `distributed_backend` | With one worker at most | A warning |
 | `train.timeout_minutes` | With one worker at most | A warning |
 | `validation.every`, `images`, `prompts` | With nothing to validate or draw | A warning |
+| `validation.lora_strength`, or a prompt's | Unless `model.method` is `lora` | Refused |
+| `validation.negative_prompt`, or a prompt's | [Without guidance](validation.md#sample-pictures) | A warning |
+| `validation.true_cfg_scale`, or a prompt's | Unless FLUX.1 or Qwen-Image can use it | A warning |
 | `validation.clip_model` | Without `clip_text` or `clip_image` | A warning |
-| `validation.guidance_scale` | For DDPM, FLUX.1 schnell and the distilled FLUX.2 klein | A warning |
+| `validation.guidance_scale`, or a prompt's | For DDPM, FLUX.1 schnell and the distilled FLUX.2 klein | A warning |
 | `cache.path`, `write`, `max_gb` | With `cache.enabled=false` | A warning |
 | `tracking.project` | Without `wandb` or `mlflow` | A warning |
 | `accelerator_type` | For workers or encoders on CPU | A warning |
