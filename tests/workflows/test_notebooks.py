@@ -1,12 +1,15 @@
 """Each notebook, from top to bottom in a real kernel, with a tiny model. A last cell checks what it did."""
 
+import re
 import shutil
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from orchestrator import Job, Run
 from testing.helpers import ROOT
+from testing.in_process import train_here
 from testing.stage_models import tiny_blip
 
 NOTHING_LEFT = """
@@ -21,13 +24,20 @@ def in_folder(process):
     except psutil.Error:
         return False
 """
+# Around a notebook whose own Rays would show nothing that the others' do not.
+ONE_RAY = ("from orchestrator.cluster.connection import embedded; (one_ray := embedded()).__enter__()",)
+ONE_RAY += ("one_ray.__exit__(None, None, None)",)
 CASES = {
-    "first-fine-tune": (
-        "MODEL = {ddpm!r}; STEPS = 90",
+    "sweep": (
+        "MODEL = {ddpm!r}; STEPS = 3; MORE_STEPS = 87",
         """
+slow, fast = (orchestrator.Run(one.run) for one in result.trials)
+assert [one.status for one in result.trials] == ["finished"] * 2 and best.path == fast.path
+assert slow.metrics[1]["loss"] == fast.metrics[1]["loss"] and slow.metrics[2]["loss"] != fast.metrics[2]["loss"]
+assert [line["learning_rate"] for line in run.metrics[1:]] == [1e-4] * STEPS + [5e-5] * MORE_STEPS
 assert running.status == "finished" and run.summary["restarts"] == 1 and not run.live
-assert [line["step"] for line in run.metrics] == list(range(STEPS + 1))
-assert other.metrics[1]["loss"] != run.metrics[1]["loss"] and before.tobytes() != after.tobytes()
+assert [line["step"] for line in run.metrics] == list(range(STEPS + MORE_STEPS + 1))
+assert run.summary["stages"]["own_stages"] > 0 and before.tobytes() != after.tobytes()
 faulty = orchestrator.start(job.replace({"data.path": "nowhere", "output": "runs/faulty"}))
 try:
     faulty.watch()
@@ -41,7 +51,7 @@ assert stuck.stop() is None and stuck.status == "interrupted"
 """,
     ),
     "cpu-gpu-ratio": (
-        "SECONDS = 10; STAGE_SECONDS = 0.06; RATIOS = [1, 2]",  # costlier than the model, also on a slow machine
+        "SECONDS = 6; STAGE_SECONDS = 0.06; RATIOS = [1, 2]",  # costlier than the model, also on a slow machine
         """
 assert runs[1].summary["diagnosis"]["cause"] == "cpus" and tuning.cpus_per_worker > 1
 assert [run.summary["actors"] for run in runs.values()] == [1, 2] and tuning.largest_micro_batch > 8
@@ -66,6 +76,11 @@ def test_every_notebook_is_run_here():
     assert {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")} == set(CASES)
 
 
+def test_the_third_walk_has_the_cells_of_its_notebook():
+    page, cells = (ROOT / "docs/walks/sweep.md").read_text(), nbformat.read(ROOT / "notebooks/sweep.ipynb", 4).cells
+    assert re.findall(r"(?ms)^```python\n(.*?)\n```", page) == [one.source for one in cells if one.cell_type == "code"]
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_notebook_runs_quietly_and_leaves_no_process(name, ddpm, sd, tmp_path):
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
@@ -74,6 +89,9 @@ def test_the_notebook_runs_quietly_and_leaves_no_process(name, ddpm, sd, tmp_pat
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", ()):
             cell.source = parameters.format(ddpm=str(ddpm), sd=str(sd), captioner=str(tiny_blip(tmp_path / "blip")))
+    if name == "cpu-gpu-ratio":
+        begin, end = map(nbformat.v4.new_code_cell, ONE_RAY)
+        notebook.cells = [begin, *notebook.cells, end]
     notebook.cells.append(nbformat.v4.new_code_cell(check + IN_FOLDER + NOTHING_LEFT))
     try:
         NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path / "notebooks"}}).execute()
@@ -81,3 +99,12 @@ def test_the_notebook_runs_quietly_and_leaves_no_process(name, ddpm, sd, tmp_pat
         nbformat.write(notebook, tmp_path / "executed.ipynb")
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
     assert "pid=" not in printed and "Traceback" not in printed
+    if name == "sweep":
+        assert_the_notebooks_function_changed_the_pictures(tmp_path / "notebooks/runs", ddpm)
+
+
+def assert_the_notebooks_function_changed_the_pictures(runs, ddpm):
+    """By the same first step without it."""
+    settings = {"data": {"path": runs / "shapes", "flip": True}, "validation": {"holdout": 16}}
+    plain = Job(model={"path": ddpm}, train={"steps": 1}, output=str(runs / "plain"), **settings)
+    assert train_here(plain).metrics[1]["loss"] != Run(runs / "longer").metrics[1]["loss"]

@@ -21,12 +21,15 @@ import json, sys, torch, torch.distributed as dist, orchestrator
 
 def train(folder):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    stream, seen = orchestrator.Stream(range(10), lambda number: number * 10, batch_size=2, epochs=3), []
+    # With `list` to collate, no actor imports torch. A single actor leaves room for the second stream.
+    options = {"batch_size": 2, "epochs": 3, "cpus_per_worker": 0.5}
+    stream, seen = orchestrator.Stream(range(10), lambda number: number * 10, list, **options), []
     for batch in stream:
-        (model(batch[:, None].float()).sum() * stream.weight).backward()
-        seen.append((batch.tolist(), stream.weight, stream.state_dict()))
-    short = orchestrator.Stream(range(2), batch_size=2, shuffle=False)
-    assert [(batch.tolist(), short.weight) for batch in short] == [([0, 1], 1 - dist.get_rank())]
+        (model(torch.tensor(batch)[:, None].float()).sum() * stream.weight).backward()
+        seen.append((batch, stream.weight, stream.state_dict()))
+        if len(seen) == 1:  # on the Ray that the other has started
+            short = orchestrator.Stream(range(2), collate=list, batch_size=2, shuffle=False, cpus_per_worker=0.5)
+            assert [(one, short.weight) for one in short] == [([0, 1], 1 - dist.get_rank())]
     json.dump(seen, open(f"{folder}/{dist.get_rank()}.json", "w"))
 
 def encode(folder, model, data):
@@ -74,25 +77,6 @@ def assert_two_ranks_shared_the_batches(folder):
     return batches, first[2][2]
 
 
-def test_under_torchrun_the_ranks_share_one_private_ray(tmp_path, monkeypatch, sd, photos):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    result = subprocess.run(
-        [*launcher, write(tmp_path / "train.py", SCRIPT), tmp_path, sd, photos], capture_output=True, timeout=300
-    )
-    assert result.returncode == 0, result.stderr.decode()
-    assert_two_ranks_shared_the_batches(tmp_path)
-
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-    batches = [batch for step in zip(first, second, strict=True) for batch, weight, _ in step if weight]
-    assert len({name for batch in batches for name in batch["id"]}) == 23
-    stream = Stream.latents(sd, photos, resolution=16, batch_size=4, cache=tmp_path / "cache")
-    stream.load_state_dict(first[0][2])
-    for batch, theirs in zip(stream, batches[2:], strict=True):
-        assert torch.equal(batch["latents"], theirs["latents"]) and torch.equal(batch["text"], theirs["text"])
-    assert stream.encoded == {"images": 0, "captions": 0}
-
-
 def test_an_interrupt_while_waiting_for_data_leaves_no_thread_that_would_start_ray_again(tmp_path):
     script = write(tmp_path / "train.py", INTERRUPTED)
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
@@ -108,6 +92,25 @@ def four_cpus():
 
 @pytest.mark.usefixtures("four_cpus")
 class TestOnOneRay:
+    def test_under_torchrun_the_ranks_share_one_private_ray(self, tmp_path, monkeypatch, sd, photos):
+        """They are not told of this process's, on which their stream is then carried on."""
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        result = subprocess.run(
+            [*launcher, write(tmp_path / "train.py", SCRIPT), tmp_path, sd, photos], capture_output=True, timeout=300
+        )
+        assert result.returncode == 0, result.stderr.decode()
+        assert_two_ranks_shared_the_batches(tmp_path)
+
+        first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+        batches = [batch for step in zip(first, second, strict=True) for batch, weight, _ in step if weight]
+        assert len({name for batch in batches for name in batch["id"]}) == 23
+        stream = Stream.latents(sd, photos, resolution=16, batch_size=4, cache=tmp_path / "cache")
+        stream.load_state_dict(first[0][2])
+        for batch, theirs in zip(stream, batches[2:], strict=True):
+            assert torch.equal(batch["latents"], theirs["latents"]) and torch.equal(batch["text"], theirs["text"])
+        assert stream.encoded == {"images": 0, "captions": 0}
+
     def test_two_ranks_of_ray_train_are_carried_on_by_one_process(self, tmp_path):
         from ray.train import RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer

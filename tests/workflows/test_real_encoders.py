@@ -16,7 +16,7 @@ from diffusers import AutoencoderKL, DDIMScheduler, DiffusionPipeline, PixArtAlp
 from PIL import Image, ImageColor, ImageDraw
 
 from jobs.draw_shapes import COLOURS, CORNERS
-from orchestrator import Run
+from orchestrator import Job, Run
 from orchestrator.cache import policy, segments
 from orchestrator.cache.client import Cache
 from orchestrator.cache.manager import CacheManager
@@ -25,6 +25,7 @@ from orchestrator.loading.local import local_stream
 from orchestrator.schedule import Cursor
 from testing import weights
 from testing.helpers import command, write
+from testing.in_process import train_here
 
 SIDE = 64
 SHAPES = ("circle", "square")
@@ -93,6 +94,8 @@ def run(base, shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     job = {"model": {"path": str(base), "method": "full"}, "data": {"path": str(shapes)}, "train": TRAIN}
     file = write(folder / "job.yaml", yaml.safe_dump(job))
+    if not torch.cuda.is_available():  # the walks take these steps through Ray
+        return train_here(Job.load(file, [f"output={folder / 'run'}"]))
     result = command("train", file, f"output={folder / 'run'}", timeout=1200)
     assert result.returncode == 0, result.stdout + result.stderr
     return Run(folder / "run")
