@@ -1,5 +1,6 @@
 """A launch's side of `status` and `control`: what it shows of itself, and the requests for its workers."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from orchestrator.logs import log
 from orchestrator.runfolder import JsonObject, RunFolder, stored
 from orchestrator.runfolder.control import ControlServer, Request
 from orchestrator.telemetry.progress import Progress, RecentSteps
+from orchestrator.telemetry.summary import RunStats
 from orchestrator.text import redact
 from orchestrator.training.config import WorkerConfig
 
@@ -74,12 +76,12 @@ class RunControl:
         self._pending = {name: _Pending(one.request, self._step) for name, one in self._pending.items()}
         self._server.publish()
 
-    def step(self, progress: Progress, validation_loss: float | None) -> None:
+    def step(self, progress: Progress) -> None:
         self._recent.add(progress)
         self._step, self._stepped_at, is_first = progress.step, time.monotonic(), self._stepped_at is None
         shown = self._shown | {"status": "running", "step": progress.step, "seconds_left": progress.seconds_left}
         shown |= {"loss": self._recent.loss, "samples_per_second": round(self._recent.samples_per_second, 3)}
-        self._shown = shown | ({} if validation_loss is None else {"validation_loss": validation_loss})
+        self._shown = shown
         if is_first:
             self._server.publish()
 
@@ -118,11 +120,15 @@ class RunControl:
             case events.Served(name, step, metrics) if one := self._pending.get(name):
                 one.step, one.is_served = step, True
                 if one.request.action == "validate":
-                    if "validation_loss" in metrics:
-                        self._shown = self._shown | {"validation_loss": metrics["validation_loss"]}
+                    self._show_validation(metrics.get("validation_loss"))
                     self._answer(one, {"step": step, "metrics": metrics})
+            case RunStats(validation_loss=float(loss)):
+                self._show_validation(loss)
             case events.RegularCheckpoint(step):
                 self._saved(step, [one for one in self._pending.values() if one.is_served])
+
+    def _show_validation(self, loss: float | None) -> None:
+        self._shown = self._shown | {"validation_loss": loss if loss is not None and math.isfinite(loss) else None}
 
     def end_group(self) -> None:
         """Its last checkpoint serves the requests for one."""

@@ -115,7 +115,7 @@ class Controller:
 
     def _show_step(self, progress: Progress) -> None:
         self._seconds_left = progress.seconds_left
-        self._control.step(progress, self.run_stats.validation_loss)
+        self._control.step(progress)
         self._live.update(self._recent_summary)
         self._console.step(progress)
         self._metrics.step(progress)

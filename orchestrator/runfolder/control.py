@@ -36,6 +36,7 @@ POLL_SECONDS, BEAT_SECONDS = (0.2, 2.0), (2.0, 4.0)
 SILENT_SECONDS = 20.0
 """Without a beat for so long, a process on another machine counts as dead."""
 _LEAST_BEATS = 2.5
+_READS = 3  # an object that is replaced between the requests for its size and its content comes cut off
 _STORAGE_ERRORS = (OSError, JobError, RunError)
 
 
@@ -191,9 +192,14 @@ class ControlClient:
 
     def read(self) -> ProcessRecord | None:
         """Of a process that may have died since. None also if it is damaged, until a live one's next beat."""
-        with suppress(Damaged):
-            content = stored.read_json(self._files / _PROCESS, ProcessRecord)
-            return stored.shaped(content, ProcessRecord) if content else None
+        if self._folder.is_local:  # NFS remembers that a file was missing, until its folder is opened
+            for folder in (self._folder, self._files):
+                with suppress(OSError):
+                    os.listdir(folder.path)
+        for _ in range(_READS):
+            with suppress(Damaged):
+                content = stored.read_json(self._files / _PROCESS, ProcessRecord)
+                return stored.shaped(content, ProcessRecord) if content else None
         return None
 
     def live(self) -> ProcessRecord | None:
@@ -214,7 +220,7 @@ class ControlClient:
         return None
 
     def _lives_here(self, record: ProcessRecord) -> bool | None:
-        """None if this machine cannot tell."""
+        """None if this machine cannot tell. A process that cannot say so itself is marked as suspended."""
         if (record.host, record.machine) != (socket.gethostname(), machine_id()):
             return None
         if not psutil.pid_exists(record.pid):
@@ -224,6 +230,8 @@ class ControlClient:
             if process.status() == psutil.STATUS_ZOMBIE:
                 return False
             if abs(_started(process) - record.started) < 2 and _identity(self._folder) == record.folder:
+                if process.status() == psutil.STATUS_STOPPED:
+                    record.state["activity"] = "suspended, as by Ctrl-Z"
                 return True
         return None
 
@@ -243,16 +251,16 @@ class ControlClient:
             raise JobError(f"Cannot write to {self._files}: {error.strerror or error}. {remedy}.") from None
         return request
 
-    def wait(self, request: Request, on_beat: Callable[[ProcessRecord], None] = lambda _: None) -> JsonObject | None:
-        """The answer, or None once the process has ended without one."""
-        file, last, changed_at = self._files / f"answer-{request.id}.json", None, time.monotonic()
+    def wait(self, request: Request, waiting: Callable[[ProcessRecord], None] = lambda _: None) -> JsonObject | None:
+        """The answer, or None once the process has ended without one. `waiting` is called at each look."""
+        file, beats, changed_at = self._files / f"answer-{request.id}.json", None, time.monotonic()
         while True:
             record, lives = self.read(), False  # first, since the last answers are written before the record goes
             if record and record.id == request.process and not record.error:
-                if record != last:
-                    last, changed_at = record, time.monotonic()
-                    on_beat(record)
+                if record.beats != beats:
+                    beats, changed_at = record.beats, time.monotonic()
                 here = self._lives_here(record)
+                waiting(record)
                 lives = time.monotonic() - changed_at < 3 * SILENT_SECONDS if here is None else here
             if (answer := stored.read_json(file)) is not None or not lives:
                 break

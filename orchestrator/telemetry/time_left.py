@@ -14,7 +14,7 @@ import numpy as np
 from orchestrator.telemetry.progress import Progress
 
 _SECONDS_AVERAGED = 30
-_STEPS_AVERAGED = 20, 2000  # at least and at most
+_LEAST_STEPS, _AMPLE_STEPS = 20, 100
 # The misses of both kinds come together at first, so their shares of the cost cannot be measured in time.
 _IMAGE_SHARE, _CAPTION_SHARE = 0.85, 0.15
 _STAGE_WEIGHT = 4  # a model stage's time for a sample, in that of decoding and encoding it
@@ -90,6 +90,8 @@ class _Totals(NamedTuple):
     seconds: float
     encoding: float
     waited: float
+    busy_cold: float
+    """The seconds of the steps with misses, without their waits."""
     images: float
     captions: float
     new_images: float
@@ -143,16 +145,22 @@ class TimeLeft:
             self._is_warming, self._has_typical = False, True
         load, at = self._workload, np.array([position])
         shares = load.images.new_share(at - origin), load.captions.new_share(at - origin), load.stages.new_share(at)
-        times = progress.seconds, work.encoding, progress.waited
         new = [progress.samples * float(share[0]) for share in shares]
+        is_cold = bool(work.images_encoded or work.captions_encoded or new[2])
+        times = progress.seconds, work.encoding, progress.waited, is_cold * (progress.seconds - progress.waited)
         step = _Totals(1, progress.samples, *times, work.images_encoded, work.captions_encoded, *new)
         self._recent.append(row := np.array(step))
         self._sum += row
-        if step.encoded or step.new_staged:
-            self._costs += step.encoding, step.seconds, step.encoded
-        least, most = _STEPS_AVERAGED
-        while len(self._recent) > (least if _Totals(*self._sum).seconds > _SECONDS_AVERAGED else most):
+        if is_cold:
+            self._costs += step.encoding, step.waited, step.encoded
+        while self._has_enough():
             self._sum -= self._recent.popleft()
+
+    def _has_enough(self) -> bool:
+        """Half a minute, or half an epoch, since the next one may have other misses."""
+        steps, samples, seconds = self._sum[:3]
+        is_long = seconds > _SECONDS_AVERAGED and steps > _LEAST_STEPS
+        return bool(is_long or (samples > self._draws / 2 and steps > _AMPLE_STEPS))
 
     def _training(self, steps: float, position: float, origin: int) -> float:
         """The seconds of the steps themselves."""
@@ -168,15 +176,15 @@ class TimeLeft:
         staged = load.stages.new_share(at) * recent.samples
 
         # What the latest misses cannot explain, at the cost that misses have had, is a warm step's too.
-        encoding_cost, step_cost = self._costs[:2] / (self._costs[2] or math.inf)
+        encoding_cost, waiting_cost = self._costs[:2] / (self._costs[2] or math.inf)
         encoding = min(recent.encoding, encoding_cost * recent.encoded)
-        busy = recent.seconds - recent.waited
-        waited = 0.0 if load.always_decodes else float(np.clip(step_cost * recent.encoded - busy, 0, recent.waited))
+        waited = 0.0 if load.always_decodes else min(recent.waited, waiting_cost * recent.encoded)
         waited = recent.waited if recent.new_staged else waited
-        seconds = recent.seconds - waited - encoding + encoding * encoded / (recent.encoded or 1)
+        spared = encoding * (1 - encoded / (recent.encoded or 1))
+        seconds = recent.seconds - waited - spared
         if waited:  # the actors work beside the steps, so the slower of the two sets the pace
             now, later = recent.encoded + _STAGE_WEIGHT * recent.new_staged, encoded + _STAGE_WEIGHT * staged
-            seconds = np.maximum(seconds, recent.seconds * later / now)
+            seconds += np.maximum(0, (waited + recent.busy_cold) * later / now - (recent.busy_cold - spared))
         return float(seconds @ np.diff(edges)) / recent.steps
 
 
