@@ -9,15 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-
-import psutil
 
 from orchestrator.report import refresh
 from orchestrator.runfolder import RunFolder
-
-_NICENESS = 10
 
 
 @contextmanager
@@ -72,8 +68,6 @@ class _Writer(threading.Thread):
                 stderr=subprocess.PIPE,
                 process_group=0,  # Ctrl-C is the driver's to answer
             )
-        with suppress(psutil.Error):
-            psutil.Process(process.pid).nice(_NICENESS)
         page, errors = process.communicate(self._folder.location.uri.encode(errors="surrogateescape"))
         if self._ended.is_set():
             return None

@@ -54,9 +54,12 @@ _ADDED_CHARTS = 12
 _SILENT_SECONDS = 600
 
 
-def page(folder: RunFolder, is_alive: bool = False) -> str:
-    """Of a run in any state. Its driver knows that it `is_alive`, even when it has made no step for long."""
-    began, damage = time.monotonic(), list[str]()
+def page(folder: RunFolder, is_alive: bool = False, began: float | None = None) -> str:
+    """Of a run in any state. Its driver knows that it `is_alive`, even when it has made no step for long.
+
+    The time since the work on this page `began` tells it when to expect the next.
+    """
+    began, damage = began or time.monotonic(), list[str]()
     with shown_by(damage.append):
         summary, lines = folder.read_summary() or folder.read_live(Summary) or {}, read_lines(folder.metrics)
         steps, job, skipped = [line for line in lines if line["step"]], folder.read_job(), read_lines(folder.skipped)

@@ -1,6 +1,7 @@
 """How often a live run's report is made. As a program, it reads a run folder's address and prints that run's page."""
 
 import sys
+import time
 
 _LEAST_PAUSE_SECONDS = 30.0
 _SHARE_OF_TIME = 0.05
@@ -12,12 +13,13 @@ def pause_after(seconds: float) -> float:
 
 
 def _main() -> None:
+    began = time.monotonic()
     from orchestrator.report.page import page
     from orchestrator.runfolder import RunFolder
     from orchestrator.storage import Location
 
     folder = RunFolder(Location.parse(sys.stdin.buffer.read().decode(errors="surrogateescape")))
-    sys.stdout.buffer.write(page(folder, is_alive=True).encode())
+    sys.stdout.buffer.write(page(folder, is_alive=True, began=began).encode())
 
 
 if __name__ == "__main__":
