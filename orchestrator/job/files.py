@@ -158,6 +158,18 @@ def _stage(settings: dict[str, Any], number: str, key: str) -> dict[str, Any]:
     return copy
 
 
+def _prompt(settings: dict[str, Any], number: str, key: str) -> dict[str, Any]:
+    """A copy as a mapping, in the place of the prompt."""
+    prompts = settings["validation"].get("prompts") if isinstance(settings.get("validation"), dict) else None
+    prompts = list(prompts) if isinstance(prompts, list | tuple) else [prompts] if prompts else []
+    if not (len(number) < 7 and int(number) < len(prompts)):
+        raise JobError(f"Cannot set {key}: validation.prompts has no such prompt. They count from 0.")
+    prompt = prompts[int(number)]
+    prompts[int(number)] = copy = dict(prompt) if isinstance(prompt, Mapping | BaseModel) else {"prompt": prompt}
+    settings["validation"]["prompts"] = prompts
+    return copy
+
+
 def _assign(settings: dict[str, Any], key: str, value: object) -> None:
     *parents, leaf = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
     if len(parents) > MAX_DEPTH:
@@ -165,6 +177,8 @@ def _assign(settings: dict[str, Any], key: str, value: object) -> None:
     section = settings
     if parents[:2] == ["data", "stages"] and len(parents) > 2 and parents[2].isdecimal():
         section, parents = _stage(settings, parents[2], key), parents[3:]
+    elif parents[:2] == ["validation", "prompts"] and len(parents) > 2 and parents[2].isdecimal():
+        section, parents = _prompt(settings, parents[2], key), parents[3:]
     for depth, parent in enumerate(parents, start=1):
         if section.get(parent) is None or (parent, section[parent]) == ("encoders", "trainer"):
             section[parent] = {}

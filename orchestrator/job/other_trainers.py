@@ -55,6 +55,9 @@ _SAME = {
     "num_validation_images validation.image": "validation.images",
     "validation_num_inference_steps num_inference_steps sample_steps": "validation.inference_steps",
     "validation_guidance validation.guidance sample.guidance_scale cfg_scale": "validation.guidance_scale",
+    "validation_seed": "validation.seed",
+    "validation_resolution": "validation.size",
+    "validation_negative_prompt negative_prompt": "validation.negative_prompt",
     "validation_image": "validation.controls",
     "cache_dir_vae cache_dir_text cache.dir": "cache.path",
     "dataloader_num_workers max_data_loader_n_workers num_workers data.workers": "resources.cpus_per_worker",
@@ -161,9 +164,7 @@ _DIFFERENT = {
     "noise_scheduler huber_schedule huber_scale "
     "full_fp16 full_bf16 lowram highvram allow_tf32 "
     "vae_batch_size persistent_data_loader_workers num_class_images push_to_hub hub_model_id "
-    "validation_seed validation_resolution validation_negative_prompt negative_prompt sample_sampler sampler": (
-        "There is no such setting here. Remove it."
-    ),
+    "sample_sampler sampler": "There is no such setting here. Remove it.",
 }
 
 SAME = {name: key for names, key in _SAME.items() for name in names.split()}

@@ -35,3 +35,12 @@ def test_text_stays_text_and_a_mapping_keeps_only_its_own_keys():
 def test_a_wrong_prompt_is_explained(prompt, message):
     with pytest.raises(JobError, match=message):
         Job.from_dict(LEAST, [f"validation.prompts=[{prompt}]"])
+
+
+def test_an_override_reaches_one_prompt():
+    settings = LEAST | {"validation": {"prompts": ["a", {"prompt": "b", "seed": 1}]}}
+    job = Job.from_dict(settings, ["validation.prompts.0.size=32x16", "validation.prompts[1].seed=2"])
+    assert job.to_dict()["validation"]["prompts"] == [{"prompt": "a", "size": "32x16"}, {"prompt": "b", "seed": 2}]
+    assert settings["validation"]["prompts"] == ["a", {"prompt": "b", "seed": 1}]
+    with pytest.raises(JobError, match="no such prompt"):
+        job.replace({"validation.prompts.2.seed": 2})

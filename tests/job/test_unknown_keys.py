@@ -63,7 +63,6 @@ def test_a_key_that_means_the_same_is_offered(written, meant):
         ("train.learning_rate_te", "no such setting"),
         ("model.clip_skip", "no such setting"),
         ("validation.sampler", "no such setting"),
-        ("validation.resolution", "no such setting"),
         ("data.height", "data.resolution squared"),
         *(
             (written, "The keys here are")

@@ -3,10 +3,7 @@
 import numpy as np
 from PIL import Image, ImageFilter
 
-from orchestrator.errors import JobError, Unusable, missing_extra
-from orchestrator.sources.base import MAX_IMAGE_BYTES
-from orchestrator.sources.images import decoding
-from orchestrator.storage import Location
+from orchestrator.errors import JobError, missing_extra
 
 _CANNY_THRESHOLDS = (100, 200)  # those of the published ControlNets
 _BLUR_RADII_A_SIDE = 64
@@ -25,14 +22,3 @@ def computed(kind: str, pixels: np.ndarray) -> np.ndarray:
     if kind == "gray":
         return np.asarray(image.convert("L").convert("RGB"))
     return np.asarray(image.filter(ImageFilter.GaussianBlur(min(image.size) / _BLUR_RADII_A_SIDE)))
-
-
-def for_sampling(path: str, side: int, kind: str | None) -> Image.Image:
-    """A square control image from a file, which with `kind` is an ordinary image."""
-    location = Location.parse(path)
-    try:
-        pixels = decoding.render(location.read(0, MAX_IMAGE_BYTES), (side, side), 0.5, False, None)
-    except (OSError, Unusable) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise JobError(f"The control image {location} cannot be used ({reason}). Correct the path.") from None
-    return Image.fromarray(computed(kind, pixels) if kind else pixels)
