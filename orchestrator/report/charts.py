@@ -22,6 +22,7 @@ COLOURS = (_BLUE, _ORANGE, _GREEN, _VIOLET, "#f59f00", "#c2255c", "#15aabf", "#8
 """As many as can be told apart."""
 GREY = "#c1c7cd"
 _OUTLIER = 4
+_POINTS_OF_ALL_RUNS = 6000  # which keeps the page of a sweep of any size small
 
 
 def _svg(figure: Figure) -> str:
@@ -146,7 +147,8 @@ def runs(each: Sequence[RunCurve], is_loss: bool) -> tuple[Figure, list[int]]:
     for at, (number, colour, curve, legend) in enumerate(each):
         width, marker = 1 if colour == GREY else 1.6, _marker(curve) if len(each) <= 4 or len(curve.steps) == 1 else ""
         look = {"color": colour, "linewidth": width, "marker": marker, "ms": 3, "zorder": 2 - at / len(each) / 2}
-        axes.plot(*curve, gid=f"run-{number}", label=legend, **look)
+        stride = -(-len(curve.steps) * len(each) // _POINTS_OF_ALL_RUNS)
+        axes.plot(curve.steps[::-stride], curve.values[::-stride], gid=f"run-{number}", label=legend, **look)
     low, tops = axes.dataLim.y0, [one.curve.values.max() for one in each]
     better = max(tops[: max(2, (len(each) + 1) // 2)])
     high = max(top for top in tops if not is_loss or better == low or top - low <= _OUTLIER * (better - low))

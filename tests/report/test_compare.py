@@ -22,6 +22,7 @@ def test_pictures_stand_side_by_side_only_where_their_settings_are_equal(tmp_pat
     for width in (PHONE, LAPTOP):
         assert_sound(browser, width)
     assert texts(browser, ".prompt") == [MARKUP, "a fox", "a fox"] and texts(browser, "#uneven")
+    assert str([MARKUP]) in texts(browser, "td") and "validation.prompts" in texts(browser, "th")
     assert texts(browser, "article > p") == ["Not drawn by <b>/run.", "Not drawn by a/run."]
     assert texts(browser, "article:first-child small") == ["Step 6", "Step 3"]
     browser.find_element("id", "slider").send_keys(Keys.HOME, Keys.RIGHT)
