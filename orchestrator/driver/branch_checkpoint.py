@@ -81,7 +81,8 @@ def _copy(saved: Checkpoints, step: int, name: str) -> Streamed:
     def pieces() -> Iterator[memoryview]:
         try:
             with (saved.location(step) / name).open() as file:
-                yield from map(memoryview, iter(partial(file.read, _PIECE_BYTES), b""))
+                while piece := file.read(_PIECE_BYTES):
+                    yield memoryview(piece)
         except FileNotFoundError:
             raise JobError(f"{saved.location(step)} was deleted while it was copied. Choose another step.") from None
 

@@ -195,13 +195,14 @@ class RunFolder:
         return None
 
     def is_free(self, beside: tuple[str, ...] = ()) -> bool:
-        """Whether a new run can be written here without touching anything of the user's. `beside` begins other names."""
+        """Whether a new run can be written here without touching the user's files. Those `beside` it are not."""
         try:
             if self.location.stat() is not None:
                 return False
         except FileNotFoundError:
             return True
-        return all(one.path == ".DS_Store" or one.path.startswith((".doctor-", *beside)) for one in self.location.walk())
+        names = (entry.path for entry in self.location.walk())
+        return all(name == ".DS_Store" or name.startswith((".doctor-", *beside)) for name in names)
 
     def free_sibling(self, taken: Collection[str] = ()) -> "RunFolder":
         """This folder if it is free, and otherwise the first free one of NAME-2, NAME-3 and so on."""

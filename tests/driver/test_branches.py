@@ -179,8 +179,8 @@ def test_a_damaged_step_and_a_wrong_origin_are_named(whole, tmp_path):
     (tmp_path / "fox/checkpoints/step-00000004/weights.safetensors").write_bytes(b"cut")
     with pytest.raises(JobError, match=r"does not match its checksum.* choose one of the steps 2, 6, 8"):
         branching.kept_step(Origin.parse(f"{tmp_path}/fox@4"))
-    with pytest.raises(JobError, match="is not a run folder. Give RUN or RUN@STEP"):
+    with pytest.raises(JobError, match=r"is not a run folder\. Give RUN or RUN@STEP"):
         Origin.parse(f"{tmp_path}/fox@last")
     (tmp_path / "sweep.json").write_text(json.dumps({"format_version": 1}))
-    with pytest.raises(JobError, match="is a sweep. Give one of its trials"):
+    with pytest.raises(JobError, match=r"is a sweep\. Give one of its trials"):
         Origin.parse(str(tmp_path))

@@ -31,7 +31,8 @@ def test_snapshots_outlive_pruning_and_give_that_steps_model(ddpm, photos, tmp_p
     run = train_here(job.replace({"train.steps": 7}))
     assert run.saved_steps == [2, 4, 6, 7]
     assert [path.name for path in mine.parent.iterdir()] == ["notes.txt"]
-    assert sorted(os.listdir(tmp_path / "run/snapshots/step-00000004")) == ["manifest.json", "weights.safetensors"]
+    kept = sorted(os.listdir(tmp_path / "run/snapshots/step-00000004"))
+    assert kept == ["data.json", "manifest.json", "weights.safetensors"]
 
     shorter = train_here(job.replace({"train.steps": 4, "output": str(tmp_path / "shorter")}))
     torch.testing.assert_close(run.pipeline(step=4).unet.state_dict(), shorter.pipeline().unet.state_dict())

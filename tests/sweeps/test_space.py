@@ -47,7 +47,7 @@ def test_draws_are_seeded_distinct_within_their_range_and_can_be_added_to():
     vary = ["train.learning_rate=loguniform(1e-5, 1e-1)", "model.lora.rank=randint(4,7)", "data.flip=true,false"]
     jobs = [one.job for one in candidates(JOB, vary, 60)]
     rates = [one.train.learning_rate for one in jobs]
-    assert 1e-5 <= min(rates) and max(rates) <= 1e-1 and 18 < sum(rate < 1e-3 for rate in rates) < 42
+    assert 1e-5 <= min(rates) < max(rates) <= 1e-1 and 18 < sum(rate < 1e-3 for rate in rates) < 42
     assert {(one.model.lora.rank, one.data.flip) for one in jobs} == {(r, f) for r in (4, 5, 6) for f in (True, False)}
     assert overrides(vary, 3) == overrides(vary, 9)[:3] != overrides(vary, 3, JOB.replace({"train.seed": 1}))
     assert overrides({"train.learning_rate": tune.loguniform(1e-5, 1e-1)}, 3) == overrides(vary[:1], 3)

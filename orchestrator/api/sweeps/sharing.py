@@ -41,7 +41,7 @@ class Listings:
     def prepare(self, job: Job, run: RunFolder) -> WorkerConfig:
         """As for a new run. It writes nothing in the sweep's folder."""
         known = self.found.get(key := digest(job))
-        config = prepare.prepare(job, run, resume=False, shared=known and SharedData(known))
+        config = prepare.prepare(job, run, resume=False, shared=SharedData(known) if known else None)
         self.found[key] = config.stream.with_held_out(None).listing
         return config
 
