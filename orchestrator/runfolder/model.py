@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.full_disk import explaining_full_disk
+from orchestrator.logs import log
 from orchestrator.models.io.parts import LORA_FILE
-from orchestrator.runfolder import stored
+from orchestrator.runfolder import card, stored
 from orchestrator.runfolder.folder import RunFolder, follow_umask, write_json
 from orchestrator.runfolder.moves import made
 from orchestrator.storage import Location
@@ -28,8 +29,12 @@ def new_model(folder: RunFolder) -> Iterator[Path]:
             yield new
             follow_umask(new)
             files = {file.relative_to(new).as_posix(): file for file in sorted(new.rglob("*")) if file.is_file()}
-            # First, so that a model which is half replaced does not pass for whole.
-            write_json(folder.model_manifest, {name: stored.sha256(Location.parse(one)) for name, one in files.items()})
+            # The card is the user's to edit or delete, so the manifest leaves it out.
+            digests = {name: stored.sha256(Location.parse(one)) for name, one in files.items() if name != card.FILE}
+            write_json(folder.model_manifest, digests)  # first, so that a half-replaced model does not pass for whole
+            if card.FILE in files and card.is_edited(stored.read(folder.model / card.FILE)):
+                log.info(f"{folder.model / card.FILE} was edited, so it stays. It may describe an earlier step.")
+                del files[card.FILE]
             for name, file in files.items():  # one by one, so that whatever the user has added to the folder stays
                 if local:
                     file.replace(made((folder.model / name).parent) / file.name)
@@ -66,6 +71,7 @@ def damage(folder: RunFolder) -> str | None:
 def _flaws(model: Location) -> Iterator[str]:
     """What shows without a manifest, which earlier versions did not write: files that are missing or cut off."""
     sizes = {entry.path: entry.size for entry in model.walk() if not entry.path.rpartition("/")[2].startswith(".")}
+    sizes.pop(card.FILE, None)
     for name, size in sizes.items():
         try:
             if name.endswith(".json"):

@@ -80,7 +80,7 @@ def test_no_file_ends_a_reader_in_a_traceback_or_gives_other_weights(finished, c
             assert base_model.family_of(opened(copy), run.job)
         resumed = recovery.resume_point(opened(copy)).cursor.step
         assert resumed == (3 if NEWEST in str(file) else 4)
-        needed = re.search(r"/model/|summary.json", str(file.relative_to(copy.parent)))
+        needed = re.search(r"/model/(?!README)|summary.json", str(file.relative_to(copy.parent)))
         assert recovery.has_finished(opened(copy), 4) == (not needed), file
         try:
             assert recovery.weights(opened(copy), None, True).checkpoint.cursor.step == 4
@@ -293,7 +293,7 @@ def test_a_model_that_was_edited_on_purpose_opens_once_its_manifest_is_deleted(c
 def test_a_model_without_a_manifest_is_checked_by_its_structure(copy, kind):
     (copy / "model.sha256.json").unlink()
     assert model.damage(opened(copy)) is None
-    for file in [file for file in (copy / "model").rglob("*") if file.is_file()]:
+    for file in [file for file in (copy / "model").rglob("*") if file.is_file() and file.name != "README.md"]:
         whole = file.read_bytes()
         damage(file, kind)
         assert "model is damaged" in model.damage(opened(copy)), file
