@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # Fine-tunes a CIFAR-10 DDPM on flat coloured shapes. `make demo` draws them with jobs/draw_shapes.py and runs this.
 model:
   path: google/ddpm-cifar10-32

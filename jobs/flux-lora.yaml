@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A LoRA for FLUX.1 dev in 4 bits, for a card of 12 GB or more. It needs HF_TOKEN and the bitsandbytes extra:
 #   orchestrator train jobs/flux-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A LoRA for PixArt-Σ. Its pipeline loads no LoRA, so model/ is a whole pipeline:
 #   orchestrator train jobs/pixart-sigma-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'

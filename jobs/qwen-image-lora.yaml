@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A LoRA for Qwen-Image in 4 bits, for a card of 24 GB, or with offloading less. It needs the bitsandbytes extra:
 #   orchestrator train jobs/qwen-image-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'

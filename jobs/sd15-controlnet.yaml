@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A ControlNet for Stable Diffusion 1.5 that follows edges. It needs the edges extra:
 #   orchestrator train jobs/sd15-controlnet.yaml data.path=s3://bucket/photos \
 #       validation.every=1000 'validation.prompts=[a red fox]' 'validation.controls=[dog.jpg]'

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A LoRA for Stable Diffusion 1.5, on one GPU or several:
 #   orchestrator train jobs/sd15-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'

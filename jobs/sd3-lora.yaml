@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A LoRA for Stable Diffusion 3.5 Medium. The model is gated, so set HF_TOKEN:
 #   orchestrator train jobs/sd3-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'

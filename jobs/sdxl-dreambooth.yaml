@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # DreamBooth on SDXL: a few pictures of one subject, and pictures of its class as a second data set, which keep the
 # model from forgetting what other dogs look like. An epoch draws as many of them as of the subject.
 model:

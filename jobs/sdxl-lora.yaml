@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A LoRA for SDXL, for a card of 10 GB or more:
 #   orchestrator train jobs/sdxl-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'

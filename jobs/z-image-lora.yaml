@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A LoRA for Z-Image, trained on the undistilled base:
 #   orchestrator train jobs/z-image-lora.yaml data.path=~/photos \
 #       validation.every=250 'validation.prompts=[a photo of my dog]'

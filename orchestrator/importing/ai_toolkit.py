@@ -1,0 +1,206 @@
+"""ai-toolkit's YAML or JSON, from its examples or its UI."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import JobError
+from orchestrator.importing import data_sets, prompts
+from orchestrator.importing.config import Config
+from orchestrator.importing.data_sets import Imported
+from orchestrator.importing.draft import FLOWS, UNET_TRANSFORMERS, UNETS, Draft
+from orchestrator.importing.notes import Kind
+
+TITLE = "ai-toolkit"
+NEUTRAL = {
+    "content_or_style": "balanced", "network_weight": 1, "max_denoising_steps": 999, "num_frames": 1, "fps": 1,
+    "bucket_tolerance": 64, "transformer_only": True, "switch_boundary_every": 1, "d_coef": 1, "type": "image",
+}  # fmt: skip
+_FAMILIES = {
+    "sd1": "sd", "sd15": "sd", "sd2": "sd", "sdxl": "sdxl", "ssd": "sdxl", "vega": "sdxl", "sd3": "sd3",
+    "pixart": "pixart", "pixart_sigma": "pixart", "flux": "flux", "flex1": "flux", "qwen_image": "qwen",
+    "flux2_klein_4b": "klein", "flux2_klein_9b": "klein", "zimage": "zimage",
+}  # fmt: skip
+_FLAGS = {
+    "is_v2": "sd2", "is_v3": "sd3", "is_xl": "sdxl", "is_ssd": "ssd", "is_vega": "vega", "is_pixart": "pixart",
+    "is_pixart_sigma": "pixart", "is_flux": "flux", "is_auraflow": "auraflow", "is_lumina2": "lumina2",
+}  # fmt: skip
+_PROMPT_KEYS = {
+    "prompt": "prompt", "negative_prompt": "neg n", "width": "width w", "height": "height h", "seed": "seed d",
+    "inference_steps": "sample_steps steps s", "guidance_scale": "guidance_scale cfg l",
+    "lora_strength": "network_multiplier m",
+}  # fmt: skip
+
+
+def recognises(values: dict[str, Any]) -> bool:
+    return isinstance(values.get("config"), dict) and "process" in values["config"]
+
+
+def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
+    name = Config(values, file).text("config.name", default="[name]")
+    top = Config(json.loads(json.dumps(values, default=str).replace("[name]", json.dumps(name)[1:-1])), file)
+    top.take("job")
+    if not isinstance(processes := top.take("config.process"), list) or len(processes) != 1:
+        raise JobError(f"{file} must list one process under config.process, as a job trains one model. Correct it.")
+    config = top.child(processes[0], "")
+    if config.text("type", default="sd_trainer") not in ("sd_trainer", "diffusion_trainer", "ui_trainer"):
+        raise draft.cannot_train(config.cite("type"), "by another kind of process")
+    _model(draft, config)
+
+    each, passes, batches = (
+        max(1, config.whole(f"train.{key}", default=1))
+        for key in ("batch_size", "gradient_accumulation", "gradient_accumulation_steps")
+    )
+    cited = config.cite("train.batch_size", "train.gradient_accumulation", "train.gradient_accumulation_steps")
+    draft.batch(cited, each, passes * batches)
+    data_sets.combine(draft, [one for dataset in config.items("datasets") for one in _data(draft, config, dataset)])
+    # Under gradient_accumulation_steps, though not under gradient_accumulation, each batch counts as a step.
+    draft.steps_of("train.steps", config.cite("train.steps"), config.whole("train.steps", default=1000), batches)
+    _optimizer(draft, config, batches)
+    _loss(draft, config)
+    if config.flag("train.train_text_encoder"):
+        rate = config.number("train.text_encoder_lr", default=None)
+        draft.text_encoder(config.cite("train.train_text_encoder", "train.text_encoder_lr"), rate)
+    draft.steps_of("train.snapshot_every", config.cite("save.save_every"), config.whole("save.save_every"), batches)
+    if config.flag("train.disable_sampling"):
+        config.ignore(r"sample\..*")
+    else:
+        _samples(draft, config, batches)
+    draft.trackers(config, "logging.use_wandb", "logging.project_name")
+    config.ignore(r"train\.(text_encoder_lr|diff_output_preservation_\w+)|network\.lokr_.*|model\.(qtype.*|dtype)")
+    return top
+
+
+def _model(draft: Draft, config: Config) -> None:
+    flagged = [key for key in _FLAGS if config.flag(f"model.{key}")]
+    arch = config.text("model.arch", default=_FLAGS[flagged[0]] if flagged else "sd1").partition(":")[0]
+    if arch not in _FAMILIES:
+        raise draft.cannot_train(config.cite("model.arch", *(f"model.{key}" for key in flagged)), arch)
+    if others := [key for key in config.values if key.startswith(("adapter.", "embedding.", "decorator."))]:
+        raise draft.cannot_train(config.cite(others[0]), f"an {others[0].partition('.')[0]} that is no LoRA")
+    if not config.flag("train.train_unet", default=True):
+        raise draft.cannot_train(config.cite("train.train_unet"), "the text encoder alone")
+    draft.family = _FAMILIES[arch]
+    method = draft.method("lora" if any(key.startswith("network.") for key in config.values) else "full")
+    draft.base(config, "model.name_or_path")
+    draft["model.vae"] = draft.path(config, "model.vae_path", may_be_on_hub=True)
+    draft["model.merge"] = draft.path(config, "model.lora_path", may_be_on_hub=True)
+    draft["model.prediction"] = "v_prediction" if config.flag("model.is_v_pred") else None
+    if config.flag("model.quantize"):
+        draft.quantize(config.cite("model.quantize", "model.qtype"), config.text("model.qtype", default="qfloat8"))
+    if config.is_on("model.quantize_te"):
+        draft.note(Kind.MINOR, config.cite("model.quantize_te"), "The text encoders are not quantised.")
+    if method != "lora":
+        return
+    if (kind := config.text("network.type", default="lora")).lower() not in ("lora", "locon"):
+        draft.other_adapter(config.cite("network.type"), kind)
+    rank = config.whole("network.rank", "network.linear", default=4, least=1)
+    alpha = config.number("network.linear_alpha", "network.alpha", default=1)
+    if draft.family in FLOWS and alpha != rank:
+        alpha, reason = rank, "ai-toolkit takes the rank as this model's alpha, whatever is set. So does the job."
+        draft.note(Kind.CONVERTED, config.cite("network.linear_alpha", "network.alpha"), reason)
+    targets = [UNET_TRANSFORMERS if draft.family in UNETS else "all-linear"]
+    if isinstance(parts := config.peek("network.network_kwargs.only_if_contains"), list) and parts:
+        parts = config.take("network.network_kwargs.only_if_contains")
+        targets = [f".*{re.escape(str(one).removeprefix('transformer.'))}.*" for one in parts]
+    draft.lora(
+        config, rank, alpha, "network.alpha" if config.peek("network.alpha") else "network.linear_alpha", targets
+    )
+    if draft.family in UNETS and config.is_on("network.conv"):
+        own = config.whole("network.conv")
+        cited = config.cite("network.conv", "network.conv_alpha")
+        draft.convolutions(cited, own, config.number("network.conv_alpha", default=own))
+    config.ignore(r"network\.conv(_alpha)?")
+    draft["model.lora.dropout"] = config.number("network.dropout") or None
+    draft["model.lora.init"] = draft.path(config, "network.pretrained_lora_path")
+
+
+def _data(draft: Draft, config: Config, dataset: Config) -> Iterator[Imported]:
+    """One for each resolution, as ai-toolkit has them."""
+    if controls := [key for key in dataset.values if key.startswith("control_path") and dataset.is_on(key)]:
+        raise draft.cannot_train(dataset.cite(*controls), "on pairs of images, as for editing")
+    if not (path := draft.path(dataset, "folder_path", "dataset_path")):
+        raise JobError(f"{dataset.label}folder_path is missing in {dataset.file}. Add it.")
+    is_reg, flips = dataset.flag("is_reg"), dataset.flag("flip_x")
+    trigger, weight = config.text("trigger_word"), config.number("train.reg_weight", default=1)
+    own = {
+        "path": path,
+        "repeats": dataset.whole("num_repeats", default=1, least=1) * (2 if flips else 1),
+        "regularization": is_reg,
+        "weight": dataset.number("loss_multiplier", default=1) * (weight if is_reg else 1),
+        "default_caption": dataset.text("default_caption"),
+        "trigger_word": None if is_reg else dataset.text("trigger_word", default=trigger),
+        "shuffle_tags": dataset.flag("shuffle_tokens"),
+        "caption_dropout": dataset.number("caption_dropout_rate"),
+        "flip": flips,
+        "crop": "random" if dataset.flag("random_crop") else "center",
+        "max_aspect": 1 if dataset.flag("square_crop") or not dataset.flag("buckets", default=True) else None,
+    }
+    if flips:
+        reason = "It added a mirrored copy of each image. The repeats are doubled, and half of the draws are mirrored."
+        draft.note(Kind.CONVERTED, dataset.cite("flip_x"), reason)
+    dataset.ignore("keep_tokens|mask_min_value|shrink_video_to_frames|fps|do_i2v")  # keep_tokens is for dropped tags
+    origin = dataset.cite("folder_path", "dataset_path")
+    Imported(origin, own).with_caption_ending(draft, dataset.cite("caption_ext"), dataset.text("caption_ext") or "txt")
+    for side in dataset.numbers("resolution", default=[512]):
+        yield Imported(origin, own, [data_sets.side_of(draft, dataset.cite("resolution"), side)])
+
+
+def _optimizer(draft: Draft, config: Config, batches: int) -> None:
+    names = [key for key in config.values if key.startswith("train.optimizer_params.")]
+    given = {key.rpartition(".")[2]: config.values.pop(key) for key in names}
+    name, rate = config.text("train.optimizer", default="adamw"), config.number("train.lr", default=1e-6)
+    rate = config.number("train.unet_lr", default=rate)
+    draft.optimizer(config.cite("train.optimizer"), name, rate, config.child(given, "optimizer_params."), eps=1e-6)
+    schedule = config.text("train.lr_scheduler", default="constant")
+    if schedule == "constant_with_warmup":
+        schedule, key = "constant", "train.lr_scheduler_params.num_warmup_steps"
+        draft.steps_of("train.warmup_steps", config.cite(key), config.whole(key, default=1000), batches)
+    # Its `linear` is torch's LinearLR, which rises.
+    draft.schedule(config.cite("train.lr_scheduler"), "rising" if schedule == "linear" else schedule)
+    draft["train.max_grad_norm"] = config.number("train.max_grad_norm", default=None)
+    if config.flag("train.ema_config.use_ema"):
+        draft["train.ema_decay"] = config.number("train.ema_config.ema_decay", default=0.999)
+    config.ignore(r"train\.ema_config\.ema_decay")
+    draft["train.seed"] = config.whole("training_seed", default=None)
+    draft.precision(config, "train.dtype")
+
+
+def _loss(draft: Draft, config: Config) -> None:
+    draft["train.noise_offset"] = config.number("train.noise_offset") or None
+    if config.text("train.loss_type", default="mse") != "mse":
+        reason = "The job's loss is the mean squared error. train.loss also takes huber, or a function of your own."
+        draft.note(Kind.MAJOR, config.cite("train.loss_type"), reason)
+    config.ignore(r"train\.(noise_scheduler|timestep_type|min_snr_gamma)")
+    if draft.family not in FLOWS:
+        draft["train.min_snr_gamma"] = config.number("train.min_snr_gamma") or None
+        return
+    if draft.family == "flux":
+        draft["model.guidance"] = config.number("train.cfg_scale", default=None)
+    kind, linear = config.text("train.timestep_type", default="sigmoid"), ("linear_timesteps", "linear_timesteps2")
+    if weighted := [f"train.{key}" for key in linear if config.flag(f"train.{key}")]:
+        kind = "weighted"
+    is_uniform = kind in ("linear", "weighted") or kind.endswith("shift")
+    draft.timesteps("uniform" if is_uniform else "logit_normal", "auto" if kind.endswith("shift") else 1)
+    if kind == "weighted":
+        reason = "Noise levels are drawn uniformly as they were, but all weigh the same in the loss."
+        draft.note(Kind.MINOR, config.cite(*weighted or ["train.timestep_type"]), reason)
+    elif not (is_uniform or kind == "sigmoid"):
+        draft.note(Kind.MAJOR, config.cite("train.timestep_type"), "The job's noise levels are logit-normal.")
+
+
+def _samples(draft: Draft, config: Config, batches: int) -> None:
+    shared = prompts.settings_of(config, {key: f"sample.{one.split()[0]}" for key, one in _PROMPT_KEYS.items()})
+    listed, found = config.take("sample.samples", "sample.prompts") or [], []
+    if isinstance(listed, list):
+        listed = [one if isinstance(one, dict) else {"prompt": one} for one in listed]
+        listed = [one | prompts.from_line(str(one.get("prompt") or "")) for one in listed]
+    walks, trigger = config.flag("sample.walk_seed"), config.text("trigger_word")
+    for at, item in enumerate(config.listed(listed, "samples")):
+        one = shared | ({"seed": shared.get("seed", 0) + at} if walks else {}) | prompts.settings_of(item, _PROMPT_KEYS)
+        found.append(one | {"prompt": one.get("prompt", "").replace("[trigger]", trigger or "[trigger]")})
+    every = config.whole("sample.sample_every", default=100 if found else 0)
+    draft.steps_of("validation.every", config.cite("sample.sample_every"), every, batches)
+    prompts.add(draft, found)

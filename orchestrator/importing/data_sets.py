@@ -1,0 +1,148 @@
+"""Other trainers' data sets, each with settings of its own, as a job's one `data` section."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import JobError
+from orchestrator.importing.config import Setting
+from orchestrator.importing.draft import Draft
+from orchestrator.importing.notes import Kind
+from orchestrator.job import Data, DataSet
+from orchestrator.sources.listing import list_data
+
+_IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".avif", ".jxl")
+_SHARED = {"crop": "center", "flip": False, "caption_dropout": 0, "max_aspect": None}
+
+
+@dataclass
+class Imported:
+    """One data set."""
+
+    origin: list[Setting]
+    """What names it in the config."""
+    options: dict[str, Any]
+    """A `DataSet`'s keys, and those of `_SHARED`, which here apply to all."""
+    resolutions: list[int] = field(default_factory=list)
+
+    @property
+    def folder(self) -> Path | None:
+        """Where it is on this machine."""
+        return Path(path) if os.path.isdir(path := self.options["path"]) else None
+
+    def has(self, pattern: str, endings: Sequence[str]) -> bool:
+        return bool(self.folder and any(one.suffix.lower() in endings for one in self.folder.glob(pattern)))
+
+    def without_subfolders(self, draft: Draft) -> None:
+        if self.has("[!.]*/**/*", _IMAGES):
+            reason = (
+                "The images in its subfolders are trained on too, which the other trainer left out. Move them away."
+            )
+            draft.note(Kind.MAJOR, self.origin, reason)
+
+    def without_caption_files(self, draft: Draft, settings: list[Setting]) -> None:
+        if not self.folder or self.has("**/*", (".txt", ".caption")):
+            reason = "A .txt file beside an image is its caption here, which the other trainer did not read."
+            draft.note(Kind.MAJOR, settings, reason)
+
+    def with_caption_ending(self, draft: Draft, settings: list[Setting], ending: str) -> None:
+        if ending.lstrip(".") not in ("txt", "caption", "text", "prompt", "json"):
+            draft.note(Kind.TO_DO, settings, "Captions are read from .txt and .caption files. Rename these.")
+        elif ending.lstrip(".") != "txt" and self.has("*", (".txt",)):
+            self.without_caption_files(draft, settings)
+
+    def without_file_names(self, draft: Draft, settings: list[Setting]) -> None:
+        reason = "File names are no captions here. Write a .txt file for each image, or set data.default_caption."
+        draft.note(Kind.TO_DO, settings, reason)
+
+
+def side_of(draft: Draft, settings: list[Setting], width: float, height: float | None = None) -> int:
+    """The resolution whose buckets have about that many pixels."""
+    multiple = 8 if draft.family in ("sd", "sdxl") else 32 if draft.family == "sana" else 16
+    side = max(1, round(math.sqrt(abs(width * (height or width))) / multiple)) * multiple
+    if side != width or height not in (None, width):
+        draft.note(Kind.CONVERTED, settings, f"Buckets have about {side} × {side} pixels, in each image's own shape.")
+    return side
+
+
+def samples_in(options: dict[str, Any]) -> int | None:
+    """The draws in an epoch, as a run would list them. Only what is on this machine is counted."""
+    if not os.path.exists(options["path"]):
+        return None
+    try:
+        own = {key: one for key, one in options.items() if key in DataSet.model_fields}
+        return sum(shard.samples * shard.repeats for shard in list_data(Data(**own)).shards)
+    except (JobError, ValueError):
+        return None
+
+
+def _plain(options: dict[str, Any]) -> dict[str, Any]:
+    """Without what goes without saying. A folder's name gives repeats only where a trainer asks for that."""
+    fields, options = DataSet.model_fields, {"kohya_folders": False} | options
+    options = options | ({} if options.get("shuffle_tags") else {"keep_tags": 0})
+    return {key: options[key] for key in fields if options.get(key) not in (None, "", fields[key].default)}
+
+
+def missing(draft: Draft) -> str:
+    """The path for a config that names no data."""
+    if isinstance(given := draft.given.get("data.path"), str):
+        return given
+    if not given:
+        draft.note(Kind.TO_DO, [], "No data set was found in the config. Set data.path.")
+    return "/path/to/images"
+
+
+def held_out(draft: Draft, found: Sequence[Imported]) -> None:
+    if found:
+        draft["validation.data"] = _plain(found[0].options | {"repeats": 1})
+    for other in found[1:]:
+        draft.note(Kind.SAME_WEIGHTS, other.origin, "There is one held-out set, validation.data.")
+
+
+def combine(draft: Draft, found: Sequence[Imported]) -> None:
+    """Into the draft, once it has its batch size."""
+    if not found:
+        draft["data.path"] = missing(draft)
+        return
+    origins = [setting for one in found for setting in one.origin]
+    for key, default in _SHARED.items():
+        first, *others = [one.options.get(key, default) for one in found]
+        draft[f"data.{key}"] = None if first == default else first
+        if any(other != first for other in others):
+            draft.note(Kind.MINOR, origins, f"These differ in data.{key}, which is one for all. It is the first's.")
+    sides = sorted({side for one in found for side in one.resolutions}, reverse=True)
+    draft["data.resolution"] = sides if sides[1:] else sides[0] if sides else None
+
+    # Trainers list a folder once for each resolution. Here it is listed once, and each draw picks a resolution.
+    sets: dict[str, dict[str, Any]] = {}
+    own_sides: dict[str, set[int]] = {}
+    for one in found:
+        options = _plain(one.options)
+        repeats, identity = options.pop("repeats", 1), repr(options)
+        if identity in sets:
+            reason = "It counted once for each resolution or entry. That is in its repeats, and each draw picks a size."
+            draft.note(Kind.CONVERTED, one.origin, reason)
+        sets[identity] = options | {"repeats": repeats + sets.get(identity, {}).get("repeats", 0)}
+        own_sides.setdefault(identity, set()).update(one.resolutions)
+    if any(own != set(sides) for own in own_sides.values()):
+        draft.note(Kind.MAJOR, origins, "These differ in resolution. Here each is drawn at all of data.resolution.")
+
+    listed = [
+        {"path": one["path"]} | {k: v for k, v in one.items() if (k, v) != ("repeats", 1)} for one in sets.values()
+    ]
+    counts = [samples_in(one) for one in listed if not one.get("regularization")]
+    if counts and all(counts):
+        with_regularization = 2 if len(counts) < len(listed) else 1
+        draws = with_regularization * sum(filter(None, counts))
+        draft.steps_per_epoch = math.ceil(draws / int(draft["train.batch_size"]))
+    common = {key: one for key, one in listed[0].items() if all(other.get(key) == one for other in listed)}
+    common = common if len(listed) == 1 or "path" not in common else {}
+    if draft["validation.data"]:  # it would inherit them
+        common = {key: one for key, one in common.items() if key == "path" and len(listed[0]) == 1}
+    if "path" not in common:
+        draft["data.path"] = [{key: one for key, one in options.items() if key not in common} for options in listed]
+    for key, one in common.items():
+        draft[f"data.{key}"] = one

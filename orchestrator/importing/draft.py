@@ -1,0 +1,232 @@
+"""The job that an import is making, with the conversions that all trainers share."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import JobError
+from orchestrator.importing.config import Config, Setting
+from orchestrator.importing.notes import Kind, Notes
+from orchestrator.storage import is_uri
+from orchestrator.text import count, redact
+
+# The families, as the converters name them: sd, sdxl, pixart, and these.
+FLOWS = ("sd3", "flux", "klein", "qwen", "zimage", "sana")
+UNETS = ("sd", "sdxl")
+WITH_CLIP = (*UNETS, "sd3", "flux")
+UNET_TRANSFORMERS = r"attentions\..*"
+"""The layers that kohya's LoRA adapts: attention, feed-forward, and the projections around them."""
+_FAMILIES = "Stable Diffusion 1, 2 and 3, SDXL, PixArt, FLUX.1, FLUX.2 klein, Qwen-Image, Z-Image and Sana"
+_PRECISIONS = {"bf16|bfloat_?16": "bf16", "fp16|float_?16": "fp16", "no|fp32|t?float_?32": "fp32"}
+
+
+class Draft:
+    def __init__(self, gpus: int | None, given: Mapping[str, Any]) -> None:
+        """`given` are the user's overrides, by dotted keys."""
+        self.gpus, self.given, self.family = gpus, given, "sd"
+        self.settings: dict[str, Any] = {}
+        self.notes = Notes()
+        self.note = self.notes.add
+        self.steps_per_epoch: float | None = None
+        """Known once the data is, where that is on this machine."""
+
+    def __setitem__(self, key: str, value: object) -> None:
+        if value is not None and value != "":
+            self.settings[key] = value
+
+    def __getitem__(self, key: str) -> Any:
+        return self.settings.get(key)
+
+    # The model.
+
+    def cannot_train(self, settings: list[Setting], what: str) -> JobError:
+        return JobError(
+            f"This config trains {what} ({', '.join(map(str, settings))}), which orchestrator cannot, so no job was "
+            f"written. It trains LoRAs, full fine-tunes and ControlNets of the text-to-image models {_FAMILIES}."
+        )
+
+    def method(self, name: str) -> str:
+        self["model.method"] = self.given.get("model.method") or name
+        return self["model.method"]
+
+    def other_adapter(self, settings: list[Setting], name: str) -> None:
+        if self.given.get("model.method") != "lora":
+            remedy = "To import it as a plain LoRA, which is another model, add model.method=lora to the command"
+            raise JobError(f"{self.cannot_train(settings, name)} {remedy}.")
+        self.note(Kind.MAJOR, settings, f"A plain LoRA is trained in place of {name}. Check its rank and its rate.")
+
+    def path(self, config: Config, *keys: str, may_be_on_hub: bool = False) -> str:
+        """As a job has it, whose relative paths start at the current folder."""
+        if not (written := config.text(*keys)):
+            return ""
+        if is_uri(written):
+            if redact(written) != written:
+                self.note(Kind.TO_DO, config.cite(*keys), "Its credentials are not copied. Put them in place of ***.")
+            return redact(written)
+        if not (places := config.places(written)):
+            if may_be_on_hub and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.ckpt)", written):
+                return written
+            self.note(Kind.TO_DO, config.cite(*keys), "This path is not on this machine. Check it in the job.")
+            plain = written.replace("\\", "/")
+            return plain if re.match(r"[/~.]|\w:", plain) else f"./{plain}"  # or it might pass for a name on the hub
+        if places[1:]:
+            reason = f"This path may mean {' or '.join(map(str, places))}. The job has the first."
+            self.note(Kind.TO_DO, config.cite(*keys), reason)
+        elif not Path(written).is_absolute():
+            self.note(Kind.CONVERTED, config.cite(*keys), "Found from here or from the config, and made absolute.")
+        return str(places[0])
+
+    def base(self, config: Config, *keys: str, default: str = "") -> None:
+        if "model.path" in self.given:
+            config.take(*keys)
+            return
+        self["model.path"] = path = self.path(config, *keys, may_be_on_hub=True) or default or "/path/to/model"
+        if not (config.peek(*keys) or default):
+            self.note(Kind.TO_DO, [], "The config names no base model. Set model.path.")
+        elif path.endswith((".ckpt", ".gguf", ".sft")) or (
+            path.endswith(".safetensors") and self.family not in (*UNETS, "flux")
+        ):
+            reason = (
+                "Such a file is not read. Set model.path to the model's hub id, or to a folder in diffusers' layout."
+            )
+            self.note(Kind.TO_DO, config.cite(*keys), reason)
+
+    def lora(self, config: Config, rank: int, alpha: float, alpha_key: str, targets: Sequence[str] | None) -> None:
+        self["model.lora.rank"], self["model.lora.alpha"], self["model.lora.targets"] = rank, alpha, targets
+        if config.peek(alpha_key) is None and alpha != rank:
+            self.note(Kind.CONVERTED, config.cite(alpha_key), f"That is {alpha:g}, where here it would be the rank.")
+
+    def convolutions(self, settings: list[Setting], rank: int, alpha: float) -> None:
+        """Of a UNet, as LoCon adapts them."""
+        if (rank, alpha) == (self["model.lora.rank"], self["model.lora.alpha"]):
+            self["model.lora.targets"] = [*self["model.lora.targets"], r"resnets\..*", r"(down|up)samplers\..*"]
+        else:
+            reason = (
+                r"A LoRA has one rank and alpha, so no convolution is adapted. For them, add the target resnets\..*"
+            )
+            self.note(Kind.MAJOR, settings, reason)
+
+    def text_encoder(self, settings: list[Setting], rate: float | None = None) -> None:
+        """It is trained, and at this rate where it has one of its own."""
+        if self["model.method"] != "lora" or self.family not in WITH_CLIP:
+            self.note(Kind.MAJOR, settings, "The text encoder stays frozen: only CLIP trains, and only by LoRA.")
+            return
+        self["model.lora.text_encoder"] = True
+        self.note(Kind.MINOR, settings, "CLIP is trained too, but here only its attention is adapted.")
+        if rate not in (None, self["train.learning_rate"]):
+            reason = f"CLIP trains at the denoiser's rate, not at {rate:g}. model.lora.text_encoder=false freezes it."
+            self.note(Kind.MAJOR, settings, reason)
+
+    def quantize(self, settings: list[Setting], name: str) -> None:
+        if self["model.method"] != "lora":
+            self.note(Kind.MINOR, settings, "Only the frozen base of a LoRA is quantised.")
+            return
+        kind = "int8" if re.search(r"int_?w?8", name) else "fp8" if re.search(r"(fp|float_?w?)8", name) else "nf4"
+        self["model.quantize"] = kind
+        if kind == "nf4" and not re.search(r"nf(loat_)?4", name):
+            self.note(Kind.MINOR, settings, "There is no such format, so the base is held in nf4.")
+
+    def precision(self, config: Config, key: str) -> None:
+        given = config.text(key).lower()
+        kind = next((ours for theirs, ours in _PRECISIONS.items() if re.fullmatch(theirs, given)), None)
+        if given and (kind is None or (kind == "fp16" and self.family in ("sana", "qwen", "zimage"))):
+            self.note(Kind.MINOR, config.cite(key), "This model is not trained so. It is in bf16 where the GPU can.")
+        else:
+            self["train.precision"] = kind
+
+    # Training.
+
+    def batch(self, settings: list[Setting], each: int, accumulation: int, gpus: int | None = None) -> int:
+        """`each` is the samples in one forward pass, and `gpus` what the config says. Returns the number of GPUs."""
+        hint = "" if self.gpus or gpus else " The config does not say how many GPUs: for more, import with --gpus."
+        gpus = self.gpus or gpus or 1
+        self["train.batch_size"], self["train.micro_batch_size"] = each * accumulation * gpus, each
+        factors = f"{each} in a pass × {accumulation} accumulated × {count(gpus, 'GPU')}"
+        self.note(Kind.CONVERTED, settings, f"train.batch_size is for all GPUs together: {factors}.{hint}")
+        return gpus
+
+    def optimizer(
+        self, settings: list[Setting], name: str, rate: float | None, arguments: Config, **usual: Any
+    ) -> None:
+        """`usual` are the trainer's own betas, eps and weight_decay for it, which `arguments` override."""
+        plain = re.sub(r"[^a-z0-9]|paged|^(torch|bnb|ao|optimi)-|bf16$|32bit$|.*\.", "", name.lower())
+        kind = "adamw8bit" if "8bit" in plain else "adamw"
+        kind = "prodigy" if re.search("prodigy|dadapt", plain) else "adafactor" if "adafactor" in plain else kind
+        if plain != kind:
+            self.note(Kind.MAJOR, settings, f"The job has {kind} in its place, for which the rate may need changing.")
+        if kind == "prodigy" and not (rate and rate >= 0.1):
+            rate = 1.0
+            self.note(Kind.CONVERTED, settings, "Prodigy finds the rate itself, so train.learning_rate is 1.")
+        elif kind != "prodigy" and not (rate and rate < 0.1):
+            rate = 1e-4
+            self.note(Kind.TO_DO, settings, f"The config has no rate that {kind} can use. Choose train.learning_rate.")
+        self["train.learning_rate"], self["train.optimizer"] = rate, kind
+        decay = usual.get("weight_decay", 0.01 if "adamw" in plain else 0.0)
+        self["train.weight_decay"] = arguments.number("weight_decay", default=decay)
+        if kind == "adafactor":
+            arguments.ignore("decouple")
+            if arguments.is_on("relative_step", "scale_parameter"):
+                reason = (
+                    "Adafactor takes steps of train.learning_rate, and does not scale them itself. Check that rate."
+                )
+                self.note(Kind.MAJOR, arguments.cite("relative_step", "scale_parameter"), reason)
+            return
+        first, second, *_ = *arguments.numbers("betas", default=usual.get("betas", ())), 0.9, 0.999
+        betas = [arguments.number("beta1", default=first), arguments.number("beta2", default=second)]
+        self["train.betas"] = None if betas == [0.9, 0.999] else betas
+        self["train.epsilon"] = arguments.number("eps", default=usual.get("eps"))
+        if kind != "prodigy" or arguments.is_on("decouple") or not self["train.weight_decay"]:
+            arguments.ignore("decouple")
+        if plain == "prodigy":
+            unlike = [key for key in ("use_bias_correction", "safeguard_warmup") if not arguments.flag(key)]
+            for key in unlike:
+                self.note(Kind.MINOR, arguments.cite(key), "This is always on here, as Prodigy's authors advise.")
+
+    def schedule(self, settings: list[Setting], name: str, is_same: bool = True) -> None:
+        """`name` is ours, or one that has no counterpart."""
+        nearest = "cosine" if "sine" in name else "linear" if name in ("linear", "polynomial", "rex") else "constant"
+        self["train.lr_schedule"] = nearest
+        if name != nearest or not is_same:
+            course = "is constant" if nearest == "constant" else f"falls to zero once ({nearest})"
+            self.note(Kind.MAJOR, settings, f"There is no such schedule. The job's rate {course}.")
+
+    def warmup_share(self, settings: list[Setting], share: float) -> None:
+        steps = self["train.steps"] or (self.steps_per_epoch or 0) * (self["train.epochs"] or 0)
+        if not steps:
+            reason = f"The images could not be counted. Set train.warmup_steps to {share:.1%} of the run's steps."
+            self.note(Kind.TO_DO, settings, reason)
+        else:
+            self["train.warmup_steps"] = round(share * steps)
+            self.note(Kind.CONVERTED, settings, f"train.warmup_steps is {share:.1%} of about {steps:,.0f} steps.")
+
+    def steps_of(self, key: str, settings: list[Setting], number: int, in_one: int) -> None:
+        """For a number that the trainer counts `in_one` times in each of our steps."""
+        if number:
+            self[key] = math.ceil(number / in_one)
+        if number and in_one > 1:
+            self.note(Kind.CONVERTED, settings, f"Divided by {in_one}: that many are counted in one optimiser step.")
+
+    def every_epochs(self, key: str, settings: list[Setting], epochs: float) -> None:
+        if self.steps_per_epoch:
+            self[key] = max(1, round(epochs * self.steps_per_epoch))
+            self.note(Kind.CONVERTED, settings, f"An epoch is about {self.steps_per_epoch:,.0f} steps.")
+        else:
+            self.note(Kind.SAME_WEIGHTS, settings, f"The images could not be counted. Set {key}, in steps.")
+
+    def timesteps(self, kind: str, shift: float | str, mean: float = 0, deviation: float = 1) -> None:
+        self["train.timesteps"], self["train.timestep_shift"] = kind, shift if self.family in FLOWS else None
+        if kind == "logit_normal":
+            self["train.logit_mean"], self["train.logit_std"] = mean or None, None if deviation == 1 else deviation
+        if shift == "auto" and self.family in ("klein", "zimage"):
+            self.note(Kind.MINOR, [], "The shift of the noise levels is 3 for this model, whatever the image's size.")
+
+    def trackers(self, config: Config, key: str, project_key: str) -> None:
+        names = set(re.findall(r"[\w-]+", str(config.take(key) or "").lower())) - {"none", "tensorboard"}
+        if known := sorted({"wandb" if name in ("all", "true") else name for name in names} & {"wandb", "mlflow"}):
+            self["tracking.to"] = ["tensorboard", *known]
+            self["tracking.project"] = re.sub(r"[^\w .-]", "-", config.text(project_key))[:128]
+        elif names - {"false"}:
+            self.note(Kind.SAME_WEIGHTS, config.cite(key), "The trackers are tensorboard, wandb and mlflow.")
+        config.ignore(re.escape(project_key))

@@ -1,0 +1,423 @@
+"""kohya's sd-scripts: a `--config_file`, a `--dataset_config`, and the JSON of the kohya_ss GUI.
+
+The script that was run is in none of them, so the family and the method follow from the keys.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.importing import data_sets, prompts
+from orchestrator.importing.config import Config, Setting, options, pairs, read, read_text, words
+from orchestrator.importing.data_sets import Imported
+from orchestrator.importing.draft import FLOWS, UNET_TRANSFORMERS, Draft
+from orchestrator.importing.notes import Kind
+
+TITLE = "kohya"
+NEUTRAL = {
+    "clip_skip": 1, "max_token_length": 75, "t5xxl_max_token_length": 512, "max_timestep": 1000,
+    "caption_separator": ",", "bucket_reso_steps": 64, "network_multiplier": 1, "token_warmup_min": 1,
+    "train_blocks": "all", "train_double_block_indices": "all", "train_single_block_indices": "all", "d_coef": 1,
+}  # fmt: skip
+_OWN_KEYS = re.compile(
+    "network_(module|dim|alpha)|train_data_dir|dataset_config|optimizer_type|max_train_epochs|save_model_as|"
+    "enable_bucket|LoRA_type|max_resolution"
+)
+_OF_OTHER_MODELS = {
+    r"gemma2|lumina.*": "Lumina",
+    r"byt5|hunyuan.*": "HunyuanImage",
+    r"qwen3|anima(_.*)?": "Anima",
+    r"token_string": "a textual inversion",
+    r"cond_emb_dim": "a ControlNet-LLLite",
+    r"dit": "a model of musubi-tuner, whose configs are not read",
+}
+_OF_FLOWS = (
+    r"guidance_scale|timestep_sampling|sigmoid_scale|discrete_flow_shift|training_shift|model_prediction_type|ae|"
+    r"weighting_scheme|logit_(mean|std)|mode_scale"
+)
+_OF_FLOWS_ENCODERS = r"(flux1_)?(clip_[lg]|t5xxl)\w*|apply_\w+_attn_mask|train_t5xxl|train_(\w+_)?block(s|_indices)"
+_OF_DIFFUSION = r"min_snr_gamma|noise_offset.*|adaptive_noise_scale|multires_noise_.*|clip_skip|max_token_length"
+_OF_NETWORKS = (
+    r"network_(dim|alpha|dropout)|conv_(dim|alpha)|LyCORIS_preset|factor|unit|train_on_input|constrain|bypass_mode|"
+    r"use_(cp|tucker|scalar)|rescaled|decompose_both|unet_lr"
+)
+_OF_THE_GUI = (
+    r"batch_size|model_list|save_as_bool|\w+_checkbox|sdxl|extra_accelerate_launch_args|num_cpu_threads_per_process|epoch|"
+    r"num_processes|t5xxl_dtype|(create|generate)_\w+|full_path|use_latent_files|train_dir|\w+_metadata_filename"
+)
+_PROMPT_KEYS = {
+    "prompt": "prompt", "negative_prompt": "negative_prompt n", "width": "width w", "height": "height h",
+    "seed": "seed d", "inference_steps": "sample_steps s", "guidance_scale": "scale l",
+}  # fmt: skip
+
+
+def _sections_joined(values: dict[str, Any]) -> dict[str, Any]:
+    """sd-scripts takes no notice of the sections of a config file."""
+    sections = (one if isinstance(one, dict) else {key: one} for key, one in values.items())
+    return {key: one for section in sections for key, one in section.items()}
+
+
+def _is_dataset_config(values: dict[str, Any]) -> bool:
+    return isinstance(values.get("datasets"), list)
+
+
+def recognises(values: dict[str, Any]) -> bool:
+    if _is_dataset_config(values):
+        return any(isinstance(one, dict) and "subsets" in one for one in values["datasets"])
+    return "model_family" not in values and any(map(_OWN_KEYS.fullmatch, _sections_joined(values)))
+
+
+def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
+    if _is_dataset_config(values):
+        config = Config(values, file)
+        draft.base(config, "pretrained_model_name_or_path")
+        _data(draft, config.child({}, ""), config, None)
+        reason = "This file has only the data. Import the --config_file that names it, or write the rest of the job."
+        draft.note(Kind.TO_DO, [], f"{reason} kohya's network_alpha is 1 unless set, and here it is the rank.")
+        return config
+    values = _sections_joined(values)
+    is_gui = bool(values.keys() & {"LoRA_type", "max_resolution", "epoch", "lr_warmup", "additional_parameters"})
+    config = Config(values | options(values.get("additional_parameters")), file)
+    config.take("additional_parameters")
+    network = config.child(pairs(words(config.take("network_args"))), "network_args.")
+    _model(draft, config, is_gui)
+    stated = config.whole("num_processes") if config.is_on("multi_gpu") or not is_gui else None
+    gpus = _data(draft, config, _dataset_config(draft, config), stated)
+    if draft["model.method"] == "full" and not (is_gui or "model.method" in draft.given):
+        reason = "Without a network_module, the whole denoiser trains. For a LoRA, import with model.method=lora."
+        draft.note(Kind.CONVERTED, [], reason)
+    _length(draft, config, gpus, is_gui)
+    _optimizer(draft, config, gpus)
+    _loss(draft, config)
+    if draft["model.method"] == "lora":
+        _lora(draft, config, network, is_gui)
+    elif draft["model.method"] == "full" and draft.family == "sd" and config.peek("train_text_encoder") is None:
+        if config.number("stop_text_encoder_training") >= 0:
+            reason = "Only the denoiser trains, where train_db.py also trains the text encoder."
+            draft.note(Kind.MAJOR, config.cite("stop_text_encoder_training", "learning_rate_te"), reason)
+    elif not config.is_on("train_text_encoder"):
+        config.ignore(r"learning_rate_te\d?")
+    if config.is_on("fp8_base", "fp8_base_unet"):
+        draft.quantize(config.cite("fp8_base", "fp8_base_unet"), "fp8")
+    _intervals(draft, config)
+    _samples(draft, config, is_gui)
+    draft.trackers(config, "use_wandb" if config.is_on("use_wandb") else "log_with", "log_tracker_name")
+    config.ignore(f"{_OF_NETWORKS}|{_OF_THE_GUI}|(sdxl_)?no_half_vae|huber_\\w+|lr_scheduler_(num_cycles|power)")
+    return config
+
+
+def _model(draft: Draft, config: Config, is_gui: bool) -> None:
+    module, kind = config.text("network_module"), config.text("LoRA_type")
+    for pattern, what in _OF_OTHER_MODELS.items():
+        keys = [key for key in config.values if re.fullmatch(pattern, key) and config.is_on(key)]
+        if keys := [key for key in keys if not is_gui or key.endswith("checkbox") or key == "token_string"]:
+            raise draft.cannot_train(config.cite(*keys), what)
+    if other := re.search("(?i)lumina|hunyuan|anima|chroma", f"{module} {kind} {config.text('model_type')}"):
+        raise draft.cannot_train(config.cite("network_module", "LoRA_type", "model_type"), other[0].title())
+    path = str(config.peek("pretrained_model_name_or_path")).lower()
+    if (
+        "sd3" in module
+        or (not is_gui and re.search(r"sd3[^/\\]*$", path))
+        or config.is_on("sd3_checkbox" if is_gui else "clip_g")
+    ):
+        draft.family = "sd3"
+    elif "flux" in f"{module}{kind}".lower() or (config.is_on("flux1_checkbox") if is_gui else config.is_on("ae")):
+        draft.family = "flux"
+    elif config.is_on("sdxl", "sdxl_checkbox", "learning_rate_te2" * (not is_gui)) or "xl" in path:
+        draft.family = "sdxl"
+    config.ignore(_OF_DIFFUSION if draft.family in FLOWS else f"{_OF_FLOWS}|{_OF_FLOWS_ENCODERS}")
+    config.ignore("clip_skip" if draft.family == "sdxl" else "")
+
+    is_lora = module or kind or config.is_on("network_dim")
+    has_control = config.is_on("conditioning_data_dir", "controlnet_model_name_or_path", "control_net_lr")
+    method = draft.method(
+        "lora" if is_lora else "controlnet" if has_control and not config.is_on("masked_loss") else "full"
+    )
+    if method == "controlnet" and draft.family in FLOWS:
+        raise draft.cannot_train(config.cite("conditioning_data_dir"), "a ControlNet for this family")
+    draft.base(config, "pretrained_model_name_or_path")
+    draft["model.vae"] = draft.path(config, "ae" if draft.family == "flux" else "vae", may_be_on_hub=True)
+    if method == "controlnet":
+        draft["model.controlnet_init"] = draft.path(config, "controlnet_model_name_or_path", may_be_on_hub=True)
+    if config.flag("v_parameterization") and draft.family not in FLOWS:
+        draft["model.prediction"] = "v_prediction"
+    if config.flag("v2") and path.endswith(".safetensors"):
+        reason = "For a single file of Stable Diffusion 2, set model.config to the diffusers model that it came from."
+        draft.note(Kind.TO_DO, config.cite("v2"), reason)
+
+
+def _lora(draft: Draft, config: Config, network: Config, is_gui: bool) -> None:
+    own, module, kind = config if is_gui else network, config.text("network_module"), config.text("LoRA_type")
+    is_plain = re.fullmatch(r"(networks\.lora(_flux|_sd3)?)?", module) or "lycoris" in module
+    algorithm = network.text("algo", default="lora") if is_plain else module
+    if is_gui and kind not in ("", "Standard", "Flux1", "Kohya LoCon", "LyCORIS/LoCon"):
+        draft.other_adapter(config.cite("LoRA_type"), kind)
+    elif algorithm.lower() not in ("lora", "locon"):
+        draft.other_adapter(config.cite("network_module") + network.cite("algo") * bool(is_plain), algorithm)
+    elif own.is_on("dora_wd") and "lycoris" in f"{module}{kind}".lower():
+        draft.other_adapter(own.cite("dora_wd"), "DoRA")
+    unet_rate = config.number("unet_lr", default=None)
+    rates = config.numbers("text_encoder_lr")
+    if config.flag("network_train_text_encoder_only") or (is_gui and unet_rate == 0 and any(rates)):
+        raise draft.cannot_train(config.cite("network_train_text_encoder_only", "unet_lr"), "the text encoder alone")
+
+    rank, alpha = config.whole("network_dim", default=4, least=1), config.number("network_alpha", default=1)
+    targets = ["all-linear" if draft.family in FLOWS else UNET_TRANSFORMERS]
+    draft.lora(config, rank, alpha or rank, "network_alpha", targets)
+    if draft.family not in FLOWS and own.is_on("conv_dim") and (not is_gui or "LoCon" in kind):
+        draft.convolutions(
+            own.cite("conv_dim", "conv_alpha"), own.whole("conv_dim"), own.number("conv_alpha", default=1)
+        )
+    draft["model.lora.dropout"] = config.number("network_dropout") or network.number("dropout") or None
+    draft["model.lora.init"] = draft.path(config, "network_weights", "lora_network_weights")
+    if config.flag("dim_from_weights"):
+        draft.note(Kind.TO_DO, config.cite("dim_from_weights"), "Set model.lora.rank and alpha to those of the file.")
+    if merged := config.take("base_weights"):
+        files = merged if isinstance(merged, list) else [merged]
+        draft["model.merge"] = [draft.path(config.child({"base_weights": one}, ""), "base_weights") for one in files]
+        if set(config.numbers("base_weights_multiplier")) - {1}:
+            draft.note(Kind.MAJOR, config.cite("base_weights_multiplier"), "model.merge adds each LoRA at strength 1.")
+    is_frozen = bool(rates) and not any(rates) and (not is_gui or bool(unet_rate))
+    if not (config.flag("network_train_unet_only") or is_frozen):
+        rate = max(rates, default=0) or config.number("learning_rate") or None
+        draft.text_encoder(config.cite("text_encoder_lr", "network_train_unet_only"), rate)
+
+
+def _dataset_config(draft: Draft, config: Config) -> Config | None:
+    if not (written := config.text("dataset_config")):
+        return None
+    config.ignore("train_data_dir|reg_data_dir|in_json")
+    if file := config.referenced(written):
+        return config.child(read(file), "", file)
+    reason = "This file was not found. It has the data and the batch size: put it beside the config, and import again."
+    draft.note(Kind.TO_DO, config.cite("dataset_config"), reason)
+    return config.child({}, "")
+
+
+def _data(draft: Draft, config: Config, described: Config | None, gpus: int | None) -> int:
+    """Also the batch, which a data set may set. Returns the number of GPUs."""
+    found, batches = list[Imported](), list[tuple[int, list[Setting]]]()
+    if described is None:
+        found += _folders(draft, config)
+    else:
+        names = [key for key in described.values if key.startswith("general.")]
+        general = described.child({key[8:]: described.values.pop(key) for key in names}, "general.")
+        for dataset in described.items("datasets"):
+            if owner := next((one for one in (dataset, general) if one.peek("batch_size")), None):
+                batches.append((owner.whole("batch_size", least=1), owner.cite("batch_size")))
+                general.ignore("batch_size")
+                config.ignore("train_batch_size")
+            for subset in dataset.items("subsets"):
+                if not (path := draft.path(subset, "image_dir")):
+                    draft.note(Kind.TO_DO, subset.cite("metadata_file"), "Add its images' folder to data.path.")
+                    continue
+                found.append(one := _subset(draft, [subset, dataset, general, config], path, subset.cite("image_dir")))
+                if not subset.peek("metadata_file"):
+                    one.without_subfolders(draft)
+    each, cited = batches[0] if batches else (config.whole("train_batch_size", default=1, least=1), [])
+    if any(other != each for other, _ in batches):
+        settings = [setting for _, own in batches for setting in own]
+        draft.note(Kind.MAJOR, settings, "All data sets share one batch size, which is the first's.")
+    accumulation = config.whole("gradient_accumulation_steps", default=1, least=1)
+    if not found and config.values:  # what the config says of its data still holds
+        found = [_subset(draft, [config], data_sets.missing(draft), [])]
+        found[0].options["kohya_folders"] = True
+    cited = (cited or config.cite("train_batch_size")) + config.cite("gradient_accumulation_steps") * (accumulation > 1)
+    gpus = draft.batch(cited, each, accumulation, gpus)
+    data_sets.combine(draft, found)
+    return gpus
+
+
+def _folders(draft: Draft, config: Config) -> Iterator[Imported]:
+    """kohya reads only the folders in them that are named like `10_name`, unless a metadata file lists the images."""
+    for keys in (("train_data_dir", "image_folder"), ("reg_data_dir",)):
+        if not (path := draft.path(config, *keys)):
+            continue
+        role, origin = {"is_reg": keys == ("reg_data_dir",)}, config.cite(*keys)
+        is_flat = config.is_on("in_json", "image_folder", "conditioning_data_dir")
+        folders = [] if is_flat else sorted(filter(Path.is_dir, Path(path).glob("*_*")))
+        named = [(one, match) for one in folders if (match := re.fullmatch(r"0*([1-9]\d*)_(.*)", one.name))]
+        for folder, match in named:
+            given = Config(role | {"num_repeats": match[1], "class_tokens": match[2]}, config.file)
+            config.ignore("dataset_repeats")
+            yield (one := _subset(draft, [given, config], str(folder), origin))
+            one.without_subfolders(draft)
+        if not named:
+            one = _subset(draft, [Config(role, config.file), config], path, origin)
+            one.options["kohya_folders"] = not is_flat
+            yield one
+
+
+def _subset(draft: Draft, levels: Sequence[Config], path: str, origin: list[Setting]) -> Imported:
+    def at(*keys: str) -> Config:
+        """The first level that sets it."""
+        setting = [level for level in levels if level.peek(*keys) is not None]
+        for overruled in setting[1:]:
+            overruled.ignore("|".join(keys))
+        return (setting or levels[-1:])[0]
+
+    def flag(key: str) -> bool:
+        return at(key).flag(key)
+
+    def number(key: str, default: float = 0) -> float:
+        return at(key).number(key, default=default)
+
+    repeats, sizes = ("num_repeats", "dataset_repeats"), ("resolution", "max_resolution")
+    prefix, is_reg, weight = at("caption_prefix").text("caption_prefix"), flag("is_reg"), number("prior_loss_weight", 1)
+    own = {
+        "path": path,
+        "repeats": at(*repeats).whole(*repeats, default=1, least=1),
+        "regularization": is_reg,
+        "weight": weight if is_reg else 1,
+        "default_caption": at("class_tokens").text("class_tokens"),
+        "caption_prefix": prefix,
+        "shuffle_tags": flag("shuffle_caption"),
+        "keep_tags": max(0, int(number("keep_tokens")) - prefix.count(",")),  # kohya counts the prefix's tags
+        "caption_lines": flag("enable_wildcard"),
+        "caption_dropout": number("caption_dropout_rate"),
+        "flip": flag("flip_aug"),
+        "crop": "random" if flag("random_crop") else "center",
+    }
+    # Where a network trains, or under masked_loss, these images are masks.
+    is_paired = at("conditioning_data_dir").is_on("conditioning_data_dir") and not levels[-1].is_on("masked_loss")
+    if is_paired and draft["model.method"] in (None, "full"):
+        draft.method("controlnet")
+    if draft["model.method"] == "controlnet":
+        own["control"] = draft.path(at("conditioning_data_dir"), "conditioning_data_dir")
+    if own["caption_lines"]:
+        reason = "Each draw picks a line of the caption file, but {a|b} in it stays as it is written."
+        draft.note(Kind.MINOR, at("enable_wildcard").cite("enable_wildcard"), reason)
+    found = Imported(origin, own)
+    least, most = number("min_bucket_reso", 256), number("max_bucket_reso", 1024)
+    if size := at(*sizes).numbers(*sizes):
+        found.resolutions = [side := data_sets.side_of(draft, at(*sizes).cite(*sizes), *size[:2])]
+        widest = min(most, side * side / least) / least if least > 0 else 4
+        is_bounded = 1 <= widest < 4 and not at("bucket_no_upscale").is_on("bucket_no_upscale")
+        own["max_aspect"] = round(widest, 2) if is_bounded else None
+    if not (flag("enable_bucket") or at("create_buckets").flag("create_buckets")):
+        own["max_aspect"] = round(max(size) / min(size), 2) if size and min(size) > 0 else 1
+
+    endings, tables = ("caption_extension", "caption_extention"), ("metadata_file", "in_json")
+    ending = at(*endings).text(*endings, default=".caption")
+    if table := at(*tables).text(*tables):
+        if not (found.folder and any(found.folder in one.parents for one in at(*tables).places(table))):
+            draft.note(Kind.TO_DO, at(*tables).cite(*tables), "Copy this file into the images' folder, to be read.")
+    else:
+        found.with_caption_ending(draft, at(*endings).cite(*endings), ending)
+    return found
+
+
+def _length(draft: Draft, config: Config, gpus: int, is_gui: bool) -> None:
+    if epochs := config.whole("max_train_epochs"):
+        draft["train.epochs"] = epochs
+        config.ignore("max_train_steps")
+    elif steps := config.whole("max_train_steps"):
+        draft["train.steps"] = steps
+    elif is_gui and not config.is_on("dataset_config"):
+        draft["train.epochs"] = config.whole("epoch", default=1, least=1) * gpus  # it counts steps as if for one GPU
+    else:
+        draft["train.steps"] = 1600
+        draft.note(Kind.CONVERTED, config.cite("max_train_steps"), "kohya then trains for 1,600 steps.")
+
+
+def _optimizer(draft: Draft, config: Config, gpus: int) -> None:
+    keys = ("optimizer_type", "optimizer")
+    usual = "AdamW8bit" if config.flag("use_8bit_adam") else "Lion" if config.flag("use_lion_optimizer") else "AdamW"
+    name, given = config.text(*keys, default=usual), pairs(words(config.take("optimizer_args")))
+    defaults = {"relative_step": True, "scale_parameter": True} if name.lower() == "adafactor" else {}
+    arguments = config.child(defaults | given, "optimizer_args.")
+    rate = config.number("learning_rate", default=2e-6)
+    rate = (draft["model.method"] == "lora" and config.number("unet_lr")) or rate
+    draft.optimizer(config.cite(*keys) if config.peek(*keys) else [], name, rate, arguments)
+    draft["train.max_grad_norm"] = config.number("max_grad_norm", default=None)
+    draft["train.seed"] = config.whole("seed") or None
+    draft.precision(config, "mixed_precision")
+
+    schedule = config.text("lr_scheduler", default="constant").lower()
+    same = {"constant_with_warmup": "constant"}
+    same |= {"cosine_with_restarts": "cosine"} if config.number("lr_scheduler_num_cycles", default=1) <= 1 else {}
+    same |= {"polynomial": "linear"} if config.number("lr_scheduler_power", default=1) == 1 else {}
+    draft.schedule(config.cite("lr_scheduler"), same.get(schedule, schedule))
+    config.ignore("lr_warmup(_steps)?")
+    if schedule == "constant":  # which takes no warm-up
+        return
+    if (warmup := config.number("lr_warmup_steps")) >= 1:  # each GPU advances the schedule
+        draft.steps_of("train.warmup_steps", config.cite("lr_warmup_steps"), int(warmup), gpus)
+    elif share := warmup or config.number("lr_warmup") / 100:
+        draft.warmup_share(config.cite("lr_warmup_steps" if warmup else "lr_warmup"), share)
+
+
+def _loss(draft: Draft, config: Config) -> None:
+    if (loss := config.text("loss_type", default="l2")) != "l2":
+        draft["train.loss"] = "huber"
+        draft["train.huber_delta"] = config.number("huber_c", default=0.1) * config.number("huber_scale", default=1)
+        reason = "The job has the plain Huber loss, which turns linear at the same error at every noise level."
+        draft.note(Kind.MINOR if loss == "huber" else Kind.MAJOR, config.cite("loss_type", "huber_schedule"), reason)
+    if draft.family in FLOWS:
+        _flow(draft, config)
+        return
+    draft["train.min_snr_gamma"] = config.number("min_snr_gamma") or None
+    kind = config.text("noise_offset_type")  # the GUI passes on the settings of one kind
+    config.ignore("multires_noise_" + (".*" if kind == "Original" else "discount"))
+    if kind == "Multires":
+        config.ignore("noise_offset.*|adaptive_noise_scale")
+    else:
+        draft["train.noise_offset"] = config.number("noise_offset") or None
+
+
+def _flow(draft: Draft, config: Config) -> None:
+    is_flux = draft.family == "flux"
+    sampling = config.text("timestep_sampling", default="sigma") if is_flux else "sigma"
+    shift_key = "discrete_flow_shift" if is_flux else "training_shift"
+    shift = config.number(shift_key, default=3 if is_flux else 1) if sampling in ("sigma", "shift") else 1
+    scheme = str(config.peek("weighting_scheme") or "uniform")
+    if sampling in ("sigmoid", "shift", "flux_shift"):
+        deviation = config.number("sigmoid_scale", default=1)
+        draft.timesteps("logit_normal", "auto" if sampling == "flux_shift" else shift, deviation=deviation)
+    elif sampling == "sigma" and scheme == "logit_normal":
+        mean = config.number("logit_mean") * (-1 if is_flux else 1)  # for FLUX it indexes the levels from the top
+        draft.timesteps(config.text("weighting_scheme"), shift, mean, config.number("logit_std", default=1))
+    else:
+        draft.timesteps("uniform", shift)
+    if scheme not in ("uniform", "none", "logit_normal"):
+        draft.note(Kind.MINOR, config.cite("weighting_scheme"), "All noise levels weigh the same.")
+    if is_flux:
+        draft["model.guidance"] = config.number("guidance_scale", default=3.5)
+        if config.text("model_prediction_type", default="sigma_scaled") != "raw":
+            reason = "The loss is on the velocity that the model predicts, which kohya calls raw."
+            draft.note(Kind.MAJOR, config.cite("model_prediction_type"), reason)
+    config.ignore(_OF_FLOWS)
+
+
+def _intervals(draft: Draft, config: Config) -> None:
+    for key, name in (("train.snapshot_every", "save"), ("validation.every", "sample")):
+        steps, epochs = f"{name}_every_n_steps", f"{name}_every_n_epochs"
+        if name == "sample" and not config.is_on("sample_prompts"):
+            config.ignore("sample_.*")
+        elif config.is_on(epochs) and (name == "sample" or not config.is_on(steps)):  # for samples it overrules
+            draft.every_epochs(key, config.cite(epochs), config.number(epochs))
+            config.ignore(steps)
+        else:
+            draft[key] = config.whole(steps) or None
+            if config.is_on(epochs):
+                draft.note(Kind.SAME_WEIGHTS, config.cite(epochs), "Snapshots have one interval, which is in steps.")
+    config.ignore("sample_at_first")
+
+
+def _samples(draft: Draft, config: Config, is_gui: bool) -> None:
+    written = config.text("sample_prompts")
+    listed: Any = written.splitlines()
+    if written and not is_gui:
+        if not (file := config.referenced(written)):
+            reason = "This file was not found. Put its prompts in validation.prompts."
+            draft.note(Kind.SAME_WEIGHTS, config.cite("sample_prompts"), reason)
+        listed = read(file) if file and file.suffix != ".txt" else read_text(file).splitlines() if file else []
+    if isinstance(listed, dict):  # TOML
+        shared = Config(listed.get("prompt"), config.file, "sample_prompts.").values
+        listed = [shared | one.values for one in Config({}, config.file).listed(shared.pop("subset", []), "subset")]
+    if isinstance(listed, list):
+        kept = (one for one in listed if not isinstance(one, str) or (one.strip() and one[0] != "#"))
+        listed = [prompts.from_line(one) if isinstance(one, str) else one for one in kept]
+    names = _PROMPT_KEYS | ({"guidance_scale": "guidance_scale g"} if draft.family == "flux" else {})
+    prompts.add(draft, [prompts.settings_of(one, names) for one in config.listed(listed, "samples")])

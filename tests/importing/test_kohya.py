@@ -1,0 +1,161 @@
+import pytest
+
+from testing.helpers import column, write, write_folder
+from testing.in_process import train_here
+
+CONFIG = """
+[model_arguments]
+pretrained_model_name_or_path = "{model}"
+[additional_network_arguments]
+network_module = "networks.lora"
+network_dim = 2
+network_args = ["conv_dim=2", "conv_alpha=1"]
+[training_arguments]
+dataset_config = "configs/dataset.toml"
+sample_prompts = "/another/machine/prompts.txt"
+max_train_epochs = 1
+max_train_steps = 999
+train_batch_size = 7
+gradient_accumulation_steps = 2
+save_every_n_epochs = 1
+learning_rate = 1e-3
+lr_scheduler = "cosine"
+lr_warmup_steps = 0.5
+clip_skip = 2
+masked_loss = true
+xformers = true
+"""
+DATASET = """
+[general]
+caption_extension = ".txt"
+shuffle_caption = true
+keep_tokens = 1
+[[datasets]]
+resolution = 16
+batch_size = 2
+  [[datasets.subsets]]
+  image_dir = 'img\\2_dog'
+  num_repeats = 2
+  caption_prefix = "sks,"
+  keep_tokens = 3
+  [[datasets.subsets]]
+  image_dir = "reg"
+  is_reg = true
+  class_tokens = "dog"
+"""
+LORA = 'pretrained_model_name_or_path = "a/b"\ntrain_data_dir = "img"\nnetwork_module = "networks.lora{}"\n'
+
+
+def test_a_config_with_its_data_sets_and_prompts_trains(imported, elsewhere, sd):
+    write_folder(elsewhere / "img/2_dog", 2)
+    write_folder(elsewhere / "reg", 1)
+    write(elsewhere / "configs/dataset.toml", DATASET)
+    write(elsewhere / "configs/prompts.txt", "# none\na dog --n ugly, old --w 32 --h 16 --d 7 --s 1\n\na cat --s 1\n")
+    result = imported("configs/lora.toml", CONFIG.format(model=sd), "tracking.to=[]")
+    result.has({"train.batch_size": 4, "train.micro_batch_size": 2, "train.epochs": 1, "train.steps": None})
+    result.has({"train.snapshot_every": 2, "train.warmup_steps": 1, "data.max_aspect": 1, "model.lora.alpha": 1})
+    first = {"prompt": "a dog", "negative_prompt": "ugly, old", "width": 32, "height": 16, "seed": 7}
+    result.has({"validation.prompts": [first, "a cat"], "model.lora.text_encoder": True})
+    dog, reg = result.job.data.sets
+    assert (dog.path, dog.keep_tags, reg.keep_tags) == (str(elsewhere / "img/2_dog"), 2, 1)
+    assert (reg.regularization, reg.default_caption) == (True, "dog")
+    changed = result.noted("changes_the_model")
+    assert changed.index("masked_loss") < changed.index("clip_skip")
+    assert {"xformers", "max_train_steps", "train_batch_size"} <= set(result.report["unneeded"])
+    assert not result.report["to_do"]
+
+    run = train_here(result.job.replace({"train.log_samples": True}))
+    # The folder's name does not multiply num_repeats, and there are as many regularisation images.
+    drawn = [one.partition("/")[0] for step in column(run, "samples") for one in step]
+    assert sorted(drawn) == ["2_dog"] * 4 + ["reg"] * 4
+    assert run.summary["steps"] == 2 and run.warnings == []
+
+
+def test_only_folders_with_repeats_are_read_whatever_their_number(imported, elsewhere):
+    for name in ("img/1000_sks dog", "img/02_cat", "img/unsorted", "reg/1_dog"):
+        write_folder(elsewhere / name, 1)
+    more = 'reg_data_dir = "reg"\nprior_loss_weight = 0.5\ncaption_extension = ".txt"\nresolution = "512,768"'
+    result = imported("a.toml", LORA.format("") + more)
+    sets = [(one.repeats, one.default_caption, one.regularization, one.weight) for one in result.job.data.sets]
+    assert sets == [(2, "cat", False, 1), (1000, "sks dog", False, 1), (1, "dog", True, 0.5)]
+    result.has({"train.steps": 1600, "train.learning_rate": 2e-6, "model.lora.rank": 4, "data.resolution": 624})
+
+
+def test_each_gpu_adds_to_the_batch_and_advances_the_warm_up(imported):
+    more = 'train_batch_size = 2\ngradient_accumulation_steps = 3\nlr_warmup_steps = 100\nlr_scheduler = "linear"'
+    result = imported("a.toml", LORA.format("") + more, "--gpus", 4)
+    result.has({"train.batch_size": 24, "train.micro_batch_size": 2, "train.warmup_steps": 25, "data.path": "./img"})
+    assert result.noted("to_do") == ["train_data_dir"]
+
+
+@pytest.mark.parametrize(
+    ("more", "timesteps", "shift", "mean"),
+    [
+        ("", "uniform", 3, 0),
+        ('timestep_sampling = "sigmoid"\ndiscrete_flow_shift = 5', "logit_normal", 1, 0),
+        ('timestep_sampling = "shift"\ndiscrete_flow_shift = 3.1582', "logit_normal", 3.1582, 0),
+        ('timestep_sampling = "flux_shift"', "logit_normal", "auto", 0),
+        ('weighting_scheme = "logit_normal"\nlogit_mean = 0.5', "logit_normal", 3, -0.5),
+    ],
+)
+def test_flux_keeps_its_noise_levels_and_guidance(imported, more, timesteps, shift, mean):
+    result = imported("a.toml", LORA.format("_flux") + "min_snr_gamma = 5\n" + more)
+    result.has({"train.timesteps": timesteps, "train.timestep_shift": shift, "train.logit_mean": mean})
+    result.has({"model.guidance": 3.5, "train.min_snr_gamma": None, "model.lora.targets": ["all-linear"]})
+    assert "model_prediction_type" in result.noted("changes_the_model")
+
+
+@pytest.mark.parametrize(
+    ("more", "expected", "differs"),
+    [
+        (
+            'optimizer_type = "PagedAdamW8bit"\noptimizer_args = ["betas=(0.9, 0.99)", "weight_decay=0.1"]',
+            {"train.optimizer": "adamw8bit", "train.betas": [0.9, 0.99], "train.weight_decay": 0.1},
+            None,
+        ),
+        ('optimizer_type = "Adafactor"', {"train.weight_decay": 0}, "optimizer_args.relative_step"),
+        ('optimizer_type = "DAdaptAdam"\nlearning_rate = 1.0', {"train.optimizer": "prodigy"}, "optimizer_type"),
+        ('optimizer_type = "Lion"', {"train.optimizer": "adamw"}, "optimizer_type"),
+        ('lr_scheduler = "cosine_with_restarts"', {"train.lr_schedule": "cosine"}, None),
+        ('lr_scheduler = "cosine_with_restarts"\nlr_scheduler_num_cycles = 3', {}, "lr_scheduler"),
+    ],
+)
+def test_an_optimiser_or_schedule_is_the_same_or_is_listed(imported, more, expected, differs):
+    result = imported("a.toml", LORA.format("") + "network_train_unet_only = true\n" + more)
+    result.has(expected)
+    assert result.noted("changes_the_model")[:1] == ([differs] if differs else [])
+
+
+def test_a_dataset_config_alone_asks_for_the_model(imported):
+    result = imported("dataset.toml", DATASET)
+    assert "model.path" in result.report["to_do"][0]["reason"] and len(result.job.data.sets) == 2
+    imported("dataset.toml", DATASET, "model.path=a/b").has({"model.path": "a/b", "train.micro_batch_size": 2})
+
+
+GUI = {
+    "LoRA_type": "Standard", "pretrained_model_name_or_path": "a/b", "sdxl": True, "train_data_dir": "img",
+    "max_resolution": "1024,1024", "enable_bucket": True, "epoch": 10, "max_train_steps": "", "seed": "1234",
+    "train_batch_size": 2, "optimizer": "AdamW8bit", "optimizer_args": '"weight_decay=0.05" betas=0.9,0.99',
+    "learning_rate": 1e-4, "unet_lr": 3e-4, "text_encoder_lr": 0, "lr_scheduler": "cosine", "lr_warmup": 10,
+    "network_dim": 32, "network_alpha": 16, "conv_dim": 1, "guidance_scale": 3.5, "caption_extension": ".txt",
+    "noise_offset_type": "Multires", "noise_offset": 0.1, "multires_noise_iterations": 6, "reg_data_dir": "",
+    "sample_prompts": "a fox --l 6\na cat --l 6", "sample_every_n_epochs": 2, "additional_parameters": "--flip_aug",
+}  # fmt: skip
+
+
+def test_the_guis_json(imported, elsewhere):
+    write_folder(elsewhere / "img/10_fox", 3)
+    result = imported("gui.json", GUI)
+    result.has({"train.epochs": 10, "train.warmup_steps": 15, "validation.every": 30, "train.seed": 1234})
+    result.has({"train.learning_rate": 3e-4, "model.lora.text_encoder": False, "train.betas": [0.9, 0.99]})
+    result.has({"train.noise_offset": 0, "model.guidance": 1, "data.flip": True, "validation.guidance_scale": 6})
+    assert result.noted("changes_the_model") == ["multires_noise_iterations"]
+
+
+def test_another_adapter_is_refused_unless_a_plain_lora_is_asked_for(imported, refused):
+    assert "LyCORIS/LoHa" in (said := refused("a.json", loha := GUI | {"LoRA_type": "LyCORIS/LoHa"}))
+    assert "model.method=lora" in said
+    assert imported("a.json", loha, "model.method=lora").noted("changes_the_model")[0] == "LoRA_type"
+    assert "Lumina" in refused("a.toml", LORA.format("_lumina"))
+    assert "lokr" in refused("a.toml", 'network_module = "lycoris.kohya"\nnetwork_args = ["algo=lokr"]')
+    assert "textual inversion" in refused("a.toml", 'train_data_dir = "a"\ntoken_string = "zxc"')
