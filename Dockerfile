@@ -14,7 +14,7 @@ RUN apt-get update \
 # Those of the ready jobs. For more, pass --build-arg EXTRAS=bitsandbytes,edges,wandb.
 ARG EXTRAS=bitsandbytes,edges
 # The requirements come first, so that a change to the code does not install them again. boto3 is for the autoscaler.
-COPY pyproject.toml constraints.txt README.md /source/
+COPY pyproject.toml constraints.txt README.md LICENSE /source/
 RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" boto3
 COPY orchestrator /source/orchestrator
 RUN pip install --no-cache-dir --no-deps --force-reinstall /source

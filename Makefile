@@ -78,4 +78,5 @@ bench: setup
 
 docs: setup
 	$(BIN)/python docs/reference.py
+	$(BIN)/orchestrator schema --to docs/job.schema.json
 	$(BIN)/python -m docs.fitting

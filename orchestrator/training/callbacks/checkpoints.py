@@ -18,7 +18,8 @@ from orchestrator.job.loss import digest_of
 from orchestrator.logs import log
 from orchestrator.models.types import Inputs
 from orchestrator.runfolder import Checkpoint, Checkpoints, RunFolder, stored
-from orchestrator.runfolder.checkpoints import AVERAGE, WEIGHTS, Writers
+from orchestrator.runfolder.card import write_card
+from orchestrator.runfolder.checkpoints import OPTIMIZER, Writers
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.listings import Listings
 from orchestrator.runfolder.model import new_model
@@ -177,8 +178,7 @@ class Checkpointer(Callback):
             self.metrics.save()  # so that the lines which lead up to the checkpoint are durable
             self.durable_step = checkpoint.cursor.step
         if snapshot:  # first, or a kill between the two would leave a gap among the snapshots
-            weights = {file: one for file, one in writers.items() if file in (WEIGHTS, AVERAGE)}
-            _add_snapshot(folder, checkpoint, weights)
+            _add_snapshot(folder, checkpoint, {file: one for file, one in writers.items() if file != OPTIMIZER})
             self._snapshot_written.set()
         if not (folder.has_moved and _whole(folder.checkpoints, checkpoint.cursor.step)):
             folder.checkpoints.write(checkpoint, writers, self.job.train.keep_checkpoints)
@@ -289,5 +289,6 @@ class Exporter(Callback):
         def write(weights: Inputs) -> None:
             with new_model(self.folder) as folder:
                 step.model.method.export(weights, "diffusers", self.job.data.resolutions[0], folder)
+                write_card(self.job, step.model.method, self.state.cursor.step, folder)
 
         state_dict.export(step, write)
