@@ -71,7 +71,7 @@ class RunControl:
             pictures = "validation.prompts" if config.family.captioned and not settings.prompts else "validation.images"
             remedy = f"Stop it, set {pictures} or validation.data, and run the same command"
             self._server.refusals = {"validate": f"{self._folder} has nothing to validate. {remedy}."}
-        self._step, self._can_serve, self.activity = config.cursor.step, False, "waiting for room for the workers"
+        self._step, self._can_serve, self.activity = config.cursor.step, False, "finding room for the workers"
         self._shown = self._shown | {"step": self._step, "steps": train.steps, "epochs": train.epochs}
         self._pending = {name: _Pending(one.request, self._step) for name, one in self._pending.items()}
         self._server.publish()

@@ -107,8 +107,7 @@ class TimeLeft:
     def __init__(self, workload: Workload) -> None:
         self._workload, self._draws = workload, max(1.0, workload.draws)
         self._first: tuple[Progress, StepWork] | None = None
-        self._validation = self._checkpoints = 0.0
-        self._steps = 0
+        self._validation = self._checkpoints = self._seconds = 0.0
         self.restart()
 
     def restart(self) -> None:
@@ -120,8 +119,8 @@ class TimeLeft:
     def add(self, progress: Progress, work: StepWork) -> float | None:
         """The seconds from the end of this step to the end of the run, or None before that can be told."""
         first, began = self._first = self._first or (progress, work)
-        self._validation, self._steps = work.validation or self._validation, self._steps + 1
-        self._checkpoints += work.checkpoint
+        self._validation = work.validation or self._validation
+        self._checkpoints, self._seconds = self._checkpoints + work.checkpoint, self._seconds + progress.seconds
         # Skips, filters and shards that were not counted make an epoch another size than the listing's.
         most = work.drawn / work.epoch if work.epoch and work.drawn else math.inf
         self._draws = min(max(self._draws, (work.drawn + 1) / (work.epoch + 1)), most)
@@ -133,8 +132,9 @@ class TimeLeft:
             return None
         every = self._workload.validates_every
         validations = 1 + ((progress.step + steps - 1) // every - (progress.step - 1) // every if every else 0)
-        pauses = validations * self._validation + steps * self._checkpoints / self._steps
-        return round(self._training(steps, position + progress.samples / self._draws, began.epoch) + pauses, 1)
+        training = self._training(steps, position + progress.samples / self._draws, began.epoch)
+        # Checkpoints mostly come by the clock, so they keep their share of the time when the steps get quicker.
+        return round(training * (1 + self._checkpoints / (self._seconds or 1)) + validations * self._validation, 1)
 
     def _note(self, progress: Progress, work: StepWork, position: float, origin: int) -> None:
         is_warming, self._is_warming = self._is_warming, False  # the first step loads the encoders

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,10 +16,11 @@ import pytest
 
 import orchestrator
 from orchestrator import JobError, RunError
+from orchestrator.cluster.event_queue import EventSender
 from orchestrator.cluster.sizing import Request
 from orchestrator.driver import controller, prepare
 from orchestrator.driver.control import RunControl
-from orchestrator.events import RegularCheckpoint, Serve, Served
+from orchestrator.events import Join, RegularCheckpoint, Serve, Served
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.control import ControlClient, ControlServer
 from orchestrator.runfolder.sweep import SweepFolder, SweepRecord, Trial
@@ -76,6 +78,14 @@ def test_all_ranks_act_at_the_step_at_which_rank_0_was_asked(least_ddpm, photos,
             run = orchestrator.Run(job.output)
             assert [line["step"] for line in run.metrics if "validation_loss" in line] == [0, 2, 3]
             assert run.saved_steps == [2, 3]
+
+
+def test_a_worker_takes_each_request_once_and_none_of_an_earlier_group():
+    earlier, own, join = Serve("a", "validate"), Serve("b", "checkpoint"), Join(None, 0, 1, 0, 1, ("", 0))
+    orders = iter([[earlier, join, own]])
+    with closing(EventSender(mock.Mock(report=lambda _: next(orders, [])), "worker")) as sender:
+        assert sender.next_order() == join
+        assert [sender.take_requests(), sender.take_requests()] == [[own], []]
 
 
 class Serving(Simulated):

@@ -3,12 +3,14 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from orchestrator.driver import prepare
 from orchestrator.driver.workload import workload_of
 from orchestrator.telemetry.progress import Progress
 from orchestrator.telemetry.time_left import Draws, Entries, StepWork, TimeLeft, Workload
+from orchestrator.telemetry.timings import RankTimings, row_of
 from testing.helpers import job_for
 
 SAMPLES, BATCH, WARM = 400, 8, 0.1
@@ -124,6 +126,12 @@ def test_steps_that_compile_and_those_of_earlier_workers_are_left_out():
     assert [add(1, 60), add(2, 9, is_typical=False), add(3, 2), add(4, 50, is_typical=False)] == [None, 882, 194, 192]
     time_left.restart()
     assert [add(5, 60), add(6, 1)] == [None, 94]
+    assert add(7, 1, checkpoint=18.3) == pytest.approx(93 * 1.1)  # a tenth of the steps' 183 s
+
+
+def test_among_ranks_a_warm_step_is_the_slowest_computing_and_the_exchange():
+    rows = [{"compute": 1, "sync": 8.5}, {"compute": 2, "encode": 4, "data_wait": 3, "sync": 0.5}]
+    assert RankTimings.of_step(np.array([row_of(row) for row in rows])).unloaded == 2.5
 
 
 def test_the_job_gives_the_variants_and_what_the_cache_keeps(sd, ddpm, photos, tmp_path):
