@@ -14,6 +14,8 @@ from testing import clusters, datasets_on_disk, s3
 
 PHOTOGRAPHS, PICTURES, TARS = 30, 48, 4
 _WORKER = "RayTrainWorker"
+# A killed node is noticed in seconds, and no process reports for charts that nobody opens.
+_OF_RAY = {"RAY_health_check_period_ms": "500", "RAY_enable_metrics_collection": "false"}
 _OF_THE_BUCKET = ["AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION"]
 _OF_THE_BUCKET += ["AWS_EC2_METADATA_DISABLED"]
 
@@ -39,7 +41,7 @@ def cluster(folder: Path) -> Iterator[clusters.Cluster]:
     """A bucket with tars and a model, and a head with two nodes. `practice.env` in the folder leads to both."""
     from testing import models
 
-    with s3.server() as store, clusters.cluster() as made:
+    with s3.server() as store, clusters.cluster(**_OF_RAY) as made:
         pictures = datasets_on_disk.photographs(PICTURES, [(64, 64)])
         items = [(jpeg, f"picture {number}") for number, (jpeg, _) in enumerate(pictures)]
         store.upload(datasets_on_disk.tars(made.folder / "tars", items, PICTURES // TARS), "pictures")

@@ -6,6 +6,7 @@ import shutil
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from PIL import ImageOps
 
 from orchestrator import Job, Run
 from testing.helpers import ROOT
@@ -37,7 +38,7 @@ assert slow.metrics[1]["loss"] == fast.metrics[1]["loss"] and slow.metrics[2]["l
 assert [line["learning_rate"] for line in run.metrics[1:]] == [1e-4] * STEPS + [5e-5] * MORE_STEPS
 assert running.status == "finished" and run.summary["restarts"] == 1 and not run.live
 assert [line["step"] for line in run.metrics] == list(range(STEPS + MORE_STEPS + 1))
-assert run.summary["stages"]["own_stages"] > 0 and before.tobytes() != after.tobytes()
+assert run.summary["stages"]["own_stages"]["seconds"] > 0 and before.tobytes() != after.tobytes()
 faulty = orchestrator.start(job.replace({"data.path": "nowhere", "output": "runs/faulty"}))
 try:
     faulty.watch()
@@ -104,7 +105,10 @@ def test_the_notebook_runs_quietly_and_leaves_no_process(name, ddpm, sd, tmp_pat
 
 
 def assert_the_notebooks_function_changed_the_pictures(runs, ddpm):
-    """By the same first step without it."""
+    """By the same first step with such a function, and without."""
     settings = {"data": {"path": runs / "shapes", "flip": True}, "validation": {"holdout": 16}}
     plain = Job(model={"path": ddpm}, train={"steps": 1}, output=str(runs / "plain"), **settings)
-    assert train_here(plain).metrics[1]["loss"] != Run(runs / "longer").metrics[1]["loss"]
+    stages = [{"image": ImageOps.invert, "variants": 1}]
+    inverted = plain.replace({"data.stages": stages, "output": str(runs / "inverted")})
+    loss = pytest.approx(Run(runs / "longer").metrics[1]["loss"], rel=1e-5)
+    assert train_here(inverted).metrics[1]["loss"] == loss != train_here(plain).metrics[1]["loss"]

@@ -85,7 +85,7 @@ def test_tars_in_s3_become_a_model_though_a_node_is_lost(tmp_path, monkeypatch):
         saved = int(re.search(r"step (\d+)", walk.here("control"))[1])
         walk.here("report")
         assert OUTPUT in (tmp_path / "million.html").read_text()
-        training.says("Going on with")
+        training.says("An actor's node is gone. Going on with 1 CPU actor")
         write(tmp_path / "done", "")
         assert training.process.wait(clusters.WAIT_SECONDS) == 0, training.output
 
