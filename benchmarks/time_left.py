@@ -14,7 +14,7 @@ from orchestrator.driver.launch import launch
 from orchestrator.telemetry.progress import Console, Progress, RecentSteps
 from testing import datasets_on_disk, models, weights
 
-IMAGES, BATCH, EPOCHS = 60, 2, 30
+IMAGES, BATCH, EPOCHS = 40, 2, 15
 EPOCH = IMAGES // BATCH
 
 
@@ -38,8 +38,8 @@ def run(scratch: Path) -> Iterator[Figure]:
     job = orchestrator.Job(
         model={"path": apart(_model, scratch / "model"), "method": "lora"},
         data={
-            "path": datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(IMAGES, [(400, 400)])),
-            "resolution": 128,
+            "path": datasets_on_disk.folder(scratch / "data", datasets_on_disk.photographs(IMAGES, [(200, 200)])),
+            "resolution": 64,
             "flip": True,
         },
         train={"steps": EPOCHS * EPOCH, "batch_size": BATCH},
@@ -48,13 +48,14 @@ def run(scratch: Path) -> Iterator[Figure]:
     )
     with one_thread_each():
         launch(job, prepare.output_of(job, fresh=False), recorder := _Recorder())
+    assert recorder.steps[-1][1].last, "the run was stopped"
     seconds = [progress.seconds for _, progress in recorder.steps]
-    cold, warm = statistics.mean(seconds[1:EPOCH]), statistics.mean(seconds[-10 * EPOCH :])
-    yield Figure("A step of the first epoch over one of the last ten", cold / warm, "x")
+    cold, warm = statistics.mean(seconds[1:EPOCH]), statistics.mean(seconds[-5 * EPOCH :])
+    yield Figure("A step of the first epoch over one of the last five", cold / warm, "x")
     recent = RecentSteps()
     for at, progress in recorder.steps:
         recent.add(progress)
-        if (step := progress.step) in (5, EPOCH, 2 * EPOCH, 4 * EPOCH, 15 * EPOCH):
+        if (step := progress.step) in (5, EPOCH, 2 * EPOCH, 4 * EPOCH, 8 * EPOCH):
             pace = statistics.mean(one.seconds for one in recent.timed)
             yield Figure(f"After step {step}: the time that was left", recorder.steps[-1][0] - at, "s")
             yield Figure("The estimate", progress.seconds_left or 0, "s")
