@@ -14,6 +14,7 @@ CASES = (
     *("targets", "training", "caching", "decoding", "input_bound", "full_cpus", "start", "ceiling", "exchange"),
     *("curves", "diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large", "leads"),
     *("limits", "hosts", "warm", "sharding", "checkpointing", "exporting", "compiling", "plan", "stages"),
+    "time_left",
 )
 PARTS = (
     *(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl", "flux")),

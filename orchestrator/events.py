@@ -176,6 +176,14 @@ class RegularCheckpoint(Event):
 
 
 @dataclass
+class Measured(Event):
+    """A step's held-out losses, scores and logged numbers, or those that were added since the last such event."""
+
+    step: int
+    values: dict[str, float]
+
+
+@dataclass
 class Served(Event):
     """The validation that a `Serve` asked for is done, or its checkpoint is about to be written."""
 

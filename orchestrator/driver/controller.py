@@ -23,7 +23,7 @@ from orchestrator.driver.workload import workload_of
 from orchestrator.errors import DataChanged, RunError, ShardedOutOfMemory, WorkerFailure
 from orchestrator.first_use import FastPath
 from orchestrator.logs import log
-from orchestrator.runfolder import JsonObject
+from orchestrator.runfolder import JsonObject, branch
 from orchestrator.runfolder.folder import stored_fallbacks
 from orchestrator.telemetry.diagnosis import RunContext
 from orchestrator.telemetry.live import Live
@@ -60,7 +60,7 @@ class Controller:
         self.timings, self._live, self._began = RunTimings(), Live(config.folder), began
         self._metrics = RunMetrics(config.folder, lambda: (self.run_stats, self._running_ranks, self._running_actors))
         self._checkpointed = config.cursor.step
-        self._idle_relistings = 0
+        self._idle_relistings, self._branch = 0, branch.in_summary(config.folder)
         self.status, self._error = "failed", ""
 
     def run(self) -> None:
@@ -111,6 +111,7 @@ class Controller:
         summary["fallbacks"] = stored_fallbacks(self._fallbacks.kept)
         summary["listed"] = sum(info.samples for info in config.stream.listing.datasets)
         summary["relistings"] = [one._asdict() for one in config.stream.state.relistings]
+        summary |= self._branch
         return summary | ({"error": self._error} if self._error else {})
 
     def _show_step(self, progress: Progress) -> None:
@@ -133,9 +134,8 @@ class Controller:
             log.info(f"Starting {self.plan}{resumed}. Output: {config.folder}")
             self.timings.restart()
             time_left.restart()
-            monitor = WorkerMonitor(
-                config, scaler, ranks, self.timings, self._fallbacks, control, time_left, self._show_step
-            )
+            showing = self._show_step, self._console.measured
+            monitor = WorkerMonitor(config, scaler, ranks, self.timings, self._fallbacks, control, time_left, *showing)
             self._checkpointed, self._monitor, changed = self._progress, monitor, None
             try:
                 crash = monitor.run(self._stop_level, self._handle_failed_start)

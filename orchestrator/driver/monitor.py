@@ -43,8 +43,9 @@ class WorkerMonitor:
         control: RunControl,
         time_left: TimeLeft,
         on_step: OnStep,
+        on_measured: Callable[[int, dict[str, float]], None] = lambda *_: None,
     ) -> None:
-        self._control, self._time_left = control, time_left
+        self._control, self._time_left, self._on_measured = control, time_left, on_measured
         self._config, self._scaler, self._timings, self._on_step = config, scaler, timings, on_step
         self._workers, self._pools, self.ranks = scaler.workers, scaler.pools, ranks
         self.policy, self._fallbacks, self.uses = scaler.policy, fallbacks, Uses()
@@ -170,6 +171,8 @@ class WorkerMonitor:
                 log.info(text)
             case events.StepFinished(progress, work):
                 self._step(progress._replace(seconds_left=self._time_left.add(progress, work or StepWork())))
+            case events.Measured(step, values):
+                self._on_measured(step, values)
             case RunStats():
                 self.run_stats = event
             case events.TrainingStarted():

@@ -4,6 +4,7 @@ import shutil
 import sys
 import time
 from collections import deque
+from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple, TextIO
 
@@ -92,6 +93,9 @@ class Console:
             self._write(f"\r\x1b[K{self._line}")
         else:
             self._write(self.describe() + "\n")
+
+    def measured(self, step: int, values: Mapping[str, float]) -> None:
+        """A step's held-out losses, scores and logged numbers. A terminal has the validation's as a message."""
 
     def finish(self) -> None:
         """Leave the live line standing."""

@@ -85,7 +85,8 @@ def test_trials_in_turn_list_and_encode_once_and_equal_the_job_alone(sd, photos,
         result = orchestrator.sweep(job, {RATE: [1e-4, 1e-2]}, quiet=True)
     runs = [Run(one.run) for one in result.trials]
     assert listed.call_count == 1
-    assert runs[0].summary["images_encoded"] >= 11 and runs[1].summary["images_encoded"] == 0
+    drawn = {name for names in column(runs[0], "samples") for name in names}
+    assert [run.summary["images_encoded"] for run in runs] == [len(drawn) + 3, 0]
     alone = train_here(job.replace({RATE: 1e-2, "output": str(tmp_path / "alone")}))
     assert_within_rounding(runs[1], alone)
     assert column(runs[0], "samples") == column(alone, "samples")

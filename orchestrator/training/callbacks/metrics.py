@@ -12,11 +12,11 @@ from contextlib import closing, nullcontext, suppress
 import numpy as np
 
 from orchestrator.errors import RunError
-from orchestrator.events import GpuMemory, GroupTimed, StepFinished, StepTimed
+from orchestrator.events import GpuMemory, Measured, GroupTimed, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
 from orchestrator.runfolder.journal import Line, read_lines
-from orchestrator.runfolder.metric_names import CONTINUED, with_nan
+from orchestrator.runfolder.metric_names import CONTINUED, latest, with_nan
 from orchestrator.schedule import Step
 from orchestrator.sources.captions import recoded_warning
 from orchestrator.telemetry import timings
@@ -280,6 +280,8 @@ class MetricsLogger(Callback):
         self.journals.add("metrics", line, line["step"])
         if self.trackers:
             self.trackers.log(line)
+        if self.world.rank == 0 and (values := latest([line])):
+            self.state.events.emit(Measured(line["step"], values))
 
     def save(self) -> None:
         self.journals.save()

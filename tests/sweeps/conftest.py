@@ -1,0 +1,1 @@
+from tests.models.fixtures import least_ddpm  # noqa: F401
