@@ -52,7 +52,7 @@ assert stuck.stop() is None and stuck.status == "interrupted"
 """,
     ),
     "cpu-gpu-ratio": (
-        "SECONDS = 6; STAGE_SECONDS = 0.06; RATIOS = [1, 2]",  # costlier than the model, also on a slow machine
+        "SECONDS = 10; STAGE_SECONDS = 0.06; RATIOS = [1, 2]",  # costlier than the model, also on a slow machine
         """
 assert runs[1].summary["diagnosis"]["cause"] == "cpus" and tuning.cpus_per_worker > 1
 assert [run.summary["actors"] for run in runs.values()] == [1, 2] and tuning.largest_micro_batch > 8

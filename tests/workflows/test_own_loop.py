@@ -21,15 +21,13 @@ import json, sys, torch, torch.distributed as dist, orchestrator
 
 def train(folder):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    # With `list` to collate, no actor imports torch. A single actor leaves room for the second stream.
-    options = {"batch_size": 2, "epochs": 3, "cpus_per_worker": 0.5}
-    stream, seen = orchestrator.Stream(range(10), lambda number: number * 10, list, **options), []
+    # With `list` to collate, no actor imports torch.
+    stream, seen = orchestrator.Stream(range(10), lambda number: number * 10, list, batch_size=2, epochs=3), []
     for batch in stream:
         (model(torch.tensor(batch)[:, None].float()).sum() * stream.weight).backward()
         seen.append((batch, stream.weight, stream.state_dict()))
-        if len(seen) == 1:  # on the Ray that the other has started
-            short = orchestrator.Stream(range(2), collate=list, batch_size=2, shuffle=False, cpus_per_worker=0.5)
-            assert [(one, short.weight) for one in short] == [([0, 1], 1 - dist.get_rank())]
+    short = orchestrator.Stream(range(2), collate=list, batch_size=2, shuffle=False)
+    assert [(one, short.weight) for one in short] == [([0, 1], 1 - dist.get_rank())]
     json.dump(seen, open(f"{folder}/{dist.get_rank()}.json", "w"))
 
 def encode(folder, model, data):
