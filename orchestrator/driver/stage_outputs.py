@@ -60,8 +60,8 @@ def opened(stream: StreamConfig, job: Job, folder: RunFolder, resume: bool) -> S
 def first_refused(stream: StreamConfig, file: Location) -> Refusals | None:
     """For runs that begin at different times: those in the file, or else the stream's, which are then stored there."""
     now, earlier = stream.refused, stream.refused and _read(file)
-    if now and earlier and replace(earlier, keys=now.keys) == now:
-        return earlier
+    if now and earlier and (earlier.stages, earlier.thresholds) == (now.stages, now.thresholds):
+        return replace(now, keys=earlier.keys)
     store_refused(stream, file)
     return now
 
