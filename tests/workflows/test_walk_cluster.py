@@ -79,7 +79,8 @@ def test_tars_in_s3_become_a_model_though_a_node_is_lost(tmp_path, monkeypatch):
 
         write(tmp_path / "pace.py", PACE.format(done=str(tmp_path / "done")))
         training = submit("train", SHORTER)
-        training.until(lambda: re.search(r"step \d+", training.output))
+        training.says("step 0")
+        training.until(lambda: orchestrator.status(OUTPUT)["status"] == "running")
         assert practice.lose_a_node(cluster)
         assert "running" in walk.here("status")
         saved = int(re.search(r"step (\d+)", walk.here("control"))[1])
