@@ -10,11 +10,11 @@ from orchestrator.api.control import control_once_begun
 from orchestrator.api.launched import Context, Launched, options_for, request_for
 from orchestrator.api.run import Run
 from orchestrator.driver import branching, prepare
-from orchestrator.driver.branching import Origin
 from orchestrator.driver.launch import launch
 from orchestrator.errors import RunError
 from orchestrator.job import Job
 from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.runfolder.origin import Origin
 from orchestrator.telemetry.progress import Console
 from orchestrator.text import printable
 
@@ -30,7 +30,7 @@ def train(job: Job, *, fresh: bool = False, quiet: bool = False, from_run: FromR
     Ctrl-C and SIGTERM stop it with a checkpoint, and the run's status is then `interrupted`.
     Raises `JobError` for an error in the job or its data, and `RunError` for any other.
     """
-    origin = origin_of(from_run)
+    origin = _origin_of(from_run)
     folder = _output_of(job, fresh, origin)
     launch(job, folder, Console(quiet=quiet), origin=origin)
     return Run(folder.location.uri)
@@ -38,15 +38,17 @@ def train(job: Job, *, fresh: bool = False, quiet: bool = False, from_run: FromR
 
 def start(job: Job, *, fresh: bool = False, from_run: FromRun = None) -> "Running":
     """As `train`, but it returns at once. When this process ends, the run stops with a checkpoint."""
-    origin = origin_of(from_run)
+    origin = _origin_of(from_run)
     _started.difference_update([one for one in list(_started) if one.ended.is_set()])
     return Running(job, _output_of(job, fresh, origin, taken={one.path for one in list(_started)}), origin)
 
 
-def origin_of(from_run: FromRun) -> Origin | None:
-    return (
-        None if from_run is None else Origin.parse(from_run.path if isinstance(from_run, Run) else os.fspath(from_run))
-    )
+def as_written(from_run: FromRun) -> str | None:
+    return from_run.path if isinstance(from_run, Run) else None if from_run is None else os.fspath(from_run)
+
+
+def _origin_of(from_run: FromRun) -> Origin | None:
+    return None if (written := as_written(from_run)) is None else Origin.parse(written)
 
 
 def _output_of(job: Job, fresh: bool, origin: Origin | None, taken: Collection[str] = ()) -> RunFolder:

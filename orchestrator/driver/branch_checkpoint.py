@@ -1,7 +1,7 @@
 """A branch's first checkpoint: another run's, with what no longer fits the job adapted or left out."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,11 @@ from orchestrator.job.loss import DIGEST
 from orchestrator.runfolder import Checkpoint, Checkpoints
 from orchestrator.runfolder.checkpoints import AVERAGE, OPTIMIZER, WEIGHTS, Streamed
 from orchestrator.runfolder.folder import stored_settings
+from orchestrator.runfolder.origin import reading
 from orchestrator.schedule import Cursor
 from orchestrator.schedule.state import FILE, DataState
 from orchestrator.training.config import WorkerConfig
 
-_PIECE_BYTES = 32 << 20
 _OF_THE_ADAPTERS = ("rank", "alpha", "targets", "text_encoder")
 # These stay as they were in the manifest, so that the launch says what it says when any run changes them.
 _TOLD_BY_THE_LAUNCH = ("steps", "epochs", "loss", "huber_delta")
@@ -35,7 +35,7 @@ class First(NamedTuple):
 def of(config: WorkerConfig, saved: Checkpoints, checkpoint: Checkpoint, keeps_order: bool) -> First:
     """`config` is the job's, as a new run. Without `keeps_order`, the epoch under way begins again on its data."""
     job, earlier, step = config.job, Job.from_dict(checkpoint.settings), checkpoint.cursor.step
-    writers: dict[str, _Writer] = {name: _copy(saved, step, name) for name in checkpoint.files}
+    writers: dict[str, _Writer] = {name: reading(saved, step, name) for name in checkpoint.files}
     warnings, anew = list[str](), f"The optimiser's state begins anew after step {step}"
     if OPTIMIZER not in writers:
         warnings.append(f"{anew}, since a snapshot has none. For an exact branch, start from a checkpoint.")
@@ -77,16 +77,29 @@ def data_state(saved: Checkpoints, checkpoint: Checkpoint) -> DataState:
     return DataState.from_bytes(file.read()) if FILE in checkpoint.files else DataState()
 
 
-def _copy(saved: Checkpoints, step: int, name: str) -> Streamed:
-    def pieces() -> Iterator[memoryview]:
-        try:
-            with (saved.location(step) / name).open() as file:
-                while piece := file.read(_PIECE_BYTES):
-                    yield memoryview(piece)
-        except FileNotFoundError:
-            raise JobError(f"{saved.location(step)} was deleted while it was copied. Choose another step.") from None
+def check_shapes(config: WorkerConfig, saved: Checkpoints, checkpoint: Checkpoint) -> None:
+    """That the weights fit another base."""
+    from orchestrator.training import state_dict
 
-    return Streamed(pieces)
+    lora = Job.from_dict(checkpoint.settings).model.lora
+    shapes = _shapes(
+        config, config.job.model_copy(update={"model": config.job.model.model_copy(update={"lora": lora})})
+    )
+    trained = state_dict.read_lazily(saved, checkpoint, WEIGHTS).outlines
+    if name := next((name for name in shapes if name not in trained or trained[name].shape != shapes[name]), None):
+        raise JobError(
+            f"The weights of {saved.location(checkpoint.cursor.step)} do not fit {config.family.parts}, at {name}. "
+            "A branch needs a base of the same architecture."
+        )
+
+
+def _shapes(config: WorkerConfig, job: Job) -> dict[str, tuple[int, ...]]:
+    import torch
+
+    from orchestrator.models.trainable import trainable_parameters
+    from orchestrator.planning.empty import model_of
+
+    return {name: one.shape for name, one in trainable_parameters(model_of(config.family, job, torch.float32)).items()}
 
 
 def _no_state(path: Path) -> None:
@@ -113,19 +126,13 @@ def _adapt(
     config: WorkerConfig, earlier: Job, saved: Checkpoints, checkpoint: Checkpoint, writers: dict[str, _Writer]
 ) -> str:
     """Puts the resized adapters into `writers`. Returns the weights that lose their optimiser's state, in words."""
-    import torch
     from safetensors import safe_open
     from safetensors.torch import save_file
 
     from orchestrator.models.methods.lora_resizing import resized
-    from orchestrator.models.trainable import trainable_parameters
-    from orchestrator.planning.empty import model_of
     from orchestrator.training import state_dict
 
-    job, altered = config.job, set[str]()
-    shapes = {
-        name: one.shape for name, one in trainable_parameters(model_of(config.family, job, torch.float32)).items()
-    }
+    job, shapes, altered = config.job, _shapes(config, config.job), set[str]()
     for file in {WEIGHTS, AVERAGE} & writers.keys():
         old = state_dict.read(saved, checkpoint, file)
         new = resized(old, earlier.model.lora, job.model.lora, shapes, job.train.seed)

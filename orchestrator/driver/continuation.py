@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator
 
 from orchestrator.driver import defaults
+from orchestrator.driver.resolve import DEFAULT_STEPS
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet, Job
 from orchestrator.job.files import flatten
@@ -43,6 +44,16 @@ def is_operational(key: str) -> bool:
     return plain(key).startswith(_OPERATIONAL) and key not in ("validation.holdout", "validation.data")
 
 
+def is_extension(before: JsonObject, now: JsonObject) -> bool:
+    """Whether the run is no shorter, and its steps so far are those of a run that was so long from the start."""
+    (old_steps, old_epochs), (steps, epochs) = ([one[key] for key in LENGTH] for one in (before, now))
+    if old_epochs or epochs:
+        is_longer = 0 < (old_epochs or 0) <= (epochs or 0)
+    else:
+        is_longer = (old_steps or DEFAULT_STEPS) <= (steps or DEFAULT_STEPS)
+    return is_longer and now["train.lr_schedule"] == "constant"
+
+
 def differences(before: JsonObject, now: JsonObject) -> dict[str, str]:
     """Between two results of `comparable`, in words."""
     changed = [key for key in now | before if now.get(key) != before.get(key)]
@@ -77,10 +88,11 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
         remarks["validation.data"] += ", so the held-out losses before and after cannot be compared"
     moved = [key for key in changes if plain(key) == "data.path" and key in before and key in now]
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in warned + moved]:
+        branch = f"'--from {folder}@{step}' starts another run from that step, and --fresh one"
+        can_branch = job.model.method == earlier.model.method and job.model.lora.rank >= earlier.model.lora.rank
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. Restore them to carry it on from step "
-            f"{step}. With the new ones, '--from {folder}@{step}' starts another run from that step, and "
-            "--fresh one from step 0."
+            f"{step}. With the new ones, {branch if can_branch else '--fresh starts another run'} from step 0."
         )
     for key, text in changes.items():
         if key in moved or (key.startswith("train.") and key not in LENGTH):

@@ -22,6 +22,7 @@ from orchestrator.job import Job
 from orchestrator.logs import collected_warnings, log, muted, shown_by
 from orchestrator.runfolder import RunFolder, early_stop, recovery
 from orchestrator.runfolder.folder import write_json
+from orchestrator.runfolder.origin import Origin
 from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
 from orchestrator.telemetry.progress import Console
@@ -36,7 +37,7 @@ def launch(
     asked_to_stop: Callable[[], int] = lambda: 0,
     prepared: Callable[[], None] = lambda: None,
     *,
-    origin: branching.Origin | None = None,
+    origin: Origin | None = None,
     shared: prepare.SharedData | None = None,
 ) -> None:
     """`asked_to_stop` counts as Ctrl-Cs do, from the call of `prepared` on."""

@@ -50,6 +50,8 @@ class SweepRecord(pydantic.BaseModel, defer_build=True):
 class SweepFolder:
     def __init__(self, location: Location) -> None:
         self.location, self.file = location, location / FILE
+        self.origin = RunFolder(location / "origin")
+        """Where the trials are branches, a copy of the step that they begin with."""
 
     def __str__(self) -> str:
         return str(self.location)

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from orchestrator import JobError
 from orchestrator.driver import branching
-from orchestrator.driver.branching import Origin
 from orchestrator.runfolder import Checkpoints, RunFolder
+from orchestrator.runfolder.origin import Origin, kept_step
 from orchestrator.storage import Location
 from testing.helpers import assert_within_rounding, column, difference, job_for, weights_of, write_folder
 from testing.in_process import Listener, train_here
@@ -149,10 +149,27 @@ def test_the_refusal_of_a_changed_setting_offers_a_branch_that_the_same_command_
     assert train_here(job, Listener(stop_after=9), origin=Origin.parse(origin)).path == str(tmp_path / "fox-2")
     again = train_here(job.replace({"train.checkpoint_every": 50}), listener := Listener(), origin=Origin.parse(origin))
     assert again.path == str(tmp_path / "fox-2") and listener.steps[0] > 9 and again.summary["status"] == "finished"
-    for other, start in (job.replace({"train.seed": 2}), origin), (job, f"{tmp_path / 'fox'}@6"), (job, again.path):
+    others = [
+        (job.replace(one), origin) for one in ({"train.seed": 2}, {"train.precision": "bf16"}, {"train.steps": 12})
+    ]
+    for other, start in (*others, (job, f"{tmp_path / 'fox'}@6"), (job, again.path)):
         assert str(branching.output_of(other, Origin.parse(start), fresh=False)) == str(tmp_path / "fox-3")
     with pytest.raises(JobError, match="holds another run"):
         branching.output_of(job, Origin.parse(whole[1].path), fresh=False)
+
+
+def test_the_same_command_keeps_its_copy_of_a_checkpoint_that_the_origin_has_deleted(whole, tmp_path):
+    shutil.copytree(whole[1].path, tmp_path / "fox")
+    job, origin = whole[0].replace({"output": str(tmp_path / "branch")}), Origin.parse(f"{tmp_path}/fox@4")
+    branching.make(job, origin, RunFolder(Location.parse(job.output)), print)
+    shutil.rmtree(tmp_path / "fox/checkpoints/step-00000004")
+    assert_within_rounding(train_here(job, origin=origin), whole[1])
+
+
+def test_a_base_of_another_architecture_is_refused(whole, ddpm, tmp_path):
+    with pytest.raises(JobError, match=r"do not fit .* A branch needs a base of the same architecture"):
+        branch(whole, 4, tmp_path / "branch", {"model.path": str(ddpm)})
+    assert not (tmp_path / "branch").exists()
 
 
 def test_a_kill_while_copying_never_leads_to_a_run_from_step_0(whole, tmp_path):
@@ -178,7 +195,7 @@ def test_a_damaged_step_and_a_wrong_origin_are_named(whole, tmp_path):
     shutil.copytree(whole[1].path, tmp_path / "fox")
     (tmp_path / "fox/checkpoints/step-00000004/weights.safetensors").write_bytes(b"cut")
     with pytest.raises(JobError, match=r"does not match its checksum.* choose one of the steps 2, 6, 8"):
-        branching.kept_step(Origin.parse(f"{tmp_path}/fox@4"))
+        kept_step(Origin.parse(f"{tmp_path}/fox@4"))
     with pytest.raises(JobError, match=r"is not a run folder\. Give RUN or RUN@STEP"):
         Origin.parse(f"{tmp_path}/fox@last")
     (tmp_path / "sweep.json").write_text(json.dumps({"format_version": 1}))

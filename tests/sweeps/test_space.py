@@ -90,3 +90,10 @@ def test_a_trial_is_poor_if_it_is_behind_the_median_at_the_grace_steps_or_a_doub
     assert poor_at("levels off", [1, 1, 1, 1.6]) == [40]
     assert poor_at("behind", [1, 3.1]) == [20]
     assert poor_at("diverged", [float("nan")] * 2) == [20]
+
+
+def test_only_the_validations_that_all_branches_have_are_judged():
+    stopping = EarlyStopping("min", grace_steps=15, every=10, start=100)
+    steps = (90, 110, 116, 120)
+    assert [step for step in steps if stopping.is_poor("first", step, 1 / step)] == []
+    assert [step for step in steps if stopping.is_poor("second", step, 2 / step)] == [120]

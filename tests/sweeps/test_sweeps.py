@@ -12,10 +12,14 @@ import pytest
 import orchestrator
 from orchestrator import JobError, Run, Sweep
 from orchestrator.api.sweeps import running, tuner
+from orchestrator.api.sweeps.record import take_up
+from orchestrator.api.sweeps.space import candidates
 from orchestrator.api.sweeps.tuner import News
 from orchestrator.cluster.capacity import ClusterSnapshot, Nodes
 from orchestrator.driver import prepare
 from orchestrator.events import Measured
+from orchestrator.runfolder.sweep import SweepFolder, SweepRecord
+from orchestrator.storage import Location
 from testing.helpers import (
     assert_within_rounding,
     column,
@@ -120,6 +124,27 @@ def test_the_same_sweep_repeats_nothing_and_takes_more_values_or_steps(job, laun
         orchestrator.sweep(job.replace({"train.steps": 3}), {RATE: [0.01]}, from_run=result.best, quiet=True)
 
 
+def test_trials_are_known_by_their_settings_whatever_the_job_has_for_a_varied_key(job, tmp_path):
+    folder, record = SweepFolder(Location.parse(job.output)), SweepRecord()
+
+    def names(job, vary):
+        return list(take_up(folder, record, job, candidates(job, vary, None)))
+
+    vary = {"train.steps": [2, 4], RATE: [1e-3]}
+    assert names(job, vary) == ["trial-1", "trial-2"]
+    write(tmp_path / "runs/fox/trial-1/model/weights", "")
+    for changes in {"train.steps": 4}, {RATE: 0.5}, {"train.epochs": 1}:
+        assert names(job.replace(changes), vary) == ["trial-1", "trial-2"] and record.warnings == []
+
+    def scaled(factor):
+        return lambda prediction: factor * prediction.mean((1, 2, 3))
+
+    for losses in [scaled(1), scaled(2)], ["a/mine.py:loss", "b/mine.py:loss"]:
+        assert len(set(first := names(job, {"train.loss": losses}))) == 2
+        assert names(job, {"train.loss": losses[::-1]}) == first[::-1]
+        assert len({one.overrides[0] for one in record.trials if one.name in first}) == 2
+
+
 def test_failed_trials_leave_the_others_and_are_tried_again(job, launched, tmp_path, capsys):
     code = write(tmp_path / "mine.py", "def loss(prediction):\n    raise KeyError('broken')\n")
     vary = {"train.loss": [f"{code}:absent", f"{code}:loss", "mse"]}
@@ -137,6 +162,9 @@ def test_failed_trials_leave_the_others_and_are_tried_again(job, launched, tmp_p
     write(code, "def loss(prediction, target):\n    return (prediction - target).abs().mean((1, 2, 3))\n")
     assert statuses(orchestrator.sweep(job, vary, quiet=True)) == ["failed", "finished", "finished"]
     assert launched[2:] == ["trial-2"]
+    write(code, "def loss(prediction):\n    return 0 * prediction.mean((1, 2, 3))\n")
+    result = orchestrator.sweep(job, {"train.loss": vary["train.loss"][1:2], RATE: [0.1]}, quiet=True)
+    assert "The code of mine.py:loss has changed" in result.warnings[-1]
 
 
 def test_a_poor_trial_is_stopped_also_by_an_earlier_commands_results_and_can_go_on(job, launched):
@@ -176,6 +204,9 @@ def test_a_metric_of_ones_own_ranks_branches_of_one_step(job, launched, tmp_path
     result = orchestrator.sweep(job, {RATE: [1e-2, 1e-3]}, metric="rate", mode="max", from_run=start, quiet=True)
     assert result.best.path.endswith("trial-1") and result.best.summary["branch"]["step"] == 2
     assert column(result.best, "learning_rate") == [1e-3, 1e-3, 1e-2]
+    shutil.rmtree(start.path)
+    result = orchestrator.sweep(job, {RATE: [2e-2]}, metric="rate", mode="max", from_run=start.path, quiet=True)
+    assert (result.best.path[-1], result.best.summary["branch"]["run"], result.best.warnings) == ("3", start.path, [])
 
 
 def test_later_trials_have_the_first_ones_batches_though_the_cache_has_refusals_by_then(job, launched, tmp_path):

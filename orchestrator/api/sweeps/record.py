@@ -1,16 +1,32 @@
 """Keeping sweep.json true: which trials there are, what has become of them, and which is best."""
 
+import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from orchestrator.api.sweeps.space import Candidate
-from orchestrator.driver.continuation import LENGTH, REMEDIES, comparable, differences, is_operational, plain
+from orchestrator.driver import base_model
+from orchestrator.driver.continuation import (
+    LENGTH,
+    REMEDIES,
+    comparable,
+    differences,
+    is_extension,
+    is_operational,
+    plain,
+)
+from orchestrator.driver.resolve import DEFAULT_STEPS
 from orchestrator.errors import JobError
 from orchestrator.job import Job
+from orchestrator.job.loss import DIGEST, digest_of
 from orchestrator.runfolder import JsonObject, recovery
+from orchestrator.runfolder.stored import Damaged
 from orchestrator.runfolder.sweep import SweepFolder, SweepRecord, Trial
+from orchestrator.training.config import WorkerConfig
 
+_CODE = "(code)"
 # The held-out loss is the training loss at fixed noise, so under other values of these it measures something else.
 _OF_THE_HELD_OUT_LOSS = (
     *("train.loss", "train.huber_delta", "train.min_snr_gamma", "train.noise_offset", "train.timestep", "train.logit_"),
@@ -24,22 +40,27 @@ def take_up(folder: SweepFolder, record: SweepRecord, job: Job, wanted: Sequence
 
     A trial that has begun stays in the record, also if it is no longer wanted.
     """
-    settings = comparable(job)
-    begun = [one for one in record.trials if recovery.saved_steps(folder.run_of(one))]
-    if begun:
-        record.warnings += _judge_changes(folder, record.settings, settings, wanted)
-    else:
+    before, settings, known, jobs = record.settings, comparable(job), record.trials, dict[str, Job]()
+    begun = [one for one in known if recovery.saved_steps(run := folder.run_of(one)) or run.model.exists()]
+    if not begun:
         record.warnings, record.listings = [], {}
-    record.settings, known, jobs = settings, record.trials, dict[str, Job]()
-    numbers = (number for number in range(1, 2**62) if f"trial-{number}" not in {one.name for one in known})
-    for overrides, own in wanted:
-        now = comparable(own)
+    for trial in known:
+        # What it overrides stays, also where that was the job's own value, and the job now has another.
+        own = {key: before.get(key) for key in settings if _is_overridden(key, trial)} | trial.differences
+        if trial in begun:
+            for warning in _judge_changes(folder, before | trial.differences, settings | own):
+                record.warnings += [] if warning in record.warnings else [warning]
+        trial.differences = {key: one for key, one in own.items() if one != settings.get(key)}
+    record.settings = settings
+    numbers = (number for number in itertools.count(1) if all(one.name != f"trial-{number}" for one in known))
+    for candidate in wanted:
+        now = comparable(candidate.job)
         changed = {key: now.get(key) for key in differences(settings, now)}
-        if (trial := next((one for one in known if one.differences == changed), None)) is None:
-            known.append(
-                trial := Trial(name=f"trial-{next(numbers)}", overrides=overrides, run="", differences=changed)
-            )
-        jobs[trial.name] = own
+        changed |= {f"{key} {_CODE}": mark for key, mark in candidate.code.items()}
+        if (found := next((one for one in known if one.differences == changed), None)) is None:
+            found = Trial(name=f"trial-{next(numbers)}", overrides=candidate.overrides, run="", differences=changed)
+            known.append(found)
+        jobs.setdefault(found.name, candidate.job)
     record.trials = [one for one in known if one.name in jobs or folder.run_of(one).is_run()]
     for trial in record.trials:
         trial.run = folder.run_of(trial).location.uri
@@ -47,19 +68,37 @@ def take_up(folder: SweepFolder, record: SweepRecord, job: Job, wanted: Sequence
     return jobs
 
 
-def _judge_changes(
-    folder: SweepFolder, before: JsonObject, now: JsonObject, wanted: Sequence[Candidate]
-) -> Iterator[str]:
+def _is_overridden(key: str, trial: Trial) -> bool:
+    varied = [one.partition("=")[0] for one in trial.overrides]
+    return any(f"{key}.".startswith(f"{one}.") or (key in LENGTH and one in LENGTH) for one in varied)
+
+
+def _judge_changes(folder: SweepFolder, before: JsonObject, now: JsonObject) -> Iterator[str]:
     """Trials that had other settings than the rest would be compared for more than what is varied."""
-    changes = {key: text for key, text in differences(before, now).items() if not is_operational(key)}
-    if all(one.job.train.lr_schedule == "constant" for one in wanted):  # then it is as if it had been so from the start
-        changes = {k: text for k, text in changes.items() if not (k in LENGTH and 0 < (before[k] or 0) < (now[k] or 0))}
+    free = LENGTH if is_extension(before, now) else ()
+    changes = {key: text for key, text in differences(before, now).items() if not (is_operational(key) or key in free)}
     if fixed := [text for key, text in changes.items() if plain(key) not in REMEDIES]:
         raise JobError(
             f"{folder} holds a sweep with other settings: {'; '.join(fixed)}. Restore them to carry it on. With the "
             "new ones, --fresh starts another sweep."
         )
     return (f"Since the first trials, {text}. The trials differ in that too." for text in changes.values())
+
+
+def changed_files(folder: SweepFolder, record: SweepRecord, config: WorkerConfig) -> Iterator[str]:
+    """Warnings of what a trial that is still to run has under the same name as an earlier one, with other content."""
+    job, had_base = config.job, False
+    for run in (folder.run_of(one) for one in record.trials if one.step):
+        with suppress(Damaged, ValueError):
+            checkpoint = run.checkpoints.manifest(max(run.checkpoints.steps()))
+            loss, digest = checkpoint.settings["train"]["loss"], digest_of(job.train.loss).get(DIGEST)
+            if loss == job.train.loss and ".py:" in loss and checkpoint.counts.get(DIGEST) != digest:
+                yield f"The code of {os.path.basename(loss)} has changed since the first trials."
+            if not had_base and (had_base := checkpoint.settings["model"]["path"] == job.model.path):
+                try:
+                    base_model.check(job, config.family, run, checkpoint)
+                except JobError:
+                    yield f"The files of {config.family.parts} have changed since the first trials."
 
 
 def read_outcome(folder: SweepFolder, trial: Trial, job: Job) -> None:
@@ -79,7 +118,9 @@ def read_outcome(folder: SweepFolder, trial: Trial, job: Job) -> None:
 
 def _is_as_long(trained: Job, trial: Trial, job: Job) -> bool:
     steps, epochs = (trial.differences.get(key, getattr(job.train, key.partition(".")[2])) for key in LENGTH)
-    return (trained.train.steps or 0) >= (steps or 0) and (trained.train.epochs or 0) >= (epochs or 0)
+    return (trained.train.steps or 0) >= (steps or (0 if epochs else DEFAULT_STEPS)) and (
+        trained.train.epochs or 0
+    ) >= (epochs or 0)
 
 
 def choose_best(record: SweepRecord) -> None:
@@ -93,5 +134,5 @@ def unfair_keys(record: SweepRecord) -> list[str]:
     """The varied settings that change what the held-out loss measures."""
     if not record.metric.startswith("validation_loss"):
         return []
-    keys = dict.fromkeys(key for one in record.trials for key in one.differences)
+    keys = dict.fromkeys(key.removesuffix(f" {_CODE}") for one in record.trials for key in one.differences)
     return [key for key in keys if plain(key).startswith(_OF_THE_HELD_OUT_LOSS)]

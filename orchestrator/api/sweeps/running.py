@@ -12,20 +12,20 @@ from orchestrator.api.sweeps import sharing, space, tuner
 from orchestrator.api.sweeps.early_stopping import EarlyStopping
 from orchestrator.api.sweeps.following import Follower
 from orchestrator.api.sweeps.result import Sweep
-from orchestrator.api.training import FromRun, origin_of
+from orchestrator.api.training import FromRun, as_written
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import judge
 from orchestrator.driver import branching, prepare, unused
-from orchestrator.driver.branching import Origin
 from orchestrator.driver.launch import counting_signals
 from orchestrator.errors import JobError, RunError
 from orchestrator.full_disk import explaining_full_disk
 from orchestrator.job import Job
 from orchestrator.logs import log, muted, shown_by
-from orchestrator.runfolder import RunFolder
+from orchestrator.runfolder import RunFolder, recovery
 from orchestrator.runfolder.control import ControlServer
 from orchestrator.runfolder.folder import Taken
+from orchestrator.runfolder.origin import Origin, keep, kept_step
 from orchestrator.runfolder.sweep import SweepFolder, SweepRecord
 from orchestrator.telemetry.log_capture import LogCapture
 from orchestrator.telemetry.progress import Console
@@ -56,16 +56,18 @@ def sweep(
     """
     console = Console(quiet=quiet)
     with shown_by(console.log), explaining_full_disk(), ExitStack() as stack:
-        folder, origin = _output_of(job, fresh), origin_of(from_run)
+        folder = _output_of(job, fresh)
         job = _with_shared_cache(job, folder)
         wanted, mode = space.candidates(job, vary, draws), _mode_of(metric, mode)
         claim = RunFolder(folder.location).claimed(as_run=False)
         has_claim = stack.enter_context(claim) if folder.is_sweep() else None
         record = folder.read() if has_claim else SweepRecord()
         record.status, record.metric, record.mode = "running", metric, mode
-        origin = _pinned(origin, record, folder)
+        origin = _origin_of(as_written(from_run), record, folder)
         jobs = records.take_up(folder, record, job, wanted)
-        stopping = _early_stopping(record, list(jobs.values()), stop_early, grace_steps)
+        stopping = _early_stopping(
+            record, list(jobs.values()), stop_early, grace_steps, origin.step or 0 if origin else 0
+        )
         ended = ("finished", "stopped_early") if stopping else ("finished",)
         runs = {one.name: folder.run_of(one) for one in record.trials if one.name in jobs and one.status not in ended}
         jobs = {name: own.replace({"output": (folder.location / name).uri}) for name, own in jobs.items()}
@@ -83,11 +85,17 @@ def sweep(
         if len(errors) == len(jobs):
             raise next(iter(errors.values()))
         _note_other_data(record, listings)
+        for config in {(one.job.train.loss, one.job.model.path): one for one in configs.values()}.values():
+            for warning in dict.fromkeys(records.changed_files(folder, record, config)):
+                _warn(record, warning)
         if has_claim is None:
             has_claim = stack.enter_context(claim)
             if folder.is_sweep():
                 raise JobError(f"Another sweep has just begun in {folder}. Let it go on, or choose another output.")
         folder.write(record)
+        if origin and not origin.copied_from:
+            folder.origin.location.remove()  # of another step, from which no trial began
+            origin = keep(origin, folder.origin)
         log.info(f"Sweep of {count(len(jobs), 'trial')}, {len(runs):,} of them to run. Output: {folder}")
         _remark_on_metric(record, list(jobs.values()))
 
@@ -178,16 +186,22 @@ def _with_shared_cache(job: Job, folder: SweepFolder) -> Job:
     return job.replace({"cache.path": path, "cache.write": "never" if job.cache.write == "never" else "always"})
 
 
-def _pinned(origin: Origin | None, record: SweepRecord, folder: SweepFolder) -> Origin | None:
-    """All trials start from one step, though that run may train on."""
-    earlier, step = record.origin.rpartition("@")[::2] if record.origin else (None, None)
+def _origin_of(written: str | None, record: SweepRecord, folder: SweepFolder) -> Origin | None:
+    """Once the sweep has a copy of the step, its run is not read again."""
+    run, _, step = (record.origin or "").rpartition("@")
     if any(folder.run_of(one).is_run() for one in record.trials):
-        if (origin and str(origin.folder)) != earlier or (origin and origin.step not in (None, int(step or 0))):
-            start = f"--from {record.origin}" if record.origin else "no --from"
+        readings = Origin.readings(written) if written else []
+        if not (
+            any(one.run == run and one.step in (None, int(step)) for one in readings if run) or not (run or written)
+        ):
+            start = f"--from {record.origin}" if run else "no --from"
             raise JobError(f"{folder} holds a sweep with {start}. Give the same, or --fresh for another sweep.")
-        return origin and origin._replace(step=int(step or 0))
-    origin = origin and origin._replace(step=branching.kept_step(origin)[1].cursor.step)
-    record.origin = origin and f"{origin.folder}@{origin.step}"
+        if run and recovery.saved_steps(folder.origin):
+            return Origin(folder.origin, int(step), run)
+        written = record.origin
+    origin = Origin.parse(written) if written else None
+    origin = origin and origin._replace(step=kept_step(origin)[1].cursor.step)
+    record.origin = origin and f"{origin.run}@{origin.step}"
     return origin
 
 
@@ -207,7 +221,7 @@ def _has_metric(job: Job, metric: str) -> bool:
 
 
 def _early_stopping(
-    record: SweepRecord, jobs: Sequence[Job], stop_early: bool, grace_steps: int | None
+    record: SweepRecord, jobs: Sequence[Job], stop_early: bool, grace_steps: int | None, start: int
 ) -> EarlyStopping | None:
     metric, is_loss = record.metric, record.metric.startswith("validation_loss")
     if (stop_early or not is_loss) and not all(_has_metric(job, metric) for job in jobs):
@@ -228,7 +242,9 @@ def _early_stopping(
     if grace_steps is not None and grace_steps < 1:
         raise JobError(f"--grace-steps must be at least 1, not {grace_steps}.")
     interval, steps = every.pop() or 1, min(job.train.steps or 0 for job in jobs)
-    return EarlyStopping(record.mode, grace_steps or interval * max(1, steps // 4 // interval))
+    return EarlyStopping(
+        record.mode, grace_steps or interval * max(1, (steps - start) // 4 // interval), interval, start
+    )
 
 
 def _remark_on_metric(record: SweepRecord, jobs: Sequence[Job]) -> None:

@@ -3,13 +3,16 @@
 import itertools
 import json
 import math
+import os
 import random
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator.errors import JobError
 from orchestrator.job import Job, files
+from orchestrator.job.code import Code
 from orchestrator.seeding import seed_for
 from orchestrator.text import redact
 
@@ -24,11 +27,15 @@ class Value(NamedTuple):
     text: str
     """As an override would have it."""
     value: object
+    digest: str = ""
+    """Of the functions and objects in it."""
 
 
 class Candidate(NamedTuple):
     overrides: list[str]
     job: Job
+    code: dict[str, str]
+    """What tells apart functions of one name, by the varied key: the path as it was given, or a digest."""
 
 
 def candidates(job: Job, vary: Vary, draws: int | None) -> list[Candidate]:
@@ -51,8 +58,9 @@ def candidates(job: Job, vary: Vary, draws: int | None) -> list[Candidate]:
 
 def _candidate(job: Job, values: Mapping[str, Value]) -> Candidate:
     overrides = [redact(f"{key}={one.text}") for key, one in values.items()]
+    code = {key: redact(one.digest or one.text) for key, one in values.items() if one.digest or ".py:" in one.text}
     try:
-        return Candidate(overrides, job.replace({key: one.value for key, one in values.items()}))
+        return Candidate(overrides, job.replace({key: one.value for key, one in values.items()}), code)
     except JobError as error:
         raise JobError(f"With {' '.join(overrides)}: {error}") from None
 
@@ -135,17 +143,29 @@ def _from_python(key: str, given: Any) -> Any:
     given = getattr(given, "categories", given)  # of tune.choice
     if all(hasattr(given, name) for name in ("sample", "lower", "upper")):
         return given
-    given = given.tolist() if hasattr(given, "tolist") else given
+    given = given.tolist() if hasattr(given, "tolist") else given  # of numpy or torch
     is_list = isinstance(given, Iterable) and not isinstance(given, Mapping)
     if not (values := list(itertools.islice(given, 100 * MAX_TRIALS)) if is_list else []):
         raise JobError(f"{key} needs a list of values, or a range such as ray.tune.loguniform(1e-5, 1e-3).")
-    return list(map(_given, values))
+    found = [_given(one.item() if hasattr(one, "item") else one) for one in values]
+    texts = Counter(one.text for one in found)
+    return [
+        one._replace(text=f"{one.text}#{number}") if one.digest and texts[one.text] > 1 else one
+        for number, one in enumerate(found, start=1)
+    ]
 
 
 def _given(value: object) -> Value:
-    def name(one: object) -> str:
-        return getattr(one, "__name__", None) or (str(one) if hasattr(one, "__fspath__") else type(one).__name__)
+    digests = []
 
-    is_plain = value is None or isinstance(value, bool | int | float | list | tuple | dict)
-    text = json.dumps(value, default=name, ensure_ascii=False) if is_plain else name(value)
-    return Value(value if isinstance(value, str) else text, value)
+    def name(one: object) -> str:
+        if isinstance(one, os.PathLike):
+            return str(one)
+        digests.append(Code.of(one).digest[:16])
+        return getattr(one, "__name__", type(one).__name__)
+
+    if value is None or isinstance(value, bool | int | float | list | tuple | dict):
+        text = json.dumps(value, default=name, ensure_ascii=False)
+    else:
+        text = value if isinstance(value, str) else name(value)
+    return Value(text, value, "".join(digests))
