@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Protocol
 
 from orchestrator.api import targets
 from orchestrator.api.run import Run
+from orchestrator.api.status import AT_ONCE, LIVE, status_of
 from orchestrator.errors import JobError
 from orchestrator.job.files import flatten
 from orchestrator.report.compared import OUTCOME, Compared, rounded
 from orchestrator.runfolder import JsonObject, RunFolder
+from orchestrator.runfolder.control import ControlClient
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.sweep import SweepFolder, SweepRecord
 from orchestrator.storage import Location
@@ -38,7 +41,7 @@ class Comparison:
             run.number, run.name = number, name
             run.label = ", ".join(f"{key.rpartition('.')[2]}={own[key]}" for key in self._differing if key in own)
             run.row = {"run": name, **{key: own.get(key) for key in self._differing}}
-            run.row |= dict.fromkeys(OUTCOME) | run.outcome | ({"status": run.trial.status} if run.trial else {})
+            run.row |= dict.fromkeys(OUTCOME) | run.outcome | {"status": run.status}
             run.row |= {f"metrics.{name}": rounded(run.added.get(name)) for name in added}
             run.row |= {"best": run.is_best, "overrides": run.overrides} if sweeps else {}
             failure = [f"It failed: {run.trial.error}"] if run.trial and run.trial.error else []
@@ -119,7 +122,24 @@ def compare(*runs: "Run | HasPath | str | os.PathLike[str]") -> Comparison:
             if compared[-1].folder.is_run():
                 with suppress(JobError):  # it failed before it wrote its settings, or has not written them yet
                     compared[-1].read()
-    return Comparison(compared, sweeps)
+    with ThreadPoolExecutor(AT_ONCE) as threads:  # so that the waits for other machines' processes overlap
+        checked = threads.map(_checked, sweeps)
+        list(threads.map(_find_status, compared))
+        return Comparison(compared, list(checked))
+
+
+def _find_status(run: Compared) -> None:
+    """A process that is killed leaves files which say that it runs."""
+    if run.status is None or run.status in LIVE:
+        run.found_status = status_of(run.folder)["status"] if run.folder.is_run() else "pending"
+
+
+def _checked(sweep: tuple[SweepFolder, SweepRecord]) -> tuple[SweepFolder, SweepRecord]:
+    folder, record = sweep
+    if record.status == "running" and not ControlClient(folder.location).live():
+        status = folder.read().status  # it may have ended meanwhile
+        record = record.model_copy(update={"status": "killed" if status == "running" else status})
+    return folder, record
 
 
 def _open(location: Location) -> RunFolder | SweepFolder:

@@ -1,5 +1,6 @@
 """The arguments of `Run.sample`, checked against the run, and turned into the pictures to draw."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ def pictures(job: Job, prompts: Prompts, options: Mapping[str, Any]) -> list[Set
 
     `options` has a prompt's keys, each with None, one value, or a list of one value or of one for each prompt.
     """
+    _refuse_undecoded([prompts, options])
     called = _checked(job, prompts)
     inherited = job.replace({"validation.prompts": [""] * len(called)}) if called else job
     found: list[Settings] = list(inherited.validation.pictures)
@@ -47,6 +49,18 @@ def requests(
     for number, key, reason in sample_requests.ignored(family, wanted):
         log.warning(f"{key} has no effect{f' on prompt {number + 1}' if wanted[1:] else ''}: {reason}.")
     return sample_requests.build(job, family, wanted, controls, count, lambda _, at: seed_for(seed, "sample", at))
+
+
+def _refuse_undecoded(given: object) -> None:
+    """Python keeps an argument's bytes that are not UTF-8 as surrogates, which no tokenizer takes."""
+    if isinstance(given, Prompt):
+        given = given.given()
+    if isinstance(given, Mapping | list | tuple):
+        for one in given.values() if isinstance(given, Mapping) else given:
+            _refuse_undecoded(one)
+    elif isinstance(given, str) and (found := re.search("[\ud800-\udfff]", given)):
+        cause = f"{given[:100]!a} is not valid text: character {found.start() + 1} was not decoded"
+        raise JobError(f"{cause}. Give it in UTF-8, and check the encoding of the terminal or file that it came from.")
 
 
 def _for_each(key: str, value: object, prompts: int) -> Sequence[object]:

@@ -56,13 +56,32 @@ def sample(
     if not isinstance(step, int | None):
         return _sheet(folder, job, family, requests, step, target)
 
-    saved = None if exported else recovery.weights(folder, step, ema=True)
+    saved = None if exported or step == 0 else recovery.weights(folder, step, ema=True)
     catalog.quiet_libraries()
-    pipeline = pipelines.whole(folder, family) if whole else pipelines.on_base(folder, job, family, saved)
+    if step == 0:
+        pipeline = _base(job, family)
+    else:
+        pipeline = pipelines.whole(folder, family) if whole else pipelines.on_base(folder, job, family, saved)
     drawn: list[Image.Image] = _on_device(job, family, pipeline, partial(sampling.generate, family, pipeline, requests))
-    step = saved.checkpoint.cursor.step if saved else (folder.read_summary(quiet=True) or {}).get("steps")
-    paths = _add(target, "sample", drawn, requests, step)
+    if exported:
+        step = (folder.read_summary(quiet=True) or {}).get("steps")
+    elif saved:
+        step = saved.checkpoint.cursor.step
+    paths = _add(target, "sample", drawn, requests, "base" if step == 0 else step)
     return paths + targets.add_images(target, "grid", [sampling.png(sampling.grid(drawn, min(count, 8)))])
+
+
+def _base(job: Job, family: Family) -> Pipeline:
+    from orchestrator.models.trainable import trainable_parameters
+
+    model = pipelines.built(job, family, job.model)
+    _leave_only_the_base(job, trainable_parameters(model))
+    return pipelines.around(model)
+
+
+def _leave_only_the_base(job: Job, parameters: Inputs) -> None:
+    for parameter in parameters.values() if job.model.method in _ADDED_TO_THE_BASE else ():
+        parameter.data.zero_()
 
 
 def _parsed(step: Steps) -> Steps:
@@ -114,8 +133,8 @@ def _sheet(
         if step and (weights := unless_lost(step, partial(pipelines.read, saved[step]))):
             export.assign(parameters, weights)
             return True
-        for parameter in parameters.values() if not step and job.model.method in _ADDED_TO_THE_BASE else ():
-            parameter.data.zero_()
+        if not step:
+            _leave_only_the_base(job, parameters)
         return not step
 
     def draw_from_one_loading() -> None:

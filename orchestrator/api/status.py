@@ -20,7 +20,7 @@ from orchestrator.storage import Location
 
 LIVE = ("starting", "running")
 _RETRY_SECONDS = 5
-_AT_ONCE = 64  # a run on another machine takes some seconds of watching
+AT_ONCE = 64  # a run on another machine takes some seconds of watching
 _TAIL_BYTES = 1 << 16
 _LOSSES_AVERAGED = 20
 _OLD_LIVE_SECONDS = 12, 120  # for how long live.json is watched, and at what age at most
@@ -57,7 +57,7 @@ def status(run: str | os.PathLike[str] | None = None) -> JsonObject:
                 return {"runs": []}
             raise JobError(f"{location} does not exist. Give a job's output, which a new run makes as it starts.")
         names = [] if location.stat() else _children(location)
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
+        with ThreadPoolExecutor(AT_ONCE) as threads:
             runs = [one for one in threads.map(_listed, (location / name for name in names)) if one]
         if not runs and run is not None and (names or location.stat()):
             raise JobError(f"{location} is not a run folder, and has none. Give the folder that a job's output names.")
@@ -122,7 +122,7 @@ def _of_sweep(folder: SweepFolder) -> JsonObject:
             found |= {"status": trial.status, "error": found["error"] or trial.error}
         return found | {"overrides": trial.overrides}
 
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
+    with ThreadPoolExecutor(AT_ONCE) as threads:
         runs = list(threads.map(of_trial, record.trials))
     found = _empty(folder, "running" if process else "killed" if record.status == "running" else record.status)
     found |= {"host": process.host, "pid": process.pid} if process else {}

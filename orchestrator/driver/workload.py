@@ -22,7 +22,11 @@ def workload_of(config: WorkerConfig) -> Workload:
         draws |= {number: one * (sum(draws.values()) - total) / total for number, one in regular.items()}
 
     def entries(variants: list[int], kept: float) -> Entries:
-        return Entries([Draws(size, draws[at] / size, variants[at]) for at, size in samples.items() if size], kept)
+        alike = Counter[tuple[float, int]]()  # each step's estimate goes through all that are left
+        for at, size in samples.items():
+            if size:
+                alike[float(f"{draws[at] / size:.12g}"), variants[at]] += size
+        return Entries([Draws(size, *kind) for kind, size in alike.items()], kept)
 
     room = 0.0
     if cache and "latents" in cache.writes:

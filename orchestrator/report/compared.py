@@ -27,6 +27,8 @@ class Compared:
     added: dict[str, float] = field(default_factory=dict)
     """The last of each score and logged number."""
     curves: dict[str, Curve] = field(default_factory=dict)
+    found_status: str | None = None
+    """What `orchestrator status` says of a run whose files show no end."""
     number: int = 0
     name: str = ""
     row: JsonObject = field(default_factory=dict)
@@ -36,6 +38,11 @@ class Compared:
     @property
     def overrides(self) -> list[str]:
         return self.trial.overrides if self.trial else []
+
+    @property
+    def status(self) -> str | None:
+        """As its files say, unless its process was looked for."""
+        return self.found_status or (self.trial.status if self.trial else self.summary.get("status"))
 
     def read(self) -> None:
         self.job, lines = self.folder.read_job(), read_lines(self.folder.metrics)

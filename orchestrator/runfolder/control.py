@@ -35,7 +35,9 @@ FOLDER, _PROCESS = ".control", "process.json"
 POLL_SECONDS, BEAT_SECONDS = (0.2, 2.0), (2.0, 4.0)
 SILENT_SECONDS = 20.0
 """Without a beat for so long, a process on another machine counts as dead."""
+_TRUSTED_SECONDS = 60.0  # after its last beat, a pid proves no more: a notebook's process outlives its run
 _LEAST_BEATS = 2.5
+_ENDINGS = 3  # attempts, since a record that stays shows a live run
 _READS = 3  # an object that is replaced between the requests for its size and its content comes cut off
 _STORAGE_ERRORS = (OSError, JobError, RunError)
 
@@ -64,6 +66,8 @@ class ProcessRecord(pydantic.BaseModel, defer_build=True):
     refusals: dict[str, str]
     error: str | None = None
     """What the process ended with, where no other file says so."""
+    ended: bool = False
+    """As good as no record, for storage that does not let it be removed."""
 
 
 def _files(folder: Location) -> Location:
@@ -110,14 +114,24 @@ class ControlServer:
     def __exit__(self, *_: object) -> None:
         self._closed.set()
         self._thread.join()
-        with suppress(*_STORAGE_ERRORS):
-            self._write_answers()
-            if (record := ControlClient(self._location).read()) and record.id != self._id:
-                return  # another process has taken the folder over
-            files = _files(self._location)
-            if self.error:
-                self._beat()
-            elif any(entry.path.startswith("answer-") for entry in files.walk()):
+        for _attempt in range(_ENDINGS):
+            with suppress(*_STORAGE_ERRORS):
+                self._write_answers()
+            with suppress(*_STORAGE_ERRORS):
+                self._end()
+                return
+
+    def _end(self) -> None:
+        if (record := ControlClient(self._location).read()) and record.id != self._id:
+            return  # another process has taken the folder over
+        if self.error:
+            self._beat()
+            return
+        files = _files(self._location)
+        try:
+            self._beat(ended=True)
+        finally:  # a full disk still lets it be removed
+            if any(entry.path.startswith("answer-") for entry in files.walk()):
                 (files / _PROCESS).remove()
             else:
                 files.remove()
@@ -149,13 +163,13 @@ class ControlServer:
                     self._beat()
                 self._write_answers()
 
-    def _beat(self) -> None:
+    def _beat(self, ended: bool = False) -> None:
         folder, self._beats = self._location, self._beats + 1
         self._beat_at = time.monotonic() + BEAT_SECONDS[not folder.is_local]
         record = {"id": self._id, "host": socket.gethostname(), "machine": machine_id(), "pid": os.getpid()}
         record |= {"started": self._started, "folder": _identity(folder), "beats": self._beats, "time": time.time()}
         told = {"state": self._state(), "refusals": self.refusals, "error": self.error and redact(self.error)}
-        (_files(folder) / _PROCESS).write(json.dumps(record | told).encode())
+        (_files(folder) / _PROCESS).write(json.dumps(record | told | {"ended": ended}).encode())
 
     def _poll(self) -> None:
         files = _files(self._location)
@@ -199,7 +213,8 @@ class ControlClient:
         for _ in range(_READS):
             with suppress(Damaged):
                 content = stored.read_json(self._files / _PROCESS, ProcessRecord)
-                return stored.shaped(content, ProcessRecord) if content else None
+                record = stored.shaped(content, ProcessRecord) if content else None
+                return None if record is None or record.ended else record
         return None
 
     def live(self) -> ProcessRecord | None:
@@ -232,7 +247,9 @@ class ControlClient:
             if abs(_started(process) - record.started) < 2 and _identity(self._folder) == record.folder:
                 if process.status() == psutil.STATUS_STOPPED:
                     record.state["activity"] = "suspended, as by Ctrl-Z"
-                return True
+                    return True
+                if time.time() - record.time < _TRUSTED_SECONDS:
+                    return True
         return None
 
     def send(self, process: ProcessRecord, action: Action, wants_answer: bool) -> Request:
@@ -257,9 +274,9 @@ class ControlClient:
         while True:
             record, lives = self.read(), False  # first, since the last answers are written before the record goes
             if record and record.id == request.process and not record.error:
-                if record.beats != beats:
-                    beats, changed_at = record.beats, time.monotonic()
                 here = self._lives_here(record)
+                if record.beats != beats or here:  # one that was suspended gets the time for its next beat
+                    beats, changed_at = record.beats, time.monotonic()
                 waiting(record)
                 lives = time.monotonic() - changed_at < 3 * SILENT_SECONDS if here is None else here
             if (answer := stored.read_json(file)) is not None or not lives:

@@ -40,7 +40,7 @@ class StepWork(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """Of one data set. Each draw is one of a sample's variants, at random."""
+    """Of the data sets that are drawn alike. Each draw is one of a sample's variants, at random."""
 
     samples: int
     repeats: float

@@ -159,6 +159,7 @@ class Trainer:
             values = {name: one if math.isfinite(one) else None for name, one in latest([self.metrics.line]).items()}
         for order in self._requests:
             self.state.events.emit(Served(order.request, step, values))
+        self._requests = []
 
     def _limit_waits(self, patient: bool) -> None:
         job = self.state.config.job
@@ -213,7 +214,7 @@ class Trainer:
         self.encoder.encoded.clear()
         own.error = own.error or self.encoder.error  # under fp16 it would pass for an overflow, step after step
         if self.world.rank == 0:
-            self._requests = self.state.events.take_requests()
+            self._requests += self.state.events.take_requests()  # those from before the first step are still owed
             asked = {order.action for order in self._requests}
             own.checkpoint, own.validate = self.checkpointer.timed_out or "checkpoint" in asked, "validate" in asked
             own.durable = self.checkpointer.durable_step

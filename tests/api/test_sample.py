@@ -1,6 +1,9 @@
 """Sample pictures with their own settings: in validation, in `sample`, and on its sheet."""
 
+import html
 import json
+import re
+import shlex
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -65,6 +68,28 @@ def test_a_validation_keeps_each_picture_with_the_settings_that_draw_it_again(lo
     for one, again in zip(kept, lora.sample(tmp_path, settings, count=1), strict=False):
         pipeline.set_adapters("ours", one.lora_strength)
         assert same(place / one.file, by_diffusers(pipeline, place / one.file)) and same(place / one.file, again)
+
+
+def test_step_0_is_the_base(lora, tmp_path):
+    drawn, _ = lora.sample(tmp_path, FOX, count=1, step="0")
+    assert Image.open(drawn).text["step"] == "base" and same(drawn, by_diffusers(stock(lora.job.model.path), drawn))
+    assert not same(drawn, lora.sample(tmp_path, FOX, count=1)[0])
+
+
+def test_text_that_was_not_decoded_is_refused_before_anything_is_made(lora, tmp_path):
+    bad = "a \udcff"
+    for given in ({"prompts": [bad]}, {"prompts": {"prompt": bad}}, {"negative_prompt": [bad]}):
+        with pytest.raises(JobError, match=r"'a \\udcff' is not valid text: character 3.*UTF-8"):
+            lora.sample(tmp_path / "new", **given)
+    assert not (tmp_path / "new").exists()
+
+
+def test_the_command_that_a_report_without_pictures_suggests_draws_some(lora, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(lora.path, "a run", ignore=shutil.ignore_patterns("samples"))
+    page = Path(Run("a run").report()).read_text()
+    (command,) = re.findall(r"<code>orchestrator (.*?)</code>", page)
+    assert command_here(*shlex.split(html.unescape(command))) == 0 and len(list(Path("samples").iterdir())) == 13
 
 
 def test_a_strength_never_reaches_training(lora, tmp_path):

@@ -20,7 +20,7 @@ from orchestrator.cluster.event_queue import EventSender
 from orchestrator.cluster.sizing import Request
 from orchestrator.driver import controller, prepare
 from orchestrator.driver.control import RunControl
-from orchestrator.events import Join, RegularCheckpoint, Serve, Served
+from orchestrator.events import Join, RegularCheckpoint, Serve, Served, TrainingStarted
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.control import ControlClient, ControlServer
 from orchestrator.runfolder.sweep import SweepFolder, SweepRecord, Trial
@@ -66,6 +66,17 @@ def test_requests_change_neither_the_weights_nor_what_is_due_later(finished, tmp
     served = [(one.step, one.metrics.get("validation_loss")) for one in asking.of(Served)]
     assert served == [(2, losses[2]), (2, losses[2]), (3, None), (4, losses[4])] and losses[2]
     assert [one.step for one in asking.of(RegularCheckpoint)] == [2, 3]
+
+
+def test_requests_that_come_before_the_first_step_are_served_after_it(finished, tmp_path):
+    class Early(Listener):
+        def take_requests(self):
+            return [orders.pop() for _ in range(len(orders))] if self.of(TrainingStarted) else []
+
+    orders, asking = [Serve("b", "checkpoint"), Serve("a", "validate")], Early()
+    run = train_here(finished.job.replace({"output": str(tmp_path / "run"), "train.steps": 2}), asking)
+    assert [(one.request, one.step) for one in asking.of(Served)] == [("a", 1), ("b", 1)] and run.saved_steps == [1, 2]
+    assert asking.of(Served)[0].metrics["validation_loss"] == column(run, "validation_loss")[1]
 
 
 def test_all_ranks_act_at_the_step_at_which_rank_0_was_asked(least_ddpm, photos, tmp_path):
@@ -248,6 +259,25 @@ def test_folders_of_runs_and_sweeps_are_listed(copy, tmp_path, monkeypatch, caps
         assert command_here("status", path) == 2
     monkeypatch.chdir(copy)
     assert orchestrator.status() == {"runs": []}
+
+
+def test_a_comparison_tells_killed_runs_and_sweeps_from_live_ones_all_at_once(finished, copy, tmp_path):
+    (copy / "summary.json").unlink()
+    write(copy / "live.json", json.dumps(finished.summary | {"status": "running", "time": 1}))
+    sweep = SweepFolder(Location.parse(tmp_path / "rates"))
+    trials = [Trial(name=f"trial-{at}", overrides=[], run="", status="running") for at in range(2)]
+    sweep.write(SweepRecord(trials=trials))
+    shutil.copytree(copy, sweep.run_of(trials[0]).location.path)
+
+    def statuses():
+        return [row["status"] for row in orchestrator.compare(finished, copy, sweep.location.path).rows]
+
+    together, live = threading.Barrier(3, timeout=60), ControlClient.live
+    with mock.patch.object(ControlClient, "live", lambda self: (together.wait(), live(self))[1]):
+        assert statuses() == ["finished", "killed", "killed", "pending"]
+    assert "The sweep was killed." in Path(orchestrator.compare(sweep.location.path).report()).read_text()
+    with ControlServer(Location.parse(copy), lambda: {"status": "running"}):
+        assert statuses()[1] == "running"
 
 
 def test_runs_in_object_storage_are_listed(copy, s3):

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import psutil
 import pytest
 
 from orchestrator import JobError
@@ -114,7 +116,7 @@ def test_on_this_machine_the_process_decides_though_it_cannot_write(tmp_path, mo
     monkeypatch.setattr(control, "SILENT_SECONDS", 0.05)
     (tmp_path / "run").mkdir()
     client = ControlClient(folder := Location.parse(tmp_path / "run"))
-    record = left_by(folder, time=0)
+    record = left_by(folder, time=time.time() - 5)
     assert client.live() == record
     assert ControlClient(Location.parse(shutil.copytree(folder.path, tmp_path / "copy"))).live() is None
     with subprocess.Popen([sys.executable, "-S", "-c", ""]) as ended:
@@ -124,6 +126,38 @@ def test_on_this_machine_the_process_decides_though_it_cannot_write(tmp_path, mo
         assert client.live() is None
     write(tmp_path / "run/.control/process.json", json.dumps({"pid": "x"}))
     assert client.live() is None
+
+
+@pytest.mark.parametrize(("failing", "times"), [("remove", 100), ("write", 100), ("read", 1)])
+def test_a_process_that_lives_on_has_ended_though_storage_fails_as_it_leaves(tmp_path, monkeypatch, failing, times):
+    monkeypatch.setattr(control, "POLL_SECONDS", (1000, 1000))
+    client, real, left = ControlClient(folder := Location.parse(tmp_path)), getattr(Location, failing), [times]
+
+    def fail(*given):
+        left[0] -= 1
+        if left[0] >= 0:
+            raise PermissionError
+        return real(*given)
+
+    with monkeypatch.context() as patch, ControlServer(folder):
+        request = client.send(client.live(), "stop", True)
+        patch.setattr(Location, failing, fail)
+    assert left[0] < times and client.live() is None and client.wait(request) is None
+
+
+def test_a_process_that_has_long_been_silent_lives_only_if_it_is_suspended(tmp_path, monkeypatch):
+    monkeypatch.setattr(control, "SILENT_SECONDS", 0.02)
+    client = ControlClient(folder := Location.parse(tmp_path))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        process = psutil.Process(child.pid)
+        record = left_by(folder, time=0, pid=child.pid, started=control._started(process))
+        assert client.live() is None and client.wait(client.send(record, "stop", True)) is None
+        try:
+            child.send_signal(signal.SIGSTOP)
+            eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+            assert "suspended" in client.live().state["activity"]
+        finally:
+            child.kill()
 
 
 def test_a_file_that_was_replaced_while_it_was_read_is_read_again(tmp_path, monkeypatch):

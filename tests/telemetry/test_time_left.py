@@ -142,6 +142,9 @@ def test_the_job_gives_the_variants_and_what_the_cache_keeps(sd, ddpm, photos, t
     data = [{"path": str(photos), "repeats": 3, "shuffle_tags": True, "shuffle_variants": 4}]
     varied = of(sd, "data.flip=true", "data.crop=random", data=data)
     assert (varied.draws, varied.images, varied.captions) == (69, Entries([(23, 3, 10)]), Entries([(23, 3, 4)]))
+    alike = of(sd, data=[data[0], {"path": str(photos)}, data[0], {"path": str(photos), "repeats": 3}])
+    assert alike.images == Entries([(69, 3, 1), (23, 1, 1)])
+    assert alike.captions == Entries([(46, 3, 4), (23, 1, 1), (23, 3, 1)])
     for unkept in (of(ddpm), of(sd, "cache.write=never"), of(sd, "cache.enabled=false"), of(sd, "train.steps=2")):
         assert unkept.images.kept == unkept.captions.kept == 0
     small = of(sd, "cache.max_gb=0.00002")
