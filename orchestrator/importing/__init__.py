@@ -42,9 +42,11 @@ def imported(
     order = [key for key, _ in messages.fields(Job)]
     order.sort(key=lambda key: (list(Job.model_fields).index(key.partition(".")[0]), not key.endswith(".path")))
     flat = {key: _plain(draft, draft.settings[key]) for key in sorted(draft.settings, key=order.index)}
-    settings = _plain(None, files.overridden(files.changed({}, flat), overrides))
+    settings = files.overridden(files.changed({}, flat), overrides)
+    if draft.given_path and isinstance(listed := flat["data.path"], list):  # with options that are only its own
+        settings["data"]["path"] = [listed[0] | {"path": draft.given_path}]
     try:
-        Job.from_dict(settings)
+        settings = _typed(_plain(None, settings), Job.from_dict(settings).model_dump(mode="json"))
     except JobError as error:
         remedy = "Correct the config, or add KEY=VALUE to the command"
         raise JobError(f"{file} gives a job that is not valid, so none was written. {error} {remedy}.") from None
@@ -81,6 +83,19 @@ def _plain(draft: Draft | None, value: Any) -> Any:
     if draft and redact(value) != value:
         draft.note(Kind.TO_DO, [], "A credential in the config was not copied. See what belongs in place of ***.")
     return redact(value) if draft else str(value)
+
+
+def _typed(written: Any, valid: Any) -> Any:
+    """An override is text. Its numbers and switches become what they are in the validated job."""
+    if isinstance(valid, list):
+        if isinstance(written, list) and len(written) == len(valid):
+            return list(map(_typed, written, valid))
+        return _typed(written, valid[0]) if len(valid) == 1 else written  # one stands for a list of it
+    if isinstance(written, dict) and isinstance(valid, dict):
+        return {key: _typed(one, valid.get(key)) for key, one in written.items()}
+    is_number = isinstance(written, str) and isinstance(valid, int | float)
+    is_size = isinstance(written, list) and isinstance(valid, str)
+    return valid if is_number or is_size else written
 
 
 def _comments(lines: Iterable[str]) -> str:

@@ -49,10 +49,10 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
         raise draft.cannot_train(config.cite("type"), "by another kind of process")
     _model(draft, config)
 
-    each, passes, batches = (
-        max(1, config.whole(f"train.{key}", default=1))
-        for key in ("batch_size", "gradient_accumulation", "gradient_accumulation_steps")
-    )
+    each, passes = (max(1, config.whole(f"train.{key}", default=1)) for key in ("batch_size", "gradient_accumulation"))
+    if (batches := config.whole("train.gradient_accumulation_steps", least=-1) or 1) == -1:
+        batches, reason = 1, "Accumulating a whole epoch has no counterpart. Set train.batch_size and train.steps."
+        draft.note(Kind.MAJOR, config.cite("train.gradient_accumulation_steps"), reason)
     cited = config.cite("train.batch_size", "train.gradient_accumulation", "train.gradient_accumulation_steps")
     draft.batch(cited, each, passes * batches)
     data_sets.combine(draft, [one for dataset in config.items("datasets") for one in _data(draft, config, dataset)])
@@ -121,7 +121,7 @@ def _data(draft: Draft, config: Config, dataset: Config) -> Iterator[Imported]:
     """One for each resolution, as ai-toolkit has them."""
     if controls := [key for key in dataset.values if key.startswith("control_path") and dataset.is_on(key)]:
         raise draft.cannot_train(dataset.cite(*controls), "on pairs of images, as for editing")
-    if not (path := draft.path(dataset, "folder_path", "dataset_path")):
+    if not (path := draft.path(dataset, "folder_path", "dataset_path", is_replaced=draft.given_path is not None)):
         raise JobError(f"{dataset.label}folder_path is missing in {dataset.file}. Add it.")
     is_reg, flips = dataset.flag("is_reg"), dataset.flag("flip_x")
     trigger, weight = config.text("trigger_word"), config.number("train.reg_weight", default=1)
@@ -143,7 +143,8 @@ def _data(draft: Draft, config: Config, dataset: Config) -> Iterator[Imported]:
         draft.note(Kind.CONVERTED, dataset.cite("flip_x"), reason)
     dataset.ignore("keep_tokens|mask_min_value|shrink_video_to_frames|fps|do_i2v")  # keep_tokens is for dropped tags
     origin = dataset.cite("folder_path", "dataset_path")
-    Imported(origin, own).with_caption_ending(draft, dataset.cite("caption_ext"), dataset.text("caption_ext") or "txt")
+    found = Imported(origin, own, replaced_by=draft.given_path)
+    found.with_caption_ending(draft, dataset.cite("caption_ext"), dataset.text("caption_ext") or "txt")
     for side in dataset.numbers("resolution", default=[512]):
         yield Imported(origin, own, [data_sets.side_of(draft, dataset.cite("resolution"), side)])
 

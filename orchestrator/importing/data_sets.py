@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import JobError
-from orchestrator.importing.config import Setting
+from orchestrator.importing.config import Setting, read_text
 from orchestrator.importing.draft import Draft
 from orchestrator.importing.notes import Kind
 from orchestrator.job import Data, DataSet
@@ -27,11 +28,14 @@ class Imported:
     options: dict[str, Any]
     """A `DataSet`'s keys, and those of `_SHARED`, which here apply to all."""
     resolutions: list[int] = field(default_factory=list)
+    replaced_by: str | None = None
+    """The draft's `given_path`, unless this one is held out."""
 
     @property
     def folder(self) -> Path | None:
         """Where it is on this machine."""
-        return Path(path) if os.path.isdir(path := self.options["path"]) else None
+        path = os.path.expanduser(self.options["path"] if self.replaced_by is None else self.replaced_by)
+        return Path(os.path.abspath(path)) if os.path.isdir(path) else None
 
     def has(self, pattern: str, endings: Sequence[str]) -> bool:
         return bool(self.folder and any(one.suffix.lower() in endings for one in self.folder.glob(pattern)))
@@ -54,6 +58,17 @@ class Imported:
         elif ending.lstrip(".") != "txt" and self.has("*", (".txt",)):
             self.without_caption_files(draft, settings)
 
+    def with_first_lines(self, draft: Draft, settings: list[Setting], ending: str) -> None:
+        for file in self.folder.rglob("*") if self.folder else ():
+            with suppress(JobError):  # a run reports the files that cannot be read
+                if file.name.endswith(f".{ending.lstrip('.')}") and file.is_file() and "\n" in read_text(file).strip():
+                    reason = (
+                        f"Caption files such as {file.name} have several lines, of which the other trainer used only "
+                        "the first. Here all are the caption. Delete the others."
+                    )
+                    draft.note(Kind.MAJOR, settings, reason)
+                    return
+
     def without_file_names(self, draft: Draft, settings: list[Setting]) -> None:
         reason = "File names are no captions here. Write a .txt file for each image, or set data.default_caption."
         draft.note(Kind.TO_DO, settings, reason)
@@ -70,7 +85,7 @@ def side_of(draft: Draft, settings: list[Setting], width: float, height: float |
 
 def samples_in(options: dict[str, Any]) -> int | None:
     """The draws in an epoch, as a run would list them. Only what is on this machine is counted."""
-    if not os.path.exists(options["path"]):
+    if not os.path.exists(os.path.expanduser(options["path"])):
         return None
     try:
         own = {key: one for key, one in options.items() if key in DataSet.model_fields}
@@ -106,6 +121,7 @@ def combine(draft: Draft, found: Sequence[Imported]) -> None:
     """Into the draft, once it has its batch size."""
     if not found:
         draft["data.path"] = missing(draft)
+        _count(draft)
         return
     origins = [setting for one in found for setting in one.origin]
     for key, default in _SHARED.items():
@@ -133,16 +149,33 @@ def combine(draft: Draft, found: Sequence[Imported]) -> None:
     listed = [
         {"path": one["path"]} | {k: v for k, v in one.items() if (k, v) != ("repeats", 1)} for one in sets.values()
     ]
-    counts = [samples_in(one) for one in listed if not one.get("regularization")]
-    if counts and all(counts):
-        with_regularization = 2 if len(counts) < len(listed) else 1
-        draws = with_regularization * sum(filter(None, counts))
-        draft.steps_per_epoch = math.ceil(draws / int(draft["train.batch_size"]))
     common = {key: one for key, one in listed[0].items() if all(other.get(key) == one for other in listed)}
     common = common if len(listed) == 1 or "path" not in common else {}
-    if draft["validation.data"]:  # it would inherit them
+    if draft.given_path is not None:
+        lost = dict.fromkeys(key for one in listed for key in one if key != "path" and key not in common)
+        if listed[1:]:
+            reason = f"The command's data.path replaces these {len(listed)} data sets."
+            reason += f" What they did not share is left out: {', '.join(lost)}." if lost else ""
+            draft.note(Kind.MAJOR, origins, reason)
+        listed = [common := common | {"path": draft.given_path}]
+    if draft["validation.data"] and draft.given_path != "":  # it would inherit them
         common = {key: one for key, one in common.items() if key == "path" and len(listed[0]) == 1}
     if "path" not in common:
         draft["data.path"] = [{key: one for key, one in options.items() if key not in common} for options in listed]
     for key, one in common.items():
         draft[f"data.{key}"] = one
+    _count(draft)
+
+
+def _count(draft: Draft) -> None:
+    """The steps in an epoch of the job as it will be written, overrides included."""
+    given = {key: one for key, one in draft.given.items() if key != "data.path" or draft.given_path == ""}
+    section = {key[5:]: one for key, one in (draft.settings | given).items() if key.startswith("data.")}
+    try:
+        sets = Data(**{key: one for key, one in section.items() if key in DataSet.model_fields}).sets
+    except ValueError:  # the job's validation will say what is wrong
+        return
+    counts = [samples_in(one.model_dump()) for one in sets if not one.regularization]
+    if counts and all(counts):
+        draws = (2 if len(counts) < len(sets) else 1) * sum(filter(None, counts))
+        draft.steps_per_epoch = math.ceil(draws / (draft.given_count("train.batch_size") or draft["train.batch_size"]))

@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from orchestrator.errors import JobError
 from orchestrator.importing.config import Config, Setting
 from orchestrator.importing.notes import Kind, Notes
+from orchestrator.job.values import Length
 from orchestrator.storage import is_uri
 from orchestrator.text import count, redact
 
@@ -31,6 +34,19 @@ class Draft:
         self.note = self.notes.add
         self.steps_per_epoch: float | None = None
         """Known once the data is, where that is on this machine."""
+        path = given.get("data.path")
+        self.given_path: str | None = path if path is None or isinstance(path, str) else ""
+        """The override that replaces the config's training data. It is empty where that is a list."""
+
+    def is_given(self, key: str) -> bool:
+        """Whether an override replaces what the config says of it."""
+        return key in self.given or (key == "train.steps" and bool(self.given_count("train.epochs")))
+
+    def given_count(self, key: str) -> int | None:
+        try:
+            return TypeAdapter(Length).validate_python(self.given.get(key))
+        except ValidationError:  # it is not given, or the job's validation will say what is wrong
+            return None
 
     def __setitem__(self, key: str, value: object) -> None:
         if value is not None and value != "":
@@ -57,10 +73,12 @@ class Draft:
             raise JobError(f"{self.cannot_train(settings, name)} {remedy}.")
         self.note(Kind.MAJOR, settings, f"A plain LoRA is trained in place of {name}. Check its rank and its rate.")
 
-    def path(self, config: Config, *keys: str, may_be_on_hub: bool = False) -> str:
+    def path(self, config: Config, *keys: str, may_be_on_hub: bool = False, is_replaced: bool = False) -> str:
         """As a job has it, whose relative paths start at the current folder."""
         if not (written := config.text(*keys)):
             return ""
+        if is_replaced:  # the job will not have it, so it needs no note
+            return str(next(iter(config.places(written)), redact(written)))
         if is_uri(written):
             if redact(written) != written:
                 self.note(Kind.TO_DO, config.cite(*keys), "Its credentials are not copied. Put them in place of ***.")
@@ -144,7 +162,11 @@ class Draft:
         gpus = self.gpus or gpus or 1
         self["train.batch_size"], self["train.micro_batch_size"] = each * accumulation * gpus, each
         factors = f"{each} in a pass × {accumulation} accumulated × {count(gpus, 'GPU')}"
-        self.note(Kind.CONVERTED, settings, f"train.batch_size is for all GPUs together: {factors}.{hint}")
+        if given := self.given_count("train.batch_size"):
+            self["train.micro_batch_size"] = max(one for one in range(1, min(each, given) + 1) if given % one == 0)
+            self.note(Kind.CONVERTED, settings, f"The command's train.batch_size={given} replaces {factors}.")
+        else:
+            self.note(Kind.CONVERTED, settings, f"train.batch_size is for all GPUs together: {factors}.{hint}")
         return gpus
 
     def optimizer(
@@ -193,7 +215,12 @@ class Draft:
             self.note(Kind.MAJOR, settings, f"There is no such schedule. The job's rate {course}.")
 
     def warmup_share(self, settings: list[Setting], share: float) -> None:
-        steps = self["train.steps"] or (self.steps_per_epoch or 0) * (self["train.epochs"] or 0)
+        if self.is_given("train.warmup_steps"):
+            return
+        steps, epochs = self.given_count("train.steps"), self.given_count("train.epochs")
+        if not (steps or epochs):
+            steps, epochs = self["train.steps"], self["train.epochs"]
+        steps = steps or math.ceil((self.steps_per_epoch or 0) * (epochs or 0))
         if not steps:
             reason = f"The images could not be counted. Set train.warmup_steps to {share:.1%} of the run's steps."
             self.note(Kind.TO_DO, settings, reason)
@@ -203,12 +230,16 @@ class Draft:
 
     def steps_of(self, key: str, settings: list[Setting], number: int, in_one: int) -> None:
         """For a number that the trainer counts `in_one` times in each of our steps."""
+        if self.is_given(key):
+            return
         if number:
             self[key] = math.ceil(number / in_one)
         if number and in_one > 1:
             self.note(Kind.CONVERTED, settings, f"Divided by {in_one}: that many are counted in one optimiser step.")
 
     def every_epochs(self, key: str, settings: list[Setting], epochs: float) -> None:
+        if self.is_given(key):
+            return
         if self.steps_per_epoch:
             self[key] = max(1, round(epochs * self.steps_per_epoch))
             self.note(Kind.CONVERTED, settings, f"An epoch is about {self.steps_per_epoch:,.0f} steps.")

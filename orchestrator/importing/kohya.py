@@ -37,7 +37,7 @@ _OF_FLOWS = (
     r"weighting_scheme|logit_(mean|std)|mode_scale"
 )
 _OF_FLOWS_ENCODERS = r"(flux1_)?(clip_[lg]|t5xxl)\w*|apply_\w+_attn_mask|train_t5xxl|train_(\w+_)?block(s|_indices)"
-_OF_DIFFUSION = r"min_snr_gamma|noise_offset.*|adaptive_noise_scale|multires_noise_.*|clip_skip|max_token_length"
+_OF_DIFFUSION = r"min_snr_gamma|noise_offset.*|adaptive_noise_scale|multires_noise_.*|max_token_length"
 _OF_NETWORKS = (
     r"network_(dim|alpha|dropout)|conv_(dim|alpha)|LyCORIS_preset|factor|unit|train_on_input|constrain|bypass_mode|"
     r"use_(cp|tucker|scalar)|rescaled|decompose_both|unet_lr"
@@ -78,6 +78,7 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
         return config
     values = _sections_joined(values)
     is_gui = bool(values.keys() & {"LoRA_type", "max_resolution", "epoch", "lr_warmup", "additional_parameters"})
+    is_gui &= ".toml" not in map(str.lower, file.suffixes)  # the TOML that it writes for a run is a --config_file
     config = Config(values | options(values.get("additional_parameters")), file)
     config.take("additional_parameters")
     network = config.child(pairs(words(config.take("network_args"))), "network_args.")
@@ -107,6 +108,14 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
     return config
 
 
+def _stated_family(config: Config, module: str, kind: str, is_gui: bool) -> str | None:
+    if "sd3" in module or config.is_on("sd3_checkbox" if is_gui else "clip_g"):
+        return "sd3"
+    if "flux" in f"{module}{kind}".lower() or config.is_on("flux1_checkbox" if is_gui else "ae"):
+        return "flux"
+    return "sdxl" if config.is_on("sdxl", "sdxl_checkbox", "learning_rate_te2" * (not is_gui)) else None
+
+
 def _model(draft: Draft, config: Config, is_gui: bool) -> None:
     module, kind = config.text("network_module"), config.text("LoRA_type")
     for pattern, what in _OF_OTHER_MODELS.items():
@@ -116,18 +125,12 @@ def _model(draft: Draft, config: Config, is_gui: bool) -> None:
     if other := re.search("(?i)lumina|hunyuan|anima|chroma", f"{module} {kind} {config.text('model_type')}"):
         raise draft.cannot_train(config.cite("network_module", "LoRA_type", "model_type"), other[0].title())
     path = str(config.peek("pretrained_model_name_or_path")).lower()
-    if (
-        "sd3" in module
-        or (not is_gui and re.search(r"sd3[^/\\]*$", path))
-        or config.is_on("sd3_checkbox" if is_gui else "clip_g")
-    ):
-        draft.family = "sd3"
-    elif "flux" in f"{module}{kind}".lower() or (config.is_on("flux1_checkbox") if is_gui else config.is_on("ae")):
-        draft.family = "flux"
-    elif config.is_on("sdxl", "sdxl_checkbox", "learning_rate_te2" * (not is_gui)) or "xl" in path:
-        draft.family = "sdxl"
+    stated = _stated_family(config, module, kind, is_gui)
+    name = re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+    draft.family = stated or ("sd3" if "sd3" in name and not is_gui else "sdxl" if "xl" in name else "sd")
     config.ignore(_OF_DIFFUSION if draft.family in FLOWS else f"{_OF_FLOWS}|{_OF_FLOWS_ENCODERS}")
-    config.ignore("clip_skip" if draft.family == "sdxl" else "")
+    if stated:  # a guess from the name may be wrong, and for Stable Diffusion it matters
+        config.ignore("clip_skip")
 
     is_lora = module or kind or config.is_on("network_dim")
     has_control = config.is_on("conditioning_data_dir", "controlnet_model_name_or_path", "control_net_lr")
@@ -209,7 +212,7 @@ def _data(draft: Draft, config: Config, described: Config | None, gpus: int | No
                 general.ignore("batch_size")
                 config.ignore("train_batch_size")
             for subset in dataset.items("subsets"):
-                if not (path := draft.path(subset, "image_dir")):
+                if not (path := draft.path(subset, "image_dir", is_replaced=draft.given_path is not None)):
                     draft.note(Kind.TO_DO, subset.cite("metadata_file"), "Add its images' folder to data.path.")
                     continue
                 found.append(one := _subset(draft, [subset, dataset, general, config], path, subset.cite("image_dir")))
@@ -232,12 +235,20 @@ def _data(draft: Draft, config: Config, described: Config | None, gpus: int | No
 def _folders(draft: Draft, config: Config) -> Iterator[Imported]:
     """kohya reads only the folders in them that are named like `10_name`, unless a metadata file lists the images."""
     for keys in (("train_data_dir", "image_folder"), ("reg_data_dir",)):
-        if not (path := draft.path(config, *keys)):
+        if not (path := draft.path(config, *keys, is_replaced=draft.given_path is not None)):
             continue
-        role, origin = {"is_reg": keys == ("reg_data_dir",)}, config.cite(*keys)
+        role, origin = dict[str, object](is_reg=keys == ("reg_data_dir",)), config.cite(*keys)
         is_flat = config.is_on("in_json", "image_folder", "conditioning_data_dir")
         folders = [] if is_flat else sorted(filter(Path.is_dir, Path(path).glob("*_*")))
         named = [(one, match) for one in folders if (match := re.fullmatch(r"0*([1-9]\d*)_(.*)", one.name))]
+        if named and draft.given_path is not None:  # then the names of its folders count
+            if not (
+                draft.given_path and all(Path(draft.given_path, one.name).expanduser().is_dir() for one, _ in named)
+            ):
+                reason = "The command's data.path lacks these folders, whose names gave the repeats and class tokens."
+                draft.note(Kind.MAJOR, origin, reason)
+            config.ignore("dataset_repeats")
+            role, named = role | {"num_repeats": 1}, []
         for folder, match in named:
             given = Config(role | {"num_repeats": match[1], "class_tokens": match[2]}, config.file)
             config.ignore("dataset_repeats")
@@ -288,7 +299,7 @@ def _subset(draft: Draft, levels: Sequence[Config], path: str, origin: list[Sett
     if own["caption_lines"]:
         reason = "Each draw picks a line of the caption file, but {a|b} in it stays as it is written."
         draft.note(Kind.MINOR, at("enable_wildcard").cite("enable_wildcard"), reason)
-    found = Imported(origin, own)
+    found = Imported(origin, own, replaced_by=draft.given_path)
     least, most = number("min_bucket_reso", 256), number("max_bucket_reso", 1024)
     if size := at(*sizes).numbers(*sizes):
         found.resolutions = [side := data_sets.side_of(draft, at(*sizes).cite(*sizes), *size[:2])]
@@ -305,6 +316,8 @@ def _subset(draft: Draft, levels: Sequence[Config], path: str, origin: list[Sett
             draft.note(Kind.TO_DO, at(*tables).cite(*tables), "Copy this file into the images' folder, to be read.")
     else:
         found.with_caption_ending(draft, at(*endings).cite(*endings), ending)
+        if not own["caption_lines"]:
+            found.with_first_lines(draft, origin, ending)
     return found
 
 
@@ -316,7 +329,7 @@ def _length(draft: Draft, config: Config, gpus: int, is_gui: bool) -> None:
         draft["train.steps"] = steps
     elif is_gui and not config.is_on("dataset_config"):
         draft["train.epochs"] = config.whole("epoch", default=1, least=1) * gpus  # it counts steps as if for one GPU
-    else:
+    elif not draft.is_given("train.steps"):
         draft["train.steps"] = 1600
         draft.note(Kind.CONVERTED, config.cite("max_train_steps"), "kohya then trains for 1,600 steps.")
 

@@ -142,7 +142,8 @@ def _stops_early(draft: Draft, config: Config, part: str, usual_epochs: int) -> 
     keys = f"{part}.stop_training_after", f"{part}.stop_training_after_unit"
     after = config.number(keys[0], default=usual_epochs)
     unit = config.text(keys[1], default="EPOCH" if usual_epochs else "NEVER")
-    if after and unit != "NEVER" and (unit != "EPOCH" or after < config.number("epochs", default=100)):
+    epochs = draft.given_count("train.epochs") or config.number("epochs", default=100)
+    if after and unit != "NEVER" and (unit != "EPOCH" or after < epochs or draft.given_count("train.steps")):
         draft.note(Kind.MAJOR, config.cite(*keys), "What trains does so until the end of the run.")
 
 
@@ -194,7 +195,8 @@ def _data(draft: Draft, config: Config) -> None:
         if kind == "VALIDATION" and not validates:
             concept.ignore()
             continue
-        (held_out if kind == "VALIDATION" else found).append(one := _concept(draft, config, concept))
+        sets, replaced_by = (held_out, None) if kind == "VALIDATION" else (found, draft.given_path)
+        sets.append(one := _concept(draft, config, concept, replaced_by))
         one.options["max_aspect"] = 1 if squares else None
         if kind == "PRIOR_PREDICTION":
             one.options["regularization"] = True
@@ -217,8 +219,8 @@ def _resolutions(draft: Draft, config: Config, key: str) -> list[int]:
     return [data_sets.side_of(draft, config.cite(key), *size) for size in sizes]
 
 
-def _concept(draft: Draft, config: Config, concept: Config) -> Imported:
-    if not (path := draft.path(concept, "path")):
+def _concept(draft: Draft, config: Config, concept: Config, replaced_by: str | None) -> Imported:
+    if not (path := draft.path(concept, "path", is_replaced=replaced_by is not None)):
         raise JobError(f"{concept.label}path is empty in {concept.file}. Give the concept's folder, or disable it.")
     own: dict[str, Any] = {
         "path": path,
@@ -230,13 +232,13 @@ def _concept(draft: Draft, config: Config, concept: Config) -> Imported:
     }
     overrides = concept.flag("image.enable_resolution_override")
     sides = _resolutions(draft, *((concept, "image.resolution_override") if overrides else (config, "resolution")))
-    found = Imported(concept.cite("path"), own, sides)
+    found = Imported(concept.cite("path"), own, sides, replaced_by)
     if not concept.flag("include_subdirectories"):
         found.without_subfolders(draft)
 
     repeats, cited = concept.number("balancing", "repeats", default=1), concept.cite("balancing", "repeats")
     if concept.text("balancing_strategy") == "SAMPLES":
-        if images := data_sets.samples_in({"path": path, "kohya_folders": False}):
+        if images := data_sets.samples_in({"path": replaced_by or path, "kohya_folders": False}):
             draft.note(Kind.CONVERTED, cited, f"From draws in an epoch to repeats of {images:,} images.")
         else:
             draft.note(Kind.TO_DO, cited, "The images could not be counted. Set the repeats that give so many draws.")
@@ -272,6 +274,8 @@ def _optimizer(draft: Draft, config: Config, denoiser: str, each: int, accumulat
         rate *= math.sqrt(factor * (1 if "BATCH" in scaler else accumulation))
         draft.note(Kind.CONVERTED, config.cite("learning_rate_scaler"), "train.learning_rate is the scaled rate.")
     name = arguments.text("optimizer", default=config.text("optimizer", default="ADAMW"))
+    if name.upper() == "ADAFACTOR":
+        arguments.values |= {key: True for key in ("relative_step", "scale_parameter") if arguments.peek(key) is None}
     draft.optimizer(arguments.cite("optimizer"), name, rate, arguments)
     arguments.ignore(_IDLE_IN_THE_OPTIMIZER)
 

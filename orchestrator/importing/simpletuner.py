@@ -158,11 +158,15 @@ def _data(draft: Draft, config: Config) -> None:
     by_id = {str(one.peek("id")): one for one in backends}
     for backend in backends:
         kind = backend.text("dataset_type", default="image")
-        if backend.flag("disabled", "disable") or kind.endswith("_embeds"):
+        if backend.flag("disabled", "disable"):
             backend.ignore()
+        elif kind.endswith("_embeds"):
+            backend.ignore("(?!caption_filter_list).*")  # which rewrites the captions
         elif kind in ("video", "audio"):
             raise draft.cannot_train(backend.cite("dataset_type"), f"on {kind}")
-        elif kind in found and (one := _data_set(draft, config, backend)):
+        elif kind in found and (
+            one := _data_set(draft, config, backend, draft.given_path if kind == "image" else None)
+        ):
             found[kind].append(one)
             control = by_id.get(str(backend.peek("conditioning_data")))
             if control and draft["model.method"] == "controlnet":
@@ -184,12 +188,12 @@ def _data(draft: Draft, config: Config) -> None:
     config.ignore("resolution(_type)?|caption_strategy|instance_prompt")
 
 
-def _location(draft: Draft, backend: Config) -> str:
+def _location(draft: Draft, backend: Config, is_replaced: bool = False) -> str:
     kind = backend.text("type", default="local")
     if kind == "huggingface":
         return backend.text("dataset_name")
     if kind != "aws":
-        return draft.path(backend, "csv_file" if kind == "csv" else "instance_data_dir")
+        return draft.path(backend, "csv_file" if kind == "csv" else "instance_data_dir", is_replaced=is_replaced)
     query = {
         "endpoint_override": backend.text("aws_endpoint_url").rstrip("/"),
         "region": backend.text("aws_region_name"),
@@ -199,11 +203,11 @@ def _location(draft: Draft, backend: Config) -> str:
     return f"{path}?{written}" if written else path
 
 
-def _data_set(draft: Draft, config: Config, backend: Config) -> Imported | None:
+def _data_set(draft: Draft, config: Config, backend: Config, replaced_by: str | None) -> Imported | None:
     def at(key: str) -> Config:
         return backend if backend.peek(key) is not None else config
 
-    if not (path := _location(draft, backend)):
+    if not (path := _location(draft, backend, replaced_by is not None)):
         draft.note(Kind.TO_DO, backend.cite("id", "type"), "This data set is left out. Add it to data.path.")
         return None
     crops, size = backend.flag("crop"), at("resolution").number("resolution", default=1024)
@@ -231,7 +235,7 @@ def _data_set(draft: Draft, config: Config, backend: Config) -> Imported | None:
     if measure == "area":  # in megapixels
         size = max(1, round(math.sqrt(abs(size)) * 1000 / 64)) * 64
         draft.note(Kind.CONVERTED, cited, "From megapixels to the side of a square.")
-    found = Imported(backend.cite("id"), own, [data_sets.side_of(draft, cited, size)])
+    found = Imported(backend.cite("id"), own, [data_sets.side_of(draft, cited, size)], replaced_by)
     if backend.peek("type") == "huggingface":
         own |= {"kohya_folders": True, "split": backend.text("split"), "subset": backend.text("dataset_config")}
         own |= {key: backend.text(key, f"huggingface.{key}") for key in ("caption_column", "image_column")}

@@ -87,3 +87,9 @@ def test_a_unet_keeps_its_alpha_and_mirrored_copies_count_as_repeats(imported):
 )
 def test_what_cannot_be_trained_is_named(refused, sections, named):
     assert named in (said := refused("a.json", changed(**sections))) and "no job was written" in said
+
+
+def test_accumulating_a_whole_epoch_is_listed(imported):
+    result = imported("a.json", changed(train={"gradient_accumulation_steps": -1}))
+    result.has({"train.batch_size": 1, "train.steps": 4})
+    assert result.noted("changes_the_model")[0] == "train.gradient_accumulation_steps"

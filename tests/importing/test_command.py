@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from orchestrator import Job
 from orchestrator.job.files import flatten
@@ -85,3 +86,12 @@ def test_a_bad_file_is_explained(refused, name, content, said):
 def test_a_trainer_can_be_named(imported, refused):
     assert imported("a.json", {"learning_rate": 1e-5}, "--trainer", "kohya").job.train.learning_rate == 1e-5
     assert "Choose one of" in refused("a.json", KOHYA, "--trainer", "other")
+
+
+def test_overrides_are_written_as_the_job_types_them(imported):
+    given = ["train.steps=50", "train.betas=[0.8, 0.9]", "data.flip=true", "data.default_caption=007"]
+    given += ["train.learning_rate=1e-5", "data.stages=[{filter: 'a.py:f', args: {n: 5, m: '5'}}]"]
+    written = yaml.safe_load(imported("a.json", KOHYA, *given).text)
+    assert [written["train"][key] for key in ("steps", "betas", "learning_rate")] == [50, [0.8, 0.9], 1e-5]
+    assert (written["data"]["flip"], written["data"]["default_caption"]) == (True, "007")
+    assert written["data"]["stages"][0]["args"] == {"n": 5, "m": "5"}

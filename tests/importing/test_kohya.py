@@ -159,3 +159,54 @@ def test_another_adapter_is_refused_unless_a_plain_lora_is_asked_for(imported, r
     assert "Lumina" in refused("a.toml", LORA.format("_lumina"))
     assert "lokr" in refused("a.toml", 'network_module = "lycoris.kohya"\nnetwork_args = ["algo=lokr"]')
     assert "textual inversion" in refused("a.toml", 'train_data_dir = "a"\ntoken_string = "zxc"')
+
+
+def test_the_toml_that_the_gui_writes_is_a_config_file(imported, refused, elsewhere):
+    write(elsewhere / "prompt.txt", "a fox")
+    result = imported(
+        "a.toml", 'epoch = 9\ntrain_data_dir = "img"\nae = "ae.safetensors"\nsample_prompts = "prompt.txt"'
+    )
+    result.has({"model.guidance": 3.5, "validation.prompts": ["a fox"], "train.steps": 1600})
+    assert "DoRA" in refused("a.toml", 'epoch = 9\nnetwork_module = "lycoris.kohya"\nnetwork_args = ["dora_wd=True"]')
+
+
+@pytest.mark.parametrize("path", ["/home/axl/v1-5.safetensors", "/m/pixl.safetensors", "/m/sd3d.safetensors"])
+def test_clip_skip_is_listed_whatever_the_path(imported, path):
+    assert "clip_skip" in imported("a.toml", LORA.format("").replace("a/b", path) + "clip_skip = 2").noted(
+        "changes_the_model"
+    )
+
+
+@pytest.mark.parametrize(
+    ("caption", "wildcard", "is_noted"), [("a\nb", "false", True), ("a\n\n", "false", False), ("a\nb", "true", False)]
+)
+def test_a_captions_second_line_is_listed(imported, elsewhere, caption, wildcard, is_noted):
+    write(elsewhere / "img/1_a/b.txt", caption)
+    result = imported("a.toml", LORA.format("") + f'caption_extension = ".txt"\nenable_wildcard = {wildcard}')
+    assert ("train_data_dir" in result.noted("changes_the_model")) == is_noted
+
+
+COUNTED = LORA.format("") + (
+    'max_train_epochs = 4\nlr_scheduler = "cosine"\nlr_warmup_steps = 0.1\nsave_every_n_epochs = 1\n'
+    'caption_extension = ".txt"\ntrain_batch_size = 2\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warmup", "epoch"),
+    [([], 8, 20), (["train.steps=50"], 5, 20), (["train.epochs=40", "train.batch_size=5"], 32, 8)],
+)
+def test_overrides_count(imported, elsewhere, overrides, warmup, epoch):
+    write_folder(elsewhere / "moved/10_dog", 4)
+    result = imported("a.toml", COUNTED, f"data.path={elsewhere}/moved", *overrides)
+    result.has({"train.warmup_steps": warmup, "train.snapshot_every": epoch})
+    assert not result.report["to_do"]
+
+
+def test_a_path_that_replaces_several_data_sets_is_listed(imported, elsewhere):
+    for name in ("img/10_dog", "reg/1_dog", "flat"):
+        write_folder(elsewhere / name, 4)
+    result = imported("a.toml", COUNTED + 'reg_data_dir = "reg"', f"data.path={elsewhere}/flat")
+    result.has({"train.snapshot_every": 2, "data.repeats": 1, "data.path": f"{elsewhere}/flat"})
+    reasons = " ".join(one["reason"] for one in result.report["changes_the_model"])
+    assert "repeats and class tokens" in reasons and "left out: regularization" in reasons

@@ -74,3 +74,17 @@ def test_half_a_repeat_is_listed(imported):
 @pytest.mark.parametrize("more", [{"model_type": "STABLE_CASCADE_1"}, {"training_method": "EMBEDDING"}])
 def test_what_cannot_be_trained_is_named(refused, more):
     assert "{}={}".format(*next(iter(more.items()))) in refused("a.json", CONFIG | more)
+
+
+@pytest.mark.parametrize(("value", "is_noted"), [(None, True), (False, False)])
+def test_adafactor_scales_its_steps_unless_told_not_to(imported, value, is_noted):
+    optimizer = {"optimizer": "ADAFACTOR", "relative_step": value, "scale_parameter": False}
+    noted = imported("a.json", CONFIG | {"optimizer": optimizer}).noted("changes_the_model")
+    assert ("optimizer.relative_step" in noted) == is_noted
+
+
+def test_a_given_path_keeps_the_concepts_options_and_the_held_out_set(imported, elsewhere):
+    write_folder(elsewhere / "moved", 1)
+    job = imported("a.json", CONFIG, f"data.path={elsewhere}/moved").job
+    assert [(one.path, one.repeats, one.weight) for one in job.data.sets] == [(f"{elsewhere}/moved", 4, 2)]
+    assert job.validation.data.path == f"{elsewhere}/data/check"

@@ -85,3 +85,8 @@ def test_captions_from_file_names_must_be_written(imported, elsewhere):
 )
 def test_what_cannot_be_trained_is_named(refused, more):
     assert "{}={}".format(*list(more.items())[-1]) in refused("config/config.json", SETTINGS | more)
+
+
+def test_a_caption_filter_is_listed(imported, elsewhere):
+    write(elsewhere / "config/backends.json", json.dumps([BACKENDS[0], BACKENDS[2] | {"caption_filter_list": "f.txt"}]))
+    assert "datasets[1].caption_filter_list" in imported("config/config.json", SETTINGS).noted("changes_the_model")
