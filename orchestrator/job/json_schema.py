@@ -1,6 +1,5 @@
 """The JSON Schema of a job file, for editors. It is made from the models, and widened to the short forms of a file."""
 
-import inspect
 import json
 import re
 from contextlib import suppress
@@ -39,11 +38,6 @@ class _AsWritten(GenerateJsonSchema):
     def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
         return _any_of(*map(self.generate_inner, schema["choices"].values()))
 
-    def function_plain_schema(self, schema: Any) -> JsonSchemaValue:
-        """A user's `file.py:name`, or one of the package's own."""
-        names = inspect.getclosurevars(schema["function"]["function"]).nonlocals.get("names")  # `function_or`'s
-        return _any_of(*([{"enum": list(names)}] if names else []), {"type": "string", "pattern": ".:."})
-
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
         """What a validator makes of a short form tells which it takes."""
         whole, convert = super().function_before_schema(schema), schema["function"]["function"]
@@ -71,18 +65,13 @@ def json_schema() -> str:
                 one["description"] = _LINK.sub(r"\1", " ".join(one["description"].split()))
     # A key may also stand at the top with its dots, as in `train.steps: 5`.
     dotted = {f"^{re.escape(key)}$": {"$ref": pointer} for key, pointer in _dotted(Job, "")}
-    required = [{"anyOf": [{"required": [key]}, {"required": [f"{key}.path"]}]} for key in schema.pop("required")]
+    required = []
+    for key in schema.pop("required"):  # its path is in the section, or at the top
+        inside = {"required": definitions[schema["properties"][key]["$ref"].rpartition("/")[2]].pop("required")}
+        required.append({"anyOf": [{"required": [key], "properties": {key: inside}}, {"required": [f"{key}.path"]}]})
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": TITLE, "description": "A fine-tuning job."}
     schema |= head | {"allOf": required, "patternProperties": dotted, "$defs": definitions}
-    return _a_key_a_line(head | schema) + "\n"
-
-
-def _a_key_a_line(value: object, indent: str = "") -> str:
-    """JSON in which each setting takes one line."""
-    if not (isinstance(value, dict) and value) or value.keys() & {"anyOf", "$ref"}:
-        return json.dumps(value)
-    lines = [f"{indent}  {json.dumps(key)}: {_a_key_a_line(one, indent + '  ')}" for key, one in value.items()]
-    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    return json.dumps(head | schema, indent=2) + "\n"
 
 
 def _dotted(section: type[BaseModel], prefix: str) -> list[tuple[str, str]]:

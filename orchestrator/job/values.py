@@ -5,12 +5,21 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    model_validator,
+)
 
 from orchestrator.job.code import Code
 
 MAX_CAPTION_CHARACTERS = 65_536
 MIN_SIDE, MAX_SIDE = 8, 8192
+_CodeName = Annotated[str, WithJsonSchema({"type": "string", "pattern": ".:."})]
 
 
 def _path_as_text(value: object) -> object:
@@ -67,7 +76,7 @@ def function_or(*names: str) -> PlainValidator:
         except ValueError as error:
             raise ValueError(f"give {' or '.join(names)}, or {error}") from None
 
-    return PlainValidator(check)
+    return PlainValidator(check, json_schema_input_type=Literal[names] | _CodeName)
 
 
 def _object(value: object) -> str:
@@ -87,8 +96,8 @@ def text_encoding(name: str) -> str:
 
 
 Auto = Literal["auto"]
-Function = Annotated[str, PlainValidator(_function), PlainSerializer(str)]
-ClassOrObject = Annotated[str, PlainValidator(_object), PlainSerializer(str)]
+Function = Annotated[str, PlainValidator(_function, json_schema_input_type=_CodeName), PlainSerializer(str)]
+ClassOrObject = Annotated[str, PlainValidator(_object, json_schema_input_type=_CodeName), PlainSerializer(str)]
 Count = Annotated[int, Field(ge=1)]
 CountRange = Annotated[tuple[Count, Count], AfterValidator(ordered)]
 Natural = Annotated[int, Field(ge=0)]

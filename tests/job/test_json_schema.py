@@ -59,14 +59,14 @@ def test_a_runs_resolved_job_passes(validator, sd, photos, tmp_path):
 )
 def test_short_forms_pass(validator, tmp_path, more):
     Job.load(write(tmp_path / "job.yaml", LEAST + more))
-    settings = yaml.safe_load(LEAST + more)
-    validator.validate({key: one | {"path": "a"} if key in ("model", "data") else one for key, one in settings.items()})
+    validator.validate(yaml.safe_load(LEAST + more))
 
 
 @pytest.mark.parametrize(
     "content",
     [
         "model: {path: a}",
+        "model: {method: lora}\ndata.path: b",
         LEAST + "trian: {}",
         LEAST + "train: {learning_rte: 1}",
         LEAST + "train: {learning_rate: fast}",
