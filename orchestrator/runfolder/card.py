@@ -69,7 +69,11 @@ def _signature(body: bytes) -> bytes:
 
 def _triggers(job: Job) -> list[str]:
     sets = [one for one in job.data.sets if not one.regularization]
-    given = [getattr(one, key) for key in ("trigger_word", "caption_prefix", "default_caption") for one in sets]
+    given = [
+        (getattr(one, key) or "").replace("[trigger]", one.trigger_word or "[trigger]")
+        for key in ("trigger_word", "caption_prefix", "default_caption")
+        for one in sets
+    ]
     return list(dict.fromkeys(filter(None, (printable(" ".join(one.split())).strip(" ,") for one in given if one))))
 
 
@@ -102,6 +106,14 @@ def _loading(job: Job, family: Family, folder: Path) -> Iterator[str]:
         return
     given, denoiser = "dtype=dtype", family.denoiser_folder
     yield f"base = {_argument(family.files)}"
+    if job.model.vae and (vae := parts.replaced.get("vae")):
+        if isinstance(vae, tuple):
+            options = {"subfolder": vae[1], "revision": vae[0].revision}
+            call = f"from_pretrained({_argument(vae[0])}, " + "".join(f"{k}={v!r}, " for k, v in options.items() if v)
+        else:
+            call = f'from_single_file({_argument(vae.location.uri)}, config=base, subfolder="vae", '
+        yield f"vae = diffusers.{parts.index['vae'][1]}.{call}dtype=dtype)"
+        given = f"vae=vae, {given}"
     if family.control == "pixels":
         yield "controlnet = diffusers.ControlNetModel.from_pretrained(model, dtype=dtype)"
         name, given = name.replace("Pipeline", "ControlNetPipeline"), f"controlnet=controlnet, {given}"
@@ -151,6 +163,8 @@ def _settings(job: Job) -> Iterator[tuple[str, object]]:
         yield "LoRA", f"rank {lora.rank}, alpha {lora.alpha or lora.rank:g}" + ", with CLIP" * lora.text_encoder
         if lora.targets != "auto":
             yield "Layers", ", ".join(_code(printable(one)) for one in lora.targets)
+        if lora.init:
+            yield "Started from the LoRA", _code(_name(lora.init))
     if model.merge:
         yield "LoRAs merged into the base", ", ".join(_code(_name(one)) for one in model.merge)
     if model.vae:

@@ -1,10 +1,13 @@
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderKL
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
@@ -102,3 +105,23 @@ def test_the_card_is_the_users_to_edit_or_delete(ddpm, photos, tmp_path):
     assert card.read_text() == edited
     card.unlink()
     assert damage(folder) is None
+
+
+@pytest.mark.parametrize("source", ["other", "other/vae", "other/vae/diffusion_pytorch_model.safetensors"])
+def test_it_has_the_vae_the_starting_lora_and_the_trigger_in_its_place(lora, sd, tmp_path, monkeypatch, source):
+    shutil.copytree(sd / "vae", tmp_path / "other/vae")
+    shutil.copy(sd / "model_index.json", tmp_path / "other")
+    vae = AutoencoderKL.from_pretrained(sd / "vae")
+    torch.nn.init.constant_(vae.decoder.conv_out.bias, 0.25)
+    vae.save_pretrained(tmp_path / "other/vae")
+    given = {"model.vae": str(tmp_path / source), "model.lora.init": "/private/start.safetensors"}
+    job = lora.job.replace(given | {"data.trigger_word": "sks", "data.default_caption": "[trigger] photo"})
+    write(tmp_path / "model" / LORA_FILE, card_of(lora).with_name(LORA_FILE).read_bytes())
+    write_card(job, method_of(identify(job.model), job.model), 1, tmp_path / "model")
+    card = card_of(run := SimpleNamespace(path=tmp_path)).read_text()
+    assert "- `sks`\n- `sks photo`" in card and "LoRA: `start.safetensors`" in card and "private" not in card
+
+    (tmp_path / "user/path/to").mkdir(parents=True)
+    (tmp_path / "user/path/to" / Path(source).name).symlink_to(tmp_path / source)
+    loaded = run_snippet(run, sd, tmp_path / "user", monkeypatch)["pipeline"]
+    assert loaded.vae.decoder.conv_out.bias.tolist() == [0.25] * 3
