@@ -39,7 +39,7 @@ def sample(
     ] = None,
     step: Annotated[
         str | None,
-        typer.Option(help="Use this step's snapshot or checkpoint. 'all', or a list such as 500,1000, draws a sheet."),
+        typer.Option(help="A kept step, or 0 for the base. 'all', or a list such as 500,1000, draws a sheet."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -66,7 +66,7 @@ class Model(Section):
     """A hub id, a folder or URI in diffusers' layout, a .safetensors checkpoint, an earlier run, or a UNet2DModel's
     config file. The family is detected."""
     config: PathText | None = None
-    """For a single-file checkpoint, the diffusers model that has its configs and the parts that it lacks. Unset, it is
+    """For a single-file checkpoint, the diffusers model that has its configs and the components that it lacks. Unset, it is
     the family's original."""
     vae: PathText | None = None
     """A replacement VAE: a hub id with any `@revision`, a folder or a .safetensors file."""
@@ -104,11 +104,11 @@ class _FixedDataOptions(Section):
     format: Literal["auto", *registry.FORMATS, "hub"] = "auto"  # type: ignore[valid-type]
     """Overrides the detected format."""
     repeats: Count = 1
-    """Draws of each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
+    """Uses of each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
     kohya_folders: bool = True
     """Take repeats and a caption from folders named like `10_name`."""
     regularization: bool = False
-    """Mark one of several data sets as regularisation images. An epoch then draws as many of them as of the others."""
+    """Mark one of several data sets as regularisation images. An epoch then has as many of them as of the others."""
     weight: Positive = 1.0
     """Factor on each sample's loss."""
     caption_prefix: CaptionText = ""
@@ -116,11 +116,11 @@ class _FixedDataOptions(Section):
     default_caption: CaptionText | None = None
     """Caption of the samples that have none."""
     caption_lines: bool = False
-    """Read each line of a caption file as a caption of its own. Each draw of the sample picks one."""
+    """Read each line of a caption file as a caption of its own. Each use of the sample picks one."""
     trigger_word: CaptionText | None = None
     """Replaces `[trigger]` in a caption, and leads every caption that does not have it."""
     shuffle_tags: bool = False
-    """Have each draw pick from a few orders of the caption's comma-separated tags."""
+    """Have each use of a sample pick from a few orders of the caption's comma-separated tags."""
     keep_tags: Natural = 0
     """Leading tags that a shuffle leaves in place."""
     shuffle_variants: Annotated[int, Field(ge=2, le=64)] = 4
@@ -175,17 +175,17 @@ class Data(DataOptions):
     """A folder, file, pattern, URI or hub data set, or a list of them. An item of the list may be a mapping with
     `path` and any of the keys above."""
     resolution: Auto | Side | Annotated[list[Side], Field(min_length=1), at_most(1024, "resolutions")] = "auto"
-    """Buckets have about this number squared in pixels. With a list, each draw picks one. `auto` is the model's."""
+    """Buckets have about this number squared in pixels. With a list, each use picks one. `auto` is the model's."""
     max_aspect: Auto | Annotated[float, Field(ge=1, le=16)] = "auto"
     """Long side over short side of the most extreme bucket; 1 gives squares. `auto` is 4, and 1 for DDPM."""
     crop: Literal["center", "random"] = "center"
     """Where the bucket is cut from the resized image."""
     crop_variants: Annotated[int, Field(ge=2, le=1024)] = 5
-    """Evenly spaced positions that a random crop draws from."""
+    """Evenly spaced positions that a random crop picks from."""
     flip: bool = False
-    """Mirror half of the draws."""
+    """Mirror a sample in half of its uses."""
     caption_dropout: Share = 0
-    """Share of draws that get the model's unconditional input in place of their caption."""
+    """Share of samples, in each epoch, that get the model's unconditional input in place of their caption."""
     stages: Annotated[list[Stage], at_most(1000, "stages")] = []
     """[Your functions and models](stages.md), such as `[{filter: mine.py:is_sharp}, {caption: mine.py:Captioner,
     batch_size: 16, gpus: 0.5}]`."""

@@ -21,16 +21,16 @@ def test_four_trials_encode_once_equal_their_jobs_alone_and_none_is_repeated_aft
     def statuses():
         return [one.status for one in Sweep(output).trials] if (output / "sweep.json").exists() else []
 
-    command.until(lambda: statuses().count("finished") == 2 and len(trial.steps) > 16)
+    command.until(lambda: statuses().count("finished") == 2)
     command.process.kill()
     command.process.wait()
     killed_at, finished = time.time(), [one.run for one in Sweep(output).trials if one.status == "finished"]
-    assert len(finished) < 4
+    assert len(finished) == 2
     again = cluster.command("sweep", file, *VARY)
     assert again.process.wait(600) == 0, again.output
     assert "Traceback" not in command.output + again.output
 
-    assert len(trial.steps) == 4 * 8  # the trials under way have saved, so no step at all came twice
+    assert "4 trials, 2 of them to run" in again.output and again.output.count("has started") == 2
     assert all(line["time"] < killed_at for run in finished for line in Run(run).metrics[1:])
     record = json.loads((output / "sweep.json").read_text())
     runs = [Run(one["run"]) for one in record["trials"]]

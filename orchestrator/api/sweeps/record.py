@@ -106,7 +106,7 @@ def read_outcome(folder: SweepFolder, trial: Trial, job: Job) -> None:
     run = folder.run_of(trial)
     summary = (run.read_summary(quiet=True) if run.is_run() else None) or {}
     trial.step = summary.get("steps") or max(run.checkpoints.steps(), default=0)
-    trial.metrics = summary.get("metrics", {})
+    trial.metrics = {} if summary.get("status") == "failed" else summary.get("metrics", {})
     trial.validation_loss = trial.metrics.get("validation_loss")
     with suppress(JobError):  # a launch says what is wrong with the folder
         if summary.get("status") == "finished" and run.model.exists() and _is_as_long(run.read_job(), trial, job):

@@ -1,9 +1,10 @@
 """Running trials on Ray Tune.
 
 A trial's actor takes no CPU, and starts the run's driver as a process beside the sweep's. So the run is the one that
-`train` would make there, with its own workers, pools and recovery. If the actor dies, it stops with a checkpoint.
+`train` would make there, with its own workers, pools and recovery. It ends with the sweep.
 """
 
+import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -120,4 +121,10 @@ def _tune() -> Iterator[tuple[Any, str]]:
     with environment(core.TUNE_ENVIRONMENT), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         from ray import tune
 
-        yield tune, scratch
+        logger = logging.getLogger("ray.tune")  # it would warn on the terminal that it has no logs of the trials
+        level = logger.level
+        logger.setLevel(logging.CRITICAL)
+        try:
+            yield tune, scratch
+        finally:
+            logger.setLevel(level)
