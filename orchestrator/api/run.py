@@ -16,7 +16,6 @@ from orchestrator.lazy import diffusers
 from orchestrator.models import catalog, export
 from orchestrator.models.method import method_of
 from orchestrator.runfolder import JsonObject, RunFolder, recovery
-from orchestrator.runfolder.card import write_card
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.runfolder.stored import Damaged, Summary
 from orchestrator.storage import Location
@@ -162,8 +161,6 @@ class Run:
             )
             if exporter.export_dtype:
                 precisions.convert(folder, exporter.export_dtype)
-            if not is_file:
-                write_card(job, exporter, saved.checkpoint.cursor.step, folder)
         return targets.as_result(target)
 
     def sample(

@@ -66,8 +66,8 @@ class Model(Section):
     """A hub id, a folder or URI in diffusers' layout, a .safetensors checkpoint, an earlier run, or a UNet2DModel's
     config file. The family is detected."""
     config: PathText | None = None
-    """For a single-file checkpoint, the diffusers model that has its configs and the components that it lacks. Unset, it is
-    the family's original."""
+    """For a single-file checkpoint, the diffusers model that has its configs and the components that it lacks. Unset,
+    it is the family's original."""
     vae: PathText | None = None
     """A replacement VAE: a hub id with any `@revision`, a folder or a .safetensors file."""
     merge: Annotated[list[PathText], BeforeValidator(as_list), at_most(1000, "LoRAs")] = []

@@ -88,9 +88,10 @@ class BlockReader:
     def join(self) -> None:
         """A thread that waits for data ends only once the stream is closed."""
         deadline = time.monotonic() + _CLOSING_SECONDS
-        threads: list[Prefetcher[Any]] = [self._begun, self._fetching, *self._fetches]
-        for thread in threads:
-            thread.join(max(0, deadline - time.monotonic()))
+        for starter in self._begun, self._fetching:  # first, since they may still start a fetch
+            starter.join(max(0, deadline - time.monotonic()))
+        for fetch in self._fetches:
+            fetch.join(max(0, deadline - time.monotonic()))
 
     def __iter__(self) -> Iterator[MicroStep]:
         pools = (0, 0)

@@ -59,6 +59,16 @@ def test_train_environment():
     assert core.TRAIN_ENVIRONMENT.keys() == read <= constants.ENV_VARS_TO_PROPAGATE
 
 
+def test_tune_environment():
+    from ray.tune import constants
+
+    assert core.TUNE_ENVIRONMENT.keys() <= constants.TUNE_ENV_VARS
+
+
+def test_resource_of_this_node(cluster):
+    assert ray.cluster_resources()[core.resource_of_this_node()] == 1
+
+
 def test_head_resource(cluster):
     (head,) = ray.nodes()
     assert core.HEAD_RESOURCE in head["Resources"] and head["Labels"][NODE_LABEL] == this_node()

@@ -64,7 +64,10 @@ def test_the_run_folder_has_what_it_promises(sd, photos, tmp_path):
     assert (summary["status"], summary["steps"], summary["skipped"], summary["restarts"]) == ("finished", 6, 0, 0)
     assert summary["samples"] == sum(map(len, column(run, "samples")))
     assert (run.job.model.method, run.job.data.resolution, run.job.model.lora.alpha) == ("lora", 16, 16)
-    grids = sorted(path.name for path in (tmp_path / "run/samples").iterdir())
+    grids = sorted(path.name for path in (tmp_path / "run/samples").iterdir() if path.is_file())
+    assert [path.parent.name for path in sorted(tmp_path.glob("run/samples/*/pictures.json"))] == [
+        name.removesuffix(".png") for name in grids[1:]
+    ]
     assert grids == ["before-after.png", "step-00000000.png", "step-00000004.png", "step-00000006.png"]
 
 

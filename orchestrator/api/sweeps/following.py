@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 
 from orchestrator.api.sweeps.early_stopping import EarlyStopping
-from orchestrator.api.sweeps.record import choose_best, read_outcome
+from orchestrator.api.sweeps.ranking import choose_best
+from orchestrator.api.sweeps.record import read_outcome
 from orchestrator.api.sweeps.tuner import News
 from orchestrator.errors import JobError, Outage, RunError
 from orchestrator.job import Job

@@ -1,7 +1,6 @@
-"""Keeping sweep.json true: which trials there are, what has become of them, and which is best."""
+"""Keeping sweep.json true: which trials there are, and what has become of them."""
 
 import itertools
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,13 +25,8 @@ from orchestrator.runfolder.stored import Damaged
 from orchestrator.runfolder.sweep import SweepFolder, SweepRecord, Trial
 from orchestrator.training.config import WorkerConfig
 
-_CODE = "(code)"
-# The held-out loss is the training loss at fixed noise, so under other values of these it measures something else.
-_OF_THE_HELD_OUT_LOSS = (
-    *("train.loss", "train.huber_delta", "train.min_snr_gamma", "train.noise_offset", "train.timestep", "train.logit_"),
-    *("train.seed", "validation.holdout", "validation.data", "model.path", "model.vae", "model.prediction"),
-    *("data.path", "data.filter", "data.resolution", "data.max_aspect"),
-)
+CODE = "(code)"
+"""Follows a key among a trial's `differences`, where the value tells functions of one name apart."""
 
 
 def take_up(folder: SweepFolder, record: SweepRecord, job: Job, wanted: Sequence[Candidate]) -> dict[str, Job]:
@@ -56,7 +50,7 @@ def take_up(folder: SweepFolder, record: SweepRecord, job: Job, wanted: Sequence
     for candidate in wanted:
         now = comparable(candidate.job)
         changed = {key: now.get(key) for key in differences(settings, now)}
-        changed |= {f"{key} {_CODE}": mark for key, mark in candidate.code.items()}
+        changed |= {f"{key} {CODE}": mark for key, mark in candidate.code.items()}
         if (found := next((one for one in known if one.differences == changed), None)) is None:
             found = Trial(name=f"trial-{next(numbers)}", overrides=candidate.overrides, run="", differences=changed)
             known.append(found)
@@ -121,18 +115,3 @@ def _is_as_long(trained: Job, trial: Trial, job: Job) -> bool:
     return (trained.train.steps or 0) >= (steps or (0 if epochs else DEFAULT_STEPS)) and (
         trained.train.epochs or 0
     ) >= (epochs or 0)
-
-
-def choose_best(record: SweepRecord) -> None:
-    sign = 1 if record.mode == "min" else -1
-    scored = [(one.metrics.get(record.metric), one.run) for one in record.trials if one.status == "finished"]
-    finite = [(sign * value, run) for value, run in scored if value is not None and math.isfinite(value)]
-    record.best = min(finite, key=lambda one: one[0])[1] if finite else None
-
-
-def unfair_keys(record: SweepRecord) -> list[str]:
-    """The varied settings that change what the held-out loss measures."""
-    if not record.metric.startswith("validation_loss"):
-        return []
-    keys = dict.fromkeys(key.removesuffix(f" {_CODE}") for one in record.trials for key in one.differences)
-    return [key for key in keys if plain(key).startswith(_OF_THE_HELD_OUT_LOSS)]

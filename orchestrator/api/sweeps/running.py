@@ -7,26 +7,25 @@ from dataclasses import replace
 from typing import Literal
 
 from orchestrator.api.launched import options_for, request_for
+from orchestrator.api.sweeps import places, ranking, sharing, space, tuner
 from orchestrator.api.sweeps import record as records
-from orchestrator.api.sweeps import sharing, space, tuner
-from orchestrator.api.sweeps.early_stopping import EarlyStopping
 from orchestrator.api.sweeps.following import Follower
 from orchestrator.api.sweeps.result import Sweep
 from orchestrator.api.training import FromRun, as_written
 from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.sizing import judge
-from orchestrator.driver import branching, prepare, unused
+from orchestrator.driver import branching
 from orchestrator.driver.launch import counting_signals
 from orchestrator.errors import JobError, RunError
 from orchestrator.full_disk import explaining_full_disk
 from orchestrator.job import Job
 from orchestrator.logs import log, muted, shown_by
-from orchestrator.runfolder import RunFolder, recovery
+from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.control import ControlServer
 from orchestrator.runfolder.folder import Taken
-from orchestrator.runfolder.origin import Origin, keep, kept_step
-from orchestrator.runfolder.sweep import SweepFolder, SweepRecord
+from orchestrator.runfolder.origin import Origin, keep
+from orchestrator.runfolder.sweep import SweepRecord
 from orchestrator.telemetry.log_capture import LogCapture
 from orchestrator.telemetry.progress import Console
 from orchestrator.text import count
@@ -56,16 +55,16 @@ def sweep(
     """
     console = Console(quiet=quiet)
     with shown_by(console.log), explaining_full_disk(), ExitStack() as stack:
-        folder = _output_of(job, fresh)
-        job = _with_shared_cache(job, folder)
-        wanted, mode = space.candidates(job, vary, draws), _mode_of(metric, mode)
+        folder = places.output_of(job, fresh)
+        job = places.with_shared_cache(job, folder)
+        wanted, mode = space.candidates(job, vary, draws), ranking.mode_of(metric, mode)
         claim = RunFolder(folder.location).claimed(as_run=False)
         has_claim = stack.enter_context(claim) if folder.is_sweep() else None
         record = folder.read() if has_claim else SweepRecord()
         record.status, record.metric, record.mode = "running", metric, mode
-        origin = _origin_of(as_written(from_run), record, folder)
+        origin = places.origin_of(as_written(from_run), record, folder)
         jobs = records.take_up(folder, record, job, wanted)
-        stopping = _early_stopping(
+        stopping = ranking.early_stopping(
             record, list(jobs.values()), stop_early, grace_steps, origin.step or 0 if origin else 0
         )
         ended = ("finished", "stopped_early") if stopping else ("finished",)
@@ -103,7 +102,7 @@ def sweep(
         server.refusals = dict.fromkeys(("checkpoint", "validate"), "A sweep takes only stop. Give a trial's folder.")
 
         def stop_level() -> int:
-            return signals() + bool(server.stop) if has_claim() else 2
+            return max(signals(), bool(server.stop)) if has_claim() else 2
 
         follower = Follower(folder, record, jobs, stopping, stop_level)
         try:
@@ -117,7 +116,7 @@ def sweep(
             statuses = {one.status for one in record.trials if one.name in jobs}
             is_over = statuses <= {"finished", "stopped_early", "failed"}
             record.status = "failed" if statuses == {"failed"} else "finished" if is_over else "interrupted"
-            records.choose_best(record)
+            ranking.choose_best(record)
             if has_claim():
                 folder.write(record)
         stack.close()
@@ -164,93 +163,10 @@ def _run(
         tuner.run_trials(requests, shares.at_once, follower.on_news, follower.stop_levels)
 
 
-def _output_of(job: Job, fresh: bool) -> SweepFolder:
-    place = prepare.writable_output(job)
-    try:
-        if fresh:
-            return SweepFolder(place.free_sibling().location)
-        folder = SweepFolder(place.location)
-        if folder.is_sweep() or place.is_free(beside=(".lock", ".leases/")):
-            return folder
-        holds = "holds a run" if place.is_run() else "exists and is not a sweep"
-    except OSError as error:
-        raise JobError(f"Cannot read the output {place}: {error}. Check the permissions or credentials.") from None
-    raise JobError(f"The output {place} {holds}. Give the sweep another, such as output={place}-sweep.")
-
-
-def _with_shared_cache(job: Job, folder: SweepFolder) -> Job:
-    """The one that a run with this output would have. A trial that sees each sample once still adds to it."""
-    if not job.cache.enabled:
-        return job
-    path = job.cache.path or (folder.location.parent / unused.DEFAULT_CACHE).uri
-    return job.replace({"cache.path": path, "cache.write": "never" if job.cache.write == "never" else "always"})
-
-
-def _origin_of(written: str | None, record: SweepRecord, folder: SweepFolder) -> Origin | None:
-    """Once the sweep has a copy of the step, its run is not read again."""
-    run, _, step = (record.origin or "").rpartition("@")
-    if any(folder.run_of(one).is_run() for one in record.trials):
-        readings = Origin.readings(written) if written else []
-        if not (
-            any(one.run == run and one.step in (None, int(step)) for one in readings if run) or not (run or written)
-        ):
-            start = f"--from {record.origin}" if run else "no --from"
-            raise JobError(f"{folder} holds a sweep with {start}. Give the same, or --fresh for another sweep.")
-        if run and recovery.saved_steps(folder.origin):
-            return Origin(folder.origin, int(step), run)
-        written = record.origin
-    origin = Origin.parse(written) if written else None
-    origin = origin and origin._replace(step=kept_step(origin)[1].cursor.step)
-    record.origin = origin and f"{origin.run}@{origin.step}"
-    return origin
-
-
-def _mode_of(metric: str, mode: str | None) -> Literal["min", "max"]:
-    mode = mode or ("min" if metric.startswith("validation_loss") else "max" if metric.startswith("clip_") else None)
-    if mode not in ("min", "max"):
-        raise JobError(f"Say whether a lower or a higher {metric} is better, with --mode min or --mode max.")
-    return "min" if mode == "min" else "max"
-
-
-def _has_metric(job: Job, metric: str) -> bool:
-    """As far as the settings show. Users' code chooses its own names."""
-    if metric.startswith("validation_loss"):
-        return job.validation.has_held_out
-    names = job.validation.metrics
-    return metric in names or bool(job.train.callbacks) or any(":" in one for one in names)
-
-
-def _early_stopping(
-    record: SweepRecord, jobs: Sequence[Job], stop_early: bool, grace_steps: int | None, start: int
-) -> EarlyStopping | None:
-    metric, is_loss = record.metric, record.metric.startswith("validation_loss")
-    if (stop_early or not is_loss) and not all(_has_metric(job, metric) for job in jobs):
-        remedy = "Set validation.holdout or validation.data" if is_loss else "Add it to validation.metrics"
-        raise JobError(f"The trials would not measure {metric}. {remedy}, or choose another --metric.")
-    if not stop_early:
-        if grace_steps is not None:
-            raise JobError("--grace-steps has no effect without --stop-early. Add that, or remove it.")
-        return None
-    every = {job.validation.every for job in jobs}
-    if len(every) > 1 or (None in every and (is_loss or not grace_steps)):
-        raise JobError("To be stopped early, all trials must be validated at the same steps. Set validation.every.")
-    if keys := records.unfair_keys(record):
-        raise JobError(
-            f"{keys[0]} changes what the held-out loss measures, so that cannot tell which trial is poor. Remove "
-            "--stop-early, or choose a --metric of the sample pictures."
-        )
-    if grace_steps is not None and grace_steps < 1:
-        raise JobError(f"--grace-steps must be at least 1, not {grace_steps}.")
-    interval, steps = every.pop() or 1, min(job.train.steps or 0 for job in jobs)
-    return EarlyStopping(
-        record.mode, grace_steps or interval * max(1, (steps - start) // 4 // interval), interval, start
-    )
-
-
 def _remark_on_metric(record: SweepRecord, jobs: Sequence[Job]) -> None:
-    if not any(_has_metric(job, record.metric) for job in jobs):
+    if not any(ranking.has_metric(job, record.metric) for job in jobs):
         log.info("Nothing is held out, so no trial will be named best. For that, set validation.holdout.")
-    elif keys := records.unfair_keys(record):
+    elif keys := ranking.unfair_keys(record):
         _warn(record, f"{keys[0]} changes what the held-out loss measures, so the lowest need not be the best model.")
 
 

@@ -12,7 +12,7 @@ from contextlib import closing, nullcontext, suppress
 import numpy as np
 
 from orchestrator.errors import RunError
-from orchestrator.events import GpuMemory, Measured, GroupTimed, StepFinished, StepTimed
+from orchestrator.events import GpuMemory, GroupTimed, Measured, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
 from orchestrator.runfolder.journal import Line, read_lines
