@@ -84,7 +84,7 @@ def fill_on_ray(config: WorkerConfig, console: Console, goes_on: Callable[[], bo
     with ExitStack() as ending:
         ending.callback(last_events)
         ending.enter_context(queue.polling(relay))
-        reader = iterator.reader()
+        reader = iterator.reader(lambda: not goes_on())
         for step in reversed((reader.close, cache.manager.commit, iterator.close, reader.join)):
             ending.callback(step)
         return drain(_while(goes_on, iter(reader)), cache)

@@ -32,8 +32,11 @@ def train(job: Job, *, fresh: bool = False, quiet: bool = False, from_run: FromR
     """
     origin = _origin_of(from_run)
     folder = _output_of(job, fresh, origin)
-    launch(job, folder, Console(quiet=quiet), origin=origin)
-    return Run(folder.location.uri)
+    launch(job, folder, console := Console(quiet=quiet), origin=origin)
+    run = Run(folder.location.uri)
+    if fresh and run.summary.get("status") == "interrupted":
+        console.log(f"Give that command output={folder} in place of --fresh, which would start another run.")
+    return run
 
 
 def start(job: Job, *, fresh: bool = False, from_run: FromRun = None) -> "Running":

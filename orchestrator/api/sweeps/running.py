@@ -122,7 +122,7 @@ def sweep(
         stack.close()
         if record.status == "failed" and follower.first_error:
             raise type(follower.first_error)(f"Every trial has failed. {follower.first_error}")
-        _conclude(result := Sweep(folder.location.uri), record)
+        _conclude(result := Sweep(folder.location.uri), record, fresh)
         return result
 
 
@@ -196,7 +196,7 @@ def _await_earlier_process(run: RunFolder, stop_level: Callable[[], int]) -> Non
             time.sleep(1)
 
 
-def _conclude(result: Sweep, record: SweepRecord) -> None:
+def _conclude(result: Sweep, record: SweepRecord, fresh: bool) -> None:
     from orchestrator.api.comparison import compare
 
     for line in repr(result).splitlines():
@@ -216,4 +216,5 @@ def _conclude(result: Sweep, record: SweepRecord) -> None:
     for warning in record.warnings:
         log.warning(warning)
     if record.status == "interrupted":
-        log.info("Stopped. Run the same command to carry on.")
+        other = f", with output={result.path} in place of --fresh" if fresh else ""
+        log.info(f"Stopped. Run the same command to carry on{other}.")
