@@ -172,7 +172,9 @@ def _serve(address: str, cpus: str) -> None:
     utils.get_dashboard_dependency_error = ImportError  # the node's agent then loads none of the dashboard's modules
     ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0, "dashboard_agent_listen_port": 0}
     resources = {"num_cpus": int(cpus), "num_gpus": 0, "object_store_memory": _STORE_BYTES}
-    node = Node(RayParams(gcs_address=address, include_log_monitor=False, **ports, **resources), head=False)
+    # Each node deletes an uploaded folder and unpacks it anew. In a shared place it would vanish under another's job.
+    own = {"runtime_env_dir_name": f"node-{os.getpid()}/runtime_resources", "include_log_monitor": False}
+    node = Node(RayParams(gcs_address=address, **own, **ports, **resources), head=False)
     print("Ray runtime started", flush=True)
     while node.remaining_processes_alive():
         time.sleep(1)

@@ -61,7 +61,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         rows = self._shown()
-        cells = [[printable(str(cell)) for cell in row] for row in (rows[0], *(one.values() for one in rows))]
+        cells = [list(rows[0]), *(["-" if cell is None else str(cell) for cell in row.values()] for row in rows)]
+        cells = [list(map(printable, row)) for row in cells]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
         return "\n".join([*table, *map(printable, self.warnings)])
@@ -69,7 +70,7 @@ class Comparison:
     def _shown(self) -> list[JsonObject]:
         """The warnings are sentences, so they stand below the table. The overrides have their columns already."""
         return [
-            {key: one for key, one in run.row.items() if key not in ("warnings", "best", "overrides")}
+            {key: one for key, one in run.shown.items() if key not in ("warnings", "best", "overrides")}
             | ({"run": f"{run.name} (best)"} if run.is_best else {})
             for run in self._runs
         ]

@@ -91,7 +91,7 @@ class Run:
                 target = target if target.stat() else target / "report.html"
                 if target.exists() and b": run report</title>" not in target.read(0, 4096):
                     raise JobError(f"{target} exists, and is no report. Choose another file.")
-            target.write(page(self._folder).encode())
+            target.write(page(self._folder, is_copy=target != self._folder.report).encode())
         except OSError as error:
             raise targets.unwritable(target, error, "another file with --to") from None
         return str(target)

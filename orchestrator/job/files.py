@@ -1,6 +1,7 @@
 """Job files and `key=value` overrides, read into plain dictionaries."""
 
 import json
+import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +13,11 @@ from pydantic import BaseModel
 from orchestrator import text
 from orchestrator.errors import JobError
 from orchestrator.job.bounded import MAX_DEPTH, MAX_VALUES, TOO_DEEP, BoundedLoader, TooLarge, check_size
+from orchestrator.storage import uploads
 
 MAX_JOB_BYTES = 1 << 20
 MAX_WRITTEN_VALUES = 50_000
+_NOT_UPLOADED = "Put it in the submitted folder. Ray leaves out what .gitignore, .rayignore and `excludes` name."
 _QUOTING = (
     "Text with a backslash, a colon or a leading bracket goes in 'single quotes', and a filter in \"double\" ones."
 )
@@ -60,7 +63,8 @@ def read(path: Path) -> dict[str, Any]:
         with path.expanduser().open("rb") as file:
             data = file.read(MAX_JOB_BYTES + 1)
     except OSError as error:
-        raise JobError(f"Cannot read the job file {path}: {error.strerror}. Give the path of a YAML file.") from None
+        remedy = _NOT_UPLOADED if uploads.may_be_left_out(os.path.expanduser(path)) else "Give the path of a YAML file."
+        raise JobError(f"Cannot read the job file {path}: {error.strerror}. {remedy}") from None
     if len(data) > MAX_JOB_BYTES:
         raise JobError(f"{path} is over 1 MB, which is too large for a job file. Give the path of a YAML file.")
     try:

@@ -40,6 +40,12 @@ class Compared:
         return self.trial.overrides if self.trial else []
 
     @property
+    def shown(self) -> JsonObject:
+        """The row, as a table gives it."""
+        waited = self.row["data wait"]
+        return self.row | ({} if waited is None else {"data wait": f"{waited:.1%}"})
+
+    @property
     def status(self) -> str | None:
         """As its files say, unless its process was looked for."""
         return self.found_status or (self.trial.status if self.trial else self.summary.get("status"))

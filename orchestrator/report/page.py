@@ -54,10 +54,10 @@ _ADDED_CHARTS = 12
 _SILENT_SECONDS = 600
 
 
-def page(folder: RunFolder, is_alive: bool = False, began: float | None = None) -> str:
+def page(folder: RunFolder, is_alive: bool = False, began: float | None = None, is_copy: bool = False) -> str:
     """Of a run in any state. Its driver knows that it `is_alive`, even when it has made no step for long.
 
-    The time since the work on this page `began` tells it when to expect the next.
+    The time since the work on this page `began` tells it when to expect the next. Nothing rewrites a copy.
     """
     began, damage = began or time.monotonic(), list[str]()
     with shown_by(damage.append):
@@ -90,7 +90,7 @@ def page(folder: RunFolder, is_alive: bool = False, began: float | None = None) 
             for at, (name, value) in enumerate(added(last).items())
         ],
     }
-    pause = refresh.pause_after(time.monotonic() - began)
+    pause = 0 if is_copy else refresh.pause_after(time.monotonic() - began)
     return render(
         "page",
         name=folder.location.name,

@@ -22,6 +22,11 @@ def _folder() -> str | None:
     return folder if _UNPACKED.fullmatch(folder) else None
 
 
+def may_be_left_out(path: str) -> bool:
+    """Whether a path is of a file that the uploaded folder lacks."""
+    return portable(os.path.abspath(path)).startswith(f"{HERE}/") and not os.path.exists(path)
+
+
 def portable(path: str) -> str:
     """An absolute path in the form that holds on every node and for every submission."""
     if (folder := _folder()) and f"{path}/".startswith(f"{folder}/") and os.path.isdir(HERE):

@@ -25,7 +25,7 @@ from orchestrator.training.distributed.step_stats import StepStats, all_reduce
 from orchestrator.training.loop import StepResult, train_steps
 
 _ACTIVITIES = {
-    "startup": "waiting for the first window's index and images, preparing a new bucket's step, or compiling",
+    "startup": "reading the first samples, preparing the step for a new bucket, or compiling",
     "data_wait": "waiting for data from the CPU actors",
     "sync": "waiting for the other workers",
     "checkpoint": "writing a checkpoint or the model",

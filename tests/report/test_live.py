@@ -10,6 +10,7 @@ import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
+from orchestrator import Run
 from orchestrator.driver import reporting
 from orchestrator.report import refresh
 from orchestrator.report.page import page
@@ -101,6 +102,8 @@ def test_a_killed_runs_page_stops_saying_that_it_runs(tmp_path, browser, undrawn
     folder = write_run(tmp_path / "run", 3, 1, summary=RUNNING)
     browser.get(write(tmp_path / "fresh.html", page(folder)).as_uri())
     assert texts(browser, ".state") == ["It is running."] and "page reloads itself" in texts(browser, "#written")[0]
+    browser.get(f"file://{Run(tmp_path / 'run').report(tmp_path / 'copy.html')}")
+    assert texts(browser, ".state") == ["It is running."] and "This is a copy" in texts(browser, "#written")[0]
     with mock.patch("time.time", return_value=time.time() - 86_400):
         html = page(folder, is_alive=True)
     browser.get(write(tmp_path / "stale.html", html).as_uri())

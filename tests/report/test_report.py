@@ -98,6 +98,7 @@ def test_comparing_shows_the_settings_that_differ(run, tmp_path):
     assert [row["train.learning_rate"] for row in comparison.rows] == [0.001, 0.01]
     assert [row["metrics.score"] for row in comparison.rows] == [3, None]
     assert "train.seed" not in comparison.rows[0] and repr(comparison).splitlines()[3].startswith("Warning in")
+    assert repr(comparison).splitlines()[2].endswith(" -") and "None" not in repr(comparison)
     assert set(re.findall(r"<(\w+)", comparison._repr_html_())) == {"table", "tr", "th", "td", "p", "img"}
     assert comparison._repr_html_().count("data:image/webp") == 2  # the latest of each prompt
     assert "<b>$fox" not in run._repr_html_()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from ray.data._internal.metadata_exporter import sanitize_for_struct
 
-from orchestrator import JobError, Run
+from orchestrator import Job, JobError, Run
 from orchestrator.errors import Stopped, Unusable
 from orchestrator.loading import local
 from orchestrator.loading.micro_steps import MicroStep
@@ -115,6 +115,16 @@ def test_a_model_in_object_storage_is_pinned(s3, ddpm, photos, tmp_path):
         train_here(job.replace({"train.steps": 3}))
     vouched = str(refusal.value).partition("model.revision=")[2].partition(".")[0]
     assert train_here(job.replace({"train.steps": 3, "model.revision": vouched})).summary["steps"] == 3
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/cwd"), reason="Ray's job server runs on Linux")
+def test_a_job_file_that_an_uploaded_folder_lacks_may_have_been_ignored(tmp_path, monkeypatch):
+    (folder := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_1").mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    with pytest.raises(JobError, match=r"Ray leaves out what \.gitignore"):
+        Job.load("fox.yaml")
+    with pytest.raises(JobError, match="Give the path of a YAML file"):
+        Job.load(tmp_path / "fox.yaml")
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/cwd"), reason="Ray's job server runs on Linux")

@@ -36,7 +36,7 @@ class Pace:
 
 def check_before_the_run(walk, submit):
     if os.environ.get("ORCHESTRATOR_TEST_WHOLE_WALKS"):
-        for verb, words in (("doctor", " 0 failed"), ("tune", "forecast")):
+        for verb, words in (("doctor", " 0 failed"), ("tune", "forecast, not a measurement: 12,000 samples")):
             assert (submitted := submit(verb)).process.wait(clusters.WAIT_SECONDS) == 0, submitted.output
             assert words in submitted.output.lower()
         return
@@ -60,6 +60,7 @@ def test_tars_in_s3_become_a_model_though_a_node_is_lost(tmp_path, monkeypatch):
     walk = Walk("cluster", tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.with_name("xdg")))
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    shutil.copy(ROOT / ".gitignore", tmp_path)  # it decides what Ray uploads
     assert walk.take("python -m testing.practice ").endswith(" cluster")
     with practice.cluster(tmp_path) as cluster:
         on_cluster = walk.take("on_cluster() ")
@@ -81,6 +82,8 @@ def test_tars_in_s3_become_a_model_though_a_node_is_lost(tmp_path, monkeypatch):
         training = submit("train", SHORTER)
         training.says("step 0")
         training.until(lambda: orchestrator.status(OUTPUT)["status"] == "running")
+        uploaded = list(cluster.folder.glob("ray/session_2*/**/working_dir_files/*/million.yaml"))
+        assert len(uploaded) == 3 and not any(one.with_name("practice.env").exists() for one in uploaded)
         assert practice.lose_a_node(cluster)
         assert "running" in walk.here("status")
         saved = int(re.search(r"step (\d+)", walk.here("control"))[1])
