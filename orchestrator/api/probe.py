@@ -20,7 +20,6 @@ from orchestrator.job import Job
 from orchestrator.lazy import ray
 from orchestrator.logs import log, shown_by
 from orchestrator.runfolder import RunFolder
-from orchestrator.schedule.held_out import training_of
 from orchestrator.telemetry.log_capture import LogCapture
 from orchestrator.telemetry.progress import Console
 from orchestrator.training.config import WorkerConfig
@@ -105,7 +104,6 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) 
         summary, timings = controller.summary(), controller.timings.settled
     if not timings.steps:
         raise RunError("The probe was stopped before it had timed a step. Run it again.")
-    listing = training_of(real.stream.listing)
     return Tuning(
         real.job.replace({"train.micro_batch_size": micro}),
         job.train.micro,
@@ -114,12 +112,12 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) 
         largest,
         summary["gradient_bytes"],
         summary["seconds"]["startup"],
-        policy.count_draws(real.job, listing),
-        *policy.outlook(real.job, real.family, listing, precisions[0]),
+        policy.count_draws(real.job, real.stream.listing),
+        *policy.outlook(real.job, real.family, real.stream.listing, precisions[0]),
         prices,
         link_gbps,
         now.workers if now else workers,
-        sum(info.samples for info in listing.datasets),
+        sum(info.samples for info in real.stream.listing.datasets),
     )
 
 

@@ -148,10 +148,13 @@ def _uncached_stages(job: Job) -> list[str]:
 def count_draws(job: Job, listing: Listing) -> int:
     if job.train.steps:
         return job.train.steps * job.train.batch_size
-    return (job.train.epochs or 1) * sum(shard.samples * shard.repeats for shard in listing.shards)
+    listed = sum(shard.samples for shard in listing.shards)
+    draws = sum(shard.samples * shard.repeats for shard in listing.shards)
+    return (job.train.epochs or 1) * (draws - draws * min(listed, job.validation.holdout) // max(1, listed))
 
 
 def _is_one_pass(job: Job, listing: Listing) -> bool:
     if any(shard.repeats > 1 for shard in listing.shards):
         return False
-    return job.train.epochs == 1 or count_draws(job, listing) <= sum(one.samples for one in listing.datasets)
+    trained_on = sum(one.samples for one in listing.datasets) - job.validation.holdout
+    return job.train.epochs == 1 or count_draws(job, listing) <= trained_on

@@ -20,7 +20,7 @@ from orchestrator.sources.listing import list_data
 from orchestrator.sources.shard_cache import CachedShard
 from orchestrator.storage import Location
 from testing import datasets_on_disk
-from testing.helpers import assert_within_rounding, command_here, counting, picture, write, write_folder
+from testing.helpers import assert_within_rounding, command_here, counting, job_for, picture, write, write_folder
 from testing.in_process import Listener
 from tests.cache.runs import VARIED, encoded, segment_files
 
@@ -112,6 +112,13 @@ def test_a_one_pass_run_reads_but_writes_only_if_asked(train, tmp_path):
     assert segment_files(tmp_path) == [] and "sees each sample once" in cache_line(listener)
     train("train.epochs=1", "cache.write=always")
     assert encoded(train("train.epochs=1")) == (0, 0)
+
+
+def test_held_out_samples_are_no_draws_and_do_not_make_two_epochs_one_pass(sd, photos, tmp_path):
+    job, family = prepare.identify(job_for(sd, photos, tmp_path / "run", "train.epochs=2", "validation.holdout=12"))
+    listing = list_data(job.data)
+    assert policy.count_draws(job, listing) == 2 * (23 - 12)
+    assert policy.choose(job, family, listing, ["fp32"]).writes
 
 
 def test_the_forecast_is_close_and_text_gives_way_when_both_do_not_fit(train, tmp_path, least_sd):
