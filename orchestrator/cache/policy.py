@@ -88,7 +88,7 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
     """The bytes that the run's entries would take, at most, if each sample has one caption."""
     data, width = job.data, 4 if precision == "fp32" else 2
     samples = sum(info.samples for info in listing.datasets)
-    draws = max(samples, count_draws(job, listing))
+    draws = max(samples, count_draws(job, listing) + job.validation.holdout)
     rewritings = math.prod(stage.variants or 1 for stage in data.stages if stage.caption)
     is_written = any(call.kind == "caption" for call in Stages.of(data.stages).models)
     captions = 1 + rewritings * len(data.sets)
@@ -146,15 +146,20 @@ def _uncached_stages(job: Job) -> list[str]:
 
 
 def count_draws(job: Job, listing: Listing) -> int:
+    """An epoch leaves out the holdout, and draws as many regularisation images as others."""
     if job.train.steps:
         return job.train.steps * job.train.batch_size
-    listed = sum(shard.samples for shard in listing.shards)
-    draws = sum(shard.samples * shard.repeats for shard in listing.shards)
-    return (job.train.epochs or 1) * (draws - draws * min(listed, job.validation.holdout) // max(1, listed))
+    sets = job.data.sets
+    own = [shard for shard in listing.shards if not sets[shard.dataset].regularization]
+    listed, draws = sum(shard.samples for shard in own), sum(shard.samples * shard.repeats for shard in own)
+    draws -= draws * min(listed, job.validation.holdout) // max(1, listed)
+    return (job.train.epochs or 1) * draws * (2 if len(own) < len(listing.shards) else 1)
 
 
 def _is_one_pass(job: Job, listing: Listing) -> bool:
     if any(shard.repeats > 1 for shard in listing.shards):
         return False
-    trained_on = sum(one.samples for one in listing.datasets) - job.validation.holdout
-    return job.train.epochs == 1 or count_draws(job, listing) <= trained_on
+    sets = zip(job.data.sets, training_of(listing).datasets, strict=True)
+    regular = sum(info.samples for options, info in sets if options.regularization)
+    own = sum(one.samples for one in listing.datasets) - regular - job.validation.holdout
+    return job.train.epochs == 1 or count_draws(job, listing) <= (2 * min(own, regular) if regular else own)

@@ -114,11 +114,25 @@ def test_a_one_pass_run_reads_but_writes_only_if_asked(train, tmp_path):
     assert encoded(train("train.epochs=1")) == (0, 0)
 
 
-def test_held_out_samples_are_no_draws_and_do_not_make_two_epochs_one_pass(sd, photos, tmp_path):
-    job, family = prepare.identify(job_for(sd, photos, tmp_path / "run", "train.epochs=2", "validation.holdout=12"))
+@pytest.mark.parametrize(
+    ("regular", "length", "draws", "writes"),
+    [
+        (0, "epochs=2", 16, True),
+        (0, "steps=2", 8, False),
+        (0, "steps=3", 12, True),
+        (30, "epochs=3", 48, True),
+        (30, "steps=4", 16, False),
+        (30, "steps=5", 20, True),
+        (2, "steps=2", 8, True),
+    ],
+)
+def test_the_draws_allow_for_the_holdout_and_regularisation(sd, photos, tmp_path, regular, length, draws, writes):
+    sets = [{"path": str(photos)}]
+    sets += [{"path": str(write_folder(tmp_path / "class", regular)), "regularization": True}] if regular else []
+    job, family = prepare.identify(job_for(sd, sets, tmp_path / "run", f"train.{length}", "validation.holdout=15"))
     listing = list_data(job.data)
-    assert policy.count_draws(job, listing) == 2 * (23 - 12)
-    assert policy.choose(job, family, listing, ["fp32"]).writes
+    assert policy.count_draws(job, listing) == draws
+    assert bool(policy.choose(job, family, listing, ["fp32"]).writes) == writes
 
 
 def test_the_forecast_is_close_and_text_gives_way_when_both_do_not_fit(train, tmp_path, least_sd):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from PIL import Image
@@ -99,6 +100,8 @@ def test_comparing_shows_the_settings_that_differ(run, tmp_path):
     assert [row["metrics.score"] for row in comparison.rows] == [3, None]
     assert "train.seed" not in comparison.rows[0] and repr(comparison).splitlines()[3].startswith("Warning in")
     assert repr(comparison).splitlines()[2].endswith(" -") and "None" not in repr(comparison)
+    with mock.patch.dict(comparison.rows[0], {"data wait": 0.125}):
+        assert " 12.5% " in repr(comparison)
     assert set(re.findall(r"<(\w+)", comparison._repr_html_())) == {"table", "tr", "th", "td", "p", "img"}
     assert comparison._repr_html_().count("data:image/webp") == 2  # the latest of each prompt
     assert "<b>$fox" not in run._repr_html_()

@@ -82,7 +82,7 @@ def test_tars_in_s3_become_a_model_though_a_node_is_lost(tmp_path, monkeypatch):
         training = submit("train", SHORTER)
         training.says("step 0")
         training.until(lambda: orchestrator.status(OUTPUT)["status"] == "running")
-        uploaded = list(cluster.folder.glob("ray/session_2*/**/working_dir_files/*/million.yaml"))
+        uploaded = list(cluster.folder.glob("ray/session_2*/**/working_dir_files/*/pace.py"))
         assert len(uploaded) == 3 and not any(one.with_name("practice.env").exists() for one in uploaded)
         assert practice.lose_a_node(cluster)
         assert "running" in walk.here("status")
