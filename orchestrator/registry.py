@@ -61,6 +61,9 @@ OBJECTIVES = {
     "flow": "models.objectives.flow:Flow",
 }
 
+REFERENCES = tuple(f"reference_{number}" for number in range(10))
+"""The fields that hold an edit's reference pictures, in their order."""
+
 # Stored listings hold the paired fields by position, so a new one goes last.
 FIELDS = {
     "image": FieldEntry("loading.fields.standard:Image"),

@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet, Job
-from orchestrator.job.schema import DataOptions
+from orchestrator.job.data import DataOptions
 from orchestrator.logs import log
 from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family

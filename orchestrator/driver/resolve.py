@@ -189,6 +189,7 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect."
     yield from (f"validation: {one}" for one in sample_requests.refusals(job, family, job.validation.pictures))
     yield from limits.exceeded(job)
+    yield from family.check(job)
     yield from method.check(job)
     if any("control" in one.paired and one.conditioning for one in data.sets):
         yield "Set data.control or data.conditioning, not both."

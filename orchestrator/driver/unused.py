@@ -13,8 +13,8 @@ from typing import NamedTuple
 from orchestrator.errors import JobError
 from orchestrator.job import Data, DataSet, Job
 from orchestrator.job.code import Code
+from orchestrator.job.data import DataOptions
 from orchestrator.job.loss import parameters_of
-from orchestrator.job.schema import DataOptions
 from orchestrator.logs import log
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_stamp

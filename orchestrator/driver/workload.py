@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from orchestrator.cache import policy
-from orchestrator.job.schema import PAIRED_FIELDS
+from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.schedule.held_out import training_of
 from orchestrator.telemetry.time_left import Draws, Entries, Workload
 from orchestrator.training.config import WorkerConfig

@@ -37,6 +37,7 @@ def hint(parents: Sequence[str], name: str, value: object, keys: Sequence[str]) 
         moved = {key: key.rpartition(".")[2] for key in keys}
         meant = [key for key, own in moved.items() if not _AMBIGUOUS.fullmatch(own) and _is_misspelling(plain, own)]
         meant = [key for key in meant if moved[key] == plain] or meant
+        meant = [key for key in meant if not key.startswith("validation.data.")] or meant
     return f"Did you mean {' or '.join(meant)}?" if meant else f"The keys here are {', '.join(siblings)}."
 
 

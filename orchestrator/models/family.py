@@ -7,7 +7,7 @@ import inspect
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import ClassVar, NamedTuple
 
@@ -15,7 +15,7 @@ from PIL.Image import Image
 
 from orchestrator import registry
 from orchestrator.errors import JobError
-from orchestrator.job import Model
+from orchestrator.job import Job, Model
 from orchestrator.lazy import diffusers, torch
 from orchestrator.models.io import adapters, lora_header
 from orchestrator.models.io.parts import Parts
@@ -82,6 +82,13 @@ class Family(ABC):
     """Why its step cannot be captured as a CUDA graph, where that is known."""
     control_kind: ClassVar[str | None] = None
     """What its ControlNet reads, if it has one: `pixels` or `latents`."""
+
+    max_references: int = 0
+    """The reference pictures that a sample may have. `predict` finds their latents with `tensors.references`."""
+    needs_references: bool = False
+    """Whether it cannot do without one."""
+    text_sees_references: ClassVar[bool] = False
+    """Whether `encode_captions` reads their pixels, which then enter the key of its cache entries."""
 
     resolution: int = 1024
     """The side, in pixels, that the model was made for."""
@@ -207,6 +214,10 @@ class Family(ABC):
         mean = (posterior.mean.float() - (vae.config.get("shift_factor") or 0)) * scale
         return (torch.cat([mean, posterior.std.float() * scale], 1) if self.draws_latents else mean).to(vae.dtype)
 
+    def encode_references(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
+        """As `encode_images`, to the mean alone."""
+        return self.encode_images(vae, pixels)[:, : self.channels]
+
     def latents(self, encoded: Tensor, noise: Tensor | None) -> Tensor:
         """What gets noised."""
         if not self.draws_latents:
@@ -243,14 +254,26 @@ class Family(ABC):
         return str(tokenizer.apply_chat_template(messages, **options))
 
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
-        """At a fixed length: `text`, and any `pooled` and `mask`. An empty caption is the unconditional input."""
+        """At a fixed length: `text`, and any `pooled` and `mask`. An empty caption is the unconditional input.
+
+        Under `text_sees_references`, `tensors.references(tokens)` are their pixels, (n, height, width, 3) uint8, and
+        the length may depend on their sizes.
+        """
         return self.with_clips(encoders, tokens)
 
     def with_clips(self, clips: ModuleDict, inputs: Inputs) -> Tensors:
         """The encoded caption's parts that come from the CLIPs, which may be frozen or in training."""
         raise NotImplementedError(f"{self.title} has no CLIP")
 
+    def text_values_with(self, references: Sequence[tuple[int, int]]) -> int:
+        """`text_values` for a sample whose references have these widths and heights."""
+        return self.text_values
+
     # Training.
+
+    def check(self, job: Job) -> Iterator[str]:
+        """Why the resolved job does not suit this family, each with its remedy."""
+        return iter(())
 
     def shift(self, height: int, width: int) -> float:
         """How far sampling moves a flow's noise levels towards pure noise, for latents of this size."""

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 
+from orchestrator import registry
 from orchestrator.lazy import torch
-from orchestrator.models.types import Tensor, Tensors
+from orchestrator.models.types import Inputs, Tensor, Tensors
 
 
 def normalized(pixels: Tensor) -> Tensor:
     """(n, height, width, 3) uint8 to (n, 3, height, width) in [-1, 1]."""
     return pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
+
+
+def references(inputs: Inputs) -> list[Tensor]:
+    """A micro-batch's references in their order, each with a row for every sample. They may differ in size."""
+    return [inputs[name] for name in registry.REFERENCES if name in inputs]
 
 
 def packed(latents: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from orchestrator.errors import JobError, RunError
 from orchestrator.first_use import FAST_PATHS, FastPath
 from orchestrator.full_disk import explaining_full_disk, lack_of_room
 from orchestrator.job import Job
-from orchestrator.job.schema import PAIRED_FIELDS
+from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.logs import log
 from orchestrator.runfolder import job_file, stored
 from orchestrator.runfolder.checkpoints import Checkpoints

@@ -1,6 +1,7 @@
 """Aspect-ratio buckets: the few sizes that images are resized and cropped to."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections import Counter
@@ -9,6 +10,11 @@ from typing import NamedTuple
 
 MERGE_KEEPS = 0.7
 """A sparse bucket joins a neighbour only if that leaves this share of its images uncropped."""
+ALIGNED_WITHIN = 0.02
+"""How far the aspect ratios of a reference and its image may differ, for them to count as one shape."""
+
+Size = tuple[int, int]
+"""A width and a height."""
 
 
 class BucketKey(NamedTuple):
@@ -48,6 +54,20 @@ class Buckets:
 
     def nearest(self, width: int, height: int) -> BucketKey:
         return self.sizes[bisect.bisect(self._borders, math.log(width / height))]
+
+
+buckets_of = functools.cache(Buckets)
+
+
+def is_aligned(reference: Size, image: Size) -> bool:
+    """Whether two pictures have one shape, so that they can be cropped alike."""
+    return abs(math.log(reference[0] * image[1] / (reference[1] * image[0]))) <= ALIGNED_WITHIN
+
+
+def reference_size(reference: Size, target: Size, resolution: int, multiple: int, max_aspect: float) -> Size:
+    """What a reference is resized and cropped to, beside a target of this size."""
+    buckets = buckets_of(resolution, multiple, max_aspect)
+    return buckets.nearest(*(target if is_aligned(reference, target) else reference)).size
 
 
 def merge_sparse(wanted: Iterable[BucketKey], enough: int) -> dict[BucketKey, BucketKey]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.errors import DataChanged
 from orchestrator.job import DataSet, Stage
-from orchestrator.job.schema import PAIRED_FIELDS
+from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.storage import Entry, Location, is_uri
 
 MAX_IMAGE_BYTES = 1 << 30

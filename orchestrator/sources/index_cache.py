@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from orchestrator.errors import ExplainedError
-from orchestrator.job.schema import PAIRED_FIELDS
+from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.sources.base import ImageRef, Record, Shard, Source, by_position
 from orchestrator.sources.images.decoding import NEEDS_HEIC
 from orchestrator.storage import Entry, Location

@@ -16,7 +16,7 @@ from PIL import Image
 
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import Stage, code
-from orchestrator.job.schema import PAIRED_FIELDS
+from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.job.signatures import called_method, is_callable_class, method_signature
 from orchestrator.seeding import GLOBAL_GENERATORS, seed_for, seed_host
 from orchestrator.sources.base import Sample

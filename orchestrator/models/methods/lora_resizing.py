@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from orchestrator.errors import JobError
-from orchestrator.job.schema import Lora
+from orchestrator.job import Lora
 from orchestrator.lazy import torch
 from orchestrator.models.types import Inputs, Tensors
 from orchestrator.seeding import seed_for

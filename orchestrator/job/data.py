@@ -1,0 +1,164 @@
+"""The settings of `data`. The docstrings under the fields become docs/job.md."""
+
+import os
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from orchestrator import registry
+from orchestrator.job.stage import Stage
+from orchestrator.job.values import (
+    Auto,
+    Beta,
+    CaptionText,
+    Count,
+    Natural,
+    NonNegative,
+    PathText,
+    Positive,
+    Section,
+    Share,
+    Side,
+    as_list,
+    at_most,
+    text_encoding,
+)
+
+
+class _FixedDataOptions(Section):
+    format: Literal["auto", *registry.FORMATS, "hub"] = "auto"  # type: ignore[valid-type]
+    """Overrides the detected format."""
+    repeats: Count = 1
+    """Uses of each sample in an epoch. Multiplies the repeats of kohya's `10_name` folders."""
+    kohya_folders: bool = True
+    """Take repeats and a caption from folders named like `10_name`."""
+    regularization: bool = False
+    """Mark one of several data sets as regularisation images. An epoch then has as many of them as of the others."""
+    weight: Positive = 1.0
+    """Factor on each sample's loss."""
+    resolution: Auto | Side | Annotated[list[Side], Field(min_length=1), at_most(1024, "resolutions")] = "auto"
+    """Buckets have about this number squared in pixels. With a list, each use picks one. `auto` is the model's."""
+    upscale: bool = True
+    """With `false`, a picture that is smaller than its bucket gets a smaller bucket, which it fills at its own size."""
+    crop: Literal["center", "random"] = "center"
+    """Where the bucket is cut from the resized image."""
+    flip: bool = False
+    """Mirror a sample in half of its uses."""
+    caption_dropout: Share = 0
+    """Share of samples, in each epoch, that get the model's unconditional input in place of their caption."""
+    caption_prefix: CaptionText = ""
+    """Put before every caption, with a space between unless it ends in one."""
+    default_caption: CaptionText | None = None
+    """Caption of the samples that have none."""
+    caption_lines: bool = False
+    """Read each line of a caption file as a caption of its own. Each use of the sample picks one."""
+    trigger_word: CaptionText | None = None
+    """Replaces `[trigger]` in a caption, and leads every caption that does not have it."""
+    shuffle_tags: bool = False
+    """Have each use of a sample pick from a few orders of the caption's comma-separated tags."""
+    tag_dropout: Beta = 0.0
+    """The chance that each of those tags is left out of a use."""
+    keep_tags: Natural = 0
+    """Leading tags that are neither shuffled nor dropped."""
+    shuffle_variants: Annotated[int, Field(ge=2, le=64)] = 4
+    """Forms of each caption, with its tags shuffled or dropped. Without `tag_dropout`, one is the written one."""
+    image_column: str | None = None
+    """The column, or in a tar the suffix, that holds the images. Unset, it is detected."""
+    caption_column: str | None = None
+    """The column, or in a tar the suffix or JSON key, that holds the captions. Unset, it is detected."""
+    filter: Annotated[str, Field(min_length=1), at_most(10_000, "characters")] | None = None
+    """Keep only the rows whose [columns meet this](formats.md#choosing-rows), such as `aesthetic > 5.5`. It is applied
+    before any image is read."""
+    encoding: Annotated[str, AfterValidator(text_encoding)] | None = None
+    """Of the captions, metadata files and tables, by Python's name for it, such as `shift_jis`. Unset, each is read as
+    UTF-8, as UTF-16 if it has a byte order mark, or else as Windows-1252."""
+    references: Annotated[
+        list[PathText], BeforeValidator(as_list), at_most(len(registry.REFERENCES), "references")
+    ] = []
+    """For an edit model, [the pictures that each sample is made from](editing.md): a folder with the same file names,
+    a column, or in a tar a suffix, or a list of them."""
+    reference_resolution: Side | None = None
+    """References have about this number squared in pixels. Unset, it is the resolution of their sample."""
+    mask: PathText | None = None
+    """[How much each pixel counts in the loss](masks.md): a folder with the same file names, a column, a suffix, or
+    `alpha` for the picture's own alpha channel."""
+    mask_floor: Share = 0
+    """The weight of what a mask makes black."""
+    missing_masks: Literal["skip", "white"] = "skip"
+    """Whether a sample without a mask is skipped, or trained on whole. It is named either way."""
+    conditioning: Literal["canny", "gray", "blur"] | None = None
+    """In place of `control`, compute each control image from its training image, on the CPU actors."""
+    skip_unreachable: bool = False
+    """In a table of URLs, skip the images whose host does not answer, where otherwise the run would stop."""
+    split: str | None = None
+    """The split of a Hugging Face data set. Unset, it is `train`, except in a plain local folder of images."""
+    subset: str | None = None
+    """The configuration of a Hugging Face data set that has several."""
+
+    @property
+    def paired(self) -> dict[str, str]:
+        """Where the data keeps each paired field that it has, such as `control`."""
+        return {name: where for name in PAIRED_FIELDS if (where := getattr(self, name))}
+
+
+PAIRED_FIELDS = {name: one.paired for name, one in registry.FIELDS.items() if one.paired}
+if TYPE_CHECKING:
+    DataOptions = _FixedDataOptions
+else:
+    _keys = {name: (PathText | None, Field(None, description=text)) for name, text in PAIRED_FIELDS.items()}
+    DataOptions = pydantic.create_model("DataOptions", __base__=_FixedDataOptions, **_keys)
+
+
+class DataSet(DataOptions):
+    path: PathText
+    """As `data.path`."""
+
+
+def _as_data_set(value: object) -> object:
+    return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+_ListedDataSet = Annotated[DataSet, BeforeValidator(_as_data_set)]
+
+
+class Data(DataOptions):
+    path: PathText | Annotated[list[_ListedDataSet], Field(min_length=1), at_most(20_000, "data sets")]
+    """A folder, file, pattern, URI or hub data set, or a list of them. An item of the list may be a mapping with
+    `path` and any of the keys above."""
+    max_aspect: Auto | Annotated[float, Field(ge=1, le=16)] = "auto"
+    """Long side over short side of the most extreme bucket; 1 gives squares. `auto` is 4, and 1 for DDPM."""
+    crop_variants: Annotated[int, Field(ge=2, le=1024)] = 5
+    """Evenly spaced positions that a random crop picks from."""
+    stages: Annotated[list[Stage], at_most(1000, "stages")] = []
+    """[Your functions and models](stages.md), such as `[{filter: mine.py:is_sharp}, {caption: mine.py:Captioner,
+    batch_size: 16, gpus: 0.5}]`."""
+    max_skipped: Share = 0.2
+    """Once more than ten samples, and more than this share, were skipped, the run stops with a checkpoint."""
+    relist: Auto | bool = "auto"
+    """List the data again whenever the run is carried on, and take up what has changed. `auto` does so for fewer than
+    a million files."""
+    window_samples: Count = 16_384
+    """Samples that are indexed and shuffled together."""
+    window_mb: Annotated[float, Field(gt=0, le=10**18)] = 1024
+    """Megabytes of Parquet or tar shards that are kept in temporary files and shuffled together."""
+    outage_seconds: NonNegative = 120
+    """How long unreachable storage is retried before the run stops with a checkpoint."""
+
+    @property
+    def sets(self) -> list[DataSet]:
+        """The data sets, each with the section's options wherever it gives none of its own."""
+        shared = {name: getattr(self, name) for name in DataOptions.model_fields}
+        if isinstance(self.path, str):
+            return [DataSet(**shared | {"path": self.path})]
+        return [DataSet(**shared | item.model_dump(exclude_unset=True)) for item in self.path]
+
+    def provides_captions(self, options: DataOptions) -> bool:
+        """Whether a data set with these options gets captions where it has none."""
+        given = options.default_caption is not None or options.caption_prefix or options.trigger_word
+        return bool(given) or any(stage.caption for stage in self.stages)
+
+    @property
+    def resolutions(self) -> tuple[int, ...]:
+        assert self.resolution != "auto", "the job is not resolved"
+        return tuple(self.resolution) if isinstance(self.resolution, list) else (self.resolution,)
