@@ -10,7 +10,7 @@ from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Te
 
 class Flux(Family):
     title = "FLUX.1"
-    pipelines = ("FluxPipeline",)
+    pipelines: tuple[str, ...] = ("FluxPipeline",)
     clip_parts = ("text_encoder",)
     text_parts = ("text_encoder", "text_encoder_2")
     lora_targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
@@ -31,17 +31,22 @@ class Flux(Family):
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         distilled = self.denoiser_config.get("guidance_embeds")
+        image, ids = self.image_tokens(noisy, inputs)
         tokens = denoiser(
-            hidden_states=tensors.packed(noisy),
+            hidden_states=image,
             timestep=timesteps,
             guidance=tensors.constants([self.embedded_guidance], noisy)[:, 0] if distilled else None,
             pooled_projections=inputs["pooled"],
             encoder_hidden_states=inputs["text"],
             txt_ids=noisy.new_zeros(inputs["text"].shape[1], 3),
-            img_ids=tensors.positions((1, noisy.shape[2] // 2, noisy.shape[3] // 2), noisy),
+            img_ids=ids,
             return_dict=False,
         )[0]
-        return tensors.unpacked(tokens, noisy)
+        return tensors.unpacked(tokens[:, : noisy.shape[2] * noisy.shape[3] // 4], noisy)
+
+    def image_tokens(self, noisy: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """With their coordinates. Those of `noisy` come first."""
+        return tensors.packed(noisy), tensors.positions((1, noisy.shape[2] // 2, noisy.shape[3] // 2), noisy)
 
     def effective(self, guidance: Guidance) -> Guidance:
         return guidance.with_true_cfg()

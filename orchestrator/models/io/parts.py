@@ -1,11 +1,15 @@
 """A pipeline's parts, and where each comes from: the model's folder, a single file, or a replacement."""
 
+import re
+import shutil
 from dataclasses import dataclass, field
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Model
-from orchestrator.models.io import tokenizers
+from orchestrator.models.io import layout, tokenizers
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.io.single_file import SingleFile
 from orchestrator.models.io.weights import load_whole
@@ -15,6 +19,7 @@ from orchestrator.storage import Location
 _ONE_FILE = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 LORA_FILE = "pytorch_lora_weights.safetensors"
 _MOST_PADDING = 10**6  # transformers gives a tokenizer of no stated length one of 10**30
+_PROCESSOR = re.compile(r"transformers\.\w+(?<!Image)Processor")
 Source = SingleFile | tuple[ModelFiles, str]
 
 
@@ -68,6 +73,10 @@ class Parts:
     def has(self, part: str) -> bool:
         return isinstance(entry := self.index.get(part), list) and all(entry)
 
+    def is_processor(self, part: str) -> bool:
+        """Whether it is a tokenizer and an image processor in one, whose folder has the files of both."""
+        return self.has(part) and bool(_PROCESSOR.fullmatch(".".join(self.index[part])))
+
     def config(self, part: str, name: str = "config.json") -> Json:
         source = self.replaced.get(part)
         files, folder = source if isinstance(source, tuple) else (self.files, part)
@@ -88,6 +97,11 @@ class Parts:
 
     def class_of(self, part: str) -> type[ModelMixin]:
         library, name = self.index[part]
+        if self.is_processor(part) and not find_spec("torchvision"):
+            from orchestrator.models.io.processors import WITHOUT_TORCHVISION  # which imports torch
+
+            if name in WITHOUT_TORCHVISION:
+                return WITHOUT_TORCHVISION[name]
         # Only these are imported: a model's files do not get to name code to run.
         module = import_module(library) if library in ("diffusers", "transformers") else None
         if (cls := getattr(module, name, None)) is None:
@@ -104,10 +118,10 @@ class Parts:
         return files.load(cls, folder, **options)
 
     def tokenizer(self, part: str, padded: bool) -> Tokenizer:
-        """`padded` is for one whose captions are padded to its own length."""
+        """`padded` is for one whose captions are padded to its own length. The part may be a processor."""
         try:
             tokenizer = self.load(part)
-            fault = tokenizers.fault(tokenizer)
+            fault = tokenizers.fault(getattr(tokenizer, "tokenizer", tokenizer))
         except (JobError, RunError):
             raise
         except Exception as error:  # the tokenizers library raises no narrower class
@@ -119,6 +133,14 @@ class Parts:
             raise self.bad_tokenizer(part, fault)
         return tokenizer
 
+    def copy_processor(self, part: str, to: Path) -> None:
+        """Saving it would leave out what did not load for lack of torchvision."""
+        self.tokenizer(part, padded=False)  # which brings its files to this node
+        to.mkdir(parents=True)
+        for file in (self.files.root() / part).iterdir():
+            if layout.is_small(file.name):
+                shutil.copyfile(file, to / file.name)
+
     def check_tokenizer_files(self) -> None:
         """What a folder's listing shows, so that the commonest damage is found without torch."""
         if self.files.revision:
@@ -129,6 +151,12 @@ class Parts:
             names = [entry.path for entry in (Location.parse(self.files.path) / part).walk() if entry.size]
             if fault := tokenizers.missing_file(self.index[part][1], names):
                 raise self.bad_tokenizer(part, fault)
+        if self.has("processor") and self.index["processor"][1].startswith("Qwen"):
+            names = [entry.path for entry in (Location.parse(self.files.path) / "processor").walk() if entry.size]
+            if not {"preprocessor_config.json", "processor_config.json"} & set(names):
+                raise self.bad_tokenizer("processor", "its preprocessor_config.json is missing or empty")
+            if fault := tokenizers.missing_file("Qwen2Tokenizer", names):
+                raise self.bad_tokenizer("processor", fault)
 
     def bad_tokenizer(self, part: str, fault: str) -> JobError:
         remedy = f"Restore the folder {part}, or download it again, and run the same command"

@@ -1,0 +1,31 @@
+"""FLUX.2 dev: klein's design with three layers of Mistral 3, and told its guidance."""
+
+from collections.abc import Sequence
+
+from orchestrator.models import tensors
+from orchestrator.models.families.flux2_klein import Flux2Klein
+from orchestrator.models.types import Tensor
+
+
+class Flux2Dev(Flux2Klein):
+    title = "FLUX.2 dev"
+    pipelines = ("Flux2Pipeline",)
+    negative_prompt_needs = None
+    text_width_in_config = ("joint_attention_dim", 15360)
+
+    def read_configs(self) -> None:
+        super().read_configs()
+        self.denoiser_config.setdefault("guidance_embeds", True)  # diffusers' default, for a config without the key
+
+    def count_truncated(self, captions: Sequence[str]) -> int:
+        from diffusers.pipelines.flux2.pipeline_flux2 import format_input
+
+        if not (processor := self.tokenizer("text_encoder")).chat_template:
+            raise self.parts.bad_tokenizer("tokenizer", "it has no chat template, which chat_template.jinja holds")
+        chats = (processor.apply_chat_template(chat, tokenize=False) for chat in format_input(list(captions)))
+        tokenizer = getattr(processor, "tokenizer", processor)
+        rows = (tokenizer(chat, add_special_tokens=False, verbose=False)["input_ids"] for chat in chats)
+        return sum(len(row) > self.caption_tokens for row in rows)
+
+    def told_guidance(self, noisy: Tensor) -> Tensor:
+        return tensors.constants([self.embedded_guidance], noisy)[:, 0]
