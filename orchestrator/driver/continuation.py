@@ -1,13 +1,14 @@
 """Which settings may change when a run is carried on from a checkpoint."""
 
 import bisect
+import itertools
 import os
 from collections.abc import Collection, Iterator
 
 from orchestrator.driver import defaults
 from orchestrator.driver.resolve import DEFAULT_STEPS
 from orchestrator.errors import JobError
-from orchestrator.job import DataSet, Job
+from orchestrator.job import DataSet, Job, Train
 from orchestrator.job.files import flatten
 from orchestrator.job.loss import DIGEST, digest_of
 from orchestrator.job.stage import KINDS, OF_THE_POOL
@@ -17,7 +18,7 @@ from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.sources.user_stages import Stages, needs_no_key
-from orchestrator.training.rates import learning_rate
+from orchestrator.training.rates import cycles, learning_rate
 
 # A checkpoint's cursor and tensors mean something else under another value of these.
 _FIXED = ("model.", "data.", "validation.holdout", "train.batch_size", "train.seed", "train.optimizer")
@@ -26,7 +27,7 @@ _FREE = ("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "da
 # Remedies that other messages give. They change what later steps train on, so the summary tells of them.
 _WARNED_OF = ("data.encoding", "model.quantize", "model.fp8_matmul")
 # The losses before and after a change to these cannot be compared.
-_OF_THE_LOSS = ("train.loss", "train.huber_delta", "validation.data")
+_OF_THE_LOSS = ("train.loss", "train.huber_delta", "train.timestep_range", "validation.data")
 # How a run is carried out and watched. Its weights do not depend on them.
 _OPERATIONAL = (
     *("output", "resources.", "cache.", "tracking.", "validation.", "model.offload"),
@@ -130,9 +131,7 @@ def _rate_change(earlier: Job, job: Job, checkpoint: Checkpoint, folder: RunFold
     if new.steps:
         progress = step / new.steps
     elif not epoch and old.epochs and old.lr_schedule != "constant" and last is not None:
-        # Within the first epoch, only the rate shows how much of it is done.
-        thousandths = bisect.bisect(range(1000), -last, key=lambda done: -learning_rate(old, step, done / 1000))
-        progress = thousandths / 1000 * old.epochs / (new.epochs or 1)
+        progress = _progress_by_rate(old, lines) * old.epochs / (new.epochs or 1)
     else:  # the steps of earlier epochs give the length of one
         earlier_steps = sum(line.get("epoch", 0) <= epoch for line in lines)
         within = min(1, (step - earlier_steps) * epoch / earlier_steps) if earlier_steps else 0
@@ -140,11 +139,22 @@ def _rate_change(earlier: Job, job: Job, checkpoint: Checkpoint, folder: RunFold
     if progress < 1:
         was = "" if last is None else f"from {last:.3g} "
         end = f"step {new.steps}" if new.steps else f"the end of epoch {new.epochs}"
+        floor = f"{new.learning_rate * new.lr_floor:.3g}" if new.lr_floor else "zero"
+        course = f"ends the last of its {cycles(new)} cycles" if cycles(new) > 1 else f"falls to {floor}"
         yield (
             f"After step {step} the {new.lr_schedule} schedule has another length, so the learning rate goes {was}to "
-            f"{'' if new.steps else 'about '}{learning_rate(new, step + 1, progress):.3g}, and falls to zero at {end}. "
+            f"{'' if new.steps else 'about '}{learning_rate(new, step + 1, progress):.3g}, and {course} at {end}. "
             "For no jump, adjust train.learning_rate or set train.lr_schedule=constant with the earlier rate."
         )
+
+
+def _progress_by_rate(train: Train, lines: list[JsonObject]) -> float:
+    """Within the first epoch, only the rates show how much of the run is done. Each rise is a restart."""
+    rates = {line["step"]: line["learning_rate"] for line in lines if "learning_rate" in line}
+    shares = [rate / learning_rate(train, step, 0) for step, rate in rates.items()]
+    cycle = min(cycles(train) - 1, sum(later > 1.000001 * one for one, later in itertools.pairwise(shares)))
+    places, step = [(cycle + done / 1000) / cycles(train) for done in range(1001)], max(rates)
+    return places[bisect.bisect(places, -rates[step], hi=1000, key=lambda done: -learning_rate(train, step, done))]
 
 
 def plain(key: str) -> str:

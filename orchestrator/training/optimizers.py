@@ -1,6 +1,6 @@
 """The optimisers, each from its own library, and the running average of the weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,17 @@ from torch import Tensor
 from orchestrator.job import Train
 
 
-def optimizer_of(train: Train, parameters: Sequence[Tensor]) -> Any:
-    rate, decay = train.learning_rate, train.weight_decay
+def by_rate(parameters: Mapping[str, Tensor], factors: Mapping[str, float]) -> dict[float, list[Tensor]]:
+    """The parameters by the factor on their learning rate. `factors` has the parts for which it is not 1."""
+    groups: dict[float, list[Tensor]] = {}
+    for name, parameter in parameters.items():
+        groups.setdefault(factors.get(name.partition(".")[0], 1), []).append(parameter)
+    return groups
+
+
+def optimizer_of(train: Train, groups: Iterable[Sequence[Tensor]]) -> Any:
+    """Each step sets the groups' rates."""
+    parameters, rate, decay = [{"params": group} for group in groups], train.learning_rate, train.weight_decay
     if train.optimizer == "adamw":
         return torch.optim.AdamW(parameters, rate, train.betas, train.epsilon, decay, fused=True)
     if train.optimizer == "adamw8bit":

@@ -68,7 +68,9 @@ def restore(train_step: TrainStep, checkpoints: Checkpoints, checkpoint: Checkpo
         state = {key: _empty(own(one), parameters[key.rpartition("/")[0]].device) for key, one in stored.items()}
         tensor_files.read_into((own(stored[key]), one) for key, one in state.items())
     numbers = json.loads(notes["numbers"])
-    train_step.optimizer.param_groups[0].update(numbers.pop(""))
+    of_groups = numbers.pop("")  # they differ only in their rates, so a run may carry on with other groups
+    for group in train_step.optimizer.param_groups:
+        group.update(of_groups)
     for key, value in (state | numbers).items():
         name, _, part = key.rpartition("/")
         train_step.optimizer.state[parameters[name]][part] = value

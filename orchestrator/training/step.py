@@ -28,10 +28,11 @@ from orchestrator.seeding import GLOBAL_GENERATORS, seed_for, seed_host
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.distributed.gathering import Gatherer
 from orchestrator.training.distributed.gradient_reducer import GradientReducer
-from orchestrator.training.optimizers import EMA, optimizer_of
+from orchestrator.training.optimizers import EMA, by_rate, optimizer_of
 from orchestrator.training.out_of_memory import MemoryRecovery
 from orchestrator.training.placement import Placement
 from orchestrator.training.precision import LossScale, Precision
+from orchestrator.training.rates import text_encoder_factors
 from orchestrator.training.speedups import graphs, parity
 from orchestrator.training.speedups.attention import AttentionTrial
 from orchestrator.training.speedups.compiled_pass import CompiledPass
@@ -74,7 +75,9 @@ class TrainStep:
         """Of the whole parameters."""
         self.parameters = self._place()
         self.scale = LossScale(precision)
-        self.optimizer = optimizer_of(train, list(self.parameters.values()))
+        self._text_factors = text_encoder_factors(train, model)
+        self._groups = by_rate(self.parameters, self._text_factors)
+        self.optimizer = optimizer_of(train, self._groups.values())
         offload = self.placement.offload_more
         self.ema = memory.retrying(partial(EMA, self.parameters, train.ema_decay), offload) if train.ema_decay else None
 
@@ -323,6 +326,10 @@ class TrainStep:
             return torch.linalg.vector_norm(self.flat_grads[:-1])
         return torch.nn.utils.get_total_norm(self.gradients)
 
+    def rates(self, rate: float) -> dict[str, float]:
+        """The denoiser's rate, and any that the text encoders then have, by their names in the metrics."""
+        return {"learning_rate": rate} | {f"{part}_learning_rate": rate * by for part, by in self._text_factors.items()}
+
     @torch.no_grad()
     def update(self, samples: int, rate: float) -> Tensor:
         """Apply the mean gradient of `samples` real samples.
@@ -340,7 +347,8 @@ class TrainStep:
         self.flat_grads.mul_(clip / divisor)
         overflowed = ~norm.isfinite()
         self.optimizer.found_inf = overflowed.float()  # AdamW's fused kernel then does nothing, with no wait
-        self.optimizer.param_groups[0]["lr"] = rate
+        for group, factor in zip(self.optimizer.param_groups, self._groups, strict=True):
+            group["lr"] = rate * factor
         if self.train.optimizer == "adamw" or not overflowed:
             self.recovery.update()
         self.scale.update(overflowed)

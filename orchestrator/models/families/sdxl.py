@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from orchestrator.errors import JobError
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
+from orchestrator.models.families import clip_text
 from orchestrator.models.families.stable_diffusion import StableDiffusion
 from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
@@ -15,6 +16,7 @@ class Sdxl(StableDiffusion):
     text_parts = clip_parts = ("text_encoder", "text_encoder_2")
     reads_frames = True
     guidance = 5.0
+    takes_clip_skip = False  # it was made for the last layer but one, without the final norm
 
     def read_configs(self) -> None:
         super().read_configs()
@@ -39,9 +41,11 @@ class Sdxl(StableDiffusion):
         return super().tokenize(captions) | {"tokens.kept": torch.tensor(kept)}
 
     def with_clips(self, clips: ModuleDict, inputs: Inputs) -> Tensors:
-        outputs = [clips[part](inputs[f"tokens.{part}"], output_hidden_states=True) for part in self.clip_parts]
-        text, kept = torch.cat([one.hidden_states[-2] for one in outputs], dim=-1), inputs["tokens.kept"]
-        return {"text": text * kept[:, None, None], "pooled": outputs[-1].text_embeds * kept[:, None]}
+        chunks, kept = self.clip_chunks, inputs["tokens.kept"]
+        tokens = {part: clip_text.split(inputs[f"tokens.{part}"], chunks) for part in self.clip_parts}
+        outputs = [clips[part](own, output_hidden_states=True) for part, own in tokens.items()]
+        text = clip_text.joined(torch.cat([one.hidden_states[-2] for one in outputs], dim=-1), chunks)
+        return {"text": text * kept[:, None, None], "pooled": outputs[-1].text_embeds[::chunks] * kept[:, None]}
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         target = tensors.constants([side * self.reduction for side in noisy.shape[2:]], noisy)

@@ -9,6 +9,7 @@ import torch
 from orchestrator import registry
 from orchestrator.job import Train
 from orchestrator.models.family import Family
+from orchestrator.models.noise_levels import WHOLE_RANGE, LevelRange, is_uniform
 from orchestrator.models.objectives.losses import Loss, LossInputs, huber, mask_like, mse
 from orchestrator.models.objectives.losses import squared_error as squared_error
 from orchestrator.models.types import Inputs, Tensor
@@ -39,9 +40,11 @@ class Objective(ABC):
         return drawn
 
     def levels(self, quantiles: Tensor) -> Tensor:
-        """The noise levels in [0, 1] at these quantiles of the job's distribution."""
+        """The noise levels in [0, 1] at these quantiles of the job's distribution, within its range."""
         train = self.train
-        if train.timesteps == "uniform" or (train.timesteps == "auto" and not self.family.flow):
+        if train.timestep_range != WHOLE_RANGE:
+            return LevelRange.of(train, self.family.flow).at(quantiles)
+        if is_uniform(train, self.family.flow):
             return quantiles
         standard = torch.erfinv(2 * quantiles.clamp(1e-6, 1 - 1e-6) - 1) * 2**0.5
         return torch.sigmoid(train.logit_mean + train.logit_std * standard)

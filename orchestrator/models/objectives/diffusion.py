@@ -5,6 +5,7 @@ from diffusers import DDPMScheduler
 
 from orchestrator.job import Train
 from orchestrator.models.family import Family
+from orchestrator.models.noise_levels import timestep_bounds
 from orchestrator.models.objectives import Objective, Predict, broadcast
 from orchestrator.models.types import Inputs, Tensor
 
@@ -17,7 +18,7 @@ class Diffusion(Objective):
 
     def loss(self, predict: Predict, inputs: Inputs) -> Tensor:
         clean, noise, count = inputs["clean"], inputs["noise"], len(self.alphas_cumprod)
-        timesteps = (self.levels(inputs["quantiles"]) * count).long().clamp(max=count - 1)
+        timesteps = (self.levels(inputs["quantiles"]) * count).long().clamp(*timestep_bounds(self.train, count))
         alphas = self.alphas_cumprod[timesteps]
         signal, spread = broadcast(alphas.sqrt(), clean), broadcast((1 - alphas).sqrt(), clean)
         if self.prediction == "v_prediction":
