@@ -60,10 +60,10 @@ def _inherited(job: Job, own: dict[str, object]) -> dict[str, object]:
     """How samples are read and captioned: what the training sets agree on, and otherwise the section's value."""
     sets = [one for one in job.data.sets if not one.regularization] or job.data.sets
     apart = {*_OF_TRAINING, *_OF_ONE_PLACE, *(_OF_CONTROL if any(map(own.get, _OF_CONTROL)) else ())}
-    options = {
-        name: values.pop() if len(values := {getattr(one, name) for one in sets}) == 1 else getattr(job.data, name)
-        for name in DataOptions.model_fields.keys() - apart
-    }
+    options = {}
+    for name in DataOptions.model_fields.keys() - apart:
+        first, *others = (getattr(one, name) for one in sets)
+        options[name] = first if all(one == first for one in others) else getattr(job.data, name)
     return options | next(({"subset": one.subset} for one in sets if one.path == own["path"]), {})
 
 

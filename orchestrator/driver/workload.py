@@ -33,7 +33,7 @@ def workload_of(config: WorkerConfig) -> Workload:
         needed = policy.forecast(job, config.family, stream.listing, stream.precisions[0])["latents"]
         room = min(1.0, cache.max_bytes / max(1, needed))
     rewritings = math.prod(stage.variants or 1 for stage in job.data.stages if stage.caption)
-    captions = [rewritings * (one.shuffle_variants if one.shuffle_tags else 1) for one in sets]
+    captions = [rewritings * one.caption_forms for one in sets]
     is_paired = any(getattr(one, field) or one.conditioning for one in sets for field in PAIRED_FIELDS)
     return Workload(
         sum(draws.values()),

@@ -1,7 +1,7 @@
 """The settings of `data`. The docstrings under the fields become docs/job.md."""
 
 import os
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -24,6 +24,9 @@ from orchestrator.job.values import (
     at_most,
     text_encoding,
 )
+
+MASK = "loss_mask"
+"""The field of `data.mask`."""
 
 
 class _FixedDataOptions(Section):
@@ -77,7 +80,7 @@ class _FixedDataOptions(Section):
         list[PathText], BeforeValidator(as_list), at_most(len(registry.REFERENCES), "references")
     ] = []
     """For an edit model, [the pictures that each sample is made from](editing.md): a folder with the same file names,
-    a column, or in a tar a suffix, or a list of them."""
+    a column or a suffix, or a list of them."""
     reference_resolution: Side | None = None
     """References have about this number squared in pixels. Unset, it is the resolution of their sample."""
     mask: PathText | None = None
@@ -97,9 +100,27 @@ class _FixedDataOptions(Section):
     """The configuration of a Hugging Face data set that has several."""
 
     @property
+    def sides(self) -> tuple[int, ...]:
+        """Its own `resolution`."""
+        assert self.resolution != "auto", "the job is not resolved"
+        return tuple(self.resolution) if isinstance(self.resolution, list) else (self.resolution,)
+
+    @property
+    def caption_forms(self) -> int:
+        """How many forms of each caption its tags give."""
+        return self.shuffle_variants if self.shuffle_tags or self.tag_dropout else 1
+
+    @property
     def paired(self) -> dict[str, str]:
-        """Where the data keeps each paired field that it has, such as `control`."""
-        return {name: where for name in PAIRED_FIELDS if (where := getattr(self, name))}
+        """Where the data keeps each paired field that it has, such as `control`, `reference_0` or `loss_mask`."""
+        paired = {name: where for name in PAIRED_FIELDS if (where := getattr(self, name))}
+        paired |= dict(zip(registry.REFERENCES, self.references, strict=False))
+        return paired | ({MASK: self.mask} if self.mask and not self.masks_by_alpha else {})
+
+    @property
+    def masks_by_alpha(self) -> bool:
+        """Whether each picture's own alpha channel is its mask, so that no file is paired with it."""
+        return self.mask == "alpha"
 
 
 PAIRED_FIELDS = {name: one.paired for name, one in registry.FIELDS.items() if one.paired}
@@ -145,6 +166,12 @@ class Data(DataOptions):
     outage_seconds: NonNegative = 120
     """How long unreachable storage is retried before the run stops with a checkpoint."""
 
+    @pydantic.model_validator(mode="after")
+    def _check_masks(self) -> Self:
+        if any(stage.mask for stage in self.stages) and any(one.mask for one in self.sets):
+            raise ValueError("data.mask and a mask stage would each give a sample its mask. Remove one of them")
+        return self
+
     @property
     def sets(self) -> list[DataSet]:
         """The data sets, each with the section's options wherever it gives none of its own."""
@@ -160,5 +187,8 @@ class Data(DataOptions):
 
     @property
     def resolutions(self) -> tuple[int, ...]:
-        assert self.resolution != "auto", "the job is not resolved"
-        return tuple(self.resolution) if isinstance(self.resolution, list) else (self.resolution,)
+        """Those of all its data sets."""
+        if isinstance(self.path, str) or not any("resolution" in one.model_fields_set for one in self.path):
+            return self.sides
+        each = (one if "resolution" in one.model_fields_set else self for one in self.path)
+        return tuple(dict.fromkeys(side for one in each for side in one.sides))

@@ -28,7 +28,8 @@ from orchestrator.runfolder.stored import Damaged, JsonObject
 from orchestrator.storage import Location
 
 FORMAT_VERSION = 1
-_ADDRESSES = ("path", *PAIRED_FIELDS, "controls", "output", "config", "vae", "merge", "init", "controlnet_init")
+_OF_DATA = ("path", *PAIRED_FIELDS, "references", "mask")
+_ADDRESSES = (*_OF_DATA, "controls", "output", "config", "vae", "merge", "init", "controlnet_init")
 MARKER = ".orchestrator-run"
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from orchestrator.errors import DataChanged
 from orchestrator.job import DataSet, Stage
@@ -24,7 +24,6 @@ REFUSED_BEFORE = "a model stage refused it before the run began"
 """The heading of such a sample."""
 MADE = "made:"
 
-T = TypeVar("T")
 Packed = bytes
 
 
@@ -62,7 +61,7 @@ class Record(NamedTuple):
     id: str
     captions: tuple[str, ...]
     fields: dict[str, ImageRef]
-    """`image`, and the paired fields."""
+    """`image`, and the paired fields. `pairs` says how a format gives several references."""
     caption_file: Entry | None = None
     skipped: str | None = None
     recoded: str | None = None
@@ -264,17 +263,22 @@ class Source(ABC):
             raise DataChanged(f"{self.locate(path)} changed after it was listed.", remedy)
 
 
-def by_position(paired: Mapping[str, T]) -> list[T | None]:
-    """Paired fields as specs store them. Unset ones at the end take no place, so a new field changes no fingerprint."""
+def by_position(paired: Mapping[str, object]) -> list[Any]:
+    """Paired fields as specs store them. Unset ones at the end take no place, so a new field changes no fingerprint.
+
+    References and the mask, if there are any, follow in one mapping.
+    """
     values = [paired.get(name) for name in PAIRED_FIELDS]
     while len(values) > 1 and values[-1] is None:
         values.pop()
-    return values
+    named = {name: value for name, value in paired.items() if value and name not in PAIRED_FIELDS}
+    return [*values, named] if named else values
 
 
-def by_name(values: Sequence[T | None]) -> dict[str, T]:
+def by_name(values: Sequence[Any]) -> dict[str, Any]:
     """Undoes `by_position`."""
-    return {name: value for name, value in zip(PAIRED_FIELDS, values, strict=False) if value}
+    values, named = (values[:-1], values[-1]) if len(values) > 1 and isinstance(values[-1], dict) else (values, {})
+    return {name: value for name, value in zip(PAIRED_FIELDS, values, strict=False) if value} | named
 
 
 def runs_of(names: Sequence[str], usual: int = 128) -> Iterator[slice]:

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from orchestrator.errors import ExplainedError
 from orchestrator.job.data import PAIRED_FIELDS
+from orchestrator.sources import pairs
 from orchestrator.sources.base import ImageRef, Record, Shard, Source, by_position
 from orchestrator.sources.images.decoding import NEEDS_HEIC
 from orchestrator.storage import Entry, Location
@@ -54,6 +55,8 @@ class IndexCache:
         for record in records:
             if source.stage_columns and not is_folder and not record.skipped and record.columns is None:
                 return False
+            if any(remark == pairs.MASK_IS_GONE for remark, _ in record.remarks):
+                return False
             inside = all(ref.is_embedded for ref in record.fields.values())
             # What is wrong inside an unchanged shard stays wrong, unless a missing decoder is installed.
             if record.skipped and (not inside or record.skipped.endswith(NEEDS_HEIC)):
@@ -67,7 +70,10 @@ class IndexCache:
     def _file(self, shard: Shard) -> Location:
         source = self._sources[shard.dataset]
         options = source.options.model_dump(include=_READING_OPTIONS)
-        options.update(zip(PAIRED_FIELDS, by_position(source.options.paired), strict=False))
+        paired = {name: where for name, where in source.options.paired.items() if name in PAIRED_FIELDS}
+        options.update(zip(PAIRED_FIELDS, by_position(paired), strict=False))
+        if located := pairs.located(source.options):
+            options |= located | {"missing_masks": source.options.missing_masks}
         if source.options.encoding:
             options["encoding"] = source.options.encoding
         if source.options.filter:

@@ -12,6 +12,8 @@ from functools import partial
 from orchestrator import text
 from orchestrator.errors import JobError, Outage, RunError, Unusable
 from orchestrator.job import Data
+from orchestrator.job.data import MASK
+from orchestrator.sources import pairs
 from orchestrator.sources.base import MAX_IMAGE_BYTES, ImageRef, Record, Sample, Shard, Source
 from orchestrator.sources.captions import MAX_CAPTION_BYTES, MAX_CAPTION_CHARACTERS, variants
 from orchestrator.sources.formats import caption_files
@@ -30,6 +32,10 @@ _LONG_CAPTION = f"its caption is over the limit of {MAX_CAPTION_CHARACTERS:,} ch
 _LARGE_FILE = f"the file is over the limit of {MAX_IMAGE_BYTES >> 30} GB"
 _REST = " (the rest)"
 _CACHED_WINDOWS = 4  # the one in use, the next, the tail of the last, and room for uneven ones
+
+
+class _Missing(Unusable):
+    """There is no such file."""
 
 
 def cached_size(data: Data, largest: Shard | None) -> tuple[int, int]:
@@ -196,8 +202,7 @@ class Reader:
         self, shard: Shard, record: Record, earlier: Record | None, cached: CachedShard, measure: Measure
     ) -> Record:
         source = self.sources[shard.dataset]
-        if unpaired := [name for name in source.options.paired if name not in record.fields]:
-            raise Unusable(f"it has no {unpaired[0]} image")
+        record = pairs.checked(record, source.options)
         if file := record.caption_file:
             if earlier and earlier.caption_file == file:
                 record = record._replace(captions=earlier.captions, recoded=earlier.recoded)
@@ -210,13 +215,19 @@ class Reader:
         if any(len(caption) > MAX_CAPTION_CHARACTERS for caption in record.captions):
             raise Unusable(_LONG_CAPTION)
         before: Mapping[str, ImageRef] = earlier.fields if earlier else {}
-        refs = {}
+        refs, remark = {}, None
+        if MASK not in record.fields and source.format != "folder" and MASK in source.options.paired:
+            remark = pairs.WITHOUT_MASK  # a folder's listing has named it
         for name, ref in record.fields.items():
             try:
                 refs[name] = self._measure(shard, ref, before.get(name), cached, measure)
             except Unusable as error:
-                raise error.in_field(name) from None
-        return record._replace(fields=refs)
+                if not (isinstance(error, _Missing) and name == MASK and source.options.missing_masks == "white"):
+                    raise error.in_field("mask" if name == MASK else name) from None
+                remark = pairs.MASK_IS_GONE
+        return record._replace(
+            fields=refs, remarks=(*record.remarks, (remark, record.id)) if remark else record.remarks
+        )
 
     def _measure(
         self, shard: Shard, ref: ImageRef, earlier: ImageRef | None, cached: CachedShard, measure: Measure
@@ -272,7 +283,8 @@ class Reader:
             raise Unusable(str(error)) from None  # a cell with an address of no known kind
         except (OSError, ValueError) as error:
             if url and not out_of_resources(error):
-                raise Unusable(f"{text.redact(url)}: {error}", heading=str(error)) from None
+                kind = _Missing if isinstance(error, FileNotFoundError) else Unusable
+                raise kind(f"{text.redact(url)}: {error}", heading=str(error)) from None
             raise _verdict(source, source.locate(ref.path) if ref else source.root, error, what) from None
 
 
@@ -291,5 +303,5 @@ def _verdict(source: Source, location: Location, error: Exception, what: str) ->
                 f"{source.root} is gone or empty on this node. Put it back, or keep the data where every node "
                 "can read it, and run the same command again."
             )
-        return Unusable(f"{what} is missing ({location})", heading=f"{what} is missing")
+        return _Missing(f"{what} is missing ({location})", heading=f"{what} is missing")
     return Unusable(f"{what} cannot be read ({getattr(error, 'strerror', None) or error})")

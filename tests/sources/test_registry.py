@@ -15,7 +15,7 @@ import pytest
 from testing.helpers import ROOT, encoded, picture, write
 from tests.sources.containers import database, tar_of
 
-WIDTHS = {"image": 32, "control": 33, "mask": 34}
+WIDTHS = {"image": 32, "control": 33, "depth": 34}
 IMAGES = {name: encoded(picture(0, (width, 32))) for name, width in WIDTHS.items()}
 FORMATS = ["folder", "metadata", "table", "parquet", "arrow", "tar", "lmdb", "maps"]
 
@@ -38,7 +38,7 @@ from orchestrator.sources import formats
 
 extended, folder, cases = json.load(sys.stdin)
 if extended:
-    registry.FIELDS["mask"] = registry.FieldEntry("loading.fields.mask:Mask", "Where the loss counts.")
+    registry.FIELDS["depth"] = registry.FieldEntry("loading.fields.depth:Depth", "A depth map.")
     registry.FORMATS["shot"] = registry.FormatEntry("sources.formats.shot:Shot", (".shot",))
     formats.__path__.append(folder)
 
@@ -61,8 +61,8 @@ for name, options in cases.items():
     found[name] = dict(widths=widths, skipped=sample.skipped, format=reader.sources[0].format)
     found[name] |= dict(fingerprint=listing.fingerprint, index=[one.name for one in cache.iterdir()])
 if extended:
-    stages = Stages.of([Stage(image=lambda image, mask, control: (image, np.asarray(mask) + 10, control))])
-    arrays = {name: np.full((2, 2, 3), n, np.uint8) for n, name in enumerate(["image", "control", "mask"])}
+    stages = Stages.of([Stage(image=lambda image, depth, control: (image, np.asarray(depth) + 10, control))])
+    arrays = {name: np.full((2, 2, 3), n, np.uint8) for n, name in enumerate(["image", "control", "depth"])}
     found["staged"] = {name: int(one.max()) for name, one in stages.pixels(sample, "", 0, arrays).items()}
 print(json.dumps(found))
 """
@@ -97,12 +97,12 @@ def read(tmp_path_factory):
     """What each case gives with the further lines, and what it gives without them."""
     root, cases = tmp_path_factory.mktemp("registry"), {}
     for name, path in write_formats(root).items():
-        where = {field: str(root / "loose" / field) if name == "folder" else field for field in ("control", "mask")}
-        for fields in (["control"], ["mask"], ["control", "mask"]):
+        where = {field: str(root / "loose" / field) if name == "folder" else field for field in ("control", "depth")}
+        for fields in (["control"], ["depth"], ["control", "depth"]):
             cases[" ".join([name, *fields])] = {"path": str(path), **{field: where[field] for field in fields}}
     write(root / "shot.py", NEW_FORMAT)
     shot = write(root / "shots/a.shot", b"SHOT" + IMAGES["image"])
-    cases["unpaired"] = {"path": str(database(root / "alone", {"a.png": IMAGES["image"]})), "mask": "mask"}
+    cases["unpaired"] = {"path": str(database(root / "alone", {"a.png": IMAGES["image"]})), "depth": "depth"}
     cases["shots"], cases["shot"] = {"path": str(shot.parent)}, {"path": str(shot)}
     cases["named shots"] = {"path": str(shot.parent), "format": "shot"}
 
@@ -116,9 +116,9 @@ def read(tmp_path_factory):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_second_paired_field_is_read_with_or_without_the_first(read, name):
     extended, _ = read
-    assert extended[f"{name} control mask"]["widths"] == WIDTHS
-    assert extended[f"{name} mask"]["widths"] == {"image": 32, "mask": 34}
-    assert extended[f"{name} control mask"]["index"] != extended[f"{name} control"]["index"]
+    assert extended[f"{name} control depth"]["widths"] == WIDTHS
+    assert extended[f"{name} depth"]["widths"] == {"image": 32, "depth": 34}
+    assert extended[f"{name} control depth"]["index"] != extended[f"{name} control"]["index"]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -128,11 +128,11 @@ def test_an_unset_field_changes_no_fingerprint_and_no_index_name(read, name):
 
 
 def test_a_sample_without_its_partner_is_skipped(read):
-    assert read[0]["unpaired"]["skipped"] == "it has no mask image"
+    assert read[0]["unpaired"]["skipped"] == "it has no depth image"
 
 
 def test_an_image_stage_returns_paired_fields_in_the_order_that_it_takes_them(read):
-    assert read[0]["staged"] == {"image": 0, "control": 1, "mask": 12}
+    assert read[0]["staged"] == {"image": 0, "control": 1, "depth": 12}
 
 
 @pytest.mark.parametrize("case", ["shots", "shot", "named shots"])

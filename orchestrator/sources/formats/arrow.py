@@ -15,11 +15,12 @@ from orchestrator.sources.base import Contents, Keep, ListingWarnings, Record, S
 from orchestrator.sources.filtering import evaluation, syntax
 from orchestrator.sources.filtering.selection import Probe, probed, require_for_stages
 from orchestrator.sources.formats import arrow_types, choice, parquet
+from orchestrator.sources.formats.columns import Columns
 from orchestrator.storage import Entry
 
 
-def _is_inline(schema: pa.Schema, first: pa.RecordBatch | None, column: int) -> bool:
-    by_type = arrow_types.is_inline(schema.field(column))
+def _is_inline(schema: pa.Schema, first: pa.RecordBatch | None, column: int, chosen: Columns) -> bool:
+    by_type = arrow_types.is_inline(schema.field(column), schema.names[column] in chosen.lists)
     return parquet.has_inline([first.select([column])], len(first)) if by_type is None and first else bool(by_type)
 
 
@@ -35,9 +36,11 @@ class Arrow(Source):
             raise JobError(f"{where}: {error}. Replace the file or move it out of the data.") from None
         first_rows = partial(parquet.first_rows, first)
         chosen = choice.choose(self, files[0].path, schema.names, first_rows, arrow_types.embedded(schema))
-        arrow_types.refuse_pickles(schema, chosen.to_spec(), where)
+        arrow_types.refuse_pickles(schema, chosen.names, where)
         inline = any(
-            _is_inline(schema, first, at) for at, name in enumerate(schema.names) if name in chosen.images.values()
+            _is_inline(schema, first, at, chosen)
+            for at, name in enumerate(schema.names)
+            if name in chosen.images.values()
         )
         row_bytes = max(1, first.nbytes // len(first)) if first else 1
         shards = []
@@ -72,7 +75,7 @@ class Arrow(Source):
         rows = parquet.Rows(*shard.spec)
         self.check_unchanged(rows.path, rows.version)
         with self._stream(rows.path, rows.size, 8 << 20) as reader:
-            if missing := set(filter(None, rows.columns)) - set(reader.schema.names):
+            if missing := set(Columns.from_spec(rows.columns).names) - set(reader.schema.names):
                 raise Unusable(f"it lacks the column '{min(missing)}' that the first file has")
             yield from parquet.records_of(self, reader.schema, self._numbered(reader, rows.path), rows, keep)
 

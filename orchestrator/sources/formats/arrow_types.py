@@ -61,8 +61,10 @@ def embedded(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if holds_bytes(field.type)]
 
 
-def is_inline(field: pa.Field) -> bool | None:
+def is_inline(field: pa.Field, may_be_list: bool = False) -> bool | None:
     """As `cells` means it. None where only the cells can tell: text is links, or base64."""
+    if may_be_list and is_list(field.type) and field.type.value_type in (pa.string(), pa.large_string()):
+        return None
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
     if not pa.types.is_struct(kind):
         return (

@@ -61,18 +61,31 @@ def image_in(cell: object, row: Mapping[str, Any]) -> bytes | None:
 
 def take_images(row: Row, chosen: Columns, file: ImageRef, index: int, keep: Keep, inline: bool) -> Row:
     """The row as `Columns.record` wants it. Its images go to `keep`, and no further."""
-    taken = dict(row)
-    for column in dict.fromkeys(chosen.images.values()):
+
+    def take(cell: object, part: str) -> object:
         try:
-            found = content(row.get(column), row) if inline else _plain_content(row.get(column), row)
+            found = content(cell, row) if inline else _plain_content(cell, row)
         except Unusable as error:
-            taken[column] = error
-            continue
-        taken[column] = found
-        if isinstance(found, bytes) and found:
-            keep(f"{index}/{column}", found)
-            taken[column] = file._replace(size=len(found), part=f"{index}/{column}")
+            return error
+        if not isinstance(found, bytes) or not found:
+            return found
+        keep(part, found)
+        return file._replace(size=len(found), part=part)
+
+    taken, lists = dict(row), chosen.lists if chosen.paired else ()
+    for column in dict.fromkeys(chosen.images.values()):
+        if column in lists:
+            taken[column] = [take(one, f"{index}/{column}/{at}") for at, one in enumerate(items_of(row.get(column)))]
+        else:
+            taken[column] = take(row.get(column), f"{index}/{column}")
     return taken
+
+
+def items_of(cell: object) -> list[object]:
+    """The pictures of a cell that may hold several."""
+    if isinstance(cell, np.ndarray) and cell.ndim == 4:
+        return list(cell)
+    return cell if isinstance(cell, list) and not _is_of_numbers(cell) else [cell]
 
 
 def _plain_content(cell: object, row: Row) -> bytes | str | None:
@@ -126,14 +139,16 @@ def _by_stated_size(values: np.ndarray, row: Mapping[str, Any]) -> np.ndarray | 
     return values.reshape(shape)
 
 
-def _numbers(items: list[Any]) -> np.ndarray | None:
+def _is_of_numbers(items: list[Any]) -> bool:
     """Nested lists of numbers, which are text when they come from JSON."""
     first: object = items
     while isinstance(first, list) and first:
         first = first[0]
-    if not isinstance(first, int | float) and not (
-        isinstance(first, str) and first.lstrip("-").replace(".", "").isdigit()
-    ):
+    return isinstance(first, int | float) or (isinstance(first, str) and first.lstrip("-").replace(".", "").isdigit())
+
+
+def _numbers(items: list[Any]) -> np.ndarray | None:
+    if not _is_of_numbers(items):
         return None
     try:
         array = np.array(items, np.float32)

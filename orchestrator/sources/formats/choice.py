@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from orchestrator.errors import JobError, Outage, Unusable
 from orchestrator.sources.base import Source
-from orchestrator.sources.formats import cells, columns
+from orchestrator.sources.formats import cells, columns, companions
 from orchestrator.sources.formats.cells import Row
 from orchestrator.sources.formats.columns import Columns
 from orchestrator.sources.images import as_text, decoding
@@ -32,7 +32,7 @@ def choose(
     try:
         by_name = Columns.choose(names, options, where, embedded)
     except JobError:
-        if options.image_column or not (found := _with_images(source, names, first_rows())):
+        if options.image_column or not (found := _with_images(source, names, first_rows()) or _targets(source, names)):
             raise
     else:
         if options.image_column or by_name.image in embedded:
@@ -48,8 +48,15 @@ def choose(
     return Columns.choose(names, options.model_copy(update={"image_column": image}), where)
 
 
+def _targets(source: Source, names: Sequence[str]) -> list[str]:
+    """Data sets of edits call the picture `target` or `edited_image`."""
+    paired = columns.of_pairs(names, source.options).values()
+    return [name for name in names if paired and name not in paired and companions.names_a_picture(name)]
+
+
 def _with_images(source: Source, names: Sequence[str], rows: Sequence[Row]) -> list[str]:
     paired = {columns.named(names, column) for column in source.options.paired.values()}
+    paired.update(columns.of_pairs(names, source.options).values())
     free = [name for name in names if name not in paired and not _COMPANION.search(columns.plain(name))]
     return [name for name in free if any(_is_picture(cells.image_in(row.get(name), row)) for row in rows)]
 

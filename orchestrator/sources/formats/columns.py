@@ -2,12 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator import text
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import DataSet
+from orchestrator.job.data import MASK
+from orchestrator.sources import pairs
 from orchestrator.sources.base import ImageRef, Record, by_name, by_position
 from orchestrator.storage import is_uri
 
@@ -21,6 +23,7 @@ _FILES = (
     ("url", "uri"),
 )
 _LISTS_OF_FILES = (("images", "imgs"), ("filenames", "imagepaths", "imagefiles", "imageurls"))
+_INSTRUCTIONS = (("instruction", "editinstruction", "editprompt"),)
 FOR_CAPTIONS = frozenset(name for group in _CAPTIONS for name in group)
 FOR_IMAGES = frozenset(name for group in _FILES for name in group)
 KNOWN = FOR_CAPTIONS | FOR_IMAGES
@@ -65,6 +68,61 @@ def _guess(names: Sequence[str], groups: Sequence[Sequence[str]], setting: str, 
 def caption_column(names: Sequence[str], chosen: str | None, where: str) -> str | None:
     setting = "data.caption_column"
     return _guess(names, _CAPTIONS, setting, where) if chosen is None else _require(names, chosen, setting, where)
+
+
+def captions_in(names: Sequence[str], options: DataSet, where: str) -> str | None:
+    """The caption column. Data sets of edits call it the instruction."""
+    found = caption_column(names, options.caption_column, where)
+    return found or (_guess(names, _INSTRUCTIONS, "data.caption_column", where) if options.references else None)
+
+
+def of_pairs(names: Sequence[str], options: DataSet) -> dict[str, str]:
+    """The columns that `data.references` and `data.mask` name, by field.
+
+    For `control_path` they include `control_path_0`, `control_path_1` and so on, under `reference_0/0` and the like.
+    """
+    located, found = pairs.located(options), {}
+    for field, wanted in located.items():
+        # Hugging Face's imagefolder makes the feature `source` of the column `source_file_name`.
+        spellings = (named(names, wanted + ending) for ending in ("", "_file_name", "_file_names"))
+        if column := next(filter(None, spellings), None):
+            found[field] = column
+    taken = {*found.values(), *(named(names, one) for one in (options.image_column, options.caption_column) if one)}
+    for field, wanted in located.items():
+        if pairs.is_reference(field) and plain(wanted)[-1:].isalpha():
+            pattern = re.compile(rf"{re.escape(plain(wanted))}([0-9]{{1,9}})(filename)?")
+            ends = {name: pattern.fullmatch(plain(name)) for name in names if name not in taken}
+            numbered = {int(match[1]): name for name, match in ends.items() if match}
+            if min(numbered, default=0) <= 1:  # source_512 is no 512th
+                found |= {f"{field}/{number}": numbered[number] for number in sorted(numbered)}
+    return found
+
+
+def fields_in(paired: Collection[str]) -> list[str]:
+    """Of what `of_pairs` gave."""
+    return list(dict.fromkeys(name.partition("/")[0] for name in paired))
+
+
+def is_blank(cell: object) -> bool:
+    return (
+        cell is None or (isinstance(cell, str | bytes) and not cell.strip()) or (type(cell) is float and cell != cell)
+    )
+
+
+def references_in(row: Mapping[str, object], paired: Mapping[str, str], field: str) -> list[object]:
+    """The pictures that one item of `data.references` gives a row, from a list or from numbered columns."""
+    places = ((name.partition("/"), column) for name, column in paired.items())
+    numbered = {int(number or pairs.UNNUMBERED): column for (own, _, number), column in places if own == field}
+    found: dict[int, list[object]] = {}
+    for number, column in sorted(numbered.items()):
+        items = list(cell) if isinstance(cell := row.get(column), list) else [cell]
+        while items and is_blank(items[-1]):
+            items.pop()
+        if any(map(is_blank, items)):
+            raise Unusable(f"the list in the row's '{column}' has an empty place")
+        found |= {number: items} if items else {}
+    pairs.check_numbers(found, first=0 if 0 in numbered else 1)
+    return [one for items in found.values() for one in items]
 
 
 def image_column(names: Sequence[str], chosen: str | None, where: str, embedded: Sequence[str] = ()) -> str:
@@ -134,18 +192,23 @@ class Columns(NamedTuple):
 
     @staticmethod
     def choose(names: Sequence[str], options: DataSet, where: str, embedded: Sequence[str] = ()) -> "Columns":
-        paired = {field: _require(names, column, f"data.{field}", where) for field, column in options.paired.items()}
+        found = of_pairs(names, options)
+        paired = found | {
+            field: _require(names, column, pairs.setting_of(field), where)
+            for field, column in options.paired.items()
+            if field not in fields_in(found)
+        }
         unpaired = [name for name in embedded if name not in paired.values()]
-        image = image_column(names, options.image_column, where, unpaired)
-        caption = caption_column(names, options.caption_column, where)
-        return Columns(image, caption, paired, named(names, "width"), named(names, "height"))
+        free = names if options.image_column else [name for name in names if name not in found.values()]
+        image = image_column(free, options.image_column, where, unpaired)
+        return Columns(image, captions_in(names, options, where), paired, named(names, "width"), named(names, "height"))
 
-    def to_spec(self) -> list[str | None]:
+    def to_spec(self) -> list[Any]:
         first, *further = by_position(self.paired)
         return [self.image, self.caption, first, self.width, self.height, *further]
 
     @staticmethod
-    def from_spec(spec: Sequence[str | None]) -> "Columns":
+    def from_spec(spec: Sequence[Any]) -> "Columns":
         image, caption, first, width, height, *further = spec
         return Columns(str(image), caption, by_name([first, *further]), width, height)
 
@@ -153,15 +216,36 @@ class Columns(NamedTuple):
     def images(self) -> dict[str, str]:
         return {"image": self.image} | self.paired
 
+    @property
+    def names(self) -> list[str]:
+        return list(filter(None, [self.image, self.caption, *self.paired.values(), self.width, self.height]))
+
+    @property
+    def lists(self) -> set[str]:
+        """The columns whose cells may hold several pictures."""
+        single = {column for name, column in self.images.items() if not pairs.is_reference(name)}
+        return set(self.paired.values()) - single
+
     def __str__(self) -> str:
         captions = f"captions from '{self.caption}'" if self.caption else "no caption column"
-        return f"images from '{self.image}' (data.image_column), {captions} (data.caption_column)"
+        references = ", ".join(f"'{column}'" for name, column in self.paired.items() if pairs.is_reference(name))
+        references = references and f", references from {references}"
+        return f"images from '{self.image}' (data.image_column), {captions} (data.caption_column){references}"
 
     def record(self, table: str, index: int, row: Mapping[str, object], captions: Captions) -> Record:
         """A row's cells of images hold paths, URLs, an `ImageRef`, or why they cannot be used."""
         fields, skipped = {}, captions.skipped
-        for name, column in self.images.items():
-            if isinstance(cell := row.get(column), ImageRef):
+        cells = {
+            name: (column, row.get(column)) for name, column in self.images.items() if not pairs.is_reference(name)
+        }
+        for field in filter(pairs.is_reference, fields_in(self.paired)):
+            column = next(column for name, column in self.paired.items() if name.startswith(field))
+            try:
+                cells |= pairs.as_fields(field, [(column, one) for one in references_in(row, self.paired, field)])
+            except Unusable as error:
+                skipped = str(error)
+        for name, (column, cell) in cells.items():
+            if isinstance(cell, ImageRef):
                 fields[name] = cell
             elif isinstance(cell, Unusable):
                 skipped = f"the row's '{column}' {cell}"
@@ -170,7 +254,7 @@ class Columns(NamedTuple):
                 # A URL is its own identity; a file's version is read when it is indexed.
                 version = "url" if path.lower().startswith(("http://", "https://")) else ""
                 fields[name] = ImageRef(path, version, width=width, height=height)
-            else:
+            elif name != MASK:  # `data.missing_masks` decides
                 skipped = f"the row's '{column}' holds no image"
         return Record(f"{table}:{index}", captions.texts, fields, None, skipped, captions.recoded)
 

@@ -4,20 +4,22 @@ import itertools
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from orchestrator.errors import JobError
+from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.sources import base, links
 from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
 from orchestrator.sources.captions import MAX_CAPTION_BYTES
 from orchestrator.sources.filtering.selection import Selection
 from orchestrator.sources.formats import caption_files, companions, kohya, metadata
 from orchestrator.sources.formats.folder_columns import FolderColumns
+from orchestrator.sources.formats.folder_pairs import SKIPPED, FolderPairs
 from orchestrator.sources.formats.paths import stem_of, suffix_of
 from orchestrator.sources.images import decoding
-from orchestrator.storage import Entry, Location
+from orchestrator.storage import Entry, Location, is_uri
 
 # Camera raw files start like a TIFF, but Pillow would read only their thumbnail.
 _NEVER_IMAGES = {".npz", ".npy", ".md", ".dng", ".cr2", ".nef", ".arw", ".orf", ".pef", ".bak", ".thm"}
@@ -37,6 +39,7 @@ class _Survey(NamedTuple):
     known: metadata.Metadata
     has_tables: bool
     columns: FolderColumns
+    pairs: FolderPairs
 
 
 class Folder(Source):
@@ -44,10 +47,14 @@ class Folder(Source):
 
     def _survey(self, files: Sequence[Entry], selection: Selection, warnings: ListingWarnings) -> _Survey:
         tables = list(filter(metadata.is_metadata, files))
-        known = self._tables(files, selection).read(tables, warnings) if tables else metadata.Metadata()
+        pairs, known = FolderPairs(self, files), metadata.Metadata()
+        claimed = pairs.claimed(known)
+        if tables:
+            known = self._tables(files, selection, claimed).read(tables, warnings)
         if tables and isinstance(tables[0], metadata.Chosen):
             files = self._described(files, tables[0], known)
-        folders = {name: _PairedFolder(self, name) for name in self.options.paired if name not in known.paired}
+        single = [name for name in self.options.paired if name in PAIRED_FIELDS]
+        folders = {name: _PairedFolder(self, name) for name in single if name not in known.paired}
         inside = tuple(one.inside for one in folders.values() if one.inside)
         files = [one for one in files if not one.path.startswith(inside)] if inside else files
         images, texts, other_tables = self._sort(files, known, warnings)
@@ -55,8 +62,8 @@ class Folder(Source):
         beside, other_tables = self._caption_files(images, texts, other_tables, known, warnings)
 
         unpaired = [name for name, folder in folders.items() if not folder]
-        if other_tables and not tables and (unpaired or len(beside) < len(images)):
-            known = self._tables(files, selection).guess(other_tables, beside, warnings)
+        if other_tables and not tables and (unpaired or pairs or len(beside) < len(images)):
+            known = self._tables(files, selection, claimed).guess(other_tables, beside, warnings)
         else:
             for entry in other_tables:
                 warnings.add(metadata.UNREAD, entry.path, about_captions=True)
@@ -65,16 +72,20 @@ class Folder(Source):
             raise JobError(f"data.{name} is neither a metadata column nor a folder of images: {where}. Correct it.")
         partners: dict[str, Mapping[str, Entry] | _PairedFolder] = {**known.paired}
         partners |= {name: folder for name, folder in folders.items() if folder}
+        images, strays = _without_pairs(images, pairs.claimed(known), known, beside.keys() | known.captions.keys())
         images = self._samples(images, beside, known, warnings)
-        return _Survey(images, beside, partners, known, bool(tables), FolderColumns(self, selection, known, objects))
+        pairs.match(images, known, strays)
+        columns = FolderColumns(self, selection, known, objects)
+        return _Survey(images, beside, partners, known, bool(tables), columns, pairs)
 
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
         selection, kept = Selection(self), None
-        images, beside, partners, known, has_tables, columns = self._survey(files, selection, warnings)
+        images, beside, partners, known, has_tables, columns, pairs = self._survey(files, selection, warnings)
         if selection.filter:
             images, kept = columns.choose(images, warnings)
         elif selection:
             columns.probe()
+        pairs.report(images, warnings)
         shards, uncaptioned = [], 0
         alone: Sequence[Entry | None] = base.by_position({})
         meanings = {entry.path: self._kohya(entry.path) for entry in images}
@@ -95,8 +106,9 @@ class Folder(Source):
                         captions = list(meaning.captions)
                     uncaptioned += not (captions or (caption_file and caption_file.size))
                     paired = alone
-                    if partners:
-                        paired = base.by_position({name: found.get(entry.path) for name, found in partners.items()})
+                    if partners or pairs:
+                        own = {name: found.get(entry.path) for name, found in partners.items()}
+                        paired = base.by_position(own | pairs.of(entry.path))
                     spec.append([entry, captions or [], caption_file, *paired])
                 name, size = entries[run.start].path, sum(entry.size for entry in entries[run])
                 recoded = {one.path: known.recoded[one.path] for one in entries[run] if one.path in known.recoded}
@@ -113,22 +125,28 @@ class Folder(Source):
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
         for image, captions, caption_file, *paired in shard.spec:
             entries = {"image": image} | base.by_name(paired)
+            skipped, heading = entries.pop(SKIPPED, (None, None))
             fields = {name: ImageRef(path, version, size) for name, (path, size, version) in entries.items()}
-            yield Record(image[0], tuple(captions), fields, Entry(*caption_file) if caption_file else None)
+            file = Entry(*caption_file) if caption_file else None
+            yield Record(image[0], tuple(captions), fields, file, skipped, heading=heading)
 
     def versions(self, shard: Shard) -> Mapping[str, base.Version]:
         found = {}
-        for image, captions, *others in shard.spec:
-            _, sizes, times = zip(*filter(None, (image, *others)), strict=True)
-            found[image[0]] = base.Version((sizes, captions), times)
+        for image, captions, caption_file, *paired in shard.spec:
+            files = base.by_name(paired)
+            files.pop(SKIPPED, None)
+            _, sizes, times = zip(*filter(None, (image, caption_file, *files.values())), strict=True)
+            # A row may come to name another file of the same size. One outside the data may move with it.
+            names = {name: _shortened(path) for name, (path, *_) in files.items() if name not in PAIRED_FIELDS}
+            found[image[0]] = base.Version((sizes, captions, names), times)
         return found
 
     def ids(self, shard: Shard) -> Iterator[str]:
         return (image[0] for image, *_ in shard.spec)
 
-    def _tables(self, files: Sequence[Entry], selection: Selection) -> metadata.Tables:
+    def _tables(self, files: Sequence[Entry], selection: Selection, claimed: Container[str]) -> metadata.Tables:
         by_path = {entry.path: entry for entry in files}
-        return metadata.Tables(self.root.uri, by_path, lambda path: self.root / path, self.options, selection)
+        return metadata.Tables(self.root.uri, by_path, lambda path: self.root / path, self.options, selection, claimed)
 
     def _described(self, files: Sequence[Entry], table: Entry, known: metadata.Metadata) -> list[Entry]:
         if not known.captions:
@@ -255,6 +273,19 @@ class Folder(Source):
         return (
             kohya.of_folder(self.root.path, path.rpartition("/")[0]) if self.options.kohya_folders else kohya.Meaning()
         )
+
+
+def _without_pairs(
+    images: list[Entry], claimed: set[str], known: metadata.Metadata, captioned: set[str]
+) -> tuple[list[Entry], set[str]]:
+    """The images that are no references or masks, and `Metadata.strays`. One edit's result may start the next."""
+    strays = known.strays((entry.path for entry in images if entry.path not in claimed), captioned)
+    left_out = claimed | strays | (known.partners - known.pictures)
+    return [entry for entry in images if entry.path not in left_out] if left_out else images, strays
+
+
+def _shortened(path: str) -> str:
+    return "/".join(path.split("/")[-2:]) if is_uri(path) or path.startswith("/") else path
 
 
 def _is_json(entry: Entry) -> bool:

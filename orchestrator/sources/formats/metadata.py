@@ -2,18 +2,23 @@
 
 import io
 import itertools
+import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator import registry, text
-from orchestrator.errors import JobError
+from orchestrator.errors import JobError, Unusable
 from orchestrator.job import DataSet
+from orchestrator.job.data import PAIRED_FIELDS
+from orchestrator.sources import pairs
 from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.filtering.selection import Cells, Selection
 from orchestrator.sources.formats import columns, companions, compressed, documents, paths, rows, values
+from orchestrator.sources.formats.cells import is_inline
+from orchestrator.sources.formats.matching import Matches
 from orchestrator.storage import Entry
 
 _NAMES = {
@@ -71,7 +76,9 @@ class Metadata:
     recoded: dict[str, str] = field(default_factory=dict)
     """As `Record.recoded`."""
     paired: dict[str, dict[str, Entry]] = field(default_factory=dict)
-    """For each paired field that a column names, the images' partners."""
+    """For each of `PAIRED_FIELDS` that a column names, the images' partners."""
+    named: dict[str, Matches] = field(default_factory=dict)
+    """Likewise for references and the mask, whose files may be unlisted or missing."""
     companions: set[str] = field(default_factory=set)
     """Images that a column for images names, such as conditioning images. They are not samples."""
     mentioned: set[str] = field(default_factory=set)
@@ -79,6 +86,31 @@ class Metadata:
     columns: list[str] = field(default_factory=list)
     rows: dict[str, list[Described]] = field(default_factory=dict)
     """Only for a job that uses columns."""
+    partners: set[str] = field(default_factory=set)
+    """What any row gives as a reference or a mask."""
+
+    @property
+    def pictures(self) -> set[str]:
+        """The images of the rows that have a column for references or masks."""
+        return {path for found in self.named.values() for path in (*found.files, *found.faults)}
+
+    def strays(self, images: Iterable[str], captioned: Container[str]) -> set[str]:
+        """Images that lie among the columns' references and masks, and have neither a row nor a caption."""
+        folders = {posixpath.dirname(path) for path in self.partners}
+        among = (path for path in (images if folders else ()) if posixpath.dirname(path) in folders)
+        return {path for path in among if path not in captioned} - self.pictures - self.partners
+
+    def matches(self, paired: str, present: Container[str], strays: Collection[str]) -> Matches:
+        """One of `named`, without the files that are not `present`."""
+        named, noun = self.named[paired], pairs.noun_of(paired)
+        found = Matches({}, named.faults, remarks=named.remarks)
+        found.remarks[pairs.UNMATCHED].update(strays)
+        for sample, files in named.files.items():
+            if gone := next((path for path in files if path not in present), None):
+                found.lost[sample] = Unusable(f"its {noun} {_shown(gone)} is missing", heading=f"its {noun} is missing")
+            elif files and sample not in named.faults:
+                found.files[sample] = files
+        return found
 
 
 class Tables:
@@ -91,8 +123,10 @@ class Tables:
         locate: Callable[[str], compressed.File],
         options: DataSet,
         selection: Selection,
+        claimed: Container[str] = (),
     ) -> None:
-        self._selection = selection
+        """`claimed` are references and masks by their names, so a row that is in doubt does not mean those."""
+        self._selection, self._claimed = selection, claimed
         self._files, self._locate, self._options, self._find = files, locate, options, paths.Finder(root, files)
 
     def read(self, tables: Sequence[Entry], warnings: ListingWarnings) -> Metadata:
@@ -125,6 +159,8 @@ class Tables:
                 metadata.rows.setdefault(path, []).extend(own)
             for name, partners in found.paired.items():
                 metadata.paired[name] = partners | metadata.paired.get(name, {})
+            metadata.named = found.named | metadata.named
+            metadata.partners |= found.partners
             for path, captions in found.captions.items():
                 if not captions or path in captioned:
                     continue
@@ -146,7 +182,8 @@ class Tables:
             if not (names if _is_json(table) else self._describes_images(table, names, first)):
                 return None
             has_partners = any(columns.named(names, column) for column in self._options.paired.values())
-            if not (is_named or has_partners or columns.caption_column(names, self._options.caption_column, table)):
+            has_partners |= bool(columns.of_pairs(names, self._options))
+            if not (is_named or has_partners or columns.captions_in(names, self._options, table)):
                 example = text.redact(f"{table} has {', '.join(names[:20])}")
                 warnings.add("tables without captions (see data.caption_column)", example, about_captions=True)
                 return None
@@ -168,8 +205,11 @@ class Tables:
         metadata.columns += [name for name in names if name not in metadata.columns]
         first = list(itertools.islice(table_rows := iter(table_rows), _FIRST_ROWS))
         image = self._image_column(table, names, first, where)
-        caption = columns.caption_column(names, options.caption_column, where)
-        paired = {name: column for name, wanted in options.paired.items() if (column := columns.named(names, wanted))}
+        caption, named = columns.captions_in(names, options, where), columns.of_pairs(names, options)
+        for name in columns.fields_in(named):
+            metadata.named.setdefault(name, Matches())
+        single = {name: wanted for name, wanted in options.paired.items() if name in PAIRED_FIELDS}
+        paired = {name: column for name, wanted in single.items() if (column := columns.named(names, wanted))}
         others = [name for name in names if name != image and columns.plain(name).endswith(("filename", "image"))]
         partners = [(metadata.paired.setdefault(name, {}), column) for name, column in paired.items()]
         if moved := self._moved(table, [_cell(row, image) for row in first]):
@@ -186,7 +226,12 @@ class Tables:
             return self._find(cell, table, moved)
 
         for row in itertools.chain(first, table_rows):
-            if not (described := find(_cell(row, image))):
+            described = find(_cell(row, image))
+            if named:  # a row far down may have a further numbered reference
+                late = sorted(row.cells.keys() - names)
+                used = columns.of_pairs([*names, *late], options) if late else named
+                self._add_pairs(metadata, table, moved, row, used, described)
+            if not described:
                 warnings.add("metadata rows that match no file", f"{table}: {_shown(_cell(row, image))}", True)
                 continue
             found = columns.captions_of(_cell(row, caption), table, options.encoding, row.recoded)
@@ -209,7 +254,46 @@ class Tables:
                         images[path] = self._files[partner]
                 yield path
 
+    def _add_pairs(
+        self,
+        metadata: Metadata,
+        table: str,
+        moved: tuple[str, str] | None,
+        row: rows.Row,
+        paired: Mapping[str, str],
+        described: Sequence[str],
+    ) -> None:
+        """The references and the mask that a row gives its images."""
+
+        def files_of(cell: object) -> Sequence[str]:
+            if not isinstance(name := paths.name_in(cell), str) or is_inline(name):
+                raise Unusable("a cell for its references or its mask names no one file")
+            found = self._find(name, table) or [one for one in self._find(name, table, moved) if one not in described]
+            return found or [columns.path_of(name, table)]
+
+        cells = {column: _cell(row, column) for column in paired.values()}
+        for name in columns.fields_in(paired):
+            matches, noun = metadata.named.setdefault(name, Matches()), pairs.noun_of(name)
+            try:
+                found = [files_of(cell) for cell in columns.references_in(cells, paired, name)]
+                if len(found) > 1 and not pairs.is_reference(name):
+                    raise Unusable("its row names several masks")
+            except Unusable as error:
+                matches.faults |= dict.fromkeys(described, error)
+                continue
+            metadata.partners.update(files := [path for alike in found for path in alike])
+            if not described:
+                matches.remarks[pairs.UNMATCHED].update(path for path in files if path in self._files)
+            elif alike := next((alike for alike in found if len(alike) > 1), None):
+                matches.refuse(described, alike, noun, f"it could be {' or '.join(alike[:3])}")
+            for path in described:
+                if (earlier := matches.files.setdefault(path, files)) != files:
+                    why = "its rows name different ones. To train on each row, give the table as data.path"
+                    matches.refuse([path], [_shown(one) for one in (*earlier, *files)], noun, why)
+
     def _image_column(self, table: str, names: Sequence[str], first: Sequence[rows.Row], where: str) -> str:
+        if not self._options.image_column and (paired := columns.of_pairs(names, self._options).values()):
+            names = [name for name in names if name not in paired]
         try:
             return columns.image_column(names, self._options.image_column, where)
         except JobError:
@@ -228,7 +312,9 @@ class Tables:
         if any(self._find(cell, table) for cell in cells):
             return None
         return self._find.moved_folder(
-            cells, table, lambda path: not companions.is_for_companions(path.rpartition("/")[0])
+            cells,
+            table,
+            lambda path: path not in self._claimed and not companions.is_for_companions(path.rpartition("/")[0]),
         )
 
     def _describes_images(self, table: str, names: Sequence[str], first: Sequence[rows.Row]) -> bool:

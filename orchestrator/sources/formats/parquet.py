@@ -49,7 +49,7 @@ class Rows(NamedTuple):
     path: str
     size: int
     version: str
-    columns: Sequence[str | None]
+    columns: Sequence[Any]
     group: int
     first: int
     """The number, in the file, of the group's first row."""
@@ -118,7 +118,9 @@ def has_inline(batches: Iterable[pa.RecordBatch], most: int) -> bool:
     """Whether the first `most` rows of columns of text hold an image."""
     found = (cell for batch in batches for row in rows_of(batch) for cell in row.values())
     texts = (
-        one for cell in itertools.islice(found, most) for one in (cell.values() if isinstance(cell, dict) else [cell])
+        one
+        for cell in itertools.islice(found, most)
+        for one in (cell.values() if isinstance(cell, dict) else cells.items_of(cell))
     )
     return any(isinstance(one, bytes) or (isinstance(one, str) and cells.is_inline(one)) for one in texts)
 
@@ -126,7 +128,7 @@ def has_inline(batches: Iterable[pa.RecordBatch], most: int) -> bool:
 def wanted(rows: Rows, schema: pa.Schema) -> list[str]:
     """The columns to read. Pixels without a shape may have one beside them."""
     shape = columns.named(schema.names, "shape") if rows.inline else None
-    return [name for name in dict.fromkeys([*rows.columns, shape]) if name]
+    return [name for name in dict.fromkeys([*Columns.from_spec(rows.columns).names, shape]) if name]
 
 
 def _for_stages(source: Source, schema: pa.Schema) -> dict[str, str]:
@@ -316,9 +318,11 @@ class Parquet(Source):
         column = columns.image_column(self._footer(entry).schema.to_arrow_schema().names, self.options.image_column, "")
         return any(cells.image_in(row.get(column), row) for row in self._first_rows(entry))
 
-    def _is_inline(self, entry: Entry, groups: Mapping[int, pq.RowGroupMetaData], field: pa.Field) -> bool:
+    def _is_inline(
+        self, entry: Entry, groups: Mapping[int, pq.RowGroupMetaData], field: pa.Field, chosen: Columns
+    ) -> bool:
         """Of text, the first rows are read, and the row group with the longest cells if those are long for links."""
-        if (by_type := arrow_types.is_inline(field)) is not None or not groups:
+        if (by_type := arrow_types.is_inline(field, field.name in chosen.lists)) is not None or not groups:
             return bool(by_type)
         means = {at: _size(group, [field.name]).bytes / max(1, group.num_rows) for at, group in groups.items()}
         if means[longest := max(means, key=means.__getitem__)] > _LONGEST_LINK:
@@ -332,7 +336,7 @@ class Parquet(Source):
         metadata, where = self._footer(entry), str(self.root / entry.path)
         schema = metadata.schema.to_arrow_schema()
         chosen = first[1] if schema.equals(first[0]) else self._choose(entry)
-        arrow_types.refuse_pickles(schema, chosen.to_spec(), where)
+        arrow_types.refuse_pickles(schema, chosen.names, where)
         selected = select(entry, metadata) if self.options.filter else None
         numbers = range(metadata.num_row_groups) if selected is None else selected
         groups = {number: metadata.row_group(number) for number in numbers}
@@ -341,7 +345,7 @@ class Parquet(Source):
             faults = (_too_large(group, field.name) for group in groups.values() if group.num_rows)
             if fault := next(filter(None, faults), None):
                 raise JobError(f"The column '{field.name}' of {where} {fault}.")
-        inline = any(self._is_inline(entry, groups, field) for field in fields)
+        inline = any(self._is_inline(entry, groups, field, chosen) for field in fields)
         sequential = inline or any(column in embedded(schema) for column in chosen.images.values())
         require_for_stages(self, schema.names, where, chosen.images.values() if sequential else ())
         most, tops = _MAX_ROWS_WITH_BYTES if sequential else _MAX_ROWS_WITH_LINKS, _tops(metadata)

@@ -52,7 +52,8 @@ class Table(Source):
     def _shards(self, entry: Entry, layout: rows.Layout, chosen: Columns, selection: Selection) -> Iterator[Shard]:
         """They hold byte offsets and not the rows, so a listing is small and holds no signed address or image."""
         remaining, first = rows.read(self.root / entry.path, layout, self.options.encoding, 8 << 20), 0
-        images = list(chosen.images.values())
+        lists = chosen.lists
+        images = [column for column in chosen.images.values() if column not in lists]
         while True:
             count, inline, judged, lines = 0, False, list[Cells](), list[int]()
             for row in itertools.islice(remaining, _SHARD_ROWS):
@@ -61,6 +62,8 @@ class Table(Source):
                     judged.append(selection.narrowed(row.cells))
                     lines.append(row.line)
                 inline = inline or any(cells.is_inline(row.cells.get(column)) for column in images)
+                for column in lists:
+                    inline = inline or any(map(cells.is_inline, cells.items_of(row.cells.get(column))))
                 if inline and row.end - layout.start >= _INLINE_SHARD_BYTES:
                     break
             if not count:
@@ -92,10 +95,16 @@ class Table(Source):
             if index not in kept:
                 continue
             captions = columns.captions_of(row.cells.get(chosen.caption or ""), path, encoding, row.recoded)
-            # In a shard that is not inline, only text is a link.
-            own = row.cells if inline else {name: cell for name, cell in row.cells.items() if isinstance(cell, str)}
-            taken = cells.take_images(own, chosen, ImageRef(path, version), index, keep, inline)
-            record = chosen.record(path, index, taken, captions)
+            used = chosen
+            if self.options.references and (late := sorted(row.cells.keys() - layout["names"])):
+                # The names are those of the first rows, and a later one may have a further numbered reference.
+                used = chosen._replace(paired=chosen.paired | columns.of_pairs(layout["names"] + late, self.options))
+            own = row.cells
+            if not inline:  # only text is a link
+                own = {name: cell for name, cell in own.items() if isinstance(cell, str)}
+                own |= {name: row.cells.get(name) for name in used.lists} if used.paired else {}
+            taken = cells.take_images(own, used, ImageRef(path, version), index, keep, inline)
+            record = used.record(path, index, taken, captions)
             yield record._replace(columns=values.for_stages(row.cells, wanted, texts)) if self.stages else record
 
     @cached_property
