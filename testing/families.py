@@ -7,11 +7,13 @@ import diffusers
 import torch
 import transformers
 
+from testing import models
 from testing import sizes as real
 from testing.models import clip_config, clip_tokenizer, letter_tokenizer, vae_blocks
 
 _LANGUAGE = {"vocab_size": 260, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 _LANGUAGE |= {"num_key_value_heads": 2, "num_hidden_layers": 2}
+_STATISTICS = {"latents_mean": [0.1, -0.2, 0.3, 0], "latents_std": [1.5, 0.5, 1, 2]}
 _DYNAMIC = {"use_dynamic_shifting": True, "base_image_seq_len": 4, "max_image_seq_len": 64}
 
 
@@ -113,6 +115,13 @@ def _qwen3(layers: int) -> dict[str, Any]:
     return {"text_encoder": transformers.Qwen3ForCausalLM(config), "tokenizer": letter_tokenizer()}
 
 
+def _flux2_vae() -> Any:
+    vae = _vae(diffusers.AutoencoderKLFlux2, latent_channels=4)
+    vae.bn.running_mean.normal_(std=0.2)
+    vae.bn.running_var.uniform_(0.5, 2)
+    return vae
+
+
 def _klein() -> Any:
     transformer = diffusers.Flux2Transformer2DModel(
         in_channels=16,
@@ -124,11 +133,12 @@ def _klein() -> Any:
         axes_dims_rope=(2, 2, 2, 2),
         guidance_embeds=False,
     )
-    vae = _vae(diffusers.AutoencoderKLFlux2, latent_channels=4)
-    vae.bn.running_mean.normal_(std=0.2)
-    vae.bn.running_var.uniform_(0.5, 2)
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    vae, scheduler = _flux2_vae(), diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
     return diffusers.Flux2KleinPipeline(scheduler=scheduler, vae=vae, transformer=transformer, **_qwen3(28))
+
+
+def _qwen_vae() -> Any:
+    return diffusers.AutoencoderKLQwenImage(8, 4, [1, 2], 1, temperal_downsample=[False], **_STATISTICS)
 
 
 def _qwen_image() -> Any:
@@ -141,8 +151,7 @@ def _qwen_image() -> Any:
         joint_attention_dim=16,
         axes_dims_rope=(2, 2, 4),
     )
-    statistics = {"latents_mean": [0.1, -0.2, 0.3, 0], "latents_std": [1.5, 0.5, 1, 2]}
-    vae = diffusers.AutoencoderKLQwenImage(8, 4, [1, 2], 1, temperal_downsample=[False], **statistics)
+    vae = _qwen_vae()
     rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e6}
     config = transformers.Qwen2_5_VLConfig(
         text_config=_LANGUAGE | {"rope_parameters": rope, "bos_token_id": 1, "eos_token_id": 1},
@@ -197,6 +206,70 @@ def _sana() -> Any:
     )
 
 
+def _qwen3_vl(layers: int, cls: Any = transformers.Qwen3VLForConditionalGeneration) -> Any:
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True, "rope_theta": 5e6}
+    text = _LANGUAGE | {"vocab_size": 264, "num_hidden_layers": layers, "head_dim": 8, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    vision |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+    return cls(transformers.Qwen3VLConfig(text_config=text, vision_config=vision))
+
+
+def _krea2() -> Any:
+    text = {"hidden_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
+    transformer = diffusers.Krea2Transformer2DModel(
+        in_channels=16,
+        num_layers=3,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        intermediate_size=32,
+        timestep_embed_dim=16,
+        num_text_layers=2,
+        num_layerwise_text_blocks=1,
+        num_refiner_text_blocks=1,
+        axes_dims_rope=(2, 2, 4),
+        **{f"text_{name}": value for name, value in text.items()},
+    )
+    return diffusers.Krea2Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**_DYNAMIC),
+        vae=_qwen_vae(),
+        text_encoder=_qwen3_vl(2, transformers.Qwen3VLModel),
+        tokenizer=models.qwen3_vl_tokenizer(),
+        transformer=transformer,
+        text_encoder_select_layers=(1, 2),
+    )
+
+
+def qwen_image21(halvings: int = 2) -> Any:
+    """The published VAE has four halvings."""
+    sizes = {"num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (2, 2, 4)}
+    levels = {"dim_mult": [1] * (halvings + 1), "temperal_downsample": [False] * halvings}
+    return diffusers.QwenImage21Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**_DYNAMIC),
+        vae=diffusers.AutoencoderKLQwenImage21(
+            8, 8, 4, num_res_blocks=1, scale_factor_spatial=2**halvings, **levels, **_STATISTICS
+        ),
+        text_encoder=_qwen3_vl(2),
+        processor=models.qwen3_vl_processor(),
+        transformer=diffusers.QwenImage21Transformer2DModel(in_channels=4, out_channels=4, context_in_dim=16, **sizes),
+    )
+
+
+def _flux3_klein() -> Any:
+    transformer = diffusers.Flux3Transformer2DModel(
+        in_channels=16,
+        cond_in_channels=16,
+        num_layers=1,
+        num_single_layers=2,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=8 * 16,
+        timestep_channels=16,
+        axes_dims_rope=(2, 2, 2, 2),
+    )
+    return models.flux3_pipeline(transformer=transformer, vae=_flux2_vae(), text_encoder=_qwen3_vl(32))
+
+
 BUILDERS = {
     "sdxl": _sdxl,
     "pixart-alpha": lambda: _pixart(alpha=True),
@@ -207,13 +280,16 @@ BUILDERS = {
     "qwen-image": _qwen_image,
     "z-image": _z_image,
     "sana": _sana,
+    "krea2": _krea2,
+    "qwen-image21": qwen_image21,
+    "flux3-klein": _flux3_klein,
 }
 
 
 def tiny(name: str, folder: Path) -> Path:
     torch.manual_seed(0)
-    BUILDERS[name]().save_pretrained(folder)
-    return folder
+    BUILDERS[name]().save_pretrained(str(folder))
+    return models.name_as_published(folder)
 
 
 def full_size(name: str, folder: Path) -> Path:

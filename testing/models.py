@@ -9,6 +9,7 @@ from diffusers import (
     DDIMScheduler,
     DDPMPipeline,
     DDPMScheduler,
+    Flux3ModularPipeline,
     StableDiffusionPipeline,
     UNet2DConditionModel,
     UNet2DModel,
@@ -20,6 +21,11 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, PreTraine
 
 _LETTERS = sorted(ByteLevel.alphabet())
 _TEMPLATE = "<user>{{ messages[0].content }}<assistant>{% if not enable_thinking %}<no thoughts>{% endif %}"
+_QWEN_TEMPLATE = (
+    "{% for one in messages %}<|im_start|>{{ one.role }}\n"
+    "{{ one.content if one.content is string else one.content[0].text }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 CLIP_L = {"vocab_size": 49408, "hidden_size": 768, "intermediate_size": 3072, "projection_dim": 768}
 CLIP_L |= {"num_hidden_layers": 12, "num_attention_heads": 12}
 _ATTENDING_DOWN, _ATTENDING_UP = "CrossAttnDownBlock2D", "CrossAttnUpBlock2D"
@@ -55,6 +61,36 @@ def letter_tokenizer() -> Any:
     letters.pre_tokenizer = ByteLevel(add_prefix_space=False)
     options = {"pad_token": "<pad>", "bos_token": "<s>", "add_bos_token": True, "chat_template": _TEMPLATE}
     return PreTrainedTokenizerFast(tokenizer_object=letters, **options)
+
+
+def qwen3_vl_tokenizer() -> Any:
+    """It knows letters and Qwen's marks. The end of Qwen's template has five tokens, as Krea 2 takes for granted."""
+    tokenizer = letter_tokenizer()
+    tokenizer.add_bos_token, tokenizer.chat_template = False, _QWEN_TEMPLATE
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|image_pad|>", "assistant"])
+    return tokenizer
+
+
+def qwen3_vl_processor() -> Any:
+    from transformers import Qwen2VLImageProcessorPil
+
+    from orchestrator.models.io.processors import WITHOUT_TORCHVISION
+
+    cls = WITHOUT_TORCHVISION["Qwen3VLProcessor"]
+    return cls(Qwen2VLImageProcessorPil(), qwen3_vl_tokenizer(), chat_template=_QWEN_TEMPLATE)
+
+
+def flux3_pipeline(**parts: Any) -> Any:
+    pipeline = Flux3ModularPipeline()
+    pipeline.update_components(tokenizer=qwen3_vl_processor(), **parts)
+    return pipeline
+
+
+def name_as_published(folder: Path) -> Path:
+    """In a saved pipeline's index, the processor that does without torchvision gets the name of transformers' own."""
+    for index in folder.glob("*model_index.json"):
+        index.write_text(index.read_text().replace('"orchestrator.models.io.processors"', '"transformers"'))
+    return folder
 
 
 def clip_tokenizer(length: int) -> Any:

@@ -2,10 +2,13 @@
 
 import inspect
 from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
 
 import diffusers
 import numpy as np
 import torch
+import transformers
 
 from testing.families import BUILDERS
 from testing.helpers import job_for
@@ -32,8 +35,24 @@ def reference_for(job):
     return _REFERENCES[key]
 
 
+def processors_without_torchvision():
+    """Lets stock diffusers load Qwen3-VL's processor here. Nothing of the product's should run inside it."""
+    from orchestrator.models.io.processors import WITHOUT_TORCHVISION
+
+    own = WITHOUT_TORCHVISION.get("Qwen3VLProcessor", transformers.Qwen3VLProcessor)
+    return mock.patch.object(transformers, "Qwen3VLProcessor", own)
+
+
 def stock(path, cls=diffusers.DiffusionPipeline, **parts):
-    pipeline = cls.from_pretrained(path, **parts)
+    with processors_without_torchvision():
+        if Path(path, "modular_model_index.json").exists():
+            blocks = diffusers.ModularPipeline.from_pretrained(path).blocks
+            blocks.sub_blocks.pop("prompt_upsampler", None)
+            (pipeline := blocks.init_pipeline(path)).load_components()
+        else:
+            pipeline = cls.from_pretrained(path, **parts)
+    if type(pipeline).__name__ == "QwenImage21Pipeline":  # it takes the published VAE's for granted
+        pipeline.vae_scale_factor = pipeline.vae.spatial_compression_ratio
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -47,6 +66,11 @@ def call(pipeline, prompt=PROMPT, **options):
     options = {"height": HEIGHT, "width": WIDTH, "num_inference_steps": 2, "output_type": "np"} | options
     if "use_resolution_binning" in inspect.signature(pipeline.__call__).parameters:
         options["use_resolution_binning"] = False
+    if isinstance(pipeline, diffusers.ModularPipeline):
+        pipeline.update_components(guider=pipeline.guider.new(guidance_scale=options.pop("guidance_scale", 3.5)))
+        output = "latents" if options["output_type"] == "latent" else "images"
+        options |= {"output_type": "np", "output": output}
+        return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(0), **options)
     return pipeline(prompt=prompt, generator=torch.Generator().manual_seed(0), **options).images
 
 

@@ -11,6 +11,7 @@ import diffusers
 import torch
 import transformers
 
+from testing import models
 from testing.models import CLIP_L, clip_config, clip_tokenizer, letter_tokenizer, stable_diffusion_pipeline, vae_blocks
 
 _CLIP_G = {"vocab_size": 49408, "hidden_size": 1280, "intermediate_size": 5120, "projection_dim": 1280}
@@ -174,6 +175,41 @@ def _sana_1600m() -> Any:
     )
 
 
+def _qwen3_vl(billions: int, cls: Any = transformers.Qwen3VLForConditionalGeneration) -> Any:
+    """Of 4 or 8 billion parameters."""
+    width, inner = {4: (2560, 9728), 8: (4096, 12288)}[billions]
+    text = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    small = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
+    vision = (small if billions == 4 else {}) | {"out_hidden_size": width}
+    return cls(transformers.Qwen3VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=billions == 4))
+
+
+def _krea2() -> Any:
+    return diffusers.Krea2Pipeline(
+        scheduler=_flow(use_dynamic_shifting=True, max_image_seq_len=6400),
+        vae=diffusers.AutoencoderKLQwenImage(),
+        text_encoder=_qwen3_vl(4, transformers.Qwen3VLModel),
+        tokenizer=models.qwen3_vl_tokenizer(),
+        transformer=diffusers.Krea2Transformer2DModel(),
+    )
+
+
+def _qwen_image21() -> Any:
+    return diffusers.QwenImage21Pipeline(
+        scheduler=_flow(use_dynamic_shifting=True),
+        vae=diffusers.AutoencoderKLQwenImage21(),
+        text_encoder=_qwen3_vl(8),
+        processor=models.qwen3_vl_processor(),
+        transformer=diffusers.QwenImage21Transformer2DModel(),
+    )
+
+
+def _flux3_klein() -> Any:
+    vae, transformer, text = diffusers.AutoencoderKLFlux2(), diffusers.Flux3Transformer2DModel(), _qwen3_vl(4)
+    with torch.device("cpu"):  # for its scheduler
+        return models.flux3_pipeline(vae=vae, transformer=transformer, text_encoder=text)
+
+
 _PIPELINES = {
     "sd": lambda: stable_diffusion_pipeline("sd15"),
     "sdxl": _sdxl,
@@ -185,6 +221,9 @@ _PIPELINES = {
     "qwen-image": _qwen_image,
     "z-image": _z_image,
     "sana": _sana_1600m,
+    "krea2": _krea2,
+    "qwen-image21": _qwen_image21,
+    "flux3-klein": _flux3_klein,
 }
 NAMES = tuple(_PIPELINES)
 
@@ -200,8 +239,12 @@ def pipeline(name: str) -> Any:
 def configs(name: str, folder: Path) -> Path:
     """A model folder in diffusers' layout that lacks only the weights."""
     whole = pipeline(name)
+    if is_modular := isinstance(whole, diffusers.ModularPipeline):
+        for part in set(whole.pretrained_component_names) - set(whole.null_component_names):
+            whole.config[part][2].update(pretrained_model_name_or_path=str(folder), subfolder=part)
     whole.save_config(folder)
-    for part, one in whole.components.items():
+    for part in whole.pretrained_component_names if is_modular else whole.components:
+        one = getattr(whole, part)
         if isinstance(one, transformers.PreTrainedModel):
             one.config.architectures = [type(one).__name__]
             one.config.save_pretrained(folder / part)
@@ -209,7 +252,7 @@ def configs(name: str, folder: Path) -> Path:
             one.save_config(folder / part)
         elif one is not None:
             one.save_pretrained(folder / part)
-    return folder
+    return models.name_as_published(folder)
 
 
 def parts_of(folder: Path) -> list[str]:
@@ -219,7 +262,7 @@ def parts_of(folder: Path) -> list[str]:
 
 def built(folder: Path, part: str) -> Any:
     """A part from its config alone, on torch's default device."""
-    library, name = json.loads((folder / "model_index.json").read_text())[part]
+    library, name = json.loads(next(folder.glob("*model_index.json")).read_text())[part][:2]
     if library == "transformers":
         return getattr(transformers, name)(transformers.AutoConfig.from_pretrained(folder / part))
     cls = getattr(diffusers, name)
