@@ -33,7 +33,8 @@ def has_whole_pipeline(folder: RunFolder) -> bool:
 def family_of(folder: RunFolder, job: Job, whole: bool = False) -> Family:
     """With `whole`, that of the exported pipeline."""
     if whole:
-        return catalog.identify(Model(path=folder.model.uri))
+        own = job.model.model_dump(include={"zero_terminal_snr", "clip_skip", "caption_tokens"})
+        return catalog.identify(Model(path=folder.model.uri, **own))
     try:
         return base_model.family_of(folder, job)
     except JobError as error:
@@ -41,8 +42,12 @@ def family_of(folder: RunFolder, job: Job, whole: bool = False) -> Family:
 
 
 def whole(folder: RunFolder, family: Family) -> Pipeline:
+    parts = family.parts
+    if any(map(parts.is_processor, parts.index)):  # diffusers would need torchvision to load it
+        names = (family.denoiser_folder, "vae", *family.text_parts)
+        return family.pipeline({name: family.load(name, _precision(family)).eval() for name in names})
     with on_disk(folder) as path:
-        return family.pipeline_class().from_pretrained(path, dtype=_precision(family))
+        return family.as_trained(family.pipeline_class().from_pretrained(path, dtype=_precision(family)))
 
 
 def on_base(folder: RunFolder, job: Job, family: Family, saved: Weights | None) -> Pipeline:

@@ -1,5 +1,6 @@
 """The arguments of `Run.sample`, checked against the run, and turned into the pictures to draw."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from orchestrator.logs import log
 from orchestrator.models.family import Family
 from orchestrator.models.sampling import SampleRequest
 from orchestrator.seeding import seed_for
-from orchestrator.training import sample_requests
+from orchestrator.training import sample_references, sample_requests
 from orchestrator.training.sample_requests import Settings
 
 Prompts = str | Mapping[str, Any] | Prompt | Sequence[str | Mapping[str, Any] | Prompt]
@@ -22,6 +23,7 @@ def pictures(job: Job, prompts: Prompts, options: Mapping[str, Any]) -> list[Set
     """A setting is that of the call's mapping, or else of `options`, of the job's prompt, or of its section.
 
     `options` has a prompt's keys, each with None, one value, or a list of one value or of one for each prompt.
+    The value of `references` may itself be a list.
     """
     _refuse_undecoded([prompts, options])
     called = _checked(job, prompts)
@@ -31,6 +33,7 @@ def pictures(job: Job, prompts: Prompts, options: Mapping[str, Any]) -> list[Set
     if not isinstance(seed, list | tuple):  # seeds are derived from it, in place of the job's unless it is the default
         found = [{key: one for key, one in picture.items() if key != "seed" or not seed} for picture in found]
         options = {**options, "seed": None}
+    options = {**options, "references": _lists(options.get("references"))}
     each = {key: _for_each(key, value, len(found)) for key, value in options.items() if value is not None}
     rows = [{key: values[at] for key, values in each.items()} for at in range(len(found))]
     given = _checked(job, [row | {"prompt": one["prompt"]} for row, one in zip(rows, found, strict=True)])
@@ -44,11 +47,20 @@ def requests(
         raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
     if not 0 < count * len(wanted) <= MAX_GRID_IMAGES:
         raise JobError(f"That would be {count * len(wanted):,} images. Ask for between 1 and {MAX_GRID_IMAGES:,}.")
-    if refusal := next(sample_requests.refusals(job, family, wanted), None):
+    refusals = (*sample_references.refusals(family, wanted, True), *sample_requests.refusals(job, family, wanted))
+    for refusal in refusals:
         raise JobError(refusal)
     for number, key, reason in sample_requests.ignored(family, wanted):
         log.warning(f"{key} has no effect{f' on prompt {number + 1}' if wanted[1:] else ''}: {reason}.")
     return sample_requests.build(job, family, wanted, controls, count, lambda _, at: seed_for(seed, "sample", at))
+
+
+def _lists(references: Any) -> list[object] | None:
+    """One list of references for all prompts, or one for each."""
+    if references is None:
+        return None
+    items = [references] if isinstance(references, str | os.PathLike) else list(references)
+    return items if any(isinstance(one, list | tuple) for one in items) else [items]
 
 
 def _refuse_undecoded(given: object) -> None:

@@ -1,15 +1,19 @@
-"""One labelled image, with a row for each picture that was asked for and a column for each step."""
+"""One labelled image, with a row for each picture that was asked for and a column for each step.
+
+Any references have the first column.
+"""
 
 import functools
+import math
 import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from orchestrator.errors import JobError
 from orchestrator.logs import log
-from orchestrator.models.sampling import SampleRequest
+from orchestrator.models.sampling import SampleRequest, grid
 
 MAX_SIDE, MAX_PIXELS = 16_000, 64_000_000
 """Browsers show such an image, and Pillow opens it without a warning."""
@@ -26,11 +30,15 @@ class Sheet:
     def __init__(self, requests: Sequence[SampleRequest], columns: int) -> None:
         """Refuses one that would be too large, before anything is drawn."""
         self._requests, self._columns = requests, dict[str, list[Image.Image]]()
+        has_references = any(request.references for request in requests)
+        columns += has_references
         longest = max(max(request.size) for request in requests)
         for side in range(min(_LARGEST, max(_SMALLEST, longest)), _SMALLEST - 1, -1):
             self._lay_out(side)
             width, height = self._size(columns)
             if max(width, height) <= MAX_SIDE and width * height <= MAX_PIXELS:
+                if has_references:
+                    self._columns["references"] = list(map(_references_of, requests, self._cells))
                 return
         raise JobError(
             f"A sheet of {len(requests):,} rows and {columns:,} columns would be over the limit of {MAX_SIDE:,} px a "
@@ -92,6 +100,13 @@ class Sheet:
             found.append(shown)
             text = text[len(line) :].lstrip()
         return [(line, font, colour) for line in found]
+
+
+def _references_of(request: SampleRequest, cell: tuple[int, int]) -> Image.Image:
+    """Row by row in their order, within the room of one picture."""
+    if not (images := request.reference_images):
+        return Image.new("RGB", cell, "white")
+    return ImageOps.contain(grid(images, math.ceil(math.sqrt(len(images)))), cell)
 
 
 @functools.cache

@@ -18,6 +18,10 @@ def sample(
     to: Annotated[str, typer.Option(help="The folder for the images: a path, s3:// or gs://.")],
     prompt: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: validation.prompts.")] = None,
     control: Annotated[list[str] | None, typer.Option(help="For a ControlNet, an image for each prompt.")] = None,
+    reference: Annotated[
+        list[str] | None,
+        typer.Option(help="For an edit model, a picture to edit. Each prompt gets all that are given."),
+    ] = None,
     count: Annotated[int, typer.Option(min=1, help="Images for each prompt.")] = 4,
     steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: validation.inference_steps.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, help="Default: validation.guidance_scale.")] = None,
@@ -56,6 +60,7 @@ def sample(
             seed=exact_seed or (seed if seed[1:] else seed[0]),
             step=step,
             controls=control or (),
+            references=reference or None,
             negative_prompt=negative_prompt or None,
             size=size or None,
             lora_strength=lora_strength or None,

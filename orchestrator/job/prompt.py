@@ -16,7 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.job.values import MAX_SIDE, MIN_SIDE, NonNegative, Section, Side
+from orchestrator import registry
+from orchestrator.job.values import MAX_SIDE, MIN_SIDE, NonNegative, PathText, Section, Side, as_list, at_most
 
 SEEDS = 2**64
 """torch's generators take that many."""
@@ -38,6 +39,7 @@ def _size_as_text(value: object) -> object:
 
 Size = Annotated[str, BeforeValidator(_size_as_text), AfterValidator(lambda size: "{}x{}".format(*sides(size)))]
 InferenceSteps = Annotated[int, Field(ge=1, le=1000)]
+_References = Annotated[list[PathText], BeforeValidator(as_list), at_most(len(registry.REFERENCES), "references")]
 
 
 class PictureSettings(Section):
@@ -48,7 +50,7 @@ class PictureSettings(Section):
     true_cfg_scale: NonNegative | None = None
     """How far a guidance-distilled model, such as FLUX.1, is steered away from the negative prompt. Unset, it is 4."""
     width: Side | None = None
-    """Of the sample pictures. Unset, it is the first `data.resolution`."""
+    """Of the sample pictures. Unset, it is the first `data.resolution`, or with references that of their bucket."""
     height: Side | None = None
     """As `width`."""
     size: Size | None = None
@@ -58,6 +60,10 @@ class PictureSettings(Section):
     Unset, each picture's seed follows from `train.seed`."""
     lora_strength: Annotated[float, Field(ge=-100, le=100)] | None = None
     """Factor on the LoRA in the sample pictures; 0 is the base. Unset, it is 1."""
+
+    references: _References | None = None
+    """For an edit model, the picture to edit, or a list of them: paths or URIs. Without a size, the sample picture
+    takes the first one's shape."""
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +20,13 @@ _TILING = ("use_tiling", "use_slicing", "tile_sample_min_size", "tile_latent_min
 _PIXELS_AT_ONCE = 512 * 512
 
 
+class Reference(NamedTuple):
+    path: str
+    """Without credentials."""
+    image: Image.Image
+    """At the size at which the pipeline is to take it."""
+
+
 class SampleRequest(NamedTuple):
     prompt: str
     seed: int
@@ -28,6 +36,7 @@ class SampleRequest(NamedTuple):
     steps: int
     lora_strength: float = 1.0
     control: Image.Image | None = None
+    references: tuple[Reference, ...] = ()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -42,14 +51,19 @@ class SampleRequest(NamedTuple):
             "inference_steps": self.steps,
             "guidance_scale": self.guidance.scale,
             "true_cfg_scale": self.guidance.true_cfg_scale,
-        }
+        } | ({"references": tuple(one.path for one in self.references)} if self.references else {})
+
+    @property
+    def reference_images(self) -> list[Image.Image]:
+        return [one.image for one in self.references]
 
 
 def _alike(requests: Sequence[SampleRequest]) -> list[list[int]]:
-    """The requests' numbers, in groups that one call of a pipeline can draw."""
+    """The requests' numbers, in groups for which a pipeline makes the same passes."""
     groups: dict[object, list[int]] = {}
     for number, one in enumerate(requests):
-        groups.setdefault((one.size, one.guidance, one.steps, one.lora_strength), []).append(number)
+        kind = (one.size, one.guidance, one.steps, one.lora_strength, bool(one.references))
+        groups.setdefault(kind, []).append(number)
     return list(groups.values())
 
 
@@ -63,11 +77,11 @@ def shares(requests: Sequence[SampleRequest], ranks: int, sharded: bool) -> list
 
 
 def generate(family: Family, pipeline: Pipeline, requests: Sequence[SampleRequest]) -> list[Image.Image]:
-    """Small images with the same settings are drawn several at a time."""
+    """Small images with the same settings are drawn several at a time, unless they have references."""
     images: dict[int, Image.Image] = {}
     for group in _alike(requests):
         width, height = requests[group[0]].size
-        at_once = max(1, min(16, _PIXELS_AT_ONCE // (width * height)))
+        at_once = 1 if requests[group[0]].references else max(1, min(16, _PIXELS_AT_ONCE // (width * height)))
         for start in range(0, len(group), at_once):
             numbers = group[start : start + at_once]
             images |= zip(numbers, _draw(family, pipeline, [requests[one] for one in numbers]), strict=True)
@@ -79,6 +93,7 @@ def _draw(family: Family, pipeline: Pipeline, batch: Sequence[SampleRequest]) ->
     options: dict[str, object] = {"generator": [torch.Generator().manual_seed(one.seed) for one in batch]}
     options |= {"num_inference_steps": first.steps} | ({"width": width, "height": height} if width != height else {})
     options |= {"image": [one.control for one in batch]} if first.control else {}
+    options |= {"image": first.reference_images, "width": width, "height": height} if first.references else {}
     with _lora_scaled(pipeline, first.lora_strength), _tiling_if_needed(getattr(pipeline, "vae", None)):
         if first.guidance.negative_prompt:
             options |= family.negative_options(pipeline, len(batch), first.guidance)
@@ -147,10 +162,10 @@ def grid(images: Sequence[Image.Image], columns: int) -> Image.Image:
 
 
 def png(image: Image.Image, notes: Mapping[str, object] | None = None) -> bytes:
-    """With a text chunk for each of the notes that is not None."""
+    """With a text chunk for each of the notes that is not None. A tuple is written as JSON."""
     file, chunks = io.BytesIO(), PngImagePlugin.PngInfo()
     for key, value in (notes or {}).items():
         if value is not None:
-            chunks.add_text(key, str(value))
+            chunks.add_text(key, json.dumps(value) if isinstance(value, tuple) else str(value))
     image.save(file, "PNG", pnginfo=chunks)
     return file.getvalue()

@@ -30,6 +30,9 @@ def in_configs(family: Family, model: Model) -> Iterator[tuple[str, str]]:
     if single and single.embeds_guidance() and not family.denoiser_config.get("guidance_embeds"):
         cause = f"{single.location} takes a guidance value, and model.config {family.files} would drop those layers"
         yield cause, "Set model.config to a guidance-distilled model, such as black-forest-labs/FLUX.1-dev"
+    if single and single.gives_references_timestep_zero() and not family.denoiser_config.get("zero_cond_t"):
+        cause = f"{single.location} gives its references the timestep 0, and model.config {family.files} would not"
+        yield cause, "Set model.config to Qwen/Qwen-Image-Edit-2511"
     if (base := _base_of_vae(family, model)) and base.files.config("vae/config.json"):
         for key, default in _NORMALISATION.items():
             ours, theirs = (config.get(key) or default for config in (family.vae_config, base.config("vae")))

@@ -27,6 +27,7 @@ class Row:
     """None for a whole grid."""
     runs: dict[int, dict[int, Thumbnail | None]]
     """For the number of each run that drew it, the picture of each step. None is missing or damaged."""
+    references: list[Thumbnail | None]
 
 
 @dataclass
@@ -61,8 +62,11 @@ def gallery(
     steps = every[-1:] if only_last else thinned(every, most, wanted)
     chosen = {subject: {run: _at(steps, own) for run, own in drawn[subject].items()} for subject in subjects}
     sources = [source for row in chosen.values() for own in row.values() for source in own.values()]
+    references = {subject: _references(subject, [runs[run] for run in drawn[subject]]) for subject in subjects}
 
     expected = max(1, len(sources), spare and spare + cells * min(most, len(every) + steps_to_come))
+    expected += sum(map(len, references.values()))
+    sources += [source for own in references.values() for source in own]
     allowed = (budget or PAGE_BYTES) >> (expected - 1).bit_length()
     made = thumbnails.made(sources, allowed, thumbnails.in_page(earlier) if sources else {})
 
@@ -80,7 +84,11 @@ def gallery(
     if damaged := sorted({step for samples in runs.values() for step in samples.damaged}):
         notes.append(f"Left out {count(len(damaged), 'step')} whose pictures.json is damaged, such as {damaged[0]:,}.")
     rows = [
-        Row(subject.settings, {run: {step: made.get(one) for step, one in own.items()} for run, own in row.items()})
+        Row(
+            subject.settings,
+            {run: {step: made.get(one) for step, one in own.items()} for run, own in row.items()},
+            [made.get(one) for one in references[subject]],
+        )
         for subject, row in chosen.items()
     ]
     return Gallery(steps, rows, notes)
@@ -96,6 +104,12 @@ def _by_subject(runs: Mapping[int, Samples]) -> dict[Subject, dict[int, dict[int
     places: dict[str | None, int] = {}
     order = {one: places.setdefault(one.settings.prompt if one.settings else None, len(places)) for one in drawn}
     return {subject: drawn[subject] for subject in sorted(drawn, key=order.__getitem__)}
+
+
+def _references(subject: Subject, runs: list[Samples]) -> list[Source]:
+    """Each from the first run that still has it."""
+    copies = zip(*(run.references(subject) for run in runs), strict=True)
+    return [min(own, key=lambda source: source.version is None) for own in copies]
 
 
 def _at(steps: list[int], own: dict[int, Source]) -> dict[int, Source]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.runfolder import RunFolder, pictures
@@ -60,6 +61,10 @@ class Samples:
         self.damaged = [step for step, one in found.items() if one is None]
         """Steps whose index cannot be read."""
         self.by_step = {step: one for step, one in found.items() if one}
+
+    def references(self, subject: Subject) -> list[Source]:
+        names = subject.settings.references if subject.settings else ()
+        return [self._source(pictures.reference(self._folder, name)) for name in names[: len(registry.REFERENCES)]]
 
     def _source(self, file: Location, box: tuple[int, int, int, int] | None = None) -> Source:
         """Only a file that was listed has a version, so an index cannot lead outside `samples/`."""

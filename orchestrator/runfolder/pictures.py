@@ -1,5 +1,10 @@
-"""A validation's sample pictures, one file each, in `samples/step-N/` with the settings that drew them."""
+"""A validation's sample pictures, one file each, in `samples/step-N/` with the settings that drew them.
 
+Their references, as the pipeline got them, are kept once for all steps in `samples/references/`.
+"""
+
+import hashlib
+import io
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from PIL.Image import Image
 
 from orchestrator.runfolder import stored
 from orchestrator.runfolder.folder import RunFolder
@@ -30,6 +37,8 @@ class Picture:
     guidance_scale: float
     true_cfg_scale: float | None = None
     """For FLUX.1 and Qwen-Image."""
+    references: tuple[str, ...] = ()
+    """Their names in `samples/references/`, which are equal where the pixels are."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,10 @@ class _Index:
 
 def location(folder: RunFolder, step: int) -> Location:
     return folder.samples / f"step-{step:08d}"
+
+
+def reference(folder: RunFolder, name: str) -> Location:
+    return folder.samples / "references" / name
 
 
 def steps(folder: RunFolder) -> list[int]:
@@ -53,14 +66,35 @@ def read(folder: RunFolder, step: int) -> list[Picture]:
     return stored.shaped(index, _Index).pictures if index else []
 
 
-def write(folder: RunFolder, step: int, settings: Sequence[Mapping[str, Any]], png: Callable[[int], bytes]) -> None:
-    """In place of any that the step has. `png` makes a picture's file from its number, in several threads."""
+def write(
+    folder: RunFolder,
+    step: int,
+    settings: Sequence[Mapping[str, Any]],
+    png: Callable[[int], bytes],
+    references: Sequence[Sequence[Image]] = (),
+) -> None:
+    """In place of any that the step has. `png` makes a picture's file from its number, in several threads.
+
+    `references` has those of each picture.
+    """
     place = location(folder, step)
-    pictures = [Picture(f"{number:03d}.png", **own) for number, own in enumerate(settings)]
+    images = {id(one): one for own in references for one in own}
+    names = {key: _keep_reference(folder, one) for key, one in images.items()}
+    files = [tuple(names[id(one)] for one in own) for own in references] or [()] * len(settings)
+    pictures = [Picture(f"{at:03d}.png", **{**own, "references": files[at]}) for at, own in enumerate(settings)]
     earlier = {entry.path for entry in place.walk()}
     with suppress(PermissionError):  # credentials that may write files need not be able to delete them
         for name in sorted(earlier - {one.file for one in pictures}, key=lambda name: name != INDEX):
             (place / name).remove()  # the index first, so that it never describes another validation's files
     with ThreadPoolExecutor(_THREADS) as pool:  # the first failure cancels those that have not begun
         list(pool.map(lambda number: (place / pictures[number].file).write(png(number)), range(len(pictures))))
-    (place / INDEX).write(json.dumps(asdict(_Index(pictures)), indent=1).encode())
+    listed = [{key: value for key, value in asdict(one).items() if value != ()} for one in pictures]
+    (place / INDEX).write(json.dumps({"pictures": listed}, indent=1).encode())
+
+
+def _keep_reference(folder: RunFolder, image: Image) -> str:
+    name = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:16] + ".png"
+    if not (file := reference(folder, name)).exists():
+        image.save(content := io.BytesIO(), "PNG")
+        file.write(content.getvalue())
+    return name

@@ -17,6 +17,7 @@ from orchestrator.models.sampling import SampleRequest
 from orchestrator.sources.base import MAX_IMAGE_BYTES
 from orchestrator.sources.images import conditioning, decoding
 from orchestrator.storage import Location
+from orchestrator.training import sample_references
 
 Settings = Mapping[str, Any]
 
@@ -29,6 +30,7 @@ class Ignored(NamedTuple):
 
 
 def refusals(job: Job, family: Family, pictures: Sequence[Settings]) -> Iterator[str]:
+    yield from sample_references.refusals(family, pictures, bool(job.validation.prompts and job.validation.images))
     multiple = family.sample_multiple
     for picture in pictures:
         if "lora_strength" in picture and job.model.method != "lora":
@@ -50,13 +52,15 @@ def ignored(family: Family, pictures: Sequence[Settings]) -> Iterator[Ignored]:
         if picture.get("negative_prompt") and not guidance.negative_prompt:
             needs = family.negative_prompt_needs
             reason = f"needs {needs} for it" if needs else "draws without guidance"
+            if not needs and family.denoiser_config.get("guidance_embeds"):
+                reason = "is told its guidance, and takes no negative prompt"
             yield Ignored(number, "negative_prompt", f"this {family.title} {reason}")
         elif "true_cfg_scale" in picture and picture["true_cfg_scale"] not in scales:
             yield Ignored(number, "true_cfg_scale", "it is for FLUX.1 and Qwen-Image, with a negative prompt")
 
 
 def size_of(job: Job, family: Family, picture: Settings) -> tuple[int, int]:
-    """The width and the height."""
+    """The width and the height, unless they follow from a reference."""
     side = max(1, job.data.resolutions[0] // family.sample_multiple) * family.sample_multiple
     return picture.get("width", side), picture.get("height", side)
 
@@ -71,13 +75,16 @@ def build(
 ) -> list[SampleRequest]:
     """`count` of each picture. `usual_seed` takes the prompt's number and the number within that prompt."""
     requests, kind = [], job.data.sets[0].conditioning
+    reader = sample_references.References(job, family)
     for number, (picture, path) in enumerate(itertools.zip_longest(pictures, controls)):
         size, is_sized = size_of(job, family, picture), "width" in picture or "height" in picture
         control = control_image(path, size if is_sized else (job.data.resolutions[0],) * 2, kind) if path else None
+        paths = picture.get("references") if count else None
+        size, references = reader.sized(paths, size if is_sized else None) if paths else (size, ())
         settings = (_guidance(family, picture), picture["inference_steps"], picture.get("lora_strength", 1.0))
         for within in range(count):
             seed = (picture["seed"] + within) % SEEDS if "seed" in picture else usual_seed(number, within)
-            requests.append(SampleRequest(picture["prompt"], seed, size, *settings, control))
+            requests.append(SampleRequest(picture["prompt"], seed, size, *settings, control, references))
     return requests
 
 

@@ -160,7 +160,7 @@ def test_a_flux_file_gives_its_transformer_and_takes_the_rest_from_the_config(ti
     ("file", "names", "message"),
     [
         ("a.ckpt", ["x"], "must be a .safetensors file"),
-        ("a.safetensors", ["x"], "no Stable Diffusion, SDXL or FLUX.1 checkpoint"),
+        ("a.safetensors", ["x"], "no Stable Diffusion, SDXL, FLUX.1 or Qwen-Image checkpoint"),
         ("a.safetensors", ["unet.x.lora_A.weight"], "is a LoRA"),
         ("a.safetensors", ["cond_stage_model.model.x"], "Set model.config"),
         ("a.safetensors", ["vector_in.x", "scaled_fp8"], "is quantised with scales"),

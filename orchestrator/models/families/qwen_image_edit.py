@@ -13,6 +13,7 @@ from unittest import mock
 
 from PIL import Image
 
+from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.models import tensors
 from orchestrator.models.families.qwen_image import NEGATIVE, QwenImage
@@ -82,13 +83,18 @@ class QwenImageEdit(QwenImage):
 
     def check(self, job: Job) -> Iterator[str]:
         yield from super().check(job)
-        for one in job.data.sets:
-            side = one.reference_resolution or max(job.data.resolutions)
-            buckets = (side, side), (round(side * self.max_aspect**0.5), round(side / self.max_aspect**0.5))
-            tokens = max(self._text_tokens([size] * len(one.references)) for size in buckets)
-            if tokens + 2 * max(side, *job.data.resolutions) // self.multiple > _POSITIONS:
-                cause = f"{self.title} reads {_POSITIONS} tokens of text, and references of {side} px take too many"
-                yield f"{cause}. Set data.reference_resolution=1024."
+        largest, own = max(job.data.resolutions), job.data.sets[0].reference_resolution
+        cases = [(len(one.references), one.reference_resolution or largest) for one in job.data.sets]
+        for picture in job.validation.pictures:
+            area = picture.get("width", largest) * picture.get("height", largest)
+            cases.append((len(picture.get("references", ())), own or math.isqrt(area)))
+        for count, side in cases:
+            yield from self._too_large([(side, side)] * count, 2 * max(side, largest))  # the longest bucket's side
+
+    def _too_large(self, references: Sequence[Size], longest_side: int) -> Iterator[str]:
+        if self._text_tokens(references) + longest_side // self.multiple // 2 > _POSITIONS:
+            cause = f"References of {'x'.join(map(str, references[0]))} would take {self.title}'s text past its limit"
+            yield f"{cause} of {_POSITIONS} tokens. Set data.reference_resolution=1024, or choose a smaller size."
 
     def generate(
         self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: Any
@@ -96,6 +102,8 @@ class QwenImageEdit(QwenImage):
         """The references keep their sizes. The pipeline has no argument for that, so its function is replaced."""
         module, sizes = inspect.getmodule(self.pipeline_class()), [one.size for one in options["image"]]
         assert module is not None
+        for refusal in self._too_large(sizes, max(options.get("width", side), options.get("height", side))):
+            raise JobError(refusal)
         by_ratio = {width / height: (width, height) for width, height in sizes}
 
         def dimensions(area: int, ratio: float) -> tuple[int | None, ...]:

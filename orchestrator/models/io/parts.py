@@ -11,7 +11,7 @@ from orchestrator.errors import JobError, RunError
 from orchestrator.job import Model
 from orchestrator.models.io import layout, tokenizers
 from orchestrator.models.io.files import ModelFiles
-from orchestrator.models.io.single_file import SingleFile
+from orchestrator.models.io.single_file import SAME_SHAPES, SingleFile
 from orchestrator.models.io.weights import load_whole
 from orchestrator.models.types import Json, ModelMixin, Tokenizer, dtype
 from orchestrator.storage import Location
@@ -60,7 +60,7 @@ class Parts:
         index = files.config("model_index.json") or files.config("config.json")
         if index is None:
             raise JobError(f"The model {files} has no model_index.json. Give a model in diffusers' layout.")
-        if single and index.get("_class_name") != expected:
+        if single and index.get("_class_name") not in (expected, *SAME_SHAPES.get(expected or "", ())):
             raise JobError(f"{single.location} is for a {expected}, and model.config {files} is not one. Correct it.")
         replaced: dict[str, Source] = dict.fromkeys(single.parts() & set(index), single) if single else {}
         if model.vae:

@@ -17,9 +17,12 @@ from orchestrator.storage import Location
 from orchestrator.storage.copies import local_copy
 
 _MAX_HEADER_BYTES = 100 << 20
-_DENOISER = r"(model\.diffusion_model\.)?(input_blocks|double_blocks)\."
+_PREFIX = "model.diffusion_model."
+_QWEN = r"(model\.diffusion_model\.)?transformer_blocks\.0\.txt_mod\.1\."
+_DENOISER = rf"(model\.diffusion_model\.)?(input_blocks|double_blocks)\.|{_QWEN}"
+_TIMESTEP_ZERO = r"(.*\.)?__index_timestep_zero__"  # ComfyUI's mark of Qwen-Image-Edit 2511
 _GUIDANCE = r"(.*\.)?guidance_in\."
-_UNUSED = "text_encoders."  # FLUX's, which come from `model.config`
+_UNUSED = "text_encoders."  # FLUX's and Qwen-Image's, which come from `model.config`
 _PREDICTION_NOTES = ("modelspec.prediction_type", "modelspec.predict_key")  # kohya's and ComfyUI's
 _PARTS = {
     "unet": _DENOISER,
@@ -32,10 +35,17 @@ _PARTS = {
 _LAYOUTS = (
     (_GUIDANCE, "FluxPipeline", "black-forest-labs/FLUX.1-dev"),
     (r"(.*\.)?vector_in\.", "FluxPipeline", "black-forest-labs/FLUX.1-schnell"),
+    (_TIMESTEP_ZERO, "QwenImageEditPlusPipeline", "Qwen/Qwen-Image-Edit-2511"),
+    (_QWEN, "QwenImagePipeline", "Qwen/Qwen-Image"),
     (r"conditioner\.embedders\.1\.", "StableDiffusionXLPipeline", "stabilityai/stable-diffusion-xl-base-1.0"),
     (r"cond_stage_model\.model\.", "StableDiffusionPipeline", None),  # 2.x may predict either noise or velocity
     (r"cond_stage_model\.transformer\.", "StableDiffusionPipeline", "stable-diffusion-v1-5/stable-diffusion-v1-5"),
 )
+SAME_SHAPES = {
+    "FluxPipeline": ("FluxKontextPipeline",),
+    "QwenImagePipeline": ("QwenImageEditPipeline", "QwenImageEditPlusPipeline"),
+}
+"""The edit models whose files cannot be told from their sibling's, so that only `model.config` selects them."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,7 @@ class SingleFile:
             if any(re.match(pattern, name) for name in names):
                 return pipeline, repository
         remedy = "Give other models in diffusers' layout"
-        raise JobError(f"{this} is no Stable Diffusion, SDXL or FLUX.1 checkpoint. {remedy}.")
+        raise JobError(f"{this} is no Stable Diffusion, SDXL, FLUX.1 or Qwen-Image checkpoint. {remedy}.")
 
     def scheduler_settings(self) -> Json:
         """What trainers note in a checkpoint by adding an empty tensor."""
@@ -132,6 +142,9 @@ class SingleFile:
 
     def embeds_guidance(self) -> bool:
         return any(re.match(_GUIDANCE, name) for name in self.header())
+
+    def gives_references_timestep_zero(self) -> bool:
+        return any(re.match(_TIMESTEP_ZERO, name) for name in self.header())
 
     def load(self, cls: type[ModelMixin], part: str, config: Json, precision: dtype) -> ModelMixin:
         from safetensors import safe_open
@@ -159,7 +172,11 @@ class SingleFile:
         of_vae = {name: entry for name, entry in header.items() if name.startswith("vae.")}
         if part == "vae" and of_vae:
             return of_vae | {"__metadata__": header.get("__metadata__") or {}}
-        return {name: entry or {} for name, entry in header.items() if name not in of_vae}
+        return {
+            name: entry or {}
+            for name, entry in header.items()
+            if not (name in of_vae or re.match(_TIMESTEP_ZERO, name))
+        }
 
     def _converted(
         self, tensors: Tensors, cls: type[ModelMixin], part: str, config: Json, precision: dtype
@@ -167,6 +184,8 @@ class SingleFile:
         from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
 
         tensors = {name.removeprefix("vae."): one for name, one in tensors.items()}
+        if any(re.match(_QWEN, name) for name in tensors):  # diffusers takes its names as they are
+            tensors = {name.removeprefix(_PREFIX): one for name, one in tensors.items()}
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             try:
