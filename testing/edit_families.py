@@ -43,10 +43,10 @@ def qwen_processor(**settings: Any) -> Any:
 def _qwen_image_edit(plus: bool) -> Any:
     """Plus is as the release 2511, whose references have a timestep of their own."""
     parts = families.BUILDERS["qwen-image"]().components
-    processor = qwen_processor(patch_size=4, min_pixels=8 * 8, max_pixels=48 * 48)
+    processor = qwen_processor(max_pixels=112 * 112)
     config, ids = parts["text_encoder"].config, processor.tokenizer.convert_tokens_to_ids(_QWEN_MARKS[2:])
     config.vision_start_token_id, config.vision_end_token_id, config.image_token_id, config.video_token_id = ids
-    config.text_config.vocab_size, config.vision_config.patch_size = len(processor.tokenizer), 4
+    config.text_config.vocab_size = len(processor.tokenizer)
     parts |= {"text_encoder": type(parts["text_encoder"])(config), "tokenizer": processor.tokenizer}
     if not plus:
         return diffusers.QwenImageEditPipeline(processor=processor, **parts)

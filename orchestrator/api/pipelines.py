@@ -42,12 +42,8 @@ def family_of(folder: RunFolder, job: Job, whole: bool = False) -> Family:
 
 
 def whole(folder: RunFolder, family: Family) -> Pipeline:
-    parts = family.parts
-    if any(map(parts.is_processor, parts.index)):  # diffusers would need torchvision to load it
-        names = (family.denoiser_folder, "vae", *family.text_parts)
-        return family.pipeline({name: family.load(name, _precision(family)).eval() for name in names})
     with on_disk(folder) as path:
-        return family.as_trained(family.pipeline_class().from_pretrained(path, dtype=_precision(family)))
+        return family.as_trained(family.load_pipeline(path, _precision(family)))
 
 
 def on_base(folder: RunFolder, job: Job, family: Family, saved: Weights | None) -> Pipeline:

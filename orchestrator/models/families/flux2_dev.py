@@ -1,10 +1,11 @@
 """FLUX.2 dev: klein's design with three layers of Mistral 3, and told its guidance."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from orchestrator.models import tensors
 from orchestrator.models.families.flux2_klein import Flux2Klein
-from orchestrator.models.types import Tensor
+from orchestrator.models.types import Pipeline, Tensor, dtype
 
 
 class Flux2Dev(Flux2Klein):
@@ -16,6 +17,13 @@ class Flux2Dev(Flux2Klein):
     def read_configs(self) -> None:
         super().read_configs()
         self.denoiser_config.setdefault("guidance_embeds", True)  # diffusers' default, for a config without the key
+
+    def load_pipeline(self, path: Path, precision: dtype) -> Pipeline:
+        """Part by part, since diffusers needs torchvision for the processor's class even when it is given one."""
+        parts = (self.denoiser_folder, "vae", *self.text_parts)
+        return self.pipeline(
+            {part: self.parts.class_of(part).from_pretrained(path / part, dtype=precision) for part in parts}
+        )
 
     def count_truncated(self, captions: Sequence[str]) -> int:
         from diffusers.pipelines.flux2.pipeline_flux2 import format_input

@@ -12,8 +12,9 @@ from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
-from orchestrator.models.family import ATTENTION, Family, Guidance
-from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors
+from orchestrator.models.families.latents import Flux2Latents
+from orchestrator.models.family import ATTENTION, Guidance
+from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors
 
 _SAMPLING_STEPS = 50  # its shift depends on them; this is the pipeline's default
 _REFERENCE_SPACING = 10  # on the first axis of the coordinates
@@ -21,11 +22,10 @@ _KV = "Flux2KleinKVPipeline"
 _KV_REFUSAL = "is the KV variant of FLUX.2 klein, which attends to references in another way. Train a klein base model"
 
 
-class Flux2Klein(Family):
+class Flux2Klein(Flux2Latents):
     title = "FLUX.2 klein"
     pipelines: tuple[str, ...] = ("Flux2KleinPipeline", _KV)
     max_references = 10
-    patch, draws_latents = 1, False
     lora_targets = (*ATTENTION, "to_qkv_mlp_proj", "attn.to_out")
     kohya_prefix = "lora_unet_"
     guidance = 4.0
@@ -41,16 +41,6 @@ class Flux2Klein(Family):
         # The variant has klein's configs, so where its index names klein's pipeline, only its name tells.
         if self.files.path.lower().endswith("-kv") and any(one.references for one in job.data.sets):
             yield f"By its name, model.path {self.parts} {_KV_REFUSAL}."
-
-    def vae_shape(self, config: Json) -> tuple[int, int]:
-        channels, reduction = super().vae_shape(config)
-        return 4 * channels, 2 * reduction
-
-    def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
-        patches = torch.nn.functional.pixel_unshuffle(vae.encode(pixels.to(vae.dtype)).latent_dist.mean.float(), 2)
-        spread = (vae.bn.running_var.float() + vae.config.batch_norm_eps).sqrt()
-        latents = (patches - vae.bn.running_mean[:, None, None]) / spread[:, None, None]
-        return latents.to(vae.dtype)
 
     def templated(self, caption: str) -> str:
         return self.as_chat(caption, thinking=False)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.families import passes, qwen_image_pass
-from orchestrator.models.family import Family, Guidance
-from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Tensor, Tensors
+from orchestrator.models.families.latents import QwenLatents
+from orchestrator.models.family import Guidance
+from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Tensor, Tensors
 
 NEGATIVE = " "  # the pipeline guides only when it is given a negative prompt, and this is the customary one
 
 
-class QwenImage(Family):
+class QwenImage(QwenLatents):
     title = "Qwen-Image"
     pipelines: tuple[str, ...] = ("QwenImagePipeline",)
     kohya_prefix = "lora_unet_"
@@ -21,16 +22,6 @@ class QwenImage(Family):
     nf4_spared = ("img_mod",)  # in 4 bits these make images grainy
     caption_lengths: tuple[int, ...] = (64, 128, 256, 512)
     text_width_in_config = ("joint_attention_dim", 3584)
-
-    def vae_shape(self, config: Json) -> tuple[int, int]:
-        return config.get("z_dim", 16), 2 ** len(config.get("temperal_downsample", range(3)))
-
-    def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
-        posterior = vae.encode(pixels.to(vae.dtype)[:, :, None]).latent_dist
-        statistics = (vae.config.latents_mean, vae.config.latents_std)
-        centre, spread = (tensors.constants(one, pixels)[..., None, None] for one in statistics)
-        mean, deviation = posterior.mean[:, :, 0], posterior.std[:, :, 0]
-        return torch.cat([(mean - centre) / spread, deviation / spread], 1).to(vae.dtype)
 
     def templated(self, caption: str) -> str:
         return f"{caption}<|im_end|>\n<|im_start|>assistant\n"  # the template's beginning is dropped

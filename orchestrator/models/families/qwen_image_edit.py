@@ -8,6 +8,7 @@ import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -55,6 +56,9 @@ class QwenImageEdit(QwenImage):
 
     def pipeline(self, modules: Modules, cls: type | None = None) -> Pipeline:
         return super().pipeline({"processor": self.processor(), **dict(modules.items())}, cls)
+
+    def load_pipeline(self, path: Path, precision: dtype) -> Pipeline:
+        return self.pipeline_class().from_pretrained(path, processor=self.processor(), dtype=precision)
 
     def seen_size(self, reference: Size) -> Size:
         """The width and height at which the pipeline hands a reference of this size to the processor."""

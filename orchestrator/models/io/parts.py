@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Model
-from orchestrator.models.io import layout, tokenizers
+from orchestrator.models.io import layout, pipeline_index, tokenizers
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.io.single_file import SAME_SHAPES, SingleFile
 from orchestrator.models.io.weights import load_whole
@@ -57,7 +57,7 @@ class Parts:
         elif model.config:
             raise JobError("model.config is for a model.path that is a single file. Remove it.")
         files = ModelFiles.find(path, model.revision, "model.config" if single else "model.path")
-        index = files.config("model_index.json") or files.config("config.json")
+        index = pipeline_index.of(files) or files.config("config.json")
         if index is None:
             raise JobError(f"The model {files} has no model_index.json. Give a model in diffusers' layout.")
         if single and index.get("_class_name") not in (expected, *SAME_SHAPES.get(expected or "", ())):
@@ -71,7 +71,7 @@ class Parts:
         return str(self.single.location if self.single else self.files)
 
     def has(self, part: str) -> bool:
-        return isinstance(entry := self.index.get(part), list) and all(entry)
+        return pipeline_index.is_part(self.index.get(part))
 
     def is_processor(self, part: str) -> bool:
         """Whether it is a tokenizer and an image processor in one, whose folder has the files of both."""
