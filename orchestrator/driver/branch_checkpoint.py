@@ -1,7 +1,7 @@
 """A branch's first checkpoint: another run's, with what no longer fits the job adapted or left out."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,6 @@ from orchestrator.schedule import Cursor
 from orchestrator.schedule.state import FILE, DataState
 from orchestrator.training.config import WorkerConfig
 
-_OF_THE_ADAPTERS = ("rank", "alpha", "targets", "text_encoder")
 # These stay as they were in the manifest, so that the launch says what it says when any run changes them.
 _TOLD_BY_THE_LAUNCH = ("steps", "epochs", "loss", "huber_delta")
 _OF_THE_WHOLE_RUN = ("samples", "micro_batches", "graphed", "validation_owed", DIGEST, "held_out_digest")
@@ -44,8 +43,9 @@ def of(config: WorkerConfig, saved: Checkpoints, checkpoint: Checkpoint, keeps_o
         del writers[OPTIMIZER]
     if job.model.from_scratch and job.train.seed != earlier.train.seed:
         _check_seed(config)
-    lora, before = job.model.lora, earlier.model.lora
-    differs = job.model.method == "lora" and any(getattr(lora, key) != getattr(before, key) for key in _OF_THE_ADAPTERS)
+    # As text, since the order of patterns counts.
+    lora, before = (one.model.lora.model_dump_json(exclude={"dropout", "init"}) for one in (job, earlier))
+    differs = job.model.method == "lora" and lora != before
     if differs and (lost := _adapt(config, earlier, saved, checkpoint, writers)):
         warnings.append(f"{anew} for {lost}.")
     writers.setdefault(OPTIMIZER, _no_state)
@@ -93,13 +93,22 @@ def check_shapes(config: WorkerConfig, saved: Checkpoints, checkpoint: Checkpoin
         )
 
 
-def _shapes(config: WorkerConfig, job: Job) -> dict[str, tuple[int, ...]]:
+def _shapes(config: WorkerConfig, job: Job, restored: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
     import torch
 
+    from orchestrator.models.method import method_of
     from orchestrator.models.trainable import trainable_parameters
-    from orchestrator.planning.empty import model_of
+    from orchestrator.planning.empty import model_of, part_of
+    from orchestrator.planning.meta import META, Tally
 
-    return {name: one.shape for name, one in trainable_parameters(model_of(config.family, job, torch.float32)).items()}
+    model = model_of(family := config.family, job, torch.float32)
+    if restored:
+        method, modules = method_of(family, job.model), {part: part_of(family, part, torch.float32) for part in model}
+        method.restored = restored
+        with META, Tally():
+            method.build(modules, torch.float32)
+        model.update(modules)
+    return {name: one.shape for name, one in trainable_parameters(model).items()}
 
 
 def _no_state(path: Path) -> None:
@@ -132,11 +141,15 @@ def _adapt(
     from orchestrator.models.methods.lora_resizing import resized
     from orchestrator.training import state_dict
 
-    job, shapes, altered = config.job, _shapes(config, config.job), set[str]()
+    job, altered = config.job, set[str]()
+    # The layers that `init` added stay adapted.
+    shapes = _shapes(
+        config, job, set(state_dict.read_lazily(saved, checkpoint, WEIGHTS)) if job.model.lora.init else ()
+    )
     for file in {WEIGHTS, AVERAGE} & writers.keys():
         old = state_dict.read(saved, checkpoint, file)
         new = resized(old, earlier.model.lora, job.model.lora, shapes, job.train.seed)
-        altered |= {name for name in old if new[name] is not old[name]}
+        altered |= {name for name in old if new.get(name) is not old[name]}
         writers[file] = partial(save_file, new)
     if OPTIMIZER not in writers:
         return ""

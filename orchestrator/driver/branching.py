@@ -28,7 +28,10 @@ from orchestrator.training.config import WorkerConfig
 _OF_THE_ORDER = ("data.", "validation.holdout", "train.seed")
 _OF_THE_HOLDOUT = ("validation.holdout", "train.seed", "data.stages", "data.filter")
 _OF_THE_BASE = ("model.path", "model.config", "model.vae", "model.merge", "model.revision", "model.prediction")
-_OF_THE_PICTURES = ("validation.", "data.resolution", "train.seed", *_OF_THE_BASE)
+_OF_THE_PICTURES = (
+    *("validation.", "data.resolution", "data.reference_resolution", "train.seed", *_OF_THE_BASE),
+    *("model.zero_terminal_snr", "model.clip_skip", "model.caption_tokens"),
+)
 _NOT_OF_THE_PICTURES = ("validation.every", "validation.holdout", "validation.data", "validation.metrics")
 
 

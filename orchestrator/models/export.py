@@ -16,7 +16,7 @@ from orchestrator.errors import JobError
 from orchestrator.job import Model
 from orchestrator.lazy import torch
 from orchestrator.models.family import Family
-from orchestrator.models.io import adapters, lora_header
+from orchestrator.models.io import adapters, lora_header, pipeline_index
 from orchestrator.models.types import Inputs, ModelMixin, dtype
 
 DTYPES = ("fp32", "bf16", "fp16")
@@ -127,6 +127,8 @@ def write_pipeline(
             (modules[part] if part in modules else base_to_save(family, part, {}, precision)).save_pretrained(
                 folder / part
             )
+        elif parts.is_processor(part):
+            parts.copy_processor(part, folder / part)
         elif part.startswith("tokenizer"):
             family.tokenizer(part.replace("tokenizer", "text_encoder")).save_pretrained(folder / part)
         elif part == "scheduler":
@@ -141,4 +143,4 @@ def write_pipeline(
                 copied.chmod(copied.stat().st_mode | stat.S_IWUSR)  # the base's folders may be read-only
         else:  # an optional part, such as a safety checker, that this node never got
             index[part] = [None, None]
-    (folder / "model_index.json").write_text(json.dumps(index, indent=2))
+    pipeline_index.write(index, parts.files, folder)

@@ -16,14 +16,14 @@ from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
 
 
 class Method(ABC):
-    title: ClassVar[str]
+    title: str
     export_formats: ClassVar[tuple[str, ...]]
     """A finished run exports `diffusers`."""
     fields: ClassVar[tuple[str, ...]] = ()
     """With `control`, the family reads control images. Other fields reach every method."""
     freezes_base: ClassVar[bool] = True
     can_shard: ClassVar[bool] = True
-    builds_on_outline: ClassVar[bool] = False
+    builds_on_outline: bool = False
     """Whether its base may be the denoiser alone, and `build` neither reads nor replaces any of its weights."""
     restored: Collection[str] = ()
     """The names of a checkpoint's weights that will replace those of `build`, so that it needs no file for them."""

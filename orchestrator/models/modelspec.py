@@ -19,7 +19,7 @@ def notes(family: Family, side: int) -> dict[str, str]:
     elif pipeline == "StableDiffusionXLPipeline":
         version, architecture = "sdxl_base_v1-0", "stable-diffusion-xl-v1-base"
         implementation = "https://github.com/Stability-AI/generative-models"
-    elif pipeline == "FluxPipeline":
+    elif pipeline in ("FluxPipeline", "FluxKontextPipeline"):
         version, architecture = "flux1", "flux-1-dev" if config.get("guidance_embeds") else "flux-1-schnell"
         implementation = "https://github.com/black-forest-labs/flux"
     return {

@@ -71,6 +71,7 @@ def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def blocks_of(denoiser: nn.Module) -> list[nn.Module]:
     """The repeated blocks, which hold nearly all of the weights."""
-    lists = [child for child in denoiser.children() if isinstance(child, nn.ModuleList)]
+    groups = (child.values() if isinstance(child, nn.ModuleDict) else [child] for child in denoiser.children())
+    lists = [one for group in groups for one in group if isinstance(one, nn.ModuleList)]
     middle = getattr(denoiser, "mid_block", None)
     return [*(block for blocks in lists for block in blocks), *([middle] if middle else [])]

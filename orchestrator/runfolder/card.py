@@ -4,6 +4,7 @@ People publish it. So it names hub models, and of anything else only the last pa
 """
 
 import hashlib
+import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,14 +13,39 @@ import yaml
 
 from orchestrator.job import Job
 from orchestrator.job.loss import BUILT_IN
+from orchestrator.models import recipe_notes
+from orchestrator.models.families.modular import ModularFamily
 from orchestrator.models.family import Family
+from orchestrator.models.io.factors import TITLES
 from orchestrator.models.io.files import ModelFiles
+from orchestrator.models.io.lora_header import METADATA, LoraHeader
 from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.method import Method
 from orchestrator.text import printable
 
 FILE = "README.md"
 _MARK = b"<!-- Written by orchestrator, which replaces this card only while it is unedited: "
+_THROUGH_PEFT = """
+# Most pipelines' load_lora_weights does not read a {title}, so peft adds it.
+import json, os
+import huggingface_hub, peft, safetensors
+
+name = "{file}"
+path = os.path.join(model, name) if os.path.isdir(model) else huggingface_hub.hf_hub_download(model, name)
+with safetensors.safe_open(path, "pt") as file:
+    settings = json.loads(file.metadata()["{notes}"])
+    tensors = {{key: file.get_tensor(key) for key in file.keys()}}
+
+def under(start, items):
+    return {{key.removeprefix(start): one for key, one in items.items() if key.startswith(start)}}
+
+for part in {parts}:
+    module, weights = getattr(pipeline, part), under(f"{{part}}.", tensors)
+    if not hasattr(module, "text_model"):
+        weights = {{key.removeprefix("text_model."): one for key, one in weights.items()}}
+    peft.inject_adapter_in_model(peft.{title}Config(**under(f"{{part}}.", settings)), module)
+    peft.set_peft_model_state_dict(module.eval(), weights)
+"""
 
 
 def write_card(job: Job, method: Method, step: int, folder: Path) -> None:
@@ -29,6 +55,7 @@ def write_card(job: Job, method: Method, step: int, folder: Path) -> None:
         return
     triggers = _triggers(job) if family.captioned else []
     task = "text-to-image" if family.captioned else "unconditional-image-generation"
+    task = "image-to-image" if _edits(job, family) else task
     is_adapter = (folder / LORA_FILE).exists() or job.model.method == "controlnet"
     front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task}
     front["tags"] = [task, "diffusers", *([job.model.method] if is_adapter else [])]
@@ -42,7 +69,7 @@ def write_card(job: Job, method: Method, step: int, folder: Path) -> None:
         f"---\n{yaml.safe_dump(front, allow_unicode=True, sort_keys=False, width=1 << 30)}---",
         f"# {family.title} {method.title}",
         f"Trained from {origin} for {step:,} step{'s' * (step != 1)}."
-        + (" The LoRA is merged into this pipeline." if is_pipeline and job.model.method == "lora" else ""),
+        + (f" The {method.title} is merged into this pipeline." if is_pipeline and job.model.method == "lora" else ""),
     ]
     if triggers:
         parts += ["## Trigger words", "\n".join(f"- {_code(one)}" for one in triggers)]
@@ -50,8 +77,10 @@ def write_card(job: Job, method: Method, step: int, folder: Path) -> None:
         head = ["import torch", "import diffusers", "", 'device = "cuda" if torch.cuda.is_available() else "cpu"']
         half = 'torch.bfloat16 if device == "cuda" else torch.float32' if family.captioned else "torch.float32"
         code = [*head, f"dtype = {half}", 'model = "path/to/this/model"  # or its name on the hub', *loading]
+        code += recipe_notes.loading(family, job.model, has_scheduler=is_pipeline)
         code += _drawing(job, family, triggers[0] if triggers else "a photograph")
         parts += ["## Use", "\n".join(["```python", *code, "```"])]
+    parts += recipe_notes.advice(family, job.model)
     parts += ["## Training", "\n".join(f"- {name}: {value}" for name, value in _settings(job))]
     body = ("\n\n".join(parts) + "\n\n").encode()
     (folder / FILE).write_bytes(body + _signature(body))
@@ -65,6 +94,10 @@ def is_edited(card: bytes | None) -> bool:
 
 def _signature(body: bytes) -> bytes:
     return _MARK + hashlib.sha256(body).hexdigest()[:16].encode() + b" -->\n"
+
+
+def _edits(job: Job, family: Family) -> bool:
+    return family.needs_references or any(one.references for one in job.data.sets)
 
 
 def _triggers(job: Job) -> list[str]:
@@ -99,6 +132,9 @@ def _argument(source: ModelFiles | str) -> str:
 def _loading(job: Job, family: Family, folder: Path) -> Iterator[str]:
     """The lines that make `pipeline`. There are none for the export of another package's method."""
     parts, single, name = family.parts, family.parts.single, family.pipeline_class().__name__
+    if (folder / "model_index.json").exists() and isinstance(family, ModularFamily):
+        yield from (*family.loading_code("model"), "pipeline.to(device)")
+        return
     if (folder / "model_index.json").exists():
         yield "pipeline = diffusers.DiffusionPipeline.from_pretrained(model, dtype=dtype).to(device)"
         return
@@ -117,7 +153,9 @@ def _loading(job: Job, family: Family, folder: Path) -> Iterator[str]:
     if family.control == "pixels":
         yield "controlnet = diffusers.ControlNetModel.from_pretrained(model, dtype=dtype)"
         name, given = name.replace("Pipeline", "ControlNetPipeline"), f"controlnet=controlnet, {given}"
-    if single and "text_encoder" in parts.replaced:
+    if isinstance(family, ModularFamily):
+        yield from family.loading_code("base", family.files.revision, with_vae=bool(job.model.vae))
+    elif single and "text_encoder" in parts.replaced:
         yield f"pipeline = diffusers.{name}.from_single_file({_argument(single.location.uri)}, config=base, {given})"
     else:
         if single:
@@ -131,9 +169,19 @@ def _loading(job: Job, family: Family, folder: Path) -> Iterator[str]:
         scheduler, prediction = "pipeline.scheduler", f"prediction_type={job.model.prediction!r}"
         yield f"{scheduler} = {scheduler}.from_config({scheduler}.config, {prediction})"
     for merged in parts.merged:
-        yield f"pipeline.load_lora_weights({_argument(merged.location.uri)})  # it was part of the base in training"
+        path, remark = _argument(merged.location.uri), "# it was part of the base in training"
+        if LoraHeader.read(family, merged).types - {"lora"}:  # diffusers would refuse it, or drop its magnitudes
+            yield from (
+                "from orchestrator.models.io.adapters import merge_file",
+                f"merge_file(pipeline, {path})  {remark}",
+            )
+            continue
+        yield f"pipeline.load_lora_weights({path})  {remark}"
         yield from ("pipeline.fuse_lora()", "pipeline.unload_lora_weights()")
-    if not family.control:
+    if not family.control and job.model.lora.type in ("lokr", "loha"):
+        adapted = [denoiser, *(family.clip_parts if family.trains_clips else ())]
+        yield _THROUGH_PEFT.format(title=TITLES[job.model.lora.type], file=LORA_FILE, notes=METADATA, parts=adapted)
+    elif not family.control:
         yield f'pipeline.load_lora_weights(model, weight_name="{LORA_FILE}")'
     yield "pipeline.to(device)"
     if family.control == "latents":
@@ -144,8 +192,10 @@ def _loading(job: Job, family: Family, folder: Path) -> Iterator[str]:
 
 def _drawing(job: Job, family: Family, prompt: str) -> Iterator[str]:
     side, arguments = job.data.resolutions[0], []
+    if is_modular := isinstance(family, ModularFamily):
+        yield f"pipeline.update_components(guider=pipeline.guider.new(guidance_scale={job.validation.guidance_scale}))"
     if family.captioned:
-        options = {"prompt": [prompt], "width": side, "height": side}
+        options = {"prompt": prompt if is_modular else [prompt], "width": side, "height": side}
         options |= {"num_inference_steps": job.validation.inference_steps}
         options |= family.sampling_options(1, float(job.validation.guidance_scale))
         arguments = [f"{key}={value!r}" for key, value in options.items()]
@@ -153,6 +203,10 @@ def _drawing(job: Job, family: Family, prompt: str) -> Iterator[str]:
         arguments = [f"num_inference_steps={job.validation.inference_steps}"]
     if family.control:
         arguments.append(f'image=diffusers.utils.load_image("control.png").resize(({side}, {side}))')
+    if _edits(job, family):
+        arguments.append('image=diffusers.utils.load_image("reference.png")')
+        if "max_area" in inspect.signature(family.pipeline_class().__call__).parameters:  # or it draws at 1024 px
+            arguments.append(f"max_area={side * side}")
     yield from ("image = pipeline(", *(f"    {one}," for one in arguments), ").images[0]", 'image.save("sample.png")')
 
 
@@ -160,7 +214,14 @@ def _settings(job: Job) -> Iterator[tuple[str, object]]:
     model, train = job.model, job.train
     if model.method == "lora":
         lora = model.lora
-        yield "LoRA", f"rank {lora.rank}, alpha {lora.alpha or lora.rank:g}" + ", with CLIP" * lora.text_encoder
+        sizes = f"rank {lora.rank}, alpha {lora.alpha or lora.rank:g}"
+        sizes += f", factor {lora.lokr_factor}" if lora.lokr_factor else ""
+        yield TITLES[lora.type], sizes + ", with CLIP" * lora.text_encoder
+        if lora.conv_rank:
+            yield "Convolutions", f"rank {lora.conv_rank}, alpha {lora.conv_alpha or lora.conv_rank:g}"
+        for name, patterns in (("Other ranks", lora.rank_pattern), ("Other alphas", lora.alpha_pattern)):
+            if patterns:
+                yield name, ", ".join(f"{value:g} for {_code(printable(one))}" for one, value in patterns.items())
         if lora.targets != "auto":
             yield "Layers", ", ".join(_code(printable(one)) for one in lora.targets)
         if lora.init:
@@ -173,10 +234,22 @@ def _settings(job: Job) -> Iterator[tuple[str, object]]:
         yield "Base quantised to", model.quantize
     if kinds := sorted({one.conditioning for one in job.data.sets if one.conditioning}):
         yield "Control images", ", ".join(kinds)
+    if any(one.references for one in job.data.sets):
+        yield "Samples", "with reference pictures"
+    if floors := sorted({one.mask_floor for one in job.data.sets if one.mask}):
+        yield "Masked loss", f"with a weight of {' or '.join(f'{one:g}' for one in floors)} outside the masks"
     yield "Resolution", ", ".join(map(str, job.data.resolutions))
     yield "Batch size", train.batch_size
     warmup = f", after {train.warmup_steps:,} steps of warm-up" if train.warmup_steps else ""
     yield "Learning rate", f"{train.learning_rate:g}, {train.lr_schedule}{warmup}"
+    if train.lr_schedule == "cosine_with_restarts":
+        yield "Cycles", train.lr_cycles
+    if train.lr_floor and train.lr_schedule != "constant":
+        yield "Floor, as a share of the rate", train.lr_floor
+    if model.lora.text_encoder and (own := train.text_encoder_learning_rate):
+        yield "CLIP's learning rate", " and ".join(f"{one:g}" for one in (own if isinstance(own, tuple) else [own]))
+    if train.timestep_range != (0, 1):
+        yield "Noise levels", "{:g} to {:g}".format(*train.timestep_range)
     yield "Optimiser", train.optimizer
     yield "Loss", train.loss if train.loss in BUILT_IN else "a custom function"
     if train.ema_decay:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from orchestrator import JobError
 from orchestrator.models import catalog, export, modelspec, trainable
-from orchestrator.models.io import adapters
+from orchestrator.models.io import adapters, kohya
 from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.method import method_of
 from testing.helpers import command_here
@@ -55,6 +55,8 @@ def test_every_kind_of_layer_loads_in_diffusers_and_here(tiny, tmp_path, name):
     for format in ("diffusers", "kohya") if hasattr(pipeline, "load_lora_weights") else ("kohya",):
         file, wanted = exported(base, EVERY, format, tmp_path)
         torch.testing.assert_close(changes_in(base, file), wanted)
+        if (name, format) == ("flux3-klein", "kohya"):  # diffusers knows only its blocks by ComfyUI's names
+            file, wanted = exported(base, r".*blocks\..*", format, tmp_path)
         if hasattr(pipeline, "load_lora_weights"):
             torch.testing.assert_close(loaded_by(pipeline, file), wanted)
 
@@ -91,9 +93,7 @@ def test_with_a_clip_single_blocks_of_the_published_width_are_fused(tiny, tmp_pa
         for seed, (name, rows) in enumerate(layers.items())
     }
     clip = {"encoder.layers.0.self_attn.out_proj": adapters.Adapter(*drawn((8, 8)), ALPHA)}
-    adapters.write_kohya(
-        family_of(tiny("flux")), {"transformer": own, "text_encoder": clip}, tmp_path / "lora.safetensors"
-    )
+    kohya.write(family_of(tiny("flux")), {"transformer": own, "text_encoder": clip}, tmp_path / "lora.safetensors")
     tensors = load_file(tmp_path / "lora.safetensors")
     assert tensors["lora_unet_single_blocks_37_linear1.lora_up.weight"].shape == (7 * 3072, 4 * RANK)
     state = diffusers.FluxPipeline.lora_state_dict(tensors)
@@ -138,6 +138,7 @@ def test_a_depthwise_convolution_is_no_target(tiny):
         ("sd", "sd_v1", "stable-diffusion-v1", "epsilon"),
         ("sdxl", "sdxl_base_v1-0", "stable-diffusion-xl-v1-base", "epsilon"),
         ("flux", "flux1", "flux-1-dev", None),
+        ("flux-kontext", "flux1", "flux-1-dev", None),
         ("sd3", "stable_diffusion_3", "stable-diffusion-3", None),
     ],
 )

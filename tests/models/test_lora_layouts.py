@@ -191,10 +191,12 @@ def test_pefts_file_says_when_its_config_is_missing_or_no_use(least_sd, photos, 
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ({f"{STEM}.dora_scale": (16, 1)}, "DoRA"),
-        ({f"text_encoder.{CLIP}.lora_magnitude_vector.weight": (32,)}, "DoRA"),
-        ({f"{STEM}.hada_w1_a": (16, 2)}, "LoHa"),
-        ({f"{STEM}.lokr_w1": (4, 4)}, "LoKr"),
+        ({f"{STEM}.dora_scale": (1, 16)}, "magnitudes for the columns"),
+        ({f"text_encoder.{CLIP}.lora_magnitude_vector.weight": (32,)}, "no down matrix"),
+        ({f"{STEM}.hada_w1_a": (16, 2)}, "no hada_w1_b matrix"),
+        ({f"{STEM}.lokr_w1": (4, 4)}, "no lokr_w2 matrix"),
+        ({f"{STEM}.lokr_w1": (4, 4), f"{STEM}.lokr_w2": (4, 4)}, "a second adapter for its layer"),
+        ({f"{STEM}.lokr_t2": (2, 2, 3, 3)}, "Tucker"),
         ({f"{STEM}.oft_blocks": (4, 4, 4)}, "OFT"),
         ({f"{STEM}.lora_mid.weight": (2, 2, 3, 3)}, "Tucker"),
         ({"diffusion_model.out.0.diff": (16,)}, "differences of weights"),
@@ -211,7 +213,7 @@ def test_pefts_file_says_when_its_config_is_missing_or_no_use(least_sd, photos, 
         ({f"{STEM}.alpha": (2,)}, "not one number"),
     ],
 )
-def test_what_is_no_plain_lora_is_refused_by_name_before_weights_load(least_sd, photos, tmp_path, more, message):
+def test_what_is_no_usable_adapter_is_refused_by_name_before_weights_load(least_sd, photos, tmp_path, more, message):
     tensors = keyed(STEM, *drawn((16, 16))) | {key: torch.ones(shape) for key, shape in more.items()}
     file = saved(tmp_path / "style.safetensors", tensors)
     for settings in ([f"model.lora.init={file}"], [f"model.merge={file}", "model.method=full"]):
@@ -236,9 +238,11 @@ def test_an_adapter_that_does_not_fit_is_named(least_sd, tmp_path, stem, shape, 
         changes_in(least_sd, file)
 
 
-def test_a_dora_ends_the_command_with_status_2_and_a_plain_lora_then_trains(least_sd, photos, tmp_path, capsys):
+def test_a_dora_by_columns_ends_the_command_with_status_2_and_a_plain_lora_then_trains(
+    least_sd, photos, tmp_path, capsys
+):
     plain = keyed(STEM, *drawn((16, 16)))
-    file = saved(tmp_path / "style.safetensors", plain | {f"{STEM}.dora_scale": torch.ones(16, 1)})
+    file = saved(tmp_path / "style.safetensors", plain | {f"{STEM}.dora_scale": torch.ones(1, 16)})
     job = job_of(least_sd, photos, tmp_path / "run", f"model.merge={file}", "train.steps=1")
     assert command_here("train", write(tmp_path / "job.yaml", json.dumps(job.to_dict()))) == 2
     assert "DoRA" in capsys.readouterr().err

@@ -1,12 +1,13 @@
 """Earlier releases left tensors out of `init` and `merge` files that are now refused. Their runs still carry on."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from orchestrator import JobError
+from orchestrator import Job, JobError
 from orchestrator.models.io.parts import LORA_FILE
 from testing.in_process import Listener, train_here
 from testing.pipelines import job_of
@@ -16,6 +17,12 @@ LAYER = "down_blocks.0.resnets.0.conv1"  # which is not among the default target
 STEM = f"lora_unet_{LAYER.replace('.', '_')}"
 
 
+def as_released(job, to_dict=Job.to_dict):
+    settings = to_dict(job)
+    del settings["model"]["lora"]["type"]
+    return settings
+
+
 def begun(base, photos, folder, setting):
     """A run at step 1 of 3 whose file has magnitudes that it never applied, and the weights that it should end with."""
     plain = keyed(STEM, *drawn(part_of(base, "unet").get_submodule(LAYER).weight.shape))
@@ -23,7 +30,8 @@ def begun(base, photos, folder, setting):
     job = job_of(base, photos, folder / "run", f"{setting}={folder}", "train.steps=3")
     train_here(job.replace({"output": str(folder / "whole")}))
     wanted = load_file(folder / "whole/model" / LORA_FILE)
-    run = train_here(job.replace({"train.steps": 1}))
+    with mock.patch.object(Job, "to_dict", as_released):
+        run = train_here(job.replace({"train.steps": 1}))
     saved(file, plain | {f"{STEM}.dora_scale": torch.ones(16, 1)})
     (folder / "run/base.json").unlink()  # those releases wrote none
     return job, run, file, wanted

@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 from orchestrator import JobError
 from orchestrator.models import catalog, trainable
 from orchestrator.models.families.pixart_control import PixArtControlNet, PixArtControlNetPipeline
-from orchestrator.models.io import adapters
+from orchestrator.models.io import adapters, kohya
 from testing.helpers import column, command_here, inspected, picture, write
 from testing.in_process import train_here
 from testing.inputs import inputs_of, one_picture
-from testing.pipelines import FAMILIES, HEIGHT, WIDTH, drawn, job_of, stock
+from testing.pipelines import HEIGHT, WIDTH, drawn, job_of, stock
 
 LORA = ("model.lora={rank: 2, alpha: 8}", "train.learning_rate=1e-2", "train.steps=3", "train.micro_batch_size=4")
 
@@ -59,7 +59,7 @@ KOHYA = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "pixart-alpha"])
+@pytest.mark.parametrize("name", KOHYA)
 def test_a_kohya_export_has_alpha_and_starts_a_lora_of_another_rank_and_alpha(tiny, photos, tmp_path, name):
     run = train_here(job_of(tiny(name), photos, tmp_path / "run", *LORA))
     file = run.export(tmp_path / "out", "kohya")
@@ -92,7 +92,7 @@ def test_a_lora_with_the_original_sdxl_names_is_read_and_one_that_does_not_fit_i
     stray = file_of("stray.safetensors", **{"lora_unet_mid_block_x.lokr_w1": torch.ones(1)})
     clip = file_of("clip.safetensors", **{"lora_te1_text_model_encoder_layers_0_mlp_fc1.alpha": torch.ones(1)})
     for overrides, message in [
-        ((f"model.lora.init={stray}",), "not a plain LoRA for this SDXL model"),
+        ((f"model.lora.init={stray}",), "not a usable adapter for this SDXL model"),
         ((f"model.lora.init={clip}",), "model.lora.text_encoder=true"),
         ((f"model.lora.init={tmp_path / 'good.safetensors'}", "model.lora.rank=1"), "has rank 2"),
         (("model.lora.targets=[to_q, to_z]",), "no layer is called 'to_z'. Names end in .*to_out.0"),
@@ -142,7 +142,7 @@ def test_export_takes_any_kept_step_with_or_without_the_average_and_overwrites_n
 def test_the_same_adapters_give_the_same_bytes(sd, tmp_path):
     family = catalog.identify(job_of(sd, tmp_path, tmp_path / "run").model)
     one = {"unet": {"é.to_q": adapters.Adapter(torch.ones(2, 3), torch.ones(3, 2), 2)}}
-    for save in (adapters.write_diffusers, lambda *arguments: adapters.write_kohya(family, *arguments)):
+    for save in (adapters.write_diffusers, lambda *arguments: kohya.write(family, *arguments)):
         files = set()
         for _ in range(20):
             save(one, tmp_path / "lora.safetensors")

@@ -1,42 +1,22 @@
-"""LoRA adapters as plain matrices: read from a file in any usual layout, written in two, or merged into weights."""
+"""Adapters as plain matrices: read from a file in any usual layout, merged into weights, or written for diffusers."""
 
 import json
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import cast
 
 from orchestrator.lazy import torch
 from orchestrator.models.io import original_names
-from orchestrator.models.io.lora_header import METADATA, LoraHeader, PipelineLayout, stray, unfit
+from orchestrator.models.io.factors import MAGNITUDES, Adapter, Adapters, AnyAdapter, adapter_of, merged, type_of
+from orchestrator.models.io.lora_header import METADATA, LoraHeader, PipelineLayout, parts_in, stray, unfit
 from orchestrator.models.io.single_file import SingleFile
-from orchestrator.models.types import Module, Tensor
+from orchestrator.models.types import Json, Module, Pipeline, Tensor, Tensors
 
-_FLUX_WIDTH = 3072  # at which diffusers splits a single block's `linear1`, whatever the model
-_ORIGINAL, _DOTTED = "lora_unet_", "transformer."
-
-
-class Adapter(NamedTuple):
-    down: Tensor
-    up: Tensor
-    alpha: float
-    """The layer's weight changes by alpha / rank × up × down."""
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / len(self.down)
-
-    @property
-    def change(self) -> Tensor:
-        return self.scale * self.up.float().flatten(1) @ self.down.float().flatten(1)
-
-    def folded(self) -> "Adapter":
-        """The same change with alpha equal to the rank, for a program that reads no alpha."""
-        return Adapter(self.down, self.up * self.scale, float(len(self.down)))
-
-
-Adapters = dict[str, Adapter]
-"""Of one part, by the name of the layer."""
+_LOKR_ROWS = ("lokr_w1", MAGNITUDES)
 
 
 def layers_of(module: Module) -> dict[str, Module]:
@@ -56,20 +36,25 @@ def read(family: PipelineLayout, file: SingleFile, part: str, module: Module) ->
     with safe_open(path, "pt") as tensors:
         for layer, entry in header.entries.get(part, {}).items():
             if not (names := own.get(normalize(layer)) or originals.get(normalize(layer))):
-                raise stray(family, file.location, f"the {part} has no layer for {entry.down}")
-            down, up = (tensors.get_tensor(key).float() for key in (entry.down, entry.up))
-            alpha = float(tensors.get_tensor(entry.alpha)) if entry.alpha else header.alpha(part, layer, entry.rank)
+                raise stray(family, file.location, f"the {part} has no layer for {entry.key}")
+            matrices = {name: tensors.get_tensor(key).float() for name, key in entry.keys.items()}
+            if "lokr_w1_a" in matrices:  # it is small, and trains whole
+                matrices["lokr_w1"] = matrices.pop("lokr_w1_a").flatten(1) @ matrices.pop("lokr_w1_b").flatten(1)
+            stored = float(tensors.get_tensor(entry.alpha)) if entry.alpha else None
+            adapter = adapter_of(matrices, *header.sizes(part, layer, stored))
             weights = [layers[name].get_parameter("weight") for name in names]
             rows = [len(weight) for weight in weights]
-            if (found := (len(up), down[0].numel())) != (wanted := (sum(rows), weights[0][0].numel())):
-                raise unfit(family, file.location, f"{entry.down} is for a weight of {found}, and this has {wanted}")
-            if not all(one.isfinite().all() for one in (down, up, torch.tensor(alpha))):
-                raise unfit(family, file.location, f"the adapter of {entry.down} holds NaN or infinity")
+            if (found := shape_for(matrices)) != (wanted := (sum(rows), weights[0][0].numel())):
+                raise unfit(family, file.location, f"{entry.key} is for a weight of {found}, and this has {wanted}")
+            if MAGNITUDES in matrices and matrices[MAGNITUDES].numel() != sum(rows):
+                raise unfit(family, file.location, f"{entry.keys[MAGNITUDES]} is not for a weight of {sum(rows)} rows")
+            if not all(one.isfinite().all() for one in (*matrices.values(), torch.tensor(adapter.alpha))):
+                raise unfit(family, file.location, f"the adapter of {entry.key} holds NaN or infinity")
             if normalize(layer) not in own and _has_scale_first(module, names[0]):
-                up = up.roll(len(up) // 2, 0)
-            for name, adapter in _split(Adapter(down, up, alpha), names, rows):
-                if (first := adapters.setdefault(name, adapter)) is not adapter and not _is_copy(adapter, first):
-                    raise stray(family, file.location, f"{entry.down} is a second adapter for {name}")
+                adapter = with_halves_swapped(adapter)
+            for name, one in _split(adapter, names, rows):
+                if (first := adapters.setdefault(name, one)) is not one and not _is_copy(one, first):
+                    raise stray(family, file.location, f"{entry.key} is a second adapter for {name}")
     return adapters
 
 
@@ -79,119 +64,113 @@ def merge(module: Module, adapters: Adapters) -> None:
         weight.data = merged(weight.data, adapter)
 
 
-def merged(weight: Tensor, adapter: Adapter) -> Tensor:
-    return (weight.float() + adapter.change.view(weight.shape)).to(weight.dtype).detach()
+def merge_file(pipeline: Pipeline, path: str) -> None:
+    """As `model.merge` does, into a pipeline that diffusers loaded. Model cards call it."""
+    parts = {name: one for name, one in pipeline.components.items() if isinstance(one, torch.nn.Module)}
+    text = tuple(sorted(name for name in parts if name.startswith("text_encoder")))
+    layout = SimpleNamespace(
+        title=type(pipeline).__name__,
+        denoiser_folder="unet" if "unet" in parts else "transformer",
+        text_parts=text,
+        clip_parts=tuple(name for name in text if type(parts[name]).__name__.startswith("CLIP")),
+    )
+    family, file = cast(PipelineLayout, layout), SingleFile.find(path, "The adapter")
+    for part in parts_in(family, file):
+        merge(parts[part], read(family, file, part, parts[part]))
 
 
-def write_diffusers(adapters: Mapping[str, Adapters], path: Path) -> None:
-    """For `load_lora_weights`, which takes alpha from the metadata, and without it would take the rank."""
+def with_halves_swapped(adapter: AnyAdapter) -> AnyAdapter:
+    rows, first = shape_for(adapter.matrices)[0], adapter.matrices.get("lokr_w1")
+    if first is not None and len(first) % 2 == 0:  # then it is still a Kronecker product
+        own = {name: one.roll(len(one) // 2, 0) for name, one in adapter.matrices.items() if name in _LOKR_ROWS}
+        return adapter_of(adapter.matrices | own, adapter.alpha, adapter.rank)
+    return adapter.of_rows(torch.arange(rows).roll(rows // 2))
+
+
+def write_diffusers(adapters: Mapping[str, Adapters], path: Path, lokr_factor: int | None = None) -> None:
+    """peft's tensors, with its settings in the metadata. Without those, diffusers would take the rank for alpha."""
     tensors, settings = dict[str, Tensor](), dict[str, object]()
     for part, own in adapters.items():
-        tensors |= _diffusers_tensors(part, own)
-        down, _, alpha = next(iter(own.values()))
-        targets = sorted(name.removeprefix("text_model.") for name in own)
-        config = {"r": len(down), "lora_alpha": alpha, "target_modules": targets}
-        settings |= {f"{part}.{key}": value for key, value in config.items()}
-    _write(tensors, path, {METADATA: json.dumps(settings)})
+        tensors |= diffusers_tensors(part, own)
+        settings |= {f"{part}.{key}": value for key, value in _peft_settings(part, own, lokr_factor).items()}
+    write(tensors, path, {METADATA: json.dumps(settings)})
 
 
-def write_kohya(
-    family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path, notes: Mapping[str, str] = {}
-) -> None:
-    """For ComfyUI and diffusers alike."""
-    kind, denoiser, prefix = family.denoiser_class().__name__, family.denoiser_folder, _kohya_prefix(family, adapters)
-    # With these keys diffusers takes no alpha from a tensor, and ComfyUI never takes one from the notes.
-    if prefix is None or (kind, prefix) == (original_names.FLUX, _DOTTED):
-        adapters = {part: {name: one.folded() for name, one in own.items()} for part, own in adapters.items()}
-    down, _, alpha = next(iter(adapters[denoiser].values()))
-    if prefix == _ORIGINAL:
-        adapters = {**adapters, denoiser: _as_original(kind, adapters[denoiser])}
-    first = "lora_te_" if family.text_parts == ("text_encoder",) else "lora_te1_"
-    tensors: dict[str, Tensor] = {}
-    for part, own in adapters.items():
-        if prefix is None:
-            tensors |= _diffusers_tensors(part, own)
-            continue
-        start = {"text_encoder": first, "text_encoder_2": "lora_te2_"}.get(part, prefix)
-        for name, adapter in own.items():
-            stem = start + (_canonical(part, name).replace(".", "_") if start.endswith("_") else name)
-            tensors |= {f"{stem}.lora_down.weight": adapter.down, f"{stem}.lora_up.weight": adapter.up}
-            tensors[f"{stem}.alpha"] = torch.tensor(float(adapter.alpha))
-    sizes = {"ss_network_dim": str(len(down)), "ss_network_alpha": str(alpha)}
-    _write(tensors, path, {"ss_network_module": "networks.lora", **sizes, **notes})
+def _peft_settings(part: str, adapters: Adapters, lokr_factor: int | None) -> Json:
+    own = {name.removeprefix("text_model."): one for name, one in adapters.items()}
+    first = next(iter(own.values()))
+    kind, start = type_of(first.matrices), "" if part.startswith("text_encoder") else "^"
+    settings: Json = {"r": first.rank, "lora_alpha" if kind in ("lora", "dora") else "alpha": first.alpha}
+    settings["target_modules"] = sorted(own)
+    for key, usual in (("rank", first.rank), ("alpha", first.alpha)):
+        if patterns := patterns_for({name: getattr(one, key) for name, one in own.items()}, usual, start):
+            settings[f"{key}_pattern"] = patterns
+    return settings | {"dora": {"use_dora": True}, "lokr": {"decompose_factor": lokr_factor or -1}}.get(kind, {})
 
 
-def _diffusers_tensors(part: str, adapters: Adapters) -> dict[str, Tensor]:
-    return {
-        f"{part}.{_canonical(part, name)}.lora_{letter}.weight": matrix
-        for name, adapter in adapters.items()
-        for letter, matrix in (("A", adapter.down), ("B", adapter.up))
-    }
+def patterns_for(values: Mapping[str, float], usual: float, start: str = "^") -> dict[str, float]:
+    """For peft, which tries every pattern on every layer. So all the layers with one value share a pattern."""
+    names = defaultdict[float, list[str]](list)
+    for name in sorted(name for name, value in values.items() if value != usual):
+        names[values[name]].append(re.escape(name))
+    return {f"{start}(?:{'|'.join(own)})": value for value, own in names.items()}
 
 
-def _kohya_prefix(family: PipelineLayout, adapters: Mapping[str, Adapters]) -> str | None:
-    """That of the denoiser's keys, or None where diffusers reads no `lora_down` and `lora_up` for these layers."""
-    kind, own = family.denoiser_class().__name__, adapters[family.denoiser_folder]
-    in_blocks = [name for name in own if "transformer_blocks." in name]
-    if kind == original_names.FLUX:
-        if all(".attn." in name for name in in_blocks):  # under this prefix diffusers fails on a block's other layers
-            return family.kohya_prefix
-        if len(adapters) == 1:  # and under this one it drops the CLIP's
-            return _DOTTED
-        fused = [name for name in own if re.match(r"single_.*\.(to_[qkv]|proj_mlp)$", name)]
-        fits = all(own[name].down.shape[1] == _FLUX_WIDTH for name in fused)
-        return _ORIGINAL if fits and len(in_blocks) == len(own) else None
-    if kind == original_names.FLUX2 and any(re.match("norm_out|.*_modulation|.*guidance_embedder", one) for one in own):
-        return None
-    return None if kind in (original_names.SD3, original_names.SANA) else family.kohya_prefix
+def diffusers_tensors(part: str, adapters: Adapters) -> Tensors:
+    tensors = {}
+    for layer, adapter in adapters.items():
+        for name, matrix in adapter.matrices.items():
+            if name == MAGNITUDES and adapter.matrices["lora_A"].ndim == 4:
+                matrix = matrix.view(1, -1, 1, 1)
+            tensors[f"{part}.{canonical(part, layer)}.{name}{'.weight' * (name in ('lora_A', 'lora_B'))}"] = matrix
+    return tensors
 
 
-def _as_original(kind: str, adapters: Adapters) -> Adapters:
-    """With the original names of those layers that diffusers knows by no other in kohya's files."""
-    originals = original_names.to_write(kind, adapters)
-    if kind in (original_names.FLUX, original_names.FLUX2):
-        return {original: _fuse(adapters, names) for original, names in originals.items()}
-    added = {names[0]: original for original, names in originals.items() if names[0].startswith("add_embedding.")}
-    return {added.get(name, name): adapter for name, adapter in adapters.items()}
+def shape_for(matrices: Tensors) -> tuple[int, int]:
+    """That of the weight which they fit, with a convolution's kernel among its columns."""
+
+    def of(*products: tuple[str, str]) -> tuple[int, int]:
+        found = [(matrices[left], matrices[right]) for left, right in products if left in matrices]
+        return math.prod(len(one) for one, _ in found), math.prod(one[0].numel() for _, one in found)
+
+    whole = [(name, name) for name in ("lokr_w1", "lokr_w2")]
+    return of(("lora_B", "lora_A"), ("hada_w1_a", "hada_w1_b"), ("lokr_w2_a", "lokr_w2_b"), *whole)
 
 
-def _fuse(adapters: Adapters, names: Sequence[str]) -> Adapter:
-    """One adapter for FLUX's layers that share an input. Each has its own share of the rank, as with `split_qkv`."""
-    down, _, alpha = next(adapters[name] for name in names if name in adapters)
-    rank, width = down.shape
-    rows = {name: 4 * width if name.endswith("proj_mlp") else width for name in names}
-    blank = {name: Adapter(torch.zeros_like(down), down.new_zeros(rows[name], rank), alpha) for name in names}
-    downs, ups, _ = zip(*(adapters.get(name, blank[name]) for name in names), strict=True)
-    return Adapter(torch.cat(downs), torch.block_diag(*ups), alpha * len(names))
-
-
-def _split(adapter: Adapter, names: Sequence[str], rows: list[int]) -> Iterator[tuple[str, Adapter]]:
-    """Each layer's rows of a fused adapter. One made as by `_fuse` gives each layer its own rank back."""
-    ups, rank = adapter.up.split(rows), len(adapter.down) // len(names)
-    own = [up[:, at * rank : (at + 1) * rank] for at, up in enumerate(ups)]
-    if len(names) == 1 or not torch.equal(torch.block_diag(*(up.flatten(1) for up in own)), adapter.up):
-        yield from ((name, adapter._replace(up=up)) for name, up in zip(names, ups, strict=True))
+def _split(adapter: AnyAdapter, names: Sequence[str], rows: list[int]) -> Iterator[tuple[str, AnyAdapter]]:
+    """Each layer's rows of a fused adapter. One that `kohya.write` has fused gives each layer its own rank back."""
+    if len(names) == 1:
+        yield names[0], adapter
         return
-    for name, down, up in zip(names, adapter.down.split(rank), own, strict=True):
-        if down.any():
-            yield name, Adapter(down, up, adapter.alpha / len(names))
+    if isinstance(adapter, Adapter):
+        ups, rank = adapter.up.split(rows), adapter.rank // len(names)
+        own = [up[:, at * rank : (at + 1) * rank] for at, up in enumerate(ups)]
+        if torch.equal(torch.block_diag(*(up.flatten(1) for up in own)), adapter.up):
+            for name, down, up in zip(names, adapter.down.split(rank), own, strict=True):
+                if used := max((at + 1 for at, row in enumerate(down) if row.any()), default=0):
+                    yield name, Adapter(down[:used], up[:, :used], adapter.alpha / len(names) * (used / rank))
+            return
+    yield from zip(names, map(adapter.of_rows, torch.arange(sum(rows)).split(rows)), strict=True)
 
 
-def _is_copy(adapter: Adapter, other: Adapter) -> bool:
+def _is_copy(adapter: AnyAdapter, other: AnyAdapter) -> bool:
     """Some files have each adapter under two names, for two programs. The copy may be rounded differently."""
-    return bool((adapter.change - other.change).norm() <= 0.01 * other.change.norm())
+    ours, theirs = (one.matrices.get(MAGNITUDES, torch.zeros(())) for one in (adapter, other))
+    pairs = ((adapter.change, other.change), (ours, theirs))
+    return all((one - wanted).norm() <= 0.01 * wanted.norm() for one, wanted in pairs)
 
 
 def _has_scale_first(module: Module, name: str) -> bool:
     """Whether diffusers' layer gives a norm's scale and then its shift, where the original has them the other way."""
-    return type(module.get_submodule(name.rpartition(".")[0])).__name__ == "AdaLayerNormContinuous"
+    owner = type(module.get_submodule(name.rpartition(".")[0])).__name__
+    return owner in ("AdaLayerNormContinuous", "Flux3AdaLayerNorm")
 
 
-def _write(tensors: dict[str, Tensor], path: Path, notes: dict[str, str]) -> None:
+def write(tensors: dict[str, Tensor], path: Path, notes: dict[str, str]) -> None:
     """safetensors orders the notes at random. Sorted, the same weights give the same file, and so the same hash."""
     from safetensors.torch import save_file
 
-    save_file(tensors, path, {"format": "pt"} | notes)
+    save_file({key: one.contiguous() for key, one in tensors.items()}, path, {"format": "pt"} | notes)
     with path.open("r+b") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
@@ -200,7 +179,7 @@ def _write(tensors: dict[str, Tensor], path: Path, notes: dict[str, str]) -> Non
         file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
 
 
-def _canonical(part: str, name: str) -> str:
+def canonical(part: str, name: str) -> str:
     """transformers dropped a level from one CLIP class's names, and other programs still expect it."""
     return f"text_model.{name.removeprefix('text_model.')}" if part.startswith("text_encoder") else name
 

@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 FLUX, FLUX2 = "FluxTransformer2DModel", "Flux2Transformer2DModel"
 SD3, SANA, UNET = "SD3Transformer2DModel", "SanaTransformer2DModel", "UNet2DConditionModel"
+FLUX3, KREA2, QWEN21 = "Flux3Transformer2DModel", "Krea2Transformer2DModel", "QwenImage21Transformer2DModel"
 
 Originals = dict[str, tuple[str, ...]]
 """For an original layer, diffusers' layers. Several are its rows, in order."""
@@ -39,6 +40,24 @@ _PIXART_ATTENTION = {
     "cross_attn.proj": "attn2.to_out.0",
 }
 _Z_ATTENTION = {"attention.qkv": "attention.to_q attention.to_k attention.to_v", "attention.out": "attention.to_out.0"}
+_FLUX3_STREAMS = ("image", "image_cond")
+_FLUX3_BLOCK = {
+    **{f"{one}_proj": f"attn.to_{one}" for one in "qkv"},
+    "attn_out": "attn.to_out.0",
+    "mlp_in": "ff.linear_in",
+    "mlp_out": "ff.linear_out",
+}
+_FLUX3_BLOCKS = (
+    _SINGLE,
+    ("txt_mode_blocks.", "txt_mode_blocks."),
+    *((f"content_mode_blocks.{one}.", f"mode_blocks.{one}.") for one in _FLUX3_STREAMS),
+)
+_KREA2_BLOCK = {
+    **{f"attn.w{one}": f"attn.to_{one}" for one in "qkv"},
+    "attn.wo": "attn.to_out.0",
+    "attn.gate": "attn.to_gate",
+    **{f"mlp.{one}": f"ff.{one}" for one in ("gate", "up", "down")},
+}
 
 _TABLES: dict[str, _Table] = {
     FLUX: {
@@ -77,6 +96,37 @@ _TABLES: dict[str, _Table] = {
         },
         _SINGLE: {"linear1": "attn.to_qkv_mlp_proj", "linear2": "attn.to_out"},
     },
+    FLUX3: {
+        _OUTSIDE: {
+            "txt_in": "context_embedder",
+            "final_layer.image.linear": "proj_out",
+            "final_layer.image.adaLN_modulation.1": "norm_out.linear",
+            **{f"emb_in.{one}": f"x_embedders.{one}" for one in _FLUX3_STREAMS},
+            **_pair("time_in", "in_layer", "out_layer", "timestep_embedder"),
+            **_pair("ref_time_in", "in_layer", "out_layer", "target_timestep_embedder"),
+            **{
+                f"{stage}_stream_modulations.{one}.lin": f"{stage}_stream_modulations.{one}.linear"
+                for stage in ("early", "single")
+                for one in (*_FLUX3_STREAMS, "txt")
+            },
+        },
+        **dict.fromkeys(_FLUX3_BLOCKS, _FLUX3_BLOCK),
+    },
+    KREA2: {
+        _OUTSIDE: {
+            "first": "img_in",
+            "tproj.1": "time_mod_proj",
+            "txtfusion.projector": "text_fusion.projector",
+            "last.linear": "final_layer.linear",
+            **_pair("tmlp", "0", "2", "time_embed"),
+            **_pair("txtmlp", "1", "3", "txt_in"),
+        },
+        ("blocks.", "transformer_blocks."): _KREA2_BLOCK,
+        **{
+            (f"txtfusion.{one}_blocks.", f"text_fusion.{one}_blocks."): _KREA2_BLOCK for one in ("layerwise", "refiner")
+        },
+    },
+    QWEN21: {("transformer_blocks.", "transformer_blocks."): {"img_mlp.gate_up": "img_mlp.gate_layer img_mlp.proj"}},
     SD3: {
         _OUTSIDE: {
             **_FINAL,
@@ -150,6 +200,7 @@ _FLUX_ALIASES: _Table = {
     },
     _SINGLE: {"processor.qkv": _QKV, "processor.proj": "proj_out", "linear1_qkv": _QKV},
 }
+_ALIASES = {FLUX: _FLUX_ALIASES, FLUX3: {blocks: {"qkv": _QKV} for blocks in _FLUX3_BLOCKS}}
 _RESNET = {
     "conv1": "in_layers.2",
     "conv2": "out_layers.3",
@@ -162,7 +213,7 @@ _IN_UNET_BLOCK = re.compile(r"(?:(down|up)_blocks\.(\d+)|mid_block)\.(\w+)\.(\d+
 def to_read(denoiser: str, layers: Collection[str]) -> Originals:
     """All other names of a model's `layers`. `denoiser` is its class's name."""
     found = _expand(_TABLES.get(denoiser, {}), layers)
-    found |= _expand(_FLUX_ALIASES, layers) if denoiser == FLUX else _unet_blocks(layers) if denoiser == UNET else {}
+    found |= _unet_blocks(layers) if denoiser == UNET else _expand(_ALIASES.get(denoiser, {}), layers)
     return {original: own for original, own in found.items() if all(name in layers for name in own)}
 
 

@@ -1,38 +1,53 @@
-"""Low-rank adapters on the frozen denoiser, and on request on its CLIPs."""
+"""LoRA, DoRA, LoKr or LoHa on the frozen denoiser, and on request on its CLIPs."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model, Train
+from orchestrator.job.lora import layers_called
 from orchestrator.lazy import torch
-from orchestrator.models import export, modelspec
-from orchestrator.models.io import adapters
+from orchestrator.models import export, modelspec, recipe_notes
+from orchestrator.models.family import Family
+from orchestrator.models.io import adapters, factors, kohya
 from orchestrator.models.io.lora_header import LoraHeader, parts_in
 from orchestrator.models.io.parts import LORA_FILE, lora_file
 from orchestrator.models.method import Method
+from orchestrator.models.methods import lora_init, lora_matrices
 from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
 
 _CLIP_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj")
-_DOWN = re.compile(r"(\w+)\.(.+)\.lora_A\.default\.weight")
+_LOCON_TARGETS = r"(resnets|downsamplers|upsamplers)\.\d+\..+"
+_PATTERNS = ("rank_pattern", "alpha_pattern")
 
 
 class LoRA(Method):
     title, export_formats = "LoRA", ("diffusers", "kohya", "merged")
-    builds_on_outline = True
+
+    def __init__(self, family: Family, model: Model) -> None:
+        super().__init__(family, model)
+        self.title = factors.TITLES[model.lora.type]
+        self.builds_on_outline = model.lora.type != "dora"  # whose magnitudes begin as the norms of the base's rows
 
     def check(self, job: Job) -> Iterator[str]:
         family, lora = self.family, self.model.lora
         if lora.text_encoder and not family.clip_parts:
             yield f"{family.title} has no CLIP. Remove model.lora.text_encoder."
-        for target in () if lora.targets == "auto" else lora.targets:
-            try:
-                re.compile(target)
-            except re.error:
-                yield f"model.lora.targets: '{target}' is no valid pattern. Correct it."
+        if lora.conv_rank and family.denoiser_folder != "unet":
+            yield f"{family.title} has no UNet. Remove model.lora.conv_rank, and name any convolutions in its targets."
+        if lora.conv_alpha and not lora.conv_rank:
+            yield "model.lora.conv_alpha is for the layers that model.lora.conv_rank adds. Set that, or remove it."
+        if lora.lokr_factor and lora.type != "lokr":
+            yield f"model.lora.lokr_factor is for LoKr, and model.lora.type is {lora.type}. Remove it."
+        for key in ("targets", *_PATTERNS):
+            for pattern in () if getattr(lora, key) == "auto" else getattr(lora, key):
+                try:
+                    re.compile(pattern)
+                    layers_called(pattern)
+                except re.error:
+                    yield f"model.lora.{key}: '{pattern}' is no valid pattern. Correct it."
         if not lora.init:
             return
         parts = parts_in(family, file := lora_file(lora.init, "model.lora.init"))
@@ -41,20 +56,19 @@ class LoRA(Method):
             yield f"{cause}. Give it as model.merge, in place of model.lora.init."
         if parts & set(family.clip_parts) and not lora.text_encoder:
             yield f"The LoRA {lora.init} also adapts a text encoder. Set model.lora.text_encoder=true."
-        self._check_rank(LoraHeader.checked(family, file).known_rank)
-
-    def _check_rank(self, needed: int) -> None:
-        if needed > (lora := self.model.lora).rank:
-            raise JobError(f"The LoRA {lora.init} has rank {needed}. Set model.lora.rank to at least that.")
+        lora_init.check_header(lora, LoraHeader.checked(family, file))
 
     def check_unused(self, job: Job) -> Iterator[str]:
         if self.model.lora.init or self.model.lora.text_encoder or self.model.lora.targets != "auto":
             yield f"model.lora's init, targets and text_encoder need model.method=lora, and it is {self.model.method}."
+        elif self.model.lora.type != "lora":
+            yield f"model.lora.type needs model.method=lora, and it is {self.model.method}."
 
     def resolve(self) -> dict[str, object]:
         lora = self.model.lora
         init = lora.init and lora_file(lora.init, "model.lora.init").location.uri
-        return {"model.lora.alpha": lora.alpha or lora.rank, "model.lora.init": init}
+        alpha = lora.alpha if lora.rank_pattern else lora.alpha or lora.rank  # unset, it follows each layer's rank
+        return {"model.lora.alpha": alpha, "model.lora.init": init}
 
     def memory_remedies(self, train: Train, workers: int) -> list[str]:
         return [] if self.model.quantize == "nf4" or train.shard else ["set model.quantize=nf4"]
@@ -64,40 +78,62 @@ class LoRA(Method):
         return {part: self.family.load(part, frozen) for part in (self.family.denoiser_folder, *clips)}
 
     def build(self, modules: dict[str, Module], frozen: dtype) -> None:
-        from peft import LoraConfig, inject_adapter_in_model
+        from orchestrator.models.methods import lora_layers  # which imports peft
 
         family, lora = self.family, self.model.lora
         file = lora_file(lora.init, "model.lora.init") if lora.init and not self.restored else None
-        alpha = lora.alpha or lora.rank
         starts = {part: adapters.read(family, file, part, module) if file else {} for part, module in modules.items()}
-        self._check_rank(max((len(one.down) for start in starts.values() for one in start.values()), default=0))
-        for part, module in modules.items():
-            start, layers = starts[part], adapters.layers_of(module)
-            joined = {*start, *(name for name in layers if f"{part}.{name}.lora_A.default.weight" in self.restored)}
-            chosen = part == family.denoiser_folder and lora.targets != "auto"
-            usual = family.lora_targets if part == family.denoiser_folder else _CLIP_TARGETS
-            if not (targets := _targets(module, lora.targets if chosen else usual, chosen) | joined):
-                raise JobError("The model has no attention layers for LoRA to adapt. Set model.method=full.")
-            pattern = "|".join(map(re.escape, sorted(targets)))
-            config = LoraConfig(
-                r=lora.rank,
-                lora_alpha=alpha,
-                lora_dropout=lora.dropout,
-                target_modules=pattern,
-                init_lora_weights="gaussian",
+        targets = {part: self._targets_in(part, module, starts[part]) for part, module in modules.items()}
+        self._check_patterns(modules, targets)
+        layers = {
+            f"{part}.{name}": layer
+            for part, module in modules.items()
+            for name, layer in lora_layers.inject(module, part, targets[part], lora).items()
+        }
+        given = {f"{part}.{name}": adapter for part, own in starts.items() for name, adapter in own.items()}
+        matrices = {name: lora_layers.matrices_of(layer) for name, layer in layers.items()}
+        lora_init.check_layers(lora, {name: (adapter, matrices[name]) for name, adapter in given.items()})
+        for name, layer in layers.items():
+            own, start = matrices[name], given.get(name)
+            for matrix, values in own.items() if lora.type in ("lokr", "loha") else ():
+                values.copy_(lora_matrices.begun(matrix, values.shape))
+            if lora.type == "dora":  # peft's are rounded as the base is
+                weight = layer.base_layer.weight.float()
+                norms = factors.row_norms(factors.merged(weight, start) if start else weight)
+                own[factors.MAGNITUDES].view(-1).copy_(norms)
+            if start:
+                lora_matrices.fill(own, layer.scaling["default"], start)
+
+    def _targets_in(self, part: str, module: Module, started: Collection[str]) -> set[str]:
+        family, lora, layers = self.family, self.model.lora, adapters.layers_of(module)
+        restored = {place[0] for place in map(lora_matrices.located, self.restored) if place}
+        targets = {*started, *(name for name in layers if f"{part}.{name}" in restored)}
+        if part != family.denoiser_folder:
+            targets |= _targets(module, _CLIP_TARGETS, False)
+        else:
+            targets |= _targets(
+                module, family.lora_targets if lora.targets == "auto" else lora.targets, lora.targets != "auto"
             )
-            inject_adapter_in_model(config, module.requires_grad_(False))
-            for parameter in (one for one in module.parameters() if one.requires_grad):
-                parameter.data = parameter.data.float()
-            for name in targets:
-                layer: Any = module.get_submodule(name)
-                # peft would raise each input to fp32, only for autocast to lower it.
-                layer.cast_input_dtype_enabled = False
-                if adapter := start.get(name):
-                    down, up = layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data
-                    own = len(adapter.down)
-                    down[:own] = adapter.down.view_as(down[:own])
-                    up[:, :own] = adapter.up.view_as(up[:, :own]) * (adapter.scale / (alpha / lora.rank))
+            targets |= _targets(module, [_LOCON_TARGETS] if lora.conv_rank else [], False)
+        if not targets:
+            raise JobError("The model has no attention layers for LoRA to adapt. Set model.method=full.")
+        return targets
+
+    def _check_patterns(self, modules: dict[str, Module], targets: dict[str, set[str]]) -> None:
+        # A plan's model has no weights, and lacks the layers that `init` adds.
+        is_plan = next(modules[self.family.denoiser_folder].parameters()).is_meta
+        names = [
+            f"{part}.{name}"
+            for part, one in modules.items()
+            for name in (adapters.layers_of(one) if is_plan else targets[part])
+        ]
+        for key in _PATTERNS:
+            for pattern in getattr(self.model.lora, key):
+                if not any(map(layers_called(pattern).fullmatch, names)):
+                    raise JobError(
+                        f"model.lora.{key}: no adapted layer is called '{pattern}'. Correct or remove it, or add such "
+                        "layers to model.lora.targets."
+                    )
 
     def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         if self.family.trains_clips:
@@ -106,14 +142,14 @@ class LoRA(Method):
 
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
         family, lora, trained = self.family, self.model.lora, defaultdict[str, adapters.Adapters](dict)
-        for name in weights:
-            if match := _DOWN.fullmatch(name):
-                down, up = weights[name], weights[name.replace(".lora_A.", ".lora_B.")]
-                trained[match[1]][match[2]] = adapters.Adapter(down, up, lora.alpha or lora.rank)
+        for layer, adapter in lora_matrices.adapters_in(weights, lora).items():
+            part, _, name = layer.partition(".")
+            trained[part][name] = adapter
         if format == "kohya":
-            adapters.write_kohya(family, trained, folder / export.KOHYA_FILE, modelspec.notes(family, side))
+            notes = modelspec.notes(family, side) | recipe_notes.for_a_lora(family, self.model)
+            kohya.write(family, trained, folder / export.KOHYA_FILE, notes)
         elif format == "diffusers":
-            adapters.write_diffusers(trained, folder / LORA_FILE)
+            adapters.write_diffusers(trained, folder / LORA_FILE, lora.lokr_factor)
         if format == "merged" or (format == "diffusers" and not hasattr(family.pipeline_class(), "load_lora_weights")):
             modules = {part: export.base_to_save(family, part, own, self.export_dtype) for part, own in trained.items()}
             export.write_pipeline(family, modules, side, folder, self.export_dtype)
@@ -131,7 +167,7 @@ def _targets(module: Module, wanted: Sequence[str], strict: bool) -> set[str]:
             inside = {layer for block in blocks_of(module) for layer in block.modules()}
             own = {name for name, layer in layers.items() if layer in inside and isinstance(layer, torch.nn.Linear)}
         else:
-            own = {name for name in layers if re.fullmatch(rf"(.*\.)?(?:{target})", name)}
+            own = {name for name in layers if layers_called(target).fullmatch(name)}
         if strict and not own:
             endings = sorted({re.sub(r"^.*\.(?=\D[^.]*(\.\d+)?$)", "", name) for name in layers})
             raise JobError(f"model.lora.targets: no layer is called '{target}'. Names end in {', '.join(endings)}.")
