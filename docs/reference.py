@@ -38,6 +38,10 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `model.revision` | For a model that is not on the hub | A warning |
 | `model.lora.rank`, `alpha`, `dropout` | With another method, also one that `auto` chose | A warning |
 | `train.logit_mean`, `logit_std` | With uniform timesteps | A warning |
+| `train.text_encoder_learning_rate` | Unless a text encoder trains | A warning |
+| `train.lr_cycles`, `train.lr_floor` | Unless the schedule restarts, or falls | A warning |
+| `model.clip_skip` | But for Stable Diffusion 1 and 2 | A warning |
+| `model.caption_tokens` | But for Stable Diffusion 1 and 2, and SDXL | A warning |
 | `train.huber_delta` | Unless `train.loss` is `huber` | A warning |
 | `data.caption_lines` | In Parquet, Arrow, LMDB or a table | A warning |
 | `data.caption_column` | In a folder without a metadata file or JSON captions | A warning |

@@ -44,10 +44,17 @@ FAMILIES = (
     "models.families.pixart:PixArt",
     "models.families.sd3:StableDiffusion3",
     "models.families.flux:Flux",
+    "models.families.flux_kontext:FluxKontext",
     "models.families.flux2_klein:Flux2Klein",
+    "models.families.flux2_dev:Flux2Dev",
     "models.families.qwen_image:QwenImage",
+    "models.families.qwen_image_edit:QwenImageEdit",
+    "models.families.qwen_image_edit_plus:QwenImageEditPlus",
     "models.families.z_image:ZImage",
     "models.families.sana:Sana",
+    "models.families.krea2:Krea2",
+    "models.families.qwen_image21:QwenImage21",
+    "models.families.flux3_klein:Flux3Klein",
 )
 
 METHODS = {
@@ -75,12 +82,16 @@ FIELDS = {
         "Paired control images: a folder with the same file names, a column, or in a tar a suffix.",
     ),
     "loss_mask": FieldEntry("loading.fields.loss_mask:LossMask"),
+    "mask_floor": FieldEntry("loading.fields.loss_mask:MaskFloor"),
+    **dict.fromkeys(REFERENCES, FieldEntry("loading.fields.reference:Reference")),
 }
 
 # Each name is a folder of the cache.
 ENCODERS = {
     "latents": "models.encoders.latents:Latents",
     "text": "models.encoders.text:Text",
+    "references": "models.encoders.references:References",
+    "masks": "models.encoders.masks:Masks",
 }
 
 

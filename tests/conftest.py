@@ -91,9 +91,9 @@ def web(tmp_path):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, sd):
     """A function from a family's name to a tiny model of it."""
-    from testing import families
+    from testing import edit_families
 
-    return functools.cache(lambda name: sd if name == "sd" else families.tiny(name, tmp_path_factory.mktemp(name)))
+    return functools.cache(lambda name: sd if name == "sd" else edit_families.tiny(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from PIL import Image
 
+from orchestrator import registry
 from orchestrator.api.stage_inspection import CaptionFiles, StageInspection
 from orchestrator.driver import limits, prepare, stage_outputs, unused
-from orchestrator.driver.resolve import as_new_or_begun
+from orchestrator.driver.resolve import as_new_or_begun, with_resolutions
 from orchestrator.errors import JobError, Unusable
-from orchestrator.job import Job
+from orchestrator.job import DataSet, Job
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import decode_images, recaption
 from orchestrator.loading.index import Indexes
@@ -23,18 +24,20 @@ from orchestrator.runfolder import JsonObject
 from orchestrator.runfolder.folder import make_folder
 from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Schedule, Settings, windows
 from orchestrator.schedule.buckets import MERGE_KEEPS
-from orchestrator.sources.base import ListingWarnings, Sample, Shard
+from orchestrator.schedule.shapes import references_of
+from orchestrator.sources.base import ImageRef, ListingWarnings, Sample, Shard
 from orchestrator.sources.captions import recoded_files, recoded_warning
 from orchestrator.sources.listing import list_data
 from orchestrator.sources.reader import Reader
 from orchestrator.sources.stage_calls import load_stage
 from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
-from orchestrator.text import count, printable
+from orchestrator.text import count, printable, redact
 
 NO_MODEL = "(none)"
 _SMALL_SAMPLES, _SMALL_SIZE = 5000, 1 << 30  # up to here, reading every image takes only seconds
 _BAR = 40
+_NEARLY_BLACK = 0.005  # a mask of zeros and ones, as segmentation models write it, is below this
 
 
 def config_for(data: str, overrides: Sequence[str]) -> StreamConfig:
@@ -48,20 +51,21 @@ def config_for(data: str, overrides: Sequence[str]) -> StreamConfig:
 def config_of(job: Job, keep_index: bool) -> StreamConfig:
     """For the job's pixels and captions alone, with no encoder."""
     if job.model.path == NO_MODEL:
-        automatic, multiple = {"resolution": 512, "max_aspect": 4}, 8
-        job = job.replace({f"data.{key}": one for key, one in automatic.items() if getattr(job.data, key) == "auto"})
+        job, multiple, most = with_resolutions(job, 512), 8, len(registry.REFERENCES)
+        job = job.replace({"data.max_aspect": 4}) if job.data.max_aspect == "auto" else job
         job = job.replace({"data.stages": [load_stage(stage) for stage in job.data.stages]})
         unused.check_data(job.data)
     else:
         job, family = prepare.identify(job)
-        multiple = family.multiple
+        multiple, most = family.multiple, family.max_references
     index_folder = Location.parse(job.cache.path, retry_seconds=5) / "index" if keep_index and job.cache.path else None
     stages = Stages.of(job.data.stages)
     listing = list_data(job.data)
     limits.check_repeats(job.data, listing)
     as_new_or_begun(job, lambda begun: unused.check_formats(job, listing, resumed=bool(begun)))
     outputs = stage_outputs.folders_of(job if keep_index else None) if stages.models else ()
-    return StreamConfig(job.data, listing, Settings.of(job, multiple), index_folder, stages=stages, outputs=outputs)
+    settings = Settings.of(job, multiple)
+    return StreamConfig(job.data, listing, settings, index_folder, max_references=most, stages=stages, outputs=outputs)
 
 
 def inspect(
@@ -84,9 +88,25 @@ class Totals:
     lost: int = 0
     """Samples of damaged shards, beyond the one row of each."""
     buckets: Counter[BucketKey] = field(default_factory=Counter)
+    masked: int = 0
+    references: Counter[int] = field(default_factory=Counter)
+    """The samples that have each number of them."""
+    combinations: set[tuple[object, ...]] = field(default_factory=set)
+    """Of a bucket and its references' sizes."""
     recoded: dict[str, str] = field(default_factory=dict)
     remarks: ListingWarnings = field(default_factory=ListingWarnings)
     skipped: ListingWarnings = field(default_factory=ListingWarnings)
+
+
+def _partners(sample: Sample, options: DataSet, bucket: BucketKey | None) -> JsonObject:
+    """The ids of its references and its mask."""
+
+    def name(ref: ImageRef) -> str:
+        return redact(ref.part or ref.path) + ("" if ref.part or ref.offset is None else f"@{ref.offset}")
+
+    mask = "alpha" if options.masks_by_alpha else (own := sample.fields.get("loss_mask")) and name(own)
+    sizes = {"reference_buckets": list(map(list, bucket.references))} if bucket and bucket.references else {}
+    return {"references": list(map(name, references_of(sample))), "mask": mask} | sizes
 
 
 class Inspection:
@@ -157,8 +177,9 @@ class Inspection:
         row: JsonObject = {"id": sample.id, "caption": sample.captions[0] if sample.captions else None}
         row |= {"width": (image.width or None) if image else None, "height": (image.height or None) if image else None}
         row |= {"repeats": shard.repeats, "skipped": sample.skipped, "captions": list(sample.captions)}
-        row |= {"bucket": list(drawn[0]) if drawn else None} | ({"preview": None} if self._preview else {})
-        row["heading"] = sample.heading
+        row |= {"bucket": list(drawn[0].size) if drawn else None} | ({"preview": None} if self._preview else {})
+        row["heading"], options = sample.heading, self._reader.sources[shard.dataset].options
+        row |= _partners(sample, options, drawn[0] if drawn else None)
         if self._models:
             row |= {"stages": self._models.row(sample.id), "weight": sample.weight}
         is_generated = any(one["kind"] == "caption" for one in row.get("stages", ()))
@@ -175,10 +196,12 @@ class Inspection:
             if not self._in_full:
                 return row
             files = {name: self._reader.read(shard, ref) for name, ref in sample.fields.items()}
-            options, (bucket, draw) = self._reader.sources[shard.dataset].options, drawn
+            bucket, draw = drawn
             pixels, _ = decode_images(draw, bucket, files, options, self._config.stages)
         except Unusable as error:
             return row | {"skipped": str(error), "heading": error.heading}
+        if "loss_mask" in pixels:
+            row["mask_mean"] = round(float(pixels["loss_mask"].mean()) / 255, 4)
         for name, array in pixels.items() if self._preview else ():
             stem = f"{number:06d}-{re.sub(r'[^A-Za-z0-9]+', '_', sample.id)[-60:]}"
             path = Path(self._preview or "", f"{stem}.png" if name == "image" else f"{stem}.{name}.png")
@@ -197,6 +220,12 @@ class Inspection:
         totals.buckets[bucket] += 1
         if not row["caption"]:
             totals.remarks.add("without a caption", row["id"])
+        if row.get("mask_mean", 1) < _NEARLY_BLACK:
+            totals.remarks.add("with a mask that is black, or nearly (white trains)", row["id"])
+        totals.masked += bool(row["mask"])
+        if row["references"]:
+            totals.references[len(row["references"])] += 1
+            totals.combinations.add((bucket, *map(tuple, row["reference_buckets"])))
         if row["width"] < bucket.width or row["height"] < bucket.height:
             totals.remarks.add("upscaled", row["id"])
         if math.exp(-abs(BucketKey(row["width"], row["height"]).slant - bucket.slant)) < MERGE_KEEPS:
@@ -213,6 +242,7 @@ class Inspection:
         lines += [
             f"Samples: {totals.usable:,} usable and {skipped:,} skipped; an epoch has {draws}",
             f"Captions: {totals.captioned:,} of {totals.usable:,} ({totals.captioned / max(1, totals.usable):.1%})",
+            *self._partners_report(),
             f"Padding: {1 - totals.draws.total() / totals.rows if totals.rows else 0:.1%} of the rows, "
             f"in micro-batches of {self._config.settings.micro_batch_size}",
             *(line[0].upper() + line[1:] for line in totals.remarks.lines()),
@@ -230,6 +260,14 @@ class Inspection:
         if not self._in_full:
             lines.append("Only headers were read. --list reads every image in full, and also finds cut-off files.")
         return lines
+
+    def _partners_report(self) -> Iterator[str]:
+        totals = self.totals
+        if totals.references:
+            having = ", ".join(f"{count(many, 'sample')} with {own}" for own, many in sorted(totals.references.items()))
+            yield f"References: {having}, in {count(len(totals.combinations), 'combination')} of sizes"
+        if any(source.options.mask for source in self._reader.sources):
+            yield f"Masks: {totals.masked:,} of {totals.usable:,}"
 
     def captions_report(self) -> list[str]:
         return list(self._captions.report()) if self._captions else []

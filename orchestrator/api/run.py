@@ -178,17 +178,19 @@ class Run:
         size: str | tuple[int, int] | Sequence[str | tuple[int, int]] | None = None,
         lora_strength: float | Sequence[float] | None = None,
         true_cfg_scale: float | None = None,
+        references: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
     ) -> list[Path | str]:
         """Write `count` images for each prompt and a grid of them into the folder `to`, overwriting nothing.
 
         A prompt is text or a mapping, as in `validation.prompts`, which are the default. `negative_prompt`, `size` and
         `lora_strength` are one value for all prompts, or a list with one for each. Seeds in a list or a mapping are
         torch's own; from a plain `seed` they are derived. With `step="all"` or a list of steps, the images are of the
-        base and of each step, and a labelled sheet takes the grid's place.
+        base and of each step, and a labelled sheet takes the grid's place. `references` are an edit model's pictures:
+        one or a list for all prompts, or a list of lists with one for each.
 
         Returns where they are, with the grid or sheet last: `Path`s, or in object storage their addresses.
         """
         options: dict[str, object] = {"inference_steps": steps or None, "guidance_scale": guidance, "seed": seed}
         options |= {"negative_prompt": negative_prompt, "true_cfg_scale": true_cfg_scale}
-        options |= {"size": size, "lora_strength": lora_strength}
+        options |= {"size": size, "lora_strength": lora_strength, "references": references}
         return sampling.sample(self._folder, to, prompts, options, controls, count, step)

@@ -17,7 +17,7 @@ from orchestrator.cluster.pool_autoscaler import Load
 from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError
 from orchestrator.events import Emit
-from orchestrator.job import Job, code
+from orchestrator.job import Data, Job, code
 from orchestrator.lazy import torch
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MicroBatch, MicroStep
@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 Cpus = Literal["auto"] | float | Sequence[float]
 
 FORMAT_VERSION = 1
+_LATER_OPTIONS = ("upscale", "tag_dropout", "references", "reference_resolution", "mask", "mask_floor", "missing_masks")
+"""A state has these only where they are set, since earlier releases' states lack them."""
 _SKIPS_SHOWN = 10
 _EMPTY_BATCHES_IN_A_ROW = 100
 
@@ -102,7 +104,8 @@ class Stream(Iterator[Any]):
     ) -> "Stream":
         """Bucketed images from anything that `data.path` takes. `data` has any other keys of that section.
 
-        A batch is a dictionary of `image` and any `control`, as (n, 3, height, width) uint8, `caption`, `id`, `weight`.
+        A batch is a dictionary of `caption`, `id`, `weight`, and as (n, 3, height, width) uint8 `image` and any
+        `control`, `loss_mask`, `reference_0`, `reference_1` and so on.
         """
         if "model" in data:
             raise JobError("Stream.images gives pixels. For a model's latents and text, call Stream.latents.")
@@ -132,8 +135,9 @@ class Stream(Iterator[Any]):
         argument is given. `cache` is a folder, False, or that section. `encoders` is `resources.encoders`.
 
         A batch is a dictionary of `latents`, `text` and whichever the family has of `pooled`, `mask` and `time_ids`,
-        any `control`, and `caption`, `id`, `weight`. Its tensors are on `device`, which also encodes what the cache
-        lacks unless there is a pool. By default that is the current GPU, if there is one, and `dtype` is fp32.
+        any `control`, `loss_mask`, `reference_0` and so on, and `caption`, `id`, `weight`. Its tensors are on `device`,
+        which also encodes what the cache lacks unless there is a pool. By default that is the current GPU, if there is
+        one, and `dtype` is fp32.
         """
         from orchestrator.api.latent_stream import LatentStream, job_of
 
@@ -290,6 +294,7 @@ class ImageStream(Stream):
         self._prepare(job)
         self._config, self._stages, self._listing, self._present = config, config.stages, "", config.listing
         apart = {"path", "max_skipped", "outage_seconds", "stages", "relist", "regularization"}
+        apart |= {name for name in _LATER_OPTIONS if getattr(config.data, name) == Data.model_fields[name].default}
         self._identity |= config.data.model_dump(mode="json", exclude=apart)
         filters = [call.stage.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
         self._identity |= {"filters": filters, "path": [info.root for info in config.listing.datasets]}
@@ -299,6 +304,8 @@ class ImageStream(Stream):
         ]
         # None where unused, as in the states of jobs without them.
         self._identity |= {"filter": own if any(own) else None, "thresholds": thresholds or None}
+        transforms = [config.settings.transforms[place] for place in config.settings.transforms_by_set]
+        self._identity |= {"transforms": [[list(one.resolutions), *one[1:]] for one in transforms] or None}
 
     def state_dict(self) -> JsonObject:
         self._listing = self._listing or base64.b64encode(self._config.listing.to_bytes()).decode()
@@ -325,6 +332,9 @@ class ImageStream(Stream):
         rows = [row for row, name in enumerate(batch.ids) if name is not None]
         tensors = {name: torch.from_numpy(array[rows]) for name, array in batch.arrays.items()}
         images = {name: one.permute(0, 3, 1, 2) for name, one in tensors.items() if one.ndim == 4}
+        if (floor := tensors.get("mask_floor")) is not None:
+            least = (255 * floor).round().to(torch.uint8)[:, None, None, None].expand_as(images["image"])
+            images["loss_mask"] = torch.maximum(images.get("loss_mask", least), least)
         captions, ids = ([column[row] for row in rows] for column in (batch.fields["caption"], batch.ids))
         return images | {"caption": captions, "id": ids, "weight": tensors["weights"] * self.weight}
 

@@ -6,6 +6,7 @@ from orchestrator.api import inspection
 from orchestrator.cluster.capacity import Capacity
 from orchestrator.cluster.sizing import Request, judge, with_cpus
 from orchestrator.driver import prepare
+from orchestrator.driver.resolve import with_resolutions
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Resources
 from orchestrator.loading.config import StreamConfig
@@ -14,6 +15,8 @@ from orchestrator.sources.user_stages import Stages
 from orchestrator.storage.credentials import Credentials
 
 _OF_ENCODERS = {"path", "config", "vae", "merge", "revision", "from_scratch", "encoder_precision"}
+_OF_ENCODERS |= {"clip_skip", "caption_tokens"}
+_OF_BUCKETS = {"resolution", "references", "reference_resolution"}
 
 
 def config_of(job: Job) -> tuple[Job, StreamConfig]:
@@ -43,10 +46,12 @@ def _identified(job: Job) -> tuple[Job, Family]:
         raise JobError("A stream runs frozen text encoders. Remove model.lora.text_encoder.")
     if any("control" in one.paired and one.conditioning for one in data.sets):
         raise JobError("Set data.control or data.conditioning, not both.")
+    items = [data] if isinstance(data.path, str) else data.path
+    sets = [{"path": "data", **one.model_dump(include=_OF_BUCKETS, exclude_unset=True)} for one in items]
     resolved, family = prepare.identify(
         Job(
             model=job.model.model_dump(include=_OF_ENCODERS),
-            data={"path": "data", "resolution": data.resolution, "max_aspect": data.max_aspect},
+            data={"path": sets, **data.model_dump(include={*_OF_BUCKETS, "max_aspect"})},
             train={"batch_size": job.train.micro, "micro_batch_size": job.train.micro},
             cache=job.cache,
             resources={"encoders": job.resources.encoders},
@@ -55,5 +60,10 @@ def _identified(job: Job) -> tuple[Job, Family]:
     )
     if any("control" in one.paired or one.conditioning for one in data.sets) or any(one.control for one in data.stages):
         family.control = family.control_kind or "pixels"
-    sizes = {"data.resolution": resolved.data.resolution, "data.max_aspect": resolved.data.max_aspect}
-    return job.replace(sizes | {"cache.path": resolved.cache.path, "output": resolved.output}), family
+    family.adapt_to(data.sets)
+    changes = {
+        "data.max_aspect": resolved.data.max_aspect,
+        "cache.path": resolved.cache.path,
+        "output": resolved.output,
+    }
+    return with_resolutions(job, family.resolution).replace(changes), family

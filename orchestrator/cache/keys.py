@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 
+from orchestrator import registry
 from orchestrator.schedule import BucketKey, SampleDraw
 from orchestrator.sources.base import ImageRef, Source
 from orchestrator.sources.images import decoding
@@ -14,15 +15,27 @@ def digest(*parts: object) -> bytes:
 
 
 def latent_key(source: Source, draw: SampleDraw, bucket: BucketKey, stages: Stages) -> bytes:
-    """Paired images are part of the key, because some families keep their latents in the same entry."""
+    """Paired images are part of the key, because some families keep their latents in the same entry.
+
+    References are not, nor a mask that no stage has made or sees, so mending those encodes no image again.
+    """
+    fields, staged = draw.sample.fields, stages.key(draw.sample, draw.caption, draw.stage_seed)
+    if len(fields) > 1:
+        has_mask = "loss_mask" in fields and (
+            fields["loss_mask"].is_made or any(one.moved_fields for one in stages.calls)
+        )
+        apart = registry.REFERENCES if has_mask else (*registry.REFERENCES, "loss_mask")
+        fields = {name: one for name, one in fields.items() if name not in apart}
+    identities, crop = [identity(source, one) for _, one in sorted(fields.items())], crop_of(source, draw, bucket)
+    return digest(decoding.RENDERING, identities, source.options.conditioning, bucket.size, crop, draw.flip, *staged)
+
+
+def crop_of(source: Source, draw: SampleDraw, bucket: BucketKey) -> object:
     ref = draw.sample.fields["image"]
-    crop: object = draw.crop
     if ref.part or source.format in ("folder", "webdataset"):
         # Its size was measured, not stated by a table, so crops that cut the same pixels can share an entry.
-        crop = decoding.crop_corner((ref.width, ref.height), bucket.size, draw.crop)
-    identities = [identity(source, one) for _, one in sorted(draw.sample.fields.items())]
-    staged = stages.key(draw.sample, draw.caption, draw.stage_seed)
-    return digest(decoding.RENDERING, identities, source.options.conditioning, tuple(bucket), crop, draw.flip, *staged)
+        return decoding.crop_corner((ref.width, ref.height), bucket.size, draw.crop)
+    return draw.crop
 
 
 def identity(source: Source, ref: ImageRef) -> tuple[object, ...]:

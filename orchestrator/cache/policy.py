@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from orchestrator.cache import keys, segments
 from orchestrator.cache.manager import DISK_RESERVE, CacheSettings
 from orchestrator.errors import Outage
-from orchestrator.job import Job
+from orchestrator.job import DataSet, Job
 from orchestrator.logs import log
 from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family
@@ -65,11 +65,16 @@ def folder_of(job: Job) -> Location:
     return Location.parse(job.cache.path, retry_seconds=min(5, job.data.outage_seconds))  # encoding again is quicker
 
 
-def variants_of(job: Job) -> int:
-    """The latents that one sample can have."""
-    data = job.data
-    cuts = len(data.resolutions) * (data.crop_variants if data.crop == "random" else 1) * (2 if data.flip else 1)
-    return cuts * math.prod(stage.variants or 1 for stage in data.stages if stage.image)
+def variants_of(job: Job, options: DataSet) -> int:
+    """The latents that one sample of a data set can have."""
+    crops = job.data.crop_variants if options.crop == "random" else 1
+    staged = math.prod(stage.variants or 1 for stage in job.data.stages if stage.image)
+    return len(options.sides) * crops * (2 if options.flip else 1) * staged
+
+
+def _all_variants(job: Job, listing: Listing) -> int:
+    sets = zip(job.data.sets, training_of(listing).datasets, strict=True)
+    return sum(info.samples * variants_of(job, options) for options, info in sets)
 
 
 def outlook(job: Job, family: Family, listing: Listing, precision: str) -> tuple[int, int]:
@@ -78,7 +83,7 @@ def outlook(job: Job, family: Family, listing: Listing, precision: str) -> tuple
     if not (job.cache.enabled and job.cache.write != "never" and family.encoders) or _uncached_stages(job):
         return draws, 0
     needs = forecast(job, family, listing, precision)
-    first = min(draws, sum(info.samples for info in listing.datasets) * variants_of(job))
+    first = min(draws, _all_variants(job, listing))
     unkept = max(0, 1 - limit / max(1, needs["latents"]))
     cached = sum(needs.values()) if sum(needs.values()) <= limit else min(limit, needs["latents"])
     return first + round(unkept * (draws - first)), cached
@@ -91,16 +96,17 @@ def forecast(job: Job, family: Family, listing: Listing, precision: str) -> dict
     draws = max(samples, count_draws(job, listing) + job.validation.holdout)
     rewritings = math.prod(stage.variants or 1 for stage in data.stages if stage.caption)
     is_written = any(call.kind == "caption" for call in Stages.of(data.stages).models)
-    captions = 1 + rewritings * len(data.sets)
+    captions, forms = 1 + rewritings * len(data.sets), 1
     for options, info in zip(data.sets, training_of(listing).datasets, strict=True):
         if info.captioned is not False or is_written:
-            shuffles = options.shuffle_variants if options.shuffle_tags else 1
-            captions += rewritings * shuffles * (info.samples - info.uncaptioned * (not is_written))
-    images = 0 if _uncached_stages(job) else samples * variants_of(job)
-    needs, held_out = dict.fromkeys(segments.KINDS, 0), held_out_of(listing)
+            captions += rewritings * options.caption_forms * (info.samples - info.uncaptioned * (not is_written))
+        forms = max(forms, rewritings * options.caption_forms + bool(options.caption_dropout))
+    images = 0 if _uncached_stages(job) else _all_variants(job, listing)
+    needs, held_out = {"latents": 0, "text": 0}, held_out_of(listing)
     for kind, spec in specs_of(family).items():
         values = statistics.mean(map(spec.values, data.resolutions))
-        entries = min(draws, images if spec.reads_images else captions) + (held_out.usable if held_out else 0)
+        distinct = images * (forms if spec.reads_captions else 1) if spec.reads_images else captions
+        entries = min(draws, distinct) + (held_out.usable if held_out else 0)
         needs[kind] = int(entries * values * width)
     return needs
 
@@ -118,8 +124,10 @@ def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) 
         log.info(f"Cache: reading {folder}, and adding {what}, {why}")
         return CacheSettings(folder, own, frozenset(), limit)
 
-    of_images = frozenset(kind for kind, spec in specs_of(family).items() if spec.reads_images)
-    kinds = frozenset(own) - of_images if _uncached_stages(job) else frozenset(own)
+    specs = specs_of(family)
+    of_images = frozenset(kind for kind, spec in specs.items() if not spec.reads_captions)
+    unstaged = {"references", *(kind for kind, spec in specs.items() if spec.reads_captions)}
+    kinds = frozenset(own).intersection(unstaged) if _uncached_stages(job) else frozenset(own)
     for name in _uncached_stages(job):
         log.info(f"Cache: no latents, since the stage {name} draws anew each time. To cache them, give it variants.")
     try:
@@ -130,12 +138,16 @@ def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) 
     reused = sum(segment.size for segment in stored if segment.namespace in mine)  # may well be this run's entries
     room = max(0, reused + min(limit - sum(segment.size for segment in stored), free - DISK_RESERVE))
     needs = forecast(job, family, listing, accepted[0])
-    amounts = " and ".join(f"{size(amount)} of {kind}" for kind, amount in needs.items())
-    expected = f"Cache: up to {amounts} in {folder}"
+    *first, last = (f"{size(amount)} of {kind}" for kind, amount in needs.items())
+    expected = f"Cache: up to {', '.join(first)} and {last} in {folder}"
     if sum(needs.values()) <= room:
         log.info(expected)
         return CacheSettings(folder, own, kinds, limit)
-    extent = "the latents alone" if needs["latents"] <= room else "the latents alone, as far as they fit"
+    extent = (
+        "the latents alone"
+        if sum(map(needs.__getitem__, of_images)) <= room
+        else "the latents alone, as far as they fit"
+    )
     remedy = "Raise cache.max_gb or move cache.path for more"
     log.info(f"{expected}. With room for {size(room)}, it caches {extent}. {remedy}.")
     return CacheSettings(folder, own, kinds & of_images, limit)

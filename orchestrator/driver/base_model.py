@@ -12,7 +12,7 @@ from orchestrator.job.files import flatten
 from orchestrator.logs import log
 from orchestrator.models import catalog
 from orchestrator.models.family import Family
-from orchestrator.models.io import checksums, layout
+from orchestrator.models.io import checksums, layout, lora_header
 from orchestrator.models.io.checksums import Checksum
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.io.parts import LORA_FILE
@@ -84,6 +84,10 @@ def _compare(model: Model, family: Family, folder: RunFolder, other_settings: Co
     if (before := _stored(folder)) is None:
         _variants(model, family)
         _warn_of_newer_files(model, family, folder)
+        began = (folder.checkpoints.settings() or folder.snapshots.settings() or {}).get("model", {})
+        if began.get("merge") and "type" not in began["lora"]:  # a release that merged only a plain LoRA's tensors
+            for file in family.parts.merged:
+                lora_header.require_plain(family, file)
         if model.merge and family.flow and folder.checkpoints.steps():
             log.warning(
                 f"No base.json shows how the run {folder} read model.merge. All its tensors are applied now; an "
@@ -193,7 +197,7 @@ def _names(files: ModelFiles, parts: Mapping[str, bool]) -> list[str]:
     for part, has_weights in parts.items():
         if has_weights:
             names += files.weight_files(part)
-        elif part.startswith("tokenizer"):
+        elif part.startswith(("tokenizer", "processor")):
             names += files.small_files(part)
         else:
             names.append(layout.within(part, "scheduler_config.json" if part == "scheduler" else "config.json"))
@@ -208,6 +212,7 @@ def _folders(model: Model, family: Family) -> Iterator[tuple[str, ModelFiles, di
     nested = denoiser if files.config(f"{denoiser}/config.json") else ""  # the first DDPMs keep it at the top
     own[nested] = denoiser not in replaced and not model.from_scratch
     small = ["scheduler", *(part.replace("text_encoder", "tokenizer") for part in family.text_parts)]
+    small += ["processor"] * family.parts.has("processor")
     yield _key_of_folder(family), files, own | dict.fromkeys(small, False)
     if isinstance(vae := replaced.get("vae"), tuple):
         yield "model.vae", vae[0], {vae[1]: True}

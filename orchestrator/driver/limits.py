@@ -55,8 +55,9 @@ def exceeded(job: Job) -> Iterator[str]:
             f"A micro-batch of {job.train.micro:,} images at {max(sides)} px is over the limit of "
             f"{MAX_MICRO_BATCH_PIXELS:,} pixels. Lower train.micro_batch_size."
         )
-    if job.model.lora.targets != "auto":
-        yield from _unusable_patterns(job.model.lora.targets)
+    for key in ("targets", "rank_pattern", "alpha_pattern"):
+        if (patterns := getattr(job.model.lora, key)) != "auto":
+            yield from _unusable_patterns(key, list(patterns))
 
 
 def check_repeats(data: Data, listing: Listing) -> None:
@@ -75,7 +76,7 @@ def check_repeats(data: Data, listing: Listing) -> None:
         raise JobError(f"A window would be over the limit of {MAX_WINDOW_DRAWS:,} draws. Lower data.window_samples.")
 
 
-def _unusable_patterns(targets: Sequence[str]) -> Iterator[str]:
+def _unusable_patterns(key: str, targets: Sequence[str]) -> Iterator[str]:
     if not (patterns := [one for one in targets if not re.fullmatch(r"[\w.-]*", one)]):
         return
     command = [sys.executable, "-I", "-S", "-c", _TRY_PATTERNS]
@@ -83,4 +84,4 @@ def _unusable_patterns(targets: Sequence[str]) -> Iterator[str]:
     if tried.returncode:
         pattern = reprlib.repr(patterns[int(tried.stdout.split()[-1])])
         slow = f"takes over the limit of {MAX_PATTERN_SECONDS} s to match a few layers' names. Simplify it."
-        yield f"model.lora.targets: {pattern} {slow if tried.returncode < 0 else 'is no valid pattern. Correct it.'}"
+        yield f"model.lora.{key}: {pattern} {slow if tried.returncode < 0 else 'is no valid pattern. Correct it.'}"

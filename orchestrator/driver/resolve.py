@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from typing import TypeVar
 
 from orchestrator import registry
-from orchestrator.driver import defaults, limits, unused
+from orchestrator.driver import defaults, limits, recipes, unused
 from orchestrator.errors import JobError, Outage, missing_extra
-from orchestrator.job import Job, Model, shared_code
+from orchestrator.job import Data, DataSet, Job, Model, shared_code
 from orchestrator.job.code import Code
 from orchestrator.job.files import flatten
 from orchestrator.job.loss import parameters_of
@@ -25,7 +25,7 @@ from orchestrator.runfolder.stored import Damaged
 from orchestrator.sources import hub
 from orchestrator.sources.stage_calls import load_stage
 from orchestrator.storage import Location
-from orchestrator.training import sample_requests
+from orchestrator.training import sample_references, sample_requests
 
 T = TypeVar("T")
 DEFAULT_STEPS = 1000
@@ -55,6 +55,8 @@ def on_earlier_run(job: Job) -> Job:
         )
     base = folder.read_job().model
     changes = {f"model.{key}": getattr(base, key) for key in ("path", "revision", "config", "prediction")}
+    own = ("zero_terminal_snr", "clip_skip", "caption_tokens")
+    changes |= {f"model.{key}": getattr(base, key) for key in own if key not in job.model.model_fields_set}
     merged = [*base.merge, (folder.model / LORA_FILE).uri, *job.model.merge]
     job = job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
     for path in (base.path, *base.merge):
@@ -117,6 +119,7 @@ def resolve(
         "model.from_scratch": scratch,
         "train.micro_batch_size": train.micro,
         "validation.controls": [Location.parse(path).uri for path in validation.controls],
+        **sample_references.absolute(validation),
         "cache.path": cache.uri,
         "output": folder.location.uri,
     }
@@ -126,18 +129,19 @@ def resolve(
         changes["model.vae"] = pinned
     for method in _methods(family, model):
         changes |= method.resolve()
+    data = (job := with_resolutions(job, family.resolution)).data
     if isinstance(data.path, str):
         changes["data.path"] = _absolute(data.path)
     else:
         changes["data.path"] = [one.model_dump(exclude_unset=True) | {"path": _absolute(one.path)} for one in data.path]
+    family.adapt_to([*data.sets, *([validation.data] if isinstance(validation.data, DataSet) else ())])
     changes["data.stages"] = [load_stage(stage) for stage in data.stages]
     job = shared_code.joined(job)
     if isinstance(job.train.loss, Code):
         parameters_of(job.train.loss)
-    largest = family.resolution if data.resolution == "auto" else max(data.resolutions)
+    largest = max(data.resolutions)
     automatic = {
         "model.method": "lora" if family.captioned and not scratch else "full",
-        "data.resolution": family.resolution,
         "data.max_aspect": max(1, min(family.max_aspect, _widest(family, largest))),
         "validation.images": 1 if family.captioned else 4 if validation.every else 0,
         "validation.guidance_scale": family.guidance,
@@ -154,8 +158,21 @@ def resolve(
         raise JobError(message)
     for path in resolved.validation.controls:
         sample_requests.control_image(path, (family.multiple, family.multiple), None)
+    sample_references.check_files(resolved.validation.pictures)
     unused.check(job, resolved, family, resumed=bool(checkpoint))
     return resolved
+
+
+def with_resolutions(job: Job, usual: int) -> Job:
+    """With the model's `usual` one for each `auto`. Where all data sets have their own, the section gets the first."""
+    items = [] if isinstance(job.data.path, str) else [one.model_dump(exclude_unset=True) for one in job.data.path]
+    own = [usual if (side := item.get("resolution")) == "auto" else side for item in items]
+    changes: dict[str, object] = {}
+    if any(item.get("resolution") == "auto" for item in items):
+        changes["data.path"] = [item | {"resolution": side} for item, side in zip(items, own, strict=True)]
+    if job.data.resolution == "auto":
+        changes["data.resolution"] = own[0] if own and all(own) else usual
+    return job.replace(changes) if changes else job
 
 
 def _absolute(path: str) -> str:
@@ -182,14 +199,17 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield f"{title} overflows in fp16. Use bf16 or fp32."
     if model.vae and not family.encoders:
         yield f"{title} has no VAE. Remove model.vae."
-    if side := next((side for side in data.resolutions if side % family.multiple), 0):
-        near = max(1, round(side / family.multiple)) * family.multiple
-        yield f"data.resolution must be a multiple of {family.multiple} for this model. Try {near}."
+    for key, sides in ("resolution", data.resolutions), ("reference_resolution", _reference_sides(job)):
+        if side := next((side for side in sides if side % family.multiple), 0):
+            near = max(1, round(side / family.multiple)) * family.multiple
+            yield f"data.{key} must be a multiple of {family.multiple} for this model. Try {near}."
+    yield from reference_refusals(data, family)
     if largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)):
         yield f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect."
     yield from (f"validation: {one}" for one in sample_requests.refusals(job, family, job.validation.pictures))
     yield from limits.exceeded(job)
     yield from family.check(job)
+    yield from recipes.refusals(job, family)
     yield from method.check(job)
     if any("control" in one.paired and one.conditioning for one in data.sets):
         yield "Set data.control or data.conditioning, not both."
@@ -214,6 +234,22 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         yield "model.offload is for a frozen base that is not sharded. Remove it."
     if train.compile is True and family.eager_reason:
         yield f"{family.eager_reason}, so it is not compiled. Remove train.compile."
+
+
+def _reference_sides(job: Job) -> list[int]:
+    return [one.reference_resolution for one in job.data.sets if one.reference_resolution]
+
+
+def reference_refusals(data: Data, family: Family) -> Iterator[str]:
+    counts, most, title = [len(one.references) for one in data.sets], family.max_references, family.title
+    if max(counts) and not most:
+        single = " For a single-file edit model, set model.config to its diffusers model." * bool(family.parts.single)
+        yield f"{title} takes no references. Remove data.references, or train an edit model.{single}"
+    if max(counts) > most:
+        yield f"data.references names {max(counts)} for each sample, and {title} takes {most}. Give no more."
+    if family.needs_references and not min(counts):
+        which = f", and data.path[{counts.index(0)}] has none" if max(counts) else ""
+        yield f"{title} edits pictures, so each sample needs its reference{which}. Set data.references."
 
 
 def _missing(job: Job, family: Family) -> Iterator[str]:

@@ -73,4 +73,4 @@ def _candidates(config: StreamConfig, reader: Reader) -> Iterator[Candidate]:
         for sample, shard in sorted(found, key=lambda one: seed_for(settings.seed, "training images", one[0].id)):
             if not sample.skipped and sample.id not in seen:
                 seen.add(sample.id)
-                yield Candidate(sample, shard, (sample.fields["image"].width, sample.fields["image"].height))
+                yield Candidate.of(sample, shard, settings)

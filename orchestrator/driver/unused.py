@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
+from orchestrator.driver import recipes
 from orchestrator.errors import JobError
 from orchestrator.job import Data, DataSet, Job
 from orchestrator.job.code import Code
@@ -26,7 +27,9 @@ from orchestrator.storage import Location
 from orchestrator.training import sample_requests
 
 DEFAULT_CACHE = ".orchestrator-cache"
+_OF_CAPTIONS: tuple[str, ...]
 _OF_CAPTIONS = ("caption_prefix", "default_caption", "caption_lines", "trigger_word", "shuffle_tags", "caption_column")
+_OF_CAPTIONS += ("tag_dropout", "caption_dropout")
 _OF_ROWS = ("parquet", "arrow", "lmdb", "table")
 
 
@@ -45,6 +48,8 @@ def check(given: Job, job: Job, family: Family, resumed: bool = False) -> None:
     """`job` is `given` resolved. A `resumed` run cannot change its settings, so it is only warned."""
     found = [*_of_model(given, job, family), *_of_data(job.data), *_of_training(job, family)]
     _report([*found, *_of_validation(job, family), *_of_resources(job, family)], resumed)
+    for warning in recipes.warnings(job, family):
+        log.warning(warning)
 
 
 def check_data(data: Data) -> None:
@@ -104,7 +109,8 @@ def _of_model(given: Job, job: Job, family: Family) -> Iterator[Unused]:
         )
     if model.method in ("full", "controlnet"):
         alpha = ["model.lora.alpha"] if model.lora.alpha != model.lora.rank else []
-        keys = _set(job, "model.lora.rank", *alpha, "model.lora.dropout")
+        sizes = ("rank_pattern", "alpha_pattern", "conv_rank", "conv_alpha", "lokr_factor")
+        keys = _set(job, "model.lora.rank", *alpha, *(f"model.lora.{key}" for key in ("dropout", *sizes)))
         remedy = "" if model.from_scratch else "Set model.method=lora"
         yield Unused(keys, f"model.method is {model.method}", remedy)
     if model.from_scratch:
@@ -119,7 +125,7 @@ def _of_model(given: Job, job: Job, family: Family) -> Iterator[Unused]:
         yield Unused(_set(job, "model.encoder_precision", "cache.max_gb"), f"{title} has no frozen encoders")
     # A filter or an image stage may read the captions.
     if not family.captioned and all(stage.caption for stage in data.stages):
-        keys = _idle_options(data, _OF_CAPTIONS, lambda *_: True) + _set(job, "data.caption_dropout", "data.stages")
+        keys = _idle_options(data, _OF_CAPTIONS, lambda *_: True) + _set(job, "data.stages")
         yield Unused(keys, f"{title} reads no captions")
 
 
@@ -133,9 +139,15 @@ def _of_data(data: Data) -> Iterator[Unused]:
         reason = "regularisation images are balanced against the other data sets, and there is no other"
         remedy = "List the subject's images in data.path too, with regularization: false"
         yield Unused(["data.regularization"], reason, remedy, refused=True)
-    keys = _idle_options(data, ("keep_tags", "shuffle_variants"), lambda _, one: not one.shuffle_tags)
+    keys = _idle_options(data, ("keep_tags", "shuffle_variants"), lambda _, one: one.caption_forms == 1)
     yield Unused(keys, "tags are not shuffled", "Set data.shuffle_tags=true")
-    if data.crop == "center" and data.crop_variants != Data.model_fields["crop_variants"].default:
+    keys = _idle_options(data, ["reference_resolution"], lambda _, one: not one.references)
+    yield Unused(keys, "there are no references", "Set data.references")
+    is_made = any(stage.mask for stage in data.stages)
+    keys = _idle_options(data, ["mask_floor"], lambda _, one: not (one.mask or is_made))
+    keys += _idle_options(data, ["missing_masks"], lambda _, one: not one.mask)
+    yield Unused(keys, "there are no masks", "Set data.mask")
+    if all(one.crop == "center" for one in sets) and data.crop_variants != Data.model_fields["crop_variants"].default:
         yield Unused(["data.crop_variants"], "data.crop is center", "Set data.crop=random")
     overruled = [
         f"data.{name}"
@@ -150,10 +162,12 @@ def _of_training(job: Job, family: Family) -> Iterator[Unused]:
     if train.timesteps == "uniform" or (train.timesteps == "auto" and not family.flow):
         keys, remedy = _set(job, "train.logit_mean", "train.logit_std"), "Set train.timesteps=logit_normal"
         yield Unused(keys, "the timesteps are uniform", remedy)
+    yield from (Unused(*one) for one in recipes.unused(job, family))
     if train.loss != "huber":
         yield Unused(_set(job, "train.huber_delta"), "train.loss is not huber", "Set train.loss=huber")
     if isinstance(train.loss, Code) and "mask" not in parameters_of(train.loss):
         keys = [f"data.stages[{number}].mask" for number, stage in enumerate(job.data.stages) if stage.mask]
+        keys += _idle_options(job.data, ["mask"], lambda *_: True)
         yield Unused(
             keys, f"the loss {train.loss} does not take mask", "Have it weight its errors by mask", refused=True
         )
@@ -169,6 +183,8 @@ def _of_validation(job: Job, family: Family) -> Iterator[Unused]:
         yield Unused(_set(job, "validation.prompts"), "validation.images is 0", "Raise that")
     if family.captioned and not validation.prompts and int(validation.images) > 1:
         yield Unused(["validation.images"], "there is no prompt to draw", remedy)
+    if family.captioned and not validation.prompts:
+        yield Unused(_set(job, "validation.references"), "there is no prompt to draw", remedy)
     if not (validation.has_held_out or (validation.images and (validation.prompts or not family.captioned))):
         yield Unused(_set(job, "validation.every"), "there is nothing to validate", f"{remedy} or validation.holdout")
     if not {"clip_text", "clip_image"} & set(validation.metrics):

@@ -23,6 +23,8 @@ _QUOTING = (
 )
 _PASTED_SPACES = re.compile(r"^[ \xa0]*(?:[\w.]+:\xa0+)?", re.MULTILINE)  # no-break ones, from a web page
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
+# Their keys may hold dots and brackets, and their order counts, so a mapping replaces them as a whole.
+_BY_PATTERN = ("model.lora.rank_pattern", "model.lora.alpha_pattern")
 _EXCLUSIVE = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
@@ -176,6 +178,8 @@ def _prompt(settings: dict[str, Any], number: str, key: str) -> dict[str, Any]:
 
 def _assign(settings: dict[str, Any], key: str, value: object) -> None:
     *parents, leaf = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    if within := next((one for one in _BY_PATTERN if key.startswith(f"{one}.")), None):
+        parents, leaf = within.split("."), key.removeprefix(f"{within}.")
     if len(parents) > MAX_DEPTH:
         raise JobError(f"The key {key[:40]}... is {TOO_DEEP}")
     section = settings
@@ -189,7 +193,7 @@ def _assign(settings: dict[str, Any], key: str, value: object) -> None:
         section = section[parent]
         if not isinstance(section, dict):
             raise JobError(f"Cannot set {key}: {'.'.join(parents[:depth])} is a value, so set it as a whole.")
-    if isinstance(value, dict) and isinstance(section.get(leaf), dict):
+    if isinstance(value, dict) and isinstance(section.get(leaf), dict) and key not in _BY_PATTERN:
         for inner, inner_value in value.items():
             _assign(settings, f"{key}.{inner}", inner_value)
         return

@@ -71,8 +71,8 @@ class Model(Section):
     """Rescale a diffusion model's noise schedule so that its last timestep is pure noise."""
     clip_skip: Annotated[int, Field(ge=1, le=32)] | None = None
     """Take the CLIP's hidden state this far from the end, as kohya and A1111 count: 2 is the last layer but one."""
-    caption_tokens: Literal[75, 150, 225] = 75
-    """Tokens of a caption that the CLIPs of Stable Diffusion and SDXL read, in chunks of 75."""
+    caption_tokens: Annotated[int, Field(ge=75, le=225, multiple_of=75)] = 75
+    """Tokens of a caption that the CLIPs of Stable Diffusion and SDXL read: 75, 150 or 225."""
     guidance: NonNegative = 1.0
     """The guidance that a guidance-distilled model, such as FLUX.1 dev, is told in training."""
     from_scratch: bool = False

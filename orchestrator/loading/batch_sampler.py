@@ -34,7 +34,7 @@ def sample_blocks(
     """Without `stages`, any model stages run in this process."""
     side, width = max(config.data.resolutions), 4 if config.precisions[0] == "fp32" else 2
     entry_bytes = {kind: width * spec.values(side) for kind, spec in config.encoders.items()}
-    of_images = sum(entry_bytes.pop(kind) for kind in config.image_kinds)
+    of_images = sum(entry_bytes.pop(kind) for kind, spec in config.encoders.items() if not spec.reads_captions)
     weigh = partial(weight_of, text_bytes=sum(entry_bytes.values()), latent_bytes=of_images / side**2)
     endless = replace(config, settings=replace(config.settings, steps=1 << 62, epochs=None))
     schedule: Steps = schedule_of(endless if config.filling else config, reader, cache, indexes)

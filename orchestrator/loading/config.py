@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from orchestrator import registry
 from orchestrator.cache.manager import CacheSettings
 from orchestrator.job import Data
 from orchestrator.loading.model_stages.keys import Refusals
@@ -31,6 +32,8 @@ class StreamConfig:
     """Where shards' indexes are kept."""
     needs_captions: bool = False
     family: Family | None = None
+    max_references: int = len(registry.REFERENCES)
+    """Of the model, for a stream of pixels that has no `family`."""
     precisions: tuple[str, ...] = ("fp32",)
     """Those that the encoders may run at."""
     cache: CacheSettings | None = None

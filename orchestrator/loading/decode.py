@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.cache.client import Cache
+from orchestrator.cache.keys import digest
 from orchestrator.cache.manager import Key
 from orchestrator.errors import JobError, RunError, Unusable
 from orchestrator.job import DataSet
@@ -42,6 +43,9 @@ def decode_images(
             arrays[name] = image_fields()[name].decode(data, draw, bucket, None if name == "image" else size)
             if name == "image" and len(files) > 1:
                 size = decoding.upright_size(data)  # a table's size columns may be wrong
+            for other, field in image_fields().items() if name == "image" else ():
+                if (within := field.from_image_file(data, draw, bucket, options)) is not None:
+                    arrays[other] = within
         except Unusable as error:
             raise error.in_field(name) from None
         except MemoryError:  # the image is within the limits, so to skip it would make the run depend on the machine
@@ -68,9 +72,13 @@ def recaption(draw: SampleDraw, stages: Stages) -> SampleDraw:
 
 
 def cache_keys(config: StreamConfig, reader: Reader, draw: SampleDraw, bucket: BucketKey) -> list[Key]:
-    """For each encoder, its kind and the key of its output."""
-    fields, source, specs = all_fields(), reader.sources[draw.shard.dataset], config.encoders.values()
-    return [(spec.kind, fields[spec.fields[0]].cache_key(draw, bucket, source, config.stages)) for spec in specs]
+    """For each encoder that has something to read in the draw, its kind and the key of its output."""
+    fields, source, found = all_fields(), reader.sources[draw.shard.dataset], []
+    for spec in config.encoders.values():
+        own = [key for name in spec.key_fields if (key := fields[name].cache_key(draw, bucket, source, config.stages))]
+        if own:
+            found.append((spec.kind, own[0] if len(own) == 1 else digest(*own)))
+    return found
 
 
 class Decoder:
@@ -79,7 +87,9 @@ class Decoder:
     def __init__(self, config: StreamConfig, reader: Reader, cache: Cache | None) -> None:
         self._config, self._reader, self._cache, self._cpu = config, reader, cache, threading.Lock()
         self._stages, self._encoders, family = config.stages, config.encoders, config.family
-        self._read = {name: field for name, field in all_fields().items() if not family or field.is_read_by(family)}
+        sets, fields = [source.options for source in reader.sources], all_fields().items()
+        self._read = {name: one for name, one in fields if (one.is_read_by(family) if family else one.is_in(sets))}
+        self._encoded = {name for spec in self._encoders.values() for name in spec.fields}
 
     def __call__(
         self, block: Block, call: Callable[..., Any] = directly, quarantined: Mapping[str, str] | None = None
@@ -109,9 +119,11 @@ class Decoder:
                 raise Unusable(draw.sample.skipped)
             if quarantined and draw.sample.id in quarantined:
                 raise Unusable(quarantined[draw.sample.id])
-            values = {name: field.value(draw, bucket) for name, field in self._read.items()}
+            options, values = self._reader.sources[draw.shard.dataset].options, {}
+            for name, field in self._read.items():
+                field.check(draw, bucket)
+                values[name] = field.value_in(options, draw, bucket)
             if files:
-                options = self._reader.sources[draw.shard.dataset].options
                 arrays, staged = call(decode_images, draw, bucket, files, options, self._stages)
                 spent.add(stages=staged, decode=-staged, opened=1)
                 values |= arrays
@@ -167,8 +179,11 @@ class Decoder:
             (misses if entry.data is None else hits).update(self._encoders[kind].fields)
         cached, options = hits - misses, self._reader.sources[draw.shard.dataset].options
         for name, field in image_fields().items():
-            if name in self._read and name not in cached and field.needs_image(options, self._stages):
+            is_wanted = name in self._read and name not in cached and (name in misses or name not in self._encoded)
+            if is_wanted and field.needs_image(options, self._stages):
                 cached.discard("image")
+        if "image" not in cached:  # a stage must get what it moves along with the image
+            cached -= {name for call in self._stages.calls for name in call.moved_fields.values()}
         return [name for name in draw.sample.fields if name not in cached]
 
     def _fetch(self, draws: Sequence[SampleDraw], entries: Sequence[Entries]) -> Sequence[Files]:
@@ -185,7 +200,9 @@ class Decoder:
         for kind in self._config.image_kinds:
             if self._cache and kind in self._cache.settings.writes:
                 # Checked after the read, so that a file which changed since the listing never enters under its old key.
-                read = [(at, request) for at, _, request in wanted if entries[at][kind].data is None]
+                read = [
+                    (at, request) for at, _, request in wanted if (one := entries[at].get(kind)) and one.data is None
+                ]
                 for (at, _), same in zip(read, self._reader.unchanged([one for _, one in read]), strict=True):
                     if not same:
                         entries[at][kind] = entries[at][kind]._replace(cacheable=False)

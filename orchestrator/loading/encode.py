@@ -57,7 +57,7 @@ class Encoder:
         self.compiled = Compiled("the VAE", 5e-3 if self.precision == "fp32" else 5e-2)
         self.first_use = FirstUse()
         self.specs = specs_of(family)
-        self.encoded_images = {name for spec in self.specs.values() if spec.reads_images for name in spec.fields}
+        self.encoded_images = {name for spec in self.specs.values() for name in spec.fields} - {"caption"}
         self.error: RunError | None = None
         self._modules: dict[str, Module] = {}
         self._idle: dict[str, int] = {}  # for those on the device
@@ -182,13 +182,14 @@ class Encoder:
     def _encode(self, spec: EncoderSpec, rows: Sequence[int], batch: MicroBatch, inputs: Inputs) -> Tensors:
         self.has_encoded = True
         module, whole, captions = self.module(spec.module), len(rows) == len(batch.ids), batch.captions
-        read = spec.fields if spec.reads_images else [name for name in inputs if name.startswith("tokens.")]
+        read = [name for name in spec.fields if name in inputs]
+        read += [name for name in inputs if spec.reads_captions and name.startswith("tokens.")]
         # Indexing with a list would copy it to the device, and wait.
         chosen = {name: inputs[name] if whole else torch.stack([inputs[name][row] for row in rows]) for name in read}
         encode = partial(spec.encode, module, chosen, [captions[row] for row in rows])
-        shapes = (spec.kind, batch.bucket, len(rows))
+        shapes = (spec.kind, bucket := batch.bucket.without_references, len(rows))
         # Only whole micro-batches are compiled for, since every other number of images would be compiled anew.
-        if whole and self.compiled.is_new(batch.bucket, shapes) and (part := spec.compiled_part(module)):
+        if whole and self.compiled.is_new(bucket, shapes) and (part := spec.compiled_part(module)):
             for parameter in part.parameters():
                 parameter.data = to_channels_last(parameter.data)
             self.compiled.verify(shapes, [part], encode, self.first_use)

@@ -13,6 +13,7 @@ from orchestrator.loading.decode import cache_keys
 from orchestrator.loading.overlap import Overlap
 from orchestrator.schedule import BucketKey, SampleDraw, Schedule
 from orchestrator.schedule.held_out import LABEL, training_of
+from orchestrator.schedule.shapes import references_of
 from orchestrator.schedule.steps import Coming
 from orchestrator.sources.base import Record, Sample, Shard
 from orchestrator.sources.index_cache import IndexCache
@@ -135,6 +136,8 @@ class Indexes:
         if (records := self._held_out.get(key_of(shard))) is None:
             records = self._stored.get(shard, self._reader.index) if self._stored else self._reader.index(shard)
         samples = self._named(shard, records)
+        if self._reader.sources[shard.dataset].options.references:
+            samples = list(map(self._within_references, samples))
         if self._config.stages.calls:
             with self._filtering:  # users' functions need not be safe in threads
                 samples = self._reader.sift(shard, samples, self._config.stages)
@@ -143,6 +146,13 @@ class Indexes:
         if self._overlap and key_of(shard) not in self._held_out:
             return self._overlap.marked(shard, records, samples)
         return samples
+
+    def _within_references(self, sample: Sample) -> Sample:
+        most = family.max_references if (family := self._config.family) else self._config.max_references
+        if sample.skipped or (found := len(references_of(sample))) <= most:
+            return sample
+        heading = f"it has more references than the model's {most}"
+        return sample._replace(skipped=f"it has {found} references, and the model takes {most}", heading=heading)
 
     def _named(self, shard: Shard, records: Sequence[Record]) -> list[Sample]:
         """The reader counts a held-out set among the data sets, which must not change the training samples' ids."""

@@ -196,4 +196,5 @@ def weight_of(spec: BatchSpec, warm: bool, text_bytes: int = 0, latent_bytes: fl
     """
     pixels, draws = spec.bucket.width * spec.bucket.height, len(spec.draws)
     cold = sum(3 * pixels + ref.size for draw in spec.draws for ref in draw.sample.fields.values())
+    cold += 3 * draws * sum(width * height - pixels for width, height in spec.bucket.references)
     return max(cold // (_WARM_SHRINKAGE if warm else 1), int(latent_bytes * pixels * draws)) + text_bytes * draws

@@ -136,8 +136,9 @@ def _plain(outcome: Callable[[], Outcome], first_use: FirstUse) -> Outcome:
 
 
 class Compiled:
-    def __init__(self, title: str, tolerance: float, captions_vary: bool = False) -> None:
+    def __init__(self, title: str, tolerance: float, captions_vary: bool = False, has_references: bool = False) -> None:
         self.title, self._tolerance, self.captions_vary = title, tolerance, captions_vary
+        self._has_references = has_references
         self._forwards: dict[nn.Module, Forward] = {}
         self._only: Collection[nn.Module] | None = None
         self.wanted: set[Hashable] = set()
@@ -148,6 +149,10 @@ class Compiled:
         """Spent on compiling and comparing."""
         self.trial: Callable[[Hashable, Sequence[nn.Module], Callable[[], Outcome], FirstUse], None] | None = None
         """Takes the place of the next `verify`, to choose the blocks."""
+
+    def images_vary(self, sizes: int) -> bool:
+        """Among this many sizes of image. References have sizes of their own."""
+        return sizes > 1 or self._has_references
 
     def want(self, sizes: Collection[Hashable]) -> None:
         if len(self.wanted) == 1 and not self.wanted.issuperset(sizes):
@@ -198,7 +203,8 @@ class Compiled:
 
     def _compile(self, modules: Sequence[nn.Module]) -> dict[nn.Module, Forward]:
         blocks = [block for module in modules for block in blocks_in(module)] if self._only is None else self._only
-        return {one: with_varying_sizes(one.forward, len(self.wanted) > 1, self.captions_vary) for one in blocks}
+        images_vary = self.images_vary(len(self.wanted))
+        return {one: with_varying_sizes(one.forward, images_vary, self.captions_vary) for one in blocks}
 
     def used_for(self, shapes: Hashable) -> AbstractContextManager[None]:
         """Outside, the model is as it was, so that validation and sampling compile nothing."""

@@ -9,15 +9,17 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from PIL.Image import Image
 
 from orchestrator import registry
 from orchestrator.errors import JobError
-from orchestrator.job import Job, Model
+from orchestrator.job import DataSet, Job, Model
 from orchestrator.lazy import diffusers, torch
-from orchestrator.models.io import adapters, lora_header
+from orchestrator.models import zero_snr
+from orchestrator.models.io import adapters, lora_header, pipeline_index
 from orchestrator.models.io.parts import Parts
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
 
@@ -50,6 +52,8 @@ class Family(ABC):
     text_parts: tuple[str, ...] = ("text_encoder",)
     clip_parts: tuple[str, ...] = ()
     """The text parts that `with_clips` runs, and that LoRA can train."""
+    clip_chunks: int = 1
+    """The inputs that each CLIP gets for a caption. They lie end to end in its row of tokens."""
     caption_tokens: int = 512
     """Of the last text part. What a caption has beyond them is cut off."""
     caption_lengths: tuple[int, ...] = ()
@@ -90,6 +94,12 @@ class Family(ABC):
     text_sees_references: ClassVar[bool] = False
     """Whether `encode_captions` reads their pixels, which then enter the key of its cache entries."""
 
+    references: int = 0
+    """How many a sample of the job's data is expected to have. `adapt_to` sets this and the next two."""
+    reference_resolution: int | None = None
+    masked: bool = False
+    """Whether the job has `data.mask` or a `data.mask_floor`."""
+
     resolution: int = 1024
     """The side, in pixels, that the model was made for."""
     text_values: int = 0
@@ -107,13 +117,25 @@ class Family(ABC):
         self.read_configs()
         self.scheduler_config |= parts.single.scheduler_settings() if parts.single else {}
         self.scheduler_config |= {} if model.prediction == "auto" else {"prediction_type": model.prediction}
+        if model.zero_terminal_snr and not self.flow:
+            self.parts, self.scheduler_config = zero_snr.rescaled(parts, self.scheduler_config)
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_tokenizers": {}}
 
+    def adapt_to(self, sets: Sequence[DataSet]) -> None:
+        """To the fields that the job's data sets give, which decide its encoders' work and its memory."""
+        self.references = min(self.max_references, max(len(one.references) for one in sets))
+        self.reference_resolution = max((one.reference_resolution or 0 for one in sets), default=0) or None
+        self.masked = any(one.mask or one.mask_floor for one in sets)
+
+    def reference_sizes(self, side: int) -> list[tuple[int, int]]:
+        """For forecasts: the largest that are expected beside a sample of this resolution."""
+        return [(self.reference_resolution or side,) * 2] * self.references
+
     def read_configs(self) -> None:
         self.denoiser_config = self.parts.config(self.denoiser_folder)
-        self.scheduler_config = self.parts.config("scheduler", "scheduler_config.json")
+        self.scheduler_config = self.read_scheduler_config()
         self.vae_config = self.parts.config("vae")
         self.text_parts = tuple(filter(self.parts.has, self.text_parts))
         try:
@@ -128,6 +150,9 @@ class Family(ABC):
                 f"The denoiser of {self.parts} does not take its VAE's {self.channels} channels. It is for inpainting "
                 "or editing, or model.vae is another family's. Choose a text-to-image model."
             )
+
+    def read_scheduler_config(self) -> Json:
+        return self.parts.config("scheduler", "scheduler_config.json")
 
     def vae_shape(self, config: Json) -> tuple[int, int]:
         """The latents' channels, and the pixels along a side of one."""
@@ -310,12 +335,20 @@ class Family(ABC):
         cls, index = cls or self.pipeline_class(), self.parts.index
         given = {_tokenizer_of(part): self.tokenizer(part) for part in self.text_parts} | dict(modules.items())
         given["scheduler"] = self.parts.class_of("scheduler").from_config(self.scheduler_config)
-        flags = {name: value for name, value in index.items() if isinstance(value, bool)}
+        flags = {name: value for name, value in index.items() if pipeline_index.is_setting(value)}
         given = {**flags, "requires_safety_checker": False, **given}
         taken = inspect.signature(cls).parameters
         required = {name: None for name, parameter in taken.items() if parameter.default is parameter.empty}
         pipeline = cls(**(required | {name: one for name, one in given.items() if name in taken}))
         pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def load_pipeline(self, path: Path, precision: dtype) -> Pipeline:
+        """The whole model, from a copy of its folder on this node."""
+        return self.pipeline_class().from_pretrained(path, dtype=precision)
+
+    def as_trained(self, pipeline: Pipeline) -> Pipeline:
+        """The same pipeline, made to encode prompts as training does, where it would not."""
         return pipeline
 
     def generate(

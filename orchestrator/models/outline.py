@@ -19,7 +19,7 @@ class Outline:
     module: ModelMixin
     """With its buffers. Each parameter is one zero, repeated: on the meta device, peft would put its adapters there."""
     stored: dict[nn.Parameter, StoredTensor]
-    merged: dict[nn.Parameter, list[adapters.Adapter]]
+    merged: dict[nn.Parameter, list[adapters.AnyAdapter]]
 
     @staticmethod
     def of(family: Family, precision: torch.dtype) -> "Outline | None":
@@ -51,7 +51,7 @@ class Outline:
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, new)
         _read(buffers)
-        merged: dict[nn.Parameter, list[adapters.Adapter]] = {}
+        merged: dict[nn.Parameter, list[adapters.AnyAdapter]] = {}
         for file in family.parts.merged:
             for name, adapter in adapters.read(family, file, family.denoiser_folder, module).items():
                 merged.setdefault(module.get_parameter(f"{name}.weight"), []).append(adapter)
@@ -63,8 +63,7 @@ class Outline:
         for one, target in targets.items():
             for adapter in self.merged.get(one, ()) if len(target) else ():
                 rows = rows_of(len(one))
-                change = adapter._replace(up=adapter.up[rows.start : rows.stop]).change
-                target.copy_(target.float() + change.view(target.shape).to(target.device))
+                target.copy_(adapters.merged(target, adapter.of_rows(torch.arange(rows.start, rows.stop))))
 
 
 def has_own_loader(family: Family) -> bool:

@@ -59,7 +59,7 @@ def of(family: Family, part: str, trained: adapters.Adapters) -> UnreadPart | No
             return None
         base = _in_fp32({name: stored[name] for name in names.values()})
     merged = [adapters.read(family, one, part, module) for one in family.parts.merged if part != "vae"]
-    changes = defaultdict[str, list[adapters.Adapter]](list)
+    changes = defaultdict[str, list[adapters.AnyAdapter]](list)
     for layer, adapter in (pair for own in (*merged, trained) for pair in own.items()):
         if f"{layer}.weight" not in names:  # such as a head that is tied to the embeddings
             return None

@@ -12,7 +12,9 @@ from orchestrator.runfolder.stored import Damaged, JsonObject
 from orchestrator.storage import Location
 
 # What the trained tensors mean depends on these. No path is among them, so that users can name a base that has moved.
-_MEANING = ("model.method", "model.prediction", "model.lora.rank", "model.lora.alpha", "model.lora.text_encoder")
+_OF_ADAPTERS = ("type", "rank", "alpha", "conv_rank", "conv_alpha", "lokr_factor", "text_encoder")
+_MEANING = ("model.method", "model.prediction", *(f"model.lora.{key}" for key in _OF_ADAPTERS))
+_PATTERNS = ("model.lora.rank_pattern.", "model.lora.alpha_pattern.")
 
 
 def write(file: Location, settings: JsonObject) -> None:
@@ -30,7 +32,8 @@ def read(file: Location, saved: JsonObject | None) -> Job:
     if key := next(_lost_keys(saved or {}, written), None):
         raise Damaged(f"{file} is damaged ({key} is missing).")
     before, now = files.flatten(saved or {}), files.flatten(job.to_dict())
-    if key := next((key for key in _MEANING if key in before and before[key] != now.get(key)), None):
+    meaning = [key for key in before if key in _MEANING or key.startswith(_PATTERNS)]
+    if key := next((key for key in meaning if before[key] != now.get(key)), None):
         raise Damaged(f"{file} is damaged ({key} is not the one that was trained with).")
     return job
 

@@ -13,7 +13,8 @@ _TIMINGS = {"time", "seconds", "data_wait_seconds", "encode_seconds", "compute_s
 OF_THIS_RANK = _TIMINGS | {"actors", "encoder_actors", "samples"}
 """Those in which ranks may differ."""
 BUILT_IN = {"step", "epoch", "loss", "grad_norm", "learning_rate", "workers", "images", "images_per_second"}
-BUILT_IN |= {"validation_loss", CONTINUED, *NOISE_BANDS, *OF_THIS_RANK}
+TEXT_RATES = ("text_encoder_learning_rate", "text_encoder_2_learning_rate")
+BUILT_IN |= {"validation_loss", CONTINUED, *TEXT_RATES, *NOISE_BANDS, *OF_THIS_RANK}
 
 
 def added(line: JsonObject) -> dict[str, float]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from orchestrator.full_disk import explaining_full_disk
 from orchestrator.logs import log
 from orchestrator.models.io.parts import LORA_FILE
+from orchestrator.models.io.pipeline_index import is_part
 from orchestrator.runfolder import card, stored
 from orchestrator.runfolder.folder import RunFolder, follow_umask, write_json
 from orchestrator.runfolder.moves import made
@@ -94,7 +95,7 @@ def _flaws(model: Location) -> Iterator[str]:
 
     if "model_index.json" in sizes:
         index = stored.parsed((model / "model_index.json").read())
-        parts = [part for part, one in index.items() if isinstance(one, list) and any(one)]
+        parts = [part for part, one in index.items() if is_part(one)]
         yield from (flaw for part in parts for flaw in lacking(part)) if parts else ["model_index.json names no part"]
     elif any(name.endswith("/config.json") for name in sizes):
         yield "model_index.json is missing"

@@ -5,13 +5,14 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 MERGE_KEEPS = 0.7
 """A sparse bucket joins a neighbour only if that leaves this share of its images uncropped."""
 ALIGNED_WITHIN = 0.02
 """How far the aspect ratios of a reference and its image may differ, for them to count as one shape."""
+_USUAL_ASPECTS = (1, 4 / 3, 3 / 2, 16 / 9, 5 / 2, 4)
 
 Size = tuple[int, int]
 """A width and a height."""
@@ -22,6 +23,7 @@ class BucketKey(NamedTuple):
 
     width: int
     height: int
+    references: tuple[Size, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.width}x{self.height}"
@@ -29,6 +31,10 @@ class BucketKey(NamedTuple):
     @property
     def size(self) -> tuple[int, int]:
         return self.width, self.height
+
+    @property
+    def without_references(self) -> "BucketKey":
+        return BucketKey(self.width, self.height)
 
     @property
     def slant(self) -> float:
@@ -51,9 +57,28 @@ class Buckets:
         self.sizes = sorted(sizes, key=lambda bucket: bucket.slant)
         slants = [bucket.slant for bucket in self.sizes]
         self._borders = [(low + high) / 2 for low, high in itertools.pairwise(slants)]
+        self._stride, self._multiple, self._max_aspect = stride, multiple, max_aspect
+        self._coarse = sorted({self.nearest(*sides) for one in _USUAL_ASPECTS for sides in ((one, 1), (1, one))})
 
-    def nearest(self, width: int, height: int) -> BucketKey:
+    def nearest(self, width: float, height: float) -> BucketKey:
         return self.sizes[bisect.bisect(self._borders, math.log(width / height))]
+
+    def coarsely_nearest(self, width: int, height: int) -> BucketKey:
+        """Among at most eleven, for references. Each combination of sizes has micro-batches and a graph of its own."""
+        return min(self._coarse, key=lambda bucket: abs(bucket.slant - math.log(width / height)))
+
+    def filled_by(self, width: int, height: int, bucket: BucketKey) -> BucketKey:
+        """The bucket or, for a picture that it would upscale, one of about the picture's own size."""
+        if width >= bucket.width and height >= bucket.height:
+            return bucket
+        scale = min(1, math.sqrt(bucket.width * bucket.height / (width * height)))
+        wide, high = self._rounded_down(width * scale), self._rounded_down(height * scale)
+        longest = self._rounded_down(min(wide, high) * self._max_aspect)
+        return BucketKey(min(wide, longest), min(high, longest))
+
+    def _rounded_down(self, side: float) -> int:
+        step = self._stride if side >= self._stride else self._multiple
+        return max(self._multiple, int(side) // step * step)
 
 
 buckets_of = functools.cache(Buckets)
@@ -65,28 +90,46 @@ def is_aligned(reference: Size, image: Size) -> bool:
 
 
 def reference_size(reference: Size, target: Size, resolution: int, multiple: int, max_aspect: float) -> Size:
-    """What a reference is resized and cropped to, beside a target of this size."""
+    """What training would resize and crop a reference to, for a target in this bucket."""
     buckets = buckets_of(resolution, multiple, max_aspect)
-    return buckets.nearest(*(target if is_aligned(reference, target) else reference)).size
+    own = buckets.nearest(*target)
+    return (own if buckets.nearest(*reference) == own else buckets.coarsely_nearest(*reference)).size
 
 
-def merge_sparse(wanted: Iterable[BucketKey], enough: int) -> dict[BucketKey, BucketKey]:
-    """Where each bucket's samples go. One with fewer than `enough` joins a neighbour that has room in its padding."""
+def merge_sparse(
+    wanted: Iterable[BucketKey] | Mapping[BucketKey, int], enough: int, largest: Mapping[BucketKey, Size] | None = None
+) -> dict[BucketKey, BucketKey]:
+    """Where each bucket's samples go. One with fewer than `enough` joins a neighbour that has room in its padding.
+
+    `largest` has, for the buckets of pictures that must not be upscaled, the sides that all of those fill.
+    """
     counts = Counter(wanted)
     members = {bucket: [bucket] for bucket in counts}
+
+    def suits(bucket: BucketKey, target: BucketKey) -> bool:
+        width, height = largest.get(bucket, target.size) if largest else target.size
+        is_alike = not largest or MERGE_KEEPS <= math.prod(target.size) / math.prod(bucket.size) <= 1 / MERGE_KEEPS
+        is_filled = target.width <= width and target.height <= height
+        return is_alike and is_filled and abs(bucket.slant - target.slant) <= -math.log(MERGE_KEEPS)
 
     def distance(bucket: BucketKey, target: BucketKey) -> float:
         return max(abs(member.slant - target.slant) for member in members[bucket])
 
+    targets = {
+        bucket: {target for target in counts if target != bucket and suits(bucket, target)}
+        for bucket, count in counts.items()
+        if count < enough
+    }
     while moves := [
         (counts[bucket], distance(bucket, target), -counts[target], bucket, target)
-        for bucket in members
-        for target in members
-        if target != bucket
-        and counts[bucket] <= -counts[target] % enough
-        and distance(bucket, target) <= -math.log(MERGE_KEEPS)
+        for bucket, own in targets.items()
+        for target in own
+        if target in members and counts[bucket] <= -counts[target] % enough
     ]:
         *_, bucket, target = min(moves)
         members[target] += members.pop(bucket)
         counts[target] += counts.pop(bucket)
+        suited = targets.pop(bucket)
+        if target in targets:
+            targets[target] &= suited
     return {member: target for target, group in members.items() for member in group}

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import NamedTuple, TypeVar
 
-from orchestrator.schedule.buckets import BucketKey, Buckets, merge_sparse
-from orchestrator.schedule.settings import Settings
+from orchestrator.schedule.buckets import BucketKey
+from orchestrator.schedule.settings import Settings, Transforms
+from orchestrator.schedule.shapes import Shape, buckets_for, shape_of
 from orchestrator.seeding import permutation, random_ints
 from orchestrator.sources.base import Sample, Shard
 
@@ -49,14 +50,16 @@ class Candidate(NamedTuple):
 
     sample: Sample
     shard: Shard
-    shape: tuple[int, int]
-    """The width and height that choose its bucket."""
+    shape: Shape
+
+    @staticmethod
+    def of(sample: Sample, shard: Shard, settings: Settings) -> "Candidate":
+        return Candidate(sample, shard, shape_of(sample, settings.transforms_of(shard.dataset)))
 
 
 class Batcher:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._buckets = [Buckets(side, settings.multiple, settings.max_aspect) for side in settings.resolutions]
+        self._settings, self._transforms = settings, settings.transforms
 
     def shuffled(self, candidates: Sequence[Candidate], epoch: int, window: int) -> list[BatchSpec]:
         """In training order. Where a sample lands depends only on the candidates' order and shapes."""
@@ -65,47 +68,48 @@ class Batcher:
             return []
         shuffled = map(candidates.__getitem__, permutation(len(candidates), *key, "samples"))
         samples, shards, shapes = zip(*shuffled, strict=True)
+        places = [shape[2] for shape in shapes]
 
         sizes, crops, flips, texts, drops = (random_ints(len(candidates), *key, what) for what in _DRAWN)
-        threshold = math.ceil(settings.caption_dropout * 2**64)  # integers compare faster, and with the same result
-        dropped = [drop < threshold for drop in drops]
+        # Integers compare faster, and with the same result.
+        thresholds = [math.ceil(one.caption_dropout * 2**64) for one in self._transforms]
+        dropped = [drop < thresholds[place] for drop, place in zip(drops, places, strict=True)]
         captions = [
             sample.captions[text % len(sample.captions)] if sample.captions and not drop else ""
             for sample, text, drop in zip(samples, texts, dropped, strict=True)
         ]
         staged = random_ints(len(candidates), *key, "stages") if settings.staged else [0] * len(candidates)
         times = Counter(captions)
-        positions = [crop % settings.crops / (settings.crops - 1) if settings.crops > 1 else 0.5 for crop in crops]
-        flipped = [flip & 1 == 1 for flip in flips] if settings.flip else repeat(False)
+        counts = map([one.crops for one in self._transforms].__getitem__, places)
+        positions = [
+            crop % count / (count - 1) if count > 1 else 0.5 for crop, count in zip(crops, counts, strict=True)
+        ]
+        mirrors = [one.flip for one in self._transforms]
+        flipped = [mirrors[place] and flip & 1 == 1 for flip, place in zip(flips, places, strict=True)]
         common = [times[caption] > 1 for caption in captions]
         draws = rows_of(SampleDraw, samples, shards, positions, flipped, captions, common, staged, dropped)
-        chosen = [size % len(self._buckets) for size in sizes] if len(self._buckets) > 1 else [0] * len(sizes)
-        batches = self._batch(draws, shapes, chosen, self._buckets)
+        batches = self._batch(draws, shapes, sizes, self._transforms)
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
 
     def centred(self, candidates: Sequence[Candidate]) -> list[BatchSpec]:
         """Centre crops at the first resolution, each with its first caption."""
         draws = [SampleDraw(sample, shard, 0.5, False, (*sample.captions, "")[0]) for sample, shard, _ in candidates]
-        return self._batch(draws, [one.shape for one in candidates], [0] * len(draws), self._buckets[:1])
+        transforms = [one._replace(resolutions=one.resolutions[:1]) for one in self._transforms]
+        return self._batch(draws, [one.shape for one in candidates], [0] * len(draws), transforms)
 
     def _batch(
         self,
         draws: Sequence[SampleDraw],
-        shapes: Sequence[tuple[int, int]],
-        chosen: Sequence[int],
-        bucket_sets: list[Buckets],
+        shapes: Sequence[Shape],
+        picks: Sequence[int],
+        transforms: Sequence[Transforms],
     ) -> list[BatchSpec]:
-        """`chosen` gives each draw's resolution, as an index into `bucket_sets`."""
+        """`picks` are random numbers, which choose each draw's resolution."""
         size = self._settings.micro_batch_size
         by_bucket: dict[BucketKey, list[SampleDraw]] = defaultdict(list)
-        for resolution, buckets in enumerate(bucket_sets):
-            nearest = {shape: buckets.nearest(*shape) for shape in set(shapes)}
-            # Merging looks at the draws of every resolution, so a sample keeps its buckets from epoch to epoch.
-            merged = merge_sparse(map(nearest.__getitem__, shapes), size * len(bucket_sets))
-            target = {shape: by_bucket[merged[bucket]] for shape, bucket in nearest.items()}
-            for draw, shape, own in zip(draws, shapes, chosen, strict=True):
-                if own == resolution:
-                    target[shape].append(draw)
+        chosen, counts = buckets_for(shapes, transforms, self._settings), [len(one.resolutions) for one in transforms]
+        for draw, shape, pick in zip(draws, shapes, picks, strict=True):
+            by_bucket[chosen[pick % counts[shape[2]]][shape]].append(draw)
         return [
             BatchSpec(bucket, members[start : start + size])
             for bucket, members in sorted(by_bucket.items())

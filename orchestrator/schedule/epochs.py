@@ -11,6 +11,7 @@ from itertools import count, repeat
 from operator import is_
 from typing import NamedTuple
 
+from orchestrator import registry
 from orchestrator.errors import JobError
 from orchestrator.schedule import windows
 from orchestrator.schedule.draws import Batcher, BatchSpec, Candidate, rows_of
@@ -110,11 +111,18 @@ class Epochs:
             left_out = held_out | self._state.unusable if under_way else held_out
             usable = [one for one in found if not one.sample.skipped and one.sample.id not in left_out]
             numbers, _, samples, shards = zip(*usable, strict=True) if usable else [()] * 4
-            images = [sample.fields["image"] for sample in samples]
-            widths, heights = [image.width for image in images], [image.height for image in images]
-            candidates = rows_of(Candidate, samples, shards, zip(widths, heights, strict=True))
-            window = Window(epoch, number, rows_of(Member, numbers, [one.id for one in samples], widths, heights))
+            shapes = self._shapes(samples, shards)
+            candidates = rows_of(Candidate, samples, shards, zip(*shapes, strict=True))
+            window = Window(epoch, number, rows_of(Member, numbers, [one.id for one in samples], *shapes))
         return Opened(window, self._batcher.shuffled(candidates, epoch, number), found)
+
+    def _shapes(self, samples: Sequence[Sample], shards: Sequence[Shard]) -> list[Sequence[object]]:
+        """A column for each part of their `Shape`s."""
+        settings, images = self._settings, [sample.fields["image"] for sample in samples]
+        if settings.other_transforms or any(registry.REFERENCES[0] in sample.fields for sample in samples):
+            shapes = [Candidate.of(*pair, settings).shape for pair in zip(samples, shards, strict=True)]
+            return list(zip(*shapes, strict=True))
+        return [[one.width for one in images], [one.height for one in images], [0] * len(images), [()] * len(images)]
 
     def undrawn(self, window: Window, batch: int) -> list[str]:
         """The ids in a window's micro-batches from that one on. It reads nothing."""
@@ -156,7 +164,7 @@ class Epochs:
             cause = f"validation.holdout is {settings.holdout}, but the data has {len(candidates)} usable samples"
             raise JobError(f"{cause}, which leaves none to train on. Lower it.")
         candidates.sort(key=lambda one: seed_for(settings.seed, "holdout", one.sample.id))
-        chosen = [Candidate(one.sample, one.shard, shape_of(one.sample)) for one in candidates[: settings.holdout]]
+        chosen = [Candidate.of(one.sample, one.shard, settings) for one in candidates[: settings.holdout]]
         numbers = {(shard.dataset, shard.name): at for at, shard in enumerate(self._shards)}
         return [Member(numbers[shard.dataset, shard.name], one.id, *shape) for one, shard, shape in chosen], chosen
 
@@ -221,11 +229,6 @@ def is_error(sample: Sample) -> bool:
     return bool(sample.skipped) and sample.skipped not in (FILTERED, _GONE)
 
 
-def shape_of(sample: Sample) -> tuple[int, int]:
-    image = sample.fields["image"]
-    return image.width, image.height
-
-
 def _candidates(
     members: Sequence[Member], found: Mapping[str, tuple[Sample, Shard]], damage: Mapping[int, str | None]
 ) -> list[Candidate]:
@@ -234,4 +237,4 @@ def _candidates(
     def absent(member: Member) -> tuple[Sample, Shard]:
         return Sample(member.id, (), 0, {}, damage.get(member.shard, _GONE)), _NO_SHARD
 
-    return [Candidate(*found.get(one.id) or absent(one), (one.width, one.height)) for one in members]
+    return [Candidate(*found.get(one.id) or absent(one), one[2:]) for one in members]

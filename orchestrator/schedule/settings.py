@@ -1,8 +1,21 @@
 """The part of a job that the schedule reads."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from orchestrator.job import Job
+from orchestrator.job import DataSet, Job
+from orchestrator.job.data import DataOptions
+
+
+class Transforms(NamedTuple):
+    """How a data set's samples are sized and varied."""
+
+    resolutions: tuple[int, ...]
+    crops: int
+    flip: bool
+    caption_dropout: float
+    upscale: bool
+    reference_resolution: int | None
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,12 @@ class Settings:
     crops: int = 1
     flip: bool = False
     caption_dropout: float = 0
+    upscale: bool = True
+    reference_resolution: int | None = None
+    other_transforms: tuple[Transforms, ...] = ()
+    """Of data sets that differ from the `data` section."""
+    transforms_by_set: tuple[int, ...] = ()
+    """Where any differs, each data set's place in `transforms`. A held-out set is the last."""
     staged: bool = False
     """Whether draws need a `stage_seed`."""
     holdout: int = 0
@@ -29,25 +48,41 @@ class Settings:
     regularization: tuple[int, ...] = ()
     """The numbers of the data sets that are regularisation images."""
 
+    @property
+    def transforms(self) -> tuple[Transforms, ...]:
+        return Transforms(*(getattr(self, name) for name in Transforms._fields)), *self.other_transforms
+
+    def transforms_of(self, dataset: int) -> int:
+        """Its place in `transforms`."""
+        return self.transforms_by_set[dataset] if dataset < len(self.transforms_by_set) else 0
+
     @staticmethod
     def of(job: Job, multiple: int) -> "Settings":
         """`job` has its `auto` settings resolved; `multiple` is the model's pixel multiple."""
-        data, train = job.data, job.train
+        data, train, sets, held_out = job.data, job.train, job.data.sets, job.validation.data
+
+        def transforms(one: DataOptions) -> Transforms:
+            crops = data.crop_variants if one.crop == "random" else 1
+            sides = data.resolutions if one.resolution == "auto" else one.sides
+            return Transforms(sides, crops, one.flip, one.caption_dropout, one.upscale, one.reference_resolution)
+
+        own = [transforms(one) for one in (*sets, *([held_out] if isinstance(held_out, DataSet) else ()))]
+        places = {one: place for place, one in enumerate(dict.fromkeys([transforms(data), *own]))}
+        shared, *others = places
         return Settings(
             seed=train.seed,
             steps=train.steps,
             epochs=train.epochs,
             micro_batch_size=train.micro,
             micro_batches=train.micro_batches,
-            resolutions=data.resolutions,
             multiple=multiple,
             max_aspect=float(data.max_aspect),
-            crops=data.crop_variants if data.crop == "random" else 1,
-            flip=data.flip,
-            caption_dropout=data.caption_dropout,
+            **shared._asdict(),
+            other_transforms=tuple(others),
+            transforms_by_set=tuple(places[one] for one in own) if others else (),
             staged=bool(data.stages),
             holdout=job.validation.holdout,
             window_samples=data.window_samples,
             window_bytes=max(1, int(data.window_mb * 2**20)),
-            regularization=tuple(number for number, one in enumerate(data.sets) if one.regularization),
+            regularization=tuple(number for number, one in enumerate(sets) if one.regularization),
         )

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from orchestrator.schedule.buckets import Size
 from orchestrator.schedule.windows import Visit
 
 FILE = "data.json"
@@ -17,6 +18,19 @@ class Member(NamedTuple):
     id: str
     width: int
     height: int
+    transforms: int = 0
+    references: tuple[Size, ...] = ()
+    """With the three before it, its `Shape`."""
+
+    @property
+    def stored(self) -> tuple[object, ...]:
+        """Without the last two where they are unused."""
+        return self if self.transforms or self.references else self[:4]
+
+    @staticmethod
+    def read(stored: Sequence[Any]) -> "Member":
+        member = Member(*stored)
+        return member._replace(references=tuple(map(tuple, member.references))) if len(stored) > 4 else member
 
 
 class Window(NamedTuple):
@@ -70,14 +84,17 @@ class DataState:
     """Where `window` is not recorded, the samples that the window under way left out. It is not stored."""
 
     def to_bytes(self) -> bytes:
-        return json.dumps({key: one for key, one in vars(self).items() if key != "unusable"}).encode()
+        stored = {key: one for key, one in vars(self).items() if key != "unusable"}
+        stored["window"] = self.window and (*self.window[:2], [one.stored for one in self.window.members])
+        stored["holdout"] = self.holdout and [one.stored for one in self.holdout]
+        return json.dumps(stored).encode()
 
     @staticmethod
     def from_bytes(data: bytes) -> "DataState":
         stored = json.loads(data)
         if window := stored["window"]:
-            stored["window"] = Window(window[0], window[1], [Member(*one) for one in window[2]])
-        stored["holdout"] = stored["holdout"] and [Member(*one) for one in stored["holdout"]]
+            stored["window"] = Window(window[0], window[1], [Member.read(one) for one in window[2]])
+        stored["holdout"] = stored["holdout"] and [Member.read(one) for one in stored["holdout"]]
         stored["missed"] = [Visit(*one) for one in stored["missed"]]
         stored["replacements"] = [
             Replacement(number, done, [[Visit(*one) for one in visits] for visits in windows])

@@ -12,7 +12,7 @@ from orchestrator.errors import JobError
 from orchestrator.schedule import windows
 from orchestrator.schedule.buckets import BucketKey
 from orchestrator.schedule.draws import Batcher, BatchSpec, Candidate
-from orchestrator.schedule.epochs import Epochs, Index, Opened, Span, is_error, shape_of, without_skipped
+from orchestrator.schedule.epochs import Epochs, Index, Opened, Span, is_error, without_skipped
 from orchestrator.schedule.settings import Settings
 from orchestrator.schedule.state import DataState, Member, Window
 from orchestrator.schedule.windows import Visit
@@ -147,7 +147,7 @@ class Schedule:
         for numbers in windows.cut(shards, range(len(shards)), settings.window_samples, settings.window_bytes):
             window = [shards[number] for number in numbers]
             found = [(one, shard) for shard, own in zip(window, self._index(window), strict=True) for one in own]
-            usable = [Candidate(one, shard, shape_of(one)) for one, shard in found if not one.skipped]
+            usable = [Candidate.of(one, shard, settings) for one, shard in found if not one.skipped]
             batches += Batcher(settings).centred(usable)
         if not batches:
             raise JobError("The filters of data.stages leave no sample of validation.data. Give another set.")

@@ -1,4 +1,4 @@
-"""A sample's captions as the job wants them: with a prefix, a trigger word, and a few orders of their tags."""
+"""A sample's captions as the job wants them: with a prefix, a trigger word, and a few forms of their tags."""
 
 import hashlib
 import re
@@ -20,24 +20,29 @@ def variants(written: Sequence[str], options: DataSet) -> tuple[str, ...]:
         written = [""]
     prefix = options.caption_prefix
     prefix += " " if prefix and not prefix[-1].isspace() else ""
-    orders = range(options.shuffle_variants if options.shuffle_tags else 1)
     return tuple(
-        _add_trigger((prefix + _shuffle(caption, options.keep_tags, order)).strip(), options.trigger_word)
+        _add_trigger((prefix + _form(caption, options, number)).strip(), options.trigger_word)
         for caption in written
-        for order in orders
+        for number in range(options.caption_forms)
     )
 
 
-def _shuffle(caption: str, keep: int, order: int) -> str:
-    """Order 0 is the caption as written."""
-    tags = [tag.strip() for tag in caption.split(",") if tag.strip()] if order else []
-    if len(tags) - keep < 2:
+def _form(caption: str, options: DataSet, number: int) -> str:
+    """Form 0 has the written order."""
+    if not (number or options.tag_dropout):
         return caption
 
-    def rank(tag: str) -> bytes:
-        return hashlib.blake2b(ascii((caption, order, tag)).encode(), digest_size=8).digest()
+    def drawn(*key: str) -> int:
+        return int.from_bytes(hashlib.blake2b(ascii((caption, number, *key)).encode(), digest_size=8).digest())
 
-    return ", ".join(tags[:keep] + sorted(tags[keep:], key=rank))
+    tags, shuffles = [tag.strip() for tag in caption.split(",") if tag.strip()], options.shuffle_tags and number
+    kept, free = tags[: options.keep_tags], tags[options.keep_tags :]
+    left = (
+        [tag for tag in free if drawn(tag, "dropout") >= options.tag_dropout * 2**64] if options.tag_dropout else free
+    )
+    if left == free and (len(left) < 2 or not shuffles):
+        return caption
+    return ", ".join(kept + (sorted(left, key=drawn) if shuffles else left))
 
 
 def _add_trigger(caption: str, word: str | None) -> str:

@@ -52,6 +52,12 @@ def known_inputs(family: Family, specs: Mapping[str, EncoderSpec], batch: MicroB
     return inputs
 
 
+def _with_floor(mask: Tensor | None, floor: Tensor, clean: Tensor) -> Tensor:
+    """At the latents' size, also where no row has a mask, so that a bucket has one graph."""
+    least = floor[:, None, None, None].expand(-1, 1, *clean.shape[-2:])
+    return least.contiguous() if mask is None else torch.maximum(mask, least)
+
+
 class InputEncoder:
     def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
         """`dtype` is the denoiser's. Text gets it whatever encoded it, so that a bucket has one graph."""
@@ -72,7 +78,8 @@ class InputEncoder:
                 known = with_captions_cut(self._family, known)
             outputs |= known
         encoded = outputs.pop("moments") if "moments" in outputs else fields["image"].to_input(inputs["image"])
-        result = {name: one.to(self._dtype) if one.is_floating_point() else one for name, one in outputs.items()}
+        mask = {"loss_mask": outputs.pop("loss_mask")} if "loss_mask" in outputs else {}  # it stays in fp32
+        result = mask | {name: one.to(self._dtype) if one.is_floating_point() else one for name, one in outputs.items()}
         for name, one in inputs.items():
             if name in fields:
                 if fields[name].is_read_by(self._family) and name not in ("image", *self.encoder.encoded_images):
@@ -83,6 +90,8 @@ class InputEncoder:
             elif name.partition(".")[0] not in batch.entries:  # what the objective drew
                 result[name] = one
         result["clean"] = self._family.latents(encoded, result.pop("latent_noise", None))
+        if (floor := result.pop("mask_floor", None)) is not None:
+            result["loss_mask"] = _with_floor(result.get("loss_mask"), floor, result["clean"])
         return result
 
     @contextmanager

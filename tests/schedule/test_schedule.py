@@ -109,7 +109,7 @@ def test_buckets_fit_the_model_and_keep_about_the_area(units, multiple, max_aspe
     side = units * multiple
     sizes = Buckets(side, multiple, max_aspect).sizes
     assert BucketKey(side, side) in sizes
-    for width, height in sizes:
+    for width, height in (bucket.size for bucket in sizes):
         assert width % multiple == height % multiple == 0
         assert 0.8 * side**2 <= width * height <= side**2
         assert max(width, height) <= max_aspect * min(width, height)
@@ -118,7 +118,7 @@ def test_buckets_fit_the_model_and_keep_about_the_area(units, multiple, max_aspe
 def test_photographs_get_stable_diffusions_usual_buckets():
     buckets = Buckets(512, 8, 4)
     shapes = [(4000, 3000), (1080, 1920), (500, 500), (10_000, 10)]
-    assert [buckets.nearest(*shape) for shape in shapes] == [(576, 448), (384, 640), (512, 512), (1024, 256)]
+    assert [buckets.nearest(*shape).size for shape in shapes] == [(576, 448), (384, 640), (512, 512), (1024, 256)]
 
 
 @given(st.lists(st.sampled_from(Buckets(512, 8, 4).sizes), max_size=60), st.integers(1, 8))

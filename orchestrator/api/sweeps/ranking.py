@@ -16,6 +16,8 @@ _OF_THE_HELD_OUT_LOSS = (
     *("train.loss", "train.huber_delta", "train.min_snr_gamma", "train.noise_offset", "train.timestep", "train.logit_"),
     *("train.seed", "validation.holdout", "validation.data", "model.path", "model.vae", "model.prediction"),
     *("data.path", "data.filter", "data.resolution", "data.max_aspect"),
+    *("data.references", "data.reference_resolution", "data.mask", "data.mask_floor", "data.upscale"),
+    "model.zero_terminal_snr",
 )
 
 

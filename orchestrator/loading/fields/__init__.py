@@ -27,9 +27,20 @@ class Field:
     def is_read_by(self, family: Family) -> bool:
         return True
 
+    def is_in(self, sets: Sequence[DataSet]) -> bool:
+        """In place of `is_read_by`, for a stream of pixels."""
+        return True
+
     def value(self, draw: SampleDraw, bucket: BucketKey) -> Value:
         """Of a field that needs no file."""
         return None
+
+    def value_in(self, options: DataSet, draw: SampleDraw, bucket: BucketKey) -> Value:
+        """In place of `value`, for one that depends on its data set's options."""
+        return self.value(draw, bucket)
+
+    def check(self, draw: SampleDraw, bucket: BucketKey) -> None:
+        """Raises `Unusable` if the draw does not suit its bucket."""
 
     def collate(self, values: Sequence[Value]) -> np.ndarray | list[str] | None:
         """A value for each row. A row without one gets zeros."""
@@ -41,8 +52,8 @@ class Field:
             stacked[row] = array
         return stacked
 
-    def cache_key(self, draw: SampleDraw, bucket: BucketKey, source: Source, stages: Stages) -> bytes:
-        """All that an encoder's output for this field depends on, beside the encoder."""
+    def cache_key(self, draw: SampleDraw, bucket: BucketKey, source: Source, stages: Stages) -> bytes | None:
+        """All that an encoder's output for this field depends on, beside the encoder. None if the sample lacks it."""
         return keys.latent_key(source, draw, bucket, stages)
 
     def to_input(self, collated: Tensor) -> Tensor:
@@ -55,6 +66,10 @@ class ImageField(Field):
     def decode(self, data: bytes, draw: SampleDraw, bucket: BucketKey, like: tuple[int, int] | None) -> np.ndarray:
         """To (height, width, 3) uint8. For a paired file, `like` is the size of the sample's image."""
         return decoding.render(data, bucket.size, draw.crop, draw.flip, like)
+
+    def from_image_file(self, data: bytes, draw: SampleDraw, bucket: BucketKey, options: DataSet) -> np.ndarray | None:
+        """In place of a file, from that of the sample's image."""
+        return None
 
     def compute(self, image: np.ndarray, options: DataSet) -> np.ndarray | None:
         """In place of a file, from the image as the user's stages left it."""

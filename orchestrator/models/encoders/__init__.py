@@ -17,7 +17,7 @@ class EncoderSpec(ABC):
     """The name of its weights. For one that is not in `Family.encoders`, override the three methods that follow."""
     title: str
     fields: tuple[str, ...]
-    """Those that it reads. The first gives the cache key."""
+    """Those that it reads."""
 
     def __init__(self, kind: str, family: Family) -> None:
         self.kind, self.family = kind, family
@@ -43,7 +43,16 @@ class EncoderSpec(ABC):
 
     @property
     def reads_images(self) -> bool:
-        return "caption" not in self.fields
+        return self.fields != ("caption",)
+
+    @property
+    def reads_captions(self) -> bool:
+        return "caption" in self.fields
+
+    @property
+    def key_fields(self) -> tuple[str, ...]:
+        """Those that give the cache key. A sample that has none of them gets no entry."""
+        return self.fields[:1]
 
     def tokenize(self, captions: Sequence[str]) -> Tensors:
         """What `encode` reads beside the fields, named `tokens.*`. It is made off the step's path."""

@@ -2,12 +2,22 @@
 
 from collections.abc import Sequence
 
+from orchestrator import registry
 from orchestrator.models.encoders import EncoderSpec
+from orchestrator.models.family import Family
 from orchestrator.models.types import Inputs, ModuleDict, Tensors
 
 
 class Text(EncoderSpec):
-    module, title, fields = "text_encoder", "text encoder", ("caption",)
+    module, title = "text_encoder", "text encoder"
+
+    def __init__(self, kind: str, family: Family) -> None:
+        super().__init__(kind, family)
+        self.fields = ("caption", *(registry.REFERENCES if family.text_sees_references and family.references else ()))
+
+    @property
+    def key_fields(self) -> tuple[str, ...]:
+        return self.fields
 
     def tokenize(self, captions: Sequence[str]) -> Tensors:
         return self.family.tokenize(captions)
@@ -16,7 +26,7 @@ class Text(EncoderSpec):
         return self.family.encode_captions(module, captions, inputs)
 
     def values(self, side: int) -> int:
-        return self.family.text_values
+        return self.family.text_values_with(self.family.reference_sizes(side))
 
     def pack(self, row: Tensors) -> bytes:
         return super().pack(row | {"text": row["text"][row["mask"]]} if "mask" in row else row)

@@ -13,7 +13,7 @@ from pickle import UnpicklingError
 from orchestrator import text
 from orchestrator.errors import JobError, Outage
 from orchestrator.logs import log
-from orchestrator.models.io import checksums, hub, layout
+from orchestrator.models.io import checksums, hub, layout, pipeline_index
 from orchestrator.models.io.checksums import Checksum
 from orchestrator.models.io.layout import Weights
 from orchestrator.models.types import Json, ModelMixin
@@ -206,9 +206,9 @@ class ModelFiles:
 
     def folder(self, without: Collection[str] = ()) -> Path:
         """The pipeline's configs and one set of its weights, on this node. The parts `without` may be missing."""
-        root, index = self.root(), self.config("model_index.json") or {}
+        root, index = self.root(), pipeline_index.of(self) or {}
         for part in filter(str.isidentifier, index):
-            if part in without or not (isinstance(index[part], list) and all(index[part])):
+            if part in without or not pipeline_index.is_part(index[part]):
                 continue
             if not part.startswith(("safety_checker", "feature_extractor", "image_encoder")):
                 self._provide_copy(part)

@@ -16,7 +16,7 @@ from orchestrator.errors import JobError, Outage
 
 ASKING_SECONDS, DOWNLOAD_SECONDS = 20.0, 120.0  # for which failing requests are retried
 COMMIT = re.compile("[0-9a-f]{40}")
-_TOP_CONFIGS = ("model_index.json", "config.json")
+_TOP_CONFIGS = ("model_index.json", "config.json", "modular_model_index.json")
 _WAIT = "Run the same command again when it is back."
 
 

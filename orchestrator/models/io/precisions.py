@@ -18,6 +18,7 @@ from orchestrator.models.io.tensor_files import LazyTensors
 from orchestrator.models.types import Json
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MAGNITUDES = (".dora_scale", ".lora_magnitude_vector")
 _PICKLED_WEIGHTS = re.compile(r"(diffusion_)?pytorch_model.*\.bin")
 
 
@@ -28,8 +29,9 @@ def cast(tensors: LazyTensors, precision: torch.dtype, cls: type | None, owner: 
     def dtype_of(name: str, one: Tensor) -> torch.dtype:
         if not one.is_floating_point():
             return one.dtype
-        is_alpha = name.endswith(".alpha") and not one.ndim  # a LoRA's, whose rounding would rescale the whole layer
-        return torch.float32 if is_alpha or any(f".{part}." in f".{name}." for part in spared) else precision
+        # An adapter's alpha and DoRA's magnitudes, whose rounding would rescale a whole layer or row.
+        is_scale = name.endswith(_MAGNITUDES) or (name.endswith(".alpha") and not one.ndim)
+        return torch.float32 if is_scale or any(f".{part}." in f".{name}." for part in spared) else precision
 
     outlines = {name: one.to(dtype_of(name, one)) for name, one in tensors.outlines.items()}
 

@@ -5,7 +5,7 @@ import io
 import math
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -64,12 +64,19 @@ def upright_size(data: bytes) -> tuple[int, int]:
 
 
 def render(
-    data: bytes, size: tuple[int, int], position: float = 0.5, flip: bool = False, like: tuple[int, int] | None = None
+    data: bytes,
+    size: tuple[int, int],
+    position: float = 0.5,
+    flip: bool = False,
+    like: tuple[int, int] | None = None,
+    cut_for: tuple[int, int] | None = None,
+    flatten: Callable[[Image.Image, bytes], Image.Image] | None = None,
 ) -> np.ndarray:
     """Scale the image to cover `size` (width, height) and cut that out, as (height, width, 3) uint8.
 
     `position` runs from 0, the left or top, to 1 along whichever side is too long. With `like`, the upright size
-    of a paired image, the cut covers the same share of this image as it does of that one.
+    of a paired image, the cut covers the same share of this image as it does of that one, when that is cut for the
+    size `cut_for`. `flatten` gives the values to take in place of the colours that a viewer shows.
     """
     with _open(data) as image, limits.room_for(image, len(data)):
         orientation = _orientation(image)
@@ -81,10 +88,11 @@ def render(
         if image.format in ("JPEG", "MPO"):
             reduced = image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
             extent = reduced[1][2:] if reduced else extent
-        profile = image.info.get("icc_profile")
-        result = _opaque(image, data, profile)
+        profile = None if flatten else image.info.get("icc_profile")
+        result = flatten(image, data) if flatten else opaque(image, data, profile)
         frame = whole if like is None else like[::-1] if orientation >= 5 else like
-        shares = _cut(frame, (width, height), position, _REVERSED.get(orientation, (0, 0)))
+        cut = cut_for or size
+        shares = _cut(frame, cut[::-1] if orientation >= 5 else cut, position, _REVERSED.get(orientation, (0, 0)))
         left, top, right, bottom = (round(share * side, 6) for share, side in zip(shares, 2 * extent, strict=True))
         box = (left, top, min(right, result.width), min(bottom, result.height))
         result = resize(result, (width, height), box)
@@ -166,7 +174,7 @@ def _orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and value in _TRANSPOSES else 1
 
 
-def _opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Image:
+def opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Image:
     """The image in mode L, RGB or CMYK, with any transparency laid on the background."""
     if image.mode in ("L", "RGB", "CMYK") and not image.has_transparency_data:
         return image
@@ -178,9 +186,13 @@ def _opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Ima
         image.load()
         image.info["transparency"] = tuple(scaled) if image.mode == "RGB" else scaled[0]
     white = _white(image) if image.mode in ("I", "F") or image.mode.startswith("I;16") else None
+    return by_strips(image, lambda strip: _flattened(_deep_grey(strip, white, key) if white else strip, profile))
+
+
+def by_strips(image: Image.Image, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
     flat = None
-    for top, strip in _strips(image):
-        strip = _flattened(_deep_grey(strip, white, key) if white else strip, profile)
+    for top, strip in strips(image):
+        strip = convert(strip)
         if strip.size == image.size:
             return strip
         flat = flat or Image.new(strip.mode, image.size)
@@ -189,7 +201,7 @@ def _opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Ima
     return flat
 
 
-def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
     """Each with its first row's number. Converting makes several copies, which of a whole image would be gigabytes."""
     rows = max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
@@ -210,7 +222,7 @@ def _flattened(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 def _white(image: Image.Image) -> float:
     """The value of white in an image of 16 or 32 bits."""
-    most = np.nanmax([np.nanmax(np.asarray(strip)) for _, strip in _strips(image)])
+    most = np.nanmax([np.nanmax(np.asarray(strip)) for _, strip in strips(image)])
     if image.mode == "F":
         return next((top for top in (1.0, 255.0) if most <= 1.5 * top), 65535.0)
     return 2.0**31 if most > 65535 else 65535.0

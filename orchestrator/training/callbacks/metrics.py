@@ -251,7 +251,7 @@ class MetricsLogger(Callback):
             progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last, at_peak)
             self.state.events.emit(StepFinished(progress, self._work_of(result, seconds, took - waited)))
         line: Line = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
-        line |= {"learning_rate": result.rate, "workers": self.world.size}
+        line |= self.state.train_step.rates(result.rate) | {"workers": self.world.size}
         line |= {"actors": result.stats.pools[0], "encoder_actors": result.stats.pools[1]}
         line |= {"time": round(time.time(), 3), "images": samples, "seconds": round(took, 6)}
         line |= {f"{phase}_seconds": round(part, 6) for phase, part in parts.items()}

@@ -52,7 +52,7 @@ class Speedups(Callback):
             (position % self.world.size, phase, bucket)
             for phase, buckets in self._compiling.items()
             for position, (bucket, _) in enumerate(step.buckets if buckets else ())
-            if bucket in buckets
+            if bucket.without_references in buckets
         }
         new = met - self._met
         self._met |= new

@@ -122,7 +122,11 @@ class Validator(Callback):
         settings = [request.settings for request in self._requests]
         try:
             pictures.write(
-                self.folder, step, settings, lambda at: sampling.png(images[at], settings[at] | {"step": step})
+                self.folder,
+                step,
+                settings,
+                lambda at: sampling.png(images[at], settings[at] | {"step": step}),
+                [request.reference_images for request in self._requests],
             )
         except (OSError, ExplainedError) as error:
             log.warning(f"The single sample pictures could not be saved ({getattr(error, 'strerror', None) or error}).")

@@ -94,7 +94,8 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
 
 def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.device) -> Tensors:
     settings = replace(config.stream.settings, micro_batch_size=1, micro_batches=1, steps=1000, epochs=None, holdout=0)
-    settings = replace(settings, resolutions=(max(settings.resolutions),))
+    largest = (max(config.job.data.resolutions),)
+    settings = replace(settings, resolutions=largest, upscale=True, other_transforms=(), transforms_by_set=())
     micro_steps = local_stream(replace(config.stream, settings=settings), Cursor())
     with closing(DevicePrefetcher(micro_steps, config.family, config.train, Transfer(device))) as prefetcher:
         for micro_step in prefetcher:

@@ -30,8 +30,8 @@ _PRECOMPILED_SHARE = 0.9
 
 class CompiledPass:
     def __init__(self, step: "TrainStep") -> None:
-        self._step = step
-        self.blocks = Compiled("the model", step.tolerance, len(step.model.family.caption_lengths) > 1)
+        self._step, family = step, step.model.family
+        self.blocks = Compiled("the model", step.tolerance, len(family.caption_lengths) > 1, bool(family.references))
         self.example: Inputs | None = None
         """The latest micro-batch."""
         self._int8, self._has_new_layout = int8.forwards_in(step.model), False
@@ -122,7 +122,8 @@ class StepSubject:
             found = kinds_of(blocks, self.run_plain, step.world.synchronize)
         if not (kinds := sorted(found.values(), key=lambda one: -one.seconds)):
             return None
-        order = Order(step.precision, step.attention.order, (len(self.buckets) > 1, self.blocks.captions_vary), memory)
+        varying = self.blocks.images_vary(len(self.buckets)), self.blocks.captions_vary
+        order = Order(step.precision, step.attention.order, varying, memory)
         before = accumulate((one.seconds for one in kinds), initial=0.0)
         most = _PRECOMPILED_SHARE * sum(one.seconds for one in kinds)
         chosen = [one for one, seconds in zip(kinds, before, strict=False) if seconds < most]

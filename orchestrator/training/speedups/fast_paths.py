@@ -110,7 +110,7 @@ class Forecast:
     def after(self, step: Step, may_look: bool = True) -> Outlook | None:
         self._first_progress = self._first_progress if self._steps else step.progress
         self._steps += 1
-        self._buckets.update(bucket for bucket, _ in step.buckets)
+        self._buckets.update(bucket.without_references for bucket, _ in step.buckets)
         is_due = may_look and self._steps >= self._next_look
         if not (is_due and self._timings.steps and step.progress > self._first_progress):
             return None

@@ -1,0 +1,88 @@
+"""Which bucket each sample of a window goes to, from its size and those of its references."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
+from typing import NamedTuple
+
+from orchestrator import registry
+from orchestrator.schedule.buckets import BucketKey, Buckets, Size, buckets_of, is_aligned, merge_sparse
+from orchestrator.schedule.settings import Settings, Transforms
+from orchestrator.sources.base import ImageRef, Sample
+
+Shape = tuple[int, int, int, tuple[Size, ...]]
+"""All that chooses a sample's bucket: its width and height, its data set's place in `Settings.transforms`, and its
+references' sizes. A window has many, and a plain tuple is the quickest to make."""
+
+
+class _Group(NamedTuple):
+    """Samples whose sparse buckets may be merged."""
+
+    resolutions: tuple[int, ...]
+    place: int
+    """In `resolutions`."""
+    reference_resolution: int | None
+    references: tuple[Size | None, ...]
+    """None for one that has its sample's shape, and so follows it into any bucket."""
+
+
+def references_of(sample: Sample) -> list[ImageRef]:
+    return [sample.fields[name] for name in takewhile(sample.fields.__contains__, registry.REFERENCES)]
+
+
+def shape_of(sample: Sample, transforms: int) -> Shape:
+    image = sample.fields["image"]
+    return image.width, image.height, transforms, tuple((one.width, one.height) for one in references_of(sample))
+
+
+def buckets_for(
+    shapes: Sequence[Shape], transforms: Sequence[Transforms], settings: Settings
+) -> list[dict[Shape, BucketKey]]:
+    """Each shape's bucket at its first resolution, at its second, and so on.
+
+    Merging looks at the draws of every resolution, so a sample keeps its buckets from epoch to epoch.
+    """
+
+    def at(resolution: int) -> Buckets:
+        return buckets_of(resolution, settings.multiple, settings.max_aspect)
+
+    counts, alike = Counter(shapes), defaultdict[int, list[Shape]](list)
+    for shape in counts:
+        alike[shape[2]].append(shape)
+    groups = defaultdict[_Group, dict[Shape, BucketKey]](dict)
+    for number, members in alike.items():
+        own = transforms[number]
+        for place, side in enumerate(own.resolutions):
+            buckets, for_references = at(side), at(own.reference_resolution or side)
+            group = partial(_Group, own.resolutions, place, own.reference_resolution)
+            plain = groups[group(())]
+            for shape in members:
+                width, height, _, references = shape
+                sizes = references and tuple(_size_of(one, (width, height), for_references, own) for one in references)
+                nearest = buckets.nearest(width, height)
+                bucket = nearest if own.upscale else buckets.filled_by(width, height, nearest)
+                (groups[group(sizes)] if sizes else plain)[shape] = bucket
+
+    chosen = [dict[Shape, BucketKey]() for _ in range(max(len(one.resolutions) for one in transforms))]
+    kept_small = {number for number, own in enumerate(transforms) if not own.upscale}
+    for (resolutions, place, reference_resolution, sizes), wanted in groups.items():
+        drawn, largest = defaultdict[BucketKey, int](int), dict[BucketKey, Size]()
+        for shape, bucket in wanted.items():
+            drawn[bucket] += counts[shape]
+            if shape[2] in kept_small:
+                width, height = largest.get(bucket, shape[:2])
+                largest[bucket] = min(width, shape[0]), min(height, shape[1])
+        merged = merge_sparse(drawn, settings.micro_batch_size * len(resolutions), largest)
+        for bucket, target in merged.items():
+            aligned = at(reference_resolution).nearest(*target.size) if reference_resolution else target
+            merged[bucket] = target._replace(references=tuple(size or aligned.size for size in sizes))
+        chosen[place].update(zip(wanted, map(merged.__getitem__, wanted.values()), strict=True))
+    return chosen
+
+
+def _size_of(reference: Size, image: Size, buckets: Buckets, transforms: Transforms) -> Size | None:
+    if is_aligned(reference, image):
+        return None
+    nearest = buckets.coarsely_nearest(*reference)
+    return (nearest if transforms.upscale else buckets.filled_by(*reference, nearest)).size

@@ -1,0 +1,49 @@
+"""A mask file, or a picture's alpha channel, as a grey picture with the crop and the flip of its sample."""
+
+import numpy as np
+from PIL import Image, ImageChops
+
+from orchestrator.errors import Unusable
+from orchestrator.sources.images import decoding
+
+RENDERING = 1
+"""Part of every cached mask's key. Raise it with any change to the pixels that this file gives."""
+_TURNED_WITHIN = 0.02
+
+
+def render(data: bytes, size: tuple[int, int], position: float, flip: bool, like: tuple[int, int] | None) -> np.ndarray:
+    """The red channel, and black where it is transparent. A mask of another shape is stretched over its picture."""
+    width, height = decoding.upright_size(data)
+    if like and abs(like[0] / like[1] - 1) > 2 * _TURNED_WITHIN > 2 * abs(width * like[0] / (height * like[1]) - 1):
+        raise Unusable(
+            f"it is {width} x {height} and its picture {like[0]} x {like[1]}. Turn it as viewers show the picture",
+            heading="it is turned against its picture",
+        )
+    return decoding.render(data, size, position, flip, like, flatten=_red)
+
+
+def render_alpha(data: bytes, size: tuple[int, int], position: float, flip: bool, or_white: bool) -> np.ndarray:
+    def alpha(image: Image.Image, _: bytes) -> Image.Image:
+        if image.has_transparency_data:
+            return decoding.by_strips(image, lambda strip: strip.convert("RGBA").getchannel("A"))
+        if not or_white:
+            raise Unusable("it has no alpha channel for its mask (to train on it whole, set data.missing_masks=white)")
+        return Image.new("L", image.size, 255)
+
+    return decoding.render(data, size, position, flip, flatten=alpha)
+
+
+def _red(image: Image.Image, data: bytes) -> Image.Image:
+    def on_black(strip: Image.Image) -> Image.Image:
+        layer = strip.convert("RGBA")
+        return ImageChops.multiply(layer.getchannel("R"), layer.getchannel("A"))
+
+    if not image.has_transparency_data or image.mode.startswith("I"):
+        flat = decoding.opaque(image, data, None)
+        return flat if flat.mode == "L" else decoding.by_strips(flat, lambda one: one.convert("RGB").getchannel("R"))
+    red = decoding.by_strips(image, on_black)
+    if not red.getbbox() and any(
+        strip.convert("RGBA").getextrema()[3] == (0, 255) for _, strip in decoding.strips(image)
+    ):
+        raise Unusable("it is black on transparent, and either could be what trains. Paint what trains white")
+    return red
