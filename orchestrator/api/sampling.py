@@ -19,14 +19,13 @@ from orchestrator.logs import log
 from orchestrator.models import catalog, export, sampling
 from orchestrator.models.family import Family
 from orchestrator.models.sampling import SampleRequest
-from orchestrator.models.types import Inputs, Pipeline
+from orchestrator.models.types import Inputs, Module, Pipeline
 from orchestrator.runfolder import RunFolder, recovery
 from orchestrator.runfolder.recovery import Weights
 from orchestrator.storage import Location
 
 Steps = int | str | Sequence[int] | None
 Written = list[Path | str]
-_ADDED_TO_THE_BASE = ("lora", "controlnet")  # with all their weights at zero, these add nothing
 
 
 def sample(
@@ -72,16 +71,23 @@ def sample(
 
 
 def _base(job: Job, family: Family) -> Pipeline:
-    from orchestrator.models.trainable import trainable_parameters
-
     model = pipelines.built(job, family, job.model)
-    _leave_only_the_base(job, trainable_parameters(model))
+    _swap_weights(job, model, None)
     return pipelines.around(model)
 
 
-def _leave_only_the_base(job: Job, parameters: Inputs) -> None:
-    for parameter in parameters.values() if job.model.method in _ADDED_TO_THE_BASE else ():
-        parameter.data.zero_()
+def _swap_weights(job: Job, model: Module, weights: Inputs | None) -> None:
+    """Without any, only the base is left."""
+    from orchestrator.models.methods import lora_layers
+    from orchestrator.models.trainable import trainable_parameters
+
+    if weights:
+        export.assign(trainable_parameters(model), weights)
+    elif job.model.method == "controlnet":  # with all its weights at zero, it adds nothing
+        for parameter in trainable_parameters(model).values():
+            parameter.data.zero_()
+    if job.model.method == "lora":
+        lora_layers.set_strength([model], 1 if weights else 0)
 
 
 def _parsed(step: Steps) -> Steps:
@@ -124,22 +130,21 @@ def _sheet(
         raise JobError(f"{folder} has no such snapshot or checkpoint to compare with the base. {remedy}.")
     log.info(f"Drawing {len(requests) * (1 + len(saved)):,} pictures, of the base and {len(saved):,} saved steps.")
     catalog.quiet_libraries()
-    from orchestrator.models.trainable import trainable_parameters
     from orchestrator.training import state_dict
 
     names, left = set(state_dict.read_lazily(*saved[max(saved)])), [0, *saved]
 
-    def swap_in(step: int, parameters: Inputs) -> bool:
+    def swap_in(step: int, model: Module) -> bool:
         if step and (weights := unless_lost(step, partial(pipelines.read, saved[step]))):
-            export.assign(parameters, weights)
+            _swap_weights(job, model, weights)
             return True
         if not step:
-            _leave_only_the_base(job, parameters)
+            _swap_weights(job, model, None)
         return not step
 
     def draw_from_one_loading() -> None:
         model = pipelines.built(job, family, job.model, names)
-        parameters, pipeline = trainable_parameters(model), pipelines.around(model)
+        pipeline = pipelines.around(model)
         loaded = None
 
         def draw() -> None:
@@ -149,7 +154,7 @@ def _sheet(
                 if loaded != (step := left[0]):
                     if any(one._forward_pre_hooks for one in model.modules()):
                         return  # an offloaded block runs on a copy of its weights, which a swap would not reach
-                    if not swap_in(step, parameters):
+                    if not swap_in(step, model):
                         left.pop(0)
                         continue
                     loaded = step
@@ -158,7 +163,7 @@ def _sheet(
                 written.extend(_add(to, f"step-{step:08d}" if step else "base", drawn, requests, step or "base"))
                 left.pop(0)
 
-        if swap_in(left[0], parameters):
+        if swap_in(left[0], model):
             loaded = left[0]
             _on_device(job, family, pipeline, draw)
         else:

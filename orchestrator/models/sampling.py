@@ -106,18 +106,11 @@ def _lora_scaled(pipeline: Pipeline, strength: float) -> Iterator[None]:
     if strength == 1:
         yield
         return
-    from peft.tuners.lora import LoraLayer
+    from orchestrator.models.methods import lora_layers  # which imports peft
 
-    parts = (one for one in pipeline.components.values() if isinstance(one, torch.nn.Module))
-    before = {one: one.scaling for part in parts for one in part.modules() if isinstance(one, LoraLayer)}
-    assert before, "the pipeline has no LoRA to scale"
-    try:
-        for layer, scaling in before.items():
-            layer.scaling = {name: one * strength for name, one in scaling.items()}
+    parts = [one for one in pipeline.components.values() if isinstance(one, torch.nn.Module)]
+    with lora_layers.scaled(parts, strength):
         yield
-    finally:
-        for layer, scaling in before.items():
-            layer.scaling = scaling
 
 
 @contextmanager

@@ -7,10 +7,11 @@ import shutil
 import pytest
 import torch
 from diffusers import FluxTransformer2DModel
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from orchestrator import JobError
-from orchestrator.models import catalog
+from orchestrator.job import Model
+from orchestrator.models import catalog, suitability
 from testing.helpers import assert_within_rounding, write
 from testing.in_process import train_here
 from testing.pipelines import job_of, stock
@@ -180,3 +181,30 @@ def test_a_file_that_is_something_else_is_named(sd, photos, tmp_path, file, name
     config = [] if file.startswith("a.") else [f"model.config={sd}"]
     with pytest.raises(JobError, match=message):
         train_here(job_of(path, photos, tmp_path / "run", *config))
+
+
+@pytest.mark.parametrize(("prefix", "name"), [("", "qwen-image-edit"), ("model.diffusion_model.", "qwen-image")])
+def test_a_qwen_file_is_the_model_that_its_config_names(tiny, tmp_path, prefix, name):
+    weights = load_file(tiny("qwen-image") / "transformer/diffusion_pytorch_model.safetensors")
+    file = saved(tmp_path / "qwen.safetensors", {prefix + key: one for key, one in weights.items()})
+    family = catalog.identify(Model(path=str(file), config=str(tiny(name))))
+    assert family.title.lower() == name and set(family.parts.replaced) == {"transformer"}
+    torch.testing.assert_close(family.load("transformer", torch.float32).state_dict(), weights)
+
+
+def test_a_file_with_2511s_mark_needs_its_config(tiny, tmp_path):
+    weights = load_file(tiny("qwen-image-edit-plus") / "transformer/diffusion_pytorch_model.safetensors")
+    file = saved(tmp_path / "qwen.safetensors", weights | {"__index_timestep_zero__": torch.zeros(0)})
+    family = catalog.identify(model := Model(path=str(file), config=str(tiny("qwen-image-edit-plus"))))
+    assert family.parts.single.layout()[1] == "Qwen/Qwen-Image-Edit-2511"
+    assert family.load("transformer", torch.float32).zero_cond_t and not list(suitability.in_configs(family, model))
+    family.denoiser_config["zero_cond_t"] = False  # as in the release 2509
+    assert "gives its references the timestep 0" in next(suitability.in_configs(family, model))[0]
+
+
+def test_a_kontext_file_is_selected_by_its_config_and_references_say_so(tiny, photos, tmp_path):
+    file = saved(tmp_path / "kontext.safetensors", {"guidance_in.x": torch.zeros(1), "double_blocks.x": torch.zeros(1)})
+    assert catalog.identify(Model(path=str(file), config=str(tiny("flux-kontext")))).title == "FLUX.1 Kontext"
+    job = job_of(file, photos, tmp_path / "run", f"model.config={tiny('flux')}", f"data.references={photos}")
+    with pytest.raises(JobError, match=r"FLUX\.1 takes no references.*set model\.config"):
+        train_here(job)

@@ -8,7 +8,6 @@ import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,8 +17,8 @@ from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.models import tensors
 from orchestrator.models.families.qwen_image import NEGATIVE, QwenImage
-from orchestrator.models.family import Modules
-from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
+from orchestrator.models.families.with_processor import WithProcessor
+from orchestrator.models.types import Inputs, ModuleDict, Pipeline, Tensor, Tensors
 
 Size = tuple[int, int]
 
@@ -29,7 +28,7 @@ _PLACEHOLDERS = re.compile(r"<\|(image|video)_pad\|>")  # in a caption, each wou
 _PATCHING = threading.Lock()
 
 
-class QwenImageEdit(QwenImage):
+class QwenImageEdit(WithProcessor, QwenImage):
     title = "Qwen-Image-Edit"
     pipelines = ("QwenImageEditPipeline",)
     max_references, needs_references, text_sees_references = 1, True, True
@@ -40,26 +39,6 @@ class QwenImageEdit(QwenImage):
         vision = self.parts.config("text_encoder").get("vision_config") or {}
         self._token_side = vision.get("patch_size", 14) * vision.get("spatial_merge_size", 2)
 
-    def processor(self) -> Tokenizer:
-        """Each thread has its own, as with a tokenizer."""
-        if (key := ("processor", threading.get_ident())) not in self._tokenizers:
-            self._tokenizers[key] = self.parts.tokenizer("processor", padded=False)
-        return self._tokenizers[key]
-
-    def load_encoder(self, name: str, precision: dtype) -> ModelMixin | ModuleDict:
-        self.processor()  # a damaged one is refused before anything is encoded
-        return super().load_encoder(name, precision)
-
-    def encoder_identity(self, name: str) -> str:
-        own = super().encoder_identity(name)
-        return own if name == "vae" else f"{own}+{self.files.identity(['processor'])}"
-
-    def pipeline(self, modules: Modules, cls: type | None = None) -> Pipeline:
-        return super().pipeline({"processor": self.processor(), **dict(modules.items())}, cls)
-
-    def load_pipeline(self, path: Path, precision: dtype) -> Pipeline:
-        return self.pipeline_class().from_pretrained(path, processor=self.processor(), dtype=precision)
-
     def seen_size(self, reference: Size) -> Size:
         """The width and height at which the pipeline hands a reference of this size to the processor."""
         return reference
@@ -67,14 +46,17 @@ class QwenImageEdit(QwenImage):
     def templated(self, caption: str) -> str:
         return super().templated(_plain(caption))
 
+    def _prompt(self, caption: str) -> str:
+        return self.first_tokens(_plain(caption), self.caption_tokens)
+
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         pipeline, references = self.pipeline(encoders), [one.cpu().numpy() for one in tensors.references(tokens)]
-        rows: list[Tensor] = []
-        for row, caption in enumerate(captions):  # the pipeline of Plus would give all rows the same pictures
+        prompts, rows = [self._prompt(one) or NEGATIVE for one in captions], list[Tensor]()
+        for row, prompt in enumerate(prompts):  # the pipeline of Plus would give all rows the same pictures
             pictures = [Image.fromarray(one[row]) for one in references]
             pictures = [pipeline.image_processor.resize(one, *self.seen_size(one.size)[::-1]) for one in pictures]
-            rows.append(pipeline.encode_prompt(_plain(caption) or NEGATIVE, image=pictures)[0][0])
-        own = self.processor().tokenizer(self.templated(captions[-1] or NEGATIVE), add_special_tokens=False)
+            rows.append(pipeline.encode_prompt(prompt, image=pictures)[0][0])
+        own = self.processor().tokenizer(self.templated(prompts[-1]), add_special_tokens=False)
         return tensors.masked(rows, len(rows[-1]) - len(own["input_ids"]) + self.caption_tokens)
 
     def text_values_with(self, references: Sequence[Size]) -> int:
@@ -114,9 +96,9 @@ class QwenImageEdit(QwenImage):
             return self.dimensions(by_ratio[ratio], area)
 
         if "negative_prompt" in options:
-            options["negative_prompt"] = [_plain(one) for one in options["negative_prompt"]]
+            options["negative_prompt"] = [self._prompt(one) for one in options["negative_prompt"]]
         with _PATCHING, mock.patch.object(module, "calculate_dimensions", dimensions):
-            return super().generate(pipeline, [_plain(one) for one in prompts], side, guidance, **options)
+            return super().generate(pipeline, list(map(self._prompt, prompts)), side, guidance, **options)
 
     def dimensions(self, reference: Size, area: int) -> tuple[int | None, ...]:
         """What the pipeline's `calculate_dimensions` is to return, when asked to scale a reference to `area`."""

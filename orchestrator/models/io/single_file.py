@@ -112,7 +112,7 @@ class SingleFile:
         """The pipeline's class, and the repository that has its configs where that is certain."""
         names, this = self.header(), f"model.path {self.location}"
         scales.find({name: entry for name, entry in names.items() if not name.startswith(_UNUSED)}, this)
-        if any(re.match(r".*lora_(down|A)\.", name) for name in names):
+        if any(re.match(r".*(lora_(down|A)\.|\.(lokr|hada)_w1)", name) for name in names):
             raise JobError(f"{this} is a LoRA. Give it as model.lora.init or model.merge.")
         for pattern, pipeline, repository in _LAYOUTS:
             if any(re.match(pattern, name) for name in names):
