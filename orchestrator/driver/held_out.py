@@ -11,23 +11,25 @@ from typing import Any
 
 from orchestrator.errors import JobError
 from orchestrator.job import DataSet, Job
-from orchestrator.job.data import DataOptions
+from orchestrator.job.data import PAIRED_FIELDS, DataOptions
 from orchestrator.logs import log
 from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family
 from orchestrator.schedule.held_out import HeldOut
-from orchestrator.sources import hub
+from orchestrator.sources import hub, pairs
 from orchestrator.sources.base import FILTERED, Record, Shard, Source
+from orchestrator.sources.formats import folder_pairs
 from orchestrator.sources.index_cache import IndexCache
 from orchestrator.sources.listing import DatasetInfo, Listing, list_data, open_sources, uncaptioned
 from orchestrator.sources.reader import Reader
-from orchestrator.storage import Location
+from orchestrator.storage import Location, is_uri
 from orchestrator.text import count, size
 
 MAX_SAMPLES = 16_384
 MAX_BYTES = 16 * 10**9
 """Of the denoiser's inputs, which the workers keep in the host's memory."""
 _OF_TRAINING = ("repeats", "weight", "regularization")
+_OF_EACH_USE = ("crop", "flip", "caption_dropout", "tag_dropout")
 _OF_ONE_PLACE = ("format", "split", "subset", "filter")
 _OF_CONTROL = {"control", "conditioning"}
 _NAMED = 10
@@ -46,6 +48,11 @@ def resolved(job: Job, family: Family) -> Job:
     for name in _OF_TRAINING:
         if getattr(options, name) != DataOptions.model_fields[name].default:
             raise JobError(f"validation.data.{name} has no effect: each held-out sample counts once. Remove it.")
+    for name in _OF_EACH_USE:
+        if getattr(options, name) != DataOptions.model_fields[name].default:
+            raise JobError(f"validation.data.{name} has no effect: held-out samples are not varied. Remove it.")
+    _check_resolution(options, family)
+    _check_pairs(job, options, family)
     sources = ("control" in options.paired) + bool(options.conditioning)
     if sources > 1:
         raise JobError("Set validation.data.control or validation.data.conditioning, not both.")
@@ -56,10 +63,28 @@ def resolved(job: Job, family: Family) -> Job:
     return job.replace({"validation.data": options.model_dump()})
 
 
+def _check_resolution(options: DataSet, family: Family) -> None:
+    if options.resolution != "auto" and ((side := options.sides[0]) % family.multiple or side > family.max_side):
+        most = f", of at most {family.max_side:g}," if side > family.max_side else ""
+        raise JobError(f"validation.data.resolution must be a multiple of {family.multiple}{most} for this model.")
+
+
+def _check_pairs(job: Job, options: DataSet, family: Family) -> None:
+    if family.needs_references and not options.references:
+        raise JobError(f"{family.title} edits pictures, so each sample needs one. Set validation.data.references.")
+    if len(options.references) > family.max_references:
+        takes = f"at most {count(family.max_references, 'reference')}" if family.max_references else "no references"
+        remedy = "Give no more in" if family.max_references else "Remove"
+        raise JobError(f"{family.title} takes {takes}. {remedy} validation.data.references.")
+    if options.mask and any(stage.mask for stage in job.data.stages):
+        raise JobError("validation.data.mask and a mask stage would each give a sample its mask. Remove one of them.")
+
+
 def _inherited(job: Job, own: dict[str, object]) -> dict[str, object]:
     """How samples are read and captioned: what the training sets agree on, and otherwise the section's value."""
     sets = [one for one in job.data.sets if not one.regularization] or job.data.sets
-    apart = {*_OF_TRAINING, *_OF_ONE_PLACE, *(_OF_CONTROL if any(map(own.get, _OF_CONTROL)) else ())}
+    apart = {*_OF_TRAINING, *_OF_EACH_USE, *_OF_ONE_PLACE, "resolution"}
+    apart |= _OF_CONTROL if any(map(own.get, _OF_CONTROL)) else set()
     options = {}
     for name in DataOptions.model_fields.keys() - apart:
         first, *others = (getattr(one, name) for one in sets)
@@ -71,13 +96,15 @@ def listed(job: Job, family: Family, training: Listing, index_folder: Location |
     """For a resolved job. Every header is read here, so that a set which cannot be used costs no start."""
     if not isinstance(options := job.validation.data, DataSet):
         return None
-    options = options.model_copy(update=dict(options))  # an option that is unset would take the section's value
+    side = job.data.resolutions[0] if options.resolution == "auto" else options.sides[0]
+    # An option that is unset would take the section's value.
+    options = options.model_copy(update=dict(options) | {"resolution": side})
     data = job.data.model_copy(update={"path": [options]})
     with _in_its_own_keys():
         listing = list_data(data)
     (info,), reader = listing.datasets, Reader(data, listing.datasets)
     if info.counted or info.samples > 2 * MAX_SAMPLES:
-        _check_size(job, family, info, info.samples)
+        _check_size(family, side, info, info.samples)
     stored = index_folder and IndexCache(index_folder, reader.sources)
 
     def index(shard: Shard) -> list[Record]:
@@ -92,7 +119,7 @@ def listed(job: Job, family: Family, training: Listing, index_folder: Location |
     if not held_out.usable:
         why = "; ".join(_unusable(held_out)[:3]) or "none is left"
         raise JobError(f"No sample in validation.data can be used ({why}). Mend them, or give another set.")
-    _check_size(job, family, info, held_out.usable)
+    _check_size(family, side, info, held_out.usable)
     _check_captions(job, family, held_out)
     for source, shards_of_it in _by_source(job, training):
         _check_apart(source, shards_of_it, reader.sources[0], held_out)
@@ -132,11 +159,11 @@ def _unusable(held_out: HeldOut) -> list[str]:
     return [f"{one.id}: {one.skipped}" for one in records if one.skipped and one.skipped != FILTERED]
 
 
-def _check_size(job: Job, family: Family, info: DatasetInfo, samples: int) -> None:
-    side = job.data.resolutions[0]
+def _check_size(family: Family, side: int, info: DatasetInfo, samples: int) -> None:
     channels, height, width = family.latent_shape(side, side)
     values = 2 * channels * height * width + 3 * side**2 * (family.control == "pixels")  # the latents and their noise
-    each = 4 * (values + sum(spec.values(side) for spec in specs_of(family).values() if not spec.reads_images))
+    others = (spec for kind, spec in specs_of(family).items() if spec.reads_captions or kind == "references")
+    each = 4 * (values + sum(spec.values(side) for spec in others))
     if samples > (most := max(1, min(MAX_SAMPLES, MAX_BYTES // each))):
         raise JobError(
             f"validation.data has {'' if info.counted else 'about '}{samples:,} samples. The workers keep them in "
@@ -165,8 +192,8 @@ def _by_source(job: Job, listing: Listing) -> list[tuple[Source, list[Shard]]]:
 def _check_apart(trained: Source, shards: Sequence[Shard], source: Source, held_out: HeldOut) -> None:
     """By the listings alone. `loading/overlap.py` finds copies, and what only the training data's index shows."""
     for name, where in source.options.paired.items():
-        same = trained.format == source.format == "folder" and trained.options.paired.get(name) == where
-        if same and (folder := _paired_folder(source, where)) and folder == _paired_folder(trained, where):
+        same = trained.format == source.format == "folder" and where in trained.options.paired.values()
+        if same and (folder := _paired_folder(source, name, where)) and folder == _paired_folder(trained, name, where):
             _check_own_pairs(trained, shards, held_out, name, folder)
     if trained.options.filter not in (None, source.options.filter):  # they may choose different rows of one file
         return
@@ -188,16 +215,25 @@ def _check_apart(trained: Source, shards: Sequence[Shard], source: Source, held_
 
 def _check_own_pairs(trained: Source, shards: Sequence[Shard], held_out: HeldOut, name: str, folder: str) -> None:
     """Paired files are found by name, so two sets that count from 1 would get the same ones from a shared folder."""
-    own = {one.fields[name].path: one.id for records in held_out.records for one in records if name in one.fields}
+    setting = pairs.setting_of(name)
+
+    def files(record: Record) -> list[str]:
+        return [ref.path for field, ref in record.fields.items() if pairs.setting_of(field) == setting]
+
+    own = {path: one.id for records in held_out.records for one in records for path in files(one)}
     for record in (one for shard in shards for one in trained.records(shard, lambda *_: None)):
-        if name in record.fields and (other := own.get(record.fields[name].path)):
+        if other := next(filter(None, map(own.get, files(record))), None):
+            what = f"{name} image" if name in PAIRED_FIELDS else pairs.noun_of(name)
             raise JobError(
-                f"{other} of validation.data and the training sample {record.id} have the same {name} image, in "
-                f"{folder}. Set validation.data.{name} to the held-out set's own folder."
+                f"{other} of validation.data and the training sample {record.id} have the same {what}, in "
+                f"{folder}. Set validation.{setting} to the held-out set's own folder."
             )
 
 
-def _paired_folder(source: Source, where: str) -> str | None:
+def _paired_folder(source: Source, name: str, where: str) -> str | None:
+    is_relative = not (is_uri(where) or where.startswith("/"))
+    if name not in PAIRED_FIELDS and is_relative and (folder := folder_pairs.near(source.root, where)):
+        return _real(folder)
     return next((_real(one) for one in (source.locate(where), Location.parse(where)) if one.exists()), None)
 
 

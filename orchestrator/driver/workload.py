@@ -37,7 +37,7 @@ def workload_of(config: WorkerConfig) -> Workload:
     is_paired = any(getattr(one, field) or one.conditioning for one in sets for field in PAIRED_FIELDS)
     return Workload(
         sum(draws.values()),
-        entries([policy.variants_of(job)] * len(sets), room),
+        entries([policy.variants_of(job, one) for one in sets], room),
         entries(captions, float(bool(cache and "text" in cache.writes))),
         entries([1] * len(sets), 1) if stream.stages.models else Entries(),
         is_paired and job.resources.encoders == "trainer",

@@ -21,6 +21,9 @@ UNNUMBERED = -1
 WITHOUT_MASK = "samples without a mask, which are trained on whole (data.missing_masks)"
 MASK_IS_GONE = "samples whose mask file is missing, which are trained on whole (data.missing_masks)"
 UNMATCHED = "references and masks that match no sample"
+AMBIGUOUS = "references and masks that are ambiguous, so that their samples are skipped (rename or remove them)"
+COUNTED = {WITHOUT_MASK: "without_mask", MASK_IS_GONE: "without_mask", UNMATCHED: "unpaired", AMBIGUOUS: "unpaired"}
+"""A record has one of these remarks for each sample or file, and a run adds them up under these names."""
 
 T = TypeVar("T")
 

@@ -98,7 +98,7 @@ class Parameters(NamedTuple):
         rest = [one for one in parameters[bool(leading) :] if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         named = {spelt[one.name]: one.name for one in rest if spelt.get(one.name, leading) != leading}
         # So has it had its own default for a mask.
-        if "mask" in named and "mask" not in PAIRED_FIELDS and not _is_required(signature.parameters["mask"]):
+        if "mask" in named and not _is_required(signature.parameters["mask"]):
             del named["mask"]
         columns = tuple(one.name for one in rest if one.name not in spelt and _is_required(one))
         try:

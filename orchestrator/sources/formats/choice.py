@@ -32,7 +32,9 @@ def choose(
     try:
         by_name = Columns.choose(names, options, where, embedded)
     except JobError:
-        if options.image_column or not (found := _with_images(source, names, first_rows()) or _targets(source, names)):
+        if options.image_column or not (
+            found := _with_images(source, names, first_rows()) or _targets(source, names, names)
+        ):
             raise
     else:
         if options.image_column or by_name.image in embedded:
@@ -43,15 +45,15 @@ def choose(
         found = [name for name in found if not all(_is_linked(source, table, row, by_name.image, name) for row in rows)]
         if not found:
             return by_name
-    found = [name for name in found if _OWN.fullmatch(columns.plain(name))] or found
+    found = [name for name in found if _OWN.fullmatch(columns.plain(name))] or _targets(source, names, found) or found
     image = columns.image_column(found, None, where, found)
     return Columns.choose(names, options.model_copy(update={"image_column": image}), where)
 
 
-def _targets(source: Source, names: Sequence[str]) -> list[str]:
+def _targets(source: Source, names: Sequence[str], among: Sequence[str]) -> list[str]:
     """Data sets of edits call the picture `target` or `edited_image`."""
     paired = columns.of_pairs(names, source.options).values()
-    return [name for name in names if paired and name not in paired and companions.names_a_picture(name)]
+    return [name for name in among if paired and name not in paired and companions.names_a_picture(name)]
 
 
 def _with_images(source: Source, names: Sequence[str], rows: Sequence[Row]) -> list[str]:

@@ -6,10 +6,11 @@ have no caption of its own. Where the names could also be a coincidence, it stay
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from orchestrator.job import DataSet
 from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.formats import paths
 
@@ -38,6 +39,8 @@ _TELLING = frozenset(word for word, rank in _RANKS.items() if rank >= _SOURCE)
 _LETTERS, _DIGITS, _SEPARATOR = re.compile(r"[^\W\d_]+"), re.compile(r"\d+"), re.compile(r"[._\- ]+")
 # OneTrainer's endings and ai-toolkit's folder mean nothing else, whatever a tagger has since put beside them.
 _RESERVED = re.compile(r"-(mask|cond)label\d*\.\w+$|(^|/)_controls/")
+_FOR_MASKS = "mask|masklabel|matte"
+_FOR_REFERENCES = "condlabel|source|src|input|original|before|reference|ref|start|control|kontext"
 _REPEATS = re.compile(r"[1-9]\d*_")
 _FOR_PICTURES = re.compile(r"[1-9]\d*_|(train|data|dataset)$")
 _LONGEST_LABEL = 48
@@ -54,7 +57,9 @@ class _Labelled(NamedTuple):
     """Empty where the label comes first."""
 
 
-def find(images: Sequence[str], captioned: Collection[str], warnings: ListingWarnings) -> set[str]:
+def find(
+    images: Sequence[str], captioned: Collection[str], warnings: ListingWarnings, options: DataSet | None = None
+) -> set[str]:
     """The images to leave out. `captioned` are those with a caption file or a metadata row of their own."""
     suspects = list(_suspects(images))
     left_out, doubtful = {path for path in suspects if _RESERVED.search(path)}, set[str]()
@@ -63,10 +68,34 @@ def find(images: Sequence[str], captioned: Collection[str], warnings: ListingWar
             (left_out if is_sure and path not in captioned else doubtful).add(path)
     if 0 < len(captioned) < len(images) - len(left_out):
         doubtful.update(_under_other_words([one for one in images if one not in left_out], captioned))
-    for remark, found in ((LEFT_OUT, left_out), (DOUBTFUL, doubtful - left_out)):
+    advice = _advice(left_out, options) if options else ""
+    for remark, found in ((LEFT_OUT + advice, left_out), (DOUBTFUL, doubtful - left_out)):
         for path in sorted(found):
             warnings.add(remark, path, serious=True)
     return left_out
+
+
+def _advice(left_out: Collection[str], options: DataSet) -> str:
+    """The settings that would use them, of those that are unset."""
+    uses = {}
+    if not options.mask and (where := _commonest(left_out, _FOR_MASKS)):
+        uses["masks"] = f"data.mask={where}"
+    if not (options.references or "control" in options.paired) and (where := _commonest(left_out, _FOR_REFERENCES)):
+        uses["an edit model's references"] = f"data.references={where}"
+    said = "; ".join(f"for {use}, set {setting}" for use, setting in uses.items())
+    return said and f" ({said})"
+
+
+def _commonest(images: Collection[str], words: str) -> str | None:
+    """The suffix or the folder, with one of `words`, that most of the images have."""
+    label = re.compile(rf"[._\- ]({words})(_?(image|img))?$", re.IGNORECASE)
+    folder = re.compile(rf"(.*[._\- ])?({words})s?([._\- ].*)?", re.IGNORECASE)
+    found = Counter[str]()
+    for path in sorted(images):
+        *folders, name = stem_of(path).split("/")
+        if named := next(filter(folder.fullmatch, folders), None) or ((match := label.search(name)) and match[0]):
+            found[named] += 1
+    return found.most_common(1)[0][0] if found else None
 
 
 def _suspects(images: Sequence[str]) -> Iterator[str]:

@@ -16,7 +16,8 @@ from orchestrator.sources.captions import MAX_CAPTION_BYTES
 from orchestrator.sources.filtering.selection import Selection
 from orchestrator.sources.formats import caption_files, companions, kohya, metadata
 from orchestrator.sources.formats.folder_columns import FolderColumns
-from orchestrator.sources.formats.folder_pairs import SKIPPED, FolderPairs
+from orchestrator.sources.formats.folder_pairs import FolderPairs
+from orchestrator.sources.formats.matching import SKIPPED
 from orchestrator.sources.formats.paths import stem_of, suffix_of
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry, Location, is_uri
@@ -72,7 +73,11 @@ class Folder(Source):
             raise JobError(f"data.{name} is neither a metadata column nor a folder of images: {where}. Correct it.")
         partners: dict[str, Mapping[str, Entry] | _PairedFolder] = {**known.paired}
         partners |= {name: folder for name, folder in folders.items() if folder}
-        images, strays = _without_pairs(images, pairs.claimed(known), known, beside.keys() | known.captions.keys())
+        strays = set[str]()
+        if pairs:
+            paths, captioned = [entry.path for entry in images], beside.keys() | known.captions.keys()
+            left_out, strays = known.set_apart(paths, pairs.claimed(known), captioned)
+            images = [entry for entry in images if entry.path not in left_out]
         images = self._samples(images, beside, known, warnings)
         pairs.match(images, known, strays)
         columns = FolderColumns(self, selection, known, objects)
@@ -260,7 +265,8 @@ class Folder(Source):
             warnings.add(_NAMED_ELSEWHERE, path)
         named.update(partner.path for partners in known.paired.values() for partner in partners.values())
         named -= known.captions.keys()
-        named |= companions.find([entry.path for entry in images if entry.path not in named], captioned, warnings)
+        others = [entry.path for entry in images if entry.path not in named]
+        named |= companions.find(others, captioned, warnings, self.options)
         return links.once(self.root, [entry for entry in images if entry.path not in named], warnings, description)
 
     def _is_image(self, entry: Entry) -> bool:
@@ -273,15 +279,6 @@ class Folder(Source):
         return (
             kohya.of_folder(self.root.path, path.rpartition("/")[0]) if self.options.kohya_folders else kohya.Meaning()
         )
-
-
-def _without_pairs(
-    images: list[Entry], claimed: set[str], known: metadata.Metadata, captioned: set[str]
-) -> tuple[list[Entry], set[str]]:
-    """The images that are no references or masks, and `Metadata.strays`. One edit's result may start the next."""
-    strays = known.strays((entry.path for entry in images if entry.path not in claimed), captioned)
-    left_out = claimed | strays | (known.partners - known.pictures)
-    return [entry for entry in images if entry.path not in left_out] if left_out else images, strays
 
 
 def _shortened(path: str) -> str:

@@ -18,9 +18,6 @@ from orchestrator.sources.formats.matching import Candidates, Matches
 from orchestrator.sources.formats.paths import is_image, stem_of
 from orchestrator.storage import Entry, Location, is_uri
 
-SKIPPED = "skipped"
-"""In a spec, beside the fields: the reason, and its heading."""
-
 
 class FolderPairs:
     """It is false for a data set with neither `data.references` nor a file for `data.mask`."""
@@ -37,10 +34,10 @@ class FolderPairs:
 
     def claimed(self, known: metadata.Metadata) -> set[str]:
         """The files that a folder or a suffix makes references or masks. A column of that name outranks both."""
-        return set[str]().union(*(one.paths for field, one in self._candidates.items() if field not in known.named))
+        return matching.claimed(self._candidates, known.named)
 
     def match(self, samples: Sequence[Entry], known: metadata.Metadata, strays: Collection[str]) -> None:
-        """`strays` are what `Metadata.strays` gave."""
+        """`strays` are what `Metadata.set_apart` gave."""
         stems = {entry.path: stem_of(entry.path) for entry in samples} if self else {}
         for field, where in self._located.items():
             setting = f"{pairs.setting_of(field)} is '{text.redact(where)}'"
@@ -59,7 +56,8 @@ class FolderPairs:
             self._matches[field] = found
 
     def report(self, samples: Sequence[Entry], warnings: ListingWarnings) -> None:
-        matching.report(self._matches.values(), warnings)
+        for remark, path in matching.remarks_of(self._matches.values()):
+            warnings.add(remark, path, serious=True)
         is_white = self._source.options.missing_masks == "white"
         for entry in samples if self else ():
             lacking = [field for field, found in self._matches.items() if entry.path not in found.files]
@@ -71,15 +69,7 @@ class FolderPairs:
 
     def of(self, sample: str) -> dict[str, object]:
         """What the sample's spec holds."""
-        fields: dict[str, object] = {}
-        for field, found in self._matches.items():
-            fault = found.faults.get(sample)
-            if sample in found.lost and (field != MASK or self._source.options.missing_masks == "skip"):
-                fault = found.lost[sample]
-            if fault:
-                return {SKIPPED: [str(fault), fault.heading]}
-            fields |= pairs.as_fields(field, [self._entries[path] for path in found.files.get(sample, ())])
-        return fields
+        return matching.spec_of(sample, self._matches, self._entries, self._source.options)
 
     def _nearby(self, files: Sequence[Entry]) -> Sequence[Entry]:
         """A pattern, or one file, names only the pictures."""
@@ -95,10 +85,8 @@ class FolderPairs:
         if listed and not (listed.is_beside and where[0].isalnum()):
             return listed
         # A split may have left the folder out of the listing. `mask` means a folder before it means `gas_mask.jpg`.
-        near = (replace(one, path=posixpath.normpath(f"{one.path}/{where}")) for one in (root, root.parent))
-        if found := next(filter(None, map(self._folder, () if root.is_web else near)), None) or listed:
-            return found
-        return self._folder(Location.parse(where))
+        folder = near(root, where)
+        return (self._folder(folder) or listed) if folder else (listed or self._folder(Location.parse(where)))
 
     def _folder(self, folder: Location) -> Candidates:
         root, real = (f"{_real(one).rstrip('/')}/" for one in (self._source.root, folder))
@@ -117,7 +105,7 @@ class FolderPairs:
 
         def entry_of(path: str) -> Entry | None:
             with suppress(OSError, ValueError, JobError):
-                if not (location := self._source.locate(path)).is_web and (entry := location.stat()):
+                if entry := self._source.locate(path).stat():
                     return entry._replace(path=path)
             return None
 
@@ -125,6 +113,19 @@ class FolderPairs:
         with ThreadPoolExecutor(32) as threads:
             each = map if self._source.root.is_local and not any(map(is_uri, unlisted)) else threads.map
             self._entries |= {entry.path: entry for entry in filter(None, each(entry_of, unlisted))}
+
+
+def near(root: Location, where: str) -> Location | None:
+    """The folder of a relative path, in the data set's own or else beside it."""
+    is_repository = root.scheme == "hf" and root.path.count("/") <= 2  # beside it lie its owner's other ones
+    above = () if root.is_web else (root,) if is_repository else (root, root.parent)
+    return next(filter(_exists, (replace(one, path=posixpath.normpath(f"{one.path}/{where}")) for one in above)), None)
+
+
+def _exists(location: Location) -> bool:
+    with suppress(OSError):  # the folder above the data may be closed to this user
+        return location.exists()
+    return False
 
 
 def _real(location: Location) -> str:

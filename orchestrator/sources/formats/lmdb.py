@@ -12,12 +12,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
 from orchestrator.errors import JobError, Unusable, missing_extra
-from orchestrator.sources import base
+from orchestrator.job.data import PAIRED_FIELDS
+from orchestrator.sources import base, pairs
 from orchestrator.sources.base import (
     MAX_IMAGE_BYTES,
     Contents,
@@ -30,8 +31,9 @@ from orchestrator.sources.base import (
     Version,
 )
 from orchestrator.sources.filtering.selection import Selection, no_columns, require_for_stages
-from orchestrator.sources.formats import cells, choice, columns, values
+from orchestrator.sources.formats import cells, choice, columns, lmdb_pairs, values
 from orchestrator.sources.formats.columns import Captions
+from orchestrator.sources.formats.matching import SKIPPED
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry
 from orchestrator.storage.copies import local_copy
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 _IMAGE_WORDS = ("image", "img", *(suffix[1:] for suffix in decoding.SUFFIXES))
 _CAPTION_WORDS = ("caption", "text", "txt", "prompt", "label")
+_FIRST_MAPS = 32
 _BOOKKEEPING = {"numsamples", "length", "len", "keys", "size", "count", "meta", "metadata"}
 _ROLE_LAST = re.compile(r"(?P<key>.+)[-_./:](?P<role>[^-_./:]+)", re.DOTALL)
 _ROLE_FIRST = re.compile(r"(?P<role>[^-_./:]+)[-_./:](?P<key>.+)", re.DOTALL)
@@ -85,16 +88,22 @@ class Lmdb(Source):
                     selection.narrowed(_map_in(first) or {})
                     held = [name for name, cell in (_map_in(first) or {}).items() if cells.image_in(cell, {})]
                     require_for_stages(self, selection.names, self.root / entry.path, held)
-            total = len(samples)
+            total, numbered = len(samples), self._numbered(entry, [key for key, _ in samples[:_FIRST_MAPS]])
             if selection.filter and samples:
                 samples = list(
                     itertools.compress(samples, self._verdicts(entry, [key for key, _ in samples], selection))
                 )
             for run in base.runs_of([key for key, _ in samples], usual=512):
                 name, number = f"{entry.path}/{samples[run.start][0]}", run.stop - run.start
-                spec = Shard.pack([entry, [[key, *others] for key, others in samples[run]]])
+                spec = Shard.pack([entry, [[key, *others] for key, others in samples[run]], *numbered])
                 shards.append(Shard(name, number, entry.size * number // total, spec))
         return Contents(shards, captioned, columns=selection.names, kept=selection.outcome())
+
+    def _numbered(self, entry: Entry, keys: Sequence[str]) -> list[str]:
+        """The keys of references in the first maps. They show that a map with only `source_1` lacks `source_0`."""
+        maps = (_map_in(self._get(entry.path, entry.version, key, or_empty=True)) for key in keys)
+        names = sorted({name for one in maps for name in one or ()}) if self.options.references else []
+        return [name for field, name in columns.of_pairs(names, self.options).items() if "/" in field]
 
     def _verdicts(self, entry: Entry, keys: Sequence[str], selection: Selection) -> list[bool]:
         if not selection.names:
@@ -105,25 +114,29 @@ class Lmdb(Source):
         )
 
     def records(self, shard: Shard, keep: Keep) -> Iterator[Record]:
-        (path, _, version), samples = shard.spec
+        (path, _, version), samples, *numbered = shard.spec
         for key, caption_key, *paired in samples:
             value, sample_id = self._get(path, version, key, or_empty=True), _name_of(path, key)
-            parts = {name: f"image:{own}" for name, own in ({"image": key} | base.by_name(paired)).items()}
+            keys = {"image": key} | base.by_name(paired)
+            skipped, heading = keys.pop(SKIPPED, (None, None))
+            parts = {name: f"image:{own}" for name, own in keys.items()}
             if caption_key:
                 written = self._get(path, version, caption_key)
                 captions = columns.captions_of(written, _name_of(path, caption_key), self.options.encoding)
             else:
-                found, captions = self._unpack(value, path, sample_id)
-                parts = {name: f"{name}:{key}" for name in found} or parts
+                found, captions = self._unpack(value, path, sample_id, numbered)
+                if found:
+                    parts = {name: part for name, part in parts.items() if name not in ("image", *PAIRED_FIELDS)}
+                    parts = {name: f"{lmdb_pairs.part_of(name, self.options)}:{key}" for name in found} | parts
             fields = {name: ImageRef(path, version, len(value), part=part) for name, part in parts.items()}
             taken = values.for_stages(_map_in(value) or {}, self.stage_columns, None) if self.stages else None
-            yield captions.add_to(Record(sample_id, (), fields, columns=taken))
+            yield captions.add_to(Record(sample_id, (), fields, skipped=skipped, heading=heading, columns=taken))
 
     def read(self, ref: ImageRef, length: int) -> bytes:
         name, _, key = ref.part.partition(":")
         value = self._get(ref.path, ref.version, key)
         try:
-            found = cells.content(*self._unpack(value, ref.path, key)[0].get(name, (value, {})))
+            found = cells.content(*self._unpack(value, ref.path, key)[0].get(name.partition("@")[0], (value, {})))
         except Unusable as error:
             raise Unusable(f"its value {error}") from None
         if not isinstance(found, bytes):
@@ -134,18 +147,19 @@ class Lmdb(Source):
         return Version.of_file(*shard.spec[0])
 
     def ids(self, shard: Shard) -> Iterator[str]:
-        (path, *_), samples = shard.spec
+        (path, *_), samples, *_ = shard.spec
         return (_name_of(path, key) for key, *_ in samples)
 
-    def _group(self, keys: Sequence[str], warnings: ListingWarnings) -> list[tuple[str, list[str | None]]]:
+    def _group(self, keys: Sequence[str], warnings: ListingWarnings) -> list[tuple[str, list[Any]]]:
         """For each sample, the key of its image, and those of its caption and its paired images."""
         options = self.options
         roles = dict.fromkeys([options.image_column] if options.image_column else _IMAGE_WORDS, "image")
         roles |= dict.fromkeys(_CAPTION_WORDS, "other")
         roles |= dict.fromkeys([options.caption_column] if options.caption_column else _CAPTION_WORDS, "caption")
-        roles |= {role: name for name, role in options.paired.items()}
+        names, others = [name for name in options.paired if name in PAIRED_FIELDS], lmdb_pairs.PairedKeys(keys, options)
+        roles |= {options.paired[name]: name for name in names}
         images, partners = [], dict[tuple[str, str], str]()
-        for key in keys:
+        for key in itertools.filterfalse(others.claimed.__contains__, keys):
             matches = [match for pattern in (_ROLE_LAST, _ROLE_FIRST) if (match := pattern.fullmatch(key))]
             match = next((match for match in matches if match["role"].lower() in roles), None)
             role, shared = (roles[match["role"].lower()], match["key"]) if match else ("image", key)
@@ -155,17 +169,20 @@ class Lmdb(Source):
                 images.append((key, shared))
             elif (role, shared) not in partners or (match and match["role"].lower() != "label"):
                 partners[role, shared] = key  # beside a caption, a label is a class's number
-        samples, names = [], list(options.paired)
+        samples, further = [], others.of(dict(images), warnings)
         for key, shared in images:
             caption = partners.get(("caption", shared)) or partners.get(("caption", key))
-            paired = base.by_position({name: partners.get((name, shared)) for name in names})
+            paired = base.by_position({name: partners.get((name, shared)) for name in names} | further.get(key, {}))
             samples.append((key, [caption, *paired]))
         return samples
 
-    def _unpack(self, value: bytes, path: str, sample_id: str) -> tuple[dict[str, tuple[object, cells.Row]], Captions]:
+    def _unpack(
+        self, value: bytes, path: str, sample_id: str, numbered: Sequence[str] = ()
+    ) -> tuple[dict[str, tuple[object, cells.Row]], Captions]:
         """The cells of images, each with its row, and the captions of a map. Any other value has none."""
         if (row := _map_in(value)) is None:
             return {}, Captions()
+        row = lmdb_pairs.with_every_column(dict.fromkeys(numbered) | row, self.options)
         binary = [name for name, cell in row.items() if isinstance(cell, bytes)]
         try:
             chosen = choice.choose(self, path, list(row), lambda: [row], binary)
@@ -174,8 +191,14 @@ class Lmdb(Source):
                 return {}, Captions()
             raise
         held = [name for name, cell in row.items() if name in binary or cells.is_inline(cell)]
-        found = {name: (row[column], row) for name, column in chosen.images.items() if column in held}
-        return found, columns.captions_of(row.get(chosen.caption or ""), sample_id, self.options.encoding)
+        single = {name: column for name, column in chosen.images.items() if not pairs.is_reference(name)}
+        found = {name: (row[column], row) for name, column in single.items() if column in held}
+        captions = columns.captions_of(row.get(chosen.caption or ""), sample_id, self.options.encoding)
+        try:
+            found |= {name: (cell, row) for name, cell in lmdb_pairs.references_in(row, chosen).items() if found}
+        except Unusable as error:
+            captions = captions._replace(skipped=str(error))
+        return found, captions
 
     def _get(self, path: str, version: str, key: str, or_empty: bool = False) -> bytes:
         """With `or_empty`, a value that is too large is left to be refused when it is read as an image."""

@@ -12,14 +12,16 @@ from functools import cache
 from typing import NamedTuple
 
 from orchestrator.errors import Unusable
+from orchestrator.job import DataSet
+from orchestrator.job.data import MASK
 from orchestrator.sources import pairs
-from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.formats import companions
 from orchestrator.sources.formats.paths import grouped, is_image, loosely, stem_of, suffix_of
 from orchestrator.sources.images import decoding
-from orchestrator.sources.pairs import UNNUMBERED
+from orchestrator.sources.pairs import AMBIGUOUS, UNNUMBERED
 
-AMBIGUOUS = "references and masks that are ambiguous, so that their samples are skipped (rename or remove them)"
+SKIPPED = "skipped"
+"""In a spec, in place of the fields: the reason, and its heading."""
 DOUBTFUL = "references that are paired by their number, though their names could be those of pictures that are missing"
 _SEPARATORS = "._- "
 _NUMBERED = re.compile(r"(.+)_(\d{1,9})", re.ASCII | re.DOTALL)
@@ -56,17 +58,31 @@ class Matches:
             self.faults[sample] = Unusable(f"its {noun} is ambiguous: {why}", heading=f"its {noun} is ambiguous")
 
 
-def report(matches: Iterable[Matches], warnings: ListingWarnings) -> None:
-    for remark, path in _remarks(matches):
-        warnings.add(remark, path, serious=True)
-
-
-def remarks_of(matches: Iterable[Matches]) -> tuple[tuple[str, str], ...]:
-    return tuple(_remarks(matches))
-
-
-def _remarks(matches: Iterable[Matches]) -> list[tuple[str, str]]:
+def remarks_of(matches: Iterable[Matches]) -> list[tuple[str, str]]:
+    """Each remark with each of its files. All of them are serious."""
     return sorted({(remark, path) for one in matches for remark, paths in one.remarks.items() for path in paths})
+
+
+def files_of(sample: str, matches: Mapping[str, Matches], options: DataSet) -> dict[str, str]:
+    """By field. Raises `Unusable` for a sample that cannot be paired; one that merely has no file lacks the field."""
+    files = {}
+    for paired, found in matches.items():
+        if sample in found.faults:
+            raise found.faults[sample]
+        if sample in found.lost and (paired != MASK or options.missing_masks == "skip"):
+            raise found.lost[sample]
+        files |= pairs.as_fields(paired, found.files.get(sample, ()))
+    return files
+
+
+def spec_of(
+    sample: str, matches: Mapping[str, Matches], stored: Mapping[str, object], options: DataSet
+) -> dict[str, object]:
+    """For `by_position`. `stored` has what a spec holds of each file."""
+    try:
+        return {name: stored[path] for name, path in files_of(sample, matches, options).items()}
+    except Unusable as error:
+        return {SKIPPED: [str(error), error.heading]}
 
 
 class Candidates:
@@ -115,7 +131,7 @@ class Candidates:
     def match(self, stems: Mapping[str, str], paired: str) -> Matches:
         """`stems` has each sample's path without its ending. `paired` is the field."""
         matches, samples = Matches(), defaultdict[Place, dict[str, int]](dict)
-        for folder, paths in grouped(stems, lambda path: path.rpartition("/")[0]).items():
+        for folder, paths in grouped(stems, lambda path: stems[path].rpartition("/")[0]).items():
             place, distance = next((one for one in self._places(folder) if one[0] in self._files), (None, 0))
             if place:
                 samples[place] |= dict.fromkeys(paths, distance)
@@ -180,6 +196,11 @@ class Candidates:
             elif own:  # the numbers are part of the pictures' names
                 slots[parent] = {UNNUMBERED: own[UNNUMBERED]}
         return slots
+
+
+def claimed(candidates: Mapping[str, Candidates], columns: Collection[str]) -> set[str]:
+    """The files that a folder or a suffix makes references or masks, but for the fields that are in `columns`."""
+    return set[str]().union(*(one.paths for paired, one in candidates.items() if paired not in columns))
 
 
 def by_name(paths: Collection[str], located: Mapping[str, str]) -> dict[str, Candidates]:

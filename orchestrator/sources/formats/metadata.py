@@ -89,16 +89,20 @@ class Metadata:
     partners: set[str] = field(default_factory=set)
     """What any row gives as a reference or a mask."""
 
-    @property
-    def pictures(self) -> set[str]:
-        """The images of the rows that have a column for references or masks."""
-        return {path for found in self.named.values() for path in (*found.files, *found.faults)}
+    def set_apart(
+        self, images: Iterable[str], claimed: set[str], captioned: Container[str]
+    ) -> tuple[set[str], set[str]]:
+        """The images that are references or masks, and the strays among them.
 
-    def strays(self, images: Iterable[str], captioned: Container[str]) -> set[str]:
-        """Images that lie among the columns' references and masks, and have neither a row nor a caption."""
+        A stray has no row, and lies in a folder with those that a column names. If samples lie there too, it also has
+        no caption. An image with a row stays a sample, since one edit's result may be the next one's reference.
+        """
+        described = {path for found in self.named.values() for path in (*found.files, *found.faults)}
         folders = {posixpath.dirname(path) for path in self.partners}
-        among = (path for path in (images if folders else ()) if posixpath.dirname(path) in folders)
-        return {path for path in among if path not in captioned} - self.pictures - self.partners
+        among = {path for path in (images if folders else ()) if posixpath.dirname(path) in folders}
+        mixed, unnamed = {posixpath.dirname(path) for path in among & described}, among - described - self.partners
+        strays = {path for path in unnamed - claimed if path not in captioned or posixpath.dirname(path) not in mixed}
+        return claimed | strays | (self.partners - described), strays
 
     def matches(self, paired: str, present: Container[str], strays: Collection[str]) -> Matches:
         """One of `named`, without the files that are not `present`."""
@@ -269,7 +273,10 @@ class Tables:
             if not isinstance(name := paths.name_in(cell), str) or is_inline(name):
                 raise Unusable("a cell for its references or its mask names no one file")
             found = self._find(name, table) or [one for one in self._find(name, table, moved) if one not in described]
-            return found or [columns.path_of(name, table)]
+            path = columns.path_of(name, table)
+            if not found and (path.lower().startswith(("http://", "https://")) or text.redact(path) != path):
+                raise Unusable("its row has a URL for a reference or a mask. For those, give the table as data.path")
+            return found or [path]
 
         cells = {column: _cell(row, column) for column in paired.values()}
         for name in columns.fields_in(paired):

@@ -13,7 +13,7 @@ from functools import partial
 from typing import IO, Any, Literal
 
 from orchestrator import text
-from orchestrator.errors import JobError
+from orchestrator.errors import JobError, Unusable
 from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.sources.base import (
     MAX_IMAGE_BYTES,
@@ -31,6 +31,7 @@ from orchestrator.sources.files import is_junk
 from orchestrator.sources.filtering.selection import Cells, Probe, Selection, probed
 from orchestrator.sources.formats import caption_files, columns, companions, compressed, documents, metadata, values
 from orchestrator.sources.formats.columns import Captions
+from orchestrator.sources.formats.tar_pairs import TarPairs
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry
 
@@ -39,6 +40,7 @@ _TEXT_SUFFIXES = ("caption.txt", "txt", "caption", "text", "prompt")
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 _PEEK_BYTES = 1 << 17
 _JSON_BYTES = 1 << 20
+_ONLY_PAIRS = "its tar has only references or masks, which must lie in the tar of their samples"
 _IGNORED = "ignored members at the start of the first tar"
 
 
@@ -111,9 +113,11 @@ class WebDataset(Source):
         records = members.records(is_whole=not damage)
         if selection:
             records = list(self._selected(records, members, selection))
-        if records and warnings.serious:  # the listing saw only the start of one tar
-            remarks = tuple((remark, warnings.examples[remark][0]) for remark in sorted(warnings.serious))
-            records[0] = records[0]._replace(remarks=remarks)
+        if members.pairs.remarks and not members.pairs.has_samples:
+            records = [Record(f"{entry.path}/{members.pairs.remarks[0][1]}", (), {}, skipped=_ONLY_PAIRS)]
+        if records and (warnings.serious or members.pairs.remarks):  # the listing saw only the start of one tar
+            remarks = [(remark, warnings.examples[remark][0]) for remark in sorted(warnings.serious)]
+            records[0] = records[0]._replace(remarks=(*remarks, *members.pairs.remarks))
         yield from records
         if damage:
             yield Record(entry.path, (), {}, skipped=damage)
@@ -159,6 +163,7 @@ class _Members:
         chosen = source.options.caption_column
         self._suffixes = [*([chosen.lstrip(".")] if chosen else _TEXT_SUFFIXES), "json"]  # the best first
         self._paired = {name: where for name, where in source.options.paired.items() if name in PAIRED_FIELDS}
+        self.pairs = TarPairs(source.options)
         self._paired_suffixes = sorted(self._paired.values(), key=len, reverse=True)  # mask.png also ends in png
 
     def read(self, file: IO[bytes], sequential: bool, is_enough: Callable[[], bool] = bool) -> bool:
@@ -191,6 +196,7 @@ class _Members:
     def records(self, is_whole: bool) -> list[Record]:
         keys, total = {key for key, _, _ in self.images}, Counter(name for _, name, _ in self.images)
         own = {name: found for key, name, _ in self.images if (found := self._own_captions(key, name, keys))}
+        self.pairs.sort()
         try:
             known = self._metadata(own, self._warnings if is_whole else ListingWarnings())
         except JobError as error:  # met in the middle of a run, it must not stop it for good
@@ -198,11 +204,17 @@ class _Members:
             known, self.error = metadata.Metadata(), error
         captioned = own.keys() | known.captions.keys()
         left_out = (known.companions | known.mentioned) - captioned
-        left_out |= companions.find([name for name in total if name not in left_out], captioned, self._warnings)
+        apart, strays = known.set_apart(total, self.pairs.claimed(known), captioned)
+        others = [name for name in total if name not in left_out and name not in apart]
+        left_out |= companions.find(others, captioned, self._warnings, self._options)
+        stems = {name: key for key, name, _ in self.images if name not in left_out and name not in apart}
+        self.pairs.match(stems, known, strays)
         described = known.rows or self._rows()
         refs = {name: ref for _, name, ref in self.images}
         records, times = [], Counter[str]()
         for key, name, ref in self.images:
+            if name in apart:
+                continue
             if name in left_out:
                 self._warnings.add(_IGNORED, name)
                 continue
@@ -216,7 +228,7 @@ class _Members:
             if not found and known.captions.get(name):
                 table = known.recoded.get(name)
                 captions = Captions(tuple(known.captions[name]), table and f"{self._entry.path}/{table}")
-            fields, skipped = {"image": ref}, None
+            fields, skipped, heading = {"image": ref}, None, None
             for paired, suffix in self._paired.items():
                 if partners := self._partners.get((key, suffix)) or self._partners.get(
                     (companions.subject_of(key), suffix)
@@ -226,14 +238,18 @@ class _Members:
                     fields[paired] = refs[partner.path]
                 else:
                     skipped = f"it has no member that ends in .{suffix.lstrip('.')}"
+            try:
+                fields |= self.pairs.of(name, nth, total[name])
+            except Unusable as error:
+                skipped, heading = str(error), error.heading
             if not ref.is_embedded:
-                fields, skipped = {}, "it is a link to a file outside the tar"
+                fields, skipped, heading = {}, "it is a link to a file outside the tar", None
             sample_id = f"{self._entry.path}/{name}" + (f"#{nth + 1}" if nth else "")
             if self._selection:
-                stems = (key, name, companions.subject_of(key), short)
-                objects = next((self._objects[one] for one in stems if one in self._objects), [])
+                alike = (key, name, companions.subject_of(key), short)
+                objects = next((self._objects[one] for one in alike if one in self._objects), [])
                 self._add_cells(sample_id, objects[-1 if total[name] == 1 else nth :][:1], described.get(name, []))
-            records.append(captions.add_to(Record(sample_id, (), fields, skipped=skipped)))
+            records.append(captions.add_to(Record(sample_id, (), fields, skipped=skipped, heading=heading)))
         return records
 
     def _add_cells(self, sample_id: str, objects: Sequence[Cells | None], rows: Sequence[metadata.Described]) -> None:
@@ -261,9 +277,9 @@ class _Members:
         return next(filter(None, others), [])
 
     def _metadata(self, captioned: Collection[str], warnings: ListingWarnings) -> metadata.Metadata:
-        """What the tables inside say, as in a tar of a folder. It is needed only for images without a caption."""
+        """What the tables inside say, as in a tar of a folder. It is needed only for pairs and missing captions."""
         images = {name: Entry(name, ref.size, "") for _, name, ref in self.images}
-        if not self._tables or len(captioned) == len(images):
+        if not self._tables or (len(captioned) == len(images) and not self.pairs):
             return metadata.Metadata()
 
         def locate(name: str) -> compressed.Member:
@@ -274,7 +290,9 @@ class _Members:
                 )
             return compressed.Member(f"{self._address}/{name}", self._tables[name])
 
-        tables = metadata.Tables("", images, locate, self._options, self._selection)
+        tables = metadata.Tables(
+            "", images, locate, self._options, self._selection, self.pairs.claimed(metadata.Metadata())
+        )
         owned = {stem for key, name, _ in self.images for stem in (key, name, key.partition(".")[0])}
         entries = [Entry(name, 0, "") for name in self._tables]
         if named := list(filter(metadata.is_metadata, entries)):
@@ -296,7 +314,7 @@ class _Members:
     def _content_of(
         self, name: str, tar: tarfile.TarFile, member: tarfile.TarInfo, sequential: bool
     ) -> ImageRef | Captions | None:
-        if self._image_key(name) is not None or _split(name, self._paired_suffixes):
+        if self._image_key(name) is not None or _split(name, self._paired_suffixes) or self.pairs.may_be(name):
             ref = ImageRef(self._entry.path, self._entry.version, member.size)
             if not sequential:
                 return ref._replace(offset=member.offset_data)
@@ -323,6 +341,8 @@ class _Members:
         return found
 
     def _add(self, name: str, content: ImageRef | Captions) -> None:
+        if isinstance(content, ImageRef):
+            self.pairs.add(name, content)
         if not isinstance(content, ImageRef):
             if caption_key := _split(name, self._suffixes):
                 self._texts[caption_key].append(content)
