@@ -1,16 +1,18 @@
 """ai-toolkit's YAML or JSON, from its examples or its UI."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 from orchestrator.errors import JobError
-from orchestrator.importing import data_sets, prompts
+from orchestrator.importing import adapters, data_sets, prompts
 from orchestrator.importing.config import Config
 from orchestrator.importing.data_sets import Imported
-from orchestrator.importing.draft import FLOWS, UNET_TRANSFORMERS, UNETS, Draft
+from orchestrator.importing.draft import FLOWS, GUIDED, UNET_TRANSFORMERS, UNETS, Draft, shifted
 from orchestrator.importing.notes import Kind
 
 TITLE = "ai-toolkit"
@@ -21,12 +23,14 @@ NEUTRAL = {
 _FAMILIES = {
     "sd1": "sd", "sd15": "sd", "sd2": "sd", "sdxl": "sdxl", "ssd": "sdxl", "vega": "sdxl", "sd3": "sd3",
     "pixart": "pixart", "pixart_sigma": "pixart", "flux": "flux", "flex1": "flux", "qwen_image": "qwen",
-    "flux2_klein_4b": "klein", "flux2_klein_9b": "klein", "zimage": "zimage",
+    "flux2_klein_4b": "klein", "flux2_klein_9b": "klein", "zimage": "zimage", "flux2": "flux2", "krea2": "krea2",
 }  # fmt: skip
+_EDITORS = {"flux_kontext": "flux", "qwen_image_edit": "qwen", "qwen_image_edit_plus": "qwen"}
 _FLAGS = {
     "is_v2": "sd2", "is_v3": "sd3", "is_xl": "sdxl", "is_ssd": "ssd", "is_vega": "vega", "is_pixart": "pixart",
     "is_pixart_sigma": "pixart", "is_flux": "flux", "is_auraflow": "auraflow", "is_lumina2": "lumina2",
 }  # fmt: skip
+_CONTROLS = ("control_path", "control_path_1", "control_path_2", "control_path_3")
 _PROMPT_KEYS = {
     "prompt": "prompt", "negative_prompt": "neg n", "width": "width w", "height": "height h", "seed": "seed d",
     "inference_steps": "sample_steps steps s", "guidance_scale": "guidance_scale cfg l",
@@ -60,29 +64,31 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
     draft.steps_of("train.steps", config.cite("train.steps"), config.whole("train.steps", default=1000), batches)
     _optimizer(draft, config, batches)
     _loss(draft, config)
+    _timestep_range(draft, config)
     if config.flag("train.train_text_encoder"):
-        rate = config.number("train.text_encoder_lr", default=None)
-        draft.text_encoder(config.cite("train.train_text_encoder", "train.text_encoder_lr"), rate)
+        draft.text_encoder(config.cite("train.train_text_encoder"))
     draft.steps_of("train.snapshot_every", config.cite("save.save_every"), config.whole("save.save_every"), batches)
     if config.flag("train.disable_sampling"):
         config.ignore(r"sample\..*")
     else:
         _samples(draft, config, batches)
     draft.trackers(config, "logging.use_wandb", "logging.project_name")
-    config.ignore(r"train\.(text_encoder_lr|diff_output_preservation_\w+)|network\.lokr_.*|model\.(qtype.*|dtype)")
+    config.ignore(r"train\.diff_output_preservation_\w+|network\.lokr_.*|model\.(qtype.*|dtype)")
     return top
 
 
 def _model(draft: Draft, config: Config) -> None:
     flagged = [key for key in _FLAGS if config.flag(f"model.{key}")]
     arch = config.text("model.arch", default=_FLAGS[flagged[0]] if flagged else "sd1").partition(":")[0]
-    if arch not in _FAMILIES:
+    if arch not in _FAMILIES | _EDITORS:
         raise draft.cannot_train(config.cite("model.arch", *(f"model.{key}" for key in flagged)), arch)
     if others := [key for key in config.values if key.startswith(("adapter.", "embedding.", "decorator."))]:
         raise draft.cannot_train(config.cite(others[0]), f"an {others[0].partition('.')[0]} that is no LoRA")
     if not config.flag("train.train_unet", default=True):
         raise draft.cannot_train(config.cite("train.train_unet"), "the text encoder alone")
-    draft.family = _FAMILIES[arch]
+    if arch == "krea2" and config.is_on("model.model_kwargs.edit"):
+        raise draft.cannot_train(config.cite("model.model_kwargs.edit"), "Krea 2 as an editor")
+    draft.family, draft.is_editor = (_FAMILIES | _EDITORS)[arch], arch in _EDITORS
     method = draft.method("lora" if any(key.startswith("network.") for key in config.values) else "full")
     draft.base(config, "model.name_or_path")
     draft["model.vae"] = draft.path(config, "model.vae_path", may_be_on_hub=True)
@@ -94,8 +100,8 @@ def _model(draft: Draft, config: Config) -> None:
         draft.note(Kind.MINOR, config.cite("model.quantize_te"), "The text encoders are not quantised.")
     if method != "lora":
         return
-    if (kind := config.text("network.type", default="lora")).lower() not in ("lora", "locon"):
-        draft.other_adapter(config.cite("network.type"), kind)
+    kind = adapters.choose(draft, config.cite("network.type"), config.text("network.type", default="lora"))
+    is_whole = kind == "lokr" and config.flag("network.lokr_full_rank", default=True)
     rank = config.whole("network.rank", "network.linear", default=4, least=1)
     alpha = config.number("network.linear_alpha", "network.alpha", default=1)
     if draft.family in FLOWS and alpha != rank:
@@ -108,19 +114,21 @@ def _model(draft: Draft, config: Config) -> None:
     draft.lora(
         config, rank, alpha, "network.alpha" if config.peek("network.alpha") else "network.linear_alpha", targets
     )
-    if draft.family in UNETS and config.is_on("network.conv"):
-        own = config.whole("network.conv")
-        cited = config.cite("network.conv", "network.conv_alpha")
-        draft.convolutions(cited, own, config.number("network.conv_alpha", default=own))
+    if draft.family in UNETS and (own := config.whole("network.conv") or is_whole * rank):
+        draft.convolutions(own, config.number("network.conv_alpha", default=own))
+    if kind == "lokr":
+        factor = config.whole("network.lokr_factor", default=-1, least=-1)
+        adapters.lokr(draft, config.cite("network.lokr_full_rank"), factor, is_whole)
     config.ignore(r"network\.conv(_alpha)?")
-    draft["model.lora.dropout"] = config.number("network.dropout") or None
+    adapters.dropout(draft, config.number("network.dropout"))
     draft["model.lora.init"] = draft.path(config, "network.pretrained_lora_path")
 
 
 def _data(draft: Draft, config: Config, dataset: Config) -> Iterator[Imported]:
     """One for each resolution, as ai-toolkit has them."""
-    if controls := [key for key in dataset.values if key.startswith("control_path") and dataset.is_on(key)]:
-        raise draft.cannot_train(dataset.cite(*controls), "on pairs of images, as for editing")
+    controls = [key for key in _CONTROLS if dataset.is_on(key)]
+    if controls and not draft.takes_references:
+        raise draft.cannot_train(dataset.cite(*controls), "on pairs of images with a model that takes no references")
     if not (path := draft.path(dataset, "folder_path", "dataset_path", is_replaced=draft.given_path is not None)):
         raise JobError(f"{dataset.label}folder_path is missing in {dataset.file}. Add it.")
     is_reg, flips = dataset.flag("is_reg"), dataset.flag("flip_x")
@@ -135,32 +143,66 @@ def _data(draft: Draft, config: Config, dataset: Config) -> Iterator[Imported]:
         "shuffle_tags": dataset.flag("shuffle_tokens"),
         "caption_dropout": dataset.number("caption_dropout_rate"),
         "flip": flips,
+        "references": _pictures(draft, dataset, _CONTROLS),
         "crop": "random" if dataset.flag("random_crop") else "center",
         "max_aspect": 1 if dataset.flag("square_crop") or not dataset.flag("buckets", default=True) else None,
     }
     if flips:
         reason = "It added a mirrored copy of each image. The repeats are doubled, and half of the draws are mirrored."
         draft.note(Kind.CONVERTED, dataset.cite("flip_x"), reason)
-    dataset.ignore("keep_tokens|mask_min_value|shrink_video_to_frames|fps|do_i2v")  # keep_tokens is for dropped tags
+    own |= _mask(draft, dataset)
+    dataset.ignore("keep_tokens|mask_min_value|invert_mask|shrink_video_to_frames|fps|do_i2v")
     origin = dataset.cite("folder_path", "dataset_path")
     found = Imported(origin, own, replaced_by=draft.given_path)
+    if (chance := dataset.number(key := "token_dropout_rate")) and not (
+        dataset.is_on("cache_text_embeddings") or config.is_on("train.cache_text_embeddings")
+    ):  # ai-toolkit drops no tag of a cached caption
+        found.with_tag_dropout(draft, dataset.cite(key), chance)
+        own["keep_tags"] = dataset.whole("keep_tokens")
     found.with_caption_ending(draft, dataset.cite("caption_ext"), dataset.text("caption_ext") or "txt")
     for side in dataset.numbers("resolution", default=[512]):
         yield Imported(origin, own, [data_sets.side_of(draft, dataset.cite("resolution"), side)])
+
+
+def _pictures(draft: Draft, config: Config, keys: Sequence[str]) -> list[str]:
+    """The first key has one path or a list of them. The others, which overrule it, have one each."""
+    if numbered := [draft.path(config, key) for key in keys[1:] if config.is_on(key)]:
+        config.ignore(keys[0])
+        return numbered
+    if not isinstance(listed := config.peek(keys[0]), list):
+        return [draft.path(config, keys[0])] if listed else []
+    config.take(keys[0])
+    return [draft.path(config.child({keys[0]: one}, config.label), keys[0]) for one in listed if one]
+
+
+def _mask(draft: Draft, dataset: Config) -> dict[str, Any]:
+    if not (mask := "alpha" if dataset.flag("alpha_mask") else draft.path(dataset, "mask_path")):
+        return {}
+    reason = "ai-toolkit divides a masked loss by the mask's mean. Here a picture with a small mask weighs less."
+    draft.note(Kind.MINOR, dataset.cite("alpha_mask" if mask == "alpha" else "mask_path"), reason)
+    if floor := dataset.number("mask_min_value"):
+        reason = "data.mask_floor raises only what is darker than it, where ai-toolkit raises every grey."
+        draft.note(Kind.MINOR, dataset.cite("mask_min_value"), reason)
+    if dataset.flag("invert_mask"):
+        draft.note(Kind.TO_DO, dataset.cite("invert_mask"), "Here it is what is white that trains. Invert the masks.")
+    return {"mask": mask, "mask_floor": floor, "missing_masks": "white"}
 
 
 def _optimizer(draft: Draft, config: Config, batches: int) -> None:
     names = [key for key in config.values if key.startswith("train.optimizer_params.")]
     given = {key.rpartition(".")[2]: config.values.pop(key) for key in names}
     name, rate = config.text("train.optimizer", default="adamw"), config.number("train.lr", default=1e-6)
-    rate = config.number("train.unet_lr", default=rate)
+    if idle := [key for key in ("train.unet_lr", "train.text_encoder_lr") if config.number(key, default=rate) != rate]:
+        reason = "ai-toolkit trains all at train.lr, whatever is set. So does the job."
+        draft.note(Kind.CONVERTED, config.cite(*idle), reason)
     draft.optimizer(config.cite("train.optimizer"), name, rate, config.child(given, "optimizer_params."), eps=1e-6)
     schedule = config.text("train.lr_scheduler", default="constant")
     if schedule == "constant_with_warmup":
         schedule, key = "constant", "train.lr_scheduler_params.num_warmup_steps"
         draft.steps_of("train.warmup_steps", config.cite(key), config.whole(key, default=1000), batches)
     # Its `linear` is torch's LinearLR, which rises.
-    draft.schedule(config.cite("train.lr_scheduler"), "rising" if schedule == "linear" else schedule)
+    floor = config.number("train.lr_scheduler_params.eta_min") / rate if "cosine" in schedule and rate else 0
+    draft.schedule(config.cite("train.lr_scheduler"), "rising" if schedule == "linear" else schedule, floor=floor)
     draft["train.max_grad_norm"] = config.number("train.max_grad_norm", default=None)
     if config.flag("train.ema_config.use_ema"):
         draft["train.ema_decay"] = config.number("train.ema_config.ema_decay", default=0.999)
@@ -178,7 +220,7 @@ def _loss(draft: Draft, config: Config) -> None:
     if draft.family not in FLOWS:
         draft["train.min_snr_gamma"] = config.number("train.min_snr_gamma") or None
         return
-    if draft.family == "flux":
+    if draft.family in GUIDED:
         draft["model.guidance"] = config.number("train.cfg_scale", default=None)
     kind, linear = config.text("train.timestep_type", default="sigmoid"), ("linear_timesteps", "linear_timesteps2")
     if weighted := [f"train.{key}" for key in linear if config.flag(f"train.{key}")]:
@@ -192,6 +234,19 @@ def _loss(draft: Draft, config: Config) -> None:
         draft.note(Kind.MAJOR, config.cite("train.timestep_type"), "The job's noise levels are logit-normal.")
 
 
+def _timestep_range(draft: Draft, config: Config) -> None:
+    """Its bounds are places among 1,000 levels of the distribution, counted from the noisiest."""
+    keys = "train.min_denoising_steps", "train.max_denoising_steps"
+    first, last = config.whole(keys[0]), min(999, config.whole(keys[1], default=999))
+    if (first, last) == (0, 999):
+        return
+    bounds, follows_size = [(999 - last) / 1000, 1 - first / 1000], draft["train.timestep_shift"] == "auto"
+    if draft["train.timesteps"] == "logit_normal":
+        bounds = [1 / (1 + math.exp(-NormalDist().inv_cdf(one))) if 0 < one < 1 else one for one in bounds]
+    low, high = (shifted(one, "auto" if follows_size else 1) for one in bounds)
+    draft.timestep_range(config.cite(*keys), low, high, not follows_size)
+
+
 def _samples(draft: Draft, config: Config, batches: int) -> None:
     shared = prompts.settings_of(config, {key: f"sample.{one.split()[0]}" for key, one in _PROMPT_KEYS.items()})
     listed, found = config.take("sample.samples", "sample.prompts") or [], []
@@ -201,6 +256,9 @@ def _samples(draft: Draft, config: Config, batches: int) -> None:
     walks, trigger = config.flag("sample.walk_seed"), config.text("trigger_word")
     for at, item in enumerate(config.listed(listed, "samples")):
         one = shared | ({"seed": shared.get("seed", 0) + at} if walks else {}) | prompts.settings_of(item, _PROMPT_KEYS)
+        if draft.takes_references:
+            one["references"] = _pictures(draft, item, ("ctrl_img", "ctrl_img_1", "ctrl_img_2", "ctrl_img_3"))
+            one = {key: own for key, own in one.items() if own != []}
         found.append(one | {"prompt": one.get("prompt", "").replace("[trigger]", trigger or "[trigger]")})
     every = config.whole("sample.sample_every", default=100 if found else 0)
     draft.steps_of("validation.every", config.cite("sample.sample_every"), every, batches)

@@ -16,7 +16,7 @@ from orchestrator.job import Data, DataSet
 from orchestrator.sources.listing import list_data
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".avif", ".jxl")
-_SHARED = {"crop": "center", "flip": False, "caption_dropout": 0, "max_aspect": None}
+_OF_TRAINING = ("crop", "flip", "caption_dropout", "tag_dropout")  # held-out samples take no notice of them
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Imported:
     origin: list[Setting]
     """What names it in the config."""
     options: dict[str, Any]
-    """A `DataSet`'s keys, and those of `_SHARED`, which here apply to all."""
+    """A `DataSet`'s keys, and `max_aspect`, which here applies to all."""
     resolutions: list[int] = field(default_factory=list)
     replaced_by: str | None = None
     """The draft's `given_path`, unless this one is held out."""
@@ -69,6 +69,12 @@ class Imported:
                     draft.note(Kind.MAJOR, settings, reason)
                     return
 
+    def with_tag_dropout(self, draft: Draft, settings: list[Setting], chance: float) -> None:
+        if chance:
+            self.options["tag_dropout"] = chance
+            reason = "Tags are dropped in data.shuffle_variants fixed ways for each caption. For more, raise that."
+            draft.note(Kind.MINOR, settings, reason)
+
     def without_file_names(self, draft: Draft, settings: list[Setting]) -> None:
         reason = "File names are no captions here. Write a .txt file for each image, or set data.default_caption."
         draft.note(Kind.TO_DO, settings, reason)
@@ -97,7 +103,7 @@ def samples_in(options: dict[str, Any]) -> int | None:
 def _plain(options: dict[str, Any]) -> dict[str, Any]:
     """Without what goes without saying. A folder's name gives repeats only where a trainer asks for that."""
     fields, options = DataSet.model_fields, {"kohya_folders": False} | options
-    options = options | ({} if options.get("shuffle_tags") else {"keep_tags": 0})
+    options = options | ({} if options.get("shuffle_tags") or options.get("tag_dropout") else {"keep_tags": 0})
     return {key: options[key] for key in fields if options.get(key) not in (None, "", fields[key].default)}
 
 
@@ -112,25 +118,24 @@ def missing(draft: Draft) -> str:
 
 def held_out(draft: Draft, found: Sequence[Imported]) -> None:
     if found:
-        draft["validation.data"] = _plain(found[0].options | {"repeats": 1})
+        draft["validation.data"] = _plain(found[0].options | {"repeats": 1} | dict.fromkeys(_OF_TRAINING))
     for other in found[1:]:
         draft.note(Kind.SAME_WEIGHTS, other.origin, "There is one held-out set, validation.data.")
 
 
 def combine(draft: Draft, found: Sequence[Imported]) -> None:
     """Into the draft, once it has its batch size."""
+    is_paired = all(one.options.get("references") for one in found) or "data.references" in draft.given
+    if draft.is_editor and not (found and is_paired):
+        draft.note(Kind.TO_DO, [], "This model learns from pairs. Set data.references to the pictures before the edit.")
     if not found:
         draft["data.path"] = missing(draft)
         _count(draft)
         return
     origins = [setting for one in found for setting in one.origin]
-    for key, default in _SHARED.items():
-        first, *others = [one.options.get(key, default) for one in found]
-        draft[f"data.{key}"] = None if first == default else first
-        if any(other != first for other in others):
-            draft.note(Kind.MINOR, origins, f"These differ in data.{key}, which is one for all. It is the first's.")
-    sides = sorted({side for one in found for side in one.resolutions}, reverse=True)
-    draft["data.resolution"] = sides if sides[1:] else sides[0] if sides else None
+    draft["data.max_aspect"], *others = [one.options.get("max_aspect") for one in found]
+    if any(other != draft["data.max_aspect"] for other in others):
+        draft.note(Kind.MINOR, origins, "These differ in data.max_aspect, which is one for all. It is the first's.")
 
     # Trainers list a folder once for each resolution. Here it is listed once, and each draw picks a resolution.
     sets: dict[str, dict[str, Any]] = {}
@@ -143,8 +148,11 @@ def combine(draft: Draft, found: Sequence[Imported]) -> None:
             draft.note(Kind.CONVERTED, one.origin, reason)
         sets[identity] = options | {"repeats": repeats + sets.get(identity, {}).get("repeats", 0)}
         own_sides.setdefault(identity, set()).update(one.resolutions)
-    if any(own != set(sides) for own in own_sides.values()):
-        draft.note(Kind.MAJOR, origins, "These differ in resolution. Here each is drawn at all of data.resolution.")
+    first, *_ = own_sides.values()
+    draft["data.resolution"] = _resolution(first)
+    for identity, own in own_sides.items():
+        if own != first and "data.resolution" not in draft.given:
+            sets[identity]["resolution"] = _resolution(own) or "auto"
 
     listed = [
         {"path": one["path"]} | {k: v for k, v in one.items() if (k, v) != ("repeats", 1)} for one in sets.values()
@@ -159,12 +167,17 @@ def combine(draft: Draft, found: Sequence[Imported]) -> None:
             draft.note(Kind.MAJOR, origins, reason)
         listed = [common := common | {"path": draft.given_path}]
     if draft["validation.data"] and draft.given_path != "":  # it would inherit them
-        common = {key: one for key, one in common.items() if key == "path" and len(listed[0]) == 1}
+        common = {key: one for key, one in common.items() if key in (*_OF_TRAINING, "path")}
+        common = {key: one for key, one in common.items() if key != "path" or len(listed[0]) == len(common)}
     if "path" not in common:
         draft["data.path"] = [{key: one for key, one in options.items() if key not in common} for options in listed]
     for key, one in common.items():
         draft[f"data.{key}"] = one
     _count(draft)
+
+
+def _resolution(sides: set[int]) -> list[int] | int | None:
+    return sorted(sides, reverse=True) if len(sides) > 1 else min(sides, default=None)
 
 
 def _count(draft: Draft) -> None:

@@ -16,19 +16,32 @@ from orchestrator.storage import is_uri
 from orchestrator.text import count, redact
 
 # The families, as the converters name them: sd, sdxl, pixart, and these.
-FLOWS = ("sd3", "flux", "klein", "qwen", "zimage", "sana")
+FLOWS = ("sd3", "flux", "klein", "flux2", "qwen", "zimage", "sana", "krea2")
 UNETS = ("sd", "sdxl")
 WITH_CLIP = (*UNETS, "sd3", "flux")
+GUIDED = ("flux", "flux2")
+"""Those that are told their guidance."""
 UNET_TRANSFORMERS = r"attentions\..*"
 """The layers that kohya's LoRA adapts: attention, feed-forward, and the projections around them."""
-_FAMILIES = "Stable Diffusion 1, 2 and 3, SDXL, PixArt, FLUX.1, FLUX.2 klein, Qwen-Image, Z-Image and Sana"
+_FAMILIES = (
+    "Stable Diffusion 1, 2 and 3, SDXL, PixArt, FLUX.1 with Kontext, FLUX.2, FLUX.3 klein, Qwen-Image with its "
+    "editors, Krea 2, Z-Image and Sana"
+)
 _PRECISIONS = {"bf16|bfloat_?16": "bf16", "fp16|float_?16": "fp16", "no|fp32|t?float_?32": "fp32"}
+
+
+def shifted(level: float, shift: float | str | None) -> float:
+    """A flow's noise level. `auto` counts as 3, which is about what the models have at 1024 px."""
+    factor = 3 if isinstance(shift, str) else shift or 1
+    return factor * level / (1 + (factor - 1) * level) if 0 < level < 1 and factor > 0 else level
 
 
 class Draft:
     def __init__(self, gpus: int | None, given: Mapping[str, Any]) -> None:
         """`given` are the user's overrides, by dotted keys."""
         self.gpus, self.given, self.family = gpus, given, "sd"
+        self.is_editor = False
+        """Whether the model is its family's editor, such as Kontext, which is trained on pairs."""
         self.settings: dict[str, Any] = {}
         self.notes = Notes()
         self.note = self.notes.add
@@ -57,10 +70,14 @@ class Draft:
 
     # The model.
 
+    @property
+    def takes_references(self) -> bool:
+        return self.is_editor or self.family in ("klein", "flux2")
+
     def cannot_train(self, settings: list[Setting], what: str) -> JobError:
         return JobError(
             f"This config trains {what} ({', '.join(map(str, settings))}), which orchestrator cannot, so no job was "
-            f"written. It trains LoRAs, full fine-tunes and ControlNets of the text-to-image models {_FAMILIES}."
+            f"written. It trains LoRAs, full fine-tunes and ControlNets of the image models {_FAMILIES}."
         )
 
     def method(self, name: str) -> str:
@@ -116,26 +133,25 @@ class Draft:
         if config.peek(alpha_key) is None and alpha != rank:
             self.note(Kind.CONVERTED, config.cite(alpha_key), f"That is {alpha:g}, where here it would be the rank.")
 
-    def convolutions(self, settings: list[Setting], rank: int, alpha: float) -> None:
+    def convolutions(self, rank: int, alpha: float) -> None:
         """Of a UNet, as LoCon adapts them."""
-        if (rank, alpha) == (self["model.lora.rank"], self["model.lora.alpha"]):
-            self["model.lora.targets"] = [*self["model.lora.targets"], r"resnets\..*", r"(down|up)samplers\..*"]
-        else:
-            reason = (
-                r"A LoRA has one rank and alpha, so no convolution is adapted. For them, add the target resnets\..*"
-            )
-            self.note(Kind.MAJOR, settings, reason)
+        self["model.lora.conv_rank"], self["model.lora.conv_alpha"] = rank, alpha or rank
 
-    def text_encoder(self, settings: list[Setting], rate: float | None = None) -> None:
-        """It is trained, and at this rate where it has one of its own."""
+    def text_encoder(self, settings: list[Setting], rates: Sequence[float] = ()) -> None:
+        """It is trained, at any `rates` of its own: one, or one for each CLIP. The draft has its optimiser."""
         if self["model.method"] != "lora" or self.family not in WITH_CLIP:
             self.note(Kind.MAJOR, settings, "The text encoder stays frozen: only CLIP trains, and only by LoRA.")
             return
         self["model.lora.text_encoder"] = True
         self.note(Kind.MINOR, settings, "CLIP is trained too, but here only its attention is adapted.")
-        if rate not in (None, self["train.learning_rate"]):
-            reason = f"CLIP trains at the denoiser's rate, not at {rate:g}. model.lora.text_encoder=false freezes it."
+        if set(rates) <= {self["train.learning_rate"]}:
+            return
+        if self["train.optimizer"] == "prodigy" or not all(0 < one < 0.1 for one in rates):
+            theirs = " and ".join(f"{one:g}" for one in rates)
+            reason = f"CLIP trains at the denoiser's rate, not at {theirs}. model.lora.text_encoder=false freezes it."
             self.note(Kind.MAJOR, settings, reason)
+        else:
+            self["train.text_encoder_learning_rate"] = list(rates) if len(set(rates)) > 1 else rates[0]
 
     def quantize(self, settings: list[Setting], name: str) -> None:
         if self["model.method"] != "lora":
@@ -206,13 +222,18 @@ class Draft:
             for key in unlike:
                 self.note(Kind.MINOR, arguments.cite(key), "This is always on here, as Prodigy's authors advise.")
 
-    def schedule(self, settings: list[Setting], name: str, is_same: bool = True) -> None:
-        """`name` is ours, or one that has no counterpart."""
+    def schedule(
+        self, settings: list[Setting], name: str, is_same: bool = True, cycles: float = 1, floor: float = 0
+    ) -> None:
+        """`name` is ours, or one that has no counterpart. `floor` is a share of the peak."""
         nearest = "cosine" if "sine" in name else "linear" if name in ("linear", "polynomial", "rex") else "constant"
-        self["train.lr_schedule"] = nearest
-        if name != nearest or not is_same:
-            course = "is constant" if nearest == "constant" else f"falls to zero once ({nearest})"
-            self.note(Kind.MAJOR, settings, f"There is no such schedule. The job's rate {course}.")
+        is_same &= name == nearest or (name == "cosine_with_restarts" and cycles == round(cycles))
+        if name == "cosine_with_restarts" and round(cycles) > 1:
+            nearest, self["train.lr_cycles"] = name, round(cycles)
+        self["train.lr_schedule"] = nearest = "constant" if floor >= 1 else nearest
+        self["train.lr_floor"] = floor if floor > 0 and nearest != "constant" else None
+        if not is_same:
+            self.note(Kind.MAJOR, settings, f"There is no such schedule. The job's is {nearest}.")
 
     def warmup_share(self, settings: list[Setting], share: float) -> None:
         if self.is_given("train.warmup_steps"):
@@ -250,8 +271,28 @@ class Draft:
         self["train.timesteps"], self["train.timestep_shift"] = kind, shift if self.family in FLOWS else None
         if kind == "logit_normal":
             self["train.logit_mean"], self["train.logit_std"] = mean or None, None if deviation == 1 else deviation
-        if shift == "auto" and self.family in ("klein", "zimage"):
+        if shift == "auto" and self.family in ("klein", "flux2", "zimage"):
             self.note(Kind.MINOR, [], "The shift of the noise levels is 3 for this model, whatever the image's size.")
+
+    def timestep_range(self, settings: list[Setting], low: float, high: float, is_same: bool) -> None:
+        """Unless it `is_same`, the trainer squeezes its whole distribution into the range."""
+        if (low, high) == (0, 1):
+            return
+        self["train.timestep_range"] = [round(min(1, max(0, one)), 4) for one in (low, high)]
+        reason = "train.timestep_range has the noise levels after any shift, from 0 for none to 1 for pure noise."
+        self.note(Kind.CONVERTED, settings, reason)
+        if not is_same:
+            reason = "Within the range the noise levels keep their odds here, so they are spread a little otherwise."
+            self.note(Kind.MINOR, settings, reason)
+
+    def zero_terminal_snr(self, settings: list[Setting]) -> None:
+        if self.family in FLOWS:  # for which the trainers ignore it too
+            return
+        if self.given.get("model.prediction", self["model.prediction"]) in ("v_prediction", "sample"):
+            self["model.zero_terminal_snr"] = True
+        else:
+            reason = "The noise schedule is the base's: model.zero_terminal_snr needs model.prediction=v_prediction."
+            self.note(Kind.MAJOR, settings, reason)
 
     def trackers(self, config: Config, key: str, project_key: str) -> None:
         names = set(re.findall(r"[\w-]+", str(config.take(key) or "").lower())) - {"none", "tensorboard"}

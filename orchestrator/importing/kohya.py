@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.importing import data_sets, prompts
+from orchestrator.importing import data_sets, kohya_network, prompts
 from orchestrator.importing.config import Config, Setting, options, pairs, read, read_text, words
 from orchestrator.importing.data_sets import Imported
-from orchestrator.importing.draft import FLOWS, UNET_TRANSFORMERS, Draft
+from orchestrator.importing.draft import FLOWS, Draft
 from orchestrator.importing.notes import Kind
 
 TITLE = "kohya"
@@ -89,10 +89,10 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
         reason = "Without a network_module, the whole denoiser trains. For a LoRA, import with model.method=lora."
         draft.note(Kind.CONVERTED, [], reason)
     _length(draft, config, gpus, is_gui)
-    _optimizer(draft, config, gpus)
+    _optimizer(draft, config, gpus, is_gui)
     _loss(draft, config)
     if draft["model.method"] == "lora":
-        _lora(draft, config, network, is_gui)
+        kohya_network.convert(draft, config, network, is_gui)
     elif draft["model.method"] == "full" and draft.family == "sd" and config.peek("train_text_encoder") is None:
         if config.number("stop_text_encoder_training") >= 0:
             reason = "Only the denoiser trains, where train_db.py also trains the text encoder."
@@ -104,7 +104,7 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
     _intervals(draft, config)
     _samples(draft, config, is_gui)
     draft.trackers(config, "use_wandb" if config.is_on("use_wandb") else "log_with", "log_tracker_name")
-    config.ignore(f"{_OF_NETWORKS}|{_OF_THE_GUI}|(sdxl_)?no_half_vae|huber_\\w+|lr_scheduler_(num_cycles|power)")
+    config.ignore(f"{_OF_NETWORKS}|{_OF_THE_GUI}|(sdxl_)?no_half_vae|huber_\\w+|lr_scheduler_(power|min_lr_ratio)")
     return config
 
 
@@ -129,8 +129,15 @@ def _model(draft: Draft, config: Config, is_gui: bool) -> None:
     name = re.split(r"[/\\]", path.rstrip("/\\"))[-1]
     draft.family = stated or ("sd3" if "sd3" in name and not is_gui else "sdxl" if "xl" in name else "sd")
     config.ignore(_OF_DIFFUSION if draft.family in FLOWS else f"{_OF_FLOWS}|{_OF_FLOWS_ENCODERS}")
-    if stated:  # a guess from the name may be wrong, and for Stable Diffusion it matters
+    if stated:
         config.ignore("clip_skip")
+    elif (skip := config.whole("clip_skip")) > 1:  # a guess from the name may be wrong
+        draft["model.clip_skip"] = skip
+        if draft.family != "sd":
+            reason = "If the model is not Stable Diffusion 1 or 2, this has no effect, as in kohya. Remove it then."
+            draft.note(Kind.CONVERTED, config.cite("clip_skip"), reason)
+    if draft.family not in FLOWS and (tokens := config.whole("max_token_length")) > 77:
+        draft["model.caption_tokens"] = tokens
 
     is_lora = module or kind or config.is_on("network_dim")
     has_control = config.is_on("conditioning_data_dir", "controlnet_model_name_or_path", "control_net_lr")
@@ -145,46 +152,11 @@ def _model(draft: Draft, config: Config, is_gui: bool) -> None:
         draft["model.controlnet_init"] = draft.path(config, "controlnet_model_name_or_path", may_be_on_hub=True)
     if config.flag("v_parameterization") and draft.family not in FLOWS:
         draft["model.prediction"] = "v_prediction"
+    if config.flag("zero_terminal_snr"):
+        draft.zero_terminal_snr(config.cite("zero_terminal_snr"))
     if config.flag("v2") and path.endswith(".safetensors"):
         reason = "For a single file of Stable Diffusion 2, set model.config to the diffusers model that it came from."
         draft.note(Kind.TO_DO, config.cite("v2"), reason)
-
-
-def _lora(draft: Draft, config: Config, network: Config, is_gui: bool) -> None:
-    own, module, kind = config if is_gui else network, config.text("network_module"), config.text("LoRA_type")
-    is_plain = re.fullmatch(r"(networks\.lora(_flux|_sd3)?)?", module) or "lycoris" in module
-    algorithm = network.text("algo", default="lora") if is_plain else module
-    if is_gui and kind not in ("", "Standard", "Flux1", "Kohya LoCon", "LyCORIS/LoCon"):
-        draft.other_adapter(config.cite("LoRA_type"), kind)
-    elif algorithm.lower() not in ("lora", "locon"):
-        draft.other_adapter(config.cite("network_module") + network.cite("algo") * bool(is_plain), algorithm)
-    elif own.is_on("dora_wd") and "lycoris" in f"{module}{kind}".lower():
-        draft.other_adapter(own.cite("dora_wd"), "DoRA")
-    unet_rate = config.number("unet_lr", default=None)
-    rates = config.numbers("text_encoder_lr")
-    if config.flag("network_train_text_encoder_only") or (is_gui and unet_rate == 0 and any(rates)):
-        raise draft.cannot_train(config.cite("network_train_text_encoder_only", "unet_lr"), "the text encoder alone")
-
-    rank, alpha = config.whole("network_dim", default=4, least=1), config.number("network_alpha", default=1)
-    targets = ["all-linear" if draft.family in FLOWS else UNET_TRANSFORMERS]
-    draft.lora(config, rank, alpha or rank, "network_alpha", targets)
-    if draft.family not in FLOWS and own.is_on("conv_dim") and (not is_gui or "LoCon" in kind):
-        draft.convolutions(
-            own.cite("conv_dim", "conv_alpha"), own.whole("conv_dim"), own.number("conv_alpha", default=1)
-        )
-    draft["model.lora.dropout"] = config.number("network_dropout") or network.number("dropout") or None
-    draft["model.lora.init"] = draft.path(config, "network_weights", "lora_network_weights")
-    if config.flag("dim_from_weights"):
-        draft.note(Kind.TO_DO, config.cite("dim_from_weights"), "Set model.lora.rank and alpha to those of the file.")
-    if merged := config.take("base_weights"):
-        files = merged if isinstance(merged, list) else [merged]
-        draft["model.merge"] = [draft.path(config.child({"base_weights": one}, ""), "base_weights") for one in files]
-        if set(config.numbers("base_weights_multiplier")) - {1}:
-            draft.note(Kind.MAJOR, config.cite("base_weights_multiplier"), "model.merge adds each LoRA at strength 1.")
-    is_frozen = bool(rates) and not any(rates) and (not is_gui or bool(unet_rate))
-    if not (config.flag("network_train_unet_only") or is_frozen):
-        rate = max(rates, default=0) or config.number("learning_rate") or None
-        draft.text_encoder(config.cite("text_encoder_lr", "network_train_unet_only"), rate)
 
 
 def _dataset_config(draft: Draft, config: Config) -> Config | None:
@@ -288,6 +260,7 @@ def _subset(draft: Draft, levels: Sequence[Config], path: str, origin: list[Sett
         "caption_lines": flag("enable_wildcard"),
         "caption_dropout": number("caption_dropout_rate"),
         "flip": flag("flip_aug"),
+        "upscale": not (flag("bucket_no_upscale") and flag("enable_bucket")),
         "crop": "random" if flag("random_crop") else "center",
     }
     # Where a network trains, or under masked_loss, these images are masks.
@@ -296,10 +269,20 @@ def _subset(draft: Draft, levels: Sequence[Config], path: str, origin: list[Sett
         draft.method("controlnet")
     if draft["model.method"] == "controlnet":
         own["control"] = draft.path(at("conditioning_data_dir"), "conditioning_data_dir")
+    elif levels[-1].flag("masked_loss") and at("conditioning_data_dir").is_on("conditioning_data_dir"):
+        own["mask"] = draft.path(at("conditioning_data_dir"), "conditioning_data_dir")
+        at("alpha_mask").ignore("alpha_mask")
+    elif flag("alpha_mask"):
+        own |= {"mask": "alpha", "missing_masks": "white"}
+    elif levels[-1].flag("masked_loss"):
+        reason = "A data set without conditioning_data_dir or alpha_mask has no masks. data.mask would name them."
+        draft.note(Kind.SAME_WEIGHTS, levels[-1].cite("masked_loss"), reason)
     if own["caption_lines"]:
         reason = "Each draw picks a line of the caption file, but {a|b} in it stays as it is written."
         draft.note(Kind.MINOR, at("enable_wildcard").cite("enable_wildcard"), reason)
     found = Imported(origin, own, replaced_by=draft.given_path)
+    if chance := number(key := "caption_tag_dropout_rate"):
+        found.with_tag_dropout(draft, at(key).cite(key), chance)
     least, most = number("min_bucket_reso", 256), number("max_bucket_reso", 1024)
     if size := at(*sizes).numbers(*sizes):
         found.resolutions = [side := data_sets.side_of(draft, at(*sizes).cite(*sizes), *size[:2])]
@@ -334,7 +317,7 @@ def _length(draft: Draft, config: Config, gpus: int, is_gui: bool) -> None:
         draft.note(Kind.CONVERTED, config.cite("max_train_steps"), "kohya then trains for 1,600 steps.")
 
 
-def _optimizer(draft: Draft, config: Config, gpus: int) -> None:
+def _optimizer(draft: Draft, config: Config, gpus: int, is_gui: bool) -> None:
     keys = ("optimizer_type", "optimizer")
     usual = "AdamW8bit" if config.flag("use_8bit_adam") else "Lion" if config.flag("use_lion_optimizer") else "AdamW"
     name, given = config.text(*keys, default=usual), pairs(words(config.take("optimizer_args")))
@@ -349,9 +332,12 @@ def _optimizer(draft: Draft, config: Config, gpus: int) -> None:
 
     schedule = config.text("lr_scheduler", default="constant").lower()
     same = {"constant_with_warmup": "constant"}
-    same |= {"cosine_with_restarts": "cosine"} if config.number("lr_scheduler_num_cycles", default=1) <= 1 else {}
+    is_blank = is_gui and config.values.get("lr_scheduler_num_cycles") == ""  # the GUI then restarts at each epoch
+    cycles = max(1, config.number("epoch" if is_blank else "lr_scheduler_num_cycles", default=1))
+    floor = config.number("lr_scheduler_min_lr_ratio") if schedule == "cosine_with_min_lr" else 0
+    same |= {"cosine_with_min_lr": "cosine"} if cycles == 1 else {}
     same |= {"polynomial": "linear"} if config.number("lr_scheduler_power", default=1) == 1 else {}
-    draft.schedule(config.cite("lr_scheduler"), same.get(schedule, schedule))
+    draft.schedule(config.cite("lr_scheduler"), same.get(schedule, schedule), cycles=cycles, floor=floor)
     config.ignore("lr_warmup(_steps)?")
     if schedule == "constant":  # which takes no warm-up
         return
@@ -369,6 +355,8 @@ def _loss(draft: Draft, config: Config) -> None:
         draft.note(Kind.MINOR if loss == "huber" else Kind.MAJOR, config.cite("loss_type", "huber_schedule"), reason)
     if draft.family in FLOWS:
         _flow(draft, config)
+    _timestep_range(draft, config)
+    if draft.family in FLOWS:
         return
     draft["train.min_snr_gamma"] = config.number("min_snr_gamma") or None
     kind = config.text("noise_offset_type")  # the GUI passes on the settings of one kind
@@ -377,6 +365,16 @@ def _loss(draft: Draft, config: Config) -> None:
         config.ignore("noise_offset.*|adaptive_noise_scale")
     else:
         draft["train.noise_offset"] = config.number("noise_offset") or None
+
+
+def _timestep_range(draft: Draft, config: Config) -> None:
+    low, high = config.number("min_timestep") / 1000, (config.number("max_timestep") or 1000) / 1000
+    if draft.family != "flux" and (low, high) != (0, 1):  # FLUX.1's scripts take no notice of them
+        is_even = draft.family not in FLOWS or (draft["train.timesteps"], draft["train.timestep_shift"]) == (
+            "uniform",
+            1,
+        )
+        draft.timestep_range(config.cite("min_timestep", "max_timestep"), low, high, is_even)
 
 
 def _flow(draft: Draft, config: Config) -> None:

@@ -41,8 +41,8 @@ _UNNEEDED = (
 _REASONS = [
     (
         Kind.MAJOR,
-        r"masked_(loss|training)|alpha_mask|mask_path|conditioning_data_dir",
-        "The loss covers the whole image. A mask stage in data.stages weights it by a mask.",
+        r"conditioning_data_dir",
+        "These images are read for a ControlNet, or under masked_loss as masks. For the latter, set data.mask.",
     ),
     (
         Kind.MAJOR,
@@ -51,13 +51,8 @@ _REASONS = [
     ),
     (
         Kind.MAJOR,
-        r"zero_terminal_snr|rescale_(noise_scheduler_to_zero_terminal_snr|betas_zero_snr)",
-        "The noise schedule is the one in the base's scheduler config. Set rescale_betas_zero_snr there.",
-    ),
-    (
-        Kind.MAJOR,
-        r"(min|max)_(timestep|denoising_steps|noising_strength)|timestep_bias_strategy|content_or_style",
-        "All noise levels are drawn. train.timesteps, train.logit_mean and train.timestep_shift shape how often.",
+        r"timestep_bias_strategy|content_or_style",
+        "train.timesteps, train.logit_mean, train.timestep_shift and train.timestep_range shape the noise levels.",
     ),
     (
         Kind.MAJOR,
@@ -71,8 +66,14 @@ _REASONS = [
     ),
     (
         Kind.MAJOR,
-        r"(ignore|only)_if_contains|train_(\w+_)?block(s|_indices)|(conv_)?block_(dims|alphas|lr)|\w+_lr_weight|loraplus_.*",
-        "All adapted layers have one rank, alpha and rate. model.lora.targets chooses them.",
+        r"(ignore|only)_if_contains|train_(\w+_)?block(s|_indices)|(conv_)?block_(dims|alphas)|(network_reg|in|emb)_dims|"
+        r"(context|x)_(attn|mlp|mod)_dim",
+        "Choose these layers with model.lora.targets and their ranks with rank_pattern, by diffusers' names.",
+    ),
+    (
+        Kind.MAJOR,
+        r"block_lr|\w+_lr_weight|loraplus_.*|network_reg_lrs",
+        "All of the denoiser's layers have one rate.",
     ),
     (
         Kind.MAJOR,
@@ -87,7 +88,7 @@ _REASONS = [
     (
         Kind.MINOR,
         r"clip_skip|text_encoder(_\d)?_layer_skip",
-        "Captions are encoded with the layer that the model's pipeline uses. kohya ignores this for SDXL too.",
+        "Only Stable Diffusion 1 and 2 take model.clip_skip. Others use the layer that their pipeline does.",
     ),
     (
         Kind.MINOR,
@@ -109,12 +110,12 @@ _REASONS = [
         Kind.MINOR,
         r"(text_encoder_\d_|text_encoder_|tokenizer_)?(max_token_length|sequence_length|max_length)|"
         r"t5xxl_max_token_length|weighted_captions|apply_\w+_attn_mask|attention_mask|flux_attention_masked_training",
-        "Captions are encoded as the model's pipeline does it, and cut at its length: 77 tokens for CLIP.",
+        "Captions are encoded as the model's pipeline does it, and cut at its length or at model.caption_tokens.",
     ),
     (
         Kind.MINOR,
-        r"caption_(suffix|tag_dropout_rate|separator|filter_list)|token_(dropout_rate|warmup_step)|tag_delimiter|"
-        r"(keep_tokens|secondary)_separator|(tag_dropout|caps_randomize)_enable|random_triggers|replacements",
+        r"caption_(suffix|separator|filter_list)|token_warmup_step|tag_delimiter|"
+        r"(keep_tokens|secondary)_separator|caps_randomize_enable|random_triggers|replacements",
         "Captions stay as written, with commas between tags. A caption stage in data.stages can change them.",
     ),
     (Kind.MINOR, r"caption_dropout_every_n_epochs|\w+_dropout_rate", "Only data.caption_dropout drops captions."),
@@ -125,8 +126,8 @@ _REASONS = [
     ),
     (
         Kind.MINOR,
-        r"bucket_no_upscale|(minimum|maximum)_(image_size|aspect_ratio)|target_downsample_size|max_num_samples",
-        "Every image is scaled to cover its bucket, also a small one. A filter in data.stages can leave some out.",
+        r"(minimum|maximum)_(image_size|aspect_ratio)|target_downsample_size|max_num_samples",
+        "Every image is scaled to its bucket. A filter in data.stages can leave some out, and see data.upscale.",
     ),
     (
         Kind.MINOR,
@@ -137,8 +138,8 @@ _REASONS = [
     (Kind.MINOR, r"network_weight|network_multiplier", "The LoRA trains at strength 1."),
     (
         Kind.MINOR,
-        r"lr_(scheduler_(type|args|min_lr_ratio|timescale|params\..*)|decay_steps)|learning_rate_min_factor",
-        "The rate is constant, or falls to zero once.",
+        r"lr_(scheduler_(type|args|timescale|params\..*)|decay_steps)",
+        "A schedule takes only train.warmup_steps, train.lr_cycles and train.lr_floor.",
     ),
     (Kind.MINOR, r"optimizer(_args|_params|_config)?\..*", "The optimiser takes only betas, epsilon and weight_decay."),
     (

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import JobError
-from orchestrator.importing import data_sets, prompts
+from orchestrator.importing import adapters, data_sets, prompts
 from orchestrator.importing.config import Config, read, read_text
 from orchestrator.importing.data_sets import Imported
-from orchestrator.importing.draft import FLOWS, UNET_TRANSFORMERS, UNETS, Draft
+from orchestrator.importing.draft import FLOWS, GUIDED, UNET_TRANSFORMERS, UNETS, Draft, shifted
 from orchestrator.importing.notes import Kind
 
 TITLE = "OneTrainer"
@@ -23,7 +23,7 @@ _FAMILIES = {
     r"STABLE_DIFFUSION_XL_10_BASE": "sdxl",
     r"STABLE_DIFFUSION_35?": "sd3",
     r"PIXART_(ALPHA|SIGMA)": "pixart",
-    "FLUX_DEV_1": "flux", "FLUX_2": "klein", "SANA": "sana", "QWEN": "qwen", "Z_IMAGE": "zimage",
+    "FLUX_DEV_1": "flux", "FLUX_2": "klein", "SANA": "sana", "QWEN": "qwen", "Z_IMAGE": "zimage", "KREA_2": "krea2",
 }  # fmt: skip
 _TEXT_ENCODERS = {"sdxl": 2, "sd3": 3, "flux": 2}
 _CLIPS = {"sd": 1, "sdxl": 2, "sd3": 2, "flux": 1}
@@ -32,7 +32,7 @@ _WHOLE = "secrets|cloud|optimizer_defaults|concept_stats|quantization|embedding|
 _IDLE = (
     r"(unet|prior|transformer|vae|text_encoder(_\d)?)\.(?!model_name).*|effnet_encoder|decoder.*|uncond.*|embedding.*|"
     r"optimizer_defaults|quantization|(oft|lokr)_.*|lora_(decompose_.*|rank|alpha)|layer_filter.*|lora_layer.*|frames|"
-    r"unmasked_.*|normalize_masked.*|bundle_additional.*|ema_.*|(rolling_)?backup.*|\w+_unit|validate_after|peft_type|"
+    r"unmasked_.*|normalize_masked.*|masked_prior_.*|bundle_additional.*|ema_.*|(rolling_)?backup.*|\w+_unit|validate_after|peft_type|"
     r"(fallback_train_|weight_)dtype|gradient_reduce_precision|huber_delta|loss_weight_strength|learning_rate_cycles|"
     r"noising_(weight|bias)|sample_\w+_format|samples_to_.*|sample_definition.*|concept_file_name|offline_mode|"
     r"include_train_config|prevent_overwrites|preserve_embedding_norm|dropout_probability|sample_after"
@@ -67,9 +67,11 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
         draft.note(Kind.TO_DO, config.cite("multi_gpu"), "The batch size depends on the GPUs. Import with --gpus.")
     _data(draft, config)
     draft["train.epochs"] = config.whole("epochs", default=100, least=1)
-    _optimizer(draft, config, denoiser, each, accumulation, gpus)
+    scale = _rate_scale(draft, config, each, accumulation, gpus)
+    _optimizer(draft, config, denoiser, scale, accumulation)
     _loss(draft, config)
-    _text_encoders(draft, config)
+    _timestep_range(draft, config)
+    _text_encoders(draft, config, scale)
     _interval(draft, config, "train.snapshot_every", "save_every" if "save_every" in values else "save_after")
     _interval(draft, config, "train.checkpoint_every", "backup_after")
     if config.flag("rolling_backup"):
@@ -88,7 +90,8 @@ def _model(draft: Draft, config: Config) -> str:
     """Returns the section that describes the denoiser."""
     name, path = config.text("model_type", default="STABLE_DIFFUSION_15"), str(config.peek("base_model_name")).lower()
     family = next((ours for theirs, ours in _FAMILIES.items() if re.fullmatch(theirs, name)), None)
-    if family is None or (family == "klein" and "dev" in path and "klein" not in path) or "inpainting" in path:
+    family = "flux2" if family == "klein" and "dev" in path and "klein" not in path else family
+    if family is None or "inpainting" in path:
         raise draft.cannot_train(config.cite("model_type", "base_model_name"), "another kind of model")
     if (kind := config.text("training_method", default="FINE_TUNE").upper()) not in ("LORA", "FINE_TUNE"):
         raise draft.cannot_train(config.cite("training_method"), "neither a LoRA nor the whole denoiser")
@@ -102,9 +105,17 @@ def _model(draft: Draft, config: Config) -> str:
     if family not in FLOWS:
         forced = "v_prediction" if config.flag("force_v_prediction") else None
         draft["model.prediction"] = forced or ("epsilon" if config.flag("force_epsilon_prediction") else None)
+        if config.flag(key := "rescale_noise_scheduler_to_zero_terminal_snr"):
+            draft["model.prediction"] = "v_prediction"  # as OneTrainer then does
+            draft.zero_terminal_snr(config.cite(key))
+    if family == "sd" and (skipped := config.whole("text_encoder_layer_skip")):
+        draft["model.clip_skip"] = skipped + 1
+        draft.note(
+            Kind.CONVERTED, config.cite("text_encoder_layer_skip"), "model.clip_skip counts the last layer as 1."
+        )
     if not re.fullmatch(r"(|none|\w?float_(16|32))", held := config.text(f"{denoiser}.weight_dtype").lower()):
         draft.quantize(config.cite(f"{denoiser}.weight_dtype"), held)
-    if family == "flux":
+    if family in GUIDED:
         draft["model.guidance"] = config.number(f"{denoiser}.guidance_scale", default=None)
     if config.is_on(f"{denoiser}.attention_mask"):
         draft.note(Kind.MINOR, config.cite(f"{denoiser}.attention_mask"), "Captions are masked as in the pipeline.")
@@ -115,10 +126,12 @@ def _model(draft: Draft, config: Config) -> str:
 
 
 def _lora(draft: Draft, config: Config) -> None:
-    if (kind := config.text("peft_type", default="LORA")) != "LORA":
-        draft.other_adapter(config.cite("peft_type"), kind)
-    elif config.flag("lora_decompose"):
-        draft.other_adapter(config.cite("lora_decompose"), "DoRA")
+    name = config.text("peft_type", default="LORA")
+    key = {"LORA": "lora_decompose", "LOKR": "lokr_weight_decompose"}.get(name, "")
+    kind = adapters.choose(draft, config.cite("peft_type"), name, config.cite(key) if config.flag(key) else None)
+    config.ignore("lora_decompose")
+    if kind == "dora" and not config.flag("lora_decompose_output_axis"):
+        adapters.on_inputs(draft, config.cite("lora_decompose_output_axis"))
     parts = [one.strip() for one in config.text("layer_filter", "lora_layers").split(",") if one.strip()]
     is_regex = config.flag("layer_filter_regex", "lora_layers_regex")
     targets = [f".*(?:{one}).*" if is_regex else f".*{re.escape(one)}.*" for one in parts]
@@ -132,8 +145,16 @@ def _lora(draft: Draft, config: Config) -> None:
         if draft.family not in UNETS and preset != "blocks":
             reason = "Every linear layer of the blocks is adapted. model.lora.targets chooses fewer."
             draft.note(Kind.MINOR, config.cite("layer_filter_preset", "lora_layer_preset"), reason)
-    rank = config.whole("lora_rank", default=16, least=1)
+    rank = config.whole("lokr_dim" if kind == "lokr" else "lora_rank", default=16, least=1)
     draft.lora(config, rank, config.number("lora_alpha", default=1), "lora_alpha", targets)
+    if kind == "lokr":
+        factor, is_whole = config.whole("lokr_decompose_factor", default=-1, least=-1), config.flag("lokr_full_matrix")
+        if (scale := draft["model.lora.alpha"] / rank) != 1:
+            reason = f"A layer whose matrices are both whole is scaled by 1 here, not by {scale:.3g}. Check the rate."
+            draft.note(Kind.MAJOR if is_whole else Kind.MINOR, config.cite("lora_alpha", "lokr_dim"), reason)
+        adapters.lokr(draft, config.cite("lokr_full_matrix"), factor, is_whole)
+        if forms := [key for key in ("lokr_decompose_both", "lokr_use_tucker") if config.flag(key)]:
+            draft.note(Kind.MINOR, config.cite(*forms), "The adapter has its plain form, without further factors.")
     draft["model.lora.dropout"] = config.number("dropout_probability") or None
     draft["model.lora.init"] = draft.path(config, "lora_model_name")
 
@@ -147,7 +168,8 @@ def _stops_early(draft: Draft, config: Config, part: str, usual_epochs: int) -> 
         draft.note(Kind.MAJOR, config.cite(*keys), "What trains does so until the end of the run.")
 
 
-def _text_encoders(draft: Draft, config: Config) -> None:
+def _text_encoders(draft: Draft, config: Config, scale: float) -> None:
+    rates, usual = list[float](), config.number("learning_rate", default=3e-6)
     for at in range(_TEXT_ENCODERS.get(draft.family, 1)):
         part = f"text_encoder_{at + 1}" if at else "text_encoder"
         if dropout := config.number(f"{part}.dropout_probability"):
@@ -162,7 +184,8 @@ def _text_encoders(draft: Draft, config: Config) -> None:
             if at >= _CLIPS.get(draft.family, 0):
                 draft.note(Kind.MAJOR, cited, "The text encoder stays frozen: only CLIP trains, and only by LoRA.")
                 continue
-            draft.text_encoder(cited, config.number(f"{part}.learning_rate", default=None))
+            rates.append(scale * config.number(f"{part}.learning_rate", default=usual))
+            draft.text_encoder(cited, rates)
             if draft["model.lora.text_encoder"]:
                 _stops_early(draft, config, part, 30)
     flags = [config.flag(f"text_encoder{end}.train", default=True) for end in ("", "_2")]
@@ -204,13 +227,36 @@ def _data(draft: Draft, config: Config) -> None:
                 "These images are learnt, in half of the draws. OneTrainer's target there is the base's prediction."
             )
             draft.note(Kind.MAJOR, concept.cite("type"), reason)
+    masks = _masks(draft, config)
+    for one in (*found, *held_out):
+        one.options |= masks
     data_sets.held_out(draft, held_out)
     data_sets.combine(draft, found)
     if not found:
         sides = _resolutions(draft, config, "resolution")
         draft["data.resolution"] = sides if sides[1:] else sides[0]
+        for key, value in masks.items():
+            draft[f"data.{key}"] = value
     if held_out:
         _interval(draft, config, "validation.every", "validate_after")
+
+
+def _masks(draft: Draft, config: Config) -> dict[str, Any]:
+    """The options of every data set."""
+    if config.flag("custom_conditioning_image"):
+        reason = (
+            "OneTrainer reads these only for inpainting. To teach an edit with them, set data.references=-condlabel."
+        )
+        draft.note(Kind.SAME_WEIGHTS, config.cite("custom_conditioning_image"), reason)
+    if not config.flag("masked_training"):
+        return {}
+    if config.flag("normalize_masked_area_loss"):
+        reason = "The loss is not divided by the mask's mean, so a picture with a small mask weighs less."
+        draft.note(Kind.MINOR, config.cite("normalize_masked_area_loss"), reason)
+    if config.number("masked_prior_preservation_weight"):
+        reason = "Outside the mask there is no loss against the base's own prediction."
+        draft.note(Kind.MAJOR, config.cite("masked_prior_preservation_weight"), reason)
+    return {"mask": "-masklabel", "mask_floor": config.number("unmasked_weight", default=0.1), "missing_masks": "white"}
 
 
 def _resolutions(draft: Draft, config: Config, key: str) -> list[int]:
@@ -233,6 +279,12 @@ def _concept(draft: Draft, config: Config, concept: Config, replaced_by: str | N
     overrides = concept.flag("image.enable_resolution_override")
     sides = _resolutions(draft, *((concept, "image.resolution_override") if overrides else (config, "resolution")))
     found = Imported(concept.cite("path"), own, sides, replaced_by)
+    if concept.flag("text.tag_dropout_enable"):
+        key, special = "text.tag_dropout_probability", "text.tag_dropout_special_tags_mode"
+        if concept.text("text.tag_dropout_mode", default="FULL") != "RANDOM" or concept.is_on(special):
+            reason = "Each tag is dropped alone here, all with the same chance, but for the first data.keep_tags."
+            draft.note(Kind.MAJOR, concept.cite("text.tag_dropout_mode", special), reason)
+        found.with_tag_dropout(draft, concept.cite(key), concept.number(key))
     if not concept.flag("include_subdirectories"):
         found.without_subfolders(draft)
 
@@ -264,15 +316,19 @@ def _concept(draft: Draft, config: Config, concept: Config, replaced_by: str | N
     return found
 
 
-def _optimizer(draft: Draft, config: Config, denoiser: str, each: int, accumulation: int, gpus: int) -> None:
+def _rate_scale(draft: Draft, config: Config, each: int, accumulation: int, gpus: int) -> float:
+    if (scaler := config.text("learning_rate_scaler", default="NONE")) == "NONE":
+        return 1
+    draft.note(Kind.CONVERTED, config.cite("learning_rate_scaler"), "train.learning_rate is the scaled rate.")
+    factor = 1 if scaler == "GRADIENT_ACCUMULATION" else each * (gpus if "GLOBAL" in scaler else 1)
+    return math.sqrt(factor * (1 if "BATCH" in scaler else accumulation))
+
+
+def _optimizer(draft: Draft, config: Config, denoiser: str, scale: float, accumulation: int) -> None:
     names = [key for key in config.values if key.startswith("optimizer.")]
     arguments = config.child({key.partition(".")[2]: config.values.pop(key) for key in names}, "optimizer.")
     rate = config.number("learning_rate", default=3e-6)
-    rate = config.number(f"{denoiser}.learning_rate", default=rate)
-    if (scaler := config.text("learning_rate_scaler", default="NONE")) != "NONE":
-        factor = 1 if scaler == "GRADIENT_ACCUMULATION" else each * (gpus if "GLOBAL" in scaler else 1)
-        rate *= math.sqrt(factor * (1 if "BATCH" in scaler else accumulation))
-        draft.note(Kind.CONVERTED, config.cite("learning_rate_scaler"), "train.learning_rate is the scaled rate.")
+    rate = scale * config.number(f"{denoiser}.learning_rate", default=rate)
     name = arguments.text("optimizer", default=config.text("optimizer", default="ADAMW"))
     if name.upper() == "ADAFACTOR":
         arguments.values |= {key: True for key in ("relative_step", "scale_parameter") if arguments.peek(key) is None}
@@ -280,7 +336,9 @@ def _optimizer(draft: Draft, config: Config, denoiser: str, each: int, accumulat
     arguments.ignore(_IDLE_IN_THE_OPTIMIZER)
 
     schedule = config.text("learning_rate_scheduler", default="CONSTANT").lower()
-    draft.schedule(config.cite("learning_rate_scheduler"), schedule)
+    cycles, floor = config.number("learning_rate_cycles", default=1), config.number("learning_rate_min_factor")
+    is_wave = schedule == "cosine_with_restarts"  # which rises again as slowly as it fell
+    draft.schedule(config.cite("learning_rate_scheduler"), schedule.replace("hard_", ""), not is_wave, cycles, floor)
     warmup, cited = config.number("learning_rate_warmup_steps", default=200), config.cite("learning_rate_warmup_steps")
     if warmup > 1:
         draft.steps_of("train.warmup_steps", cited, int(warmup), accumulation)
@@ -319,6 +377,14 @@ def _loss(draft: Draft, config: Config) -> None:
     if kind != "UNIFORM":
         cited = config.cite("timestep_distribution", "noising_weight", "noising_bias")
         draft.note(Kind.MAJOR, cited, "The job's noise levels are uniform. The other choice is logit_normal.")
+
+
+def _timestep_range(draft: Draft, config: Config) -> None:
+    """OneTrainer shifts the levels after it has bounded them."""
+    keys, shift = ("min_noising_strength", "max_noising_strength"), draft["train.timestep_shift"]
+    low, high = shifted(config.number(keys[0]), shift), shifted(config.number(keys[1], default=1), shift)
+    if (low, high) != (0, 1):
+        draft.timestep_range(config.cite(*keys), low, high, draft["train.timesteps"] == "uniform" and shift != "auto")
 
 
 def _interval(draft: Draft, config: Config, ours: str, key: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.importing.config import Config
-from orchestrator.importing.draft import Draft
+from orchestrator.importing.draft import GUIDED, Draft
 from orchestrator.importing.notes import Kind
 
 Names = Mapping[str, str]
@@ -39,18 +39,23 @@ def add(draft: Draft, prompts: Sequence[dict[str, Any]]) -> None:
         reason = "A ControlNet's samples need an image each. Set validation.prompts and validation.controls."
         draft.note(Kind.SAME_WEIGHTS, [], reason)
         prompts = []
+    if draft.is_editor and not all(one.get("references") for one in prompts):
+        reason = "Prompts without a picture to edit are left out. Give each its references in validation.prompts."
+        draft.note(Kind.SAME_WEIGHTS, [], reason)
+        prompts = [one for one in prompts if one.get("references")]
     if not prompts:
         if not draft["validation.data"]:
             draft.settings.pop("validation.every", None)
         return
     for one in prompts:
-        if draft.family == "flux" and one.pop("negative_prompt", None):
+        if draft.family in GUIDED and one.pop("negative_prompt", None):
             reason = "FLUX.1's samples have no negative prompt, unless you set validation.negative_prompt."
+            reason = reason if draft.family == "flux" else "FLUX.2 dev follows no negative prompt."
             draft.note(Kind.SAME_WEIGHTS, [], reason)
         if one.get("lora_strength") == 1 or draft["model.method"] != "lora":
             one.pop("lora_strength", None)
     common = {key: one for key, one in prompts[0].items() if all(other.get(key) == one for other in prompts)}
-    common.pop("prompt", None)
+    common = {key: one for key, one in common.items() if key not in ("prompt", "references")}
     own = [{"prompt": one["prompt"]} | {key: one[key] for key in one if key not in common} for one in prompts]
     draft["validation.prompts"] = [one if len(one) > 1 else one["prompt"] for one in own]
     for key, one in common.items():

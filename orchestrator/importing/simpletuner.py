@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from orchestrator.importing import data_sets, prompts
+from orchestrator.importing import adapters, data_sets, prompts, simpletuner_lycoris
 from orchestrator.importing.config import Config, options, pairs, read
 from orchestrator.importing.data_sets import Imported
-from orchestrator.importing.draft import FLOWS, UNETS, Draft
+from orchestrator.importing.draft import FLOWS, GUIDED, UNETS, Draft
 from orchestrator.importing.notes import Kind
 from orchestrator.text import redact
 
@@ -18,10 +18,12 @@ NEUTRAL = {
     "probability": 1, "resume_from_checkpoint": "latest", "aspect_bucket_rounding": 2, "lora_init_type": "default",
     "data_backend_sampling": "auto-weighting", "peft_lora_mode": "standard", "flux_guidance_mode": "constant",
     "aspect_bucket_alignment": 64, "base_model_default_dtype": "bf16", "disable_bucket_pruning": True, "d_coef": 1,
+    "multiplier": 1, "masked_loss_probability": 1, "conditioning_multidataset_sampling": "random",
 }  # fmt: skip
 _FAMILIES = {
     "sd1x": "sd", "sd2x": "sd", "legacy": "sd", "sdxl": "sdxl", "sd3": "sd3", "flux": "flux", "flux2": "klein",
     "pixart": "pixart", "pixart_sigma": "pixart", "sana": "sana", "qwen_image": "qwen", "z_image": "zimage",
+    "krea2": "krea2",
 }  # fmt: skip
 # By model_flavour. The first of each is the default.
 _BASES = {
@@ -31,9 +33,20 @@ _BASES = {
     "flux": {
         "krea": "black-forest-labs/FLUX.1-Krea-dev",
         **{name: f"black-forest-labs/FLUX.1-{name}" for name in ("dev", "schnell")},
+        "kontext": "black-forest-labs/FLUX.1-Kontext-dev",
     },
-    "flux2": {f"klein-{size}b": f"black-forest-labs/FLUX.2-klein-base-{size}B" for size in (9, 4)},
-    "qwen_image": {"v2.0": "Qwen/Qwen-Image-2512", "v1.0": "Qwen/Qwen-Image"},
+    "flux2": {
+        **{f"klein-{size}b": f"black-forest-labs/FLUX.2-klein-base-{size}B" for size in (9, 4)},
+        "dev": "black-forest-labs/FLUX.2-dev",
+    },
+    "qwen_image": {
+        "v2.0": "Qwen/Qwen-Image-2512",
+        "v1.0": "Qwen/Qwen-Image",
+        "edit-v1": "Qwen/Qwen-Image-Edit",
+        **dict.fromkeys(("edit-v2", "edit-v2+"), "Qwen/Qwen-Image-Edit-2509"),
+        "edit-v3": "Qwen/Qwen-Image-Edit-2511",
+    },
+    "krea2": {name: f"krea/Krea-2-{name.title()}" for name in ("raw", "turbo")},
     "z_image": {
         **dict.fromkeys(("turbo-ostris-v2", "turbo"), "Tongyi-MAI/Z-Image-Turbo"),
         "base": "Tongyi-MAI/Z-Image",
@@ -91,9 +104,8 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
     _optimizer(draft, config)
     _loss(draft, config)
     if config.flag("train_text_encoder"):
-        draft.text_encoder(
-            config.cite("train_text_encoder", "text_encoder_lr"), config.number("text_encoder_lr") or None
-        )
+        rates = [rate] if (rate := config.number("text_encoder_lr")) else []
+        draft.text_encoder(config.cite("train_text_encoder", "text_encoder_lr"), rates)
     draft["train.checkpoint_every"] = config.whole("checkpoint_step_interval", "checkpointing_steps") or None
     draft["train.keep_checkpoints"] = config.whole("checkpoints_total_limit") or None
     if epochs := config.number("checkpoint_epoch_interval"):
@@ -111,10 +123,16 @@ def _model(draft: Draft, config: Config) -> None:
     name = config.text("model_family", default=switched[0] if switched else "sdxl")
     bases = _BASES.get(name, {})
     flavour = config.text("model_flavour", default=next(iter(bases), ""))
-    if name not in _FAMILIES or re.match("kontext|edit|refiner", flavour) or (name, flavour) == ("flux2", "dev"):
+    if name not in _FAMILIES or flavour.startswith("refiner"):
         what = f"{name} {flavour}" if name in _FAMILIES else name
         raise draft.cannot_train(config.cite("model_family", "model_flavour"), what)
-    draft.family, is_lora = _FAMILIES[name], "lora" in config.text("model_type", default="full")
+    if config.flag("krea2_reference_latents") and name == "krea2":
+        raise draft.cannot_train(config.cite("krea2_reference_latents"), "Krea 2 as an editor")
+    draft.family = "flux2" if (name, flavour) == ("flux2", "dev") else _FAMILIES[name]
+    draft.is_editor, is_lora = (
+        flavour.startswith(("kontext", "edit")),
+        "lora" in config.text("model_type", default="full"),
+    )
     if (has_control := config.flag("controlnet")) and (is_lora or draft.family not in (*UNETS, "pixart")):
         raise draft.cannot_train(config.cite("controlnet", "model_type"), "a ControlNet as a LoRA, or of this family")
     method = draft.method("controlnet" if has_control else "lora" if is_lora else "full")
@@ -126,6 +144,8 @@ def _model(draft: Draft, config: Config) -> None:
     draft["model.vae"] = draft.path(config, "pretrained_vae_model_name_or_path", "vae_path", may_be_on_hub=True)
     if draft.family not in FLOWS:
         draft["model.prediction"] = config.text("prediction_type")
+    if config.flag("rescale_betas_zero_snr") or draft.family == "sd":  # for which SimpleTuner turns it on
+        draft.zero_terminal_snr(config.cite("rescale_betas_zero_snr"))
     if (precision := config.text("base_model_precision", default="no_change")) != "no_change":
         draft.quantize(config.cite("base_model_precision"), precision)
     for key in [key for key in config.values if re.fullmatch(r"text_encoder_\d_precision", key)]:
@@ -133,17 +153,17 @@ def _model(draft: Draft, config: Config) -> None:
             draft.note(Kind.MINOR, config.cite(key), "The text encoders are not quantised.")
     if method != "lora":
         return
-    if config.text("lora_type", default="standard").lower() != "standard":
-        draft.other_adapter(config.cite("lora_type"), "LyCORIS")
-    elif config.flag("use_dora"):
-        draft.other_adapter(config.cite("use_dora"), "DoRA")
-    targets = None if draft.family == "klein" else _ATTENTION
+    draft["model.lora.init"] = draft.path(config, "init_lora")
+    if config.text("lora_type", default="standard").lower() == "lycoris":
+        simpletuner_lycoris.convert(draft, config)
+        return
+    adapters.choose(draft, [], "dora" if config.flag("use_dora") else "lora")
+    targets = None if draft.family in ("klein", "flux2") else _ATTENTION
     if draft.family == "flux" and not (targets := _FLUX_TARGETS.get(config.text("flux_lora_target", default="all"))):
         draft.note(Kind.MAJOR, config.cite("flux_lora_target"), "The usual layers are adapted. Set model.lora.targets.")
     rank = config.whole("lora_rank", default=16, least=1)
     draft.lora(config, rank, config.number("lora_alpha") or rank, "lora_alpha", targets)
     draft["model.lora.dropout"] = config.number("lora_dropout", default=0.1) or None
-    draft["model.lora.init"] = draft.path(config, "init_lora")
 
 
 def _data(draft: Draft, config: Config) -> None:
@@ -168,14 +188,11 @@ def _data(draft: Draft, config: Config) -> None:
             one := _data_set(draft, config, backend, draft.given_path if kind == "image" else None)
         ):
             found[kind].append(one)
-            control = by_id.get(str(backend.peek("conditioning_data")))
-            if control and draft["model.method"] == "controlnet":
-                one.options["control"] = _location(draft, control)
-                backend.take("conditioning_data")
-                control.ignore()
-        elif kind not in found and draft["model.method"] != "controlnet":
-            reason = "Masks and reference images are not read. A mask stage in data.stages weights the loss."
-            draft.note(Kind.MAJOR, backend.cite("id", "dataset_type", "conditioning_type"), reason)
+            _pair(draft, config, backend, by_id, one)
+        elif kind not in found:
+            if not any(str(backend.peek("id")) in _named_by(one) for one in backends):
+                reason = "No data set names this one in its conditioning_data, so it is left out."
+                draft.note(Kind.MAJOR, backend.cite("id", "dataset_type", "conditioning_type"), reason)
             backend.ignore()
     if draft["model.method"] == "controlnet" and not all(one.options.get("control") for one in found["image"]):
         draft.note(Kind.TO_DO, config.cite("controlnet"), "Set data.control or data.conditioning for the ControlNet.")
@@ -186,6 +203,43 @@ def _data(draft: Draft, config: Config) -> None:
         side = config.number("resolution")
         draft["data.resolution"] = data_sets.side_of(draft, config.cite("resolution"), side) if side >= 8 else None
     config.ignore("resolution(_type)?|caption_strategy|instance_prompt")
+
+
+def _named_by(backend: Config) -> list[str]:
+    named = backend.take("conditioning_data") or []
+    return list(map(str, named if isinstance(named, list) else [named]))
+
+
+def _pair(draft: Draft, config: Config, backend: Config, by_id: dict[str, Config], found: Imported) -> None:
+    """Give a data set the control images, masks and references of those that it names."""
+    references = []
+    for other in filter(None, map(by_id.get, _named_by(backend))):
+        kind = str(other.peek("conditioning_type"))
+        if other.is_on("disabled", "disable"):
+            continue
+        if kind in ("mask", "segmentation"):
+            found.options["mask"] = _location(draft, other)
+            if kind == "segmentation":
+                reason = "A mask's greys are weights here, where SimpleTuner trains all that is not black."
+                draft.note(Kind.MINOR, other.cite("conditioning_type"), reason)
+        elif draft["model.method"] == "controlnet":
+            found.options["control"] = _location(draft, other)
+        elif draft.takes_references:
+            references.append(_location(draft, other))
+        else:
+            draft.note(Kind.MAJOR, other.cite("id", "conditioning_type"), "This model takes no references.")
+        if other.peek("type") == "huggingface":
+            reason = "Pairs are found in a folder, or in a column of the same data set. Give one in place of this name."
+            draft.note(Kind.TO_DO, other.cite("dataset_name"), reason)
+    key = "conditioning_multidataset_sampling"
+    if references[1:] and config.text(key, default="random") == "random":
+        reason = "Each sample has the first of its references, where SimpleTuner drew one. data.references takes all."
+        draft.note(Kind.MAJOR, config.cite(key), reason)
+        references = references[:1]
+    found.options["references"] = references
+    if made := [key for key in backend.values if re.fullmatch(r"conditioning(\..*)?", key) and draft.takes_references]:
+        reason = "References are not computed from the pictures. Write them to a folder, and set data.references."
+        draft.note(Kind.TO_DO, backend.cite(*made), reason)
 
 
 def _location(draft: Draft, backend: Config, is_replaced: bool = False) -> str:
@@ -282,9 +336,9 @@ def _optimizer(draft: Draft, config: Config) -> None:
     if "sine" in schedule:  # a wave, whose period is lr_warmup_steps
         draft.schedule(config.cite("lr_scheduler", "lr_warmup_steps"), "wave")
     elif schedule == "polynomial":
-        draft.schedule(cited + config.cite("lr_power"), "linear", config.number("lr_power", default=0.8) == 1)
-        if config.number("lr_end") > rate / 20:
-            draft.note(Kind.MAJOR, config.cite("lr_end"), "The rate falls to zero.")
+        floor = config.number("lr_end", default=4e-7) / rate if rate else 0
+        is_straight = config.number("lr_power", default=0.8) == 1
+        draft.schedule(cited + config.cite("lr_power"), "linear", is_straight, floor=floor)
     else:
         draft.schedule(cited, schedule.removesuffix("_with_warmup"))
     if schedule != "constant" and "sine" not in schedule:
@@ -320,7 +374,7 @@ def _loss(draft: Draft, config: Config) -> None:
                 reason = "Every step has an offset here, so train.noise_offset is lowered to the same variance."
                 draft.note(Kind.MINOR, config.cite("noise_offset", "noise_offset_probability"), reason)
         return
-    if draft.family == "flux":
+    if draft.family in GUIDED:
         draft["model.guidance"] = config.number("flux_guidance_value", default=None)
     follows_size = config.flag("flow_schedule_auto_shift", "flux_schedule_auto_shift")
     shift = config.number("flow_schedule_shift", "flux_schedule_shift", default=0 if follows_size else 3)

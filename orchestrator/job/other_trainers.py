@@ -15,6 +15,11 @@ _SAME = {
     "network_alpha lora_alpha linear_alpha model.alpha": "model.lora.alpha",
     "network_dropout lora_dropout dropout_probability": "model.lora.dropout",
     "lora_layers target_modules lora_target_modules model.targets": "model.lora.targets",
+    "peft_type network.type": "model.lora.type",
+    "conv_dim network.conv": "model.lora.conv_rank",
+    "lokr_decompose_factor": "model.lora.lokr_factor",
+    "max_token_length": "model.caption_tokens",
+    "rescale_betas_zero_snr rescale_noise_scheduler_to_zero_terminal_snr": "model.zero_terminal_snr",
     "train_text_encoder": "model.lora.text_encoder",
     "network_weights init_lora lora_model_name pretrained_lora_path": "model.lora.init",
     "controlnet_model_name_or_path": "model.controlnet_init",
@@ -30,11 +35,18 @@ _SAME = {
     "caption_dropout_rate caption_dropout_probability proportion_empty_prompts data.dropout": "data.caption_dropout",
     "flip_aug random_flip enable_random_flip hflip": "data.flip",
     "crop_style": "data.crop",
-    "conditioning_data_dir conditioning_image_column control_path": "data.control",
+    "conditioning_image_column": "data.control",
+    "control_directory cond_image_column": "data.references",
+    "mask_path": "data.mask",
+    "unmasked_weight mask_min_value": "data.mask_floor",
+    "caption_tag_dropout_rate token_dropout_rate tag_dropout_probability": "data.tag_dropout",
     "max_train_steps max_steps train_steps num_steps total_steps": "train.steps",
     "num_train_epochs max_train_epochs num_epochs max_epochs": "train.epochs",
     "lr unet_lr": "train.learning_rate",
     "lr_scheduler learning_rate_scheduler": "train.lr_schedule",
+    "lr_num_cycles lr_scheduler_num_cycles learning_rate_cycles": "train.lr_cycles",
+    "lr_scheduler_min_lr_ratio learning_rate_min_factor": "train.lr_floor",
+    "text_encoder_lr learning_rate_te": "train.text_encoder_learning_rate",
     "lr_warmup_steps learning_rate_warmup_steps warmup": "train.warmup_steps",
     "optimizer_type": "train.optimizer",
     "adam_weight_decay": "train.weight_decay",
@@ -93,9 +105,13 @@ _DIFFERENT = {
     "caption_extension caption_extention caption_ext caption_strategy prompt_source": (
         "Files that end in .txt or .caption are found beside the images. In a table or tar, set data.caption_column."
     ),
-    "caption_suffix caption_tag_dropout_rate token_dropout_rate tag_dropout_probability": (
-        "Write a caption stage for it, in data.stages."
+    "caption_suffix": "Write a caption stage for it, in data.stages.",
+    "conditioning_data_dir conditioning_data control_path control_path_1 control_path_2 control_path_3": (
+        "Set data.references for an edit model, data.control for a ControlNet, or data.mask for a masked loss."
     ),
+    "custom_conditioning_image": "For an edit model, set data.references=-condlabel.",
+    "ctrl_img": "Give a prompt its pictures in validation.prompts, as {prompt: ..., references: [...]}.",
+    "bucket_no_upscale": "Set data.upscale=false.",
     "color_aug": "Write an image stage for it, in data.stages.",
     "minimum_image_size": "Write a filter for it, in data.stages.",
     "enable_wildcard": "data.caption_lines=true draws one line of a caption file. {a|b} is not expanded.",
@@ -108,9 +124,19 @@ _DIFFERENT = {
     ),
     "v_parameterization force_v_prediction is_v_pred": "Set model.prediction=v_prediction.",
     "v2 is_flux is_xl model_family": "The family is detected from model.path. Remove it.",
-    "model_type network_module lora_type peft_type network.type model.lora.type": (
-        "The family is detected, and model.method chooses full, lora or controlnet. LyCORIS and DoRA are not trained."
+    "model_type network_module lora_type": (
+        "The family is detected. model.method is full, lora or controlnet, and model.lora.type chooses the adapter."
     ),
+    "algo lycoris_config network_args": "Set model.lora.type, model.lora.conv_rank and model.lora.lokr_factor.",
+    "use_dora dora_wd lora_decompose": "Set model.lora.type=dora.",
+    "block_dims block_alphas conv_block_dims conv_block_alphas network_reg_dims": (
+        "Name the layers in model.lora.rank_pattern and model.lora.alpha_pattern, or run 'orchestrator import'."
+    ),
+    "text_encoder_layer_skip": "Set model.clip_skip to one more than this.",
+    "min_timestep max_timestep min_noising_strength max_noising_strength min_denoising_steps max_denoising_steps": (
+        "Set train.timestep_range, from 0 for no noise to 1 for pure noise, such as [0, 0.8]."
+    ),
+    "lr_end": "Set train.lr_floor to this divided by train.learning_rate.",
     "network_train_unet_only train_unet": "Only the denoiser trains, unless model.lora.text_encoder=true. Remove it.",
     "fp8_base fp8_base_unet base_model_precision": "model.quantize holds the frozen base in fp8, int8 or nf4.",
     "blocks_to_swap low_vram": "model.offload keeps blocks in the host's memory, and by default as many as it must.",
@@ -129,9 +155,9 @@ _DIFFERENT = {
         "train.loss is mse, which others call l2, or huber, or a function of your own such as mine.py:loss."
     ),
     "huber_c huber_strength": "Set train.loss=huber. train.huber_delta is the error at which it turns linear.",
-    "masked_loss masked_training alpha_mask mask_path": (
-        "Write a mask stage for it, in data.stages. The loss is then weighted by each image's mask."
-    ),
+    "masked_loss": "Set data.mask to the folder of the masks.",
+    "masked_training": "Set data.mask=-masklabel, and data.mask_floor to the weight of the background.",
+    "alpha_mask": "Set data.mask=alpha.",
     "save_every_n_epochs checkpointing_epochs": "Convert it to steps, and set train.snapshot_every.",
     "sample_every_n_epochs validate_every_n_epochs validation_epochs": "Convert it to steps, and set validation.every.",
     "save_last_n_steps save_last_n_epochs max_step_saves_to_keep": (
@@ -150,17 +176,16 @@ _DIFFERENT = {
     "xformers sdpa mem_eff_attn enable_xformers_memory_efficient_attention": "PyTorch picks the kernel. Remove it.",
     "save_model_as output_model_format": "Remove it, and run 'orchestrator export --format kohya' afterwards.",
     "output_name output_model_destination logging_dir": "The model and the logs go to the folder that output names.",
-    "text_encoder_lr learning_rate_te learning_rate_te1 learning_rate_te2 text_encoder_learning_rate": (
-        "There is no such setting: the text encoders train at the denoiser's rate. Remove it."
+    "learning_rate_te1 learning_rate_te2 text_encoder.lr text_encoder.learning_rate": (
+        "Set train.text_encoder_learning_rate: one rate, or one for each CLIP, such as [1e-5, 5e-6]."
     ),
-    "clip_skip text_encoder_layer_skip max_token_length max_sequence_length t5xxl_max_token_length weighted_captions "
-    "keep_tokens_separator caption_separator caption_dropout_every_n_epochs bucket_no_upscale max_train_samples "
-    "network_args conv_dim conv_alpha rank_dropout module_dropout use_dora lycoris_config scale_weight_norms "
+    "max_sequence_length t5xxl_max_token_length weighted_captions "
+    "keep_tokens_separator caption_separator caption_dropout_every_n_epochs max_train_samples "
+    "rank_dropout module_dropout scale_weight_norms "
     "network_train_text_encoder_only base_weights_multiplier network_weight train_text_encoder_ti "
-    "lr_num_cycles lr_power lr_decay_steps lr_scheduler_num_cycles lr_scheduler_power lr_scheduler_args "
-    "lr_scheduler_min_lr_ratio learning_rate_cycles learning_rate_min_factor "
+    "lr_power lr_decay_steps lr_scheduler_power lr_scheduler_args "
     "multires_noise_iterations multires_noise_discount adaptive_noise_scale noise_offset_random_strength "
-    "ip_noise_gamma input_perturbation zero_terminal_snr debiased_estimation_loss min_timestep max_timestep "
+    "ip_noise_gamma input_perturbation debiased_estimation_loss "
     "noise_scheduler huber_schedule huber_scale "
     "full_fp16 full_bf16 lowram highvram allow_tf32 "
     "vae_batch_size persistent_data_loader_workers num_class_images push_to_hub hub_model_id "

@@ -1,5 +1,12 @@
-import pytest
+import re
 
+import pytest
+import torch
+
+from orchestrator.job import Model
+from orchestrator.models import catalog
+from orchestrator.planning.empty import part_of
+from testing import sizes
 from testing.helpers import column, write, write_folder
 from testing.in_process import train_here
 
@@ -21,8 +28,10 @@ save_every_n_epochs = 1
 learning_rate = 1e-3
 lr_scheduler = "cosine"
 lr_warmup_steps = 0.5
-clip_skip = 2
-masked_loss = true
+text_encoder_lr = 1e-4
+max_token_length = 150
+multires_noise_iterations = 6
+block_lr = 1
 xformers = true
 """
 DATASET = """
@@ -60,7 +69,8 @@ def test_a_config_with_its_data_sets_and_prompts_trains(imported, elsewhere, sd)
     assert (dog.path, dog.keep_tags, reg.keep_tags) == (str(elsewhere / "img/2_dog"), 2, 1)
     assert (reg.regularization, reg.default_caption) == (True, "dog")
     changed = result.noted("changes_the_model")
-    assert changed.index("masked_loss") < changed.index("clip_skip")
+    assert changed.index("block_lr") < changed.index("multires_noise_iterations")
+    result.has({"model.lora.conv_rank": 2, "model.caption_tokens": 150, "train.text_encoder_learning_rate": 1e-4})
     assert {"xformers", "max_train_steps", "train_batch_size"} <= set(result.report["unneeded"])
     assert not result.report["to_do"]
 
@@ -117,10 +127,24 @@ def test_flux_keeps_its_noise_levels_and_guidance(imported, more, timesteps, shi
         ('optimizer_type = "DAdaptAdam"\nlearning_rate = 1.0', {"train.optimizer": "prodigy"}, "optimizer_type"),
         ('optimizer_type = "Lion"', {"train.optimizer": "adamw"}, "optimizer_type"),
         ('lr_scheduler = "cosine_with_restarts"', {"train.lr_schedule": "cosine"}, None),
-        ('lr_scheduler = "cosine_with_restarts"\nlr_scheduler_num_cycles = 3', {}, "lr_scheduler"),
+        ('lr_scheduler = "cosine_with_restarts"\nlr_scheduler_num_cycles = 3', {"train.lr_cycles": 3}, None),
+        ('lr_scheduler = "cosine_with_min_lr"\nlr_scheduler_min_lr_ratio = 0.1', {"train.lr_floor": 0.1}, None),
+        ('lr_scheduler = "cosine"\nlr_scheduler_min_lr_ratio = 0.1', {"train.lr_floor": 0}, None),
+        ('lr_scheduler = "cosine_with_min_lr"\nlr_scheduler_num_cycles = 3', {}, "lr_scheduler"),
+        ("min_timestep = 100\nmax_timestep = 700", {"train.timestep_range": [0.1, 0.7]}, None),
+        ("zero_terminal_snr = true\nv_parameterization = true", {"model.zero_terminal_snr": True}, None),
+        ("zero_terminal_snr = true", {"model.zero_terminal_snr": False}, "zero_terminal_snr"),
+        ("enable_bucket = true\nbucket_no_upscale = true", {"data.upscale": False}, None),
+        ("alpha_mask = true", {"data.mask": "alpha", "data.missing_masks": "white"}, None),
+        ('masked_loss = true\nconditioning_data_dir = "/m"', {"data.mask": "/m", "data.missing_masks": "skip"}, None),
+        (
+            "caption_tag_dropout_rate = 0.1\nkeep_tokens = 2",
+            {"data.tag_dropout": 0.1, "data.keep_tags": 2},
+            "caption_tag_dropout_rate",
+        ),
     ],
 )
-def test_an_optimiser_or_schedule_is_the_same_or_is_listed(imported, more, expected, differs):
+def test_a_setting_is_the_same_or_is_listed(imported, more, expected, differs):
     result = imported("a.toml", LORA.format("") + "network_train_unet_only = true\n" + more)
     result.has(expected)
     assert result.noted("changes_the_model")[:1] == ([differs] if differs else [])
@@ -153,28 +177,97 @@ def test_the_guis_json(imported, elsewhere):
 
 
 def test_another_adapter_is_refused_unless_a_plain_lora_is_asked_for(imported, refused):
-    assert "LyCORIS/LoHa" in (said := refused("a.json", loha := GUI | {"LoRA_type": "LyCORIS/LoHa"}))
+    assert "LyCORIS/iA3" in (said := refused("a.json", other := GUI | {"LoRA_type": "LyCORIS/iA3"}))
     assert "model.method=lora" in said
-    assert imported("a.json", loha, "model.method=lora").noted("changes_the_model")[0] == "LoRA_type"
+    assert imported("a.json", other, "model.method=lora").noted("changes_the_model")[0] == "LoRA_type"
     assert "Lumina" in refused("a.toml", LORA.format("_lumina"))
-    assert "lokr" in refused("a.toml", 'network_module = "lycoris.kohya"\nnetwork_args = ["algo=lokr"]')
+    assert "boft" in refused("a.toml", 'network_module = "lycoris.kohya"\nnetwork_args = ["algo=boft"]')
     assert "textual inversion" in refused("a.toml", 'train_data_dir = "a"\ntoken_string = "zxc"')
 
 
-def test_the_toml_that_the_gui_writes_is_a_config_file(imported, refused, elsewhere):
+def test_the_toml_that_the_gui_writes_is_a_config_file(imported, elsewhere):
     write(elsewhere / "prompt.txt", "a fox")
     result = imported(
         "a.toml", 'epoch = 9\ntrain_data_dir = "img"\nae = "ae.safetensors"\nsample_prompts = "prompt.txt"'
     )
     result.has({"model.guidance": 3.5, "validation.prompts": ["a fox"], "train.steps": 1600})
-    assert "DoRA" in refused("a.toml", 'epoch = 9\nnetwork_module = "lycoris.kohya"\nnetwork_args = ["dora_wd=True"]')
+    dora = 'epoch = 9\nnetwork_module = "lycoris.kohya"\nnetwork_args = ["dora_wd=True"]'
+    imported("a.toml", dora).has({"model.lora.type": "dora"})
 
 
 @pytest.mark.parametrize("path", ["/home/axl/v1-5.safetensors", "/m/pixl.safetensors", "/m/sd3d.safetensors"])
-def test_clip_skip_is_listed_whatever_the_path(imported, path):
-    assert "clip_skip" in imported("a.toml", LORA.format("").replace("a/b", path) + "clip_skip = 2").noted(
-        "changes_the_model"
-    )
+def test_clip_skip_is_kept_whatever_the_path(imported, path):
+    imported("a.toml", LORA.format("").replace("a/b", path) + "clip_skip = 2").has({"model.clip_skip": 2})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("algo=loha", {"type": "loha", "conv_rank": 8, "conv_alpha": 2, "text_encoder": True}),
+        (
+            "algo=locon conv_dim=4 conv_alpha=1 preset=unet-only",
+            {"conv_rank": 4, "conv_alpha": 1, "text_encoder": False},
+        ),
+        ("algo=lokr factor=8 preset=attn-mlp", {"type": "lokr", "lokr_factor": 8, "rank": 8, "conv_rank": None}),
+        ("algo=lokr full_matrix=True", {"rank": 16384, "alpha": 16384, "conv_rank": 16384, "conv_alpha": 16384}),
+    ],
+)
+def test_lycoris(imported, arguments, expected):
+    config = f'network_module = "lycoris.kohya"\nnetwork_dim = 8\nnetwork_alpha = 2\nnetwork_args = {arguments.split()}'
+    imported("a.toml", config).has({f"model.lora.{key}": one for key, one in expected.items()})
+
+
+def test_the_guis_blank_cycles_are_its_epochs(imported):
+    result = imported("a.json", GUI | {"lr_scheduler": "cosine_with_restarts", "lr_scheduler_num_cycles": ""})
+    result.has({"train.lr_schedule": "cosine_with_restarts", "train.lr_cycles": 10})
+
+
+def test_only_sd3_has_a_rate_for_each_clip_and_prodigy_has_one_rate(imported):
+    rates, key = "text_encoder_lr = [1e-5, 2e-5, 3e-5]\n", "train.text_encoder_learning_rate"
+    imported("a.toml", LORA.format("_sd3") + rates).has({key: [1e-5, 2e-5]})
+    imported("a.toml", LORA.format("_flux") + rates).has({key: 1e-5})
+    imported("a.toml", LORA.format("") + rates + 'optimizer_type = "Prodigy"').has({key: None})
+
+
+def ranks_of(lora, names):
+    """Of the layers that are adapted. Each target must name one."""
+
+    def first(patterns, name):
+        return next((one for one in patterns if re.fullmatch(rf"(.*\.)?(?:{one})", name)), None)
+
+    assert {first(lora.targets, name) for name in names} >= set(lora.targets)
+    return {name: lora.rank_pattern.get(target, lora.rank) for name in names if (target := first(lora.targets, name))}
+
+
+def layers_of(name, folder):
+    family = catalog.identify(Model(path=str(sizes.configs(name, folder))))
+    modules = part_of(family, family.denoiser_folder, torch.float32).named_modules()
+    return [name for name, one in modules if isinstance(one, torch.nn.Linear | torch.nn.Conv2d)]
+
+
+def test_block_dims_reach_sdxls_layers(imported, refused, tmp_path):
+    dims, convs = ([*range(start, start + 23)] for start in (100, 200))
+    dims[5] = 0
+    arguments = [f"block_dims={str(dims)[1:-1]}", f"conv_block_dims={str(convs)[1:-1]}"]
+    lora = imported("a.toml", LORA.format("") + f"network_args = {arguments}").job.model.lora
+    ranks = ranks_of(lora, layers_of("sdxl", tmp_path / "sdxl"))
+    expected = {
+        "down_blocks.0.resnets.0.conv1": 202, "down_blocks.0.downsamplers.0.conv": 204,
+        "down_blocks.1.attentions.0.proj_in": None, "down_blocks.1.attentions.1.proj_in": 106,
+        "mid_block.attentions.0.proj_in": 111, "mid_block.resnets.1.time_emb_proj": 112,
+        "up_blocks.0.upsamplers.0.conv": 215, "up_blocks.2.resnets.2.conv_shortcut": 121, "conv_in": None,
+    }  # fmt: skip
+    assert {name: ranks.get(name) for name in expected} == expected
+    assert "25 numbers" in refused("a.toml", LORA.format("") + 'network_args = ["block_dims=1,2"]')
+
+
+def test_fluxs_kinds_of_layer_and_blocks(imported, tiny):
+    arguments = ["img_attn_dim=8", "txt_mlp_dim=0", "train_single_block_indices=none", "train_double_block_indices=0"]
+    lora = imported("a.toml", LORA.format("_flux") + f"network_args = {arguments}").job.model.lora
+    denoiser = part_of(catalog.identify(Model(path=str(tiny("flux")))), "transformer", torch.float32)
+    ranks = ranks_of(lora, [name for name, one in denoiser.named_modules() if isinstance(one, torch.nn.Linear)])
+    assert all(name.startswith("transformer_blocks.0.") and "ff_context" not in name for name in ranks)
+    assert [ranks[f"transformer_blocks.0.attn.{name}"] for name in ("to_q", "to_out.0", "add_q_proj")] == [8, 8, 4]
 
 
 @pytest.mark.parametrize(

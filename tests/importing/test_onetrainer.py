@@ -66,6 +66,49 @@ def test_flux_with_its_noise_levels_layers_and_gpus(imported):
     assert result.noted("changes_the_model") == ["text_encoder_2.train"]  # T5 trains there, unless it is told not to
 
 
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({"peft_type": "LOHA", "lora_decompose": True}, {"model.lora.type": "loha"}),
+        ({"lora_decompose": True}, {"model.lora.type": "dora"}),
+        (
+            {"peft_type": "LOKR", "lokr_dim": 8, "lokr_full_matrix": True, "lokr_decompose_factor": 4},
+            {"model.lora.rank": 16384, "model.lora.lokr_factor": 4},
+        ),
+        ({"text_encoder_layer_skip": 1}, {"model.clip_skip": 2}),
+        (
+            {"rescale_noise_scheduler_to_zero_terminal_snr": True},
+            {"model.zero_terminal_snr": True, "model.prediction": "v_prediction"},
+        ),
+        (
+            {"learning_rate_scheduler": "COSINE_WITH_HARD_RESTARTS", "learning_rate_cycles": 4.0},
+            {"train.lr_schedule": "cosine_with_restarts", "train.lr_cycles": 4},
+        ),
+        ({"learning_rate_scheduler": "LINEAR", "learning_rate_min_factor": 0.2}, {"train.lr_floor": 0.2}),
+        (
+            {"model_type": "KREA_2", "timestep_shift": 3, "max_noising_strength": 0.5},
+            {"train.timestep_range": [0, 0.75]},
+        ),
+        (
+            {"model_type": "STABLE_DIFFUSION_XL_10_BASE", "text_encoder": {"learning_rate": 1e-5}},
+            {"train.text_encoder_learning_rate": [2e-5, 2e-3]},
+        ),
+    ],
+)
+def test_adapters_and_recipes(imported, more, expected):
+    imported("a.json", CONFIG | more).has(expected)
+
+
+def test_masks_are_those_of_every_concept_and_tags_are_dropped(imported):
+    text = {"tag_dropout_enable": True, "tag_dropout_mode": "RANDOM", "tag_dropout_probability": 0.3}
+    job = imported(
+        "a.json", CONFIG | {"masked_training": True, "concepts": [CONCEPTS[0] | {"text": text}, CONCEPTS[2]]}
+    ).job
+    for one in (*job.data.sets, job.validation.data):
+        assert (one.mask, one.mask_floor, one.missing_masks) == ("-masklabel", 0.1, "white")
+    assert (job.data.sets[0].tag_dropout, job.data.sets[0].keep_tags) == (0.3, 1)
+
+
 def test_half_a_repeat_is_listed(imported):
     result = imported("a.json", CONFIG | {"concepts": [{"path": "data/fox", "balancing": 0.5}]})
     assert result.job.data.repeats == 1 and result.noted("changes_the_model") == ["concepts[0].balancing"]

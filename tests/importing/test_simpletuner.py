@@ -81,10 +81,48 @@ def test_captions_from_file_names_must_be_written(imported, elsewhere):
 
 @pytest.mark.parametrize(
     "more",
-    [{"model_family": "wan"}, {"model_family": "flux", "model_flavour": "kontext"}, {"lora_type": "lycoris"}],
+    [{"model_family": "wan"}, {"model_family": "sdxl", "model_flavour": "refiner"}],
 )
 def test_what_cannot_be_trained_is_named(refused, more):
     assert "{}={}".format(*list(more.items())[-1]) in refused("config/config.json", SETTINGS | more)
+
+
+@pytest.mark.parametrize(
+    ("family", "flavour", "path"),
+    [
+        ("flux", "kontext", "black-forest-labs/FLUX.1-Kontext-dev"),
+        ("flux2", "dev", "black-forest-labs/FLUX.2-dev"),
+        ("qwen_image", "edit-v3", "Qwen/Qwen-Image-Edit-2511"),
+    ],
+)
+def test_an_editor_gets_its_references_and_masks(imported, elsewhere, family, flavour, path):
+    kinds = {"a": "reference_strict", "m": "mask", "b": "reference_loose", "stray": "mask"}
+    others = [
+        {"id": name, "dataset_type": "conditioning", "conditioning_type": kind, "instance_data_dir": f"/{name}"}
+        for name, kind in kinds.items()
+    ]
+    backends = [*others, BACKENDS[0] | {"conditioning_data": ["a", "m", "b"]}]
+    write(elsewhere / "config/backends.json", json.dumps(backends))
+    config = SETTINGS | {"model_family": family, "model_flavour": flavour}
+    result = imported("config/config.json", config | {"conditioning_multidataset_sampling": "combined"})
+    result.has({"model.path": path, "data.references": ["/a", "/b"], "data.mask": "/m"})
+    assert [key for key in result.noted("changes_the_model") if key.endswith(".id")] == ["datasets[3].id"]
+    result = imported("config/config.json", config)
+    assert result.job.data.references == ["/a"]
+    assert "conditioning_multidataset_sampling" in result.noted("changes_the_model")
+
+
+def test_lycoris_dora_and_a_rates_end(imported, elsewhere):
+    more = {"lora_type": "lycoris", "lr_scheduler": "polynomial", "lr_end": 1e-4, "model_family": "krea2"}
+    assert imported("config/config.json", SETTINGS | more).noted("to_do") == ["lycoris_config"]
+    preset = {"target_module": ["Attention"], "module_algo_map": {"Attention": {"factor": 8}}}
+    lycoris = {"algo": "lokr", "linear_dim": 100000, "linear_alpha": 1, "factor": 16, "apply_preset": preset}
+    write(elsewhere / "config/lycoris_config.json", json.dumps(lycoris))
+    result = imported("config/config.json", SETTINGS | more)
+    result.has({"model.lora.type": "lokr", "model.lora.alpha": 16384, "model.lora.lokr_factor": 16})
+    result.has({"train.lr_floor": 0.1, "model.lora.dropout": 0, "model.path": "krea/Krea-2-Raw"})
+    assert "lycoris.apply_preset.module_algo_map.Attention.factor" in result.noted("changes_the_model")
+    imported("config/config.json", SETTINGS | {"use_dora": True}).has({"model.lora.type": "dora"})
 
 
 def test_a_caption_filter_is_listed(imported, elsewhere):

@@ -41,6 +41,10 @@ def answer(key):
         ("data.stages=[{fliter: 'a:b'}]", "data.stages.filter"),
         ("model.rank", "model.lora.rank"),
         ("train.report_to", "tracking.to"),
+        ("data.caption_tag_dropout_rate", "data.tag_dropout"),
+        ("train.text_encoder_lr", "train.text_encoder_learning_rate"),
+        ("train.learning_rate_te", "train.text_encoder_learning_rate"),
+        ("train.clip_skip", "model.clip_skip"),
     ],
 )
 def test_a_key_that_means_the_same_is_offered(written, meant):
@@ -56,12 +60,10 @@ def test_a_key_that_means_the_same_is_offered(written, meant):
         ("validation.split", "Convert the share"),
         ("data.reg_data_dir", "regularization: true"),
         ("data.caption_suffix", "a caption stage"),
-        ("data.caption_tag_dropout_rate", "a caption stage"),
+        ("data.control_path", "data.references for an edit model"),
         ("train.use_ema", "train.ema_decay"),
-        ("train.text_encoder_lr", "no such setting"),
-        ("text_encoder.lr", "no such setting"),
-        ("train.learning_rate_te", "no such setting"),
-        ("model.clip_skip", "no such setting"),
+        ("text_encoder.lr", "Set train.text_encoder_learning_rate"),
+        ("model.text_encoder_layer_skip", "one more than this"),
         ("validation.sampler", "no such setting"),
         ("data.height", "data.resolution squared"),
         *(
