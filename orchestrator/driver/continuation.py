@@ -90,7 +90,9 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
     moved = [key for key in changes if plain(key) == "data.path" and key in before and key in now]
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in warned + moved]:
         branch = f"'--from {folder}@{step}' starts another run from that step, and --fresh one"
-        can_branch = job.model.method == earlier.model.method and job.model.lora.rank >= earlier.model.lora.rank
+        lora, old = job.model.lora, earlier.model.lora
+        is_alike = (job.model.method, lora.type, lora.lokr_factor) == (earlier.model.method, old.type, old.lokr_factor)
+        can_branch = is_alike and lora.rank >= old.rank
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. Restore them to carry it on from step "
             f"{step}. With the new ones, {branch if can_branch else '--fresh starts another run'} from step 0."
@@ -173,6 +175,9 @@ def comparable(job: Job) -> JsonObject:
         given = {key: one for key, one in options.items() if one != DataSet.model_fields[key].default}
         given = {key: one for key, one in given.items() if f"data.{key}" not in _FREE}
         flat["validation.data"] = given if len(given) > 1 else given["path"]
+    for key in ("rank_pattern", "alpha_pattern"):  # the first that matches counts
+        if len(patterns := getattr(job.model.lora, key)) > 1:
+            flat[f"model.lora.{key}'s order"] = list(patterns)
     if isinstance(sets := flat["data.path"], list):
         del flat["data.path"]
         for number, options in enumerate(sets):

@@ -1,7 +1,6 @@
 """Captions as kohya's scripts give them to CLIP: in several chunks, and from an earlier layer."""
 
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,11 +37,11 @@ def joined(states: Tensor, chunks: int) -> Tensor:
 
 def encode_prompts_with(pipeline: Pipeline, encode: Callable[[Pipeline, list[str], list[str]], Tensors]) -> None:
     """Have the pipeline take its embeddings from `encode`, which gets the prompts of the first and the second CLIP."""
-    # A cycle would keep the encoders on the device until the next collection.
-    stock, owner = type(pipeline).encode_prompt, weakref.ref(pipeline)
+    cls = type(pipeline)
+    stock = cls.encode_prompt
 
     def encode_prompt(*arguments: Any, **options: Any) -> Any:
-        given = inspect.signature(stock).bind(owner(), *arguments, **options).arguments
+        given = inspect.signature(stock).bind(*arguments, **options).arguments
         own, prompt, scale = given["self"], given.get("prompt"), given.get("lora_scale")
         rows = len(given["prompt_embeds"]) if prompt is None else 1 if isinstance(prompt, str) else len(prompt)
         clips = [one for name, one in own.components.items() if name.startswith("text_encoder") and scale is not None]
@@ -61,4 +60,5 @@ def encode_prompts_with(pipeline: Pipeline, encode: Callable[[Pipeline, list[str
                 diffusers.utils.unscale_lora_layers(clip, scale)
         return stock(**given)
 
-    pipeline.encode_prompt = encode_prompt
+    # A method on the instance would be a cycle, and keep the encoders on the device until the next collection.
+    pipeline.__class__ = type(cls.__name__, (cls,), {"encode_prompt": encode_prompt, "__module__": cls.__module__})
