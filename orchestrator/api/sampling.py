@@ -26,6 +26,7 @@ from orchestrator.storage import Location
 
 Steps = int | str | Sequence[int] | None
 Written = list[Path | str]
+Swap = Callable[[Inputs | None], None]
 
 
 def sample(
@@ -72,22 +73,27 @@ def sample(
 
 def _base(job: Job, family: Family) -> Pipeline:
     model = pipelines.built(job, family, job.model)
-    _swap_weights(job, model, None)
+    _swapper(job, model)(None)
     return pipelines.around(model)
 
 
-def _swap_weights(job: Job, model: Module, weights: Inputs | None) -> None:
-    """Without any, only the base is left."""
+def _swapper(job: Job, model: Module) -> Swap:
+    """A function that puts weights into the model. Given None, it leaves only the base."""
     from orchestrator.models.methods import lora_layers
     from orchestrator.models.trainable import trainable_parameters
 
-    if weights:
-        export.assign(trainable_parameters(model), weights)
-    elif job.model.method == "controlnet":  # with all its weights at zero, it adds nothing
-        for parameter in trainable_parameters(model).values():
-            parameter.data.zero_()
-    if job.model.method == "lora":
-        lora_layers.set_strength([model], 1 if weights else 0)
+    parameters = trainable_parameters(model)  # now, since drawing freezes them
+
+    def swap(weights: Inputs | None) -> None:
+        if weights:
+            export.assign(parameters, weights)
+        elif job.model.method == "controlnet":  # with all its weights at zero, it adds nothing
+            for parameter in parameters.values():
+                parameter.data.zero_()
+        if job.model.method == "lora":
+            lora_layers.set_strength([model], 1 if weights else 0)
+
+    return swap
 
 
 def _parsed(step: Steps) -> Steps:
@@ -134,17 +140,17 @@ def _sheet(
 
     names, left = set(state_dict.read_lazily(*saved[max(saved)])), [0, *saved]
 
-    def swap_in(step: int, model: Module) -> bool:
+    def swap_in(step: int, swap: Swap) -> bool:
         if step and (weights := unless_lost(step, partial(pipelines.read, saved[step]))):
-            _swap_weights(job, model, weights)
+            swap(weights)
             return True
         if not step:
-            _swap_weights(job, model, None)
+            swap(None)
         return not step
 
     def draw_from_one_loading() -> None:
         model = pipelines.built(job, family, job.model, names)
-        pipeline = pipelines.around(model)
+        swap, pipeline = _swapper(job, model), pipelines.around(model)
         loaded = None
 
         def draw() -> None:
@@ -154,7 +160,7 @@ def _sheet(
                 if loaded != (step := left[0]):
                     if any(one._forward_pre_hooks for one in model.modules()):
                         return  # an offloaded block runs on a copy of its weights, which a swap would not reach
-                    if not swap_in(step, model):
+                    if not swap_in(step, swap):
                         left.pop(0)
                         continue
                     loaded = step
@@ -163,7 +169,7 @@ def _sheet(
                 written.extend(_add(to, f"step-{step:08d}" if step else "base", drawn, requests, step or "base"))
                 left.pop(0)
 
-        if swap_in(left[0], model):
+        if swap_in(left[0], swap):
             loaded = left[0]
             _on_device(job, family, pipeline, draw)
         else:

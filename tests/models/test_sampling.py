@@ -36,6 +36,7 @@ def test_the_size_the_seed_and_the_negative_prompt_are_those_of_the_pipeline(tin
     pipeline.vae.decode = lambda latents, **options: seen.append(latents) or decode(latents, **options)
     (ours,) = sampling.generate(family, pipeline, requests_of(job, family))
     options = {"flux": {"guidance_scale": 9, "true_cfg_scale": 4}, "qwen-image": {"true_cfg_scale": 9}}
+    options["qwen-image21"] = options["qwen-image"]
     for negative in ("dull", "other"):
         given = {"negative_prompt": negative}
         if name == "flux2-klein":

@@ -55,7 +55,7 @@ def refusal(tmp_path, capsys):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_tokenizer_without_a_vocabulary_is_refused_before_any_encoder_loads(tiny, photos, tmp_path, name):
     model = shutil.copytree(tiny(name), tmp_path / "model")
-    folders = sorted(model.glob("tokenizer*"))
+    folders = sorted([*model.glob("tokenizer*"), *model.glob("processor")])
     assert folders
     for file in (folder / "tokenizer.json" for folder in folders):
         whole = file.read_bytes()
