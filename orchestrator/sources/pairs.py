@@ -22,8 +22,11 @@ WITHOUT_MASK = "samples without a mask, which are trained on whole (data.missing
 MASK_IS_GONE = "samples whose mask file is missing, which are trained on whole (data.missing_masks)"
 UNMATCHED = "references and masks that match no sample"
 AMBIGUOUS = "references and masks that are ambiguous, so that their samples are skipped (rename or remove them)"
+DOUBTFUL = "references that are paired by their number, though their names could be those of pictures that are missing"
+OF_EACH = (WITHOUT_MASK, MASK_IS_GONE, UNMATCHED, AMBIGUOUS, DOUBTFUL)
+"""The remarks that records have for each sample or file, and not once for their shard."""
 COUNTED = {WITHOUT_MASK: "without_mask", MASK_IS_GONE: "without_mask", UNMATCHED: "unpaired", AMBIGUOUS: "unpaired"}
-"""A record has one of these remarks for each sample or file, and a run adds them up under these names."""
+"""The names under which a run adds them up."""
 
 T = TypeVar("T")
 

@@ -54,7 +54,7 @@ def test_each_sample_has_its_own_references_and_mask_or_is_skipped(tmp_path, for
                         assert (ref.width, ref.height) == Image.open(io.BytesIO(wanted[name])).size
             whole = [one.id for _, one in found.samples if not one.skipped and "loss_mask" not in one.fields]
             assert found.said(pairs.WITHOUT_MASK) == (missing == "white", whole)
-            assert found.said(pairs.AMBIGUOUS)[0] == found.said(matching.DOUBTFUL)[0] == 0
+            assert found.said(pairs.AMBIGUOUS)[0] == found.said(pairs.DOUBTFUL)[0] == 0
 
 
 def order(item):
@@ -110,7 +110,7 @@ def test_no_loss_of_files_gives_a_sample_the_reference_of_another_that_is_there(
 @both
 def test_a_numbered_name_among_plain_ones_is_paired_and_said(tmp_path, container):
     found = Read(path=laid_out(tmp_path, container, "new/a.png old/a.png=20 old/a_1.png=21"), references="old")
-    assert found.widths == {"new/a.png": [20, 21]} and found.said(matching.DOUBTFUL) == (1, ["old/a_1.png"])
+    assert found.widths == {"new/a.png": [20, 21]} and found.said(pairs.DOUBTFUL) == (1, ["old/a_1.png"])
 
 
 @both

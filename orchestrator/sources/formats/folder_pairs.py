@@ -52,7 +52,9 @@ class FolderPairs:
                     "and no suffix of a file there. Correct it, or set it to null for this data set."
                 )
             if stems and not found.files:
-                raise JobError(f"{setting}, but no sample can be paired: {_why_none(found, stems)}")
+                raise JobError(
+                    f"{setting}, but no sample can be paired: {_why_none(found, stems, field in known.named)}"
+                )
             self._matches[field] = found
 
     def report(self, samples: Sequence[Entry], warnings: ListingWarnings) -> None:
@@ -132,10 +134,11 @@ def _real(location: Location) -> str:
     return os.path.realpath(location.path) if location.is_local else f"{location.scheme}://{location.path}"
 
 
-def _why_none(found: Matches, samples: Mapping[str, str]) -> str:
+def _why_none(found: Matches, samples: Mapping[str, str], is_column: bool) -> str:
     faults: dict[str, Unusable] = found.lost | found.faults
     if faults:
         return f"of {min(faults)}, {faults[min(faults)]}. Mend the names, or correct the setting."
-    if unmatched := found.remarks[pairs.UNMATCHED]:
-        return f"{min(unmatched)} is not named after a picture such as {min(samples)}. Give each its picture's name."
-    return "its cells are empty. Fill them, or correct the setting."
+    if is_column:
+        return f"no row names both a picture, such as {min(samples)}, and a file in that column. Correct the table."
+    unmatched = min(found.remarks[pairs.UNMATCHED])
+    return f"{unmatched} is not named after a picture such as {min(samples)}. Give each its picture's name."

@@ -18,11 +18,10 @@ from orchestrator.sources import pairs
 from orchestrator.sources.formats import companions
 from orchestrator.sources.formats.paths import grouped, is_image, loosely, stem_of, suffix_of
 from orchestrator.sources.images import decoding
-from orchestrator.sources.pairs import AMBIGUOUS, UNNUMBERED
+from orchestrator.sources.pairs import AMBIGUOUS, DOUBTFUL, UNNUMBERED
 
 SKIPPED = "skipped"
 """In a spec, in place of the fields: the reason, and its heading."""
-DOUBTFUL = "references that are paired by their number, though their names could be those of pictures that are missing"
 _SEPARATORS = "._- "
 _NUMBERED = re.compile(r"(.+)_(\d{1,9})", re.ASCII | re.DOTALL)
 _ENDINGS = "|".join(map(re.escape, sorted(decoding.SUFFIXES)))
