@@ -34,9 +34,10 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `model.merge` | From scratch | Refused |
 | `model.lora.init`, `targets`, `text_encoder` | Unless `model.method` is `lora` | Refused |
 | `data.conditioning`, `validation.controls`, `model.controlnet_init` | Without a ControlNet | Refused |
-| A `mask` stage | With a `train.loss` that does not take `mask` | Refused |
+| `data.references` | Unless the model edits | Refused |
+| `data.mask`, or a `mask` stage | With a `train.loss` that does not take `mask` | Refused |
 | `model.revision` | For a model that is not on the hub | A warning |
-| `model.lora.rank`, `alpha`, `dropout` | With another method, also one that `auto` chose | A warning |
+| `model.lora.rank`, `alpha`, `dropout`, and the other sizes | With another method, also one that `auto` chose | A warning |
 | `train.logit_mean`, `logit_std` | With uniform timesteps | A warning |
 | `train.text_encoder_learning_rate` | Unless a text encoder trains | A warning |
 | `train.lr_cycles`, `train.lr_floor` | Unless the schedule restarts, or falls | A warning |
@@ -48,14 +49,15 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `model.int8_threshold`, `nf4_spared` | Without that kind of `model.quantize` | A warning |
 | `model.guidance` | Unless the model is guidance-distilled | A warning |
 | The captions' keys and stages, `model.encoder_precision`, `cache.max_gb` | For DDPM | A warning |
-| `data.keep_tags`, `shuffle_variants` | Without `shuffle_tags` | A warning |
+| `data.keep_tags`, `shuffle_variants` | Without `shuffle_tags` or `tag_dropout` | A warning |
+| `data.mask_floor`, `missing_masks`, `reference_resolution` | Without masks, or references | A warning |
 | `data.crop_variants` | With a centre crop | A warning |
 | A key of `data` | Where each data set has its own value | A warning |
 | `data.image_column`, `kohya_folders`, `skip_unreachable`, `window_mb` | In a format that ignores it | A warning |
 | `train.betas`, `epsilon` | With Adafactor | A warning |
 | `train.shard`, `overlap`, `compress_gradients`, `distributed_backend` | With one worker at most | A warning |
 | `train.timeout_minutes` | With one worker at most | A warning |
-| `validation.every`, `images`, `prompts` | With nothing to validate or draw | A warning |
+| `validation.every`, `images`, `prompts`, `references` | With nothing to validate or draw | A warning |
 | `validation.lora_strength`, or a prompt's | Unless `model.method` is `lora` | Refused |
 | `validation.negative_prompt`, or a prompt's | [Without guidance](validation.md#sample-pictures) | A warning |
 | `validation.true_cfg_scale`, or a prompt's | Unless FLUX.1 or Qwen-Image can use it | A warning |

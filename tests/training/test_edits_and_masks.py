@@ -1,24 +1,25 @@
 """Runs with references and masks, through the real launch."""
 
+import shutil
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKL
+from diffusers import AutoencoderKL, FluxTransformer2DModel
 from PIL import Image
 
 from orchestrator import JobError, Run
 from orchestrator.loading.encode import Encoder
 from orchestrator.models.families.flux_kontext import FluxKontext
 from orchestrator.models.objectives import objective_of
-from orchestrator.models.tensors import normalized
+from orchestrator.models.tensors import normalized, packed
 from orchestrator.sources.reader import Reader
-from testing.edit_data import left_half, write_pairs
+from testing.edit_data import INSTRUCTION, left_half, one_colour, swapped, write_pairs
 from testing.helpers import assert_within_rounding, column, counting, picture, weights_of, write, write_folder
 from testing.in_process import Listener, train_here
 from testing.inputs import CPU, inputs_of
-from testing.pipelines import job_of
+from testing.pipelines import call, job_of, stock
 
 
 @contextmanager
@@ -89,38 +90,47 @@ def test_a_stopped_edit_run_carries_on_exactly_beside_samples_without_references
 
 
 @pytest.fixture
-def telling_vae(tiny, tmp_path):
-    """A random one's noise would drown its means. This has none, and means of about unit deviation."""
-    vae = AutoencoderKL.from_pretrained(tiny("flux-kontext") / "vae").requires_grad_(False)
-    means = vae.encode(
-        normalized(torch.tensor(np.stack([picture(seed, (8, 8)) for seed in range(32)])))
-    ).latent_dist.mean
+def able_kontext(tiny, tmp_path):
+    """Wide enough to pass its input through. Its VAE has unit means, and no noise to drown them."""
+    model = shutil.copytree(tiny("flux-kontext"), tmp_path / "model")
+    config = FluxTransformer2DModel.load_config(model / "transformer")
+    torch.manual_seed(0)
+    wider = FluxTransformer2DModel.from_config(config, attention_head_dim=24, axes_dims_rope=(8, 8, 8))
+    wider.save_pretrained(model / "transformer")
+    vae = AutoencoderKL.from_pretrained(model / "vae").requires_grad_(False)
+    pixels = torch.tensor(np.stack([one_colour(seed, (8, 8)) for seed in range(32)]))
+    means = vae.encode(normalized(pixels)).latent_dist.mean
     centre, spread = means.mean((0, 2, 3)), means.std((0, 2, 3)) * vae.config.scaling_factor
     vae.quant_conv.weight[:4] /= spread[:, None, None, None]
     vae.quant_conv.bias.copy_(torch.cat([(vae.quant_conv.bias[:4] - centre) / spread, torch.full((4,), -30)]))
-    vae.save_pretrained(tmp_path / "vae")
-    return tmp_path / "vae"
+    vae.save_pretrained(model / "vae")
+    return model
 
 
-def test_a_tiny_model_learns_an_edit_only_from_the_right_references(tiny, telling_vae, tmp_path, monkeypatch):
-    """The held-out pairs are the same, and rightly paired, for both."""
+def error_of_edits(model, references, originals):
+    """In stock diffusers, over the variance of the wanted latents. One answer for all references gets at least 1."""
+    pipeline, sizes = stock(model), {"width": 8, "height": 8, "max_area": 64, "_auto_resize": False}
+    wanted = pipeline._encode_vae_image(pipeline.image_processor.preprocess(list(map(swapped, originals))), None)
+    prompts, options = [INSTRUCTION] * len(references), {"max_sequence_length": 4, "guidance_scale": 1}
+    got = call(pipeline, prompts, image=references, output_type="latent", **options, **sizes)
+    return ((got - packed(wanted)).square().mean() / wanted.var(0).mean()).item()
+
+
+def test_a_tiny_model_learns_to_swap_colours_only_from_the_right_references(able_kontext, tmp_path, monkeypatch):
     monkeypatch.setattr(FluxKontext, "caption_tokens", 4)
-    held_out = write_pairs(tmp_path / "held-out", [(16, 16)] * 16, first=1000) / "after"
-    options = ("data.references=before", "data.resolution=8", "cache.enabled=true", f"model.vae={telling_vae}")
-    options += ("model.method=full", "train.batch_size=16", "train.micro_batch_size=16", "train.logit_mean=1")
-    options += (
-        "train.steps=120",
-        "train.learning_rate=0.02",
-        "train.lr_schedule=linear",
-        f"validation.data={held_out}",
-    )
-    losses = []
-    for shift in (0, 1):
-        data = write_pairs(tmp_path / f"data-{shift}", [(16, 16)] * 96, shifted_by=shift) / "after"
-        run = train_here(job_of(tiny("flux-kontext"), data, tmp_path / f"run-{shift}", *options))
-        losses.append(column(run, "validation_loss"))
-    print(losses)
-    assert losses[0][-1] < 0.7 * losses[1][-1]
+    options = ("data.references=before", "data.resolution=8", "cache.enabled=true", "model.method=full")
+    options += ("train.batch_size=16", "train.micro_batch_size=16", "train.logit_mean=2", "train.steps=120")
+    options += ("train.learning_rate=0.006", "train.lr_schedule=linear", "train.warmup_steps=10")
+
+    def trained(shift):
+        data = write_pairs(tmp_path / f"data-{shift}", [(8, 8)] * 64, shifted_by=shift, draw=one_colour) / "after"
+        train_here(job_of(able_kontext, data, tmp_path / f"run-{shift}", *options))
+        return tmp_path / f"run-{shift}/model"
+
+    paired, shuffled, given = trained(0), trained(1), [one_colour(1000 + seed, (8, 8)) for seed in range(32)]
+    assert error_of_edits(paired, given, given) < 0.6
+    assert error_of_edits(paired, given[::-1], given) > 1
+    assert error_of_edits(shuffled, given, given) > 1
 
 
 def masked(tmp_path, mask, count=4):

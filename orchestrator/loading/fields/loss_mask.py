@@ -17,6 +17,8 @@ from orchestrator.sources.user_stages import Stages
 
 class LossMask(ImageField):
     def decode(self, data: bytes, draw: SampleDraw, bucket: BucketKey, like: tuple[int, int] | None) -> np.ndarray:
+        if draw.sample.fields[self.name].is_made:
+            return super().decode(data, draw, bucket, like)
         return masks.render(data, bucket.size, draw.crop, draw.flip, like)
 
     def from_image_file(self, data: bytes, draw: SampleDraw, bucket: BucketKey, options: DataSet) -> np.ndarray | None:

@@ -18,7 +18,7 @@ from orchestrator.models.io.tensor_files import LazyTensors
 from orchestrator.models.types import Json
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_MAGNITUDES = (".dora_scale", ".lora_magnitude_vector")
+_MAGNITUDES = (".dora_scale", ".lora_magnitude_vector.weight")
 _PICKLED_WEIGHTS = re.compile(r"(diffusion_)?pytorch_model.*\.bin")
 
 
