@@ -20,6 +20,9 @@ TITLES = {
     "qwen-image": "Qwen-Image",
     "z-image": "Z-Image",
     "sana": "Sana 1.6B",
+    "krea2": "Krea 2",
+    "qwen-image21": "Qwen-Image 2.1",
+    "flux3-klein": "FLUX.3 klein",
 }
 HEAD = f"| Predicted | {' | '.join(f'{gb} GB' for gb in CARDS_GB)} |\n|---|{'---|' * len(CARDS_GB)}\n"
 

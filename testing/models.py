@@ -26,6 +26,8 @@ _QWEN_TEMPLATE = (
     "{{ one.content if one.content is string else one.content[0].text }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_KREA_WORDS = " by detailing the color, shape, size, texture, quantity, text, spatial relationships"
+_KREA_WORDS += " of the objects and background:"
 CLIP_L = {"vocab_size": 49408, "hidden_size": 768, "intermediate_size": 3072, "projection_dim": 768}
 CLIP_L |= {"num_hidden_layers": 12, "num_attention_heads": 12}
 _ATTENDING_DOWN, _ATTENDING_UP = "CrossAttnDownBlock2D", "CrossAttnUpBlock2D"
@@ -64,10 +66,10 @@ def letter_tokenizer() -> Any:
 
 
 def qwen3_vl_tokenizer() -> Any:
-    """It knows letters and Qwen's marks. The end of Qwen's template has five tokens, as Krea 2 takes for granted."""
+    """Letters and Qwen's marks. Krea 2's template starts with 34 tokens and ends with 5, as its pipeline expects."""
     tokenizer = letter_tokenizer()
     tokenizer.add_bos_token, tokenizer.chat_template = False, _QWEN_TEMPLATE
-    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|image_pad|>", "assistant"])
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|image_pad|>", "assistant", _KREA_WORDS])
     return tokenizer
 
 

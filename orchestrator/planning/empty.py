@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from orchestrator import registry
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Job, Train
 from orchestrator.job.loss import BUILT_IN, digest_of
@@ -43,7 +44,8 @@ def traced(
     """The model and its pass, which the memory model and the count of FLOPs share."""
     loss = digest_of(job.train.loss) or job.train.loss
     settings = (job.model.path, job.model.method, job.model.lora, job.train.micro, loss)
-    if (key := repr((type(family), family.denoiser_config, settings, dtype, side, tokens))) not in _TRACED:
+    sizes = (side, family.reference_sizes(side), tokens, family.text_values, job.model.clip_skip)
+    if (key := repr((type(family), family.denoiser_config, settings, dtype, sizes))) not in _TRACED:
 
         def work() -> tuple[TrainableModel, Trace]:
             model, inputs = model_of(family, job, dtype), inputs_of(family, job, side, dtype, tokens)
@@ -122,15 +124,19 @@ def inputs_of(family: Family, job: Job, side: int, dtype: torch.dtype, tokens: i
         if family.control:
             pixels = (rows, 3, side, side)
             inputs["control"] = torch.empty(pixels) if family.control == "pixels" else torch.empty(shape, dtype=dtype)
+        references = family.reference_sizes(side)
+        for name, size in zip(registry.REFERENCES, references, strict=False):
+            inputs[name] = torch.empty(rows, *family.latent_shape(*size[::-1]), dtype=dtype)
         if family.captioned:
             width = config.get("joint_attention_dim") or family.text_values // family.caption_tokens
-            tokens = tokens or family.text_values // width
+            tokens = tokens or family.text_values_with(references) // width
             inputs["text"] = torch.empty(rows, tokens, width, dtype=dtype)
             inputs["mask"] = torch.empty(rows, tokens, dtype=torch.bool)
         for part in family.clip_parts:
             clip = family.parts.config(part)
             pooled = config.get("pooled_projection_dim") or clip.get("projection_dim", 512)
             inputs["pooled"] = torch.empty(rows, pooled, dtype=dtype)
-            inputs[f"tokens.{part}"] = torch.empty(rows, clip.get("max_position_embeddings", 77), dtype=torch.int64)
+            length = family.clip_chunks * clip.get("max_position_embeddings", 77)
+            inputs[f"tokens.{part}"] = torch.empty(rows, length, dtype=torch.int64)
             inputs["tokens.kept"] = torch.empty(rows, dtype=torch.bool)
     return inputs

@@ -39,8 +39,14 @@ class EncoderBytes:
         blocks = [sum(one.nbytes for one in weights_of(block)) for text in texts for block in encoder_blocks(text)]
         per_token = max((_per_token(text) for text in texts), default=0)
         per_image, decoding = _vae_passes(vae, family, side, dtype)
+        references = family.reference_sizes(side)
+        if (largest := max(map(max, references), default=0)) > side:
+            per_image = _vae_passes(vae, family, largest, dtype)[0]
         text, slots = sum(map(bytes_of, texts)), sum(sorted(blocks)[-SLOTS:])
-        per_caption = family.caption_tokens * per_token * dtype.itemsize
+        tokens = family.caption_tokens
+        if references:
+            tokens = tokens * family.text_values_with(references) // family.text_values
+        per_caption = tokens * per_token * dtype.itemsize
         return EncoderBytes(bytes_of(vae), text, slots, per_image, per_caption, decoding)
 
 

@@ -54,8 +54,8 @@ class FlopCounter:
     def _kind_of(self, inputs: Inputs) -> tuple[int, int | None]:
         area, family = inputs["clean"].shape[2:].numel(), self._family
         side = min(self._areas, key=lambda side: abs(self._areas[side] - area))
-        shorter = family.caption_lengths and inputs["text"].shape[1] < family.caption_tokens
-        return side, inputs["text"].shape[1] if shorter else None
+        differs = family.caption_lengths and inputs["text"].shape[1] != family.caption_tokens
+        return side, inputs["text"].shape[1] if differs else None
 
 
 @functools.cache

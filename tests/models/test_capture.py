@@ -38,7 +38,12 @@ MODELS = {
     "Qwen-Image": ["qwen-image"],
     "Z-Image": ["z-image"],
     "Sana": ["sana"],
+    "Krea 2": ["krea2"],
+    "Qwen-Image 2.1": ["qwen-image21"],
+    "FLUX.3 klein": ["flux3-klein"],
 }
+# These are audited with their references, in test_edit_families.py.
+MODELS |= dict.fromkeys(("FLUX.1 Kontext", "FLUX.2 dev", "Qwen-Image-Edit", "Qwen-Image-Edit Plus"), ())
 METHODS = {
     "lora": ("model.method=lora",),
     "full": ("model.method=full",),
@@ -112,6 +117,16 @@ OPTIONS = [
     ("ddpm", "train.min_snr_gamma=5", "model.prediction=v_prediction"),
     ("ddpm", "train.min_snr_gamma=5", "model.prediction=sample"),
     ("flux", "train.timesteps=uniform", "train.timestep_shift=2", "model.lora.dropout=0.1"),
+    ("flux", "train.timestep_range=[0.2,0.9]"),
+    (
+        "sdxl",
+        *METHODS["text_encoder"],
+        "model.caption_tokens=150",
+        "train.text_encoder_learning_rate=[1e-5,2e-5]",
+        "model.zero_terminal_snr=true",
+        "model.prediction=v_prediction",
+        "train.timestep_range=[0.2,0.9]",
+    ),
     ("flux", "model.quantize=nf4", CHECKPOINTING),
     ("flux", "model.quantize=fp8"),
     ("z-image", "model.quantize=fp8", "model.fp8_matmul=true", CHECKPOINTING),

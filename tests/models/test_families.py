@@ -17,6 +17,7 @@ from orchestrator.models.objectives import objective_of
 from orchestrator.training.distributed.context import DistributedContext
 from orchestrator.training.precision import Precision
 from orchestrator.training.step import TrainStep
+from testing import edit_families
 from testing.helpers import ROOT, column, picture, write
 from testing.in_process import train_here
 from testing.inputs import CPU, inputs_of, one_picture
@@ -30,7 +31,7 @@ def shaped(name, latents, family):
     """What the pipeline's scheduler steps, as (1, channels, height, width), by the pipeline's own unpacking."""
     from diffusers import FluxPipeline
 
-    if name == "flux2-klein":
+    if name in ("flux2-klein", "qwen-image21", "flux3-klein"):
         return latents.transpose(1, 2).reshape(1, *family.latent_shape(HEIGHT, WIDTH))
     return FluxPipeline._unpack_latents(latents, HEIGHT, WIDTH, 2) if latents.ndim == 3 else latents
 
@@ -50,6 +51,13 @@ def assert_same_sample(ours, theirs, row, rows, key):
         assert ours == theirs or (theirs in (None, {}) and (ours is None or ours.all())), key
 
 
+def without_padding(given):
+    """Krea 2's pipeline has it inside the text, and training after it."""
+    text, mask, positions = "encoder_hidden_states", "encoder_attention_mask", given["position_ids"]
+    kept = torch.nn.functional.pad(given[mask][0], (0, given["hidden_states"].shape[1]), value=True)
+    return given | {text: given[text][given[mask]][None], mask: None, "position_ids": positions[kept]}
+
+
 @contextmanager
 def given_to(name, denoiser):
     """The arguments of each call. Those of a padded pass are as diffusers' own takes them, without the padding."""
@@ -61,6 +69,14 @@ def given_to(name, denoiser):
         if name == "qwen-image":
             text, mask = "encoder_hidden_states", "encoder_hidden_states_mask"
             given |= {key: given[key][given[mask]][None] for key in (text, mask)} | {"return_dict": False}
+        if name == "qwen-image21":
+            text, mask = "encoder_hidden_states", "encoder_hidden_states_mask"
+            given |= {text: given[text][given[mask]][None], mask: None, "return_dict": False}
+        if name == "flux3-klein":
+            text, mask = "encoder_hidden_states", given["mask"]
+            given |= {text: given[text][mask][None], "txt_ids": given["txt_ids"][mask[0]], "return_dict": False}
+        if name == "krea2":
+            given = without_padding(given)
         if name == "z-image":
             given |= {"x": given["x"][:, :, None], "cap_feats": [given["cap_feats"][given["mask"]]]}
             given |= {"return_dict": False}
@@ -76,11 +92,17 @@ def test_the_denoiser_gets_what_the_pipeline_gives_it(tiny, tmp_path, name, unco
     config, _, inputs = inputs_of(one_picture(tiny(name), tmp_path, f"data.caption_dropout={int(unconditional)}"))
     family, pipeline = config.family, stock(tiny(name))
     options = {"flux": {"negative_prompt": "", "true_cfg_scale": 2}, "qwen-image": {"negative_prompt": " "}} | SIZED
+    options["qwen-image21"] = {"negative_prompt": "", "true_cfg_scale": 2, "use_kv_cache": False}
     with recorded(denoiser_of(pipeline), "forward") as calls, recorded(pipeline.scheduler, "step") as steps:
         call(pipeline, **options.get(name, {}))
     last_step = calls[len(calls) // 2 :]
     theirs, rows = last_step[unconditional and len(last_step) > 1][0], 3 - len(last_step)
     row = int(unconditional == (name == "z-image"))  # it alone puts the prompt first
+    if name == "krea2":
+        theirs = without_padding(theirs)
+    if name == "qwen-image21":  # our pass knows that the image follows the text
+        slots, text = theirs.pop("img_mask")[0], theirs["encoder_hidden_states"].shape[1]
+        assert not slots[:text].any() and slots[text:].all()
     if (mask := theirs.get("encoder_attention_mask")) is not None:
         theirs["encoder_hidden_states"] = theirs["encoder_hidden_states"] * mask[..., None]
 
@@ -99,11 +121,11 @@ def test_the_target_the_latents_and_the_shift_are_the_pipelines(tiny, tmp_path, 
     config, _, inputs = inputs_of(job)
     family, pipeline = config.family, stock(tiny(name))
     even = {"sd3": {"sigmas": [1, 0.5]}}  # its own steps are not evenly spaced
-    unguided = {"flux": 3.5, "qwen-image": None, "z-image": 0}.get(name, 1)
+    unguided = {"flux": 3.5, "qwen-image": None, "z-image": 0, "krea2": 0}.get(name, 1)
     with recorded(pipeline.scheduler, "step") as steps, recorded(pipeline.vae, "decode") as decodes:
         call(
             pipeline,
-            guidance_scale=unguided,
+            **{"true_cfg_scale" if name == "qwen-image21" else "guidance_scale": unguided},
             num_inference_steps=50 if name == "flux2-klein" else 2,
             **(SIZED | even).get(name, {}),
         )
@@ -172,7 +194,7 @@ def test_training_lowers_the_loss_and_stock_diffusers_gives_the_trained_output(t
         assert column(warm, "grad_norm") == pytest.approx(column(run, "grad_norm"), rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["pixart-sigma", "qwen-image", "z-image", "sana"])
+@pytest.mark.parametrize("name", ["pixart-sigma", "qwen-image", "z-image", "sana", "krea2"])
 def test_masked_text_is_stored_without_its_padding(tiny, tmp_path, name):
     config, _, inputs = inputs_of(one_picture(tiny(name), tmp_path))
     spec = config.stream.encoders["text"]
@@ -225,13 +247,15 @@ def test_a_family_that_names_no_known_objective_is_refused(sd, photos, tmp_path,
 
 
 READY = sorted(path for kind in ("lora", "controlnet", "dreambooth") for path in ROOT.glob(f"jobs/*-{kind}.yaml"))
+# test_edit_families.py runs those that take references.
+READY = [file for file in READY if file.stem.rpartition("-")[0] not in (*edit_families.BUILDERS, "flux2-klein-edit")]
 
 
 @pytest.mark.parametrize("file", READY, ids=lambda file: file.stem)
 def test_each_ready_job_trains_its_family(tiny, photos, tmp_path, file):
     name, job = file.stem.rpartition("-")[0].replace("sd15", "sd"), Job.load(file)
     assert job.model.path.count("/") == 1 and job.data.resolution % 64 == 0
-    sets = [one.model_dump(exclude_unset=True) | {"path": str(photos)} for one in job.data.sets]
+    sets = [one.model_dump(exclude_unset=True) | {"path": str(photos), "resolution": 16} for one in job.data.sets]
     small = {"model.path": str(tiny(name)), "data.path": sets, "data.resolution": 16, "validation.images": 0}
     small |= {"tracking.to": []}
     run = train_here(job.replace(small | {"train.steps": 1, "output": str(tmp_path / "run")}))

@@ -1,6 +1,5 @@
 """Qwen-Image 2.1: a single-stream flow transformer on an RGBA VAE's unpacked latents, with Qwen3-VL."""
 
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,14 @@ from orchestrator.models import tensors
 from orchestrator.models.families import passes, qwen_image21_pass
 from orchestrator.models.families.latents import QwenLatents
 from orchestrator.models.families.qwen_image import NEGATIVE
+from orchestrator.models.families.with_processor import WithProcessor
 from orchestrator.models.family import Guidance, Modules
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
 
 _PICTURE = "<|image_pad|>"  # in a prompt, the pipeline would take it for a reference's place
 
 
-class QwenImage21(QwenLatents):
+class QwenImage21(WithProcessor, QwenLatents):
     title = "Qwen-Image 2.1"
     pipelines = ("QwenImage21Pipeline",)
     patch = 1
@@ -41,35 +41,19 @@ class QwenImage21(QwenLatents):
         """They are opaque."""
         return super().encode_images(vae, torch.nn.functional.pad(pixels, (0, 0, 0, 0, 0, 1), value=1))
 
-    def processor(self) -> Tokenizer:
-        """Each thread has its own, as with a tokenizer."""
-        if (key := ("processor", threading.get_ident())) not in self._tokenizers:
-            if not (processor := self.parts.tokenizer("processor", padded=False)).chat_template:
-                raise self.parts.bad_tokenizer("processor", "it has no chat template, which chat_template.jinja holds")
-            self._tokenizers[key] = processor
-        return self._tokenizers[key]
-
     def tokenizer(self, part: str) -> Tokenizer:
-        return self.processor().tokenizer
-
-    def encoder_identity(self, name: str) -> str:
-        own = super().encoder_identity(name)
-        return own if name == "vae" else f"{own}+{self.files.identity(['processor'])}"
+        if not (processor := self.processor()).chat_template:  # the pipeline measures the system's turn with it
+            raise self.parts.bad_tokenizer("processor", "it has no chat template, which chat_template.jinja holds")
+        return processor.tokenizer
 
     def templated(self, caption: str) -> str:
         return f"<|im_start|>user\n{_plain(caption)}<|im_end|>\n<|im_start|>assistant\n"  # without the system's turn
 
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
-        text, mask, _ = self.pipeline(encoders).encode_prompt([self._cut(_plain(one)) for one in captions])
+        room = self.caption_tokens - len(self.tokenizer("text_encoder")(self.templated(""))["input_ids"])
+        text, mask, _ = self.pipeline(encoders).encode_prompt([self.first_tokens(_plain(one), room) for one in captions])
         rows = list(text) if mask is None else [one[kept.bool()] for one, kept in zip(text, mask, strict=True)]
         return tensors.masked(rows, self.caption_tokens)
-
-    def _cut(self, caption: str) -> str:
-        """The pipeline would encode a caption of any length. This leaves room for the template."""
-        tokenizer, options = self.processor().tokenizer, {"add_special_tokens": False, "verbose": False}
-        room = self.caption_tokens - len(tokenizer(self.templated(""), **options)["input_ids"])
-        spans = tokenizer(caption, return_offsets_mapping=True, **options)["offset_mapping"]
-        return caption[: spans[room][0]] if len(spans) > room else caption
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         tokens = passes.call_with(
@@ -84,12 +68,10 @@ class QwenImage21(QwenLatents):
         return tokens.transpose(1, 2).reshape(noisy.shape)
 
     def pipeline(self, modules: Modules, cls: type | None = None) -> Pipeline:
-        return self._for_its_vae(super().pipeline({"processor": self.processor(), **dict(modules.items())}, cls))
+        return self._for_its_vae(super().pipeline(modules, cls))
 
     def load_pipeline(self, path: Path, precision: dtype) -> Pipeline:
-        return self._for_its_vae(
-            self.pipeline_class().from_pretrained(path, processor=self.processor(), dtype=precision)
-        )
+        return self._for_its_vae(super().load_pipeline(path, precision))
 
     def _for_its_vae(self, pipeline: Pipeline) -> Pipeline:
         pipeline.vae_scale_factor = self.reduction  # it takes 16 for granted
