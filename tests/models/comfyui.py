@@ -1,7 +1,7 @@
 """Which keys ComfyUI's loader takes, and what it does with their tensors, as its source says.
 
-The rules are those of comfy/lora.py, comfy/utils.py, comfy/weight_adapter/ and the models under comfy/ldm/. They use none
-of the package's tables of names.
+The rules are those of comfy/lora.py, comfy/utils.py, comfy/weight_adapter/ and the models under comfy/ldm/. They use
+none of the package's tables of names.
 """
 
 import re
@@ -23,7 +23,7 @@ class Rules(NamedTuple):
     prefixes: tuple[str, ...]
     """Those under which it knows diffusers' names. Under `KOHYA` and `NATIVE` it knows every model's own."""
     renames: tuple[tuple[str, str], ...] = ()
-    """From diffusers' name of a layer to that of ComfyUI's weight, one after another. Layers that get one name are fused."""
+    """From diffusers' name of a layer to that of ComfyUI's weight, in turn. Layers that get one name are fused."""
     unmapped: str | None = None
     """The layers that it does not know by diffusers' names."""
     swapped: str | None = None

@@ -13,8 +13,8 @@ from tests.models import comfyui
 from tests.models.loras import TYPES, as_if_trained, family_of, merged_by_peft, merged_from, part_of, weights_of
 
 NAMES = [name for name in dict.fromkeys([*FAMILIES, *edit_families.BUILDERS]) if name not in ("sana", "pixart-sigma")]
-# Every kind of layer. Of a UNet's many, those of the way down and those outside the blocks.
-EVERY = r"^(?!up_blocks|mid_block|down_blocks\.[1-9]).*|upsamplers.0.conv"
+# Every kind of layer, though not all of a UNet's.
+EVERY = r"^(?!up_blocks|mid_block|down_blocks\.[2-9]).*|upsamplers.0.conv"
 PATTERNS = {"rank_pattern": {"to_k": 1, "to_v": 16}, "alpha_pattern": {"to_q": 0.5}}
 
 

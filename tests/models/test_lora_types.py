@@ -1,12 +1,14 @@
 """DoRA, LoKr and LoHa, convolutions and ranks by pattern: in a step, in a run and in files. peft is the oracle."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from peft import LoHaConfig, LoKrConfig, LoraConfig, get_peft_model
 from PIL import Image
+from safetensors.torch import load_file
 
 from orchestrator import Job, JobError
 from orchestrator.models import trainable
@@ -14,6 +16,7 @@ from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.methods import lora_layers
 from orchestrator.models.methods.lora_resizing import resized
 from orchestrator.planning import empty
+from orchestrator.runfolder.origin import Origin
 from testing import steps
 from testing.capture import audit, meta_train_step
 from testing.helpers import weights_of as checkpoint_of
@@ -156,7 +159,7 @@ def test_the_loss_falls_and_memory_settings_keep_the_gradient(least_sd, kind):
     job, family, inputs = steps.prepared(least_sd, "model.lora.text_encoder=true")
     own = settings(kind)
     wanted = steps.gradient(steps.step_of(job, family, own), inputs)
-    recomputed = steps.step_of(job, family, own, "train.gradient_checkpointing=true", "model.offload=true")
+    recomputed = steps.step_of(job, family, own, "train.gradient_checkpointing=true", "model.offload=1")
     torch.testing.assert_close(steps.gradient(recomputed, inputs), wanted)
     for precision, tolerance in (("fp8", 0.1), ("int8", 0.1), ("nf4", 0.4)):
         found = steps.gradient(steps.step_of(job, family, own, f"model.quantize={precision}"), inputs)
@@ -192,7 +195,7 @@ def test_a_run_that_is_carried_on_is_the_same(run, tmp_path):
     with pytest.raises(JobError, match=r"other settings: model\.lora\.type"):
         train_here(job.replace({"model.lora.type": "lora"}))
     torch.testing.assert_close(checkpoint_of(train_here(job)), checkpoint_of(run), rtol=0, atol=0)
-    assert (tmp_path / "run/model" / LORA_FILE).read_bytes() == (run.path / "model" / LORA_FILE).read_bytes()
+    assert (tmp_path / "run/model" / LORA_FILE).read_bytes() == Path(run.path, "model", LORA_FILE).read_bytes()
 
 
 def test_every_way_to_use_a_run_gives_its_weights(run, least_sd, photos, tmp_path, monkeypatch):
@@ -206,6 +209,10 @@ def test_every_way_to_use_a_run_gives_its_weights(run, least_sd, photos, tmp_pat
     assert_merged(stock(run.export(tmp_path / "merged", "merged")))
     kohya = run.export(tmp_path / "lora.safetensors", "kohya")
     torch.testing.assert_close(merged_from(least_sd, kohya), wanted)
+    for format in ("kohya", "diffusers") if run.job.model.lora.type == "dora" else ():
+        halved = run.export(tmp_path / f"{format}-bf16", format, dtype="bf16")
+        tensors = load_file(halved if halved.is_file() else halved / LORA_FILE)
+        assert {one.dtype for key, one in tensors.items() if "dora" in key or "magnitude" in key} == {torch.float32}
     higher = run.job.model.lora.model_dump() | {"init": str(kohya), "rank": 3, "alpha": 2, "conv_rank": 3}
     torch.testing.assert_close(merged_by_peft(built(least_sd, **higher)), wanted)
     loaded = run_snippet(run, least_sd, tmp_path / "card", monkeypatch)["pipeline"]
@@ -213,7 +220,7 @@ def test_every_way_to_use_a_run_gives_its_weights(run, least_sd, photos, tmp_pat
 
     on_top = train_here(job_of(run.path, photos, tmp_path / "next", "train.steps=1", "validation.inference_steps=1"))
     (tmp_path / "next-card/path/to").mkdir(parents=True)
-    (tmp_path / "next-card/path/to" / LORA_FILE).symlink_to(run.path / "model" / LORA_FILE)
+    (tmp_path / "next-card/path/to" / LORA_FILE).symlink_to(Path(run.path, "model", LORA_FILE))
     (loaded := run_snippet(on_top, least_sd, tmp_path / "next-card", monkeypatch)["pipeline"]).unload_lora_weights()
     assert_merged(loaded)
 
@@ -230,12 +237,13 @@ def test_samples_at_no_strength_and_the_base_of_a_sheet_are_the_base(run, least_
 
 def test_a_branch_may_raise_ranks_but_keeps_the_type(run, tmp_path):
     job = run.job.replace({"output": str(tmp_path / "branch"), "train.steps": 3})
+    origin = Origin.parse(f"{run.path}@2")
     with pytest.raises(JobError, match=r"model\.lora\.type was \w+, and a branch must keep it"):
-        train_here(job.replace({"model.lora.type": "lora"}), origin=f"{run.path}@2")
+        train_here(job.replace({"model.lora.type": "lora"}), origin=origin)
     with pytest.raises(JobError, match=r"model\.lora\.conv_rank was 2, .* does not fit into 1"):
-        train_here(job.replace({"model.lora.conv_rank": 1}), origin=f"{run.path}@2")
+        train_here(job.replace({"model.lora.conv_rank": 1}), origin=origin)
     changes = {"model.lora": {"rank": 2, "alpha": 1, "conv_rank": 3}}
-    assert train_here(job.replace(changes), origin=f"{run.path}@2").summary["steps"] == 3
+    assert train_here(job.replace(changes), origin=origin).summary["steps"] == 3
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -122,7 +122,9 @@ def diffusers_tensors(part: str, adapters: Adapters) -> Tensors:
         for name, matrix in adapter.matrices.items():
             if name == MAGNITUDES and adapter.matrices["lora_A"].ndim == 4:
                 matrix = matrix.view(1, -1, 1, 1)
-            tensors[f"{part}.{canonical(part, layer)}.{name}{'.weight' * (name in ('lora_A', 'lora_B'))}"] = matrix
+            # peft saves magnitudes without the ending. transformers then leaves a CLIP's at their first values.
+            ending = ".weight" if name.startswith("lora_") else ""
+            tensors[f"{part}.{canonical(part, layer)}.{name}{ending}"] = matrix
     return tensors
 
 

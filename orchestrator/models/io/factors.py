@@ -47,6 +47,10 @@ class Adapter(NamedTuple):
         """The same change with alpha equal to the rank, for a program that reads no alpha."""
         return Adapter(self.down, self.up * self.scale, float(self.rank))
 
+    def with_alpha(self, alpha: float) -> "Adapter":
+        """The same change."""
+        return self if alpha == self.alpha else Adapter(self.down, self.up * (self.alpha / alpha), alpha)
+
     def of_rows(self, rows: Tensor) -> "Adapter":
         return self._replace(up=self.up[rows])
 

@@ -91,6 +91,8 @@ def _layer_tensors(stem: str, adapter: AnyAdapter) -> Tensors:
     if MAGNITUDES in matrices:
         matrices[MAGNITUDES] = matrices[MAGNITUDES].view(-1, *[1] * (matrices["lora_A"].ndim - 1))
     tensors = {f"{stem}.{_ENDINGS.get(name, name)}": one for name, one in matrices.items()}
+    if "lokr_w1" in matrices and not stem.startswith("lora_"):  # diffusers refuses an alpha here, and LyCORIS needs one
+        return tensors
     return tensors | {f"{stem}.alpha": torch.tensor(float(alpha))}
 
 
@@ -100,6 +102,9 @@ def _of_a_lora(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> tuple[
     # With these keys diffusers takes no alpha from a tensor, and ComfyUI never takes one from the notes.
     if prefix is None or (kind, prefix) == (FLUX, _DOTTED):
         adapters = {part: {name: one.folded() for name, one in own.items()} for part, own in adapters.items()}
+    else:  # diffusers loses the alphas of some layers where they differ
+        shared = next(iter(adapters[denoiser].values())).alpha
+        adapters = {part: {name: one.with_alpha(shared) for name, one in own.items()} for part, own in adapters.items()}
     alpha, tensors = next(iter(adapters[denoiser].values())).alpha, {}
     if kind == FLUX3:
         originals = _unfused_originals(kind, adapters[denoiser])
