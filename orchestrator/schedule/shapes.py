@@ -59,7 +59,7 @@ def buckets_for(
             plain = groups[group(())]
             for shape in members:
                 width, height, _, references = shape
-                sizes = references and tuple(_size_of(one, (width, height), for_references, own) for one in references)
+                sizes = _sizes_of(references, (width, height), for_references, own) if references else ()
                 nearest = buckets.nearest(width, height)
                 bucket = nearest if own.upscale else buckets.filled_by(width, height, nearest)
                 (groups[group(sizes)] if sizes else plain)[shape] = bucket
@@ -81,8 +81,9 @@ def buckets_for(
     return chosen
 
 
-def _size_of(reference: Size, image: Size, buckets: Buckets, transforms: Transforms) -> Size | None:
-    if is_aligned(reference, image):
-        return None
-    nearest = buckets.coarsely_nearest(*reference)
-    return (nearest if transforms.upscale else buckets.filled_by(*reference, nearest)).size
+def _sizes_of(references: Sequence[Size], image: Size, buckets: Buckets, own: Transforms) -> tuple[Size | None, ...]:
+    def apart(reference: Size) -> Size:
+        nearest = buckets.coarsely_nearest(*reference)
+        return (nearest if own.upscale else buckets.filled_by(*reference, nearest)).size
+
+    return tuple(None if is_aligned(one, image) else apart(one) for one in references)

@@ -30,7 +30,9 @@ class Member(NamedTuple):
     @staticmethod
     def read(stored: Sequence[Any]) -> "Member":
         member = Member(*stored)
-        return member._replace(references=tuple(map(tuple, member.references))) if len(stored) > 4 else member
+        if len(stored) == 4:
+            return member
+        return member._replace(references=tuple((width, height) for width, height in member.references))
 
 
 class Window(NamedTuple):
@@ -86,7 +88,7 @@ class DataState:
     def to_bytes(self) -> bytes:
         stored = {key: one for key, one in vars(self).items() if key != "unusable"}
         stored["window"] = self.window and (*self.window[:2], [one.stored for one in self.window.members])
-        stored["holdout"] = self.holdout and [one.stored for one in self.holdout]
+        stored["holdout"] = None if self.holdout is None else [one.stored for one in self.holdout]
         return json.dumps(stored).encode()
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,6 +19,7 @@ from orchestrator.schedule.windows import Visit
 from orchestrator.sources.base import FILTERED, Sample, Shard
 from orchestrator.sources.captions import recoded_files
 from orchestrator.sources.changes import Earlier
+from orchestrator.sources.pairs import COUNTED
 
 
 class Coming(NamedTuple):
@@ -69,6 +70,8 @@ class Findings:
     """Where the skipped ones lie, each with its epoch."""
     windows: list[Window] = field(default_factory=list)
     holdout: Sequence[Member] | None = None
+    counted: Counter[str] = field(default_factory=Counter)
+    """In the first epoch, the remarks of `pairs.COUNTED`."""
 
     def __add__(self, later: "Findings") -> "Findings":
         return Findings(
@@ -80,6 +83,7 @@ class Findings:
             self.missed + later.missed,
             self.windows + later.windows,
             later.holdout if self.holdout is None else self.holdout,
+            self.counted + later.counted,
         )
 
 
@@ -185,7 +189,8 @@ class Schedule:
             for number in range(first_window, len(current)):
                 visits, start, length, total = current[number]
                 opened = self.epochs.open(epoch, number, visits, under_way=first_batch > 0)
-                findings, batches = (findings or Findings()) + self._findings(opened, first_batch), opened.batches
+                findings = (findings or Findings()) + self._findings(opened, first_batch, current)
+                batches = opened.batches
                 end = Cursor(0, epoch, number + 1) if number + 1 < len(current) else Cursor(0, epoch + 1)
                 usable, losses = _without_losses(opened, first_batch)
                 # Not at a run's very start, where reading ahead would delay the first step.
@@ -217,7 +222,7 @@ class Schedule:
                 shards = self.epochs.shards_of(epoch, visits)
                 yield Coming(epoch, number, shards, partial(self.epochs.open_ahead, epoch, number, visits))
 
-    def _findings(self, opened: Opened, first_batch: int) -> Findings:
+    def _findings(self, opened: Opened, first_batch: int, spans: Sequence[Span]) -> Findings:
         epoch = opened.window.epoch
         found = [one for one in opened.found if (sample := one.sample).skipped or sample.recoded or sample.remarks]
         findings = Findings(windows=[opened.window])
@@ -227,6 +232,9 @@ class Schedule:
         }
         if first_batch:  # it was counted when it was opened
             return findings
+        if not epoch and (remarks := {(one.number, *remark) for one in found for remark in one.sample.remarks}):
+            repeated = {visit.shard for span in spans[: opened.window.number] for visit in span.visits}
+            findings.counted.update(COUNTED[key] for at, key, _ in remarks if key in COUNTED and at not in repeated)
         findings.indexed = len(opened.found) + sum(one.sample.stands_for - 1 for one in found)
         for number, position, sample, _ in found:
             if sample.skipped == FILTERED:

@@ -27,6 +27,13 @@ def count_warnings(counts: Counter[str], caption_tokens: object) -> Iterator[str
         yield (
             f"Skipped {count(skipped, 'sample')} that could not be used{shards}. skipped.jsonl has the reasons.{mended}"
         )
+    if whole := counts["without_mask"]:
+        yield (
+            f"Found {count(whole, 'sample')} without a mask, trained on whole. "
+            "With data.missing_masks=skip, 'orchestrator inspect --list' names them all."
+        )
+    if unpaired := counts["unpaired"]:
+        yield f"Left out {count(unpaired, 'file')} of references or masks, unmatched or ambiguous."
     if empty := counts["empty_steps"]:
         yield f"{count(empty, 'step')} had no usable sample, and trained nothing."
     if (share := counts["refused_rows"] / max(1, counts["refused_rows"] + counts["samples"])) > _NOTABLE_SHARE:

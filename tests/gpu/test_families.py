@@ -5,7 +5,8 @@ import pytest
 from orchestrator.driver import prepare
 from orchestrator.models import catalog
 from orchestrator.training.speedups.batch_size_finder import largest_micro_batch
-from testing.helpers import column, job_for
+from testing.edit_data import left_half, write_pairs
+from testing.helpers import column, job_for, write
 from testing.in_process import train_here
 from testing.pipelines import FAMILIES
 from tests.gpu.conftest import gpus
@@ -43,11 +44,23 @@ def test_a_family_trains_replays_graphs_and_draws(tiny, ddpm, photos, tmp_path, 
         "sdxl model.lora.text_encoder=true",
         "flux model.method=full train.gradient_checkpointing=true train.ema_decay=0.9",
         "sd train.optimizer=adafactor",
+        "sdxl model.lora.type=dora model.lora.conv_rank=2",
+        "flux model.lora.type=lokr",
+        "sd model.lora.type=loha",
     ],
 )
 def test_a_method_replays_graphs(tiny, photos, tmp_path, world, recipe):
     name, *overrides = recipe.split()
     summary = trained(tiny(name), photos, tmp_path, world, *overrides).summary
+    assert (summary["eager_reason"], summary["graphed_share"]) == (None, 1)
+
+
+@pytest.mark.parametrize("name", ["flux-kontext", "flux2-klein", "qwen-image-edit"])
+def test_an_edit_with_masks_replays_graphs(tiny, tmp_path, world, name):
+    after = write_pairs(tmp_path, [(32, 32)] * 6) / "after"
+    for number in range(6):
+        write(tmp_path / f"masks/{number:03d}.png", left_half((32, 32)))
+    summary = trained(tiny(name), after, tmp_path, world, "data.references=before", "data.mask=masks").summary
     assert (summary["eager_reason"], summary["graphed_share"]) == (None, 1)
 
 

@@ -8,6 +8,7 @@ import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from importlib.metadata import version
 from typing import Any
 from unittest import mock
 
@@ -38,6 +39,11 @@ class QwenImageEdit(WithProcessor, QwenImage):
         super().read_configs()
         vision = self.parts.config("text_encoder").get("vision_config") or {}
         self._token_side = vision.get("patch_size", 14) * vision.get("spatial_merge_size", 2)
+
+    def encoder_identity(self, name: str) -> str:
+        """Whether the pipeline tells the text encoder which tokens are a picture's changes their positions."""
+        own = super().encoder_identity(name)
+        return own if name == "vae" else f"{own}+diffusers-{version('diffusers')}"
 
     def seen_size(self, reference: Size) -> Size:
         """The width and height at which the pipeline hands a reference of this size to the processor."""

@@ -167,6 +167,7 @@ class MetricsLogger(Callback):
         if step:
             self.counts.update(samples=stats.samples, micro_batches=stats.micro_batches, graphed=stats.graphed)
             self.counts.update(indexed=step.findings.indexed, unindexed=sum(skip.samples for skip in step.skipped))
+            self.counts.update(step.findings.counted)
             self.counts.update(unreadable=stats.unreadable, empty_steps=not stats.samples)
             self._epoch = step.windows[-1][0] if step.windows else step.epoch - 1
             if stats.truncated and not self.counts["truncated"] and self.world.rank == 0:
