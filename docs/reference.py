@@ -37,7 +37,7 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `data.references` | Unless the model edits | Refused |
 | `data.mask`, or a `mask` stage | With a `train.loss` that does not take `mask` | Refused |
 | `model.revision` | For a model that is not on the hub | A warning |
-| `model.lora.rank`, `alpha`, `dropout`, and the other sizes | With another method, also one that `auto` chose | A warning |
+| `model.lora.rank`, `alpha`, `dropout`, and the other sizes | With another method, also by `auto` | A warning |
 | `train.logit_mean`, `logit_std` | With uniform timesteps | A warning |
 | `train.text_encoder_learning_rate` | Unless a text encoder trains | A warning |
 | `train.lr_cycles`, `train.lr_floor` | Unless the schedule restarts, or falls | A warning |

@@ -28,6 +28,7 @@ from orchestrator.schedule.shapes import references_of
 from orchestrator.sources.base import ImageRef, ListingWarnings, Sample, Shard
 from orchestrator.sources.captions import recoded_files, recoded_warning
 from orchestrator.sources.listing import list_data
+from orchestrator.sources.pairs import OF_EACH
 from orchestrator.sources.reader import Reader
 from orchestrator.sources.stage_calls import load_stage
 from orchestrator.sources.user_stages import Stages
@@ -158,7 +159,8 @@ class Inspection:
                     number += len(samples)
                     totals.lost += sum(one.stands_for - 1 for one in samples)
                     for remark, example in (pair for one in samples for pair in one.remarks):
-                        totals.remarks.add(f"tars with {remark}", f"{example} in {shard.name}")
+                        title = remark if remark in OF_EACH else f"tars with {remark}"
+                        totals.remarks.add(title, f"{example} in {shard.name}")
                     totals.recoded |= recoded_files(samples)
                     for row in each(lambda one: self._row(*one), work):
                         self._count(row, row.pop("heading"))

@@ -94,6 +94,8 @@ class Family(ABC):
     text_sees_references: ClassVar[bool] = False
     """Whether `encode_captions` reads their pixels, which then enter the key of its cache entries."""
 
+    scheduler_config: Json
+
     references: int = 0
     """How many a sample of the job's data is expected to have. `adapt_to` sets this and the next two."""
     reference_resolution: int | None = None

@@ -28,9 +28,9 @@ def work_done():
     rows, files = {}, []
     with counting(Encoder, "_encode") as encodes, counting(Reader, "read_all") as reads:
         yield rows, files
-    for call in encodes.call_args_list:
-        rows[call.args[1].kind] = rows.get(call.args[1].kind, 0) + len(call.args[2])
-    files += [ref.path for call in reads.call_args_list for _, ref in call.args[1]]
+    for (_, spec, encoded, *_), _ in encodes.call_args_list:
+        rows[spec.kind] = rows.get(spec.kind, 0) + len(encoded)
+    files += [ref.path for one in reads.call_args_list for _, ref in one.args[1]]
 
 
 @pytest.fixture

@@ -191,7 +191,7 @@ def opaque(image: Image.Image, data: bytes, profile: bytes | None) -> Image.Imag
 
 def by_strips(image: Image.Image, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
     flat = None
-    for top, strip in strips(image):
+    for top, strip in _strips(image):
         strip = convert(strip)
         if strip.size == image.size:
             return strip
@@ -201,7 +201,7 @@ def by_strips(image: Image.Image, convert: Callable[[Image.Image], Image.Image])
     return flat
 
 
-def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
     """Each with its first row's number. Converting makes several copies, which of a whole image would be gigabytes."""
     rows = max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
@@ -222,7 +222,7 @@ def _flattened(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 def _white(image: Image.Image) -> float:
     """The value of white in an image of 16 or 32 bits."""
-    most = np.nanmax([np.nanmax(np.asarray(strip)) for _, strip in strips(image)])
+    most = np.nanmax([np.nanmax(np.asarray(strip)) for _, strip in _strips(image)])
     if image.mode == "F":
         return next((top for top in (1.0, 255.0) if most <= 1.5 * top), 65535.0)
     return 2.0**31 if most > 65535 else 65535.0
