@@ -281,6 +281,15 @@ def test_a_relisting_notices_every_change_and_the_index_follows(tmp_path, refere
     assert "reference" in after((data / "old/a_0.png").unlink)
 
 
+def test_a_relisting_notices_that_a_sample_is_no_longer_ambiguous(tmp_path):
+    settings = {"path": laid_out(tmp_path, "folder", "a.png b.png m/a.png m/a.jpg m/b.png"), "mask": "m"}
+    before = Read(**settings, missing_masks="white")
+    for name in ("m/a.png", "m/a.jpg"):
+        (tmp_path / name).unlink()
+    now = Read(**settings, missing_masks="white")
+    assert Comparison(now.data, before.listing, now.listing).changes.changed == ["a.png"]
+
+
 def test_a_mask_file_that_a_table_names_is_taken_up_once_it_is_there(tmp_path):
     pq.write_table(pa.Table.from_pylist([{"image": png(8), "m": "m.png"}]), table := tmp_path / "a.parquet")
     settings = {"index": tmp_path / "index", "path": table, "mask": "m"}

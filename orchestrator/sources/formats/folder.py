@@ -139,11 +139,11 @@ class Folder(Source):
         found = {}
         for image, captions, caption_file, *paired in shard.spec:
             files = base.by_name(paired)
-            files.pop(SKIPPED, None)
+            is_skipped = bool(files.pop(SKIPPED, None))
             _, sizes, times = zip(*filter(None, (image, caption_file, *files.values())), strict=True)
             # A row may come to name another file of the same size. One outside the data may move with it.
             names = {name: _shortened(path) for name, (path, *_) in files.items() if name not in PAIRED_FIELDS}
-            found[image[0]] = base.Version((sizes, captions, names), times)
+            found[image[0]] = base.Version((sizes, captions, names, is_skipped), times)
         return found
 
     def ids(self, shard: Shard) -> Iterator[str]:

@@ -55,7 +55,7 @@ def with_every_column(row: cells.Row, options: DataSet) -> cells.Row:
 
 def references_in(row: cells.Row, chosen: columns.Columns) -> dict[str, object]:
     """The cells by field. Raises `Unusable` where one is missing among several."""
-    lists, found = {column: cells.items_of(row[column]) for column in chosen.paired.values()}, {}
+    lists, found = {column: cells.items_of(row[column]) for column in chosen.paired.values()}, dict[str, object]()
     for field in filter(pairs.is_reference, columns.fields_in(chosen.paired)):
         found |= pairs.as_fields(field, columns.references_in(lists, chosen.paired, field))
     return found

@@ -64,7 +64,7 @@ def remarks_of(matches: Iterable[Matches]) -> list[tuple[str, str]]:
 
 def files_of(sample: str, matches: Mapping[str, Matches], options: DataSet) -> dict[str, str]:
     """By field. Raises `Unusable` for a sample that cannot be paired; one that merely has no file lacks the field."""
-    files = {}
+    files: dict[str, str] = {}
     for paired, found in matches.items():
         if sample in found.faults:
             raise found.faults[sample]
