@@ -4,8 +4,12 @@ from collections.abc import Iterator
 
 from orchestrator.job import Model
 from orchestrator.models import zero_snr
-from orchestrator.models.families.stable_diffusion import StableDiffusion
 from orchestrator.models.family import Family
+
+
+def clip_skip(family: Family) -> int:
+    """That in force, which is 1 for a family that takes none."""
+    return getattr(family, "clip_skip", 1)
 
 
 def for_a_lora(family: Family, model: Model) -> dict[str, str]:
@@ -14,9 +18,8 @@ def for_a_lora(family: Family, model: Model) -> dict[str, str]:
     if model.zero_terminal_snr:
         notes["ss_zero_terminal_snr"] = True
         notes["ss_v_parameterization"] = family.scheduler_config.get("prediction_type") == "v_prediction"
-    if isinstance(family, StableDiffusion):
-        notes |= {"ss_clip_skip": family.clip_skip} if family.clip_skip > 1 else {}
-        notes |= {"ss_max_token_length": model.caption_tokens} if family.clip_chunks > 1 else {}
+    notes |= {"ss_clip_skip": skip} if (skip := clip_skip(family)) > 1 else {}
+    notes |= {"ss_max_token_length": model.caption_tokens} if family.clip_chunks > 1 else {}
     return {name: str(one) for name, one in notes.items()}
 
 
@@ -27,7 +30,7 @@ def advice(family: Family, model: Model) -> Iterator[str]:
             "It was trained with zero terminal SNR, and needs that noise schedule. In ComfyUI, add "
             "ModelSamplingDiscrete with `zsnr`, and RescaleCFG."
         )
-    if isinstance(family, StableDiffusion) and (skip := family.clip_skip) > 1:
+    if (skip := clip_skip(family)) > 1:
         yield f"Use clip skip {skip}, which is -{skip} in ComfyUI and `clip_skip={skip - 1}` in diffusers."
     if family.clip_chunks > 1:
         yield (
@@ -44,5 +47,5 @@ def loading(family: Family, model: Model, has_scheduler: bool) -> Iterator[str]:
         yield f"pipeline.scheduler = diffusers.{family.parts.index['scheduler'][1]}.from_config("
         yield f"    pipeline.scheduler.config, {', '.join(f'{key}={one!r}' for key, one in settings.items())}"
         yield ")"
-    if isinstance(family, StableDiffusion) and (skip := family.clip_skip) > 1:
+    if (skip := clip_skip(family)) > 1:
         yield f"del pipeline.text_encoder.encoder.layers[-{skip - 1}:]  # clip skip {skip}"

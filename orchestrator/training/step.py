@@ -75,7 +75,7 @@ class TrainStep:
         """Of the whole parameters."""
         self.parameters = self._place()
         self.scale = LossScale(precision)
-        self._text_factors = text_encoder_factors(train, model)
+        self._text_factors = text_encoder_factors(train, set(model))
         self._groups = by_rate(self.parameters, self._text_factors)
         self.optimizer = optimizer_of(train, self._groups.values())
         offload = self.placement.offload_more

@@ -51,7 +51,8 @@ class StableDiffusion(Family):
         return super().tokenize(captions) | mask
 
     def with_clips(self, clips: ModuleDict, inputs: Inputs) -> Tensors:
-        clip, chunks, skips = clips["text_encoder"], self.clip_chunks, self.clip_skip > 1
+        clip: ModelMixin = clips["text_encoder"]
+        chunks, skips = self.clip_chunks, self.clip_skip > 1
         keys = [key for key in ("tokens.text_encoder", "tokens.mask") if key in inputs]
         output = clip(*(clip_text.split(inputs[key], chunks) for key in keys), output_hidden_states=skips)
         states = clip.final_layer_norm(output.hidden_states[-self.clip_skip]) if skips else output[0]
