@@ -26,7 +26,7 @@ _QWEN_TEMPLATE = (
     "{{ one.content if one.content is string else one.content[0].text }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_KREA_WORDS = " by detailing the color, shape, size, texture, quantity, text, spatial relationships"
+_KREA_WORDS = "e by detailing the color, shape, size, texture, quantity, text, spatial relationships"
 _KREA_WORDS += " of the objects and background:"
 CLIP_L = {"vocab_size": 49408, "hidden_size": 768, "intermediate_size": 3072, "projection_dim": 768}
 CLIP_L |= {"num_hidden_layers": 12, "num_attention_heads": 12}

@@ -1,6 +1,7 @@
 """Stock diffusers as the oracle: what its pipelines give the denoiser, and what they draw."""
 
 import inspect
+import os
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -14,7 +15,9 @@ from testing.families import BUILDERS
 from testing.helpers import job_for
 from testing.in_process import train_here
 
-FAMILIES = ["sd", *BUILDERS]
+ALL_FAMILIES = ["sd", *BUILDERS]
+FAMILIES = ALL_FAMILIES if os.environ.get("ORCHESTRATOR_TEST_ALL_FAMILIES") else ALL_FAMILIES[:10]
+"""For tests of what all families share. The later ones would add minutes to those."""
 PROMPT, HEIGHT, WIDTH = "A red Fox", 32, 64
 _REFERENCES = {}
 
@@ -39,8 +42,7 @@ def processors_without_torchvision():
     """Lets stock diffusers load Qwen3-VL's processor here. Nothing of the product's should run inside it."""
     from orchestrator.models.io.processors import WITHOUT_TORCHVISION
 
-    own = WITHOUT_TORCHVISION.get("Qwen3VLProcessor", transformers.Qwen3VLProcessor)
-    return mock.patch.object(transformers, "Qwen3VLProcessor", own)
+    return mock.patch.object(transformers, "Qwen3VLProcessor", WITHOUT_TORCHVISION["Qwen3VLProcessor"])
 
 
 def stock(path, cls=diffusers.DiffusionPipeline, **parts):

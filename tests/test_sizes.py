@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from testing import families, sizes
 
 CLIP_L, CLIP_G, T5_XXL, QWEN3_4B, VAE, VAE_16 = 123.06, 694.66, 4762.31, 4022.47, 83.65, 83.82
+QWEN3_VL_4B = 4437.82
 MILLIONS = {
     "sd": {"unet": 859.52, "vae": VAE, "text_encoder": CLIP_L},
     "sdxl": {"unet": 2567.46, "vae": VAE, "text_encoder": CLIP_L, "text_encoder_2": CLIP_G},
@@ -19,6 +20,10 @@ MILLIONS = {
     "qwen-image": {"transformer": 20430.40, "vae": 126.89, "text_encoder": 8292.17},
     "z-image": {"transformer": 6154.91, "vae": VAE_16, "text_encoder": QWEN3_4B},
     "sana": {"transformer": 1604.46, "vae": 312.25, "text_encoder": 2614.34},
+    # These denoisers are their classes' defaults, which no published config has confirmed.
+    "krea2": {"transformer": 12820.07, "vae": 126.89, "text_encoder": QWEN3_VL_4B},
+    "qwen-image21": {"transformer": 7115.12, "vae": 337.74, "text_encoder": 8767.12},
+    "flux3-klein": {"transformer": 5538.46, "vae": 84.05, "text_encoder": QWEN3_VL_4B},
 }
 
 

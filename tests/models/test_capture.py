@@ -25,7 +25,7 @@ from orchestrator.training.transfer import Transfer
 from testing import models
 from testing.capture import CPU, GENERATOR_STATE, META, audit, meta_train_step
 from testing.helpers import picture, write
-from testing.pipelines import job_of
+from testing.pipelines import FAMILIES, job_of
 
 MODELS = {
     "DDPM": ["ddpm"],
@@ -57,6 +57,13 @@ CASES = [
     for name in MODELS.get(family.title, ())
     for method in METHODS
     if {"controlnet": family.control_kind, "text_encoder": family.clip_parts}.get(method, True)
+]
+# The other families are audited on two of the four: LoRA with checkpointing, and in full without.
+CASES = [
+    pytest.param(*case.values, more, id=f"{case.id}-{'checkpointing' if more else 'plain'}")
+    for case in CASES
+    for more in ((), (CHECKPOINTING,))
+    if case.values[1] in ("ddpm", *FAMILIES) or bool(more) == (case.values[2] == "lora")
 ]
 
 
@@ -101,8 +108,7 @@ def test_no_family_or_method_is_left_out():
     assert set(METHODS) - {"text_encoder"} == set(registry.METHODS)
 
 
-@pytest.mark.parametrize("more", [(), (CHECKPOINTING,)], ids=["plain", "checkpointing"])
-@pytest.mark.parametrize(("family", "name", "method"), CASES)
+@pytest.mark.parametrize(("family", "name", "method", "more"), CASES)
 def test_a_step_can_be_captured(prepared, model_of, family, name, method, more):
     train_step, train, steps = prepared(model_of(name), *METHODS[method], *more)
     height, width = steps[0][1]["clean"].shape[2:]

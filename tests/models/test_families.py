@@ -21,10 +21,10 @@ from testing import edit_families
 from testing.helpers import ROOT, column, picture, write
 from testing.in_process import train_here
 from testing.inputs import CPU, inputs_of, one_picture
-from testing.pipelines import FAMILIES, HEIGHT, WIDTH, call, denoiser_of, drawn, job_of, recorded, stock
+from testing.pipelines import ALL_FAMILIES, FAMILIES, HEIGHT, WIDTH, call, denoiser_of, drawn, job_of, recorded, stock
 
 SIZED = {"sdxl": {"original_size": (16, 16)}}
-every_family = pytest.mark.parametrize("name", FAMILIES)
+every_family = pytest.mark.parametrize("name", ALL_FAMILIES)
 
 
 def shaped(name, latents, family):
@@ -188,6 +188,7 @@ def test_training_lowers_the_loss_and_stock_diffusers_gives_the_trained_output(t
     assert change > 1e-3 and np.abs(drawn(loaded) - trained).max() < 1e-2 * change
     if method == "lora":
         assert Image.open(tmp_path / "run/samples/step-00000008.png").size[0] in (16, 32)
+    if method == "lora" and name in FAMILIES:
         assert np.abs(drawn(stock(run.export(tmp_path / "merged", "merged"))) - trained).max() < 1e-2 * change
         warm = train_here(run.job.replace({"output": str(tmp_path / "warm"), "validation.prompts": []}))
         assert (warm.summary["images_encoded"], warm.summary["captions_encoded"]) == (0, 0)
@@ -263,7 +264,7 @@ def test_each_ready_job_trains_its_family(tiny, photos, tmp_path, file):
 
 
 def test_every_family_has_a_ready_job():
-    assert {file.stem.rpartition("-")[0].replace("sd15", "sd") for file in READY} == set(FAMILIES)
+    assert {file.stem.rpartition("-")[0].replace("sd15", "sd") for file in READY} == set(ALL_FAMILIES)
 
 
 HALVED = [(name, "model.method=lora") for name in FAMILIES]

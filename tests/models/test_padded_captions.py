@@ -19,7 +19,7 @@ from orchestrator.training.inputs import InputEncoder, with_captions_cut
 from orchestrator.training.transfer import Transfer
 from testing.helpers import picture, write
 from testing.inputs import CPU, inputs_of
-from testing.pipelines import job_of
+from testing.pipelines import call, job_of, recorded, stock
 
 PADDED = ["qwen-image", "z-image"]
 
@@ -72,6 +72,46 @@ def assert_as_stock(name, family, denoiser, lengths, size):
 @pytest.mark.parametrize("name", PADDED)
 def test_the_loss_and_every_gradient_are_those_without_padding(tiny, name, lengths, size):
     assert_as_stock(name, *loaded(tiny, name), lengths, size)
+
+
+UNGUIDED = {
+    "krea2": {"guidance_scale": 0},
+    "qwen-image21": {"use_kv_cache": False},
+    "flux3-klein": {"guidance_scale": 1},
+}
+
+
+@pytest.mark.parametrize("name", UNGUIDED)
+def test_each_sample_of_a_batch_is_predicted_and_trained_as_its_caption_alone_in_the_pipeline(tiny, name):
+    """FLUX.3 pads these to 80, 160 and 240 tokens. The last row is padding."""
+    family, pipeline = catalog.identify(Model(path=str(tiny(name)))), stock(tiny(name))
+    captions, denoiser, alone = ["a fox", "a big dog " * 8, "an owl " * 25], pipeline.transformer, []
+    for caption in captions:
+        with recorded(denoiser, "forward") as calls:
+            call(pipeline, caption, height=16, width=24, num_inference_steps=1, output_type="latent", **UNGUIDED[name])
+        given = calls[0][0]
+        alone.append(denoiser(**given)[0][:, -given["hidden_states"].shape[1] :])
+    like = torch.empty(1, *family.latent_shape(16, 24))
+
+    def shaped(tokens):
+        return tensors.unpacked(tokens, like) if family.patch == 2 else tokens.mT.reshape(-1, *like.shape[1:])
+
+    with torch.no_grad():
+        encoded = family.encode_captions(family.load_encoder("text_encoder", torch.float32), captions, {})
+    inputs = with_captions_cut(
+        family, {key: torch.cat([one, torch.zeros_like(one[:1])]) for key, one in encoded.items()}
+    )
+    assert inputs["mask"].shape[1] < family.caption_tokens and len(set(inputs["mask"].sum(1).tolist())) == 4
+    denoiser.enable_gradient_checkpointing()
+    ours = family.predict(denoiser, shaped(given["hidden_states"]).expand(4, -1, -1, -1), torch.ones(4), inputs)
+    theirs, parameters = shaped(torch.cat(alone)), list(denoiser.parameters())
+    torch.testing.assert_close(ours[:3], theirs, rtol=1e-5, atol=2e-6)
+    assert ours.isfinite().all() and (theirs[0] - theirs[1]).abs().max() > 1e-3
+    got, expected = (
+        torch.autograd.grad(one[:3].square().mean(), parameters, materialize_grads=True) for one in (ours, theirs)
+    )
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-6)
+    assert denoiser(**given)[0][:, -alone[-1].shape[1] :].equal(alone[-1])  # diffusers' own pass is as it was
 
 
 def test_the_transformer_of_qwen_images_editing_model_gives_them_too(tiny):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
-from orchestrator.models.families import passes, qwen_image21_pass
+from orchestrator.models.families import passes
 from orchestrator.models.families.latents import QwenLatents
 from orchestrator.models.families.qwen_image import NEGATIVE
 from orchestrator.models.families.with_processor import WithProcessor
@@ -51,11 +51,15 @@ class QwenImage21(WithProcessor, QwenLatents):
 
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         room = self.caption_tokens - len(self.tokenizer("text_encoder")(self.templated(""))["input_ids"])
-        text, mask, _ = self.pipeline(encoders).encode_prompt([self.first_tokens(_plain(one), room) for one in captions])
+        text, mask, _ = self.pipeline(encoders).encode_prompt(
+            [self.first_tokens(_plain(one), room) for one in captions]
+        )
         rows = list(text) if mask is None else [one[kept.bool()] for one, kept in zip(text, mask, strict=True)]
         return tensors.masked(rows, self.caption_tokens)
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        from orchestrator.models.families import qwen_image21_pass  # which imports torch
+
         tokens = passes.call_with(
             qwen_image21_pass.forward,
             denoiser,

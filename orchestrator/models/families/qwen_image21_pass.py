@@ -5,7 +5,8 @@ diffusers' own reads its masks on the host, and places every image after the pad
 
 from typing import Any
 
-from orchestrator.lazy import torch
+import torch  # not the lazy one, which a compiled block cannot trace
+
 from orchestrator.models import tensors
 from orchestrator.models.families import passes
 from orchestrator.models.families.passes import run_block
