@@ -23,6 +23,8 @@ TITLES = {
     "krea2": "Krea 2",
     "qwen-image21": "Qwen-Image 2.1",
     "flux3-klein": "FLUX.3 klein",
+    "chroma": "Chroma",
+    "ernie-image": "ERNIE-Image",
 }
 HEAD = f"| Predicted | {' | '.join(f'{gb} GB' for gb in CARDS_GB)} |\n|---|{'---|' * len(CARDS_GB)}\n"
 

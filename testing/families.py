@@ -270,6 +270,50 @@ def _flux3_klein() -> Any:
     return models.flux3_pipeline(transformer=transformer, vae=_flux2_vae(), text_encoder=_qwen3_vl(32))
 
 
+def _chroma() -> Any:
+    transformer = diffusers.ChromaTransformer2DModel(
+        in_channels=16,
+        num_layers=2,
+        num_single_layers=2,
+        num_attention_heads=2,
+        attention_head_dim=8,
+        axes_dims_rope=(2, 2, 4),
+        joint_attention_dim=16,
+        approximator_num_channels=16,
+        approximator_hidden_dim=16,
+        approximator_layers=1,
+    )
+    vae, scheduler = (
+        _vae(scaling_factor=0.3611, shift_factor=0.1159),
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3),
+    )
+    return diffusers.ChromaPipeline(transformer=transformer, vae=vae, scheduler=scheduler, **_t5(""))
+
+
+def _ernie_image() -> Any:
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_layers": 2, "ffn_hidden_size": 32, "text_in_dim": 16}
+    transformer = diffusers.ErnieImageTransformer2DModel(
+        in_channels=16, out_channels=16, rope_axes_dim=(4, 6, 6), **sizes
+    )
+    for layer in (transformer.adaLN_modulation[-1], transformer.final_linear):  # they start as zeros
+        layer.reset_parameters()
+    vae = _flux2_vae()
+    vae.bn.running_var[0] = 1e-3  # where it shows that the pipeline has an epsilon of its own
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+        "head_dim": 8,
+    }
+    config = transformers.Mistral3Config(
+        text_config=transformers.Ministral3Config(**_LANGUAGE, head_dim=8),
+        vision_config=transformers.PixtralVisionConfig(image_size=4, patch_size=2, **vision),
+    )
+    scheduler, text = diffusers.FlowMatchEulerDiscreteScheduler(shift=4), transformers.Mistral3Model(config)
+    return diffusers.ErnieImagePipeline(transformer, vae, text, letter_tokenizer(), scheduler)
+
+
 BUILDERS = {
     "sdxl": _sdxl,
     "pixart-alpha": lambda: _pixart(alpha=True),
@@ -283,6 +327,8 @@ BUILDERS = {
     "krea2": _krea2,
     "qwen-image21": qwen_image21,
     "flux3-klein": _flux3_klein,
+    "chroma": _chroma,
+    "ernie-image": _ernie_image,
 }
 
 

@@ -55,6 +55,9 @@ def stock(path, cls=diffusers.DiffusionPipeline, **parts):
             pipeline = cls.from_pretrained(path, **parts)
     if type(pipeline).__name__ == "QwenImage21Pipeline":  # it takes the published VAE's for granted
         pipeline.vae_scale_factor = pipeline.vae.spatial_compression_ratio
+    if type(pipeline).__name__ == "ChromaPipeline":  # as numbers, its mask would leave nothing out
+        joined = pipeline._prepare_attention_mask
+        pipeline._prepare_attention_mask = lambda **options: joined(**options) == 1
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

@@ -210,6 +210,20 @@ def _flux3_klein() -> Any:
         return models.flux3_pipeline(vae=vae, transformer=transformer, text_encoder=text)
 
 
+def _chroma() -> Any:
+    transformer, vae = diffusers.ChromaTransformer2DModel(), _vae(**_FLUX_VAE)
+    return diffusers.ChromaPipeline(transformer=transformer, vae=vae, scheduler=_flow(shift=3.0), **_t5_xxl(""))
+
+
+def _ernie_image() -> Any:
+    """Without its prompt enhancer, which training never loads."""
+    transformer = diffusers.ErnieImageTransformer2DModel(4096, 32, 36, 12288, text_in_dim=3072)
+    text = transformers.Ministral3Config(hidden_size=3072, intermediate_size=9216, num_hidden_layers=26)
+    encoder = transformers.Mistral3Model(transformers.Mistral3Config(text_config=text))
+    vae = diffusers.AutoencoderKLFlux2()
+    return diffusers.ErnieImagePipeline(transformer, vae, encoder, letter_tokenizer(), _flow(shift=4.0))
+
+
 _PIPELINES = {
     "sd": lambda: stable_diffusion_pipeline("sd15"),
     "sdxl": _sdxl,
@@ -224,6 +238,8 @@ _PIPELINES = {
     "krea2": _krea2,
     "qwen-image21": _qwen_image21,
     "flux3-klein": _flux3_klein,
+    "chroma": _chroma,
+    "ernie-image": _ernie_image,
 }
 NAMES = tuple(_PIPELINES)
 

@@ -41,6 +41,8 @@ MODELS = {
     "Krea 2": ["krea2"],
     "Qwen-Image 2.1": ["qwen-image21"],
     "FLUX.3 klein": ["flux3-klein"],
+    "Chroma": ["chroma"],
+    "ERNIE-Image": ["ernie-image"],
 }
 # These are audited with their references, in test_edit_families.py.
 MODELS |= dict.fromkeys(("FLUX.1 Kontext", "FLUX.2 dev", "Qwen-Image-Edit", "Qwen-Image-Edit Plus"), ())

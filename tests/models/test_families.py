@@ -75,6 +75,10 @@ def given_to(name, denoiser):
         if name == "flux3-klein":
             text, mask = "encoder_hidden_states", given["mask"]
             given |= {text: given[text][mask][None], "txt_ids": given["txt_ids"][mask[0]], "return_dict": False}
+        if name == "chroma":
+            given |= {"encoder_hidden_states": given["encoder_hidden_states"][given["mask"]], "return_dict": False}
+        if name == "ernie-image":
+            given["text_bth"] = given["text_bth"][:, : given["text_lens"]]
         if name == "krea2":
             given = without_padding(given)
         if name == "z-image":
@@ -98,6 +102,12 @@ def test_the_denoiser_gets_what_the_pipeline_gives_it(tiny, tmp_path, name, unco
     last_step = calls[len(calls) // 2 :]
     theirs, rows = last_step[unconditional and len(last_step) > 1][0], 3 - len(last_step)
     row = int(unconditional == (name == "z-image"))  # it alone puts the prompt first
+    if name == "chroma":
+        kept = theirs.pop("attention_mask")[0, :512]
+        assert not theirs.pop("txt_ids").any()
+        theirs["encoder_hidden_states"] = theirs["encoder_hidden_states"][:, kept]
+    if name == "ernie-image":  # the shorter of its two prompts is padded
+        theirs["text_bth"] = theirs["text_bth"][:, : theirs["text_lens"][row]]
     if name == "krea2":
         theirs = without_padding(theirs)
     if name == "qwen-image21":  # our pass knows that the image follows the text

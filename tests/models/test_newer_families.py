@@ -1,9 +1,10 @@
-"""What is particular to Krea 2, Qwen-Image 2.1 and FLUX.3 klein."""
+"""What is particular to Krea 2, Qwen-Image 2.1, FLUX.3 klein and Chroma."""
 
 import json
 import re
 import shutil
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -100,6 +101,13 @@ def test_qwen_image_21_draws_each_prompt_as_alone_on_white_and_with_the_steps_as
     assert (
         ours.mode == "RGB" and np.abs(np.asarray(ours) / 255 - on_white).max() < 2 / 255 and theirs[..., 3].min() < 0.9
     )
+
+
+def test_chroma_draws_with_the_mask_that_it_trains_with(tiny):
+    family, plain = family_of(tiny("chroma")), diffusers.ChromaPipeline.from_pretrained(tiny("chroma"))
+    ours = family.pipeline({name: one for name, one in plain.components.items() if isinstance(one, torch.nn.Module)})
+    options = {"height": 8, "width": 8, "num_inference_steps": 1, "guidance_scale": 1, "output_type": "latent"}
+    torch.testing.assert_close(*(call(ours, max_sequence_length=length, **options) for length in (32, 64)))
 
 
 def test_a_modular_export_names_its_own_parts_and_the_bases_others(tiny, tmp_path):

@@ -78,6 +78,8 @@ UNGUIDED = {
     "krea2": {"guidance_scale": 0},
     "qwen-image21": {"use_kv_cache": False},
     "flux3-klein": {"guidance_scale": 1},
+    "chroma": {"guidance_scale": 1},
+    "ernie-image": {"guidance_scale": 1},
 }
 
 
@@ -94,6 +96,8 @@ def test_each_sample_of_a_batch_is_predicted_and_trained_as_its_caption_alone_in
     like = torch.empty(1, *family.latent_shape(16, 24))
 
     def shaped(tokens):
+        if tokens.ndim == 4:
+            return tokens
         return tensors.unpacked(tokens, like) if family.patch == 2 else tokens.mT.reshape(-1, *like.shape[1:])
 
     with torch.no_grad():
@@ -111,6 +115,7 @@ def test_each_sample_of_a_batch_is_predicted_and_trained_as_its_caption_alone_in
         torch.autograd.grad(one[:3].square().mean(), parameters, materialize_grads=True) for one in (ours, theirs)
     )
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-6)
+    denoiser.disable_gradient_checkpointing()
     assert denoiser(**given)[0][:, -alone[-1].shape[1] :].equal(alone[-1])  # diffusers' own pass is as it was
 
 

@@ -1,5 +1,7 @@
 """Latent spaces that several families share."""
 
+from typing import ClassVar
+
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
 from orchestrator.models.family import Family
@@ -24,6 +26,8 @@ class Flux2Latents(Family):
     """Those of FLUX.2's VAE: its means in patches of 2 × 2, batch-normalised. Each is one token."""
 
     patch, draws_latents = 1, False
+    batch_norm_eps: ClassVar[float | None] = None
+    """For a pipeline that does not take the VAE's own."""
 
     def vae_shape(self, config: Json) -> tuple[int, int]:
         channels, reduction = super().vae_shape(config)
@@ -31,6 +35,6 @@ class Flux2Latents(Family):
 
     def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
         patches = torch.nn.functional.pixel_unshuffle(vae.encode(pixels.to(vae.dtype)).latent_dist.mean.float(), 2)
-        spread = (vae.bn.running_var.float() + vae.config.batch_norm_eps).sqrt()
+        spread = (vae.bn.running_var.float() + (self.batch_norm_eps or vae.config.batch_norm_eps)).sqrt()
         latents = (patches - vae.bn.running_mean[:, None, None]) / spread[:, None, None]
         return latents.to(vae.dtype)
