@@ -108,8 +108,11 @@ class Batcher:
         size = self._settings.micro_batch_size
         by_bucket: dict[BucketKey, list[SampleDraw]] = defaultdict(list)
         chosen, counts = buckets_for(shapes, transforms, self._settings), [len(one.resolutions) for one in transforms]
-        for draw, shape, pick in zip(draws, shapes, picks, strict=True):
-            by_bucket[chosen[pick % counts[shape[2]]][shape]].append(draw)
+        places = [pick % counts[shape[2]] for shape, pick in zip(shapes, picks, strict=True)]
+        for place, buckets in enumerate(chosen):  # two resolutions may share a bucket, whose order this fixes
+            for draw, shape, own in zip(draws, shapes, places, strict=True):
+                if own == place:
+                    by_bucket[buckets[shape]].append(draw)
         return [
             BatchSpec(bucket, members[start : start + size])
             for bucket, members in sorted(by_bucket.items())
