@@ -57,7 +57,7 @@ def stock(path, cls=diffusers.DiffusionPipeline, **parts):
         pipeline.vae_scale_factor = pipeline.vae.spatial_compression_ratio
     if type(pipeline).__name__ == "ChromaPipeline":  # as numbers, its mask would leave nothing out
         joined = pipeline._prepare_attention_mask
-        pipeline._prepare_attention_mask = lambda **options: joined(**options) == 1
+        pipeline._prepare_attention_mask = lambda **given: None if (mask := joined(**given)) is None else mask == 1
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

@@ -20,10 +20,12 @@ MILLIONS = {
     "qwen-image": {"transformer": 20430.40, "vae": 126.89, "text_encoder": 8292.17},
     "z-image": {"transformer": 6154.91, "vae": VAE_16, "text_encoder": QWEN3_4B},
     "sana": {"transformer": 1604.46, "vae": 312.25, "text_encoder": 2614.34},
-    # These denoisers are their classes' defaults, which no published config has confirmed.
+    # No published config of these was at hand: docs/models.md says where the sizes are from.
     "krea2": {"transformer": 12820.07, "vae": 126.89, "text_encoder": QWEN3_VL_4B},
     "qwen-image21": {"transformer": 7115.12, "vae": 337.74, "text_encoder": 8767.12},
     "flux3-klein": {"transformer": 5538.46, "vae": 84.05, "text_encoder": QWEN3_VL_4B},
+    "chroma": {"transformer": 8899.98, "vae": VAE_16, "text_encoder": T5_XXL},
+    "ernie-image": {"transformer": 8033.49, "vae": 84.05, "text_encoder": 3849.09},
 }
 
 

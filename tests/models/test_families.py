@@ -78,7 +78,7 @@ def given_to(name, denoiser):
         if name == "chroma":
             given |= {"encoder_hidden_states": given["encoder_hidden_states"][given["mask"]], "return_dict": False}
         if name == "ernie-image":
-            given["text_bth"] = given["text_bth"][:, : given["text_lens"]]
+            given |= {"text_bth": given["text_bth"][:, : given["text_lens"]], "return_dict": False}
         if name == "krea2":
             given = without_padding(given)
         if name == "z-image":

@@ -1,4 +1,4 @@
-"""What is particular to Krea 2, Qwen-Image 2.1, FLUX.3 klein and Chroma."""
+"""What is particular to Krea 2, Qwen-Image 2.1, FLUX.3 klein, Chroma and ERNIE-Image."""
 
 import json
 import re
@@ -40,6 +40,7 @@ def changed(model, folder, file, **settings):
         ("flux3-klein", "transformer/config.json", {"flow_map": True}, r"distilled FLUX.3 klein .* Train the base"),
         ("flux3-klein", MODULAR, {"_class_name": "Flux3DistilledModularPipeline"}, "is a distilled"),
         ("flux3-klein", MODULAR, {"vae": [None, None, UPSAMPLER]}, "no vae of its own, and names some/upsampler"),
+        ("ernie-image", "transformer/config.json", {"patch_size": 2}, "patch_size of 2"),
         ("krea2", "model_index.json", {"patch_size": 1}, "patch_size of 1"),
     ],
 )

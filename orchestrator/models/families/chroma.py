@@ -40,5 +40,9 @@ class Chroma(Family):
     def as_trained(self, pipeline: Pipeline) -> Pipeline:
         """diffusers gives attention the mask as numbers, which it adds to the scores, so that nothing is left out."""
         joined = pipeline._prepare_attention_mask
-        pipeline._prepare_attention_mask = lambda **options: joined(**options).bool()
+
+        def as_flags(**options: object) -> Tensor | None:
+            return None if (mask := joined(**options)) is None else mask.bool()
+
+        pipeline._prepare_attention_mask = as_flags
         return pipeline

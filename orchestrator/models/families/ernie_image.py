@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from orchestrator.errors import JobError
 from orchestrator.lazy import torch
 from orchestrator.models import tensors
+from orchestrator.models.families import ernie_image_pass, passes
 from orchestrator.models.families.latents import Flux2Latents
 from orchestrator.models.types import Inputs, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, dtype
 
@@ -19,6 +21,13 @@ class ErnieImage(Flux2Latents):
     text_width_in_config = ("text_in_dim", 2560)
     batch_norm_eps = 1e-5
 
+    def read_configs(self) -> None:
+        super().read_configs()
+        if (patch := self.denoiser_config.get("patch_size", 1)) != 1:
+            raise JobError(
+                f"The model {self.parts} has a patch_size of {patch}, and not {self.title}'s 1. Choose another."
+            )
+
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         """As the pipeline does, which takes no limit to the length."""
         encoder, tokenizer, rows = encoders["text_encoder"], self.tokenizer("text_encoder"), []
@@ -29,7 +38,9 @@ class ErnieImage(Flux2Latents):
 
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         text = {"text_bth": inputs["text"], "text_lens": inputs["mask"].sum(1)}
-        return denoiser(hidden_states=noisy, timestep=1000 * timesteps, **text, return_dict=False)[0]
+        return passes.call_with(
+            ernie_image_pass.forward, denoiser, hidden_states=noisy, timestep=1000 * timesteps, **text
+        )
 
     def load_pipeline(self, path: Path, precision: dtype) -> Pipeline:
         """Without the language model that would rewrite each prompt."""
