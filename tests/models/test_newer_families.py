@@ -15,7 +15,7 @@ from orchestrator.job import Model
 from orchestrator.models import catalog, export, sampling, tensors
 from orchestrator.models.family import Guidance
 from orchestrator.runfolder import card
-from testing import families, models
+from testing import families, hub, models
 from testing.helpers import picture, write
 from testing.in_process import train_here
 from testing.pipelines import call, job_of, processors_without_torchvision, recorded, stock
@@ -132,3 +132,11 @@ def test_the_code_on_a_modular_models_card_draws_what_the_run_does(tiny, photos,
         exec(code.replace("image = pipeline(", "image = pipeline(generator=torch.Generator().manual_seed(0),"), {})
     ours = run.sample(tmp_path / "pictures", ["a photograph"], count=1, seed=[0])[0]
     assert np.array_equal(Image.open(ours), Image.open(tmp_path / "sample.png"))
+
+
+def test_a_modular_model_is_found_on_the_hub(tiny, tmp_path):
+    with hub.server(tmp_path) as server:
+        server.repositories["owner/modular"] = tiny("flux3-klein")
+        family = family_of("owner/modular")
+        assert family.templated("a fox") == family_of(tiny("flux3-klein")).templated("a fox")
+        assert family.files.revision == hub.COMMIT

@@ -29,7 +29,8 @@ def forward(
     _Masking.install(denoiser)
     image, text = denoiser.x_embedder(hidden_states), denoiser.context_embedder(encoder_hidden_states)
     doubles, singles, length = denoiser.transformer_blocks, denoiser.single_transformer_blocks, text.shape[1]
-    table = denoiser.distilled_guidance_layer(_embedded_time(denoiser.time_text_embed, timestep.to(image.dtype) * 1000))
+    time = _embedded_time(denoiser.time_text_embed, timestep * 1000)  # in bf16 the timestep would be off by up to 4
+    table = denoiser.distilled_guidance_layer(time.to(image.dtype))
     of_singles, of_image, of_text, last = table.split([3 * len(singles), 6 * len(doubles), 6 * len(doubles), 2], 1)
     attended = torch.nn.functional.pad(mask, (0, image.shape[1]), value=True)[:, None, None]
     rotary = (*denoiser.pos_embed(torch.nn.functional.pad(img_ids, (0, 0, length, 0))), attended)
@@ -45,4 +46,4 @@ def _embedded_time(embedder: ModelMixin, timestep: Tensor) -> Tensor:
     """(n, modulations, width): the timestep, a guidance of 0, and each modulation's number."""
     waves = torch.cat([embedder.time_proj(timestep), embedder.guidance_proj(torch.zeros_like(timestep))], 1)
     numbers = embedder.mod_proj.expand(len(waves), -1, -1)
-    return torch.cat([waves[:, None].expand(-1, numbers.shape[1], -1), numbers], 2).to(timestep.dtype)
+    return torch.cat([waves[:, None].expand(-1, numbers.shape[1], -1), numbers], 2)

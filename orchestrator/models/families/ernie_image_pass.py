@@ -12,7 +12,7 @@ from orchestrator.models.types import ModelMixin, Tensor
 def forward(
     denoiser: ModelMixin, hidden_states: Tensor, timestep: Tensor, text_bth: Tensor, text_lens: Tensor
 ) -> Tensor:
-    """The arguments are those of diffusers' own, for patches of one latent pixel. Its blocks take (tokens, n, width)."""
+    """The arguments are those of diffusers' own, with a patch size of 1. Its blocks take (tokens, n, width)."""
     count, _, height, width = hidden_states.shape
     text = text_bth if denoiser.text_proj is None else denoiser.text_proj(text_bth)
     both = torch.cat([denoiser.x_embedder(hidden_states).transpose(0, 1), text.transpose(0, 1)])
