@@ -18,7 +18,7 @@ from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.sources.user_stages import Stages, needs_no_key
-from orchestrator.training.rates import cycles, learning_rate
+from orchestrator.training.rates import cycles, held_steps, learning_rate
 
 # A checkpoint's cursor and tensors mean something else under another value of these.
 _FIXED = ("model.", "data.", "validation.holdout", "train.batch_size", "train.seed", "train.optimizer")
@@ -155,7 +155,10 @@ def _progress_by_rate(train: Train, lines: list[JsonObject]) -> float:
     rates = {line["step"]: line["learning_rate"] for line in lines if "learning_rate" in line}
     shares = [rate / learning_rate(train, step, 0) for step, rate in rates.items()]
     cycle = min(cycles(train) - 1, sum(later > 1.000001 * one for one, later in itertools.pairwise(shares)))
-    places, step = [(cycle + done / 1000) / cycles(train) for done in range(1001)], max(rates)
+    if (step := max(rates)) - 1 <= held_steps(train):
+        return 0
+    held, fallen = held_steps(train) / (step - 1), [(cycle + done / 1000) / cycles(train) for done in range(1001)]
+    places = [one / (1 - held * (1 - one)) for one in fallen]
     return places[bisect.bisect(places, -rates[step], hi=1000, key=lambda done: -learning_rate(train, step, done))]
 
 

@@ -335,7 +335,7 @@ def _optimizer(draft: Draft, config: Config, gpus: int, is_gui: bool) -> None:
     is_blank = is_gui and config.values.get("lr_scheduler_num_cycles") == ""  # the GUI then restarts at each epoch
     cycles = max(1, config.number("epoch" if is_blank else "lr_scheduler_num_cycles", default=1))
     floor = config.number("lr_scheduler_min_lr_ratio") if schedule == "cosine_with_min_lr" else 0
-    same |= {"cosine_with_min_lr": "cosine"} if cycles == 1 else {}
+    same |= {"cosine_with_min_lr": "cosine_with_restarts"} if cycles == 1 else {}
     same |= {"polynomial": "linear"} if config.number("lr_scheduler_power", default=1) == 1 else {}
     draft.schedule(config.cite("lr_scheduler"), same.get(schedule, schedule), cycles=cycles, floor=floor)
     config.ignore("lr_warmup(_steps)?")

@@ -39,7 +39,7 @@ class Train(Section):
     lr_schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts"] = "constant"
     """All but `constant` fall to `lr_floor` at the end of the run."""
     lr_cycles: Annotated[int, Field(ge=1, le=10**6)] = 1
-    """How many times `cosine_with_restarts` falls from the peak."""
+    """How many times `cosine_with_restarts` falls from the peak, after the warm-up."""
     lr_floor: Beta = 0.0
     """The share of the peak rate to which a schedule falls."""
     warmup_steps: Natural = 0

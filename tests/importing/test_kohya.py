@@ -126,7 +126,7 @@ def test_flux_keeps_its_noise_levels_and_guidance(imported, more, timesteps, shi
         ('optimizer_type = "Adafactor"', {"train.weight_decay": 0}, "optimizer_args.relative_step"),
         ('optimizer_type = "DAdaptAdam"\nlearning_rate = 1.0', {"train.optimizer": "prodigy"}, "optimizer_type"),
         ('optimizer_type = "Lion"', {"train.optimizer": "adamw"}, "optimizer_type"),
-        ('lr_scheduler = "cosine_with_restarts"', {"train.lr_schedule": "cosine"}, None),
+        ('lr_scheduler = "cosine_with_restarts"', {"train.lr_schedule": "cosine_with_restarts"}, None),
         ('lr_scheduler = "cosine_with_restarts"\nlr_scheduler_num_cycles = 3', {"train.lr_cycles": 3}, None),
         ('lr_scheduler = "cosine_with_min_lr"\nlr_scheduler_min_lr_ratio = 0.1', {"train.lr_floor": 0.1}, None),
         ('lr_scheduler = "cosine"\nlr_scheduler_min_lr_ratio = 0.1', {"train.lr_floor": 0}, None),

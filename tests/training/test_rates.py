@@ -33,15 +33,23 @@ def rates_of(steps, **settings):
     return [learning_rate(train, done + 1, done / steps) for done in range(steps)]
 
 
-def test_restarts_are_those_of_transformers():
+@pytest.mark.parametrize("warmup", [0, 1, 20, 49, 60])
+def test_restarts_are_those_of_transformers(warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], 1)
-    [theirs] = transformers.get_cosine_with_hard_restarts_schedule_with_warmup(optimizer, 0, 50, 3).lr_lambdas
-    assert rates_of(50, lr_cycles=3, **RESTARTS) == pytest.approx([theirs(step) for step in range(50)])
-    assert rates_of(50, **RESTARTS) == rates_of(50, lr_schedule="cosine", learning_rate=1)
+    [theirs] = transformers.get_cosine_with_hard_restarts_schedule_with_warmup(optimizer, warmup, 50, 3).lr_lambdas
+    expected = [theirs(done + (done < warmup)) for done in range(50)]  # whose first step has a rate of 0
+    assert rates_of(50, lr_cycles=3, warmup_steps=warmup, **RESTARTS) == pytest.approx(expected)
+
+
+def test_a_run_in_epochs_restarts_as_one_in_steps(least_sd, photos, tmp_path):
+    settings = RESTARTS | {"learning_rate": 1e-4, "lr_cycles": 2, "warmup_steps": 3}
+    changes = {f"train.{key}": one for key, one in (settings | {"epochs": 2, "batch_size": 4}).items()}
+    rates = column(train_here(job_of(least_sd, photos, tmp_path / "run").replace(changes)), "learning_rate")
+    assert len(rates) > 6 and rates == pytest.approx(rates_of(len(rates), **settings))
 
 
 def test_rounding_delays_no_restart_and_none_warms_up_again():
-    assert rates_of(200, lr_cycles=100, warmup_steps=2, **RESTARTS) == pytest.approx([0.5, 0.5, *[1, 0.5] * 99])
+    assert rates_of(202, lr_cycles=100, warmup_steps=2, **RESTARTS) == pytest.approx([0.5, 1, *[1, 0.5] * 100])
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine", "cosine_with_restarts"])
@@ -50,9 +58,10 @@ def test_a_schedule_falls_to_its_floor(schedule):
     assert [learning_rate(train, 1, progress) for progress in (0, 0.5, 1)] == pytest.approx([2, 1.25, 0.5])
 
 
+@pytest.mark.parametrize("warmup", [50, 90])
 @pytest.mark.parametrize(("cycles", "course"), [(1, "falls to 0.1"), (3, "ends the last of its 3 cycles")])
-def test_another_length_within_the_first_epoch_states_the_new_rate(tmp_path, cycles, course):
-    settings = RESTARTS | {"lr_cycles": cycles, "lr_floor": 0.1, "warmup_steps": 50}
+def test_another_length_within_the_first_epoch_states_the_new_rate(tmp_path, cycles, course, warmup):
+    settings = RESTARTS | {"lr_cycles": cycles, "lr_floor": 0.1, "warmup_steps": warmup}
     lines = [{"step": at + 1, "learning_rate": one} for at, one in enumerate(rates_of(100, **settings)[:80])]
     (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     old, new = (SimpleNamespace(train=Train(epochs=epochs, **settings)) for epochs in (1, 2))
