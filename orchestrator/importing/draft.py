@@ -121,11 +121,14 @@ class Draft:
         if not (config.peek(*keys) or default):
             self.note(Kind.TO_DO, [], "The config names no base model. Set model.path.")
         elif path.endswith((".ckpt", ".gguf", ".sft")) or (
-            path.endswith(".safetensors") and self.family not in (*UNETS, "flux")
+            path.endswith(".safetensors") and self.family not in (*UNETS, "flux", "qwen")
         ):
             reason = (
                 "Such a file is not read. Set model.path to the model's hub id, or to a folder in diffusers' layout."
             )
+            self.note(Kind.TO_DO, config.cite(*keys), reason)
+        elif path.endswith(".safetensors") and self.is_editor and "model.config" not in self.given:
+            reason = "An edit model's file looks like its sibling's. Set model.config to its diffusers model."
             self.note(Kind.TO_DO, config.cite(*keys), reason)
 
     def lora(self, config: Config, rank: int, alpha: float, alpha_key: str, targets: Sequence[str] | None) -> None:
@@ -228,8 +231,8 @@ class Draft:
         """`name` is ours, or one that has no counterpart. `floor` is a share of the peak."""
         nearest = "cosine" if "sine" in name else "linear" if name in ("linear", "polynomial", "rex") else "constant"
         is_same &= name == nearest or (name == "cosine_with_restarts" and cycles == round(cycles))
-        if name == "cosine_with_restarts" and round(cycles) > 1:
-            nearest, self["train.lr_cycles"] = name, round(cycles)
+        if name == "cosine_with_restarts":
+            nearest, self["train.lr_cycles"] = name, round(cycles) if round(cycles) > 1 else None
         self["train.lr_schedule"] = nearest = "constant" if floor >= 1 else nearest
         self["train.lr_floor"] = floor if floor > 0 and nearest != "constant" else None
         if not is_same:

@@ -114,6 +114,12 @@ def test_numbered_references_overrule_the_list_and_an_editor_asks_for_some(impor
     assert "Set data.references" in imported("a.json", changed(model=model, datasets=[dataset])).text
 
 
+@pytest.mark.parametrize("arch", ["qwen_image", "qwen_image_edit", "flux_kontext"])
+def test_a_single_file_is_read_and_an_editors_needs_its_config(imported, arch):
+    text = imported("a.json", changed(model={"arch": arch, "name_or_path": "/m.safetensors"})).text
+    assert "is not read" not in text and ("model.config" in text) == (arch != "qwen_image")
+
+
 def test_each_data_set_keeps_its_own_options(imported):
     own = {"resolution": [256], "random_crop": True, "flip_x": True, "token_dropout_rate": 0.2, "keep_tokens": 1}
     job = imported("a.json", changed(datasets=[{"folder_path": "a"}, {"folder_path": "b"} | own])).job

@@ -43,7 +43,7 @@ class QwenImageEdit(WithProcessor, QwenImage):
     def encoder_identity(self, name: str) -> str:
         """Whether the pipeline tells the text encoder which tokens are a picture's changes their positions."""
         own = super().encoder_identity(name)
-        return own if name == "vae" else f"{own}+diffusers-{version('diffusers')}"
+        return own if name == "vae" else f"{own}+{version('diffusers')}+{version('transformers')}"
 
     def seen_size(self, reference: Size) -> Size:
         """The width and height at which the pipeline hands a reference of this size to the processor."""

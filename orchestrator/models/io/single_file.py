@@ -41,6 +41,8 @@ _LAYOUTS = (
     (r"cond_stage_model\.model\.", "StableDiffusionPipeline", None),  # 2.x may predict either noise or velocity
     (r"cond_stage_model\.transformer\.", "StableDiffusionPipeline", "stable-diffusion-v1-5/stable-diffusion-v1-5"),
 )
+# These would match one of the layouts above.
+_LOOKALIKES = {r"(.*\.)?double_stream_modulation_img\.": "FLUX.2", r".*\.addition_t_embedding\.": "Qwen-Image-Layered"}
 SAME_SHAPES = {
     "FluxPipeline": ("FluxKontextPipeline",),
     "QwenImagePipeline": ("QwenImageEditPipeline", "QwenImageEditPlusPipeline"),
@@ -114,10 +116,13 @@ class SingleFile:
         scales.find({name: entry for name, entry in names.items() if not name.startswith(_UNUSED)}, this)
         if any(re.match(r".*(lora_(down|A)\.|\.(lokr|hada)_w1)", name) for name in names):
             raise JobError(f"{this} is a LoRA. Give it as model.lora.init or model.merge.")
+        remedy = "Give other models in diffusers' layout"
+        for pattern, title in _LOOKALIKES.items():
+            if any(re.match(pattern, name) for name in names):
+                raise JobError(f"{this} is {title}, whose single files are not read. {remedy}.")
         for pattern, pipeline, repository in _LAYOUTS:
             if any(re.match(pattern, name) for name in names):
                 return pipeline, repository
-        remedy = "Give other models in diffusers' layout"
         raise JobError(f"{this} is no Stable Diffusion, SDXL, FLUX.1 or Qwen-Image checkpoint. {remedy}.")
 
     def scheduler_settings(self) -> Json:
