@@ -55,6 +55,8 @@ FAMILIES = (
     "models.families.krea2:Krea2",
     "models.families.qwen_image21:QwenImage21",
     "models.families.flux3_klein:Flux3Klein",
+    "models.families.chroma:Chroma",
+    "models.families.ernie_image:ErnieImage",
 )
 
 METHODS = {

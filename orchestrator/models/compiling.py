@@ -78,11 +78,13 @@ def _compiled(function: Forward) -> Forward:
     return torch.compile(function, dynamic=False, options=options)
 
 
-def _varying_axes(name: str, tensor: Tensor) -> tuple[int, ...]:
+def _varying_axes(name: str, tensor: Tensor, tokens_first: bool = False) -> tuple[int, ...]:
     """Those of a block's argument that count tokens or pixels, by diffusers' conventions."""
     last = tensor.ndim - 1
     if name.endswith(("mask", "index")):
         return (last,)
+    if tokens_first:
+        return (int("rotary" in name),)
     if tensor.ndim > 3:
         return (last - 1, last)
     return (last - 1,) if tensor.ndim == 3 or "rotary" in name else ()
@@ -94,13 +96,14 @@ def with_varying_sizes(forward: Forward, images: bool, captions: bool) -> Forwar
     if not (images or captions):
         return compiled
     config: Any = torch.compiler.config
+    tokens_first = "rotary_pos_emb" in names  # ERNIE-Image's blocks
     numbers = ",".join(f"L['{name}']" for name in ("height", "width") if name in names)
 
     def call(*given: Any, **named: Any) -> Any:
         for name, value in (*zip(names, given, strict=False), *named.items()):
             for tensor in value if isinstance(value, tuple | list) else [value]:
                 if isinstance(tensor, Tensor) and (captions or not name.startswith("encoder_")):
-                    torch._dynamo.maybe_mark_dynamic(tensor, _varying_axes(name, tensor))
+                    torch._dynamo.maybe_mark_dynamic(tensor, _varying_axes(name, tensor, tokens_first))
         with config.patch(dynamic_sources=numbers) if numbers else nullcontext():
             return compiled(*given, **named)
 

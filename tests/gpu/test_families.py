@@ -1,14 +1,17 @@
 """Every family and method, tiny, through the real loop at the device's own precision, against fp32 on CPU."""
 
+import os
+
 import pytest
 
 from orchestrator.driver import prepare
 from orchestrator.models import catalog
 from orchestrator.training.speedups.batch_size_finder import largest_micro_batch
+from testing import REHEARSAL
 from testing.edit_data import left_half, write_pairs
 from testing.helpers import column, job_for, write
 from testing.in_process import train_here
-from testing.pipelines import FAMILIES
+from testing.pipelines import ALL_FAMILIES, FAMILIES
 from tests.gpu.conftest import gpus
 
 SHORT = ("data.resolution=16", "data.max_aspect=1", "train.steps=2", "validation.holdout=2", "tracking.to=[]")
@@ -25,7 +28,7 @@ def trained(model, photos, folder, world, *overrides, tolerance=0.05):
     return run
 
 
-@pytest.mark.parametrize("name", ["ddpm", *FAMILIES])
+@pytest.mark.parametrize("name", ["ddpm", *(FAMILIES if os.environ.get(REHEARSAL) else ALL_FAMILIES)])
 def test_a_family_trains_replays_graphs_and_draws(tiny, ddpm, photos, tmp_path, world, name):
     # A GPU draws other dropout masks than a CPU, and the DDPM has dropout.
     model, wanted = (ddpm, "validation.images=1") if name == "ddpm" else (tiny(name), "validation.prompts=[a fox]")

@@ -76,6 +76,16 @@ def test_each_file_is_encoded_once_and_a_changed_one_costs_only_what_depends_on_
     assert rows == {"references": 1, "masks": 1} | ({"text": 1} if sees else {})
 
 
+def test_latents_are_encoded_again_once_a_stage_is_given_the_alpha_channel(least_sd, tmp_path):
+    write(tmp_path / "data/a.png", picture(0).convert("RGBA"))
+    file = write(tmp_path / "mine.py", "def cut(image, mask):\n    return mask or image, mask\n")
+    options = (f"data.stages=[{{image: '{file}:cut', variants: 1}}]", "cache.enabled=true", "data.default_caption=a")
+    train_here(job := job_of(least_sd, tmp_path / "data", tmp_path / "first", *options, "train.steps=2"))
+    with work_done() as (rows, _):
+        train_here(job.replace({"data.mask": "alpha", "output": str(tmp_path / "second")}))
+    assert rows == {"latents": 1, "masks": 1}
+
+
 def test_a_stopped_edit_run_carries_on_exactly_beside_samples_without_references(tiny, edits, tmp_path):
     plain = write_folder(tmp_path / "plain", 3)
     sets = [

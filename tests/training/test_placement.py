@@ -55,7 +55,8 @@ def test_each_share_and_offloading_give_the_plain_gradient(tiny, ddpm, late, nam
     step = steps.step_of(job, family)
     own = blocks.blocks_in(step.model.denoiser)
     calls, plain = calls_of(own), steps.gradient(step, inputs)
-    assert calls == own and plain[:-1].norm() > 0
+    unused = step.model.denoiser.mode_blocks["image_cond"] if name == "flux3-klein" else ()  # they are for references
+    assert calls == [block for block in own if block not in unused] and plain[:-1].norm() > 0
 
     placement, passes = step.placement, []
     for share, count in [(0, len(own)), (0.3, 0), (0.5, len(own) // 2 + 1), (1, 1), (1, len(own))]:
@@ -66,7 +67,7 @@ def test_each_share_and_offloading_give_the_plain_gradient(tiny, ddpm, late, nam
         calls.clear()
         step.add_gradients(inputs)
         passes.append(len(calls))
-    assert len(own) == passes[0] and sorted(passes) == passes and passes[3] == passes[4]
+    assert len(own) - len(unused) == passes[0] and sorted(passes) == passes and passes[3] == passes[4]
     assert passes[0] < passes[2] < passes[3] or "controlnet" in settings  # whose base partly has no backward pass
 
 

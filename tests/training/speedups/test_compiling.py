@@ -36,7 +36,7 @@ def test_every_family_has_blocks_and_trains_alike_in_the_other_layout(calls, tin
     job, listener = job_of(tiny(name), photos, tmp_path / "run", *SHORT, "train.compile=true"), Listener()
     run = train_here(job, listener)
     assert run.summary["compiled_shapes"] and not any("without" in text for text in listener.messages)
-    assert any("Transformer" in block for block in calls)
+    assert any(("AdaLN" if name == "ernie-image" else "Transformer") in block for block in calls)
     assert_within_rounding(run, plain(job))
 
 
