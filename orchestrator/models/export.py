@@ -134,7 +134,7 @@ def write_pipeline(
         elif part == "scheduler":
             (folder / part).mkdir(parents=True)
             (folder / part / "scheduler_config.json").write_text(json.dumps(family.scheduler_config, indent=2))
-        elif plain or (base / part / "preprocessor_config.json").exists():
+        elif plain or any((base / part / f"{kind}_config.json").exists() for kind in ("preprocessor", "tokenizer")):
             pickles = ["*.bin", "*.bin.index.json"] if any(name.endswith(".safetensors") for name in plain) else []
             unwanted = shutil.ignore_patterns(".*", "*.fp16[.-]*", "*.bf16[.-]*", *pickles)
             copy = partial(precisions.copy, precision=precision) if precision else shutil.copy2

@@ -195,7 +195,7 @@ def _drawing(job: Job, family: Family, prompt: str) -> Iterator[str]:
     if is_modular := isinstance(family, ModularFamily):
         yield f"pipeline.update_components(guider=pipeline.guider.new(guidance_scale={job.validation.guidance_scale}))"
     if family.captioned:
-        options = {"prompt": prompt if is_modular else [prompt], "width": side, "height": side}
+        options: dict[str, object] = {"prompt": prompt if is_modular else [prompt], "width": side, "height": side}
         options |= {"num_inference_steps": job.validation.inference_steps}
         options |= family.sampling_options(1, float(job.validation.guidance_scale))
         arguments = [f"{key}={value!r}" for key, value in options.items()]

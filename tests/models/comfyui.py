@@ -114,6 +114,8 @@ RULES = {
     "Qwen-Image-Edit Plus": _QWEN,
     "Qwen-Image 2.1": _QWEN._replace(renames=((r"img_mlp\.(gate_layer|proj)$", "img_mlp.gate_up"),)),
     "Z-Image": Rules((DOTTED, NATIVE, LYCORIS), ((r"attention\.to_[qkv]$", "attention.qkv"), (r"^", "?"))),
+    "ERNIE-Image": Rules((DOTTED,)),
+    "Chroma": _FLUX1._replace(unmapped=r"distilled_guidance_layer\..*"),
     "Krea 2": Rules((DOTTED, NATIVE, LYCORIS), ((r"^", "?"),)),
 }
 _FUSED_ORDER = ("to_q", "add_q_proj", "to_k", "add_k_proj", "to_v", "add_v_proj", "proj_mlp", "gate_layer", "proj")

@@ -8,11 +8,13 @@ from orchestrator import registry
 from orchestrator.models import export
 from orchestrator.models.io import adapters
 from testing import edit_families
-from testing.pipelines import FAMILIES
+from testing.pipelines import ALL_FAMILIES
 from tests.models import comfyui
 from tests.models.loras import TYPES, as_if_trained, family_of, merged_by_peft, merged_from, part_of, weights_of
 
-NAMES = [name for name in dict.fromkeys([*FAMILIES, *edit_families.BUILDERS]) if name not in ("sana", "pixart-sigma")]
+NAMES = [
+    name for name in dict.fromkeys([*ALL_FAMILIES, *edit_families.BUILDERS]) if name not in ("sana", "pixart-sigma")
+]
 # Every kind of layer, though not all of a UNet's.
 EVERY = r"^(?!up_blocks|mid_block|down_blocks\.[2-9]).*|upsamplers.0.conv"
 PATTERNS = {"rank_pattern": {"to_k": 1, "to_v": 16}, "alpha_pattern": {"to_q": 0.5}}
@@ -81,5 +83,5 @@ def test_the_rules_do_not_take_pefts_magnitudes_or_alpha(tiny, tmp_path):
     found, unloaded = comfyui.patched(
         comfyui.RULES["FLUX.1"], "transformer", weights, load_file(next(tmp_path.iterdir()))
     )
-    assert {key.rpartition(".")[2] for key in unloaded} == {"lora_magnitude_vector"}
+    assert {key.split(".")[-2] for key in unloaded} == {"lora_magnitude_vector"}
     assert not any(torch.allclose(found[name], one, atol=1e-3) for name, one in merged_by_peft(model).items())

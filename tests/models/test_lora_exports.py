@@ -55,7 +55,7 @@ def test_every_kind_of_layer_loads_in_diffusers_and_here(tiny, tmp_path, name):
     for format in ("diffusers", "kohya") if hasattr(pipeline, "load_lora_weights") else ("kohya",):
         file, wanted = exported(base, EVERY, format, tmp_path)
         torch.testing.assert_close(changes_in(base, file), wanted)
-        if (name, format) == ("flux3-klein", "kohya"):  # diffusers knows only its blocks by ComfyUI's names
+        if name in ("flux3-klein", "chroma") and format == "kohya":  # diffusers does not know all of ComfyUI's names
             file, wanted = exported(base, r".*blocks\..*", format, tmp_path)
         if hasattr(pipeline, "load_lora_weights"):
             torch.testing.assert_close(loaded_by(pipeline, file), wanted)

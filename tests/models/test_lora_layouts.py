@@ -192,7 +192,7 @@ def test_pefts_file_says_when_its_config_is_missing_or_no_use(least_sd, photos, 
     ("more", "message"),
     [
         ({f"{STEM}.dora_scale": (1, 16)}, "magnitudes for the columns"),
-        ({f"text_encoder.{CLIP}.lora_magnitude_vector.weight": (32,)}, "no down matrix"),
+        ({"unet.conv_in.lora_magnitude_vector.weight": (16,)}, "no down matrix"),
         ({f"{STEM}.hada_w1_a": (16, 2)}, "no hada_w1_b matrix"),
         ({f"{STEM}.lokr_w1": (4, 4)}, "no lokr_w2 matrix"),
         ({f"{STEM}.lokr_w1": (4, 4), f"{STEM}.lokr_w2": (4, 4)}, "a second adapter for its layer"),

@@ -1,5 +1,6 @@
 """DoRA, LoKr and LoHa, convolutions and ranks by pattern: in a step, in a run and in files. peft is the oracle."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -17,8 +18,11 @@ from orchestrator.models.methods import lora_layers
 from orchestrator.models.methods.lora_resizing import resized
 from orchestrator.planning import empty
 from orchestrator.runfolder.origin import Origin
+from orchestrator.training.distributed.context import DistributedContext
+from orchestrator.training.precision import Precision
+from orchestrator.training.step import TrainStep
 from testing import steps
-from testing.capture import audit, meta_train_step
+from testing.capture import CPU, audit, meta_train_step
 from testing.helpers import weights_of as checkpoint_of
 from testing.in_process import train_here
 from testing.pipelines import job_of, stock
@@ -128,7 +132,8 @@ def test_a_layer_computes_what_pefts_does_and_its_strength_leads_to_the_base(lea
     for layer in adapted(built(least_sd, **WIDE, type=kind)).values():
         torch.testing.assert_close(layer(x := input_for(layer)), layer.base_layer(x))
     model = as_if_trained(least_sd, **WIDE, type=kind)
-    weights = merged_by_peft(model)
+    weights, layer = merged_by_peft(model), model.get_submodule(f"unet.{UNET}")
+    torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x := input_for(layer)), layer(x))
     for name, layer in adapted(model).items():
         x, own = input_for(layer), list(trainable.trainable_parameters(layer).values())
         with lora_layers.scaled([layer], 0.25):
@@ -160,19 +165,17 @@ def test_the_loss_falls_and_memory_settings_keep_the_gradient(least_sd, kind):
     own = settings(kind)
     wanted = steps.gradient(steps.step_of(job, family, own), inputs)
     recomputed = steps.step_of(job, family, own, "train.gradient_checkpointing=true", "model.offload=1")
+    assert recomputed.placement.offload.count == 1
     torch.testing.assert_close(steps.gradient(recomputed, inputs), wanted)
-    for precision, tolerance in (("fp8", 0.1), ("int8", 0.1), ("nf4", 0.4)):
+    # Only DoRA reads the base's weights.
+    for precision, tolerance in (("nf4", 0.4), ("fp8", 0.1), ("int8", 0.1))[: 3 if kind == "dora" else 1]:
         found = steps.gradient(steps.step_of(job, family, own, f"model.quantize={precision}"), inputs)
         assert 0 < (found - wanted)[:-1].norm() < tolerance * wanted[:-1].norm(), precision
 
     job = Job.from_dict(job.to_dict(), [own])
     assert empty.traced(family, job, torch.bfloat16, 16)[1].flops > 0
-    step = steps.TrainStep(
-        trainable.load(family, job.model, torch.float32, 0),
-        job.train,
-        steps.Precision("fp32", steps.CPU),
-        steps.DistributedContext(steps.CPU),
-    )
+    world = DistributedContext(CPU)
+    step = TrainStep(trainable.load(family, job.model, torch.float32, 0), job.train, Precision("fp32", CPU), world)
     before = {name: one.detach().clone() for name, one in step.parameters.items()}
     optimizer, losses = torch.optim.Adam(step.parameters.values(), 0.01), []
     for _ in range(6):
@@ -182,15 +185,21 @@ def test_the_loss_falls_and_memory_settings_keep_the_gradient(least_sd, kind):
     assert [name for name, one in step.parameters.items() if torch.equal(one, before[name])] == []
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
-def run(request, least_sd, photos, tmp_path_factory):
-    more = ("train.steps=2", "train.learning_rate=0.05", "train.ema_decay=0.5", "validation.inference_steps=2")
-    own = settings(request.param, dropout=0.1)
-    return train_here(job_of(least_sd, photos, tmp_path_factory.mktemp("types") / "run", own, *more))
+@pytest.fixture(scope="module")
+def run_of(least_sd, photos, tmp_path_factory):
+    more = ("train.steps=2", "train.batch_size=2", "train.learning_rate=0.05", "train.ema_decay=0.5")
+
+    @functools.cache
+    def run_of(kind):
+        own = (settings(kind, dropout=0.1), "validation.inference_steps=1")
+        return train_here(job_of(least_sd, photos, tmp_path_factory.mktemp(kind) / "run", *own, *more))
+
+    return run_of
 
 
-def test_a_run_that_is_carried_on_is_the_same(run, tmp_path):
-    job = run.job.replace({"output": str(tmp_path / "run")})
+@pytest.mark.parametrize("kind", VARIANTS)
+def test_a_run_that_is_carried_on_is_the_same(run_of, tmp_path, kind):
+    job = (run := run_of(kind)).job.replace({"output": str(tmp_path / "run")})
     train_here(job.replace({"train.steps": 1}))
     with pytest.raises(JobError, match=r"other settings: model\.lora\.type"):
         train_here(job.replace({"model.lora.type": "lora"}))
@@ -198,7 +207,9 @@ def test_a_run_that_is_carried_on_is_the_same(run, tmp_path):
     assert (tmp_path / "run/model" / LORA_FILE).read_bytes() == Path(run.path, "model", LORA_FILE).read_bytes()
 
 
-def test_every_way_to_use_a_run_gives_its_weights(run, least_sd, photos, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", VARIANTS)
+def test_every_way_to_use_a_run_gives_its_weights(run_of, least_sd, photos, tmp_path, monkeypatch, kind):
+    run = run_of(kind)
     wanted = merged_by_peft(modules_of(run.pipeline(step=2)))
 
     def assert_merged(pipeline):
@@ -209,7 +220,7 @@ def test_every_way_to_use_a_run_gives_its_weights(run, least_sd, photos, tmp_pat
     assert_merged(stock(run.export(tmp_path / "merged", "merged")))
     kohya = run.export(tmp_path / "lora.safetensors", "kohya")
     torch.testing.assert_close(merged_from(least_sd, kohya), wanted)
-    for format in ("kohya", "diffusers") if run.job.model.lora.type == "dora" else ():
+    for format in ("kohya", "diffusers") if kind == "dora" else ():
         halved = run.export(tmp_path / f"{format}-bf16", format, dtype="bf16")
         tensors = load_file(halved if halved.is_file() else halved / LORA_FILE)
         assert {one.dtype for key, one in tensors.items() if "dora" in key or "magnitude" in key} == {torch.float32}
@@ -217,6 +228,8 @@ def test_every_way_to_use_a_run_gives_its_weights(run, least_sd, photos, tmp_pat
     torch.testing.assert_close(merged_by_peft(built(least_sd, **higher)), wanted)
     loaded = run_snippet(run, least_sd, tmp_path / "card", monkeypatch)["pipeline"]
     torch.testing.assert_close(merged_by_peft(modules_of(loaded)), wanted)
+    if kind != "dora":  # the rest is the same for all, and only magnitudes would be dropped without an error
+        return
 
     on_top = train_here(job_of(run.path, photos, tmp_path / "next", "train.steps=1", "validation.inference_steps=1"))
     (tmp_path / "next-card/path/to").mkdir(parents=True)
@@ -225,7 +238,9 @@ def test_every_way_to_use_a_run_gives_its_weights(run, least_sd, photos, tmp_pat
     assert_merged(loaded)
 
 
-def test_samples_at_no_strength_and_the_base_of_a_sheet_are_the_base(run, least_sd, tmp_path):
+def test_samples_at_no_strength_and_the_base_of_a_sheet_are_the_base(run_of, tmp_path):
+    run = run_of("dora")  # which is not the base with its weights or its alpha at zero
+
     def drawn_by(name, **options):
         paths = run.sample(tmp_path / name, "a fox", count=1, **options)
         return [np.asarray(Image.open(path), dtype=float) for path in paths[:-1]]
@@ -235,8 +250,8 @@ def test_samples_at_no_strength_and_the_base_of_a_sheet_are_the_base(run, least_
     np.testing.assert_allclose(sheet, [none, trained], atol=1)
 
 
-def test_a_branch_may_raise_ranks_but_keeps_the_type(run, tmp_path):
-    job = run.job.replace({"output": str(tmp_path / "branch"), "train.steps": 3})
+def test_a_branch_may_raise_ranks_but_keeps_the_type(run_of, tmp_path):
+    job = (run := run_of("lokr")).job.replace({"output": str(tmp_path / "branch"), "train.steps": 3})
     origin = Origin.parse(f"{run.path}@2")
     with pytest.raises(JobError, match=r"model\.lora\.type was \w+, and a branch must keep it"):
         train_here(job.replace({"model.lora.type": "lora"}), origin=origin)
@@ -256,6 +271,17 @@ def test_resized_adapters_have_the_same_effect(least_sd, kind):
         parameters.pop(name).data.copy_(one)
     assert not parameters
     torch.testing.assert_close(merged_by_peft(new), merged_by_peft(old))
+
+
+def test_a_branch_keeps_the_layers_of_init_and_a_doras_adds_none(least_sd, photos, tmp_path):
+    file = saved(tmp_path / "a.safetensors", keyed("lora_unet_conv_in", *drawn((16, 4, 3, 3))))
+    own = f"model.lora={{type: dora, rank: 2, targets: to_q, init: {file}}}"
+    run = train_here(job_of(least_sd, photos, tmp_path / "run", own, "train.steps=1", "train.batch_size=2"))
+    job, origin = run.job.replace({"output": str(tmp_path / "b"), "train.steps": 2}), Origin.parse(f"{run.path}@1")
+    with pytest.raises(JobError, match=r"cannot add layers, such as unet.*to_k\. Give the run as model\.lora\.init"):
+        train_here(job.replace({"model.lora.targets": "to_[qk]"}), origin=origin)
+    train_here(job.replace({"model.lora.rank": 3}), origin=origin)
+    assert load_file(tmp_path / "b/model" / LORA_FILE)["unet.conv_in.lora_A.weight"].shape == (3, 4, 3, 3)
 
 
 @pytest.mark.parametrize("kind", TYPES)

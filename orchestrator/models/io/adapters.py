@@ -105,7 +105,8 @@ def _peft_settings(part: str, adapters: Adapters, lokr_factor: int | None) -> Js
     for key, usual in (("rank", first.rank), ("alpha", first.alpha)):
         if patterns := patterns_for({name: getattr(one, key) for name, one in own.items()}, usual, start):
             settings[f"{key}_pattern"] = patterns
-    return settings | {"dora": {"use_dora": True}, "lokr": {"decompose_factor": lokr_factor or -1}}.get(kind, {})
+    own_settings: dict[str, Json] = {"dora": {"use_dora": True}, "lokr": {"decompose_factor": lokr_factor or -1}}
+    return settings | own_settings.get(kind, {})
 
 
 def patterns_for(values: Mapping[str, float], usual: float, start: str = "^") -> dict[str, float]:

@@ -114,7 +114,7 @@ def merged(weight: Tensor, adapter: AnyAdapter) -> Tensor:
 
 
 def row_norms(weight: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(weight.detach().flatten(1), dim=1, dtype=torch.float32)
+    norms: Tensor = weight.detach().flatten(1).float().norm(dim=1)  # the compiler cannot trace the lazy `torch`
     return norms
 
 

@@ -10,12 +10,13 @@ from orchestrator.models.io import adapters as files
 from orchestrator.models.io import original_names
 from orchestrator.models.io.factors import MAGNITUDES, Adapter, Adapters, AnyAdapter, Variant, type_of
 from orchestrator.models.io.lora_header import PipelineLayout
-from orchestrator.models.io.original_names import FLUX, FLUX2, FLUX3, KREA2, QWEN21, SANA, SD3
+from orchestrator.models.io.original_names import CHROMA, ERNIE, FLUX, FLUX2, FLUX3, KREA2, QWEN21, SANA, SD3
 from orchestrator.models.types import Tensors
 
 _FLUX_WIDTH = 3072  # at which diffusers splits a single block's `linear1`, whatever the model
 _ORIGINAL, _DOTTED, _NATIVE = "lora_unet_", "transformer.", "diffusion_model."
-_ONLY_NATIVE_IN_FLUX2 = re.compile(r"time_guidance_embed\.|\w+_modulation")  # ComfyUI lacks diffusers' names for these
+# The layers that ComfyUI does not know by diffusers' names.
+_ONLY_NATIVE = {FLUX2: r"time_guidance_embed\.|\w+_modulation", FLUX3: ".", CHROMA: "distilled_guidance_layer"}
 _ENDINGS = {"lora_A": "lora_down.weight", "lora_B": "lora_up.weight", MAGNITUDES: "dora_scale"}
 _Plain = dict[str, Adapter]
 
@@ -38,8 +39,8 @@ def write(family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path, 
 
 def _of_a_variant(family: PipelineLayout, adapters: Mapping[str, Adapters]) -> Tensors:
     """Nothing is fused, since under diffusers' name ComfyUI applies an adapter to its rows of a fused weight."""
-    kind, tensors = family.denoiser_class().__name__, {}
-    prefix = _DOTTED if kind in (FLUX, FLUX2, KREA2, QWEN21) else family.kohya_prefix
+    kind, tensors = family.denoiser_class().__name__, Tensors()
+    prefix = _DOTTED if kind in (FLUX, FLUX2) else family.kohya_prefix
     originals = _unfused_originals(kind, adapters[family.denoiser_folder])
     for part, own in adapters.items():
         for name, adapter in own.items():
@@ -51,7 +52,7 @@ def _of_a_variant(family: PipelineLayout, adapters: Mapping[str, Adapters]) -> T
 
 
 def _needs_its_original_name(kind: str, name: str, adapter: AnyAdapter) -> bool:
-    if kind == FLUX3 or (kind == FLUX2 and _ONLY_NATIVE_IN_FLUX2.match(name)):
+    if kind in _ONLY_NATIVE and re.match(_ONLY_NATIVE[kind], name):
         return True
     # Under diffusers' name ComfyUI swaps the halves of the change, but not those of the magnitudes.
     return kind in (FLUX, FLUX2, SD3) and MAGNITUDES in adapter.matrices and _has_scale_first(name, adapter)
@@ -105,16 +106,17 @@ def _of_a_lora(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> tuple[
     else:  # diffusers loses the alphas of some layers where they differ
         shared = next(iter(adapters[denoiser].values())).alpha
         adapters = {part: {name: one.with_alpha(shared) for name, one in own.items()} for part, own in adapters.items()}
-    alpha, tensors = next(iter(adapters[denoiser].values())).alpha, {}
-    if kind == FLUX3:
-        originals = _unfused_originals(kind, adapters[denoiser])
-        native = {originals[name]: _in_original_order(name, one) for name, one in adapters[denoiser].items()}
-        return files.diffusers_tensors(_NATIVE.rstrip("."), native), alpha
-    if prefix == _ORIGINAL and kind in (FLUX, FLUX2):
+    alpha, tensors = next(iter(adapters[denoiser].values())).alpha, Tensors()
+    unknown = sorted(name for name, one in adapters[denoiser].items() if _needs_its_original_name(kind, name, one))
+    if kind in (FLUX3, CHROMA):
+        originals, rest = _unfused_originals(kind, adapters[denoiser]), dict(adapters[denoiser])
+        native = {originals[name]: _in_original_order(name, rest.pop(name)) for name in unknown}
+        tensors, adapters = files.diffusers_tensors(_NATIVE.rstrip("."), native), {**adapters, denoiser: rest}
+    elif prefix == _ORIGINAL and kind in (FLUX, FLUX2):
         originals_of = original_names.to_write(kind, own := adapters[denoiser])
         adapters = {**adapters, denoiser: {original: _fuse(own, names) for original, names in originals_of.items()}}
-    elif kind == FLUX2 and (skipped := sorted(filter(_ONLY_NATIVE_IN_FLUX2.match, adapters[denoiser]))):
-        log.warning(f"ComfyUI will skip the adapters of {', '.join(skipped)}. For those, export with --format merged.")
+    elif unknown:
+        log.warning(f"ComfyUI will skip the adapters of {', '.join(unknown)}. For those, export with --format merged.")
     for part, own in adapters.items():
         if prefix is None:
             tensors |= files.diffusers_tensors(part, dict(own))
@@ -138,7 +140,7 @@ def _lora_prefix(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> str 
         return _ORIGINAL if fits and len(in_blocks) == len(own) else None
     if kind == FLUX2 and any(re.match("norm_out|.*_modulation|.*guidance_embedder", one) for one in own):
         return None
-    return None if kind in (SD3, SANA, FLUX3, KREA2, QWEN21) else family.kohya_prefix
+    return None if kind in (SD3, SANA, FLUX3, KREA2, QWEN21, CHROMA, ERNIE) else family.kohya_prefix
 
 
 def _fuse(adapters: _Plain, names: Sequence[str]) -> Adapter:

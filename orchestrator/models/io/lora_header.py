@@ -152,7 +152,8 @@ class LoraHeader:
         if alpha is not None:
             return (alpha, rank) if rank else (1.0, 1)  # LyCORIS does not scale whole matrices, and peft does
         rank = rank or int(_for_layer(config, "rank_pattern", layer, config.get("r", 1)))
-        alpha = _for_layer(config, "alpha_pattern", layer, config.get("lora_alpha", config.get("alpha", rank)))
+        usual = config["lora_alpha"] if "lora_alpha" in config else config.get("alpha", rank)
+        alpha = _for_layer(config, "alpha_pattern", layer, usual)
         return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha, rank
 
 

@@ -9,6 +9,7 @@ from collections.abc import Collection
 FLUX, FLUX2 = "FluxTransformer2DModel", "Flux2Transformer2DModel"
 SD3, SANA, UNET = "SD3Transformer2DModel", "SanaTransformer2DModel", "UNet2DConditionModel"
 FLUX3, KREA2, QWEN21 = "Flux3Transformer2DModel", "Krea2Transformer2DModel", "QwenImage21Transformer2DModel"
+CHROMA, ERNIE = "ChromaTransformer2DModel", "ErnieImageTransformer2DModel"
 
 Originals = dict[str, tuple[str, ...]]
 """For an original layer, diffusers' layers. Several are its rows, in order."""
@@ -190,6 +191,11 @@ _TABLES: dict[str, _Table] = {
         }
     },
 }
+_GUIDANCE = "distilled_guidance_layer."
+_TABLES[CHROMA] = _TABLES[FLUX] | {
+    _OUTSIDE: _FLUX_ENDS | {f"{_GUIDANCE}{one}": f"{_GUIDANCE}{one}" for one in ("in_proj", "out_proj")},
+    (f"{_GUIDANCE}layers.", f"{_GUIDANCE}layers."): {"in_layer": "linear_1", "out_layer": "linear_2"},
+}
 # XLabs' names, and ComfyUI's for the attention's rows of a single block.
 _FLUX_ALIASES: _Table = {
     _DOUBLE: {
@@ -200,7 +206,7 @@ _FLUX_ALIASES: _Table = {
     },
     _SINGLE: {"processor.qkv": _QKV, "processor.proj": "proj_out", "linear1_qkv": _QKV},
 }
-_ALIASES = {FLUX: _FLUX_ALIASES, FLUX3: {blocks: {"qkv": _QKV} for blocks in _FLUX3_BLOCKS}}
+_ALIASES = {FLUX: _FLUX_ALIASES, CHROMA: _FLUX_ALIASES, FLUX3: {blocks: {"qkv": _QKV} for blocks in _FLUX3_BLOCKS}}
 _RESNET = {
     "conv1": "in_layers.2",
     "conv2": "out_layers.3",

@@ -51,11 +51,11 @@ def _least_lokr_rank(lora: Lora, layer: str, adapter: AnyAdapter, matrices: Tens
             f"{_title(lora)} is for a fused layer, and its part for {layer} is no Kronecker product. {_MERGE}"
         )
     if (found := tuple(adapter.matrices["lokr_w1"].shape)) != (wanted := tuple(matrices["lokr_w1"].shape)):
-        raise JobError(
-            f"{_title(lora)} has a first matrix of {found} for {layer}, and this job's is {wanted}. Set "
-            f"model.lora.lokr_factor as it was in training, which may be {max(found)} or unset, or give the file as "
-            "model.merge."
-        )
+        cause = f"{_title(lora)} has a first matrix of {found} for {layer}, and this job's is {wanted}."
+        if max(found) == lora.lokr_factor:  # LyCORIS gives it the smaller factor of a narrow layer, and peft this one
+            raise JobError(f"{cause} {_MERGE}")
+        remedy = f"Set model.lora.lokr_factor as it was in training, which may be {max(found)} or unset"
+        raise JobError(f"{cause} {remedy}, or give the file as model.merge.")
     if "lokr_w2" in matrices:
         return 0
     if "lokr_w2" not in adapter.matrices:

@@ -100,7 +100,7 @@ def _adapted(modules: Iterable[nn.Module]) -> list[Any]:
 def _dequantized(layer: Any) -> Tensor:
     weight: Tensor = layer.weight
     if weight.dtype == torch.float8_e4m3fn:
-        return weight.float() * layer.scale[:, None]  # type: ignore[no-any-return]
+        return weight.float() * layer.scale[:, None]
     return weight if weight.is_floating_point() else dequantize_bnb_weight(weight, getattr(layer, "state", None))
 
 
@@ -109,7 +109,7 @@ def _dora(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: obje
     down, up, scale = module.lora_A[active_adapter], module.lora_B[active_adapter], module.scaling[active_adapter]
     base, shape = module.base_layer, (-1, 1, 1) if isinstance(module.base_layer, nn.Conv2d) else (-1,)
     change = up.weight.detach().flatten(1) @ down.weight.detach().flatten(1)
-    adapted = torch.add(_dequantized(base).flatten(1).float(), change, alpha=scale)
+    adapted = _dequantized(base).flatten(1).float() + change * scale  # Inductor 2.13 would lose `torch.add`'s alpha
     growth = factors.gains(module.lora_magnitude_vector[active_adapter].weight, adapted) - 1
     low_rank = up(down(module.lora_dropout[active_adapter](x))) * scale
     unbiased = result if base.bias is None else result - base.bias.to(result.dtype).view(shape)
@@ -118,11 +118,11 @@ def _dora(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: obje
 
 
 class _DoraLinear(DoraLinearVariant):
-    forward = staticmethod(_dora)  # type: ignore[assignment]
+    forward = staticmethod(_dora)
 
 
 class _DoraConv2d(DoraConv2dVariant):
-    forward = staticmethod(_dora)  # type: ignore[assignment]
+    forward = staticmethod(_dora)
 
 
 class _Lycoris:
@@ -130,22 +130,22 @@ class _Lycoris:
 
     def forward(self: Any, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if self.disable_adapters or self.merged or self.active_adapters != [_NAME]:
-            return super().forward(x, *arguments, **options)  # type: ignore[misc, no-any-return]
+            return super().forward(x, *arguments, **options)  # type: ignore[misc]
         result: Tensor = self.base_layer(x, *arguments, **options)
         x = functional.dropout(x, self.input_dropout) if self.input_dropout and self.training else x
-        return result + self.added(x).to(result.dtype)  # type: ignore[no-any-return]
+        return result + self.added(x).to(result.dtype)
 
     def with_weight(self: Any, x: Tensor, change: Tensor) -> Tensor:
         if isinstance(base := self.base_layer, nn.Linear):
             return functional.linear(x, change)
-        return base._conv_forward(x, change.view(len(change), -1, *base.kernel_size), None)  # type: ignore[no-any-return]
+        return base._conv_forward(x, change.view(len(change), -1, *base.kernel_size), None)
 
 
 class _LoHa(_Lycoris):
     def added(self: Any, x: Tensor) -> Tensor:
         matrices = [one[_NAME] for one in (self.hada_w1_a, self.hada_w1_b, self.hada_w2_a, self.hada_w2_b)]
         change = make_weight(*matrices, scale=matrices[0].new_full((), self.scaling[_NAME]))
-        return self.with_weight(x, change)  # type: ignore[no-any-return]
+        return self.with_weight(x, change)
 
 
 class _LoKr(_Lycoris):
@@ -155,7 +155,7 @@ class _LoKr(_Lycoris):
         if not isinstance(self.base_layer, nn.Linear):
             second = self.lokr_w2[_NAME].flatten(1) if is_whole else self.lokr_w2_a[_NAME] @ self.lokr_w2_b[_NAME]
             change = first[:, None, :, None] * second[None, :, None, :]
-            return self.with_weight(x, change.flatten(2).flatten(0, 1))  # type: ignore[no-any-return]
+            return self.with_weight(x, change.flatten(2).flatten(0, 1))
         narrowed = functional.linear(
             x.unflatten(-1, (first.shape[1], -1)), (self.lokr_w2 if is_whole else self.lokr_w2_b)[_NAME]
         )
