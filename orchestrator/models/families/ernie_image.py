@@ -32,7 +32,7 @@ class ErnieImage(Flux2Latents):
         """As the pipeline does, which takes no limit to the length."""
         encoder, tokenizer, rows = encoders["text_encoder"], self.tokenizer("text_encoder"), []
         for ids in tokenizer(list(captions), truncation=True, max_length=self.caption_tokens)["input_ids"]:
-            given = torch.tensor([ids or [tokenizer.bos_token_id or 0]], device=encoder.device)
+            given = torch.tensor([ids or [tokenizer.bos_token_id or 0]], device=next(encoder.parameters()).device)
             rows.append(encoder(input_ids=given, output_hidden_states=True).hidden_states[-2][0])
         return tensors.masked(rows, self.caption_tokens)
 
