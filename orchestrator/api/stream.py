@@ -18,6 +18,7 @@ from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.errors import JobError
 from orchestrator.events import Emit
 from orchestrator.job import Data, Job, code
+from orchestrator.job.data import LATER_OPTIONS
 from orchestrator.lazy import torch
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MicroBatch, MicroStep
@@ -41,8 +42,6 @@ if TYPE_CHECKING:
 Cpus = Literal["auto"] | float | Sequence[float]
 
 FORMAT_VERSION = 1
-_LATER_OPTIONS = ("upscale", "tag_dropout", "references", "reference_resolution", "mask", "mask_floor", "missing_masks")
-"""A state has these only where they are set, since earlier releases' states lack them."""
 _SKIPS_SHOWN = 10
 _EMPTY_BATCHES_IN_A_ROW = 100
 
@@ -294,7 +293,7 @@ class ImageStream(Stream):
         self._prepare(job)
         self._config, self._stages, self._listing, self._present = config, config.stages, "", config.listing
         apart = {"path", "max_skipped", "outage_seconds", "stages", "relist", "regularization"}
-        apart |= {name for name in _LATER_OPTIONS if getattr(config.data, name) == Data.model_fields[name].default}
+        apart |= {name for name in LATER_OPTIONS if getattr(config.data, name) == Data.model_fields[name].default}
         self._identity |= config.data.model_dump(mode="json", exclude=apart)
         filters = [call.stage.version for call in config.stages.calls if call.kind == "filter" and not call.on_pixels]
         self._identity |= {"filters": filters, "path": [info.root for info in config.listing.datasets]}

@@ -20,10 +20,11 @@ def latent_key(source: Source, draw: SampleDraw, bucket: BucketKey, stages: Stag
     References are not, nor a mask that no stage has made or sees, so mending those encodes no image again.
     """
     fields, staged = draw.sample.fields, stages.key(draw.sample, draw.caption, draw.stage_seed)
+    is_seen = any("loss_mask" in one.moved_fields.values() for one in stages.calls)
+    if is_seen and source.options.masks_by_alpha:
+        staged.append(("alpha",))
     if len(fields) > 1:
-        has_mask = "loss_mask" in fields and (
-            fields["loss_mask"].is_made or any(one.moved_fields for one in stages.calls)
-        )
+        has_mask = "loss_mask" in fields and (fields["loss_mask"].is_made or is_seen)
         apart = registry.REFERENCES if has_mask else (*registry.REFERENCES, "loss_mask")
         fields = {name: one for name, one in fields.items() if name not in apart}
     identities, crop = [identity(source, one) for _, one in sorted(fields.items())], crop_of(source, draw, bucket)

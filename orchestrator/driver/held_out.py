@@ -76,8 +76,8 @@ def _check_pairs(job: Job, options: DataSet, family: Family) -> None:
         takes = f"at most {count(family.max_references, 'reference')}" if family.max_references else "no references"
         remedy = "Give no more in" if family.max_references else "Remove"
         raise JobError(f"{family.title} takes {takes}. {remedy} validation.data.references.")
-    if options.mask and any(stage.mask for stage in job.data.stages):
-        raise JobError("validation.data.mask and a mask stage would each give a sample its mask. Remove one of them.")
+    if conflict := job.data.mask_conflict(options):
+        raise JobError(f"{_renamed(conflict)}.")
 
 
 def _inherited(job: Job, own: dict[str, object]) -> dict[str, object]:

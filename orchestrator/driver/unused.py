@@ -23,6 +23,7 @@ from orchestrator.models.method import method_of
 from orchestrator.sources import hub
 from orchestrator.sources.formats.detection import source_for
 from orchestrator.sources.listing import Listing
+from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
 from orchestrator.training import sample_requests
 
@@ -48,13 +49,15 @@ def check(given: Job, job: Job, family: Family, resumed: bool = False) -> None:
     """`job` is `given` resolved. A `resumed` run cannot change its settings, so it is only warned."""
     found = [*_of_model(given, job, family), *_of_data(job.data), *_of_training(job, family)]
     _report([*found, *_of_validation(job, family), *_of_resources(job, family)], resumed)
-    for warning in recipes.warnings(job, family):
+    for warning in (*_without_masks(job.data), *recipes.warnings(job, family)):
         log.warning(warning)
 
 
 def check_data(data: Data) -> None:
     """In place of `check`, where data is read without a model."""
     _report(_of_data(data), resumed=False)
+    for warning in _without_masks(data):
+        log.warning(warning)
 
 
 def check_formats(job: Job, listing: Listing, resumed: bool = False) -> None:
@@ -155,6 +158,13 @@ def _of_data(data: Data) -> Iterator[Unused]:
         if getattr(data, name) not in (field.default, *(getattr(one, name) for one in sets))
     ]
     yield Unused(overruled, "each data set in data.path has a value of its own", "Change the data sets' values")
+
+
+def _without_masks(data: Data) -> Iterator[str]:
+    for call in Stages.of(data.stages).calls if data.stages and any(one.mask for one in data.sets) else ():
+        if call.parameters.has_default_mask:
+            remedy = "If it moves pixels, remove the default, and return the mask too"
+            yield f"{call.title} is not given the masks, since its parameter mask has a default. {remedy}."
 
 
 def _of_training(job: Job, family: Family) -> Iterator[Unused]:

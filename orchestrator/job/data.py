@@ -27,6 +27,9 @@ from orchestrator.job.values import (
 
 MASK = "loss_mask"
 """The field of `data.mask`."""
+LATER_OPTIONS = ("upscale", "tag_dropout", "references", "reference_resolution", "mask", "mask_floor", "missing_masks")
+"""Earlier releases' files lack these."""
+_STORED_WHERE_SET = {*LATER_OPTIONS, "resolution", "crop", "flip", "caption_dropout"}
 
 
 class _FixedDataOptions(Section):
@@ -168,9 +171,17 @@ class Data(DataOptions):
 
     @pydantic.model_validator(mode="after")
     def _check_masks(self) -> Self:
-        if any(stage.mask for stage in self.stages) and any(one.mask for one in self.sets):
-            raise ValueError("data.mask and a mask stage would each give a sample its mask. Remove one of them")
+        if conflict := next(filter(None, map(self.mask_conflict, self.sets if self.stages else ())), None):
+            raise ValueError(conflict)
         return self
+
+    def mask_conflict(self, options: DataOptions) -> str | None:
+        """Why a data set with these options cannot have its masks beside the stages."""
+        if options.mask and any(stage.mask for stage in self.stages):
+            return "data.mask and a mask stage would each give a sample its mask. Remove one of them"
+        if options.masks_by_alpha and any(stage.image and stage.has_model for stage in self.stages):
+            return "data.mask is alpha, and a model stage's images have no alpha channel. Save the masks as files"
+        return None
 
     @property
     def sets(self) -> list[DataSet]:
@@ -179,6 +190,12 @@ class Data(DataOptions):
         if isinstance(self.path, str):
             return [DataSet(**shared | {"path": self.path})]
         return [DataSet(**shared | item.model_dump(exclude_unset=True)) for item in self.path]
+
+    def stored_sets(self) -> list[dict[str, object]]:
+        """As job.yaml has them. They go on inheriting sizes and the like, so another `data.resolution` takes effect."""
+        assert not isinstance(self.path, str)
+        both = zip(self.sets, self.path, strict=True)
+        return [one.model_dump(mode="json", exclude=_STORED_WHERE_SET - item.model_fields_set) for one, item in both]
 
     def provides_captions(self, options: DataOptions) -> bool:
         """Whether a data set with these options gets captions where it has none."""

@@ -86,7 +86,7 @@ class DataState:
     """Where `window` is not recorded, the samples that the window under way left out. It is not stored."""
 
     def to_bytes(self) -> bytes:
-        stored = {key: one for key, one in vars(self).items() if key != "unusable"}
+        stored: dict[str, object] = {key: one for key, one in vars(self).items() if key != "unusable"}
         stored["window"] = self.window and (*self.window[:2], [one.stored for one in self.window.members])
         stored["holdout"] = None if self.holdout is None else [one.stored for one in self.holdout]
         return json.dumps(stored).encode()

@@ -6,18 +6,20 @@ import hashlib
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from itertools import zip_longest
+from operator import ne
 
 from orchestrator.errors import JobError
 from orchestrator.job import Data, DataSet, Stage
-from orchestrator.sources import files, hub, links
+from orchestrator.sources import files, hub, links, pairs
 from orchestrator.sources.base import Kept, ListingWarnings, Shard, Source
 from orchestrator.sources.filtering import selection, syntax
 from orchestrator.sources.formats import detection
-from orchestrator.storage import Entry, Location
+from orchestrator.storage import Entry, Location, is_uri
 from orchestrator.text import count
 
 FORMAT_VERSION = 1
@@ -28,6 +30,9 @@ class NoData(JobError):
 
 
 _NOT_PASSED = "columns that a stage is not given, since its parameter of that name has a default"
+_SHARED = (
+    "references and masks that pictures of another data set get too (if by mistake, give each set its own or null)"
+)
 
 
 @dataclass(frozen=True)
@@ -126,7 +131,34 @@ def list_data(data: Data) -> Listing:
             ) from None
         datasets.append(info)
         shards += [replace(shard, dataset=number, repeats=shard.repeats * options.repeats) for shard in found]
-    return Listing(datasets, shards)
+    return Listing(_with_shared_pairs(data, datasets, shards) if len(datasets) > 1 else datasets, shards)
+
+
+def _with_shared_pairs(data: Data, datasets: Sequence[DatasetInfo], shards: Sequence[Shard]) -> list[DatasetInfo]:
+    """Files pair by name, so two folders that count from 1 get the same masks from one folder beside them."""
+    sets = enumerate(zip(data.sets, datasets, strict=True))
+    paired = {at for at, (options, info) in sets if info.format == "folder" and pairs.located(options)}
+    if len({datasets[at].root for at in paired}) < 2:
+        return list(datasets)
+    sources, owners, shared = (
+        open_sources(data, datasets),
+        dict[str, tuple[int, str]](),
+        defaultdict[int, set[str]](set),
+    )
+    for shard in (one for one in shards if one.dataset in paired):
+        for record in sources[shard.dataset].records(shard, lambda *_: None):
+            own = shard.dataset, f"{datasets[shard.dataset].root}/{record.id}"
+            for path in (one.path for one in record.fields.values() if is_uri(one.path) or one.path.startswith("/")):
+                if all(map(ne, owners.setdefault(path, own), own)):
+                    shared[shard.dataset].add(path)
+    found = list(datasets)
+    for at, paths in shared.items():
+        warnings = ListingWarnings()
+        for path in sorted(paths):
+            warnings.add(_SHARED, path)
+        notes = warnings.lines()
+        found[at] = replace(found[at], notes=[*found[at].notes, *notes], serious=[*found[at].serious, *notes])
+    return found
 
 
 def open_sources(data: Data, datasets: Sequence[DatasetInfo]) -> list[Source]:

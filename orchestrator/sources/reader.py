@@ -219,6 +219,8 @@ class Reader:
         if MASK not in record.fields and source.format != "folder" and MASK in source.options.paired:
             remark = pairs.WITHOUT_MASK  # a folder's listing has named it
         for name, ref in record.fields.items():
+            if source.options.references:  # a table's stated size may be wrong, and decides whether they are cut alike
+                ref = ref._replace(width=0, height=0)
             try:
                 refs[name] = self._measure(shard, ref, before.get(name), cached, measure)
             except Unusable as error:

@@ -74,6 +74,8 @@ class Parameters(NamedTuple):
     columns: tuple[str, ...]
     defaults: tuple[str, ...] = ()
     """The parameters that keep their own."""
+    has_default_mask: bool = False
+    """Whether its `mask` does too, and so is not given the sample's."""
 
     @staticmethod
     def of(stage: Stage) -> "Parameters":
@@ -98,7 +100,7 @@ class Parameters(NamedTuple):
         rest = [one for one in parameters[bool(leading) :] if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         named = {spelt[one.name]: one.name for one in rest if spelt.get(one.name, leading) != leading}
         # So has it had its own default for a mask.
-        if "mask" in named and not _is_required(signature.parameters["mask"]):
+        if has_default_mask := "mask" in named and not _is_required(signature.parameters[named["mask"]]):
             del named["mask"]
         columns = tuple(one.name for one in rest if one.name not in spelt and _is_required(one))
         try:
@@ -111,7 +113,7 @@ class Parameters(NamedTuple):
         except TypeError as error:
             raise JobError(f"The stage {found} cannot be called ({error}). {what_to_take(stage)}") from None
         defaults = tuple(one.name for one in rest if one.name not in spelt and not _is_required(one))
-        return Parameters(leading, named, columns, defaults)
+        return Parameters(leading, named, columns, defaults, has_default_mask)
 
 
 _LEADING = {"caption": "caption", "image": "image", "control": "image", "mask": "image"}

@@ -1,5 +1,6 @@
 """A setting that has no effect is refused or warned of by name, and the advice leads to a job that is sound."""
 
+import shutil
 from unittest import mock
 
 import pytest
@@ -149,13 +150,14 @@ def test_a_runs_own_job_file_gives_no_warning(check, overrides):
 
 
 def test_the_ready_jobs_give_no_warning(check, sd, ddpm, tiny, photos, tmp_path):
+    before = shutil.copytree(photos, tmp_path / "before")
     for path in (one for one in ROOT.glob("jobs/*.yaml") if one.name not in FOR_RAY):
         sets = files.read(path)["data"]["path"]
         changes = {"model.path": ddpm if path.stem == "demo" else sd, "output": tmp_path / "run"}
         changes["data.path"] = photos if isinstance(sets, str) else [one | {"path": photos} for one in sets]
         if "references" in files.read(path)["data"]:
             name = path.stem.removesuffix("-lora").replace("klein-edit", "klein")
-            changes |= {"model.path": tiny(name), "data.references": str(photos)}
+            changes |= {"model.path": tiny(name), "data.references": str(before)}
         assert check(Job.load(path).replace(changes))[1] == [], path.name
 
 

@@ -52,7 +52,7 @@ class World:
         self.cold = Decoder(self.config, self.reader, None)(pickle.loads(pickle.dumps(self.block)))
         batches = [one.batch for one in self.cold if one.batch]
         self.keys = {
-            kind: sorted({e.key for one in batches for e in one.entries[kind] if e}) for kind in segments.KINDS
+            kind: sorted({e.key for one in batches for e in one.entries[kind] if e}) for kind in self.config.encoders
         }
 
     def cache(self, name, holds, data=lambda key: key * 2):

@@ -6,9 +6,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from orchestrator import JobError
 from orchestrator.api.inspection import config_for
+from orchestrator.job import Data
+from orchestrator.loading.fields.reference import Reference
 from orchestrator.loading.local import local_stream
-from orchestrator.schedule import Cursor
+from orchestrator.schedule import BucketKey, Cursor, SampleDraw
+from orchestrator.sources.base import ImageRef, Sample
+from orchestrator.sources.listing import list_data
 from testing.edit_data import left_half, write_pairs
 from testing.helpers import difference, encoded, inspected, picture, report, write
 
@@ -132,3 +137,41 @@ def test_tag_dropout_leaves_out_that_share_and_never_a_kept_tag_or_the_trigger(t
     assert np.mean([len(form) - 3 for form in forms]) / 48 == pytest.approx(0.7, abs=0.03)
     shuffled = [one.split(", ") for one in inspected(tmp_path, *options, "data.shuffle_tags=true")["a.png"]["captions"]]
     assert list(map(set, shuffled)) == list(map(set, forms)) and shuffled[1] != forms[1]
+
+
+def test_a_tables_wrong_sizes_do_not_part_a_reference_from_its_picture(web, tmp_path):
+    write(web.folder / "after.png", image := picture(0, (120, 60)))
+    write(web.folder / "before.png", image)
+    table = write(tmp_path / "a.csv", f"url,source,width,height\n{web.url}/after.png,{web.url}/before.png,60,120\n")
+    found = rows(table, *VARIED, "data.references=source")
+    assert found and all(np.array_equal(row["image"], row["reference_0"]) for row in found)
+
+
+def test_a_reference_that_is_given_its_samples_shape_during_the_epoch_is_not_squeezed(tmp_path):
+    ramp = np.broadcast_to(np.arange(0, 240, 2, dtype=np.uint8)[:, None, None], (120, 120, 3)).copy()
+    fields = dict.fromkeys(["image", "reference_0"], ImageRef("a.png", "1", width=120, height=120))
+    draw = SampleDraw(Sample("a.png", (), 1, fields), None, 0.5, False, "")
+    wide = Reference("reference_0").decode(encoded(Image.fromarray(ramp)), draw, BucketKey(32, 32, ((64, 16),)), None)
+    assert wide[[0, -1], 0, 0] == pytest.approx((91, 147), abs=2)  # a quarter of its height
+
+
+def test_masks_that_two_data_sets_find_in_one_folder_are_warned_of(tmp_path):
+    for name in ("subject/1.png", "regular/1.png", "masks/1.png"):
+        write(tmp_path / name, picture(0))
+
+    def warnings(*names):
+        data = Data(path=[str(tmp_path / name) for name in names], mask="masks")
+        return [note for info in list_data(data).datasets for note in info.serious]
+
+    (warning,) = warnings("subject", "regular")
+    assert "another data set" in warning and warning.endswith(f"1 ({tmp_path}/masks/1.png)")
+    assert not warnings("subject", "subject")
+
+
+def test_stages_that_would_lose_the_mask_are_refused_or_warned_of(tmp_path, logged):
+    write(tmp_path / "data/a.png", picture(0).convert("RGBA"))
+    file = write(tmp_path / "mine.py", "def turn(image, mask=None):\n    return image.rotate(90)\n")
+    with pytest.raises(JobError, match="no alpha channel"):
+        rows(tmp_path / "data", "data.mask=alpha", f"data.stages=[{{image: '{file}:turn', actors: 1}}]")
+    rows(tmp_path / "data", "data.mask=alpha", f"data.stages=[{{image: '{file}:turn'}}]")
+    assert "turn is not given the masks" in "".join(logged)

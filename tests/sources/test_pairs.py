@@ -202,7 +202,7 @@ def test_musubis_rows_may_have_a_further_reference_far_down(tmp_path, table):
     assert [*found.widths.values()][-2:] == [[20], [21, 20]]
 
 
-def test_references_are_measured_upright_where_the_columns_describe_the_image(tmp_path):
+def test_a_picture_and_its_references_are_measured_upright_whatever_the_columns_state(tmp_path):
     (exif := Image.Exif())[0x0112] = 6
     Image.new("RGB", (30, 10)).save(laid_out(tmp_path, "folder", "a.png m.png") / "r.jpg", exif=exif)
     write(tmp_path / "broken.png", png(20)[:12])
@@ -214,7 +214,7 @@ def test_references_are_measured_upright_where_the_columns_describe_the_image(tm
         found = Read(path=table, references="old", mask="m", missing_masks="white")
     whole, broken, without = (one for _, one in found.samples)
     assert whole.skipped is None
-    assert (whole.fields["image"][-2:], whole.fields["reference_0"][-2:]) == ((64, 48), (10, 30))
+    assert (whole.fields["image"][-2:], whole.fields["reference_0"][-2:]) == ((8, 8), (10, 30))
     assert broken.skipped.startswith("reference_0 image: ") and not found.listing.shards[0].sequential
     assert found.said(pairs.MASK_IS_GONE) == (1, [without.id]) and "loss_mask" not in without.fields
 

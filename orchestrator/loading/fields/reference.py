@@ -1,5 +1,6 @@
 """A picture that an edit model makes the sample from. A sample has a field for each."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from orchestrator.job import DataSet
 from orchestrator.loading.fields import ImageField
 from orchestrator.models.family import Family
 from orchestrator.schedule import BucketKey, SampleDraw
-from orchestrator.schedule.buckets import is_aligned
+from orchestrator.schedule.buckets import MERGE_KEEPS, is_aligned
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import decoding
 from orchestrator.sources.user_stages import Stages
@@ -33,7 +34,9 @@ class Reference(ImageField):
     def decode(self, data: bytes, draw: SampleDraw, bucket: BucketKey, like: tuple[int, int] | None) -> np.ndarray:
         size = bucket.references[self._number]
         if self._follows_image(draw):
-            return decoding.render(data, size, draw.crop, draw.flip, like, cut_for=bucket.size)
+            # A file that was replaced during the epoch has the size that was chosen for its earlier shape.
+            is_near = abs(BucketKey(*size).slant - bucket.slant) <= -math.log(MERGE_KEEPS)
+            return decoding.render(data, size, draw.crop, draw.flip, like, cut_for=bucket.size if is_near else size)
         return decoding.render(data, size, flip=draw.flip)
 
     def check(self, draw: SampleDraw, bucket: BucketKey) -> None:
