@@ -1,5 +1,7 @@
 """Every family's `kohya` export, of every type, under the rules of ComfyUI's loader."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,7 +12,7 @@ from orchestrator.models.io import adapters
 from testing import edit_families
 from testing.pipelines import ALL_FAMILIES
 from tests.models import comfyui
-from tests.models.loras import TYPES, as_if_trained, family_of, merged_by_peft, merged_from, part_of, weights_of
+from tests.models.loras import TYPES, as_if_trained, family_of, merged_by_peft, merged_from, part_of, saved, weights_of
 
 NAMES = [
     name for name in dict.fromkeys([*ALL_FAMILIES, *edit_families.BUILDERS]) if name not in ("sana", "pixart-sigma")
@@ -54,9 +56,12 @@ def test_comfyui_and_our_reader_make_the_trained_weights(tiny, tmp_path, name, k
     ("name", "targets", "clips"),
     [
         *((name, EVERY, False) for name in NAMES if name not in edit_families.BUILDERS and name != "flux2-klein"),
+        *((name, "all-linear", False) for name in NAMES if name not in edit_families.BUILDERS),
         ("flux", r"attn\..*", True),
         ("flux", r"^transformer_blocks\..*", True),
         ("flux2-klein", "(?!.*(norm_out|modulation))^.*", False),
+        ("flux2-klein", "(?!.*modulation|time_)^.*", False),
+        ("flux2-dev", "(?!norm_out)^.*", False),
     ],
 )
 def test_the_keys_of_a_plain_lora(tiny, tmp_path, name, targets, clips):
@@ -66,13 +71,15 @@ def test_the_keys_of_a_plain_lora(tiny, tmp_path, name, targets, clips):
     torch.testing.assert_close(found, merged_by_peft(model))
 
 
-def test_the_layers_of_flux2_that_comfyui_skips_in_a_plain_lora_are_named(tiny, tmp_path, logged):
-    model = as_if_trained(tiny("flux2-klein"), targets=[EVERY])
-    found, unloaded, _ = in_comfyui(tiny("flux2-klein"), model, tmp_path)
-    skipped = {key.removeprefix("transformer.").partition(".lora_")[0] for key in unloaded}
-    assert f"ComfyUI will skip the adapters of {', '.join(sorted(skipped))}. " in logged[-1]
-    wanted = {name: one for name, one in merged_by_peft(model).items() if name.partition(".")[2] not in skipped}
-    torch.testing.assert_close(found, wanted)
+def test_with_its_last_norm_a_plain_flux2_lora_has_copies_for_diffusers(tiny, tmp_path):
+    model = as_if_trained(tiny("flux2-dev"), targets=[EVERY], **PATTERNS)
+    found, unloaded, file = in_comfyui(tiny("flux2-dev"), model, tmp_path)
+    assert all(re.match(r"transformer\.(time_guidance_embed|\w+_modulation)", key) for key in unloaded)
+    torch.testing.assert_close(found, wanted := merged_by_peft(model))
+    # Earlier releases wrote only diffusers' keys.
+    earlier = {key: one for key, one in load_file(file).items() if key.startswith("transformer.")}
+    for one in (file, saved(tmp_path / "earlier.safetensors", earlier)):
+        torch.testing.assert_close(merged_from(tiny("flux2-dev"), one), wanted)
 
 
 def test_the_rules_do_not_take_pefts_magnitudes_or_alpha(tiny, tmp_path):

@@ -73,7 +73,8 @@ def test_every_kind_of_layer_loads_in_diffusers_and_here(tiny, tmp_path, name):
         ("flux2-klein", f"(single_)?{DOUBLE}", False, "lora_unet_single_blocks_0_linear1", ALPHA),
         ("flux2-klein", SOME, False, "lora_unet_double_blocks_0_img_attn_qkv", 3 * ALPHA),
         ("flux2-klein", "(x|context|.*timestep)_embedder.*|proj_out", False, "lora_unet_final_layer_linear", ALPHA),
-        ("flux2-klein", "single_stream_modulation.linear", False, "transformer.single_stream_modulation.linear", None),
+        ("flux2-klein", f"{SOME}|.*_modulation.*", False, "diffusion_model.single_stream_modulation.lin", None),
+        ("flux2-klein", "norm_out.*|.*_modulation.*", False, "lora_unet_single_stream_modulation_lin", None),
     ],
 )
 def test_flux_has_kohyas_tensors_wherever_diffusers_reads_them(tiny, tmp_path, name, pattern, clips, stem, alpha):

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from orchestrator.lazy import torch
-from orchestrator.logs import log
 from orchestrator.models.io import adapters as files
 from orchestrator.models.io import original_names
 from orchestrator.models.io.factors import MAGNITUDES, Adapter, Adapters, AnyAdapter, Variant, type_of
@@ -107,16 +106,19 @@ def _of_a_lora(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> tuple[
         shared = next(iter(adapters[denoiser].values())).alpha
         adapters = {part: {name: one.with_alpha(shared) for name, one in own.items()} for part, own in adapters.items()}
     alpha, tensors = next(iter(adapters[denoiser].values())).alpha, Tensors()
-    unknown = sorted(name for name, one in adapters[denoiser].items() if _needs_its_original_name(kind, name, one))
+    own = adapters[denoiser]
+    unknown = {name: one for name, one in own.items() if _needs_its_original_name(kind, name, one)}
+    originals = _unfused_originals(kind, unknown)
     if kind in (FLUX3, CHROMA):
-        originals, rest = _unfused_originals(kind, adapters[denoiser]), dict(adapters[denoiser])
-        native = {originals[name]: _in_original_order(name, rest.pop(name)) for name in unknown}
-        tensors, adapters = files.diffusers_tensors(_NATIVE.rstrip("."), native), {**adapters, denoiser: rest}
+        native = {originals[name]: _in_original_order(name, one) for name, one in unknown.items()}
+        tensors = _peft_tensors(_NATIVE, native)
+        adapters = {**adapters, denoiser: {name: one for name, one in own.items() if name not in unknown}}
     elif prefix == _ORIGINAL and kind in (FLUX, FLUX2):
-        originals_of = original_names.to_write(kind, own := adapters[denoiser])
-        adapters = {**adapters, denoiser: {original: _fuse(own, names) for original, names in originals_of.items()}}
-    elif unknown:
-        log.warning(f"ComfyUI will skip the adapters of {', '.join(unknown)}. For those, export with --format merged.")
+        adapters = {**adapters, denoiser: _fused(kind, own)}
+    elif unknown and "norm_out.linear" not in own:
+        return _peft_tensors(_NATIVE, _fused(kind, own)), alpha
+    elif unknown:  # under `_NATIVE` diffusers would not swap that norm's halves, so each program gets its own keys
+        tensors = _peft_tensors(_ORIGINAL, {originals[name].replace(".", "_"): one for name, one in unknown.items()})
     for part, own in adapters.items():
         if prefix is None:
             tensors |= files.diffusers_tensors(part, dict(own))
@@ -124,6 +126,13 @@ def _of_a_lora(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> tuple[
         for name, adapter in own.items():
             tensors |= _layer_tensors(_stem(family, part, name, prefix), adapter)
     return tensors, alpha
+
+
+def _peft_tensors(prefix: str, adapters: Mapping[str, AnyAdapter]) -> Tensors:
+    """Copies, since a file cannot hold one tensor under two keys."""
+    return {
+        f"{prefix}{name}.{key}.weight": one.clone() for name in adapters for key, one in adapters[name].matrices.items()
+    }
 
 
 def _lora_prefix(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> str | None:
@@ -141,6 +150,10 @@ def _lora_prefix(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> str 
     if kind == FLUX2 and any(re.match("norm_out|.*_modulation|.*guidance_embedder", one) for one in own):
         return None
     return None if kind in (SD3, SANA, FLUX3, KREA2, QWEN21, CHROMA, ERNIE) else family.kohya_prefix
+
+
+def _fused(kind: str, adapters: _Plain) -> _Plain:
+    return {original: _fuse(adapters, names) for original, names in original_names.to_write(kind, adapters).items()}
 
 
 def _fuse(adapters: _Plain, names: Sequence[str]) -> Adapter:
