@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from orchestrator import JobError
+from orchestrator.cache import policy
 from orchestrator.job import Model
 from orchestrator.models import catalog, export, sampling, tensors
 from orchestrator.models.family import Guidance
@@ -55,6 +56,13 @@ def test_krea_2_turbo_has_its_pipelines_shift(tiny, tmp_path):
     shift = family_of(model).shift(4, 4)
     assert shift / (shift + 1) == pytest.approx(pipeline.scheduler.sigmas[1].item())
     assert shift != pytest.approx(family_of(tiny("krea2")).shift(4, 4))
+
+
+def test_krea_2_with_other_layers_of_its_text_encoder_shares_only_its_latents(tiny, tmp_path):
+    layers = family_of(tiny("krea2")).parts.index["text_encoder_select_layers"][::-1]
+    other = changed(tiny("krea2"), tmp_path, "model_index.json", text_encoder_select_layers=layers)
+    first, second = (policy.namespaces(family_of(one), ["fp32"]) for one in (tiny("krea2"), other))
+    assert first["latents"] == second["latents"] and first["text"] != second["text"]
 
 
 @pytest.mark.parametrize("name", ["krea2", "qwen-image21", "flux3-klein"])

@@ -27,6 +27,10 @@ class Krea2(QwenLatents):
         self._layers = self.denoiser_config.get("num_text_layers", 12)
         self.text_values = self.caption_tokens * self._layers * self.denoiser_config.get("text_hidden_dim", 2560)
 
+    def encoder_identity(self, name: str) -> str:
+        own = super().encoder_identity(name)
+        return own if name == "vae" else f"{own}+{self.parts.index.get('text_encoder_select_layers')}"
+
     def templated(self, caption: str) -> str:
         return f"{caption}<|im_end|>\n<|im_start|>assistant\n"  # the template's beginning is dropped
 
