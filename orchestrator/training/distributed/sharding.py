@@ -14,6 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from orchestrator.logs import log
+from orchestrator.models.method import Method
 from orchestrator.models.trainable import blocks_of, trainable_parameters
 from orchestrator.models.types import Inputs
 from orchestrator.training.distributed.gathering import Gatherer, rows_of
@@ -34,9 +35,7 @@ class ShardedTrainStep(TrainStep):
         self.gatherer, self.model.outline = Gatherer(self.world), None
         unread = {name: one for name, one in denoiser.named_parameters() if outline and one in outline.stored}
         if not outline and self.world.rank == 0:
-            log.info(
-                "Each worker loads the whole denoiser first: only safetensors in diffusers' layout are read by rows."
-            )
+            log.info(f"Each worker loads the whole denoiser first: {_why_whole(self.model.method)}.")
         for module in (*blocks_of(denoiser), denoiser):
             # One block at a time has room on the device, as in a forward pass, and FSDP keeps this rank's rows of it.
             blank = [one for one in module.parameters() if outline and one in outline.stored]
@@ -81,3 +80,11 @@ class ShardedTrainStep(TrainStep):
         squares = super()._norm().square()
         self.world.all_reduce(squares)
         return squares.sqrt()
+
+
+def _why_whole(method: Method) -> str:
+    if method.model.from_scratch:
+        return "its weights are drawn, and not read"
+    if not method.builds_on_outline:
+        return f"a new {method.title} begins from its weights"
+    return "only safetensors in diffusers' layout are read by rows"
