@@ -305,6 +305,8 @@ class ImageStream(Stream):
         self._identity |= {"filter": own if any(own) else None, "thresholds": thresholds or None}
         transforms = [config.settings.transforms[place] for place in config.settings.transforms_by_set]
         self._identity |= {"transforms": [[list(one.resolutions), *one[1:]] for one in transforms] or None}
+        partners = [[one.references, one.mask] for one in config.data.sets]
+        self._identity |= {"references_and_masks": partners if any(map(any, partners)) else None}
 
     def state_dict(self) -> JsonObject:
         self._listing = self._listing or base64.b64encode(self._config.listing.to_bytes()).decode()

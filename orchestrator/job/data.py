@@ -1,10 +1,10 @@
 """The settings of `data`. The docstrings under the fields become docs/job.md."""
 
 import os
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
 from orchestrator import registry
 from orchestrator.job.stage import Stage
@@ -29,7 +29,8 @@ MASK = "loss_mask"
 """The field of `data.mask`."""
 LATER_OPTIONS = ("upscale", "tag_dropout", "references", "reference_resolution", "mask", "mask_floor", "missing_masks")
 """Earlier releases' files lack these."""
-_STORED_WHERE_SET = {*LATER_OPTIONS, "resolution", "crop", "flip", "caption_dropout"}
+_DUMPED_WHERE_SET = frozenset({"resolution", "crop", "flip", "caption_dropout"})
+"""Programs and stored jobs change these in the section, and expect every data set to follow."""
 
 
 class _FixedDataOptions(Section):
@@ -138,6 +139,11 @@ class DataSet(DataOptions):
     path: PathText
     """As `data.path`."""
 
+    @model_serializer(mode="wrap")
+    def _without_inherited(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        inherited = _DUMPED_WHERE_SET - self.model_fields_set
+        return {key: one for key, one in dump(self).items() if key not in inherited}
+
 
 def _as_data_set(value: object) -> object:
     return {"path": value} if isinstance(value, str | os.PathLike) else value
@@ -187,15 +193,15 @@ class Data(DataOptions):
     def sets(self) -> list[DataSet]:
         """The data sets, each with the section's options wherever it gives none of its own."""
         shared = {name: getattr(self, name) for name in DataOptions.model_fields}
-        if isinstance(self.path, str):
-            return [DataSet(**shared | {"path": self.path})]
-        return [DataSet(**shared | item.model_dump(exclude_unset=True)) for item in self.path]
 
-    def stored_sets(self) -> list[dict[str, object]]:
-        """As job.yaml has them. They go on inheriting sizes and the like, so another `data.resolution` takes effect."""
-        assert not isinstance(self.path, str)
-        both = zip(self.sets, self.path, strict=True)
-        return [one.model_dump(mode="json", exclude=_STORED_WHERE_SET - item.model_fields_set) for one, item in both]
+        def completed(own: dict[str, Any]) -> DataSet:
+            whole = DataSet(**shared | own)
+            whole.model_fields_set.difference_update(_DUMPED_WHERE_SET - own.keys())
+            return whole
+
+        if isinstance(self.path, str):
+            return [completed({"path": self.path})]
+        return [completed(item.model_dump(exclude_unset=True)) for item in self.path]
 
     def provides_captions(self, options: DataOptions) -> bool:
         """Whether a data set with these options gets captions where it has none."""

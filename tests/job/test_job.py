@@ -124,6 +124,15 @@ def test_data_sets_inherit_the_sections_options(tmp_path):
     assert [one.repeats for one in job.replace({"data.repeats": 3}).data.sets] == [3, 5]
 
 
+def test_a_dumped_jobs_data_sets_follow_another_resolution_unless_they_have_their_own(tmp_path):
+    job = load(tmp_path, MINIMAL, "data.resolution=64", "data.flip=true", "data.path=[a, {path: b, resolution: 64}]")
+    listed = job.replace({"data.path": [one.model_dump() for one in job.data.sets]})
+    for copy in (Job.from_dict(job.to_dict()), Job.from_dict(job.model_dump()), listed):
+        assert [(one.resolution, one.flip) for one in copy.data.sets] == [(64, True), (64, True)]
+        changed = copy.replace({"data.resolution": 128, "data.flip": False})
+        assert [(one.resolution, one.flip) for one in changed.data.sets] == [(128, False), (64, False)]
+
+
 def test_help_and_validation_import_neither_torch_nor_ray():
     script = """
 import sys

@@ -266,7 +266,7 @@ READY = [file for file in READY if file.stem.rpartition("-")[0] not in (*edit_fa
 def test_each_ready_job_trains_its_family(tiny, photos, tmp_path, file):
     name, job = file.stem.rpartition("-")[0].replace("sd15", "sd"), Job.load(file)
     assert job.model.path.count("/") == 1 and job.data.resolution % 64 == 0
-    sets = [one.model_dump(exclude_unset=True) | {"path": str(photos), "resolution": 16} for one in job.data.sets]
+    sets = [one.model_dump(exclude_unset=True) | {"path": str(photos)} for one in job.data.sets]
     small = {"model.path": str(tiny(name)), "data.path": sets, "data.resolution": 16, "validation.images": 0}
     small |= {"tracking.to": []}
     run = train_here(job.replace(small | {"train.steps": 1, "output": str(tmp_path / "run")}))
