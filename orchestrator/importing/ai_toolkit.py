@@ -24,6 +24,7 @@ _FAMILIES = {
     "sd1": "sd", "sd15": "sd", "sd2": "sd", "sdxl": "sdxl", "ssd": "sdxl", "vega": "sdxl", "sd3": "sd3",
     "pixart": "pixart", "pixart_sigma": "pixart", "flux": "flux", "flex1": "flux", "qwen_image": "qwen",
     "flux2_klein_4b": "klein", "flux2_klein_9b": "klein", "zimage": "zimage", "flux2": "flux2", "krea2": "krea2",
+    "chroma": "chroma", "ernie_image": "ernie",
 }  # fmt: skip
 _EDITORS = {"flux_kontext": "flux", "qwen_image_edit": "qwen", "qwen_image_edit_plus": "qwen"}
 _FLAGS = {

@@ -16,7 +16,9 @@ from orchestrator.storage import is_uri
 from orchestrator.text import count, redact
 
 # The families, as the converters name them: sd, sdxl, pixart, and these.
-FLOWS = ("sd3", "flux", "klein", "flux2", "qwen", "zimage", "sana", "krea2")
+FLOWS = ("sd3", "flux", "klein", "flux2", "qwen", "zimage", "sana", "krea2", "chroma", "ernie")
+LIKE_FLUX = ("flux", "chroma")
+"""Those that the trainers treat with FLUX.1's code."""
 UNETS = ("sd", "sdxl")
 WITH_CLIP = (*UNETS, "sd3", "flux")
 GUIDED = ("flux", "flux2")
@@ -25,7 +27,7 @@ UNET_TRANSFORMERS = r"attentions\..*"
 """The layers that kohya's LoRA adapts: attention, feed-forward, and the projections around them."""
 _FAMILIES = (
     "Stable Diffusion 1, 2 and 3, SDXL, PixArt, FLUX.1 with Kontext, FLUX.2, FLUX.3 klein, Qwen-Image with its "
-    "editors, Krea 2, Z-Image and Sana"
+    "editors, Krea 2, Chroma, ERNIE-Image, Z-Image and Sana"
 )
 _PRECISIONS = {"bf16|bfloat_?16": "bf16", "fp16|float_?16": "fp16", "no|fp32|t?float_?32": "fp32"}
 
@@ -168,7 +170,7 @@ class Draft:
     def precision(self, config: Config, key: str) -> None:
         given = config.text(key).lower()
         kind = next((ours for theirs, ours in _PRECISIONS.items() if re.fullmatch(theirs, given)), None)
-        if given and (kind is None or (kind == "fp16" and self.family in ("sana", "qwen", "zimage"))):
+        if given and (kind is None or (kind == "fp16" and self.family in ("sana", "qwen", "zimage", "ernie"))):
             self.note(Kind.MINOR, config.cite(key), "This model is not trained so. It is in bf16 where the GPU can.")
         else:
             self["train.precision"] = kind

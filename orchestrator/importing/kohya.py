@@ -11,7 +11,7 @@ from typing import Any
 from orchestrator.importing import data_sets, kohya_network, prompts
 from orchestrator.importing.config import Config, Setting, options, pairs, read, read_text, words
 from orchestrator.importing.data_sets import Imported
-from orchestrator.importing.draft import FLOWS, Draft
+from orchestrator.importing.draft import FLOWS, LIKE_FLUX, Draft
 from orchestrator.importing.notes import Kind
 
 TITLE = "kohya"
@@ -112,7 +112,7 @@ def _stated_family(config: Config, module: str, kind: str, is_gui: bool) -> str 
     if "sd3" in module or config.is_on("sd3_checkbox" if is_gui else "clip_g"):
         return "sd3"
     if "flux" in f"{module}{kind}".lower() or config.is_on("flux1_checkbox" if is_gui else "ae"):
-        return "flux"
+        return "chroma" if config.text("model_type") == "chroma" else "flux"
     return "sdxl" if config.is_on("sdxl", "sdxl_checkbox", "learning_rate_te2" * (not is_gui)) else None
 
 
@@ -122,7 +122,7 @@ def _model(draft: Draft, config: Config, is_gui: bool) -> None:
         keys = [key for key in config.values if re.fullmatch(pattern, key) and config.is_on(key)]
         if keys := [key for key in keys if not is_gui or key.endswith("checkbox") or key == "token_string"]:
             raise draft.cannot_train(config.cite(*keys), what)
-    if other := re.search("(?i)lumina|hunyuan|anima|chroma", f"{module} {kind} {config.text('model_type')}"):
+    if other := re.search("(?i)lumina|hunyuan|anima", f"{module} {kind} {config.text('model_type')}"):
         raise draft.cannot_train(config.cite("network_module", "LoRA_type", "model_type"), other[0].title())
     path = str(config.peek("pretrained_model_name_or_path")).lower()
     stated = _stated_family(config, module, kind, is_gui)
@@ -147,7 +147,7 @@ def _model(draft: Draft, config: Config, is_gui: bool) -> None:
     if method == "controlnet" and draft.family in FLOWS:
         raise draft.cannot_train(config.cite("conditioning_data_dir"), "a ControlNet for this family")
     draft.base(config, "pretrained_model_name_or_path")
-    draft["model.vae"] = draft.path(config, "ae" if draft.family == "flux" else "vae", may_be_on_hub=True)
+    draft["model.vae"] = draft.path(config, "ae" if draft.family in LIKE_FLUX else "vae", may_be_on_hub=True)
     if method == "controlnet":
         draft["model.controlnet_init"] = draft.path(config, "controlnet_model_name_or_path", may_be_on_hub=True)
     if config.flag("v_parameterization") and draft.family not in FLOWS:
@@ -369,7 +369,7 @@ def _loss(draft: Draft, config: Config) -> None:
 
 def _timestep_range(draft: Draft, config: Config) -> None:
     low, high = config.number("min_timestep") / 1000, (config.number("max_timestep") or 1000) / 1000
-    if draft.family != "flux" and (low, high) != (0, 1):  # FLUX.1's scripts take no notice of them
+    if draft.family not in LIKE_FLUX and (low, high) != (0, 1):  # FLUX.1's scripts take no notice of them
         is_even = draft.family not in FLOWS or (draft["train.timesteps"], draft["train.timestep_shift"]) == (
             "uniform",
             1,
@@ -378,7 +378,7 @@ def _timestep_range(draft: Draft, config: Config) -> None:
 
 
 def _flow(draft: Draft, config: Config) -> None:
-    is_flux = draft.family == "flux"
+    is_flux = draft.family in LIKE_FLUX
     sampling = config.text("timestep_sampling", default="sigma") if is_flux else "sigma"
     shift_key = "discrete_flow_shift" if is_flux else "training_shift"
     shift = config.number(shift_key, default=3 if is_flux else 1) if sampling in ("sigma", "shift") else 1
@@ -393,11 +393,13 @@ def _flow(draft: Draft, config: Config) -> None:
         draft.timesteps("uniform", shift)
     if scheme not in ("uniform", "none", "logit_normal"):
         draft.note(Kind.MINOR, config.cite("weighting_scheme"), "All noise levels weigh the same.")
-    if is_flux:
+    if draft.family == "flux":
         draft["model.guidance"] = config.number("guidance_scale", default=3.5)
-        if config.text("model_prediction_type", default="sigma_scaled") != "raw":
-            reason = "The loss is on the velocity that the model predicts, which kohya calls raw."
-            draft.note(Kind.MAJOR, config.cite("model_prediction_type"), reason)
+    elif draft.family == "chroma":
+        config.ignore("apply_t5_attn_mask")  # which kohya demands, and the pipeline does
+    if is_flux and config.text("model_prediction_type", default="sigma_scaled") != "raw":
+        reason = "The loss is on the velocity that the model predicts, which kohya calls raw."
+        draft.note(Kind.MAJOR, config.cite("model_prediction_type"), reason)
     config.ignore(_OF_FLOWS)
 
 

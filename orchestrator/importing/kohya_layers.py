@@ -78,7 +78,8 @@ def of_flux(draft: Draft, config: Config) -> None:
     for kind, parts in _OF_FLUX.items():
         numbers = _indices(config, f"train_{kind}_block_indices")
         numbers = numbers if chosen in ("all", kind) else ""
-        ranks = {name: config.whole(key, default=rank) for key, name in parts.items()}
+        present = {key: name for key, name in parts.items() if draft.family == "flux" or "_mod_" not in key}
+        ranks = {name: config.whole(key, default=rank) for key, name in present.items()}
         is_usual &= numbers == r"\d+" and set(ranks.values()) == {rank}
         blocks = "single_transformer_blocks" if kind == "single" else "transformer_blocks"
         layers |= {rf"{blocks}\.{numbers}\.{name}": (own, alpha) for name, own in ranks.items() if numbers}

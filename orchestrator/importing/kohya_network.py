@@ -4,7 +4,7 @@ import re
 
 from orchestrator.importing import adapters, kohya_layers
 from orchestrator.importing.config import Config
-from orchestrator.importing.draft import FLOWS, UNET_TRANSFORMERS, UNETS, Draft
+from orchestrator.importing.draft import FLOWS, LIKE_FLUX, UNET_TRANSFORMERS, UNETS, Draft
 from orchestrator.importing.notes import Kind
 
 _TIME = r"time_embedding\.linear_\d"
@@ -48,7 +48,7 @@ def convert(draft: Draft, config: Config, network: Config, is_gui: bool) -> None
             draft.convolutions(own.whole("conv_dim"), own.number("conv_alpha", default=1))
         if kind == "lora":
             kohya_layers.of_a_unet(draft, own)
-    elif draft.family == "flux":
+    elif draft.family in LIKE_FLUX:
         kohya_layers.of_flux(draft, own)
     if kind == "lokr":
         cited = config.cite("network_dim", "network_alpha") + own.cite("full_matrix") * own.is_on("full_matrix")
@@ -61,7 +61,7 @@ def convert(draft: Draft, config: Config, network: Config, is_gui: bool) -> None
     _weights(draft, config)
 
     is_frozen = bool(rates) and not any(rates) and (not is_gui or bool(unet_rate))
-    if has_text and not (config.flag("network_train_unet_only") or is_frozen):
+    if has_text and not (config.flag("network_train_unet_only") or is_frozen or draft.family == "chroma"):
         # Only SD3's network takes a rate for each CLIP. FLUX.1's second is T5's.
         rates = (
             rates[: 2 if draft.family == "sd3" else 1] if any(rates) else [config.number("learning_rate", default=2e-6)]

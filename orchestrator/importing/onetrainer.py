@@ -24,6 +24,7 @@ _FAMILIES = {
     r"STABLE_DIFFUSION_35?": "sd3",
     r"PIXART_(ALPHA|SIGMA)": "pixart",
     "FLUX_DEV_1": "flux", "FLUX_2": "klein", "SANA": "sana", "QWEN": "qwen", "Z_IMAGE": "zimage", "KREA_2": "krea2",
+    "CHROMA_1": "chroma", "ERNIE": "ernie",
 }  # fmt: skip
 _TEXT_ENCODERS = {"sdxl": 2, "sd3": 3, "flux": 2}
 _CLIPS = {"sd": 1, "sdxl": 2, "sd3": 2, "flux": 1}

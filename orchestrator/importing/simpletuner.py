@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from orchestrator.importing import adapters, data_sets, prompts, simpletuner_lycoris
 from orchestrator.importing.config import Config, options, pairs, read
 from orchestrator.importing.data_sets import Imported
-from orchestrator.importing.draft import FLOWS, GUIDED, UNETS, Draft
+from orchestrator.importing.draft import FLOWS, GUIDED, LIKE_FLUX, UNETS, Draft
 from orchestrator.importing.notes import Kind
 from orchestrator.text import redact
 
@@ -23,7 +23,7 @@ NEUTRAL = {
 _FAMILIES = {
     "sd1x": "sd", "sd2x": "sd", "legacy": "sd", "sdxl": "sdxl", "sd3": "sd3", "flux": "flux", "flux2": "klein",
     "pixart": "pixart", "pixart_sigma": "pixart", "sana": "sana", "qwen_image": "qwen", "z_image": "zimage",
-    "krea2": "krea2",
+    "krea2": "krea2", "chroma": "chroma", "ernie": "ernie",
 }  # fmt: skip
 # By model_flavour. The first of each is the default.
 _BASES = {
@@ -47,6 +47,8 @@ _BASES = {
         "edit-v3": "Qwen/Qwen-Image-Edit-2511",
     },
     "krea2": {name: f"krea/Krea-2-{name.title()}" for name in ("raw", "turbo")},
+    "chroma": {name.lower(): f"lodestones/Chroma1-{name}" for name in ("Base", "HD", "Flash")},
+    "ernie": {"base": "baidu/ERNIE-Image", "turbo": "baidu/ERNIE-Image-Turbo"},
     "z_image": {
         **dict.fromkeys(("turbo-ostris-v2", "turbo"), "Tongyi-MAI/Z-Image-Turbo"),
         "base": "Tongyi-MAI/Z-Image",
@@ -137,7 +139,7 @@ def _model(draft: Draft, config: Config) -> None:
         raise draft.cannot_train(config.cite("controlnet", "model_type"), "a ControlNet as a LoRA, or of this family")
     method = draft.method("controlnet" if has_control else "lora" if is_lora else "full")
     draft.base(config, "pretrained_model_name_or_path", default=bases.get(flavour, ""))
-    if draft.family == "zimage" and "turbo" in str(draft["model.path"]).lower():
+    if draft.family in ("zimage", "ernie") and "turbo" in str(draft["model.path"]).lower():
         reason = "No helping adapter is loaded, so the distilled model loses its speed in training. Train its base."
         draft.note(Kind.MAJOR, config.cite("model_flavour"), reason)
     draft["model.revision"] = config.text("revision")
@@ -159,7 +161,7 @@ def _model(draft: Draft, config: Config) -> None:
         return
     adapters.choose(draft, [], "dora" if config.flag("use_dora") else "lora")
     targets = None if draft.family in ("klein", "flux2") else _ATTENTION
-    if draft.family == "flux" and not (targets := _FLUX_TARGETS.get(config.text("flux_lora_target", default="all"))):
+    if draft.family in LIKE_FLUX and not (targets := _FLUX_TARGETS.get(config.text("flux_lora_target", default="all"))):
         draft.note(Kind.MAJOR, config.cite("flux_lora_target"), "The usual layers are adapted. Set model.lora.targets.")
     rank = config.whole("lora_rank", default=16, least=1)
     draft.lora(config, rank, config.number("lora_alpha") or rank, "lora_alpha", targets)
