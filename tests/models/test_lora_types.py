@@ -150,6 +150,20 @@ def test_a_layer_computes_what_pefts_does_and_its_strength_leads_to_the_base(lea
         torch.testing.assert_close(found, wanted)
 
 
+@pytest.mark.parametrize("kind", TYPES)
+def test_dropout_is_on_the_adapters_input_alone_and_only_in_training(least_sd, kind):
+    model, name = as_if_trained(least_sd, type=kind, dropout=0.5), f"unet.{UNET.replace('to_q', 'to_out.0')}"
+    layer, whole = model.get_submodule(name), merged_by_peft(model)[name]
+    x, weight = input_for(layer), layer.base_layer.weight
+    torch.testing.assert_close(layer(x), with_weight(layer, whole, x))
+    if kind == "dora":
+        weight = weight * (whole.norm(dim=1) / (weight + layer.get_delta_weight("default")).norm(dim=1))[:, None]
+    torch.manual_seed(0)
+    wanted = with_weight(layer, weight, x) + torch.nn.functional.dropout(x, 0.5) @ (whole - weight).T
+    torch.manual_seed(0)
+    torch.testing.assert_close(layer.train()(x), wanted)
+
+
 @pytest.mark.parametrize("kind", VARIANTS)
 def test_a_step_can_be_captured(prepared, least_sd, kind):  # noqa: F811
     config = prepared(least_sd, "model.method=lora", "model.lora.text_encoder=true")

@@ -88,10 +88,11 @@ def test_each_sample_of_a_batch_is_predicted_and_trained_as_its_caption_alone_in
     """FLUX.3 pads these to 80, 160 and 240 tokens. The last row is padding."""
     family, pipeline = catalog.identify(Model(path=str(tiny(name)))), stock(tiny(name))
     captions, denoiser, alone = ["a fox", "a big dog " * 8, "an owl " * 25], pipeline.transformer, []
-    for caption in captions:
+    levels = torch.tensor([1, 0.5, 0.125, 1])
+    for caption, level in zip(captions, levels, strict=False):
         with recorded(denoiser, "forward") as calls:
             call(pipeline, caption, height=16, width=24, num_inference_steps=1, output_type="latent", **UNGUIDED[name])
-        given = calls[0][0]
+        given = calls[0][0] | {"timestep": calls[0][0]["timestep"] * level}
         alone.append(denoiser(**given)[0][:, -given["hidden_states"].shape[1] :])
     like = torch.empty(1, *family.latent_shape(16, 24))
 
@@ -107,10 +108,13 @@ def test_each_sample_of_a_batch_is_predicted_and_trained_as_its_caption_alone_in
     )
     assert inputs["mask"].shape[1] < family.caption_tokens and len(set(inputs["mask"].sum(1).tolist())) == 4
     denoiser.enable_gradient_checkpointing()
-    ours = family.predict(denoiser, shaped(given["hidden_states"]).expand(4, -1, -1, -1), torch.ones(4), inputs)
+    ours = family.predict(denoiser, shaped(given["hidden_states"]).expand(4, -1, -1, -1), levels, inputs)
     theirs, parameters = shaped(torch.cat(alone)), list(denoiser.parameters())
     torch.testing.assert_close(ours[:3], theirs, rtol=1e-5, atol=2e-6)
-    assert ours.isfinite().all() and (theirs[0] - theirs[1]).abs().max() > 1e-3
+    assert ours.isfinite().all()
+    with torch.no_grad():  # the captions alone make a difference
+        alike = family.predict(denoiser, shaped(given["hidden_states"]).expand(4, -1, -1, -1), torch.ones(4), inputs)
+    assert (alike[0] - alike[1]).abs().max() > 1e-3
     got, expected = (
         torch.autograd.grad(one[:3].square().mean(), parameters, materialize_grads=True) for one in (ours, theirs)
     )
