@@ -32,6 +32,13 @@ DEFAULT_STEPS = 1000
 _PRODIGY_LEAST_RATE = 0.01
 
 
+def _with_recipe(job: Job, base: Model) -> Job:
+    """What the base's weights were trained with and cannot say, where the job has the default."""
+    keys = ("zero_terminal_snr", "clip_skip", "caption_tokens")
+    unset = [key for key in keys if getattr(job.model, key) == Model.model_fields[key].default]
+    return job.replace({f"model.{key}": getattr(base, key) for key in unset})
+
+
 def on_earlier_run(job: Job) -> Job:
     """Where `model.path` is a run, the job with that run's result as its base."""
     location = Location.parse(job.model.path, retry_seconds=20)
@@ -47,6 +54,8 @@ def on_earlier_run(job: Job) -> Job:
     if folder.model.exists() and (damage := model_damage(folder)):
         raise JobError(f"model.path: {damage} Run that run's train command, which exports it again.")
     if (folder.model / "model_index.json").exists():
+        with suppress(JobError):  # the export stands alone
+            job = _with_recipe(job, folder.read_job().model)
         return job.replace({"model.path": folder.model.uri})
     if not (folder.model / LORA_FILE).exists():
         raise JobError(
@@ -55,10 +64,8 @@ def on_earlier_run(job: Job) -> Job:
         )
     base = folder.read_job().model
     changes = {f"model.{key}": getattr(base, key) for key in ("path", "revision", "config", "prediction")}
-    own = ("zero_terminal_snr", "clip_skip", "caption_tokens")
-    changes |= {f"model.{key}": getattr(base, key) for key in own if key not in job.model.model_fields_set}
     merged = [*base.merge, (folder.model / LORA_FILE).uri, *job.model.merge]
-    job = job.replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
+    job = _with_recipe(job, base).replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
     for path in (base.path, *base.merge):
         if os.path.isabs(path) and not os.path.exists(path):
             raise JobError(

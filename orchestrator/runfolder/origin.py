@@ -97,6 +97,8 @@ def copy_data(source: RunFolder, folder: RunFolder, step: int) -> None:
 def copy_history(source: RunFolder, folder: RunFolder, step: int, with_pictures: bool) -> None:
     copy(source.stages, folder.stages)
     _copy_lines(source.metrics, folder.metrics, step)
+    if with_pictures:
+        copy(pictures.references(source), pictures.references(folder))
     for drawn in source.grid_steps() if with_pictures else ():
         if drawn <= step:
             copy(source.grid(drawn), folder.grid(drawn))

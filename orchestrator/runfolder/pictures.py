@@ -50,8 +50,12 @@ def location(folder: RunFolder, step: int) -> Location:
     return folder.samples / f"step-{step:08d}"
 
 
+def references(folder: RunFolder) -> Location:
+    return folder.samples / "references"
+
+
 def reference(folder: RunFolder, name: str) -> Location:
-    return folder.samples / "references" / name
+    return references(folder) / name
 
 
 def steps(folder: RunFolder) -> list[int]:

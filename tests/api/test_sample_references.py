@@ -13,7 +13,7 @@ from PIL import Image
 import orchestrator
 from orchestrator import Job, JobError
 from orchestrator.models import catalog, sampling
-from orchestrator.runfolder import RunFolder, pictures
+from orchestrator.runfolder import RunFolder, origin, pictures
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.storage import Location
 from orchestrator.training import sample_requests
@@ -60,6 +60,13 @@ def test_sample_draws_a_picture_again_from_its_notes_and_another_from_other_refe
     *drawn, _ = run.sample(tmp_path, ["two", "two"], count=1, seed=[int(notes["seed"])], references=each)
     assert [Image.open(one).size for one in drawn] == [(16, 16), (32, 8)]
     assert not np.array_equal(Image.open(drawn[0]), kept)
+
+
+def test_a_branch_has_the_references_of_the_pictures_that_it_copies(run, tmp_path):
+    origin.copy_history(
+        RunFolder(Location.parse(run.path)), branch := RunFolder(Location.parse(str(tmp_path))), 1, True
+    )
+    assert [pictures.reference(branch, name).exists() for name in pictures.read(branch, 1)[1].references] == [True] * 2
 
 
 def test_the_sheet_has_a_column_of_references(run, files, tmp_path):

@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from orchestrator import JobError
 from orchestrator.driver import prepare
+from orchestrator.driver.resolve import on_earlier_run
 from orchestrator.job import Model
 from orchestrator.models import catalog
 from testing import models
@@ -102,6 +103,9 @@ def test_the_card_and_the_exports_draw_as_the_run_does(deep_sd, photos, tmp_path
     assert type(pipeline.scheduler) is diffusers.DDIMScheduler and pipeline.scheduler.alphas_cumprod[-1] == 0
     expected = drawn(pipeline)
     assert np.isfinite(expected).all() and pipeline.scheduler.timesteps[0] == 999
+    later = job_of(run.path, photos, tmp_path / "later").replace({"train.steps": 1})
+    assert (model := on_earlier_run(later).model).zero_terminal_snr and model.clip_skip == 2
+    assert on_earlier_run(later.replace({"model.clip_skip": 1})).model.clip_skip == 1
 
     code = re.search(r"```python\n(.*?)```", Path(run.path, "model/README.md").read_text(), re.DOTALL)[1]
     assert "guidance_rescale=0.7" in code
@@ -127,6 +131,7 @@ def test_a_full_fine_tune_reads_long_prompts_in_validation_and_afterwards(deep_s
     first, second = (np.asarray(Image.open(one)) for one in sorted(Path(run.path).glob("samples/step-*1/*.png")))
     assert not np.array_equal(first, second)
     assert run.pipeline().encode_prompt(LONG, "cpu", 1, False)[0].shape[1] == 30
+    assert on_earlier_run(job_of(run.path, photos, tmp_path / "later")).model.caption_tokens == 150
 
 
 TRAINED = "model.lora.text_encoder=true"
