@@ -38,11 +38,16 @@ from orchestrator.text import count, printable, redact
 NO_MODEL = "(none)"
 _SMALL_SAMPLES, _SMALL_SIZE = 5000, 1 << 30  # up to here, reading every image takes only seconds
 _BAR = 40
+_OVERRIDE = re.compile(rf"({'|'.join(Job.model_fields)})\.[a-z_.]+=")
 _NEARLY_BLACK = 0.005  # a mask of zeros and ones, as segmentation models write it, is below this
 
 
 def config_for(data: str, overrides: Sequence[str]) -> StreamConfig:
     """`data` is a value for `data.path`, or a job file. Without a model, the buckets are Stable Diffusion's."""
+    if _OVERRIDE.match(data):
+        data, overrides = "", [data, *overrides]
+        if not any(one.startswith("data.path=") for one in overrides):
+            raise JobError("Give the data or a job file first, and settings after it: inspect ~/photos KEY=VALUE.")
     is_job = data.lower().endswith((".yaml", ".yml"))
     settings = {"model": {"path": NO_MODEL}, "data": {"path": data}}
     job = Job.load(data, overrides) if is_job else Job.from_dict(settings, overrides)
@@ -85,6 +90,7 @@ class Totals:
     captioned: int = 0
     draws: Counter[int] = field(default_factory=Counter)
     """By data set."""
+    unusable_draws: Counter[int] = field(default_factory=Counter)
     rows: int = 0
     lost: int = 0
     """Samples of damaged shards, beyond the one row of each."""
@@ -164,6 +170,8 @@ class Inspection:
                     totals.recoded |= recoded_files(samples)
                     for row in each(lambda one: self._row(*one), work):
                         self._count(row, row.pop("heading"))
+                        if row["skipped"] and row["bucket"] and row["id"] not in held_out:  # its pixels showed it
+                            totals.unusable_draws[shard.dataset] += shard.repeats
                         yield row | {"held_out": row["id"] in held_out}
         if self._captions:
             self._captions.write()
@@ -237,9 +245,10 @@ class Inspection:
         totals, lines = self.totals, []
         for info in self._config.listing.datasets:
             lines += [f"{info.root} ({info.format})", *(f"  {note}" for note in info.notes)]
-        skipped, draws = totals.skipped.counts.total() + totals.lost, count(totals.draws.total(), "draw")
+        usable = totals.draws - totals.unusable_draws
+        skipped, draws = totals.skipped.counts.total() + totals.lost, count(usable.total(), "draw")
         if regularization := self._config.settings.regularization:
-            own = sum(number for dataset, number in totals.draws.items() if dataset not in regularization)
+            own = sum(number for dataset, number in usable.items() if dataset not in regularization)
             draws = f"{count(own, 'draw')}, and as many of regularisation images"
         lines += [
             f"Samples: {totals.usable:,} usable and {skipped:,} skipped; an epoch has {draws}",

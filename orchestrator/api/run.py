@@ -137,7 +137,8 @@ class Run:
         job, target, is_file = self.job, targets.parse(to), format == "kohya"
         method = registry.load(registry.METHODS[job.model.method])
         if format not in (formats := method.export_formats):
-            raise JobError(f"A run of model.method={job.model.method} exports as {' or '.join(formats)}, not {format}.")
+            cause = f"A run of model.method={job.model.method} exports as {' or '.join(formats)}, not {format}."
+            raise JobError(cause + " The file for ComfyUI and A1111 is kohya." * ("kohya" in formats))
         if dtype not in (None, *export.DTYPES):
             raise JobError(f"An export's dtype cannot be {dtype!r}. Choose one of {', '.join(export.DTYPES)}.")
         if is_file and Path(target.name).suffix != ".safetensors":

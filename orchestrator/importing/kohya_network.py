@@ -79,7 +79,7 @@ def _lycoris(draft: Draft, own: Config, key: str) -> bool:
         rank = own.whole("conv_dim", default=draft["model.lora.rank"]) if has_convolutions else 0
         if rank:
             draft.convolutions(rank, own.number("conv_alpha", default=draft["model.lora.alpha"]))
-            reason = "The UNet's first and last convolutions are not adapted. For them, add the target conv_(in|out)."
+            reason = "The UNet's first and last convolutions are not adapted. Add conv_(in|out) to model.lora.targets."
             draft.note(Kind.MINOR, own.cite(key), reason)
         draft["model.lora.targets"] = _PRESETS["full-lin"][0] if has_convolutions and not rank else targets
     elif preset == "attn-only":

@@ -23,7 +23,10 @@ class Kind(IntEnum):
 
 _SECTIONS = {
     "to_do": ("To do before training", [Kind.TO_DO]),
-    "changes_the_model": ("Not carried over, and changes the model", [Kind.MAJOR, Kind.MINOR, Kind.UNKNOWN]),
+    "changes_the_model": (
+        "Changes the model, since it is carried over in part or not at all",
+        [Kind.MAJOR, Kind.MINOR, Kind.UNKNOWN],
+    ),
     "same_model": ("Not carried over, with the same model", [Kind.SAME_WEIGHTS]),
     "converted": ("Converted", [Kind.CONVERTED]),
 }

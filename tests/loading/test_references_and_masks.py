@@ -93,6 +93,7 @@ def test_the_alpha_channel_gets_the_crop_and_flip_too(tmp_path):
 def test_a_picture_without_alpha_is_named_or_else_trained_on_whole(tmp_path):
     write(tmp_path / "a.jpg", encoded(picture(0), "JPEG"))
     assert "no alpha channel" in inspected(tmp_path, "data.mask=alpha")["a.jpg"]["skipped"]
+    assert "0 usable and 1 skipped; an epoch has 0 draws" in report(tmp_path, "data.mask=alpha")
     (row,) = rows(tmp_path, "data.mask=alpha", "data.missing_masks=white", "data.resolution=32")
     assert (row["loss_mask"] == 255).all()
 
@@ -124,6 +125,17 @@ def test_inspect_lists_and_previews_references_and_masks(tmp_path):
     assert Image.open(row["loss_mask_preview"]).size == (32, 32)
     lines = report(tmp_path / "after", *options).splitlines()
     assert {"References: 2 samples with 2, in 2 combinations of sizes", "Masks: 2 of 2"} <= set(lines)
+
+
+def test_inspect_takes_settings_alone_and_suggests_a_folder_that_is_nearly_named(tmp_path):
+    path = f"data.path={write_pairs(tmp_path, [(8, 8)])}/after"
+    assert config_for("data.references=before", [path]).data.references == ["before"]
+    with pytest.raises(JobError, match="Give the data or a job file first"):
+        config_for("data.references=before", [])
+    with pytest.raises(JobError, match=r"Did you mean before\?"):
+        config_for(path, ["data.references=befor"])
+    with pytest.raises(JobError, match="the samples' own folder"):
+        config_for(path, [f"data.references={tmp_path}/after"])
 
 
 def test_tag_dropout_leaves_out_that_share_and_never_a_kept_tag_or_the_trigger(tmp_path):

@@ -1,5 +1,6 @@
 """A LoRA's exports change the same weights by the same amounts in stock diffusers, and when they are read back."""
 
+import json
 import re
 
 import diffusers
@@ -157,3 +158,12 @@ def test_stable_diffusion_2_is_told_by_its_text_width(sd):
     notes = modelspec.notes(family, 768)
     keys = ("ss_v2", "ss_base_model_version", "modelspec.architecture", "modelspec.prediction_type")
     assert [notes[key] for key in keys] == ["True", "sd_v2_v", "stable-diffusion-v2-768-v/lora", "v"]
+
+
+def test_a_kohya_file_notes_the_jobs_ranks_where_they_differ_by_layer(least_sd, photos, tmp_path):
+    sizes = "model.lora={type: loha, rank: 8, alpha: 4, conv_rank: 2, conv_alpha: 1}"
+    run = train_here(job_of(least_sd, photos, tmp_path / "run", sizes, "train.steps=1"))
+    with safe_open(run.export(tmp_path / "loha.safetensors", "kohya"), "pt") as file:
+        notes = file.metadata()
+    assert (notes["ss_network_dim"], notes["ss_network_alpha"]) == ("8", "4.0")
+    assert json.loads(notes["ss_network_args"]) == {"algo": "loha", "conv_dim": "2", "conv_alpha": "1.0"}

@@ -31,8 +31,7 @@ def write(family: PipelineLayout, adapters: Mapping[str, Adapters], path: Path, 
         network = {"ss_network_module": "networks.lora"}
     else:
         tensors, alpha = _of_a_variant(family, adapters), first.rank if kind == "lokr" else first.alpha
-        arguments = '{"algo": "lora", "dora_wd": "True"}' if kind == "dora" else f'{{"algo": "{kind}"}}'
-        network = {"ss_network_module": "lycoris.kohya", "ss_network_args": arguments}
+        network = {"ss_network_module": "lycoris.kohya"}
     files.write(tensors, path, {**network, "ss_network_dim": str(first.rank), "ss_network_alpha": str(alpha), **notes})
 
 

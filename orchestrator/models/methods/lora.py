@@ -1,12 +1,13 @@
 """LoRA, DoRA, LoKr or LoHa on the frozen denoiser, and on request on its CLIPs."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from orchestrator.errors import JobError
-from orchestrator.job import Job, Model, Train
+from orchestrator.job import Job, Lora, Model, Train
 from orchestrator.job.lora import layers_called
 from orchestrator.lazy import torch
 from orchestrator.models import export, modelspec, recipe_notes
@@ -147,6 +148,7 @@ class LoRA(Method):
             trained[part][name] = adapter
         if format == "kohya":
             notes = modelspec.notes(family, side) | recipe_notes.for_a_lora(family, self.model)
+            notes |= _sizes_noted(lora)
             kohya.write(family, trained, folder / export.KOHYA_FILE, notes)
         elif format == "diffusers":
             adapters.write_diffusers(trained, folder / LORA_FILE, lora.lokr_factor)
@@ -173,3 +175,16 @@ def _targets(module: Module, wanted: Sequence[str], strict: bool) -> set[str]:
             raise JobError(f"model.lora.targets: no layer is called '{target}'. Names end in {', '.join(endings)}.")
         chosen |= own
     return chosen
+
+
+def _sizes_noted(lora: Lora) -> dict[str, str]:
+    """As kohya's scripts note them. Without these the file has its first layer's, which suits a LoRA of one rank."""
+    if lora.type == "lora" and not (lora.conv_rank or lora.rank_pattern or lora.alpha_pattern):
+        return {}
+    alpha, conv_alpha = (None, None) if lora.type == "lokr" else (lora.alpha, lora.conv_alpha)  # its tensors hold it
+    arguments: dict[str, object] = {"factor": lora.lokr_factor, "conv_dim": lora.conv_rank}
+    arguments["conv_alpha"] = lora.conv_rank and (conv_alpha or lora.conv_rank)
+    if lora.type != "lora":
+        arguments |= {"algo": "lora", "dora_wd": True} if lora.type == "dora" else {"algo": lora.type}
+    sizes = {"ss_network_dim": str(lora.rank), "ss_network_alpha": str(alpha or lora.rank)}
+    return sizes | {"ss_network_args": json.dumps({key: str(one) for key, one in arguments.items() if one})}

@@ -1,5 +1,6 @@
 """Where a folder of images keeps its references and masks: in a column, in a folder, or beside the pictures."""
 
+import difflib
 import os
 import posixpath
 from collections.abc import Collection, Mapping, Sequence
@@ -49,7 +50,7 @@ class FolderPairs:
             else:
                 raise JobError(
                     f"{setting}, which is no metadata column, no folder of images in or beside {self._source.root}, "
-                    "and no suffix of a file there. Correct it, or set it to null for this data set."
+                    f"and no suffix of a file there. {self._remedy(where)}"
                 )
             if stems and not found.files:
                 raise JobError(
@@ -72,6 +73,15 @@ class FolderPairs:
     def of(self, sample: str) -> dict[str, object]:
         """What the sample's spec holds."""
         return matching.spec_of(sample, self._matches, self._entries, self._source.options)
+
+    def _remedy(self, where: str) -> str:
+        root, names = self._source.root, []
+        if root.is_local and _real(root) == _real(Location.parse(where)):
+            return "It is the samples' own folder. Name the other one."
+        with suppress(OSError):
+            names = [*os.listdir(root.path), *os.listdir(root.parent.path)] if root.is_local else []
+        meant = difflib.get_close_matches(where, [name for name in names if name != where], 1, 0.8)
+        return f"Did you mean {meant[0]}?" if meant else "Correct it, or if this data set has none, set it to null."
 
     def _nearby(self, files: Sequence[Entry]) -> Sequence[Entry]:
         """A pattern, or one file, names only the pictures."""
