@@ -14,7 +14,8 @@ OTHER := $(VENV)/ray-$(OTHER_RAY)
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+	@# Only once, since another PYTHON would mix its library with the interpreter that is there.
+	[ -x $(BIN)/python ] || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet --no-compile $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'

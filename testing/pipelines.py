@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -9,7 +10,6 @@ from unittest import mock
 import diffusers
 import numpy as np
 import torch
-import transformers
 
 from testing.families import BUILDERS
 from testing.helpers import job_for
@@ -42,7 +42,8 @@ def processors_without_torchvision():
     """Lets stock diffusers load Qwen3-VL's processor here. Nothing of the product's should run inside it."""
     from orchestrator.models.io.processors import WITHOUT_TORCHVISION
 
-    return mock.patch.object(transformers, "Qwen3VLProcessor", WITHOUT_TORCHVISION["Qwen3VLProcessor"])
+    library = sys.modules["transformers"]  # it replaces its module as it loads
+    return mock.patch.object(library, "Qwen3VLProcessor", WITHOUT_TORCHVISION["Qwen3VLProcessor"])
 
 
 def stock(path, cls=diffusers.DiffusionPipeline, **parts):

@@ -192,7 +192,7 @@ def test_a_job_file_that_lost_or_changed_a_setting_does_not_change_the_export(le
     job = job_for(least_sd, photos, tmp_path / "run", "train.steps=1", "model.lora.alpha=2", "tracking.to=[]")
     run, file = train_here(job), tmp_path / "run/job.yaml"
     whole = file.read_text()
-    for number, changed in enumerate([re.sub(r" *alpha.*\n", "", whole), whole.replace("alpha: 2", "alpha: 7")]):
+    for number, changed in enumerate([re.sub(r" +alpha:.*\n", "", whole), whole.replace("alpha: 2", "alpha: 7")]):
         file.write_text(changed)
         exported = run.export(tmp_path / str(number)) / LORA_FILE
         torch.testing.assert_close(load_file(exported), load_file(tmp_path / "run/model" / LORA_FILE))

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from orchestrator.models import compiling
+from orchestrator.schedule import BucketKey
 from orchestrator.telemetry.timings import RankTimings, row_of
 from orchestrator.training.callbacks.speedups import Speedups
 from orchestrator.training.distributed.context import DistributedContext
@@ -35,13 +36,16 @@ def compiled_blocks(monkeypatch, tmp_path):
     return blocks
 
 
+COMMON, RARE = BucketKey(64, 64), BucketKey(96, 32)
+
+
 def outlooks(steps, first=1, busy_until=0):
     """By the number of steps, each of a second, of which one in ten has the rare bucket."""
     forecast, found = Forecast(), {}
     row = row_of({"steps": 1, "micro_batches": 2, "compute": 0.9, "encode": 0.1})
     for done, number in enumerate(range(first, first + 80), 1):
         forecast.note(RankTimings.of_step(np.array([row], float)))
-        step = SimpleNamespace(progress=(number - 1) / steps, buckets=[("common" if number % 10 else "rare", 8)])
+        step = SimpleNamespace(progress=(number - 1) / steps, buckets=[(COMMON if number % 10 else RARE, 8)])
         found[done] = forecast.after(step, done > busy_until)
     return {done: outlook for done, outlook in found.items() if outlook}
 
@@ -50,7 +54,7 @@ def test_the_rest_of_the_run_is_forecast_at_doubling_steps():
     found = outlooks(100_000, first=99_000)
     assert list(found) == [20, 40, 80] and list(outlooks(1000, busy_until=24)) == [25, 50]
     assert found[20].seconds == pytest.approx({"compute": 0.9 * 982, "encode": 0.1 * 982})
-    assert (found[20].passes, found[20].buckets) == (pytest.approx(2 * 982), Counter(common=18, rare=2))
+    assert (found[20].passes, found[20].buckets) == (pytest.approx(2 * 982), Counter({COMMON: 18, RARE: 2}))
 
 
 def test_a_typical_lora_run_tries_compiling_and_a_short_one_does_not():
