@@ -15,7 +15,7 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@# Only once, since another PYTHON would mix its library with the interpreter that is there.
-	[ -x $(BIN)/python ] || $(PYTHON) -m venv $(VENV)
+	[ -x $(BIN)/pip ] || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet --no-compile $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'

@@ -15,6 +15,7 @@ from orchestrator.job import Data, DataSet, Job, Model, shared_code
 from orchestrator.job.code import Code
 from orchestrator.job.files import flatten
 from orchestrator.job.loss import parameters_of
+from orchestrator.logs import log
 from orchestrator.models.family import Family
 from orchestrator.models.io.lora_header import LoraHeader
 from orchestrator.models.io.parts import LORA_FILE, lora_file
@@ -36,7 +37,11 @@ def _with_recipe(job: Job, base: Model) -> Job:
     """What the base's weights were trained with and cannot say, where the job has the default."""
     keys = ("zero_terminal_snr", "clip_skip", "caption_tokens")
     unset = [key for key in keys if getattr(job.model, key) == Model.model_fields[key].default]
-    return job.replace({f"model.{key}": getattr(base, key) for key in unset})
+    taken = {f"model.{key}": getattr(base, key) for key in unset if getattr(base, key) != getattr(job.model, key)}
+    if taken:
+        named = ", ".join(f"{key}={str(one).lower()}" for key, one in taken.items())
+        log.info(f"As the run in model.path was trained, this one has {named}.")
+    return job.replace(taken)
 
 
 def on_earlier_run(job: Job) -> Job:

@@ -29,8 +29,10 @@ MASK = "loss_mask"
 """The field of `data.mask`."""
 LATER_OPTIONS = ("upscale", "tag_dropout", "references", "reference_resolution", "mask", "mask_floor", "missing_masks")
 """Earlier releases' files lack these."""
-_DUMPED_WHERE_SET = frozenset({"resolution", "crop", "flip", "caption_dropout"})
-"""Programs and stored jobs change these in the section, and expect every data set to follow."""
+_NULL_FOR_NONE = frozenset({"references", "reference_resolution", "mask"})
+"""With null, a data set has none of these, whatever the section has."""
+_DUMPED_WHERE_SET = _NULL_FOR_NONE | {"resolution", "crop", "flip", "caption_dropout"}
+"""A dumped data set goes on inheriting these, since programs change them in the section and expect it to follow."""
 
 
 class _FixedDataOptions(Section):
@@ -136,6 +138,8 @@ else:
 
 
 class DataSet(DataOptions):
+    keeps_null = _NULL_FOR_NONE
+
     path: PathText
     """As `data.path`."""
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import pydantic
 from pydantic import (
@@ -27,7 +27,7 @@ def _path_as_text(value: object) -> object:
 
 
 def as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str) else [] if value is None else value
 
 
 def ordered(pair: tuple[float, float]) -> tuple[float, float]:
@@ -117,9 +117,13 @@ PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
+    keeps_null: ClassVar[frozenset[str]] = frozenset()
+    """The keys for which null is a value of its own."""
+
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, given: object) -> object:
         if not isinstance(given, Mapping):
             return given
-        return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+        unset = {key for key, value in given.items() if value is None and key in cls.model_fields} - cls.keeps_null
+        return {key: value for key, value in given.items() if key not in unset}

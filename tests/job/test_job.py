@@ -133,6 +133,13 @@ def test_a_dumped_jobs_data_sets_follow_another_resolution_unless_they_have_thei
         assert [(one.resolution, one.flip) for one in changed.data.sets] == [(128, False), (64, False)]
 
 
+def test_a_data_set_with_null_has_no_mask_and_no_references_also_once_it_is_dumped(tmp_path):
+    sets = "data.path=[a, {path: b, mask: null, references: null}]"
+    job = load(tmp_path, MINIMAL, "data.mask=masks", "data.references=before", sets)
+    for copy in (job, Job.from_dict(job.to_dict()), Job.from_dict(job.model_dump()), job.replace({"train.seed": 1})):
+        assert [(one.mask, one.references) for one in copy.data.sets] == [("masks", ["before"]), (None, [])]
+
+
 def test_help_and_validation_import_neither_torch_nor_ray():
     script = """
 import sys

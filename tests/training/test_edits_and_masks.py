@@ -179,8 +179,8 @@ def test_what_lies_under_a_black_mask_counts_only_as_much_as_the_floor(tiny, nam
 
 def test_samples_without_a_mask_count_whole_beside_those_with_one(least_sd, tmp_path):
     data = masked(tmp_path, lambda size: Image.new("L", size, 0), count=2)
-    sets = [{"path": str(data), "mask": "masks"}, {"path": str(write_folder(tmp_path / "plain", 2))}]
-    job = job_of(least_sd, sets, tmp_path / "run", "data.max_aspect=1", "train.micro_batch_size=4")
+    sets = [{"path": str(data)}, {"path": str(write_folder(tmp_path / "plain", 2)), "mask": None}]
+    job = job_of(least_sd, sets, tmp_path / "run", "data.mask=masks", "data.max_aspect=1", "train.micro_batch_size=4")
     _, micro_step, inputs = inputs_of(job)
     means = zip(micro_step.batch.ids, inputs["loss_mask"].flatten(1).mean(1).tolist(), strict=True)
     assert {(name.split("/")[0], mean) for name, mean in means} == {("data", 0), ("plain", 1)}

@@ -96,13 +96,17 @@ def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.devi
     settings = replace(config.stream.settings, micro_batch_size=1, micro_batches=1, steps=1000, epochs=None, holdout=0)
     largest = (max(config.job.data.resolutions),)
     settings = replace(settings, resolutions=largest, upscale=True, other_transforms=(), transforms_by_set=())
-    micro_steps = local_stream(replace(config.stream, settings=settings), Cursor())
+    micro_steps, first = local_stream(replace(config.stream, settings=settings), Cursor()), None
     with closing(DevicePrefetcher(micro_steps, config.family, config.train, Transfer(device))) as prefetcher:
         for micro_step in prefetcher:
             if micro_step.error:
                 raise micro_step.error
-            if micro_step.has_samples:
-                return encoders(micro_step)
+            if micro_step.has_samples and micro_step.batch:
+                first = first or micro_step
+                if len(micro_step.batch.bucket.references) >= config.family.references:  # some data sets may have none
+                    return encoders(micro_step)
+    if first:
+        return encoders(first)
     raise JobError("None of the first 1,000 samples can be used. 'orchestrator inspect' lists the reasons.")
 
 
