@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from orchestrator.driver import base_model
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
+from orchestrator.job.schema import RECIPE_KEYS
 from orchestrator.lazy import torch
 from orchestrator.models import catalog, export
 from orchestrator.models.family import Family
@@ -33,7 +34,7 @@ def has_whole_pipeline(folder: RunFolder) -> bool:
 def family_of(folder: RunFolder, job: Job, whole: bool = False) -> Family:
     """With `whole`, that of the exported pipeline."""
     if whole:
-        own = job.model.model_dump(include={"zero_terminal_snr", "clip_skip", "caption_tokens"})
+        own = job.model.model_dump(include=set(RECIPE_KEYS))
         return catalog.identify(Model(path=folder.model.uri, **own))
     try:
         return base_model.family_of(folder, job)

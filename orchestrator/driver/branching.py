@@ -18,6 +18,7 @@ from orchestrator.driver.continuation import (
 from orchestrator.driver.resolve import on_earlier_run
 from orchestrator.errors import JobError
 from orchestrator.job import Job
+from orchestrator.job.schema import RECIPE_KEYS
 from orchestrator.logs import log
 from orchestrator.runfolder import Checkpoint, JsonObject, RunFolder, branch, pictures, recovery
 from orchestrator.runfolder.branch import Branch
@@ -30,7 +31,7 @@ _OF_THE_HOLDOUT = ("validation.holdout", "train.seed", "data.stages", "data.filt
 _OF_THE_BASE = ("model.path", "model.config", "model.vae", "model.merge", "model.revision", "model.prediction")
 _OF_THE_PICTURES = (
     *("validation.", "data.resolution", "data.reference_resolution", "train.seed", *_OF_THE_BASE),
-    *("model.zero_terminal_snr", "model.clip_skip", "model.caption_tokens"),
+    *(f"model.{key}" for key in RECIPE_KEYS),
 )
 _NOT_OF_THE_PICTURES = ("validation.every", "validation.holdout", "validation.data", "validation.metrics")
 

@@ -15,6 +15,7 @@ from orchestrator.job import Data, DataSet, Job, Model, shared_code
 from orchestrator.job.code import Code
 from orchestrator.job.files import flatten
 from orchestrator.job.loss import parameters_of
+from orchestrator.job.schema import RECIPE_KEYS
 from orchestrator.logs import log
 from orchestrator.models.family import Family
 from orchestrator.models.io.lora_header import LoraHeader
@@ -35,8 +36,7 @@ _PRODIGY_LEAST_RATE = 0.01
 
 def _with_recipe(job: Job, base: Model) -> Job:
     """What the base's weights were trained with and cannot say, where the job has the default."""
-    keys = ("zero_terminal_snr", "clip_skip", "caption_tokens")
-    unset = [key for key in keys if getattr(job.model, key) == Model.model_fields[key].default]
+    unset = [key for key in RECIPE_KEYS if getattr(job.model, key) == Model.model_fields[key].default]
     taken = {f"model.{key}": getattr(base, key) for key in unset if getattr(base, key) != getattr(job.model, key)}
     if taken:
         named = ", ".join(f"{key}={str(one).lower()}" for key, one in taken.items())
@@ -215,7 +215,7 @@ def _check(job: Job, family: Family) -> Iterator[str]:
         if side := next((side for side in sides if side % family.multiple), 0):
             near = max(1, round(side / family.multiple)) * family.multiple
             yield f"data.{key} must be a multiple of {family.multiple} for this model. Try {near}."
-    yield from reference_refusals(data, family)
+    yield from _reference_refusals(data, family)
     if largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)):
         yield f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect."
     yield from (f"validation: {one}" for one in sample_requests.refusals(job, family, job.validation.pictures))
@@ -252,7 +252,7 @@ def _reference_sides(job: Job) -> list[int]:
     return [one.reference_resolution for one in job.data.sets if one.reference_resolution]
 
 
-def reference_refusals(data: Data, family: Family) -> Iterator[str]:
+def _reference_refusals(data: Data, family: Family) -> Iterator[str]:
     counts, most, title = [len(one.references) for one in data.sets], family.max_references, family.title
     if max(counts) and not most:
         single = " For a single-file edit model, set model.config to its diffusers model." * bool(family.parts.single)

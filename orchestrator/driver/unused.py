@@ -20,6 +20,7 @@ from orchestrator.logs import log
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_stamp
 from orchestrator.models.method import method_of
+from orchestrator.models.noise_levels import is_uniform
 from orchestrator.sources import hub
 from orchestrator.sources.formats.detection import source_for
 from orchestrator.sources.listing import Listing
@@ -28,9 +29,10 @@ from orchestrator.storage import Location
 from orchestrator.training import sample_requests
 
 DEFAULT_CACHE = ".orchestrator-cache"
-_OF_CAPTIONS: tuple[str, ...]
-_OF_CAPTIONS = ("caption_prefix", "default_caption", "caption_lines", "trigger_word", "shuffle_tags", "caption_column")
-_OF_CAPTIONS += ("tag_dropout", "caption_dropout")
+_OF_CAPTIONS = (
+    *("caption_prefix", "default_caption", "caption_lines", "trigger_word", "shuffle_tags", "caption_column"),
+    *("tag_dropout", "caption_dropout"),
+)
 _OF_ROWS = ("parquet", "arrow", "lmdb", "table")
 
 
@@ -169,7 +171,7 @@ def _without_masks(data: Data) -> Iterator[str]:
 
 def _of_training(job: Job, family: Family) -> Iterator[Unused]:
     train = job.train
-    if train.timesteps == "uniform" or (train.timesteps == "auto" and not family.flow):
+    if is_uniform(train, family.flow):
         keys, remedy = _set(job, "train.logit_mean", "train.logit_std"), "Set train.timesteps=logit_normal"
         yield Unused(keys, "the timesteps are uniform", remedy)
     yield from (Unused(*one) for one in recipes.unused(job, family))

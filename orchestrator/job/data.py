@@ -117,10 +117,19 @@ class _FixedDataOptions(Section):
         return self.shuffle_variants if self.shuffle_tags or self.tag_dropout else 1
 
     @property
+    def paired_images(self) -> dict[str, str]:
+        """Those of `paired` that are in `PAIRED_FIELDS`, and so are neither references nor the mask."""
+        return {name: where for name in PAIRED_FIELDS if (where := getattr(self, name))}
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether its samples have a least weight for their pixels, also where a stage makes the masks."""
+        return bool(self.mask or self.mask_floor)
+
+    @property
     def paired(self) -> dict[str, str]:
         """Where the data keeps each paired field that it has, such as `control`, `reference_0` or `loss_mask`."""
-        paired = {name: where for name in PAIRED_FIELDS if (where := getattr(self, name))}
-        paired |= dict(zip(registry.REFERENCES, self.references, strict=False))
+        paired = self.paired_images | dict(zip(registry.REFERENCES, self.references, strict=False))
         return paired | ({MASK: self.mask} if self.mask and not self.masks_by_alpha else {})
 
     @property

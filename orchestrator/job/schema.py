@@ -34,6 +34,8 @@ from orchestrator.job.values import (
 )
 
 MAX_GRID_IMAGES = 100_000
+RECIPE_KEYS = ("zero_terminal_snr", "clip_skip", "caption_tokens")
+"""Of `model`: what weights were trained with and cannot say, and so what drawing with them needs too."""
 
 
 class Model(Section):

@@ -41,6 +41,11 @@ class Guidance(NamedTuple):
         scale = TRUE_CFG_SCALE if self.true_cfg_scale is None else self.true_cfg_scale
         return self._replace(true_cfg_scale=scale) if self.negative_prompt and scale > 1 else Guidance(self.scale)
 
+    def as_true_cfg(self) -> "Guidance":
+        """For a model whose only guidance is that second pass, so that the two scales are one."""
+        scale = self.scale if self.true_cfg_scale is None else self.true_cfg_scale
+        return Guidance(scale, self.negative_prompt if scale > 1 else None, scale)
+
 
 class Family(ABC):
     """Construction reads only configs. Each part's weights load apart, when they are first needed."""
@@ -129,7 +134,7 @@ class Family(ABC):
         """To the fields that the job's data sets give, which decide its encoders' work and its memory."""
         self.references = min(self.max_references, max(len(one.references) for one in sets))
         self.reference_resolution = max((one.reference_resolution or 0 for one in sets), default=0) or None
-        self.masked = any(one.mask or one.mask_floor for one in sets)
+        self.masked = any(one.is_masked for one in sets)
 
     def reference_sizes(self, side: int) -> list[tuple[int, int]]:
         """For forecasts: the largest that are expected beside a sample of this resolution."""
@@ -276,9 +281,13 @@ class Family(ABC):
         """For a text encoder that is a chat model."""
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": thinking}
         messages = [{"role": "user", "content": caption}]
-        if not (tokenizer := self.tokenizer("text_encoder")).chat_template:
-            raise self.parts.bad_tokenizer("tokenizer", "it has no chat template, which chat_template.jinja holds")
-        return str(tokenizer.apply_chat_template(messages, **options))
+        return str(self.with_chat_template(self.tokenizer("text_encoder")).apply_chat_template(messages, **options))
+
+    def with_chat_template(self, tokenizer: Tokenizer, part: str = "tokenizer") -> Tokenizer:
+        """The same tokenizer or processor, which is refused if it has none."""
+        if not tokenizer.chat_template:
+            raise self.parts.bad_tokenizer(part, "it has no chat template, which chat_template.jinja holds")
+        return tokenizer
 
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
         """At a fixed length: `text`, and any `pooled` and `mask`. An empty caption is the unconditional input.
@@ -349,6 +358,13 @@ class Family(ABC):
         """The whole model, from a copy of its folder on this node."""
         return self.pipeline_class().from_pretrained(path, dtype=precision)
 
+    def load_pipeline_by_parts(self, path: Path, precision: dtype) -> Pipeline:
+        """For a `load_pipeline` that cannot use the pipeline's own loader."""
+        parts = (self.denoiser_folder, "vae", *self.text_parts)
+        return self.pipeline(
+            {part: self.parts.class_of(part).from_pretrained(path / part, dtype=precision) for part in parts}
+        )
+
     def as_trained(self, pipeline: Pipeline) -> Pipeline:
         """The same pipeline, made to encode prompts as training does, where it would not."""
         return pipeline
@@ -361,7 +377,7 @@ class Family(ABC):
         `options` are the generators, the steps, a ControlNet's `image`, any `negative_options`, and the `height` and
         `width` of a picture that is no square.
         """
-        side = max(1, side // self.sample_multiple) * self.sample_multiple
+        side = self.sample_side(side)
         options = {"height": side, "width": side} | self.sampling_options(len(prompts), guidance) | options
         return list(pipeline(prompt=list(prompts), **options).images)
 
@@ -369,6 +385,10 @@ class Family(ABC):
     def sample_multiple(self) -> int:
         """The pipeline draws sides that are multiples of this."""
         return max(8, self.multiple)
+
+    def sample_side(self, side: int) -> int:
+        """Rounded down to one that the pipeline draws."""
+        return max(1, side // self.sample_multiple) * self.sample_multiple
 
     def sampling_options(self, prompts: int, guidance: float) -> dict[str, object]:
         return {"guidance_scale": guidance}

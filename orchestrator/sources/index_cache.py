@@ -70,8 +70,7 @@ class IndexCache:
     def _file(self, shard: Shard) -> Location:
         source = self._sources[shard.dataset]
         options = source.options.model_dump(include=_READING_OPTIONS)
-        paired = {name: where for name, where in source.options.paired.items() if name in PAIRED_FIELDS}
-        options.update(zip(PAIRED_FIELDS, by_position(paired), strict=False))
+        options.update(zip(PAIRED_FIELDS, by_position(source.options.paired_images), strict=False))
         if located := pairs.located(source.options):
             options |= located | {"missing_masks": source.options.missing_masks}
         if source.options.encoding:

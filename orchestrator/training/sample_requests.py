@@ -61,7 +61,7 @@ def ignored(family: Family, pictures: Sequence[Settings]) -> Iterator[Ignored]:
 
 def size_of(job: Job, family: Family, picture: Settings) -> tuple[int, int]:
     """The width and the height, unless they follow from a reference."""
-    side = max(1, job.data.resolutions[0] // family.sample_multiple) * family.sample_multiple
+    side = family.sample_side(job.data.resolutions[0])
     return picture.get("width", side), picture.get("height", side)
 
 

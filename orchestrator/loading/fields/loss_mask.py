@@ -48,7 +48,7 @@ class MaskFloor(Field):
         return family.masked
 
     def is_in(self, sets: Sequence[DataSet]) -> bool:
-        return any(one.mask or one.mask_floor for one in sets)
+        return any(one.is_masked for one in sets)
 
     def value_in(self, options: DataSet, draw: SampleDraw, bucket: BucketKey) -> np.ndarray:
         return np.array(options.mask_floor if has_mask(draw, options) else 1, np.float32)

@@ -20,16 +20,12 @@ class Flux2Dev(Flux2Klein):
 
     def load_pipeline(self, path: Path, precision: dtype) -> Pipeline:
         """Part by part, since diffusers needs torchvision for the processor's class even when it is given one."""
-        parts = (self.denoiser_folder, "vae", *self.text_parts)
-        return self.pipeline(
-            {part: self.parts.class_of(part).from_pretrained(path / part, dtype=precision) for part in parts}
-        )
+        return self.load_pipeline_by_parts(path, precision)
 
     def count_truncated(self, captions: Sequence[str]) -> int:
         from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 
-        if not (processor := self.tokenizer("text_encoder")).chat_template:
-            raise self.parts.bad_tokenizer("tokenizer", "it has no chat template, which chat_template.jinja holds")
+        processor = self.with_chat_template(self.tokenizer("text_encoder"))
         chats = (processor.apply_chat_template(chat, tokenize=False) for chat in format_input(list(captions)))
         tokenizer = getattr(processor, "tokenizer", processor)
         rows = (tokenizer(chat, add_special_tokens=False, verbose=False)["input_ids"] for chat in chats)

@@ -43,14 +43,13 @@ class Flux3Klein(Flux2Latents, ModularFamily):
         return sum(length > self.caption_tokens for length in lengths)
 
     def templated(self, caption: str) -> str:
-        if not (processor := self.tokenizer("text_encoder")).chat_template:
-            raise self.parts.bad_tokenizer("tokenizer", "it has no chat template, which chat_template.jinja holds")
+        processor = self.with_chat_template(self.tokenizer("text_encoder"))
         return str(processor.apply_chat_template([{"role": "user", "content": caption}], add_generation_prompt=True))
 
     def encode_captions(self, encoders: ModuleDict, captions: Sequence[str], tokens: Inputs) -> Tensors:
-        self.templated("")  # which refuses a processor that has no template
+        processor = self.with_chat_template(self.tokenizer("text_encoder"))
         step = self.blocks().sub_blocks["text_encoder"].init_pipeline()
-        step.update_components(text_encoder=encoders["text_encoder"], tokenizer=self.tokenizer("text_encoder"))
+        step.update_components(text_encoder=encoders["text_encoder"], tokenizer=processor)
         options = {"max_sequence_length": self.caption_tokens, "output": "prompt_embeds"}
         return tensors.masked([step(prompt=caption, **options)[0] for caption in captions], self.caption_tokens)
 

@@ -29,6 +29,6 @@ class FluxKontext(Flux):
         self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: Any
     ) -> list[Image]:
         """Left to itself, the pipeline scales both the picture and its reference to about 1024 px."""
-        side = max(1, side // self.sample_multiple) * self.sample_multiple
+        side = self.sample_side(side)
         area = options.get("width", side) * options.get("height", side)
         return super().generate(pipeline, prompts, side, guidance, max_area=area, _auto_resize=False, **options)

@@ -49,10 +49,7 @@ class ModularFamily(Family):
         return pipeline
 
     def load_pipeline(self, path: Path, precision: dtype) -> Pipeline:
-        parts = (self.denoiser_folder, "vae", *self.text_parts)
-        return self.pipeline(
-            {part: self.parts.class_of(part).from_pretrained(path / part, dtype=precision) for part in parts}
-        )
+        return self.load_pipeline_by_parts(path, precision)
 
     def loading_code(self, variable: str, revision: str | None = None, with_vae: bool = False) -> Iterator[str]:
         """For the model card: the lines that make `pipeline` from the model that `variable` names, and any `vae`."""
@@ -68,7 +65,7 @@ class ModularFamily(Family):
         self, pipeline: Pipeline, prompts: Sequence[str], side: int, guidance: float, **options: Any
     ) -> list[Image]:
         """The pipeline takes one prompt, and its guider holds the scale."""
-        side = max(1, side // self.sample_multiple) * self.sample_multiple
+        side = self.sample_side(side)
         options = {"height": side, "width": side} | options
         generators, guider = options.pop("generator", [None] * len(prompts)), pipeline.guider
         pipeline.update_components(guider=guider.new(guidance_scale=guidance))

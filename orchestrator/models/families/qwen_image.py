@@ -61,5 +61,4 @@ class QwenImage(QwenLatents):
     def effective(self, guidance: Guidance) -> Guidance:
         if self.denoiser_config.get("guidance_embeds"):
             return guidance.with_true_cfg()
-        scale = guidance.scale if guidance.true_cfg_scale is None else guidance.true_cfg_scale  # they are one thing
-        return Guidance(scale, guidance.negative_prompt if scale > 1 else None, scale)
+        return guidance.as_true_cfg()

@@ -42,9 +42,8 @@ class QwenImage21(WithProcessor, QwenLatents):
         return super().encode_images(vae, torch.nn.functional.pad(pixels, (0, 0, 0, 0, 0, 1), value=1))
 
     def tokenizer(self, part: str) -> Tokenizer:
-        if not (processor := self.processor()).chat_template:  # the pipeline measures the system's turn with it
-            raise self.parts.bad_tokenizer("processor", "it has no chat template, which chat_template.jinja holds")
-        return processor.tokenizer
+        # The pipeline measures the system's turn with the template.
+        return self.with_chat_template(self.processor(), "processor").tokenizer
 
     def templated(self, caption: str) -> str:
         return f"<|im_start|>user\n{_plain(caption)}<|im_end|>\n<|im_start|>assistant\n"  # without the system's turn
@@ -98,8 +97,7 @@ class QwenImage21(WithProcessor, QwenLatents):
         return {"true_cfg_scale": guidance} | ({"negative_prompt": NEGATIVE} if guidance > 1 else {})
 
     def effective(self, guidance: Guidance) -> Guidance:
-        scale = guidance.scale if guidance.true_cfg_scale is None else guidance.true_cfg_scale  # they are one thing
-        return Guidance(scale, guidance.negative_prompt if scale > 1 else None, scale)
+        return guidance.as_true_cfg()
 
     def negative_options(self, pipeline: Pipeline, prompts: int, guidance: Guidance) -> dict[str, object]:
         return {"negative_prompt": _plain(guidance.negative_prompt or NEGATIVE)}

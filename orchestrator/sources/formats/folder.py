@@ -54,8 +54,7 @@ class Folder(Source):
             known = self._tables(files, selection, claimed).read(tables, warnings)
         if tables and isinstance(tables[0], metadata.Chosen):
             files = self._described(files, tables[0], known)
-        single = [name for name in self.options.paired if name in PAIRED_FIELDS]
-        folders = {name: _PairedFolder(self, name) for name in single if name not in known.paired}
+        folders = {name: _PairedFolder(self, name) for name in self.options.paired_images if name not in known.paired}
         inside = tuple(one.inside for one in folders.values() if one.inside)
         files = [one for one in files if not one.path.startswith(inside)] if inside else files
         images, texts, other_tables = self._sort(files, known, warnings)

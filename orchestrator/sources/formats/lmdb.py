@@ -156,7 +156,7 @@ class Lmdb(Source):
         roles = dict.fromkeys([options.image_column] if options.image_column else _IMAGE_WORDS, "image")
         roles |= dict.fromkeys(_CAPTION_WORDS, "other")
         roles |= dict.fromkeys([options.caption_column] if options.caption_column else _CAPTION_WORDS, "caption")
-        names, others = [name for name in options.paired if name in PAIRED_FIELDS], lmdb_pairs.PairedKeys(keys, options)
+        names, others = list(options.paired_images), lmdb_pairs.PairedKeys(keys, options)
         roles |= {options.paired[name]: name for name in names}
         images, partners = [], dict[tuple[str, str], str]()
         for key in itertools.filterfalse(others.claimed.__contains__, keys):

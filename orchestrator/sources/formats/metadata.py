@@ -12,7 +12,6 @@ from typing import NamedTuple
 from orchestrator import registry, text
 from orchestrator.errors import JobError, Unusable
 from orchestrator.job import DataSet
-from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.sources import pairs
 from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.filtering.selection import Cells, Selection
@@ -212,7 +211,7 @@ class Tables:
         caption, named = columns.captions_in(names, options, where), columns.of_pairs(names, options)
         for name in columns.fields_in(named):
             metadata.named.setdefault(name, Matches())
-        single = {name: wanted for name, wanted in options.paired.items() if name in PAIRED_FIELDS}
+        single = options.paired_images
         paired = {name: column for name, wanted in single.items() if (column := columns.named(names, wanted))}
         others = [name for name in names if name != image and columns.plain(name).endswith(("filename", "image"))]
         partners = [(metadata.paired.setdefault(name, {}), column) for name, column in paired.items()]

@@ -14,7 +14,6 @@ from typing import IO, Any, Literal
 
 from orchestrator import text
 from orchestrator.errors import JobError, Unusable
-from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.sources.base import (
     MAX_IMAGE_BYTES,
     Contents,
@@ -162,7 +161,7 @@ class _Members:
         self._room = documents.MAX_BYTES  # for tables that are not known to be metadata
         chosen = source.options.caption_column
         self._suffixes = [*([chosen.lstrip(".")] if chosen else _TEXT_SUFFIXES), "json"]  # the best first
-        self._paired = {name: where for name, where in source.options.paired.items() if name in PAIRED_FIELDS}
+        self._paired = source.options.paired_images
         self.pairs = TarPairs(source.options)
         self._paired_suffixes = sorted(self._paired.values(), key=len, reverse=True)  # mask.png also ends in png
 
