@@ -27,12 +27,27 @@ from orchestrator.job.values import (
 
 MASK = "loss_mask"
 """The field of `data.mask`."""
-LATER_OPTIONS = ("upscale", "tag_dropout", "references", "reference_resolution", "mask", "mask_floor", "missing_masks")
+MAX_FRAMES = 1025
+_USUAL_FPS = 16.0
+LATER_OPTIONS = (
+    *("upscale", "tag_dropout", "references", "reference_resolution", "mask", "mask_floor", "missing_masks"),
+    *("frames", "fps", "clip_variants"),
+)
 """Earlier releases' files lack these."""
 _NULL_FOR_NONE = frozenset({"references", "reference_resolution", "mask"})
 """With null, a data set has none of these, whatever the section has."""
-_DUMPED_WHERE_SET = _NULL_FOR_NONE | {"resolution", "crop", "flip", "caption_dropout"}
+_DUMPED_WHERE_SET = _NULL_FOR_NONE | {"resolution", "crop", "flip", "caption_dropout", "frames", "fps"}
 """A dumped data set goes on inheriting these, since programs change them in the section and expect it to follow."""
+
+FrameCount = Annotated[int, Field(ge=1, le=MAX_FRAMES)]
+FrameRate = Annotated[float, Field(ge=0.1, le=240)]
+_FrameCounts = Annotated[
+    list[FrameCount],
+    BeforeValidator(lambda value: [value] if isinstance(value, int | str) else value),
+    Field(min_length=1),
+    at_most(64, "frame counts"),
+    AfterValidator(lambda counts: sorted(set(counts))),
+]
 
 
 class _FixedDataOptions(Section):
@@ -48,6 +63,13 @@ class _FixedDataOptions(Section):
     """Factor on each sample's loss."""
     resolution: Auto | Side | Annotated[list[Side], Field(min_length=1), at_most(1024, "resolutions")] = "auto"
     """Buckets have about this number squared in pixels. With a list, each use picks one. `auto` is the model's."""
+    frames: _FrameCounts | None = None
+    """Read [videos](video.md) too, into buckets with these numbers of frames. A clip takes the longest that it fills,
+    and a still is one frame. Unset, a video model has its own, and an image model reads no videos."""
+    fps: FrameRate | None = None
+    """Frames a second that videos are resampled to. Unset, it is the model's, and otherwise 16."""
+    clip_variants: Annotated[int, Field(ge=1, le=1024)] = 16
+    """The most clips that a long video gives. They are evenly spaced and do not overlap, and each use picks one."""
     upscale: bool = True
     """With `false`, a picture that is smaller than its bucket gets a smaller bucket, which it fills at its own size."""
     crop: Literal["center", "random"] = "center"
@@ -110,6 +132,15 @@ class _FixedDataOptions(Section):
         """Its own `resolution`."""
         assert self.resolution != "auto", "the job is not resolved"
         return tuple(self.resolution) if isinstance(self.resolution, list) else (self.resolution,)
+
+    @property
+    def reads_videos(self) -> bool:
+        return bool(self.frames)
+
+    @property
+    def frame_rate(self) -> float:
+        """`fps` as a number."""
+        return self.fps or _USUAL_FPS
 
     @property
     def caption_forms(self) -> int:
@@ -228,3 +259,9 @@ class Data(DataOptions):
             return self.sides
         each = (one if "resolution" in one.model_fields_set else self for one in self.path)
         return tuple(dict.fromkeys(side for one in each for side in one.sides))
+
+    @property
+    def frame_counts(self) -> tuple[int, ...]:
+        """Those of all its data sets, rising. Empty where none reads videos."""
+        items = [] if isinstance(self.path, str) else self.path
+        return tuple(sorted({count for one in items or [self] for count in one.frames or self.frames or ()}))

@@ -99,8 +99,17 @@ class Family(ABC):
     text_sees_references: ClassVar[bool] = False
     """Whether `encode_captions` reads their pixels, which then enter the key of its cache entries."""
 
+    frame_multiple: int = 0
+    """For a video model: a clip has one frame more than a multiple of this. 0 for an image model."""
+    frame_counts: tuple[int, ...] = ()
+    """A video model's `data.frames`, where the job gives none."""
+    fps: float | None = None
+    """The frames a second that a video model was made for."""
+
     scheduler_config: Json
 
+    longest_clip: int = 1
+    """The frames of the job's longest bucket, which `adapt_to` sets."""
     references: int = 0
     """How many a sample of the job's data is expected to have. `adapt_to` sets this and the next two."""
     reference_resolution: int | None = None
@@ -135,6 +144,7 @@ class Family(ABC):
         self.references = min(self.max_references, max(len(one.references) for one in sets))
         self.reference_resolution = max((one.reference_resolution or 0 for one in sets), default=0) or None
         self.masked = any(one.is_masked for one in sets)
+        self.longest_clip = max(count for one in sets for count in one.frames or [1])
 
     def reference_sizes(self, side: int) -> list[tuple[int, int]]:
         """For forecasts: the largest that are expected beside a sample of this resolution."""
@@ -189,6 +199,15 @@ class Family(ABC):
         """(channels, height, width) of what gets noised for an image of this size."""
         return self.channels, height // self.reduction, width // self.reduction
 
+    def clip_shape(self, height: int, width: int, frames: int) -> tuple[int, ...]:
+        """As `latent_shape`, for any model. A video model has latent frames after the channels, also for a still."""
+        channels, *sides = self.latent_shape(height, width)
+        return channels, *([(frames - 1) // self.frame_multiple + 1] if self.frame_multiple else ()), *sides
+
+    def denoiser_tokens(self, height: int, width: int, frames: int) -> int:
+        """Those of one sample, without its caption's."""
+        return max(1, math.prod(self.clip_shape(height, width, frames)[1:]) // self.patch**2)
+
     # Loading.
 
     def pipeline_class(self) -> type[Pipeline]:
@@ -240,7 +259,10 @@ class Family(ABC):
     # Encoding.
 
     def encode_images(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
-        """Pixels (n, 3, height, width) in [-1, 1] to normalised moments: the mean, and any deviation after it."""
+        """Pixels (n, 3, height, width) in [-1, 1] to normalised moments: the mean, and any deviation after it.
+
+        A video model also gets clips, as (n, 3, frames, height, width).
+        """
         posterior = vae.encode(pixels.to(vae.dtype)).latent_dist
         scale = vae.config.scaling_factor
         mean = (posterior.mean.float() - (vae.config.get("shift_factor") or 0)) * scale

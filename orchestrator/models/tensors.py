@@ -8,8 +8,8 @@ from orchestrator.models.types import Inputs, Tensor, Tensors
 
 
 def normalized(pixels: Tensor) -> Tensor:
-    """(n, height, width, 3) uint8 to (n, 3, height, width) in [-1, 1]."""
-    return pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
+    """(n, height, width, 3) uint8 to (n, 3, height, width) in [-1, 1]. Clips have their frames before the height."""
+    return pixels.movedim(-1, 1).to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
 
 
 def references(inputs: Inputs) -> list[Tensor]:

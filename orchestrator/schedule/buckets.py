@@ -24,9 +24,10 @@ class BucketKey(NamedTuple):
     width: int
     height: int
     references: tuple[Size, ...] = ()
+    frames: int = 1
 
     def __str__(self) -> str:
-        return f"{self.width}x{self.height}"
+        return f"{self.width}x{self.height}" + f"x{self.frames}" * (self.frames > 1)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -34,7 +35,7 @@ class BucketKey(NamedTuple):
 
     @property
     def without_references(self) -> "BucketKey":
-        return BucketKey(self.width, self.height)
+        return self._replace(references=())
 
     @property
     def slant(self) -> float:

@@ -37,6 +37,8 @@ class SampleDraw(NamedTuple):
     """Picks the variants of the user's stages."""
     dropped: bool = False
     """Its caption was dropped, so no stage may write one."""
+    start: int = 0
+    """The clip's first frame, in the video as resampled to its data set's `frame_rate`."""
 
 
 class BatchSpec(NamedTuple):
@@ -87,7 +89,7 @@ class Batcher:
         mirrors = [one.flip for one in self._transforms]
         flipped = [mirrors[place] and flip & 1 == 1 for flip, place in zip(flips, places, strict=True)]
         common = [times[caption] > 1 for caption in captions]
-        draws = rows_of(SampleDraw, samples, shards, positions, flipped, captions, common, staged, dropped)
+        draws = rows_of(SampleDraw, samples, shards, positions, flipped, captions, common, staged, dropped, repeat(0))
         batches = self._batch(draws, shapes, sizes, self._transforms)
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
 

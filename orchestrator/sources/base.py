@@ -28,7 +28,7 @@ Packed = bytes
 
 
 class ImageRef(NamedTuple):
-    """Where one encoded image lies."""
+    """Where one encoded image or video lies."""
 
     path: str
     """The file, relative to the data set's root unless it is absolute or a URI."""
@@ -43,6 +43,16 @@ class ImageRef(NamedTuple):
     width: int = 0
     """Upright, in pixels; 0 until it is indexed."""
     height: int = 0
+    seconds: float = 0
+    """The length of a video, once it is indexed. 0 for a still."""
+
+    @property
+    def is_video(self) -> bool:
+        return self.seconds > 0
+
+    def frames_at(self, fps: float) -> int:
+        """How many it has when it is resampled, rounded as by ffmpeg's `fps` filter."""
+        return max(1, int(self.seconds * fps + 0.5))
 
     @property
     def is_made(self) -> bool:

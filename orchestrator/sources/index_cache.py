@@ -42,7 +42,7 @@ class IndexCache:
         is_left_out = not records and self._sources[shard.dataset].options.filter  # only reading all of it told so
         is_of_use = is_left_out or any(not record.skipped for record in records)
         if (fingerprint, earlier) != (shard.fingerprint, public) and is_of_use:
-            rows = [one[:-1] if one.columns is None else one for one in public]
+            rows = list(map(_stored, public))
             stored = {"format_version": FORMAT_VERSION, "reading": _READING, "fingerprint": shard.fingerprint}
             with suppress(OSError, ExplainedError):
                 file.write(gzip.compress(json.dumps(stored | {"records": rows}).encode(), 1))
@@ -88,6 +88,12 @@ def _public(record: Record) -> Record:
     is_secret = record.columns and "://" in (written := json.dumps(record.columns)) and redact(written) != written
     fields = {name: concealed(ref) for name, ref in record.fields.items()}
     return record._replace(fields=fields, columns=None if is_secret else record.columns)
+
+
+def _stored(record: Record) -> tuple[object, ...]:
+    """Without a still's length, and without columns where it has none."""
+    row = (*record[:2], {name: ref if ref.is_video else ref[:-1] for name, ref in record.fields.items()}, *record[3:])
+    return row[:-1] if record.columns is None else row
 
 
 def concealed(ref: ImageRef) -> ImageRef:

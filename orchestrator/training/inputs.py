@@ -16,7 +16,7 @@ from orchestrator.schedule import BucketKey
 
 
 def latent_shape(family: Family, bucket: BucketKey) -> tuple[int, ...]:
-    return family.latent_shape(bucket.height, bucket.width)
+    return family.clip_shape(bucket.height, bucket.width, bucket.frames)
 
 
 def stack(outputs: Mapping[int, Tensors], rows: int, device: torch.device | None = None) -> Tensors:

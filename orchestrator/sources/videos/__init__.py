@@ -1,0 +1,1 @@
+"""Video files: what one holds, and the frames of a clip."""
