@@ -55,6 +55,8 @@ class Model(Section):
     method: Literal["auto", *registry.METHODS] = "auto"  # type: ignore[valid-type]
     """`auto` is `lora` for a pretrained text-to-image model and `full` otherwise."""
     lora: Lora = Lora()
+    expert: Literal["both", "high_noise", "low_noise"] = "both"
+    """Which of [Wan 2.2's two denoisers](video-experts.md) train."""
     controlnet_init: PathText | None = None
     """A ControlNet, or a run that trained one, to start from. Unset, it starts as a copy of the base."""
     quantize: Literal["none", "fp8", "int8", "nf4"] = "none"

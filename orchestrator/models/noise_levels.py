@@ -29,9 +29,9 @@ class LevelRange(NamedTuple):
     """None for uniform levels."""
 
     @staticmethod
-    def of(train: Train, flow: bool, shift: float = 1) -> "LevelRange":
-        """The levels that `shift` moves into the job's range."""
-        low, high = (level / (level + shift * (1 - level)) for level in train.timestep_range)
+    def of(train: Train, flow: bool, shift: float = 1, within: tuple[float, float] | None = None) -> "LevelRange":
+        """The levels that `shift` moves into the job's range, or `within` another."""
+        low, high = (level / (level + shift * (1 - level)) for level in within or train.timestep_range)
         return LevelRange(low, high, None if is_uniform(train, flow) else NormalDist(train.logit_mean, train.logit_std))
 
     @property

@@ -1,0 +1,54 @@
+"""Wan 2.2 A14B's two experts: `transformer` for the noise levels from `boundary_ratio` up, `transformer_2` below."""
+
+from dataclasses import replace
+
+from orchestrator.errors import JobError
+from orchestrator.job import Model
+from orchestrator.models.experts import Expert
+from orchestrator.models.family import Family
+from orchestrator.models.io.parts import Parts
+
+
+class WanExperts(Family):
+    """The base of every Wan. It changes nothing in one that has a single denoiser."""
+
+    def __init__(self, parts: Parts, model: Model) -> None:
+        self.experts = _experts_in(parts)
+        self.trained_experts = tuple(one for one in self.experts if model.expert in ("both", one.name))
+        if self.experts:
+            self.denoiser_folder = self.trained_experts[0].part
+            parts = self._with_single_file(parts)
+        super().__init__(parts, model)
+
+    def _with_single_file(self, parts: Parts) -> Parts:
+        """Such a file holds one expert, and does not say which."""
+        if not (parts.single and "transformer" in parts.replaced):
+            return parts
+        if len(self.trained_experts) > 1:
+            raise JobError(
+                f"{parts.single.location} holds one of the two experts of {parts.files}. Set model.expert to "
+                "high_noise or low_noise, whichever it is, or give the whole model as model.path."
+            )
+        others = {part: source for part, source in parts.replaced.items() if part != "transformer"}
+        return replace(parts, replaced=others | {self.denoiser_folder: parts.single})
+
+    def has_weights(self) -> bool:
+        return super().has_weights() and not any(map(self.files.lacks_weights, self.denoisers[1:]))
+
+
+def _experts_in(parts: Parts) -> tuple[Expert, ...]:
+    """Without a boundary, the pipeline uses `transformer` alone."""
+    if (boundary := parts.index.get("boundary_ratio")) is None:
+        return ()
+    remedy = "Restore the model's model_index.json"
+    if not (isinstance(boundary, int | float) and 0 < boundary < 1):
+        raise JobError(f"The boundary_ratio of {parts.files} is {boundary!r}, and not between 0 and 1. {remedy}.")
+    experts = Expert("high_noise", "transformer", boundary, 1), Expert("low_noise", "transformer_2", 0, boundary)
+    if absent := [one.part for one in experts if not parts.has(one.part)]:
+        raise JobError(
+            f"The model {parts.files} has a boundary_ratio between two experts, and no {absent[0]}. {remedy}."
+        )
+    first, second = (parts.config(one.part) for one in experts)
+    if key := next((key for key in first | second if key[0] != "_" and first.get(key) != second.get(key)), None):
+        raise JobError(f"The experts of {parts.files} differ in their {key}. Choose a model with two of one kind.")
+    return experts
