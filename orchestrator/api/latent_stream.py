@@ -47,7 +47,7 @@ def job_of(
     }
     if isinstance(model, Job):
         if train["batch_size"] is None:
-            changes["train.micro_batch_size"] = model.train.micro
+            changes["train.micro_batch_size"] = model.micro
         return model.replace(changes | {"resources.workers": "auto"})
     if path is None:
         raise JobError("Stream.latents needs the data's path after the model, or a Job in place of both.")

@@ -104,7 +104,8 @@ class Stream(Iterator[Any]):
         """Bucketed images from anything that `data.path` takes. `data` has any other keys of that section.
 
         A batch is a dictionary of `caption`, `id`, `weight`, and as (n, 3, height, width) uint8 `image` and any
-        `control`, `loss_mask`, `reference_0`, `reference_1` and so on.
+        `control`, `loss_mask`, `reference_0`, `reference_1` and so on. With `frames`, a batch of clips has `image` as
+        (n, 3, frames, height, width).
         """
         if "model" in data:
             raise JobError("Stream.images gives pixels. For a model's latents and text, call Stream.latents.")
@@ -304,7 +305,9 @@ class ImageStream(Stream):
         # None where unused, as in the states of jobs without them.
         self._identity |= {"filter": own if any(own) else None, "thresholds": thresholds or None}
         transforms = [config.settings.transforms[place] for place in config.settings.transforms_by_set]
-        self._identity |= {"transforms": [[list(one.resolutions), *one[1:]] for one in transforms] or None}
+        self._identity |= {"transforms": [[list(one.resolutions), *one[1:-1]] for one in transforms] or None}
+        clips = [one.clips and [list(one.clips.frames), *one.clips[1:]] for one in transforms]
+        self._identity |= {"clips": clips if any(clips) else None}
         partners = [[one.references, one.mask] for one in config.data.sets]
         self._identity |= {"references_and_masks": partners if any(map(any, partners)) else None}
 
@@ -332,9 +335,9 @@ class ImageStream(Stream):
     def _unpack(self, batch: MicroBatch, micro_step: MicroStep) -> object:
         rows = [row for row, name in enumerate(batch.ids) if name is not None]
         tensors = {name: torch.from_numpy(array[rows]) for name, array in batch.arrays.items()}
-        images = {name: one.permute(0, 3, 1, 2) for name, one in tensors.items() if one.ndim == 4}
+        images = {name: one.movedim(-1, 1) for name, one in tensors.items() if one.ndim >= 4}
         if (floor := tensors.get("mask_floor")) is not None:
-            least = (255 * floor).round().to(torch.uint8)[:, None, None, None].expand_as(images["image"])
+            least = (255 * floor).round().to(torch.uint8)[:, None, None, None].expand(-1, 3, *batch.bucket.size[::-1])
             images["loss_mask"] = torch.maximum(images.get("loss_mask", least), least)
         captions, ids = ([column[row] for row in rows] for column in (batch.fields["caption"], batch.ids))
         return images | {"caption": captions, "id": ids, "weight": tensors["weights"] * self.weight}

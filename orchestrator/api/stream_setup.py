@@ -5,7 +5,7 @@ from dataclasses import replace
 from orchestrator.api import inspection
 from orchestrator.cluster.capacity import Capacity
 from orchestrator.cluster.sizing import Request, judge, with_cpus
-from orchestrator.driver import prepare
+from orchestrator.driver import clips, prepare
 from orchestrator.driver.resolve import with_resolutions
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Resources
@@ -16,7 +16,7 @@ from orchestrator.storage.credentials import Credentials
 
 _OF_ENCODERS = {"path", "config", "vae", "merge", "revision", "from_scratch", "encoder_precision"}
 _OF_ENCODERS |= {"clip_skip", "caption_tokens"}
-_OF_BUCKETS = {"resolution", "references", "reference_resolution"}
+_OF_BUCKETS = {"resolution", "references", "reference_resolution", "frames", "fps"}
 
 
 def config_of(job: Job) -> tuple[Job, StreamConfig]:
@@ -60,7 +60,8 @@ def _identified(job: Job) -> tuple[Job, Family]:
     )
     if any("control" in one.paired or one.conditioning for one in data.sets) or any(one.control for one in data.stages):
         family.control = family.control_kind or "pixels"
-    family.adapt_to(data.sets)
+    job = clips.with_defaults(job, family)
+    family.adapt_to(job.data.sets)
     changes = {
         "data.max_aspect": resolved.data.max_aspect,
         "cache.path": resolved.cache.path,

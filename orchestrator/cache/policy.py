@@ -66,7 +66,7 @@ def folder_of(job: Job) -> Location:
 
 
 def variants_of(job: Job, options: DataSet) -> int:
-    """The latents that one sample of a data set can have."""
+    """The latents that one sample of a data set can have. A listing does not know which videos give several clips."""
     crops = job.data.crop_variants if options.crop == "random" else 1
     staged = math.prod(stage.variants or 1 for stage in job.data.stages if stage.image)
     return len(options.sides) * crops * (2 if options.flip else 1) * staged
@@ -140,6 +140,7 @@ def choose(job: Job, family: Family, listing: Listing, accepted: Sequence[str]) 
     needs = forecast(job, family, listing, accepted[0])
     *first, last = (f"{size(amount)} of {kind}" for kind, amount in needs.items())
     expected = f"Cache: up to {', '.join(first)} and {last} in {folder}"
+    expected += ", and more latents for videos that give several clips" if job.data.frame_counts else ""
     if sum(needs.values()) <= room:
         log.info(expected)
         return CacheSettings(folder, own, kinds, limit)

@@ -33,6 +33,7 @@ _OPERATIONAL = (
     *("output", "resources.", "cache.", "tracking.", "validation.", "model.offload"),
     *("data.max_skipped", "data.outage_seconds", "data.skip_unreachable", "data.relist"),
     *("train.checkpoint_", "train.keep_checkpoints", "train.snapshot_every", "train.log_samples"),
+    "train.max_micro_batch_size",
     *("train.max_minutes", "train.timeout_minutes", "train.gradient_checkpointing", "train.shard", "train.overlap"),
     *("train.cuda_graphs", "train.compile", "train.attention_backend", "train.pin_memory", "train.distributed_backend"),
 )

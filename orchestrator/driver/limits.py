@@ -50,10 +50,12 @@ def exceeded(job: Job) -> Iterator[str]:
             f"A sample grid of {images:,} images at {max(width, height)} px is over the limit of {MAX_GRID_IMAGES:,} "
             f"images or {MAX_GRID_PIXELS:,} pixels. Lower validation.images, or give fewer validation.prompts."
         )
-    if job.train.micro * max(sides) ** 2 > MAX_MICRO_BATCH_PIXELS:
+    frames = max(job.data.frame_counts, default=1)
+    if job.train.micro * frames * max(sides) ** 2 > MAX_MICRO_BATCH_PIXELS:
+        what, other = (f"clips of {frames} frames", " or data.frames") if frames > 1 else ("images", "")
         yield (
-            f"A micro-batch of {job.train.micro:,} images at {max(sides)} px is over the limit of "
-            f"{MAX_MICRO_BATCH_PIXELS:,} pixels. Lower train.micro_batch_size."
+            f"A micro-batch of {job.train.micro:,} {what} at {max(sides)} px is over the limit of "
+            f"{MAX_MICRO_BATCH_PIXELS:,} pixels. Lower train.micro_batch_size{other}."
         )
     for key in ("targets", "rank_pattern", "alpha_pattern"):
         if (patterns := getattr(job.model.lora, key)) != "auto":

@@ -12,6 +12,7 @@ from orchestrator.driver.resolve import as_new_or_begun, on_earlier_run, resolve
 from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.loading.config import StreamConfig
+from orchestrator.loading.dealing import Dealer
 from orchestrator.loading.model_stages.keys import Refusals
 from orchestrator.logs import log
 from orchestrator.models import catalog
@@ -86,6 +87,7 @@ def prepare(
     stream = StreamConfig(job.data, listing, Settings.of(job, family.multiple), index_folder, needs_captions, family)
     state = DataState(listing.key, epoch_listing=listing.key)
     stream = replace(stream, credentials=Credentials.of_this_process(), stages=stages, state=state)
+    stream = replace(stream, dealer=Dealer.of(job, family))
     stream = stage_outputs.opened(stream, job, folder, resume)
     if shared and shared.refused and not checkpoint:
         stream = replace(stream, refused=shared.refused)

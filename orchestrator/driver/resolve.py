@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TypeVar
 
 from orchestrator import registry
-from orchestrator.driver import defaults, limits, recipes, unused
+from orchestrator.driver import clips, defaults, limits, recipes, unused
 from orchestrator.errors import JobError, Outage, missing_extra
 from orchestrator.job import Data, DataSet, Job, Model, shared_code
 from orchestrator.job.code import Code
@@ -120,6 +120,7 @@ def resolve(
             init = lora_file(named, "model.lora.init").location.uri
         without = job.replace({"model.lora.init": None})
         return resolve(without, family, folder, checkpoint, configs_only).replace({"model.lora.init": init})
+    job = clips.with_defaults(job, family)
     model, data, train, validation, parts = job.model, job.data, job.train, job.validation, family.parts
     scratch = model.from_scratch or family.files.is_config
     cache = Location.parse(job.cache.path).lasting if job.cache.path else folder.location.parent / unused.DEFAULT_CACHE
@@ -219,6 +220,7 @@ def _check(job: Job, family: Family) -> Iterator[str]:
     if largest > family.max_side or float(data.max_aspect) > max(1, _widest(family, largest)):
         yield f"This model takes sides of at most {family.max_side:g} px. Lower data.resolution or data.max_aspect."
     yield from (f"validation: {one}" for one in sample_requests.refusals(job, family, job.validation.pictures))
+    yield from clips.refusals(data, family)
     yield from limits.exceeded(job)
     yield from family.check(job)
     yield from recipes.refusals(job, family)
@@ -274,6 +276,7 @@ def _missing(job: Job, family: Family) -> Iterator[str]:
         ("train.optimizer=prodigy", "prodigy", "prodigyopt", train.optimizer == "prodigy"),
         ("tracking.to=wandb", "wandb", "wandb", "wandb" in job.tracking.to),
         ("tracking.to=mlflow", "mlflow", "mlflow", "mlflow" in job.tracking.to),
+        ("Video", "video", "av", bool(data.frame_counts)),
         ("data.conditioning=canny", "edges", "cv2", any(one.conditioning == "canny" for one in data.sets)),
     ):
         if wanted and not find_spec(module):

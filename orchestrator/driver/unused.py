@@ -16,6 +16,7 @@ from orchestrator.job import Data, DataSet, Job
 from orchestrator.job.code import Code
 from orchestrator.job.data import DataOptions
 from orchestrator.job.loss import parameters_of
+from orchestrator.loading.dealing import why_not_joined
 from orchestrator.logs import log
 from orchestrator.models.family import Family
 from orchestrator.models.io.files import is_stamp
@@ -148,6 +149,8 @@ def _of_data(data: Data) -> Iterator[Unused]:
     yield Unused(keys, "tags are not shuffled", "Set data.shuffle_tags=true")
     keys = _idle_options(data, ["reference_resolution"], lambda _, one: not one.references)
     yield Unused(keys, "there are no references", "Set data.references")
+    keys = _idle_options(data, ["fps", "clip_variants"], lambda _, one: not one.reads_videos)
+    yield Unused(keys, "no videos are read", "Set data.frames")
     is_made = any(stage.mask for stage in data.stages)
     keys = _idle_options(data, ["mask_floor"], lambda _, one: not (one.mask or is_made))
     keys += _idle_options(data, ["missing_masks"], lambda _, one: not one.mask)
@@ -175,6 +178,8 @@ def _of_training(job: Job, family: Family) -> Iterator[Unused]:
         keys, remedy = _set(job, "train.logit_mean", "train.logit_std"), "Set train.timesteps=logit_normal"
         yield Unused(keys, "the timesteps are uniform", remedy)
     yield from (Unused(*one) for one in recipes.unused(job, family))
+    if reason := why_not_joined(job):
+        yield Unused(_set(job, "train.max_micro_batch_size"), reason)
     if train.loss != "huber":
         yield Unused(_set(job, "train.huber_delta"), "train.loss is not huber", "Set train.loss=huber")
     if isinstance(train.loss, Code) and "mask" not in parameters_of(train.loss):

@@ -265,3 +265,8 @@ class Data(DataOptions):
         """Those of all its data sets, rising. Empty where none reads videos."""
         items = [] if isinstance(self.path, str) else self.path
         return tuple(sorted({count for one in items or [self] for count in one.frames or self.frames or ()}))
+
+    @property
+    def has_clips(self) -> bool:
+        """Whether a bucket may have more than one frame."""
+        return max(self.frame_counts, default=1) > 1

@@ -31,7 +31,10 @@ class Train(Section):
     batch_size: Samples = 8
     """Samples in an optimiser step, over all workers."""
     micro_batch_size: Auto | Samples = "auto"
-    """Samples in one forward pass. `auto` is the largest divisor of `batch_size` up to 8."""
+    """Samples in one forward pass. `auto` is the largest divisor of `batch_size` up to 8. With clips it is that of the
+    bucket with the most tokens, and `auto` is 1."""
+    max_micro_batch_size: Samples = 8
+    """With clips, [a bucket with fewer tokens](video.md#uneven-cost) has up to this many samples in one pass."""
     learning_rate: Positive = 1e-4
     """The peak learning rate."""
     text_encoder_learning_rate: Positive | tuple[Positive, Positive] | None = None

@@ -10,7 +10,16 @@ from orchestrator.errors import JobError, RunError
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import cache_keys
 from orchestrator.loading.index import Indexes, schedule_of
-from orchestrator.loading.micro_steps import Block, BlockSize, MicroStep, Steps, group_blocks, split_steps, weight_of
+from orchestrator.loading.micro_steps import (
+    Block,
+    BlockSize,
+    MicroStep,
+    Steps,
+    group_blocks,
+    in_turn,
+    split_steps,
+    weight_of,
+)
 from orchestrator.loading.model_stages.lookahead import LocalPools, ModelStages, StagedSchedule
 from orchestrator.schedule import BatchSpec, Cursor, SampleDraw, Settings, Step
 from orchestrator.schedule.steps import Findings
@@ -35,7 +44,8 @@ def sample_blocks(
     side, width = max(config.data.resolutions), 4 if config.precisions[0] == "fp32" else 2
     entry_bytes = {kind: width * spec.values(side) for kind, spec in config.encoders.items()}
     of_images = sum(entry_bytes.pop(kind) for kind, spec in config.encoders.items() if not spec.reads_captions)
-    weigh = partial(weight_of, text_bytes=sum(entry_bytes.values()), latent_bytes=of_images / side**2)
+    pixels = side**2 * max(config.data.frame_counts, default=1)
+    weigh = partial(weight_of, text_bytes=sum(entry_bytes.values()), latent_bytes=of_images / pixels)
     endless = replace(config, settings=replace(config.settings, steps=1 << 62, epochs=None))
     schedule: Steps = schedule_of(endless if config.filling else config, reader, cache, indexes)
     schedule = _UntilFilled(schedule, config.settings, int(config.fills_an_epoch)) if config.filling else schedule
@@ -45,15 +55,15 @@ def sample_blocks(
     if config.filling:
         assert cache is not None
         misses = _Misses(config, reader, cache).micro_steps(schedule)
-        return group_blocks(([micro_step] for micro_step in misses), size, weigh)
-    micro_steps = split_steps(schedule, cursor, workers, with_holdout)
-    return group_blocks(_with_timings(micro_steps, stages) if stages else micro_steps, size, weigh)
+        return group_blocks(([[micro_step]] for micro_step in misses), size, weigh)
+    groups = split_steps(schedule, cursor, workers, with_holdout, config.dealer or in_turn)
+    return group_blocks(_with_timings(groups, stages) if stages else groups, size, weigh)
 
 
-def _with_timings(micro_steps: Iterator[list[MicroStep]], stages: ModelStages) -> Iterator[list[MicroStep]]:
-    for ranks in micro_steps:
-        stages.take_timings().share_among(ranks)
-        yield ranks
+def _with_timings(groups: Iterator[list[Block]], stages: ModelStages) -> Iterator[list[Block]]:
+    for blocks in groups:
+        stages.take_timings().share_among([one for block in blocks for one in block])
+        yield blocks
 
 
 @dataclass

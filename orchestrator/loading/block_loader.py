@@ -12,7 +12,7 @@ from orchestrator.cache.client import Cache, Found
 from orchestrator.cache.manager import Key
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.decode import Decoder
-from orchestrator.loading.micro_steps import IN_CACHE, Block, CacheEntry, StageTimings
+from orchestrator.loading.micro_steps import IN_CACHE, Block, CacheEntry, StageTimings, pixel_bytes
 from orchestrator.loading.parts import Decoded, Row, merge, part_of, placed
 from orchestrator.sources.base import Shard
 from orchestrator.sources.images.isolation import Isolated, directly
@@ -25,6 +25,11 @@ class PendingBlock:
     """What the actors must do, by the node that has its shards, or None for any. Empty when the cache has all."""
     finish: Callable[[Mapping[str | None, Block]], Block]
     """The whole block, given each part as it came back. Call it once."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of the pixels that the actors make for it."""
+        return sum(pixel_bytes(one.spec) for part in self.parts.values() for one in part if one.spec)
 
 
 class BlockLoader:

@@ -8,6 +8,7 @@ from functools import cached_property
 from orchestrator import registry
 from orchestrator.cache.manager import CacheSettings
 from orchestrator.job import Data
+from orchestrator.loading.dealing import Dealer
 from orchestrator.loading.model_stages.keys import Refusals
 from orchestrator.models.encoders import EncoderSpec, specs_of
 from orchestrator.models.family import Family
@@ -50,6 +51,8 @@ class StreamConfig:
     state: DataState = field(default_factory=DataState)
     earlier: Earlier | None = None
     """The listing that the epoch under way was cut from, if it is not `listing`."""
+    dealer: Dealer | None = None
+    """For training on micro-batches of unequal cost."""
 
     @cached_property
     def encoders(self) -> dict[str, EncoderSpec]:

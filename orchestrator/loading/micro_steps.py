@@ -2,8 +2,10 @@
 
 In a micro-step each rank gets one micro-batch, or none when the step has run out. Several of a rank's micro-steps
 travel as one block, because Ray Data moves only so many blocks a second. A block group has one block for each rank.
+Micro-batches of unequal cost are split by `dealing.py`.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -75,7 +77,8 @@ class MicroBatch:
     """A decoded micro-batch. Every list and array has one entry for each row, padding included."""
 
     fields: Mapping[str, np.ndarray | list[str]]
-    """Images are (rows, height, width, 3) uint8. A field that no row needed, thanks to the cache, is absent."""
+    """Images are (rows, height, width, 3) uint8, and clips (rows, frames, height, width, 3). A field that no row
+    needed, thanks to the cache, is absent."""
     ids: Sequence[str | None]
     """None for padding."""
     bucket: BucketKey
@@ -119,11 +122,20 @@ class MicroStep:
     """The decoding and the encoding actors of the execution that it came through."""
     entries: Sequence[Entries] = ()
     """In a part for the actors: what its rank found in the cache for each of the spec's draws."""
+    turn: int = 0
+    """How many of the step's micro-steps its rank has before it."""
+    joins_next: bool = False
+    """It shares a forward pass with the next one."""
 
     @property
     def place(self) -> tuple[int, int]:
-        """Rises from each of a rank's micro-steps to the next."""
+        """The same on any number of ranks."""
         return self.step.number if self.step else 0, self.position
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Rises from each of a rank's micro-steps to the next."""
+        return self.place[0], self.turn
 
     @property
     def has_samples(self) -> bool:
@@ -149,52 +161,74 @@ class Steps(Protocol):
     def steps(self, cursor: Cursor) -> Iterator[Step]: ...
 
 
-def split_steps(schedule: Steps, cursor: Cursor, workers: int, with_holdout: bool = True) -> Iterator[list[MicroStep]]:
-    """Each micro-step of all ranks. An error travels in line, so that all ranks meet it at the same step."""
-    try:
-        if with_holdout:
-            yield from _split_step(None, schedule.holdout, workers)
-        for step in schedule.steps(cursor):
-            yield from _split_step(replace(step, micro_batches=()), step.micro_batches, workers)
-    except (JobError, RunError) as error:
-        yield [MicroStep(closes=True, error=error) for _ in range(workers)]
+Split = Callable[[Step | None, Sequence[BatchSpec], int], Iterator[list[Block]]]
+"""From a step, its micro-batches and the number of ranks to the least block groups that it can travel in."""
 
 
-def _split_step(step: Step | None, batches: Sequence[BatchSpec], workers: int) -> Iterator[list[MicroStep]]:
-    brief = step and replace(step, findings=Findings())
-    for first in range(0, max(1, len(batches)), workers):
-        closes = first + workers >= len(batches)
+def in_turn(
+    step: Step | None, batches: Sequence[BatchSpec], workers: int, order: Sequence[int] = ()
+) -> Iterator[list[Block]]:
+    """A micro-step for each rank at a time. `order` has the positions, where they are not taken as they come."""
+    brief, turns = step and replace(step, findings=Findings()), max(1, math.ceil(len(batches) / workers))
+    positions = [*order, *range(len(order), turns * workers)]
+    for turn in range(turns):
+        closes = turn == turns - 1
         yield [
-            MicroStep(step if closes and position == first else brief, position, closes, spec)
-            for position in range(first, first + workers)
+            [MicroStep(step if closes and not rank else brief, position, closes, spec, turn=turn)]
+            for rank, position in enumerate(positions[turn * workers : (turn + 1) * workers])
             for spec in [batches[position] if position < len(batches) else None]
         ]
 
 
-def group_blocks(
-    micro_steps: Iterable[list[MicroStep]], block_size: Callable[[], BlockSize], weigh: Callable[[BatchSpec, bool], int]
+def split_steps(
+    schedule: Steps, cursor: Cursor, workers: int, with_holdout: bool = True, split: Split = in_turn
 ) -> Iterator[list[Block]]:
-    """Each block group. `weigh` gives the bytes that an actor or a rank holds for a micro-batch."""
-    pending: list[list[MicroStep]] = []
+    """An error travels in line, so that all ranks meet it at the same step."""
+    try:
+        if with_holdout:
+            yield from in_turn(None, schedule.holdout, workers)
+        for step in schedule.steps(cursor):
+            yield from split(replace(step, micro_batches=()), step.micro_batches, workers)
+    except (JobError, RunError) as error:
+        yield [[MicroStep(closes=True, error=error)] for _ in range(workers)]
+
+
+def group_blocks(
+    groups: Iterable[list[Block]], block_size: Callable[[], BlockSize], weigh: Callable[[BatchSpec, bool], int]
+) -> Iterator[list[Block]]:
+    """Small block groups joined into larger ones. `weigh` gives the bytes that are held for a micro-batch."""
+    pending: list[list[Block]] = []
     size = images = 0
-    for ranks in micro_steps:
-        pending.append(ranks)
-        most, warm = block_size()
-        size += max(weigh(micro_step.spec, warm) if micro_step.spec else 0 for micro_step in ranks)
-        images += max(len(micro_step.spec.draws) if micro_step.spec else 0 for micro_step in ranks)
+
+    def joined() -> list[Block]:
+        return [[one for block in blocks for one in block] for blocks in zip(*pending, strict=True)]
+
+    for blocks in groups:
+        pending.append(blocks)
+        (most, warm), specs = block_size(), [[one.spec for one in block if one.spec] for block in blocks]
+        size += max(sum(weigh(spec, warm) for spec in own) for own in specs)
+        images += max(sum(len(spec.draws) for spec in own) for own in specs)
         if len(pending) >= most or size >= MAX_BLOCK_BYTES or images >= MAX_BLOCK_IMAGES:
-            yield [list(block) for block in zip(*pending, strict=True)]
+            yield joined()
             pending, size, images = [], 0, 0
     if pending:
-        yield [list(block) for block in zip(*pending, strict=True)]
+        yield joined()
+
+
+def pixel_bytes(spec: BatchSpec) -> int:
+    """Of its decoded files."""
+    bucket, draws = spec.bucket, len(spec.draws)
+    pixels, files = bucket.width * bucket.height, sum(len(draw.sample.fields) for draw in spec.draws)
+    others = pixels * (bucket.frames - 1) + sum(width * height - pixels for width, height in bucket.references)
+    return 3 * (files * pixels + draws * others)
 
 
 def weight_of(spec: BatchSpec, warm: bool, text_bytes: int = 0, latent_bytes: float = 0) -> int:
     """The files and their pixels, or else the latents, and the captions' embeddings.
 
-    `text_bytes` are those of one caption, and `latent_bytes` those for one pixel.
+    `text_bytes` are those of one caption, and `latent_bytes` those for one pixel. Only a cell's video is held whole.
     """
-    pixels, draws = spec.bucket.width * spec.bucket.height, len(spec.draws)
-    cold = sum(3 * pixels + ref.size for draw in spec.draws for ref in draw.sample.fields.values())
-    cold += 3 * draws * sum(width * height - pixels for width, height in spec.bucket.references)
+    pixels, draws = spec.bucket.width * spec.bucket.height * spec.bucket.frames, len(spec.draws)
+    files = (ref for draw in spec.draws for ref in draw.sample.fields.values())
+    cold = pixel_bytes(spec) + sum(ref.size for ref in files if ref.part or not ref.is_video)
     return max(cold // (_WARM_SHRINKAGE if warm else 1), int(latent_bytes * pixels * draws)) + text_bytes * draws

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import NamedTuple, TypeVar
 
@@ -56,7 +56,7 @@ class Candidate(NamedTuple):
 
     @staticmethod
     def of(sample: Sample, shard: Shard, settings: Settings) -> "Candidate":
-        return Candidate(sample, shard, shape_of(sample, settings.transforms_of(shard.dataset)))
+        return Candidate(sample, shard, shape_of(sample, shard.dataset, settings))
 
 
 class Batcher:
@@ -89,12 +89,19 @@ class Batcher:
         mirrors = [one.flip for one in self._transforms]
         flipped = [mirrors[place] and flip & 1 == 1 for flip, place in zip(flips, places, strict=True)]
         common = [times[caption] > 1 for caption in captions]
-        draws = rows_of(SampleDraw, samples, shards, positions, flipped, captions, common, staged, dropped, repeat(0))
+        starts = self._starts(samples, shapes, key) if any(one.clips for one in self._transforms) else repeat(0)
+        draws = rows_of(SampleDraw, samples, shards, positions, flipped, captions, common, staged, dropped, starts)
         batches = self._batch(draws, shapes, sizes, self._transforms)
         return [batches[index] for index in permutation(len(batches), *key, "batches")]
 
+    def _starts(self, samples: Sequence[Sample], shapes: Sequence[Shape], key: tuple[int, ...]) -> Iterator[int]:
+        for sample, shape, pick in zip(samples, shapes, random_ints(len(samples), *key, "clip"), strict=True):
+            clips, image = self._transforms[shape[2]].clips, sample.fields.get("image")  # a lost member has none
+            starts = clips.starts_in(image, shape[4]) if clips and image else [0]
+            yield starts[pick % len(starts)]
+
     def centred(self, candidates: Sequence[Candidate]) -> list[BatchSpec]:
-        """Centre crops at the first resolution, each with its first caption."""
+        """Centre crops at the first resolution, each with its first caption and its first clip."""
         draws = [SampleDraw(sample, shard, 0.5, False, (*sample.captions, "")[0]) for sample, shard, _ in candidates]
         transforms = [one._replace(resolutions=one.resolutions[:1]) for one in self._transforms]
         return self._batch(draws, [one.shape for one in candidates], [0] * len(draws), transforms)

@@ -119,10 +119,11 @@ class Epochs:
     def _shapes(self, samples: Sequence[Sample], shards: Sequence[Shard]) -> list[Sequence[object]]:
         """A column for each part of their `Shape`s."""
         settings, images = self._settings, [sample.fields["image"] for sample in samples]
-        if settings.other_transforms or any(registry.REFERENCES[0] in sample.fields for sample in samples):
+        if settings.other_transforms or settings.clips or any(registry.REFERENCES[0] in one.fields for one in samples):
             shapes = [Candidate.of(*pair, settings).shape for pair in zip(samples, shards, strict=True)]
             return list(zip(*shapes, strict=True))
-        return [[one.width for one in images], [one.height for one in images], [0] * len(images), [()] * len(images)]
+        sides = [one.width for one in images], [one.height for one in images]
+        return [*sides, *([plain] * len(images) for plain in (0, (), 1))]
 
     def undrawn(self, window: Window, batch: int) -> list[str]:
         """The ids in a window's micro-batches from that one on. It reads nothing."""

@@ -5,6 +5,31 @@ from typing import NamedTuple
 
 from orchestrator.job import DataSet, Job
 from orchestrator.job.data import DataOptions
+from orchestrator.sources.base import ImageRef
+
+
+class Clips(NamedTuple):
+    """How a data set's videos are cut."""
+
+    frames: tuple[int, ...]
+    """Rising."""
+    fps: float
+    variants: int
+
+    @staticmethod
+    def of(options: DataOptions) -> "Clips | None":
+        return Clips(tuple(options.frames), options.frame_rate, options.clip_variants) if options.frames else None
+
+    def length_for(self, video: ImageRef) -> int:
+        """The longest bucket that it fills. A still is one frame."""
+        there = video.frames_at(self.fps) if video.is_video else 1
+        return max((count for count in self.frames if count <= there), default=1)
+
+    def starts_in(self, video: ImageRef, frames: int) -> list[int]:
+        """The first frames of its clips, which do not overlap. Several reach from its start to its end."""
+        there = video.frames_at(self.fps)
+        count = max(1, min(self.variants, there // frames))
+        return [number * (there - frames) // max(1, count - 1) for number in range(count)]
 
 
 class Transforms(NamedTuple):
@@ -16,6 +41,7 @@ class Transforms(NamedTuple):
     caption_dropout: float
     upscale: bool
     reference_resolution: int | None
+    clips: Clips | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +62,7 @@ class Settings:
     caption_dropout: float = 0
     upscale: bool = True
     reference_resolution: int | None = None
+    clips: Clips | None = None
     other_transforms: tuple[Transforms, ...] = ()
     """Of data sets that differ from the `data` section."""
     transforms_by_set: tuple[int, ...] = ()
@@ -64,7 +91,8 @@ class Settings:
         def transforms(one: DataOptions) -> Transforms:
             crops = data.crop_variants if one.crop == "random" else 1
             sides = data.resolutions if one.resolution == "auto" else one.sides
-            return Transforms(sides, crops, one.flip, one.caption_dropout, one.upscale, one.reference_resolution)
+            varied = (crops, one.flip, one.caption_dropout, one.upscale, one.reference_resolution)
+            return Transforms(sides, *varied, Clips.of(one))
 
         own = [transforms(one) for one in (*sets, *([held_out] if isinstance(held_out, DataSet) else ()))]
         places = {one: place for place, one in enumerate(dict.fromkeys([transforms(data), *own]))}

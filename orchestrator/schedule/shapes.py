@@ -11,9 +11,9 @@ from orchestrator.schedule.buckets import BucketKey, Buckets, Size, buckets_of, 
 from orchestrator.schedule.settings import Settings, Transforms
 from orchestrator.sources.base import ImageRef, Sample
 
-Shape = tuple[int, int, int, tuple[Size, ...]]
-"""All that chooses a sample's bucket: its width and height, its data set's place in `Settings.transforms`, and its
-references' sizes. A window has many, and a plain tuple is the quickest to make."""
+Shape = tuple[int, int, int, tuple[Size, ...], int]
+"""All that chooses a sample's bucket: its width and height, its data set's place in `Settings.transforms`, its
+references' sizes and its frames. A window has many, and a plain tuple is the quickest to make."""
 
 
 class _Group(NamedTuple):
@@ -25,15 +25,18 @@ class _Group(NamedTuple):
     reference_resolution: int | None
     references: tuple[Size | None, ...]
     """None for one that has its sample's shape, and so follows it into any bucket."""
+    frames: int
 
 
 def references_of(sample: Sample) -> list[ImageRef]:
     return [sample.fields[name] for name in takewhile(sample.fields.__contains__, registry.REFERENCES)]
 
 
-def shape_of(sample: Sample, transforms: int) -> Shape:
-    image = sample.fields["image"]
-    return image.width, image.height, transforms, tuple((one.width, one.height) for one in references_of(sample))
+def shape_of(sample: Sample, dataset: int, settings: Settings) -> Shape:
+    image, place = sample.fields["image"], settings.transforms_of(dataset)
+    clips = settings.other_transforms[place - 1].clips if place else settings.clips
+    references = tuple((one.width, one.height) for one in references_of(sample))
+    return image.width, image.height, place, references, clips.length_for(image) if clips else 1
 
 
 def buckets_for(
@@ -56,17 +59,17 @@ def buckets_for(
         for place, side in enumerate(own.resolutions):
             buckets, for_references = at(side), at(own.reference_resolution or side)
             group = partial(_Group, own.resolutions, place, own.reference_resolution)
-            plain = groups[group(())]
+            plain = groups[group((), 1)]
             for shape in members:
-                width, height, _, references = shape
+                width, height, _, references, frames = shape
                 sizes = _sizes_of(references, (width, height), for_references, own) if references else ()
                 nearest = buckets.nearest(width, height)
                 bucket = nearest if own.upscale else buckets.filled_by(width, height, nearest)
-                (groups[group(sizes)] if sizes else plain)[shape] = bucket
+                (groups[group(sizes, frames)] if sizes or frames > 1 else plain)[shape] = bucket
 
     chosen = [dict[Shape, BucketKey]() for _ in range(max(len(one.resolutions) for one in transforms))]
     kept_small = {number for number, own in enumerate(transforms) if not own.upscale}
-    for (resolutions, place, reference_resolution, sizes), wanted in groups.items():
+    for (resolutions, place, reference_resolution, sizes, frames), wanted in groups.items():
         drawn, largest = defaultdict[BucketKey, int](int), dict[BucketKey, Size]()
         for shape, bucket in wanted.items():
             drawn[bucket] += counts[shape]
@@ -76,7 +79,7 @@ def buckets_for(
         merged = merge_sparse(drawn, settings.micro_batch_size * len(resolutions), largest)
         for bucket, target in merged.items():
             aligned = at(reference_resolution).nearest(*target.size) if reference_resolution else target
-            merged[bucket] = target._replace(references=tuple(size or aligned.size for size in sizes))
+            merged[bucket] = target._replace(references=tuple(size or aligned.size for size in sizes), frames=frames)
         chosen[place].update(zip(wanted, map(merged.__getitem__, wanted.values()), strict=True))
     return chosen
 

@@ -20,12 +20,13 @@ class Member(NamedTuple):
     height: int
     transforms: int = 0
     references: tuple[Size, ...] = ()
-    """With the three before it, its `Shape`."""
+    frames: int = 1
+    """With the four before it, its `Shape`."""
 
     @property
     def stored(self) -> tuple[object, ...]:
-        """Without the last two where they are unused."""
-        return self if self.transforms or self.references else self[:4]
+        """Without the last three where they are unused."""
+        return self if self.frames > 1 else self[:6] if self.transforms or self.references else self[:4]
 
     @staticmethod
     def read(stored: Sequence[Any]) -> "Member":

@@ -107,6 +107,8 @@ class Step:
     """Each micro-batch's epoch and window."""
     positions: Sequence[int] = ()
     """Each micro-batch's place in its window."""
+    passes: Sequence[tuple[int, int]] = ()
+    """Where they were dealt by cost, each one's rank, and how many micro-batches its forward pass has."""
 
     @property
     def skipped(self) -> Sequence[Skip]:

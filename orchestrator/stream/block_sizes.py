@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.cluster.sizing import ScalingPlan
@@ -13,6 +14,25 @@ _MOST_PARTS_A_SECOND = 16  # an executor moves 40 to 100, and each takes CPU tim
 _RECENT_BLOCKS = 8
 _RATE_SECONDS = 6
 _SIZE_SLACK = 1.4
+
+
+class Lead(NamedTuple):
+    """How far a rank may go with the blocks that it has under way."""
+
+    most: int
+    least: int
+    """Whatever their bytes, so that every actor has work."""
+    until: int = 0
+    """Before the pools are replaced, it goes on to this block."""
+
+    @staticmethod
+    def of(plan: ScalingPlan, nodes: int, parts: float, until: int) -> "Lead":
+        return Lead(groups_ahead(plan, nodes, parts), 2 + math.ceil(plan.pooled / max(1, plan.workers) / parts), until)
+
+    def has_room(self, taken: int, sizes: Sequence[int]) -> bool:
+        """For one more. `sizes` are the bytes of those under way, which a single clip can take over a block's limit."""
+        most = max(self.most, self.until - taken)
+        return len(sizes) < most and (len(sizes) < self.least or sum(sizes) < most * MAX_BLOCK_BYTES)
 
 
 def groups_ahead(plan: ScalingPlan, nodes: int, parts: float = 1) -> int:

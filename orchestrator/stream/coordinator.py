@@ -20,7 +20,7 @@ from orchestrator.loading.model_stages.work import Attempts
 from orchestrator.sources.base import ImageRef
 from orchestrator.storage import Location
 from orchestrator.stream.actors import StreamActors
-from orchestrator.stream.block_sizes import BlockAck, BlockSizer, groups_ahead, parts_a_second
+from orchestrator.stream.block_sizes import BlockAck, BlockSizer, Lead, parts_a_second
 from orchestrator.stream.executions import Executions
 from orchestrator.stream.parts import PartKey
 from orchestrator.stream.scheduler import BlockGroups, SchedulerProcess
@@ -38,10 +38,7 @@ class Served(NamedTuple):
 
     specs: bytes | None
     """None at the schedule's end."""
-    ahead: int
-    """How many blocks the rank may have under way."""
-    until: int
-    """It may go on to this block in any case."""
+    lead: Lead
     has_pools: bool
 
 
@@ -144,8 +141,8 @@ class StreamCoordinator:
             self._idle_seconds *= 2  # the next miss would cost a wait for new pools
         elif executions.are_old and not executions.winding_down:
             self._run_ahead_and_replace(executions.plan)
-        ahead = groups_ahead(executions.plan, executions.nodes, self._sizer.parts)
-        return Served(specs, ahead, self._until, executions.running)
+        lead = Lead.of(executions.plan, executions.nodes, self._sizer.parts, self._until)
+        return Served(specs, lead, executions.running)
 
     async def decode(self, parts: Sequence[tuple[PartKey, bytes, str | None]]) -> list[ray.ObjectRef] | None:
         """The tables of one block's parts, each given with the node that has its shards."""

@@ -73,6 +73,7 @@ class BlockReader:
         (source,) = ray.get(self._coordinator.source.remote())
         self._begin = ray.get(source).loader(iterator.actors, iterator.plan)
         self._taken, self._closed = 0, False
+        self._sizes: list[int] = []  # of the blocks under way
         self._moved = threading.Condition()  # its lock is re-entrant, as garbage collection may call `close` anywhere
         self._begun = Prefetcher(self._begin_all(), 0)  # last, since their threads use the above
         # A thread for each block, so that one slow entry or node does not leave this rank's link idle.
@@ -119,8 +120,8 @@ class BlockReader:
             if served.specs is None:
                 return
             # A scheduler that takes over begins at a whole step.
-            block = [one for one in unpack_specs(served.specs) if one.error or one.place > newest]
-            newest = max([newest, *(one.place for one in block)])
+            block = [one for one in unpack_specs(served.specs) if one.error or one.order > newest]
+            newest = max([newest, *(one.order for one in block)])
             pending = self._begin(block)
             keys = (PartKey(self._generation, number, self._rank, at) for at in itertools.count())
             parts = [
@@ -128,10 +129,12 @@ class BlockReader:
                 for (node, part), key in zip(pending.parts.items(), keys, strict=False)
             ]
             self._check_open()
+            with self._moved:
+                self._sizes.append(pending.size)
             yield _Begun(pending, parts, self._coordinator.decode.remote(parts) if parts else None, served.has_pools)
             del block, pending, parts
             with self._moved:
-                while not self._closed and number + 1 >= max(self._taken + served.ahead, served.until):
+                while not self._closed and not served.lead.has_room(self._taken, self._sizes):
                     self._moved.wait()
             self._check_open()
 
@@ -170,6 +173,7 @@ class BlockReader:
     def _note_taken(self, block: Block, parts: int) -> None:
         with self._moved:
             self._taken += 1
+            del self._sizes[0]
             self._moved.notify()
         if self._rank == 0 and block:
             warm = not any(micro_step.spent.get("opened") for micro_step in block)

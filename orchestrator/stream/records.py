@@ -101,6 +101,8 @@ class RecordSource:
 class WholeBlock:
     """Records are not cached, so the actors get all of it."""
 
+    size = 0
+
     def __init__(self, block: Block) -> None:
         self.parts: Mapping[str | None, Block] = {None: block}
 

@@ -46,6 +46,9 @@ class Pending(Protocol):
     @property
     def parts(self) -> Mapping[str | None, Block]: ...
 
+    @property
+    def size(self) -> int: ...
+
     def finish(self, decoded: Mapping[str | None, Block]) -> Block: ...
 
 

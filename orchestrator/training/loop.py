@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from orchestrator.job import Train
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.models import memory
@@ -33,6 +35,15 @@ class StepResult(NamedTuple):
         return self.step.last or self.stats.stop > 0
 
 
+def _take_alike(waiting: list[Tensors]) -> tuple[Tensors, int]:
+    """The inputs of one pass, and of how many micro-batches: all that wait, unless their tensors differ in kind."""
+    if len(waiting) == 1 or len({frozenset((name, one.shape) for name, one in own.items()) for own in waiting}) > 1:
+        return waiting.pop(0), 1
+    joined, count = {name: torch.cat([own[name] for own in waiting]) for name in waiting[0]}, len(waiting)
+    waiting.clear()
+    return joined, count
+
+
 def train_steps(
     micro_steps: Iterator[MicroStep],
     encode: Callable[[MicroStep], Tensors],
@@ -43,7 +54,7 @@ def train_steps(
     sharded: bool = False,
 ) -> Iterator[StepResult]:
     """Yields after each optimiser step. An error on any rank is raised on all, with its step left unapplied."""
-    stats = StepStats()
+    stats, waiting = StepStats(), list[Tensors]()
     for micro_step in micro_steps:
         stats.note(micro_step)
         timer.note(micro_step.spent)
@@ -53,18 +64,20 @@ def train_steps(
                 timer.switch("encode")
                 inputs = encode(micro_step)
             passed, failed = train_step.align(inputs, micro_step.error is not None)
-            if micro_step.step and passed:
-                timer.switch("startup" if train_step.is_new(passed, micro_step.closes) else "compute")
-                seed = seed_for(train.seed, "dropout", micro_step.step.number, micro_step.position)
+            waiting += [passed] if micro_step.step and passed else []
+            while waiting and not micro_step.joins_next:
+                passed, count = _take_alike(waiting)
+                last = micro_step.closes and not waiting
+                timer.switch("startup" if train_step.is_new(passed, last) else "compute")
                 with GLOBAL_GENERATORS:
-                    graphed = train_step.accumulate(passed, seed, micro_step.closes)
-                stats.micro_batches += inputs is not None
-                stats.graphed += graphed
+                    graphed = train_step.accumulate(passed, seed_for(train.seed, "dropout", *micro_step.place), last)
+                stats.micro_batches += count * (inputs is not None or not sharded)  # a filler does not count
+                stats.graphed += count * graphed
         except RuntimeError as error:
             # Sharded ranks are inside a collective, and the controller judges a fast path by how its first use ends.
             if not memory.ran_out(error) or sharded or train_step.first_use.open:
                 raise
-            stats.out_of_memory = 1
+            stats.out_of_memory, waiting = 1, []
         if micro_step.closes or failed:
             timer.switch("sync")
             train_step.reduce_gradients()  # whatever the error, since other ranks may have begun it

@@ -168,7 +168,7 @@ class Trainer:
 
     def _allowing_for_compiling(self, micro_steps: Iterator[MicroStep]) -> Iterator[MicroStep]:
         for micro_step in micro_steps:
-            if micro_step.step and micro_step.position < self.world.size and self.speedups.compiles_in(micro_step.step):
+            if micro_step.step and not micro_step.turn and self.speedups.compiles_in(micro_step.step):
                 self._limit_waits(patient=True)
             yield micro_step
 

@@ -38,7 +38,7 @@ def test_every_record_comes_once_an_epoch_whatever_the_workers_before_and_after_
 
 def decoded(stream, *how):
     micro_steps = RecordDecoder(stream._source)(
-        [micro_step for (micro_step,) in split_steps(stream._source.schedule, Cursor(), 1, False)], *how
+        [micro_step for [[micro_step]] in split_steps(stream._source.schedule, Cursor(), 1, False)], *how
     )
     for error in filter(None, (micro_step.error for micro_step in micro_steps)):
         raise error
@@ -77,7 +77,7 @@ def test_under_a_launcher_a_stream_needs_a_process_group_of_any_size(monkeypatch
 
 def test_a_stream_warns_once_of_captions_that_are_not_utf8(monkeypatch, caplog):
     stream = Stream(range(4), collate=list, batch_size=2)
-    block = RecordDecoder(stream._source)([one for (one,) in split_steps(stream._source.schedule, Cursor(), 1, False)])
+    block = RecordDecoder(stream._source)([one for [[one]] in split_steps(stream._source.schedule, Cursor(), 1, False)])
     micro_steps = (replace(one, step=replace(one.step, findings=Findings(recoded={"a.txt": "café"}))) for one in block)
     monkeypatch.setattr("orchestrator.api.stream.StreamSession", lambda *_: mock.Mock(micro_steps=micro_steps))
     assert len(list(stream)) == 2 and caplog.text.count("a.txt was read as 'café'") == 1
@@ -85,7 +85,7 @@ def test_a_stream_warns_once_of_captions_that_are_not_utf8(monkeypatch, caplog):
 
 def test_a_stream_that_is_closed_during_a_wait_raises_and_keeps_its_place(monkeypatch):
     def micro_steps():
-        yield from RecordDecoder(stream._source)(next(iter(split_steps(stream._source.schedule, Cursor(), 1, False))))
+        yield from RecordDecoder(stream._source)(next(split_steps(stream._source.schedule, Cursor(), 1, False))[0])
         stream.close()  # as a signal handler would
         yield MicroStep(error=Stopped("closed"))
 

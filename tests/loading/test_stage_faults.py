@@ -22,7 +22,7 @@ def prepared(folder, stage):
     train = {"epochs": 1, "batch_size": 4, "micro_batch_size": 4}
     config = config_of(Job(model={"path": NO_MODEL}, data=data, train=train), keep_index=False)
     reader = Reader(config.data, config.listing.datasets)
-    micro_steps = [one for (one,) in split_steps(schedule_of(config, reader), Cursor(), 1, False) if one.spec]
+    micro_steps = [one for [[one]] in split_steps(schedule_of(config, reader), Cursor(), 1, False) if one.spec]
     return Decoder(config, reader, None), micro_steps, config.stages
 
 

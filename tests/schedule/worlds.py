@@ -65,3 +65,13 @@ def ids(batches):
 
 def essence(step):
     return step.number, step.epoch, step.progress, step.after, step.last, step.micro_batches
+
+
+def world_of_clips(seconds, **settings):
+    """One shard of 64 px squares with these lengths, at 16 frames a second. 0 is a still."""
+    world = world_of([(0, 1, [(64, 64)] * len(seconds))], resolutions=(64,), **settings)
+    world.samples["s0"] = [
+        one._replace(fields={"image": one.fields["image"]._replace(seconds=length)})
+        for one, length in zip(world.samples["s0"], seconds, strict=True)
+    ]
+    return world

@@ -24,11 +24,12 @@ class Speedups(Callback):
         super().__init__(state)
         train, family, data, world = state.config.train, state.config.family, self.job.data, self.world
         self._checkpointer, self._compiling = checkpointer, {"compute": set[BucketKey](), "encode": set[BucketKey]()}
-        self._met = set[tuple[int, str, BucketKey]]()
-        """Those of `_compiling` that each rank has had a micro-batch of."""
+        self._met = set[tuple[tuple[int, int], str, BucketKey]]()
+        """Those of `_compiling` that each rank has had a pass of, with the micro-batches in it."""
         self._can_compile = not (train.shard or family.eager_reason)
         sets = [Buckets(side, family.multiple, float(data.max_aspect)) for side in data.resolutions]
-        self._every = {one for buckets in sets for one in buckets.sizes}
+        counts = {1, *data.frame_counts}
+        self._every = {one._replace(frames=count) for buckets in sets for one in buckets.sizes for count in counts}
         self._trial = CompileTrial(self._record("compute"), world, quiet=world.rank > 0)
         self._child: precompiling.Precompiler | None = None
         self._awaited: tuple[Outlook, StepSubject, float] | None = None
@@ -49,7 +50,7 @@ class Speedups(Callback):
     def compiles_in(self, step: Step) -> bool:
         """Whether any rank may. Ask once, before the step."""
         met = {
-            (position % self.world.size, phase, bucket)
+            (step.passes[position] if step.passes else (position % self.world.size, 1), phase, bucket)
             for phase, buckets in self._compiling.items()
             for position, (bucket, _) in enumerate(step.buckets if buckets else ())
             if bucket.without_references in buckets
