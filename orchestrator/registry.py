@@ -57,6 +57,7 @@ FAMILIES = (
     "models.families.flux3_klein:Flux3Klein",
     "models.families.chroma:Chroma",
     "models.families.ernie_image:ErnieImage",
+    "models.families.wan:Wan",
 )
 
 METHODS = {
@@ -94,6 +95,7 @@ ENCODERS = {
     "text": "models.encoders.text:Text",
     "references": "models.encoders.references:References",
     "masks": "models.encoders.masks:Masks",
+    "first_frames": "models.encoders.first_frames:FirstFrames",
 }
 
 

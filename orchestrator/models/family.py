@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from PIL.Image import Image
 
@@ -19,8 +19,10 @@ from orchestrator.errors import JobError
 from orchestrator.job import DataSet, Job, Model
 from orchestrator.lazy import diffusers, torch
 from orchestrator.models import zero_snr
+from orchestrator.models.experts import Expert
 from orchestrator.models.io import adapters, lora_header, pipeline_index
 from orchestrator.models.io.parts import Parts
+from orchestrator.models.tensors import normalized
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
@@ -57,6 +59,8 @@ class Family(ABC):
     text_parts: tuple[str, ...] = ("text_encoder",)
     clip_parts: tuple[str, ...] = ()
     """The text parts that `with_clips` runs, and that LoRA can train."""
+    vision_parts: tuple[str, ...] = ()
+    """`image_encoder`, for a video model that attends to its states for the first frame."""
     clip_chunks: int = 1
     """The inputs that each CLIP gets for a caption. They lie end to end in its row of tokens."""
     caption_tokens: int = 512
@@ -105,6 +109,13 @@ class Family(ABC):
     """A video model's `data.frames`, where the job gives none."""
     fps: float | None = None
     """The frames a second that a video model was made for."""
+    first_frame: Literal["no", "optional", "required"] = "no"
+    """Whether a video model's `generate` takes a picture to start from."""
+
+    experts: tuple[Expert, ...] = ()
+    """Of a model with a denoiser for each range of noise levels. They share a config."""
+    trained_experts: tuple[Expert, ...] = ()
+    """Those that `model.expert` chooses. The first is in `denoiser_folder`."""
 
     scheduler_config: Json
 
@@ -162,7 +173,7 @@ class Family(ABC):
             raise JobError(f"The VAE is not one for {self.title}: its config has no {error}. {remedy}.") from None
         if self.text_width_in_config:
             self.text_values = self.caption_tokens * self.denoiser_config.get(*self.text_width_in_config)
-        if self.denoiser_config.get("in_channels", self.channels) not in (self.channels, self.channels * 4):
+        if self.denoiser_config.get("in_channels", self.channels) not in self.denoiser_channels:
             raise JobError(
                 f"The denoiser of {self.parts} does not take its VAE's {self.channels} channels. It is for inpainting "
                 "or editing, or model.vae is another family's. Choose a text-to-image model."
@@ -174,6 +185,11 @@ class Family(ABC):
     def vae_shape(self, config: Json) -> tuple[int, int]:
         """The latents' channels, and the pixels along a side of one."""
         return config.get("latent_channels", 4), 2 ** (len(config["block_out_channels"]) - 1)
+
+    @property
+    def denoiser_channels(self) -> tuple[int, ...]:
+        """The `in_channels` that its denoiser may have."""
+        return self.channels, self.channels * 4
 
     @property
     def multiple(self) -> int:
@@ -191,9 +207,9 @@ class Family(ABC):
 
     @property
     def encoders(self) -> tuple[str, ...]:
-        """The frozen ones: `vae`, and `text_encoder` for all text parts together."""
+        """The frozen ones: `vae`, `text_encoder` for all text parts together, and any `vision_parts`."""
         frozen_text = set(self.text_parts) - set(self.clip_parts if self.trains_clips else ())
-        return ("vae", "text_encoder") if frozen_text else ("vae",)
+        return ("vae", *(["text_encoder"] if frozen_text else []), *self.vision_parts)
 
     def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
         """(channels, height, width) of what gets noised for an image of this size."""
@@ -208,6 +224,10 @@ class Family(ABC):
         """Those of one sample, without its caption's."""
         return max(1, math.prod(self.clip_shape(height, width, frames)[1:]) // self.patch**2)
 
+    def conditions(self, height: int, width: int, frames: int) -> dict[str, tuple[int, ...]]:
+        """The shapes of what a video model's encoders make of one sample's first frame, by their names in `inputs`."""
+        return {}
+
     # Loading.
 
     def pipeline_class(self) -> type[Pipeline]:
@@ -215,6 +235,11 @@ class Family(ABC):
 
     def denoiser_class(self) -> type[ModelMixin]:
         return self.parts.class_of(self.denoiser_folder)
+
+    @property
+    def denoisers(self) -> tuple[str, ...]:
+        """The parts that hold those which train."""
+        return tuple(one.part for one in self.trained_experts) or (self.denoiser_folder,)
 
     @property
     def denoiser_subfolder(self) -> str:
@@ -229,20 +254,22 @@ class Family(ABC):
 
     def load(self, part: str, precision: dtype) -> ModelMixin:
         module = self.load_weights(part, precision)
-        for file in self.parts.merged if part != "vae" else ():
+        for file in self.parts.merged if part not in ("vae", *self.vision_parts) else ():
             adapters.merge(module, adapters.read(self, file, part, module))
         return module
 
     def load_encoder(self, name: str, precision: dtype) -> ModelMixin | ModuleDict:
         for part in self.text_parts:  # a damaged one is refused before anything is encoded
             self.tokenizer(part)
-        if name == "vae":
+        if name in ("vae", *self.vision_parts):
             return self.load(name, precision)
         return torch.nn.ModuleDict({part: self.load(part, precision) for part in self.text_parts})
 
     def encoder_identity(self, name: str) -> str:
         if name == "vae":
             return self.parts.identity([name]) + ("+control" if self.control == "latents" else "")
+        if name in self.vision_parts:
+            return self.parts.identity([name, "image_processor"])
         # Caches from when a merge left out all text encoders but CLIP hold the outputs without those adapters.
         large = set(self.text_parts) - set(self.clip_parts)
         mark = "+merged" if any(large & lora_header.parts_in(self, file) for file in self.parts.merged) else ""
@@ -267,6 +294,14 @@ class Family(ABC):
         scale = vae.config.scaling_factor
         mean = (posterior.mean.float() - (vae.config.get("shift_factor") or 0)) * scale
         return (torch.cat([mean, posterior.std.float() * scale], 1) if self.draws_latents else mean).to(vae.dtype)
+
+    def encode_clips(self, vae: ModelMixin, clips: Tensor) -> Tensors:
+        """For a video model: (n, frames, height, width, 3) uint8 to `moments`, and any `condition` of their shape."""
+        return {"moments": torch.cat([self.encode_images(vae, normalized(one)) for one in clips.split(1)])}
+
+    def encode_first_frames(self, encoder: ModelMixin, pixels: Tensor) -> Tensor:
+        """(n, height, width, 3) uint8 to `image_states`."""
+        raise NotImplementedError(f"{self.title} has no image encoder")
 
     def encode_references(self, vae: ModelMixin, pixels: Tensor) -> Tensor:
         """As `encode_images`, to the mean alone."""
@@ -346,6 +381,10 @@ class Family(ABC):
         few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
         low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
         return float(low + (high - low) * (tokens - few) / (many - few))
+
+    def given_frames(self, latents: Tensor) -> int:
+        """How many of a clip's first latent frames `predict` shows the denoiser clean. They carry no loss."""
+        return 0
 
     @abstractmethod
     def predict(self, denoiser: ModelMixin, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:

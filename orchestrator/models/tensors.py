@@ -12,6 +12,11 @@ def normalized(pixels: Tensor) -> Tensor:
     return pixels.movedim(-1, 1).to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
 
 
+def as_clips(pixels: Tensor) -> Tensor:
+    """Decoded stills or clips as (n, frames, height, width, 3)."""
+    return pixels if pixels.ndim == 5 else pixels[:, None]
+
+
 def references(inputs: Inputs) -> list[Tensor]:
     """A micro-batch's references in their order, each with a row for every sample. They may differ in size."""
     return [inputs[name] for name in registry.REFERENCES if name in inputs]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.job import Model
-from orchestrator.models.io import layout, pipeline_index, tokenizers
+from orchestrator.models.io import expert_files, layout, pipeline_index, tokenizers
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.io.single_file import SAME_SHAPES, SingleFile
 from orchestrator.models.io.weights import load_whole
@@ -32,6 +32,20 @@ def lora_file(path: str, key: str) -> SingleFile:
     names = (LORA_FILE, f"model/{LORA_FILE}", "adapter_model.safetensors")  # the last is peft's
     inside = [] if is_one_file(path) else [Location.parse(path) / name for name in names]
     return SingleFile.find(next((one.uri for one in inside if one.exists()), path), key)
+
+
+def lora_files(path: str, key: str) -> tuple[SingleFile, ...]:
+    """As `lora_file`. The folder or the run of a model with experts holds a file for each."""
+    for folder in () if is_one_file(path) else (Location.parse(path), Location.parse(path) / "model"):
+        if files := [file for name in expert_files.NAMES.values() if (file := folder / name).exists()]:
+            return tuple(SingleFile.find(one.uri, key) for one in files)
+    return (lora_file(path, key),)
+
+
+def lora_uri(path: str, key: str) -> str:
+    """Of the one file, or of the folder with several."""
+    first, *others = lora_files(path, key)
+    return (first.location.parent if others else first.location).uri
 
 
 @dataclass(frozen=True)
@@ -65,7 +79,8 @@ class Parts:
         replaced: dict[str, Source] = dict.fromkeys(single.parts() & set(index), single) if single else {}
         if model.vae:
             replaced["vae"] = _vae(model.vae)
-        return Parts(files, index, single, replaced, tuple(lora_file(one, "model.merge") for one in model.merge))
+        merged = tuple(file for one in model.merge for file in lora_files(one, "model.merge"))
+        return Parts(files, index, single, replaced, merged)
 
     def __str__(self) -> str:
         return str(self.single.location if self.single else self.files)

@@ -23,8 +23,9 @@ class Loss(Protocol):
 
 
 def mask_like(pixels: Tensor, target: Tensor) -> Tensor:
-    """From (n, 1, height, width). Each latent gets the mean of the pixels that it covers, in every channel."""
-    return functional.adaptive_avg_pool2d(pixels[:, :1].float(), (target.shape[-2], target.shape[-1])).expand_as(target)
+    """From (n, 1, height, width). Each latent, in any channel and frame, gets the mean of the pixels it covers."""
+    mask = functional.adaptive_avg_pool2d(pixels[:, :1].float(), (target.shape[-2], target.shape[-1]))
+    return (mask[:, :, None] if target.ndim == 5 else mask).expand_as(target)
 
 
 def squared_error(prediction: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
