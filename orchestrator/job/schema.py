@@ -199,17 +199,22 @@ class Job(Section):
         except pydantic.ValidationError as error:
             raise JobError(messages.explain(error, Job)) from None
 
+    @property
+    def micro(self) -> int:
+        """`train.micro_batch_size` as a number. With clips, `auto` is 1."""
+        return 1 if self.train.micro_batch_size == "auto" and self.data.has_clips else self.train.micro
+
     @model_validator(mode="after")
     def _check_workers(self) -> Self:
         workers, train = self.resources.workers, self.train
         least = 1 if workers == "auto" else workers if isinstance(workers, int) else workers[0]
-        if least > train.micro_batches:
+        if least > (micro_batches := train.batch_size // self.micro):
             smaller = train.largest_micro(train.batch_size // least)
             lower = f"Lower train.micro_batch_size to {smaller}, or use" if smaller else "Use"
             raise ValueError(
                 f"resources.workers asks for {least}, but a step of {train.batch_size} samples in micro-batches of "
-                f"{train.micro} has work for only {train.micro_batches}. {lower} fewer workers. A new run can "
-                f"instead set train.batch_size={least * train.micro} and train.micro_batch_size={train.micro}"
+                f"{self.micro} has work for only {micro_batches}. {lower} fewer workers. A new run can "
+                f"instead set train.batch_size={least * self.micro} and train.micro_batch_size={self.micro}"
             )
         return self
 

@@ -21,7 +21,7 @@ from orchestrator.seeding import seed_for
 from orchestrator.training.inputs import known_inputs, latent_shape
 from orchestrator.training.transfer import Transfer, on_host
 
-_PREFETCHED = 3
+_PREFETCHED, _PREFETCHED_BYTES = 3, 256 << 20
 
 
 class DevicePrefetcher(Iterator[MicroStep]):
@@ -40,7 +40,12 @@ class DevicePrefetcher(Iterator[MicroStep]):
         family.tokenize([""])  # loads here, since two threads must not import the lazy libraries at once
         family.count_truncated([""])
         torch.get_num_threads()  # settles this thread's number, before the helper sets its own
-        self._ready = Prefetcher(self._prepare_all(micro_steps), _PREFETCHED)
+        self._ready = Prefetcher(
+            self._prepare_all(micro_steps),
+            _PREFETCHED,
+            lambda ready: sum(one.nbytes for one in ready[0].inputs.values()),
+            _PREFETCHED_BYTES,
+        )
 
     def __next__(self) -> MicroStep:
         while True:
