@@ -15,7 +15,7 @@ from orchestrator.job import Job
 from orchestrator.lazy import diffusers
 from orchestrator.models import catalog, export
 from orchestrator.models.method import method_of
-from orchestrator.runfolder import JsonObject, RunFolder, recovery
+from orchestrator.runfolder import JsonObject, RunFolder, pictures, recovery
 from orchestrator.runfolder.journal import read_lines
 from orchestrator.runfolder.stored import Damaged, Summary
 from orchestrator.storage import Location
@@ -68,16 +68,27 @@ class Run:
         return recovery.saved_steps(self._folder)
 
     def grid(self, step: int | None = None) -> Image.Image:
-        """The samples of a validation, by default the latest. A notebook shows it."""
+        """The samples of a validation, by default the latest, with a row of frames for a video. A notebook shows it."""
+        try:
+            return self._folder.read_grid(self._validated(step))
+        except Damaged as error:
+            raise JobError(f"{error} Choose another step, or call sample().") from None
+
+    def videos(self, step: int | None = None) -> list[Path | str]:
+        """The MP4s of a validation, by default the latest: `Path`s, or in object storage their addresses."""
+        try:
+            listed = pictures.read(self._folder, step := self._validated(step))
+        except Damaged as error:
+            raise JobError(f"{error} Choose another step, or call sample().") from None
+        return [targets.as_result(pictures.location(self._folder, step) / one.file) for one in listed if one.fps]
+
+    def _validated(self, step: int | None) -> int:
         steps = self._folder.grid_steps()
         if not steps:
             raise JobError(f"{self.path} has no samples yet. Set validation.prompts or images, or call sample().")
         if step is not None and step not in steps:
             raise JobError(f"{self.path} has no samples of step {step}. Choose one of {', '.join(map(str, steps))}.")
-        try:
-            return self._folder.read_grid(steps[-1] if step is None else step)
-        except Damaged as error:
-            raise JobError(f"{error} Choose another step, or call sample().") from None
+        return steps[-1] if step is None else step
 
     def report(self, to: str | os.PathLike[str] | None = None) -> str:
         """Write report.html, in the run folder or at `to`, and return its path. Only a report is overwritten."""
@@ -180,6 +191,7 @@ class Run:
         lora_strength: float | Sequence[float] | None = None,
         true_cfg_scale: float | None = None,
         references: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
+        frames: int | Sequence[int] | None = None,
     ) -> list[Path | str]:
         """Write `count` images for each prompt and a grid of them into the folder `to`, overwriting nothing.
 
@@ -189,9 +201,12 @@ class Run:
         base and of each step, and a labelled sheet takes the grid's place. `references` are an edit model's pictures:
         one or a list for all prompts, or a list of lists with one for each.
 
+        A video model writes MP4s, a grid of some of their frames, and a sheet that is an MP4 too. `frames` is given as
+        `size` is, and 1 draws a picture. A reference is a video's first frame.
+
         Returns where they are, with the grid or sheet last: `Path`s, or in object storage their addresses.
         """
         options: dict[str, object] = {"inference_steps": steps or None, "guidance_scale": guidance, "seed": seed}
         options |= {"negative_prompt": negative_prompt, "true_cfg_scale": true_cfg_scale}
-        options |= {"size": size, "lora_strength": lora_strength, "references": references}
+        options |= {"size": size, "lora_strength": lora_strength, "references": references, "frames": frames}
         return sampling.sample(self._folder, to, prompts, options, controls, count, step)

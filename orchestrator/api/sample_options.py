@@ -5,15 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from orchestrator.errors import JobError
+from orchestrator.errors import JobError, missing_extra
 from orchestrator.job import Job
 from orchestrator.job.prompt import Prompt
 from orchestrator.job.schema import MAX_GRID_IMAGES
 from orchestrator.logs import log
+from orchestrator.models import mp4
 from orchestrator.models.family import Family
 from orchestrator.models.sampling import SampleRequest
 from orchestrator.seeding import seed_for
-from orchestrator.training import sample_references, sample_requests
+from orchestrator.training import sample_requests
 from orchestrator.training.sample_requests import Settings
 
 Prompts = str | Mapping[str, Any] | Prompt | Sequence[str | Mapping[str, Any] | Prompt]
@@ -47,12 +48,14 @@ def requests(
         raise JobError("Give one --control for each prompt of a ControlNet, and none for other models.")
     if not 0 < count * len(wanted) <= MAX_GRID_IMAGES:
         raise JobError(f"That would be {count * len(wanted):,} images. Ask for between 1 and {MAX_GRID_IMAGES:,}.")
-    refusals = (*sample_references.refusals(family, wanted, True), *sample_requests.refusals(job, family, wanted))
-    for refusal in refusals:
+    for refusal in sample_requests.refusals(job, family, wanted, count):
         raise JobError(refusal)
     for number, key, reason in sample_requests.ignored(family, wanted):
         log.warning(f"{key} has no effect{f' on prompt {number + 1}' if wanted[1:] else ''}: {reason}.")
-    return sample_requests.build(job, family, wanted, controls, count, lambda _, at: seed_for(seed, "sample", at))
+    built = sample_requests.build(job, family, wanted, controls, count, lambda _, at: seed_for(seed, "sample", at))
+    if any(one.is_video for one in built) and not mp4.is_available():
+        raise JobError(missing_extra("Drawing a video", "video"))
+    return built
 
 
 def _lists(references: Any) -> list[object] | None:

@@ -1,4 +1,4 @@
-"""`Run.sample`: the pictures of one step with their grid, or those of several with their sheet."""
+"""`Run.sample`: the pictures or videos of one step with their grid, or those of several with their sheet."""
 
 import gc
 import os
@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from orchestrator.api import pipelines, sample_options, targets
 from orchestrator.api.sheet import Sheet
@@ -18,7 +16,8 @@ from orchestrator.lazy import torch
 from orchestrator.logs import log
 from orchestrator.models import catalog, export, sampling
 from orchestrator.models.family import Family
-from orchestrator.models.sampling import SampleRequest
+from orchestrator.models.mp4 import Video
+from orchestrator.models.sampling import Drawn, SampleRequest
 from orchestrator.models.types import Inputs, Module, Pipeline
 from orchestrator.runfolder import RunFolder, recovery
 from orchestrator.runfolder.recovery import Weights
@@ -62,12 +61,12 @@ def sample(
         pipeline = _base(job, family)
     else:
         pipeline = pipelines.whole(folder, family) if whole else pipelines.on_base(folder, job, family, saved)
-    drawn: list[Image.Image] = _on_device(job, family, pipeline, partial(sampling.generate, family, pipeline, requests))
     if exported:
         step = (folder.read_summary(quiet=True) or {}).get("steps")
     elif saved:
         step = saved.checkpoint.cursor.step
-    paths = _add(target, "sample", drawn, requests, "base" if step == 0 else step)
+    drawn, paths, noted = list[Drawn](), Written(), "base" if step == 0 else step
+    _on_device(job, family, pipeline, partial(_draw, family, pipeline, requests, noted, target, "sample", drawn, paths))
     return paths + targets.add_images(target, "grid", [sampling.png(sampling.grid(drawn, min(count, 8)))])
 
 
@@ -134,11 +133,12 @@ def _sheet(
     if not saved:
         remedy = "Train it first, with train.snapshot_every" if wanted == "all" else "Name a step after 0"
         raise JobError(f"{folder} has no such snapshot or checkpoint to compare with the base. {remedy}.")
-    log.info(f"Drawing {len(requests) * (1 + len(saved)):,} pictures, of the base and {len(saved):,} saved steps.")
+    kind = "videos" if sheet.is_video else "pictures"
+    log.info(f"Drawing {len(requests) * (1 + len(saved)):,} {kind}, of the base and {len(saved):,} saved steps.")
     catalog.quiet_libraries()
     from orchestrator.training import state_dict
 
-    names, left = set(state_dict.read_lazily(*saved[max(saved)])), [0, *saved]
+    names, left, drawn = set(state_dict.read_lazily(*saved[max(saved)])), [0, *saved], list[Drawn]()
 
     def swap_in(step: int, swap: Swap) -> bool:
         if step and (weights := unless_lost(step, partial(pipelines.read, saved[step]))):
@@ -164,9 +164,10 @@ def _sheet(
                         left.pop(0)
                         continue
                     loaded = step
-                drawn = sampling.generate(family, pipeline, requests)
+                stem = f"step-{step:08d}" if step else "base"
+                _draw(family, pipeline, requests, step or "base", to, stem, drawn, written)
                 sheet.add(f"step {step}" if step else "base", drawn)
-                written.extend(_add(to, f"step-{step:08d}" if step else "base", drawn, requests, step or "base"))
+                drawn.clear()
                 left.pop(0)
 
         if swap_in(left[0], swap):
@@ -178,6 +179,8 @@ def _sheet(
     while left:
         draw_from_one_loading()
         gc.collect()  # the offloading's hooks are cycles, and the next model needs the room
+    if sheet.is_video:
+        return written + targets.add_images(to, "sheet", [sheet.video()], "mp4")
     return written + targets.add_images(to, "sheet", [sampling.png(sheet.image())])
 
 
@@ -189,8 +192,25 @@ def _on_device(job: Job, family: Family, pipeline: Pipeline, work: Callable[[], 
     return run_on(device, family, pipeline, work, partial(can_offload, family, job, torch.float32))
 
 
-def _add(
-    to: Location, stem: str, drawn: Sequence[Image.Image], requests: Sequence[SampleRequest], step: int | str | None
-) -> Written:
-    notes = (request.settings | {"step": step} for request in requests)
-    return targets.add_images(to, stem, map(sampling.png, drawn, notes))
+def _draw(
+    family: Family,
+    pipeline: Pipeline,
+    requests: Sequence[SampleRequest],
+    step: int | str | None,
+    to: Location,
+    stem: str,
+    drawn: list[Drawn],
+    written: Written,
+) -> None:
+    """Those that `drawn` lacks. A video takes minutes, so each is written before the next is drawn."""
+    while left := requests[len(drawn) :]:
+        some = left[:1] if family.frame_multiple else left
+        if some[0].is_video:
+            log.info(f"Drawing video {len(drawn) + 1:,} of {len(requests):,}, with {some[0].frames:,} frames.")
+        new = sampling.generate(family, pipeline, some, step)
+        if isinstance(video := new[0], Video):
+            written += targets.add_images(to, stem, [video.content], "mp4")
+        else:
+            notes = (request.settings | {"step": step} for request in some)
+            written += targets.add_images(to, stem, map(sampling.png, map(sampling.poster, new), notes))
+        drawn += new

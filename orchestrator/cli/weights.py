@@ -20,9 +20,9 @@ def sample(
     control: Annotated[list[str] | None, typer.Option(help="For a ControlNet, an image for each prompt.")] = None,
     reference: Annotated[
         list[str] | None,
-        typer.Option(help="For an edit model, a picture to edit. Each prompt gets all that are given."),
+        typer.Option(help="A picture to edit, or a video's first frame. Each prompt gets all that are given."),
     ] = None,
-    count: Annotated[int, typer.Option(min=1, help="Images for each prompt.")] = 4,
+    count: Annotated[int, typer.Option(min=1, help="Images or videos for each prompt.")] = 4,
     steps: Annotated[int | None, typer.Option(min=1, max=1000, help="Default: validation.inference_steps.")] = None,
     guidance: Annotated[float | None, typer.Option(min=0, help="Default: validation.guidance_scale.")] = None,
     negative_prompt: Annotated[list[str] | None, typer.Option(help=f"What to steer away from. {_EACH}")] = None,
@@ -30,6 +30,9 @@ def sample(
         float | None, typer.Option(min=0, help="How far FLUX.1 steers away from a negative prompt. Default: 4.")
     ] = None,
     size: Annotated[list[str] | None, typer.Option(help=f"Width and height, such as 768x512. {_EACH}")] = None,
+    frames: Annotated[
+        list[int] | None, typer.Option(help=f"Of a video; 1 draws a picture. Default: validation.frames. {_EACH}")
+    ] = None,
     lora_strength: Annotated[list[float] | None, typer.Option(help=f"0 is the base, 1 as trained. {_EACH}")] = None,
     seed: Annotated[
         list[int],
@@ -47,7 +50,7 @@ def sample(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Draw images with a run's model."""
+    """Draw images or videos with a run's model."""
     if exact_seed and seed != [0]:
         raise JobError("Give --seed or --exact-seed, not both.")
     with messages_shown():
@@ -63,6 +66,7 @@ def sample(
             references=reference or None,
             negative_prompt=negative_prompt or None,
             size=size or None,
+            frames=frames or None,
             lora_strength=lora_strength or None,
             true_cfg_scale=true_cfg_scale,
         )

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from orchestrator import registry
+from orchestrator.job.data import FrameCount
 from orchestrator.job.values import MAX_SIDE, MIN_SIDE, NonNegative, PathText, Section, Side, as_list, at_most
 
 SEEDS = 2**64
@@ -55,6 +56,9 @@ class PictureSettings(Section):
     """As `width`."""
     size: Size | None = None
     """In place of `width` and `height`, as in `768x512`."""
+    frames: FrameCount | None = None
+    """Of a video model's [samples](validation.md#sample-videos); 1 gives a picture. Unset, it is the most in
+    `data.frames`."""
     seed: Annotated[int, Field(ge=0, lt=SEEDS)] | None = None
     """A prompt's first picture is drawn with `torch.Generator().manual_seed(seed)`, and the next with `seed + 1`.
     Unset, each picture's seed follows from `train.seed`."""
@@ -62,8 +66,8 @@ class PictureSettings(Section):
     """Factor on the LoRA in the sample pictures; 0 is the base. Unset, it is 1."""
 
     references: _References | None = None
-    """For an edit model, the picture to edit, or a list of them: paths or URIs. Without a size, the sample picture
-    takes the first one's shape."""
+    """For an edit model, the picture to edit, or a list of them: paths or URIs. For image-to-video, the first frame.
+    Without a size, the sample takes the first one's shape."""
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:

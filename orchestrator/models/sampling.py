@@ -1,4 +1,4 @@
-"""Sampling images from a pipeline, and laying them out as a grid."""
+"""Sampling images and videos from a pipeline, and laying them out as a grid."""
 
 import io
 import itertools
@@ -6,18 +6,23 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from PIL import Image, PngImagePlugin
 
+from orchestrator.job import Job
 from orchestrator.lazy import torch
 from orchestrator.logs import log
+from orchestrator.models import mp4
 from orchestrator.models.family import Family, Guidance
+from orchestrator.models.mp4 import Video
 from orchestrator.models.types import ModelMixin, Pipeline
 
 _GAP, _TILE = 2, 512
 _TILING = ("use_tiling", "use_slicing", "tile_sample_min_size", "tile_latent_min_size")
 _PIXELS_AT_ONCE = 512 * 512
+
+Drawn = Image.Image | Video
 
 
 class Reference(NamedTuple):
@@ -37,16 +42,26 @@ class SampleRequest(NamedTuple):
     lora_strength: float = 1.0
     control: Image.Image | None = None
     references: tuple[Reference, ...] = ()
+    """An edit's, or a video's first frame."""
+    frames: int | None = None
+    """None for an image model."""
+    fps: float = 0
+
+    @property
+    def is_video(self) -> bool:
+        return (self.frames or 1) > 1
 
     @property
     def settings(self) -> dict[str, Any]:
-        """By the keys of a prompt."""
+        """By the keys of a prompt, with a video's `fps`."""
+        of_video = ({"frames": self.frames} if self.frames else {}) | ({"fps": self.fps} if self.is_video else {})
         return {
             "prompt": self.prompt,
             "negative_prompt": self.guidance.negative_prompt,
             "seed": self.seed,
             "width": self.size[0],
             "height": self.size[1],
+            **of_video,
             "lora_strength": self.lora_strength,
             "inference_steps": self.steps,
             "guidance_scale": self.guidance.scale,
@@ -58,11 +73,17 @@ class SampleRequest(NamedTuple):
         return [one.image for one in self.references]
 
 
+def longest_clip(job: Job) -> tuple[int, float]:
+    """The frames of a resolved job's longest bucket, and their rate. Its samples have those, unless told otherwise."""
+    longest = max(job.data.sets, key=lambda one: max(one.frames or [1]))
+    return max(longest.frames or [1]), longest.frame_rate
+
+
 def _alike(requests: Sequence[SampleRequest]) -> list[list[int]]:
     """The requests' numbers, in groups for which a pipeline makes the same passes."""
     groups: dict[object, list[int]] = {}
     for number, one in enumerate(requests):
-        kind = (one.size, one.guidance, one.steps, one.lora_strength, bool(one.references))
+        kind = (one.size, one.frames, one.guidance, one.steps, one.lora_strength, bool(one.references))
         groups.setdefault(kind, []).append(number)
     return list(groups.values())
 
@@ -76,28 +97,41 @@ def shares(requests: Sequence[SampleRequest], ranks: int, sharded: bool) -> list
     return [[number for group in padded for number in group[rank::ranks]] for rank in range(ranks)]
 
 
-def generate(family: Family, pipeline: Pipeline, requests: Sequence[SampleRequest]) -> list[Image.Image]:
-    """Small images with the same settings are drawn several at a time, unless they have references."""
-    images: dict[int, Image.Image] = {}
+def generate(
+    family: Family, pipeline: Pipeline, requests: Sequence[SampleRequest], step: int | str | None = None
+) -> list[Drawn]:
+    """Small images with the same settings are drawn several at a time, unless they have references.
+
+    A video is encoded, with its settings and the `step`, before the next is drawn.
+    """
+    drawn: dict[int, Drawn] = {}
     for group in _alike(requests):
-        width, height = requests[group[0]].size
-        at_once = 1 if requests[group[0]].references else max(1, min(16, _PIXELS_AT_ONCE // (width * height)))
+        first = requests[group[0]]
+        width, height = first.size
+        at_once = 1 if first.references or first.frames else max(1, min(16, _PIXELS_AT_ONCE // (width * height)))
         for start in range(0, len(group), at_once):
             numbers = group[start : start + at_once]
-            images |= zip(numbers, _draw(family, pipeline, [requests[one] for one in numbers]), strict=True)
-    return [images[number] for number in range(len(requests))]
+            drawn |= zip(numbers, _draw(family, pipeline, [requests[one] for one in numbers], step), strict=True)
+    return [drawn[number] for number in range(len(requests))]
 
 
-def _draw(family: Family, pipeline: Pipeline, batch: Sequence[SampleRequest]) -> list[Image.Image]:
+def _draw(family: Family, pipeline: Pipeline, batch: Sequence[SampleRequest], step: int | str | None) -> list[Drawn]:
     first, (width, height) = batch[0], batch[0].size
     options: dict[str, object] = {"generator": [torch.Generator().manual_seed(one.seed) for one in batch]}
     options |= {"num_inference_steps": first.steps} | ({"width": width, "height": height} if width != height else {})
     options |= {"image": [one.control for one in batch]} if first.control else {}
     options |= {"image": first.reference_images, "width": width, "height": height} if first.references else {}
-    with _lora_scaled(pipeline, first.lora_strength), _tiling_if_needed(getattr(pipeline, "vae", None)):
+    options |= {"num_frames": first.frames} if first.frames else {}
+    # A first frame is encoded as a whole clip.
+    tiled = ("decode", "encode") if first.frames else ("decode",)
+    with _lora_scaled(pipeline, first.lora_strength), _tiling_if_needed(getattr(pipeline, "vae", None), tiled):
         if first.guidance.negative_prompt:
             options |= family.negative_options(pipeline, len(batch), first.guidance)
-        return family.generate(pipeline, [one.prompt for one in batch], width, first.guidance.scale, **options)
+        prompts = [one.prompt for one in batch]
+        drawn: list[Any] = family.generate(pipeline, prompts, width, first.guidance.scale, **options)
+    if first.is_video:
+        return [Video.of(drawn[0], first.fps, first.settings | {"step": step})]
+    return drawn[0] if first.frames else drawn
 
 
 @contextmanager
@@ -114,14 +148,14 @@ def _lora_scaled(pipeline: Pipeline, strength: float) -> Iterator[None]:
 
 
 @contextmanager
-def _tiling_if_needed(vae: ModelMixin | None) -> Iterator[None]:
+def _tiling_if_needed(vae: ModelMixin | None, methods: Sequence[str] = ("decode",)) -> Iterator[None]:
     """Decoding a large image can take more memory than a training step."""
     from orchestrator.models import memory  # which imports torch
 
     if vae is None or not hasattr(vae, "use_tiling"):
         yield
         return
-    decode, before = vae.decode, {name: vars(vae).get(name) for name in ("decode", *_TILING)}
+    before = {name: vars(vae).get(name) for name in (*methods, *_TILING)}
 
     def tile() -> bool:
         if vae.use_tiling:
@@ -133,7 +167,11 @@ def _tiling_if_needed(vae: ModelMixin | None) -> Iterator[None]:
         log.info("The GPU ran out of memory. Decoding the image in tiles.")
         return True
 
-    vae.decode = lambda *given, **options: memory.retrying(partial(decode, *given, **options), tile)
+    def retrying(method: Any, *given: object, **options: object) -> object:
+        return memory.retrying(partial(method, *given, **options), tile)
+
+    for name in methods:
+        setattr(vae, name, partial(retrying, getattr(vae, name)))
     try:
         yield
     finally:  # tiles would change what it encodes
@@ -142,9 +180,42 @@ def _tiling_if_needed(vae: ModelMixin | None) -> Iterator[None]:
         vars(vae).update({name: value for name, value in before.items() if value is not None})
 
 
-def grid(images: Sequence[Image.Image], columns: int) -> Image.Image:
-    """Each keeps its size, and each row is as high as its highest."""
-    rows = [images[start : start + columns] for start in range(0, len(images), columns)]
+def poster(drawn: Drawn) -> Image.Image:
+    """The picture itself, or the frame that stands for a video."""
+    return drawn.poster if isinstance(drawn, Video) else drawn
+
+
+def stills(drawn: Drawn) -> Sequence[Image.Image]:
+    return drawn.stills if isinstance(drawn, Video) else [drawn]
+
+
+class Frames(Sequence[list[Image.Image]]):
+    """The frames of each sample, of which a picture has one. A video is decoded whenever it is asked for."""
+
+    def __init__(self, drawn: Sequence[Drawn]) -> None:
+        self._drawn = drawn
+
+    def __len__(self) -> int:
+        return len(self._drawn)
+
+    @overload
+    def __getitem__(self, at: int) -> list[Image.Image]: ...
+    @overload
+    def __getitem__(self, at: slice) -> "Frames": ...
+    def __getitem__(self, at: int | slice) -> "list[Image.Image] | Frames":
+        if isinstance(at, slice):
+            return Frames(self._drawn[at])
+        return list(mp4.decoded(one.content)) if isinstance(one := self._drawn[at], Video) else [one.copy()]
+
+
+def grid(drawn: Sequence[Drawn], columns: int) -> Image.Image:
+    """Each keeps its size, and each row is as high as its highest. A video's stills are a row of their own."""
+    rows: list[Sequence[Image.Image]] = []
+    for is_video, alike in itertools.groupby(drawn, lambda one: isinstance(one, Video)):
+        each = list(map(stills, alike))
+        rows += (
+            each if is_video else [[one[0] for one in each[at : at + columns]] for at in range(0, len(each), columns)]
+        )
     lefts = [[0, *itertools.accumulate(one.width + _GAP for one in row)] for row in rows]
     tops = [0, *itertools.accumulate(max(one.height for one in row) + _GAP for row in rows)]
     sheet = Image.new("RGB", (max(own[-1] for own in lefts) - _GAP, tops[-1] - _GAP), "white")

@@ -1,4 +1,4 @@
-"""The references of sample pictures: their files, and the sizes that training would give them."""
+"""The references of sample pictures and the first frames of videos, at the sizes that training would give them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,12 +25,19 @@ def refusals(family: Family, pictures: Sequence[Settings], are_drawn: bool) -> I
     title, most = family.title, family.max_references
     for number, picture in enumerate(pictures, start=1):
         given, which = len(picture.get("references", ())), f"prompt {number}" if pictures[1:] else "the prompt"
-        if given and not most:
+        remedy = "Give it the key references, or all prompts validation.references or, in sample, --reference"
+        if family.frame_multiple:
+            if given and family.first_frame == "no":
+                yield f"This {title} draws videos from text alone, and takes no first frame. Leave the references out."
+            elif given > 1:
+                yield f"This {title} takes one reference, a video's first frame, and {which} has {given}. Give one."
+            elif are_drawn and family.first_frame == "required" and not given:
+                yield f"This {title} draws a video from its first frame, and {which} has none. {remedy}."
+        elif given and not most:
             yield f"{title} takes no references. Leave them out."
         elif given > most:
             yield f"{title} takes {text.count(most, 'reference')} for a picture, and {which} has {given}. Give fewer."
         elif are_drawn and family.needs_references and not given:
-            remedy = "Give it the key references, or all prompts validation.references or, in sample, --reference"
             yield f"{title} edits pictures, and {which} has no reference. {remedy}."
 
 
@@ -63,6 +70,7 @@ class References:
     def __init__(self, job: Job, family: Family) -> None:
         self._resolution, self._own_resolution = job.data.resolutions[0], job.data.sets[0].reference_resolution
         self._rules = family.multiple, float(job.data.max_aspect)
+        self._is_first_frame = bool(family.frame_multiple)
         self._files: dict[str, tuple[bytes, Size]] = {}
         self._made: dict[tuple[str, Size], Reference] = {}
 
@@ -73,7 +81,8 @@ class References:
         size = size or buckets_of(resolution, *self._rules).nearest(*shapes[0]).size
         sizes = [
             size
-            if is_aligned(shape, size) and not self._own_resolution  # a given size need not be a bucket's
+            # A given size need not be a bucket's.
+            if self._is_first_frame or (is_aligned(shape, size) and not self._own_resolution)
             else reference_size(shape, size, self._own_resolution or resolution, *self._rules)
             for shape in shapes
         ]

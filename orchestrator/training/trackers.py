@@ -1,5 +1,6 @@
 """TensorBoard, Weights & Biases and MLflow, through accelerate's trackers. None of them can hold up or end a run."""
 
+import io
 import json
 import math
 import queue
@@ -8,7 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -97,14 +98,21 @@ class Trackers:
 
         self._put(act)
 
-    def show(self, grid: Image.Image, step: int) -> None:
+    def show(self, grid: Image.Image, step: int, videos: Mapping[int, tuple[str, bytes]] = {}) -> None:
+        """`videos` has the prompt and the MP4 of each, by its number. TensorBoard plays none."""
+
         def act(tracker: "GeneralTracker") -> None:
             if tracker.name == "tensorboard":
                 tracker.log_images({"samples": np.asarray(grid.convert("RGB"))[None]}, step, dataformats="NHWC")
             elif tracker.name == "wandb":
-                tracker.log({"samples": import_module("wandb").Image(grid), "step": step})
+                wandb = import_module("wandb")
+                played = [wandb.Video(io.BytesIO(content), prompt, format="mp4") for prompt, content in videos.values()]
+                tracker.log({"samples": wandb.Image(grid), "step": step} | ({"videos": played} if played else {}))
             else:
-                import_module("mlflow").log_image(grid, f"samples/step-{step:08d}.png")
+                (mlflow := import_module("mlflow")).log_image(grid, f"samples/step-{step:08d}.png")
+                for number, (_, content) in videos.items():
+                    (file := Path(self._scratch.name, f"{number:03d}.mp4")).write_bytes(content)
+                    mlflow.log_artifact(str(file), f"samples/step-{step:08d}")
 
         self._put(act)
 

@@ -13,7 +13,8 @@ from PIL import Image
 from orchestrator.errors import ExplainedError, JobError, Outage
 from orchestrator.logs import log
 from orchestrator.models import sampling
-from orchestrator.models.sampling import SampleRequest
+from orchestrator.models.mp4 import Video
+from orchestrator.models.sampling import Drawn, SampleRequest
 from orchestrator.models.types import Inputs, ModelMixin, Tensor, Tensors
 from orchestrator.runfolder import pictures
 from orchestrator.runfolder.metric_names import NOISE_BANDS
@@ -89,7 +90,7 @@ class Validator(Callback):
         finally:  # the step is whole without it
             self._metrics.flush()
 
-    def _scores(self, images: Sequence[Image.Image], step: int) -> dict[str, float]:
+    def _scores(self, images: Sequence[Drawn], step: int) -> dict[str, float]:
         """A metric that fails before the first step is an error. Later, none is worth stopping the run."""
         if not (images and self.job.validation.metrics):
             return {}
@@ -105,7 +106,7 @@ class Validator(Callback):
                 log.warning(f"{failure} The run goes on, without that score wherever it fails.")
         return scores
 
-    def _show(self, images: Sequence[Image.Image], step: int) -> None:
+    def _show(self, images: Sequence[Drawn], step: int) -> None:
         each = int(self.job.validation.images)
         grid = sampling.grid(images, each if self._family.captioned and each != 1 else 8)
         try:
@@ -115,9 +116,10 @@ class Validator(Callback):
         except Damaged as error:
             log.warning(f"{error} before-after.png is not drawn. Delete the damaged file, or restore it.")
 
-    def _save(self, grid: Image.Image, images: Sequence[Image.Image], step: int) -> None:
+    def _save(self, grid: Image.Image, images: Sequence[Drawn], step: int) -> None:
+        videos = {at: one.content for at, one in enumerate(images) if isinstance(one, Video)}
         if self._metrics.trackers:
-            self._metrics.trackers.show(grid, step)
+            self._metrics.trackers.show(grid, step, {at: (self._requests[at].prompt, videos[at]) for at in videos})
         self.folder.grid(step).write(sampling.png(grid))
         settings = [request.settings for request in self._requests]
         try:
@@ -125,14 +127,16 @@ class Validator(Callback):
                 self.folder,
                 step,
                 settings,
-                lambda at: sampling.png(images[at], settings[at] | {"step": step}),
+                lambda at: sampling.png(sampling.poster(images[at]), settings[at] | {"step": step}),
                 [request.reference_images for request in self._requests],
+                videos,
             )
         except (OSError, ExplainedError) as error:
             log.warning(f"The single sample pictures could not be saved ({getattr(error, 'strerror', None) or error}).")
         if step and self.folder.grid(0).exists():
             both = sampling.grid([self.folder.read_grid(0), grid], columns=1)
-            zoom = max(1, 128 // max(self.job.data.resolutions[0], *(max(one.size) for one in images)))
+            sides = (max(sampling.poster(one).size) for one in images)
+            zoom = max(1, 128 // max(self.job.data.resolutions[0], *sides))
             both = both.resize((both.width * zoom, both.height * zoom), Image.Resampling.NEAREST)
             (self.folder.samples / "before-after.png").write(sampling.png(both))
 
@@ -174,8 +178,8 @@ class Validator(Callback):
         inputs = on_host | {"quantiles": ((rows + 1) * _GOLDEN % 1).float()}
         return {name: tensor.to(self.world.device) for name, tensor in inputs.items()}
 
-    def images(self) -> list[Image.Image]:
-        """The sample pictures, on every rank."""
+    def images(self) -> list[Drawn]:
+        """The sample pictures and videos, on every rank."""
         if not self._requests:
             return []
         world = self.world
@@ -199,7 +203,7 @@ class Validator(Callback):
             return []
         return [found[number] for number in range(len(self._requests))]
 
-    def _draw(self, requests: Sequence[SampleRequest]) -> list[Image.Image]:
+    def _draw(self, requests: Sequence[SampleRequest]) -> list[Drawn]:
         precision = self._train_step.precision
         if precision.name == "fp32":  # the pipeline's latents take the encoders' precision, which may be lower
             precision = replace(precision, name=self._inputs.encoder.precision if self._family.encoders else "fp32")
@@ -207,7 +211,7 @@ class Validator(Callback):
             if precision.name == "fp16":
                 _keep_precision(encoders, stack)
             pipeline = self._train_step.model.pipeline(encoders)
-            return sampling.generate(self._family, pipeline, requests)
+            return sampling.generate(self._family, pipeline, requests, self.state.cursor.step)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -51,9 +51,11 @@ class CallbackContext:
     _log: Callable[[dict[str, float]], None] = field(repr=False)
     _stop: Callable[[str], None] = field(repr=False)
     images: Sequence[Image.Image] = ()
-    """In `on_validation_end`, the sample pictures."""
+    """In `on_validation_end`, the sample pictures, with its middle frame for a video."""
     checkpoint: Path | str | None = None
     """In `on_checkpoint`, the folder that has just been written."""
+    videos: Sequence[list[Image.Image]] = ()
+    """In `on_validation_end`, all frames of each of `images`. Each use of an item decodes it."""
 
     def log(self, values: Mapping[str, object] | str = {}, value: object = None, /, **named: object) -> None:
         """Add numbers to this step's metrics: `log(norm=1.5)`, `log({"norm": 1.5})` or `log("norm", 1.5)`."""

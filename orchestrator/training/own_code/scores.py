@@ -13,13 +13,15 @@ from orchestrator.errors import JobError
 from orchestrator.job import Job, signatures
 from orchestrator.job.code import Copies
 from orchestrator.lazy import torch
+from orchestrator.models import sampling
 from orchestrator.models.clip import Clip
+from orchestrator.models.sampling import Drawn
 from orchestrator.runfolder import RunFolder, training_images
 from orchestrator.seeding import seed_for
 from orchestrator.training.own_code import calls
 
 CLIP_METRICS = {"clip_text": ("images", "prompts"), "clip_image": ("images", "training_images")}
-_OFFERED = ("images", "prompts", "training_images", "step", "device")
+_OFFERED = ("images", "videos", "prompts", "training_images", "step", "device")
 
 
 def parameters(metric: str) -> Sequence[str]:
@@ -56,7 +58,7 @@ class Scorer:
         self._parameters = [parameters(metric) for metric in job.validation.metrics]
 
     def __call__(
-        self, images: Sequence[Image.Image], prompts: Sequence[str], step: int
+        self, images: Sequence[Drawn], prompts: Sequence[str], step: int
     ) -> tuple[dict[str, float], list[str]]:
         """The scores, and a message for each metric that failed."""
         scores, failures = dict[str, float](), []
@@ -73,13 +75,16 @@ class Scorer:
                 failures.append(str(error))
         return scores, failures
 
-    def _call(self, number: int, metric: str, images: Sequence[Image.Image], prompts: Sequence[str], step: int) -> Any:
+    def _call(self, number: int, metric: str, drawn: Sequence[Drawn], prompts: Sequence[str], step: int) -> Any:
+        if metric in CLIP_METRICS:
+            return self._clip_text(drawn, prompts) if metric == "clip_text" else self._clip_image(drawn)
         if number not in self._functions:
-            target = getattr(self, f"_{metric}") if metric in CLIP_METRICS else self._copies.of(metric)
+            target = self._copies.of(metric)
             self._functions[number] = target() if isinstance(target, type) else target
-        takes = self._parameters[number]
+        takes, images = self._parameters[number], list(map(sampling.poster, drawn))
         pictures = {"images": images, "training_images": self._training_images if "training_images" in takes else ()}
         offered: dict[str, object] = {"prompts": list(prompts), "step": step, "device": self._device}
+        offered["videos"] = sampling.Frames(drawn)
         offered |= {name: [one.copy() for one in own] for name, own in pictures.items()}  # it may change them
         return self._functions[number](**{name: offered[name] for name in takes})
 
@@ -91,11 +96,11 @@ class Scorer:
     def _clip(self) -> Clip:
         return Clip(self._job.validation.clip_model)
 
-    def _clip_text(self, images: Sequence[Image.Image], prompts: Sequence[str]) -> torch.Tensor:
-        return self._with_clip(lambda clip: (clip.images(images) * clip.texts(prompts)).sum(1))
+    def _clip_text(self, drawn: Sequence[Drawn], prompts: Sequence[str]) -> torch.Tensor:
+        return self._with_clip(lambda clip: (_embedded(clip, drawn) * clip.texts(prompts)).sum(1))
 
-    def _clip_image(self, images: Sequence[Image.Image], training_images: Sequence[Image.Image]) -> torch.Tensor:
-        return self._with_clip(lambda clip: (clip.images(images) @ clip.images(training_images).T).mean(1))
+    def _clip_image(self, drawn: Sequence[Drawn]) -> torch.Tensor:
+        return self._with_clip(lambda clip: (_embedded(clip, drawn) @ clip.images(self._training_images).T).mean(1))
 
     def _with_clip(self, score: Callable[[Clip], torch.Tensor]) -> torch.Tensor:
         """On the GPU only for this call, and on the host if there is no room."""
@@ -111,6 +116,13 @@ class Scorer:
             clip.to("cpu")
             torch.cuda.empty_cache()
         return score(clip)
+
+
+def _embedded(clip: Clip, drawn: Sequence[Drawn]) -> torch.Tensor:
+    """A row for each. A video's is the mean of its stills', so that its similarity is the mean of theirs."""
+    each = list(map(sampling.stills, drawn))
+    rows = clip.images([one for own in each for one in own])
+    return torch.stack([own.mean(0) for own in rows.split(list(map(len, each)))])
 
 
 def _numbers(name: str, result: Any, pictures: int) -> dict[str, float]:
