@@ -58,6 +58,7 @@ FAMILIES = (
     "models.families.chroma:Chroma",
     "models.families.ernie_image:ErnieImage",
     "models.families.wan:Wan",
+    "models.families.wan_experts:WanExperts",
 )
 
 METHODS = {

@@ -21,7 +21,7 @@ def identify(model: Model) -> Family:
     config = parts.index if parts.files.is_config else {}
     lone_unet = "block_out_channels" in config and "cross_attention_dim" not in config
     name = parts.index.get("_class_name", "UNet2DModel" if lone_unet else "model of no stated class")
-    kind = next((family for family in _families() if name in family.pipelines), None)
+    kind = next((family for family in _families() if name in family.pipelines and family.suits(parts)), None)
     if kind is None:
         known = ", ".join(family.title for family in _families())
         raise JobError(f"model.path {parts} is a {name}, which cannot be trained. The families are {known}.")

@@ -147,6 +147,11 @@ class Family(ABC):
         if model.zero_terminal_snr and not self.flow:
             self.parts, self.scheduler_config = zero_snr.rescaled(parts, self.scheduler_config)
 
+    @classmethod
+    def suits(cls, parts: Parts) -> bool:
+        """Among families that have the same `pipelines`, whether this is the model's."""
+        return True
+
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_tokenizers": {}}
 

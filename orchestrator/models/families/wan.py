@@ -5,7 +5,7 @@ import html
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from orchestrator.errors import JobError
 from orchestrator.job import Job, Model
@@ -13,8 +13,7 @@ from orchestrator.lazy import diffusers, torch
 from orchestrator.logs import log
 from orchestrator.models import tensors
 from orchestrator.models.families import wan_vae
-from orchestrator.models.families.wan_experts import WanExperts
-from orchestrator.models.family import ATTENTION, Modules
+from orchestrator.models.family import ATTENTION, Family, Modules
 from orchestrator.models.io.parts import Parts
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
 
@@ -22,8 +21,8 @@ TO_VIDEO, FROM_IMAGE = "WanPipeline", "WanImageToVideoPipeline"
 _LEAST_TILE = 2**16
 
 
-class Wan(WanExperts):
-    title = "Wan"
+class Wan(Family):
+    title: ClassVar[str] = "Wan"
     pipelines = (TO_VIDEO, FROM_IMAGE)
     draws_latents = False  # Wan's own VAE gives only the mean
     lora_targets = (*ATTENTION, "add_k_proj", "add_v_proj", "ffn.net.0.proj", "ffn.net.2")
@@ -37,6 +36,10 @@ class Wan(WanExperts):
     def __init__(self, parts: Parts, model: Model) -> None:
         self.task: str = getattr(model, "task", "auto")
         super().__init__(parts, model)
+
+    @classmethod
+    def suits(cls, parts: Parts) -> bool:
+        return not parts.has("transformer_2")
 
     def read_configs(self) -> None:
         super().read_configs()
