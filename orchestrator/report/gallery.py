@@ -1,9 +1,11 @@
-"""The pictures of one run or of several, by subject and step, within the bytes that a page may spend on them."""
+"""The pictures and videos of one run or several, by subject and step, within the bytes that a page may spend."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from orchestrator.errors import missing_extra
+from orchestrator.models import mp4
 from orchestrator.report import thumbnails
 from orchestrator.report.samples import Samples, Source, Subject, thinned
 from orchestrator.report.thumbnails import Thumbnail
@@ -17,6 +19,8 @@ _MOST_PICTURES = 2048
 """Each then has about 256 pixels a side."""
 _USUAL_PICTURES, _ENOUGH_STEPS = 512, 60
 """Each then has about 512. They are made smaller than that only to show so many steps."""
+_PICTURES_A_VIDEO = 8
+"""With videos, each of those three numbers is divided by this."""
 _MOST_SUBJECTS = 128
 _LEAST_STEPS = 4
 
@@ -36,6 +40,7 @@ class Gallery:
     rows: list[Row]
     notes: list[str]
     """What was made smaller or left out."""
+    has_videos: bool = False
 
 
 def gallery(
@@ -51,14 +56,16 @@ def gallery(
     drawn = _by_subject(runs)
     every = sorted({step for samples in runs.values() for step in samples.by_step})
     subjects, cells = list[Subject](), 0
+    has_videos = any(one.settings and one.settings.fps for one in drawn)
+    weight = _PICTURES_A_VIDEO if has_videos else 1
     for subject in list(drawn)[:_MOST_SUBJECTS]:
-        if subjects and (cells + len(drawn[subject])) * min(len(every), _LEAST_STEPS) > _MOST_PICTURES:
+        if subjects and (cells + len(drawn[subject])) * min(len(every), _LEAST_STEPS) > _MOST_PICTURES // weight:
             break
         subjects.append(subject)
         cells += len(drawn[subject])
     spare = cells if len(runs) == 1 and not only_last else 0  # a report shows its first step twice
-    fitting, usual = ((pictures - spare) // max(1, cells) for pictures in (_MOST_PICTURES, _USUAL_PICTURES))
-    most = min(fitting, max(usual, _ENOUGH_STEPS))
+    fitting, usual = ((pictures // weight - spare) // max(1, cells) for pictures in (_MOST_PICTURES, _USUAL_PICTURES))
+    most = min(fitting, max(usual, _ENOUGH_STEPS // weight))
     steps = every[-1:] if only_last else thinned(every, most, wanted)
     chosen = {subject: {run: _at(steps, own) for run, own in drawn[subject].items()} for subject in subjects}
     sources = [source for row in chosen.values() for own in row.values() for source in own.values()]
@@ -72,7 +79,8 @@ def gallery(
 
     notes = []
     if smaller := [max(one.width, one.height) for one in made.values() if one.is_smaller]:
-        notes.append(f"Pictures were made smaller, to at most {max(smaller):,} px, to keep this page small.")
+        kind = "Videos" if has_videos else "Pictures"
+        notes.append(f"{kind} were made smaller, to at most {max(smaller):,} px, to keep this page small.")
     if not only_last and len(steps) < (total := len({step for samples in runs.values() for step in samples.steps})):
         notes.append(f"{len(steps):,} of the {total:,} steps with pictures are shown.")
     if len(subjects) < len(drawn):
@@ -81,6 +89,10 @@ def gallery(
         notes.append(f"samples/ in {'the' if len(runs) == 1 else 'each'} run's folder has them all, at full size.")
     if lost := [source.file for source in sources if source not in made]:
         notes.append(f"Missing or damaged: {count(len(lost), 'picture')}, such as {lost[0]}.")
+    if unplayed := [one.video.source.file for one in sources if one.video and one in made and not made[one].video]:
+        cause = f"Missing, damaged or too long for this page: {count(len(unplayed), 'video')}, such as {unplayed[0]}"
+        cause = cause if mp4.is_available() else missing_extra("Playing the videos here", "video")
+        notes.append(f"{cause}. The middle frame stands for each.")
     if damaged := sorted({step for samples in runs.values() for step in samples.damaged}):
         notes.append(f"Left out {count(len(damaged), 'step')} whose pictures.json is damaged, such as {damaged[0]:,}.")
     rows = [
@@ -91,7 +103,7 @@ def gallery(
         )
         for subject, row in chosen.items()
     ]
-    return Gallery(steps, rows, notes)
+    return Gallery(steps, rows, notes, has_videos)
 
 
 def _by_subject(runs: Mapping[int, Samples]) -> dict[Subject, dict[int, dict[int, Source]]]:

@@ -144,6 +144,6 @@ def _shares(ranks: Sequence[JsonObject]) -> dict[int, dict[str, float]]:
     }
 
 
-def _aspect(bucket: str) -> tuple[float, int]:
-    width, height = map(int, bucket.split("x"))
-    return width / height, width
+def _aspect(bucket: str) -> tuple[list[int], float, int]:
+    width, height, *frames = map(int, bucket.split("x"))
+    return frames, width / height, width

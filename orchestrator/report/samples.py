@@ -38,6 +38,14 @@ class Source(NamedTuple):
     """None if the file is missing."""
     box: tuple[int, int, int, int] | None = None
     """Its part of a grid."""
+    video: "Clip | None" = None
+    """That of which `file` is the poster."""
+
+
+class Clip(NamedTuple):
+    source: Source
+    frames: int
+    fps: float
 
 
 def thinned(steps: Sequence[int], most: int, wanted: Collection[int] = ()) -> list[int]:
@@ -77,12 +85,13 @@ class Samples:
             listed = pictures.read(self._folder, step)
         except JobError:
             return None
-        found, seen = {}, Counter[Picture]()
+        found, seen, place = {}, Counter[Picture](), pictures.location(self._folder, step)
         for picture in listed:
             settings = replace(picture, file="")
-            found[Subject(settings, seen[settings])] = self._source(
-                pictures.location(self._folder, step) / picture.file
-            )
+            source = self._source(place / picture.poster)
+            if picture.frames and picture.fps:
+                source = source._replace(video=Clip(self._source(place / picture.file), picture.frames, picture.fps))
+            found[Subject(settings, seen[settings])] = source
             seen[settings] += 1
         return found
 
