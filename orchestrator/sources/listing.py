@@ -213,7 +213,7 @@ def _find(options: DataSet, location: Location, warnings: ListingWarnings) -> tu
         elif name == "folder" and {"train", "test"} <= {entry.path.partition("/")[0] for entry in found}:
             warnings.add("folders that are trained on too, unless data.split=train is set", "test")
         if name == "folder" and not whole and not root.is_web:
-            found = detection.with_captions(root, found)
+            found = detection.with_captions(root, found, options)
         if name != "folder":  # a folder's images are compared with their captions
             found = links.once(root, found, warnings)
     return name, root, found
@@ -251,8 +251,11 @@ def _list(options: DataSet, stages: Sequence[Stage], retry_seconds: float) -> tu
     )
     if contents is None or not contents.shards:
         seen = "".join(f"; {line}" for line in warnings.lines())
-        remedy = "Give a folder with images or shards in it" if name == "folder" else f"Add samples to its {name} files"
-        raise NoData(f"data.path holds no images: {location}{seen}. {remedy}.")
+        what = "videos or images" if options.reads_videos else "images"
+        remedy = (
+            f"Give a folder with {what} or shards in it" if name == "folder" else f"Add samples to its {name} files"
+        )
+        raise NoData(f"data.path holds no {what}: {location}{seen}. {remedy}.")
     selection.require_for_stages(source, contents.columns, location)
     for stage in stages:
         for parameter in set(getattr(stage.function, "defaults", ())).intersection(contents.columns):

@@ -36,6 +36,7 @@ class Arrow(Source):
             raise JobError(f"{where}: {error}. Replace the file or move it out of the data.") from None
         first_rows = partial(parquet.first_rows, first)
         chosen = choice.choose(self, files[0].path, schema.names, first_rows, arrow_types.embedded(schema))
+        choice.remark_on_videos(self, files[0].path, chosen.image, first_rows(), warnings)
         arrow_types.refuse_pickles(schema, chosen.names, where)
         inline = any(
             _is_inline(schema, first, at, chosen)

@@ -1,13 +1,13 @@
 """The file beside an image that holds its caption, as text or under a key of a JSON object."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from orchestrator.job import DataSet
 from orchestrator.sources.base import Record
 from orchestrator.sources.formats import columns, companions
 from orchestrator.sources.formats.columns import Captions
-from orchestrator.sources.formats.paths import loosely, stem_of, suffix_of
+from orchestrator.sources.formats.paths import is_video, loosely, stem_of, suffix_of
 from orchestrator.storage import Entry
 
 TEXT_SUFFIXES = (".txt", ".caption", ".text", ".prompt")
@@ -25,21 +25,24 @@ def stems_for(image: str) -> Iterator[str]:
     yield companions.subject_of(stem)
 
 
-def beside(images: Iterable[Entry], files: Sequence[Entry]) -> dict[str, Entry]:
-    """Each image's file among those of one kind."""
+def beside(images: Iterable[Entry], files: Sequence[Entry], thumbnails: Container[str] = ()) -> dict[str, Entry]:
+    """Each image's file among those of one kind. Of `thumbnails`, `fox.jpg` leaves `fox.txt` to `fox.mp4`."""
     exact: dict[str, Entry] = {}
     for entry in files:
         rival = exact.setdefault(stem := stem_of(entry.path), entry)
         if rival is not entry and SUFFIXES.index(suffix_of(entry.path)) <= SUFFIXES.index(suffix_of(rival.path)):
             exact[stem] = entry
     stems = {entry.path: companions.stem_of(entry.path) for entry in images} if files else {}
+    videos = {loosely(stem) for path, stem in stems.items() if is_video(path)} if thumbnails else set()
+    stems |= {path: path for path, stem in stems.items() if path in thumbnails and loosely(stem) in videos}
     found = {path: exact[stem] for path, stem in stems.items() if stem in exact}
     # `IMG.JPG` finds `img.txt` or `IMG.JPG.txt`, unless that file has an image of exactly its name.
     strays = {stem: exact[stem] for stem in sorted(exact.keys() - stems.values())}
     loose = {loosely(stem): file for stem, file in strays.items()}
     for path in stems if strays else ():
         if path not in found:
-            others = (strays.get(stem) or loose.get(loosely(stem)) for stem in stems_for(path))
+            names = [path] if path in thumbnails else stems_for(path)
+            others = (strays.get(stem) or loose.get(loosely(stem)) for stem in names)
             if file := next(filter(None, others), None):
                 found[path] = file
     return found

@@ -106,7 +106,7 @@ def _of_bytes(data: bytes, row: Mapping[str, Any]) -> bytes:
             raise Unusable("holds a NumPy file that is damaged, or is not of numbers")
         return arrays.to_file(array)
     data = as_text.file_in(data)
-    if as_text.is_image(data) or (pixels := _by_stated_size(np.frombuffer(data, np.uint8), row)) is None:
+    if as_text.is_file(data) or (pixels := _by_stated_size(np.frombuffer(data, np.uint8), row)) is None:
         return data
     return arrays.to_file(pixels)
 
@@ -116,7 +116,7 @@ def _of_array(array: np.ndarray, row: Mapping[str, Any]) -> bytes:
         return arrays.to_file(array)
     if (pixels := _by_stated_size(array, row)) is not None:
         return arrays.to_file(pixels)
-    if array.dtype.kind in "iu" and as_text.is_image(data := array.astype(np.uint8).tobytes()):
+    if array.dtype.kind in "iu" and as_text.is_file(data := array.astype(np.uint8).tobytes()):
         return data
     raise Unusable("holds a flat list of numbers, and no height and width that fit it. Store its shape")
 

@@ -11,6 +11,7 @@ from orchestrator.job import DataSet
 from orchestrator.job.data import MASK
 from orchestrator.sources import pairs
 from orchestrator.sources.base import ImageRef, Record, by_name, by_position
+from orchestrator.sources.formats.unread_videos import ONLY_VIDEOS
 from orchestrator.storage import is_uri
 
 # Within a group the names are equally likely, so two of them in one table are ambiguous.
@@ -23,9 +24,16 @@ _FILES = (
     ("url", "uri"),
 )
 _LISTS_OF_FILES = (("images", "imgs"), ("filenames", "imagepaths", "imagefiles", "imageurls"))
+_VIDEOS = (
+    ("video", "clip", "media", "mp4", "webm", "mov", "mkv", "gif", "videobytes"),
+    ("videofilename", "videopath", "videofile", "videoname", "clippath", "mediapath", "mediafile"),
+    ("videourl", "clipurl", "mediaurl", "contenturl"),
+    ("videos",),
+)
 _INSTRUCTIONS = (("instruction", "editinstruction", "editprompt"),)
 FOR_CAPTIONS = frozenset(name for group in _CAPTIONS for name in group)
 FOR_IMAGES = frozenset(name for group in _FILES for name in group)
+FOR_VIDEOS = frozenset(name for group in _VIDEOS for name in group)
 KNOWN = FOR_CAPTIONS | FOR_IMAGES
 
 
@@ -109,6 +117,13 @@ def is_blank(cell: object) -> bool:
     )
 
 
+def is_empty(cell: object) -> bool:
+    """Also of a struct or a list with nothing in it."""
+    if isinstance(cell, Mapping | list):
+        return all(map(is_empty, cell.values() if isinstance(cell, Mapping) else cell))
+    return is_blank(cell)
+
+
 def references_in(row: Mapping[str, object], paired: Mapping[str, str], field: str) -> list[object]:
     """The pictures that one item of `data.references` gives a row, from a list or from numbered columns."""
     places = ((name.partition("/"), column) for name, column in paired.items())
@@ -133,14 +148,21 @@ def image_column(names: Sequence[str], chosen: str | None, where: str, embedded:
     found = _guess(embedded, _FILES, setting, where) or _guess(names, _FILES, setting, where)
     found = found or _guess(embedded, [[plain(name) for name in embedded]], setting, where)
     found = found or _guess(names, _LISTS_OF_FILES, setting, where)
-    if found is None and any(re.search(r"://|\.(jpe?g|png|webp)$", name, re.IGNORECASE) for name in names):
+    if found is None and any(re.search(r"://|\.(jpe?g|png|webp|mp4|mov)$", name, re.IGNORECASE) for name in names):
         raise JobError(f"{where} starts with data, not with column names. Add a first line such as file_name,text.")
     if found is None:
+        seen = "" if FOR_VIDEOS.isdisjoint(map(plain, names)) else f"; {ONLY_VIDEOS}"
         raise JobError(
-            f"{where} has the columns {listed(names)}, and none is named like file_name, image or url. "
+            f"{where} has the columns {listed(names)}, and none is named like file_name, image or url{seen}. "
             f"Name the one with the images in {setting}."
         )
     return found
+
+
+def video_column(names: Sequence[str], where: str) -> str:
+    """Among those that have videos. Files come before addresses."""
+    groups = (_VIDEOS[0], _FILES[0], _VIDEOS[1], *_FILES[1:3], *_VIDEOS[2:], *_FILES[3:], list(map(plain, names)))
+    return _guess(names, groups, "data.image_column", where) or names[0]
 
 
 class Captions(NamedTuple):
@@ -189,6 +211,8 @@ class Columns(NamedTuple):
     paired: dict[str, str]
     width: str | None
     height: str | None
+    still: str | None = None
+    """Where `image` has videos, the column for the rows without one."""
 
     @staticmethod
     def choose(names: Sequence[str], options: DataSet, where: str, embedded: Sequence[str] = ()) -> "Columns":
@@ -205,20 +229,31 @@ class Columns(NamedTuple):
 
     def to_spec(self) -> list[Any]:
         first, *further = by_position(self.paired)
-        return [self.image, self.caption, first, self.width, self.height, *further]
+        image = [self.image, self.still] if self.still else self.image
+        return [image, self.caption, first, self.width, self.height, *further]
 
     @staticmethod
     def from_spec(spec: Sequence[Any]) -> "Columns":
         image, caption, first, width, height, *further = spec
-        return Columns(str(image), caption, by_name([first, *further]), width, height)
+        image, still = image if isinstance(image, list) else (image, None)
+        return Columns(str(image), caption, by_name([first, *further]), width, height, still)
 
     @property
     def images(self) -> dict[str, str]:
-        return {"image": self.image} | self.paired
+        return {"image": self.image} | ({"still": self.still} if self.still else {}) | self.paired
+
+    def for_row(self, row: Mapping[str, object]) -> "Columns":
+        """With the one column that has this row's video or still."""
+        if not self.still:
+            return self
+        has_still = is_empty(row.get(self.image)) and not is_empty(row.get(self.still))
+        return self._replace(image=self.still if has_still else self.image, still=None)
 
     @property
     def names(self) -> list[str]:
-        return list(filter(None, [self.image, self.caption, *self.paired.values(), self.width, self.height]))
+        return list(
+            filter(None, [self.image, self.still, self.caption, *self.paired.values(), self.width, self.height])
+        )
 
     @property
     def lists(self) -> set[str]:
@@ -230,7 +265,8 @@ class Columns(NamedTuple):
         captions = f"captions from '{self.caption}'" if self.caption else "no caption column"
         references = ", ".join(f"'{column}'" for name, column in self.paired.items() if pairs.is_reference(name))
         references = references and f", references from {references}"
-        return f"images from '{self.image}' (data.image_column), {captions} (data.caption_column){references}"
+        images = f"'{self.image}', or else '{self.still}'" if self.still else f"'{self.image}'"
+        return f"images from {images} (data.image_column), {captions} (data.caption_column){references}"
 
     def record(self, table: str, index: int, row: Mapping[str, object], captions: Captions) -> Record:
         """A row's cells of images hold paths, URLs, an `ImageRef`, or why they cannot be used."""

@@ -77,10 +77,10 @@ def find(
 
 def _advice(left_out: Collection[str], options: DataSet) -> str:
     """The settings that would use them, of those that are unset."""
-    uses = {}
-    if not options.mask and (where := _commonest(left_out, _FOR_MASKS)):
+    uses, stills = {}, [path for path in left_out if not paths.is_video(path)]
+    if not options.mask and (where := _commonest(stills, _FOR_MASKS)):
         uses["masks"] = f"data.mask={where}"
-    if not (options.references or "control" in options.paired) and (where := _commonest(left_out, _FOR_REFERENCES)):
+    if not (options.references or "control" in options.paired) and (where := _commonest(stills, _FOR_REFERENCES)):
         uses["an edit model's references"] = f"data.references={where}"
     said = "; ".join(f"for {use}, set {setting}" for use, setting in uses.items())
     return said and f" ({said})"

@@ -10,20 +10,30 @@ from typing import NamedTuple
 
 from orchestrator.errors import JobError
 from orchestrator.job.data import PAIRED_FIELDS
-from orchestrator.sources import base, links
+from orchestrator.sources import base, links, videos
 from orchestrator.sources.base import Contents, ImageRef, Keep, ListingWarnings, Record, Shard, Source
 from orchestrator.sources.captions import MAX_CAPTION_BYTES
 from orchestrator.sources.filtering.selection import Selection
-from orchestrator.sources.formats import caption_files, companions, kohya, metadata
+from orchestrator.sources.formats import (
+    caption_files,
+    companions,
+    kohya,
+    line_lists,
+    metadata,
+    thumbnails,
+    unread_videos,
+)
 from orchestrator.sources.formats.folder_columns import FolderColumns
 from orchestrator.sources.formats.folder_pairs import FolderPairs
 from orchestrator.sources.formats.matching import SKIPPED
-from orchestrator.sources.formats.paths import stem_of, suffix_of
+from orchestrator.sources.formats.paths import sample_test, stem_of, suffix_of
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry, Location, is_uri
 
 # Camera raw files start like a TIFF, but Pillow would read only their thumbnail.
 _NEVER_IMAGES = {".npz", ".npy", ".md", ".dng", ".cr2", ".nef", ".arw", ".orf", ".pef", ".bak", ".thm"}
+# Sound, and the small copies that cameras keep of each video, start as videos do.
+_NEVER_VIDEOS = {".m4a", ".m4b", ".mka", ".weba", ".lrv", ".lrf", ".part", ".crdownload"}
 _OVERRULED = "caption files overruled by a metadata row"
 _NAMED_ELSEWHERE = "ignored images that another metadata column names"
 _NO_KEY = "JSON files beside images that are invalid or have no caption (name another key in data.caption_column)"
@@ -47,7 +57,9 @@ class Folder(Source):
     _columns: FolderColumns | None = None
 
     def _survey(self, files: Sequence[Entry], selection: Selection, warnings: ListingWarnings) -> _Survey:
-        tables = list(filter(metadata.is_metadata, files))
+        tables, lists = list(filter(metadata.is_metadata, files)), set[str]()
+        if self.options.reads_videos and not tables:
+            tables, lists = _line_lists(files)
         pairs, known = FolderPairs(self, files), metadata.Metadata()
         claimed = pairs.claimed(known)
         if tables:
@@ -57,9 +69,11 @@ class Folder(Source):
         folders = {name: _PairedFolder(self, name) for name in self.options.paired_images if name not in known.paired}
         inside = tuple(one.inside for one in folders.values() if one.inside)
         files = [one for one in files if not one.path.startswith(inside)] if inside else files
+        files = [one for one in files if one.path not in lists] if lists else files
         images, texts, other_tables = self._sort(files, known, warnings)
-        objects = caption_files.beside(images, list(filter(_is_json, other_tables))) if selection else {}
-        beside, other_tables = self._caption_files(images, texts, other_tables, known, warnings)
+        shown = thumbnails.named_after_videos([one.path for one in images]) if self.options.reads_videos else set()
+        objects = caption_files.beside(images, list(filter(_is_json, other_tables)), shown) if selection else {}
+        beside, other_tables = self._caption_files(images, shown, texts, other_tables, known, warnings)
 
         unpaired = [name for name, folder in folders.items() if not folder]
         if other_tables and not tables and (unpaired or pairs or len(beside) < len(images)):
@@ -167,12 +181,14 @@ class Folder(Source):
         """The images, the text files, and the JSON files and tables that are not known to be metadata."""
         images, texts, tables = list[Entry](), list[Entry](), list[Entry]()
         unknown: dict[str, list[Entry]] = defaultdict(list)
+        is_sample, unread = sample_test(self.options), list[str]()
         for entry in files:
-            suffix = suffix_of(entry.path)
+            if (suffix := suffix_of(entry.path)) in videos.SUFFIXES:
+                unread.append(entry.path)
             if entry.path in known.companions:
                 if not self.options.paired:
                     warnings.add(_NAMED_ELSEWHERE, entry.path)
-            elif suffix in decoding.SUFFIXES or entry.path in known.captions:
+            elif is_sample(entry.path) or entry.path in known.captions:
                 images.append(entry)
             elif suffix in caption_files.TEXT_SUFFIXES:
                 texts.append(entry)
@@ -188,20 +204,25 @@ class Folder(Source):
                         images.append(entry)
                     elif suffix == ".parquet":
                         warnings.add(metadata.UNREAD, entry.path, about_captions=True)
-                    else:
+                    elif suffix in unread_videos.OTHER_SUFFIXES and self.options.reads_videos:
+                        warnings.add(unread_videos.OTHER_CONTAINERS, entry.path, serious=True)
+                    elif suffix not in videos.SUFFIXES:
                         warnings.add("ignored files that are not images", entry.path)
+        if unread and not self.options.reads_videos:
+            _remark_on_videos([one.path for one in images], unread, warnings)
         return sorted(images), texts, tables
 
     def _caption_files(
         self,
         images: Sequence[Entry],
+        shown: Container[str],
         texts: Sequence[Entry],
         tables: Sequence[Entry],
         known: metadata.Metadata,
         warnings: ListingWarnings,
     ) -> tuple[dict[str, Entry], list[Entry]]:
-        """Each image's caption file, and those of `tables` that belong to no single image."""
-        found = caption_files.beside(images, texts)
+        """Each image's caption file, and those of `tables` that belong to no single image. `shown` are thumbnails."""
+        found = caption_files.beside(images, texts, shown)
         taken = {file.path for file in found.values()}
         for entry in texts:
             if entry.path not in taken:
@@ -209,7 +230,7 @@ class Folder(Source):
 
         if not tables:
             return found, []
-        objects = caption_files.beside(images, list(filter(_is_json, tables)))
+        objects = caption_files.beside(images, list(filter(_is_json, tables)), shown)
         with_text = {path for path in objects if path in found and found[path].size}
         # As in a tar, a key that the job names outranks a text file.
         wanted = {
@@ -265,19 +286,39 @@ class Folder(Source):
         named.update(partner.path for partners in known.paired.values() for partner in partners.values())
         named -= known.captions.keys()
         others = [entry.path for entry in images if entry.path not in named]
+        if self.options.reads_videos:
+            named |= thumbnails.find(others, captioned, warnings)
+            others = [path for path in others if path not in named]
         named |= companions.find(others, captioned, warnings, self.options)
         return links.once(self.root, [entry for entry in images if entry.path not in named], warnings, description)
 
     def _is_image(self, entry: Entry) -> bool:
         try:
-            return decoding.looks_like_image((self.root / entry.path).read(0, 16))
+            head = (self.root / entry.path).read(0, 16)
         except OSError:
             return False
+        may_be_video = self.options.reads_videos and suffix_of(entry.path) not in _NEVER_VIDEOS
+        return decoding.looks_like_image(head) or (may_be_video and videos.looks_like_video(head))
 
     def _kohya(self, path: str) -> kohya.Meaning:
         return (
             kohya.of_folder(self.root.path, path.rpartition("/")[0]) if self.options.kohya_folders else kohya.Meaning()
         )
+
+
+def _line_lists(files: Sequence[Entry]) -> tuple[list[Entry], set[str]]:
+    """The lists of videos, and the paths of all the lists."""
+    named = {one.path: one for one in files if one.path.endswith(line_lists.NAMES)}
+    found = {path: others for path in named if (others := line_lists.partners(path, named))}
+    return [named[path] for path in found], {*found, *itertools.chain(*found.values())}
+
+
+def _remark_on_videos(images: Sequence[str], unread: Sequence[str], warnings: ListingWarnings) -> None:
+    """A metadata file may have put some of them among the `images`."""
+    paths = {*images, *unread}
+    has_stills = len(unread) + len(thumbnails.named_after_videos(paths)) < len(paths)
+    for path in unread:
+        warnings.add(unread_videos.PASSED_OVER if has_stills else unread_videos.ONLY_VIDEOS, path)
 
 
 def _shortened(path: str) -> str:

@@ -16,7 +16,7 @@ from orchestrator.sources.base import ListingWarnings, Source
 from orchestrator.sources.files import is_junk
 from orchestrator.sources.formats import matching, metadata
 from orchestrator.sources.formats.matching import Candidates, Matches
-from orchestrator.sources.formats.paths import is_image, stem_of
+from orchestrator.sources.formats.paths import is_image, is_video, stem_of
 from orchestrator.storage import Entry, Location, is_uri
 
 
@@ -81,6 +81,8 @@ class FolderPairs:
         with suppress(OSError):
             names = [*os.listdir(root.path), *os.listdir(root.parent.path)] if root.is_local else []
         meant = difflib.get_close_matches(where, [name for name in names if name != where], 1, 0.8)
+        if self._source.options.reads_videos and any(is_video(path) and where in path for path in self._entries):
+            return "A video cannot be one. Give each clip a still image, which holds for all its frames."
         return f"Did you mean {meant[0]}?" if meant else "Correct it, or if this data set has none, set it to null."
 
     def _nearby(self, files: Sequence[Entry]) -> Sequence[Entry]:

@@ -18,7 +18,7 @@ import msgpack
 
 from orchestrator.errors import JobError, Unusable, missing_extra
 from orchestrator.job.data import PAIRED_FIELDS
-from orchestrator.sources import base, pairs
+from orchestrator.sources import base, pairs, videos
 from orchestrator.sources.base import (
     MAX_IMAGE_BYTES,
     Contents,
@@ -31,7 +31,7 @@ from orchestrator.sources.base import (
     Version,
 )
 from orchestrator.sources.filtering.selection import Selection, no_columns, require_for_stages
-from orchestrator.sources.formats import cells, choice, columns, lmdb_pairs, values
+from orchestrator.sources.formats import cells, choice, columns, lmdb_pairs, thumbnails, unread_videos, values
 from orchestrator.sources.formats.columns import Captions
 from orchestrator.sources.formats.matching import SKIPPED
 from orchestrator.sources.images import decoding
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     import lmdb
 
 _IMAGE_WORDS = ("image", "img", *(suffix[1:] for suffix in decoding.SUFFIXES))
+_VIDEO_WORDS = ("video", "clip", *(suffix[1:] for suffix in videos.SUFFIXES))
 _CAPTION_WORDS = ("caption", "text", "txt", "prompt", "label")
 _FIRST_MAPS = 32
 _BOOKKEEPING = {"numsamples", "length", "len", "keys", "size", "count", "meta", "metadata"}
@@ -81,6 +82,8 @@ class Lmdb(Source):
                         f"{self.root / entry.path} holds pickled values, and loading a pickle can run any code. "
                         "Store each image's encoded bytes as a value, or MessagePack maps."
                     )
+                if not self.options.reads_videos and videos.looks_like_video(first[:16]):
+                    warnings.add(unread_videos.ONLY_VIDEOS, _name_of(entry.path, samples[0][0]))
                 captioned |= (
                     any(others[0] for _, others in samples) or self._unpack(first, entry.path, "")[1] != Captions()
                 )
@@ -154,21 +157,27 @@ class Lmdb(Source):
         """For each sample, the key of its image, and those of its caption and its paired images."""
         options = self.options
         roles = dict.fromkeys([options.image_column] if options.image_column else _IMAGE_WORDS, "image")
+        roles |= dict.fromkeys(_VIDEO_WORDS if options.reads_videos and not options.image_column else (), "video")
         roles |= dict.fromkeys(_CAPTION_WORDS, "other")
         roles |= dict.fromkeys([options.caption_column] if options.caption_column else _CAPTION_WORDS, "caption")
         names, others = list(options.paired_images), lmdb_pairs.PairedKeys(keys, options)
         roles |= {options.paired[name]: name for name in names}
-        images, partners = [], dict[tuple[str, str], str]()
+        images, clips, partners = [], dict[str, str](), dict[tuple[str, str], str]()
         for key in itertools.filterfalse(others.claimed.__contains__, keys):
             matches = [match for pattern in (_ROLE_LAST, _ROLE_FIRST) if (match := pattern.fullmatch(key))]
             match = next((match for match in matches if match["role"].lower() in roles), None)
             role, shared = (roles[match["role"].lower()], match["key"]) if match else ("image", key)
             if role == "other" or (not match and columns.plain(key) in _BOOKKEEPING):
                 warnings.add("ignored keys", key)
-            elif role == "image":
+            elif role in ("image", "video"):
                 images.append((key, shared))
+                clips |= {key: shared} if role == "video" else {}
             elif (role, shared) not in partners or (match and match["role"].lower() != "label"):
                 partners[role, shared] = key  # beside a caption, a label is a class's number
+        shown = set(clips.values())
+        for key in (left_out := {key: None for key, shared in images if shared in shown and key not in clips}):
+            warnings.add(thumbnails.LEFT_OUT, key, serious=True)
+        images = [one for one in images if one[0] not in left_out]
         samples, further = [], others.of(dict(images), warnings)
         for key, shared in images:
             caption = partners.get(("caption", shared)) or partners.get(("caption", key))
@@ -185,7 +194,7 @@ class Lmdb(Source):
         row = lmdb_pairs.with_every_column(dict.fromkeys(numbered) | row, self.options)
         binary = [name for name, cell in row.items() if isinstance(cell, bytes)]
         try:
-            chosen = choice.choose(self, path, list(row), lambda: [row], binary)
+            chosen = choice.choose(self, path, list(row), lambda: [row], binary).for_row(row)
         except JobError:
             if value.startswith(b"{"):  # JSON without an image is a note about the database
                 return {}, Captions()

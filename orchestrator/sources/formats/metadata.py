@@ -15,7 +15,17 @@ from orchestrator.job import DataSet
 from orchestrator.sources import pairs
 from orchestrator.sources.base import ListingWarnings
 from orchestrator.sources.filtering.selection import Cells, Selection
-from orchestrator.sources.formats import columns, companions, compressed, documents, paths, rows, values
+from orchestrator.sources.formats import (
+    columns,
+    companions,
+    compressed,
+    documents,
+    line_lists,
+    paths,
+    rows,
+    values,
+    video_columns,
+)
 from orchestrator.sources.formats.cells import is_inline
 from orchestrator.sources.formats.matching import Matches
 from orchestrator.storage import Entry
@@ -130,7 +140,8 @@ class Tables:
     ) -> None:
         """`claimed` are references and masks by their names, so a row that is in doubt does not mean those."""
         self._selection, self._claimed = selection, claimed
-        self._files, self._locate, self._options, self._find = files, locate, options, paths.Finder(root, files)
+        self._files, self._locate, self._options = files, locate, options
+        self._find, self._is_sample = paths.Finder(root, files, options), paths.sample_test(options)
 
     def read(self, tables: Sequence[Entry], warnings: ListingWarnings) -> Metadata:
         """Files that can only be metadata, so that a fault in one is an error."""
@@ -207,17 +218,25 @@ class Tables:
             return
         metadata.columns += [name for name in names if name not in metadata.columns]
         first = list(itertools.islice(table_rows := iter(table_rows), _FIRST_ROWS))
-        image = self._image_column(table, names, first, where)
+        image, still = self._video_columns(table, names, first) or (
+            self._image_column(table, names, first, where),
+            None,
+        )
         caption, named = columns.captions_in(names, options, where), columns.of_pairs(names, options)
         for name in columns.fields_in(named):
             metadata.named.setdefault(name, Matches())
         single = options.paired_images
         paired = {name: column for name, wanted in single.items() if (column := columns.named(names, wanted))}
         others = [name for name in names if name != image and columns.plain(name).endswith(("filename", "image"))]
+
+        def own(row: rows.Row) -> object:
+            cell = _cell(row, image)
+            return _cell(row, still) if still and columns.is_empty(cell) else cell
+
         partners = [(metadata.paired.setdefault(name, {}), column) for name, column in paired.items()]
-        if moved := self._moved(table, [_cell(row, image) for row in first]):
+        if moved := self._moved(table, list(map(own, first))):
             first += table_rows  # the first rows may be those of another split
-            moved = self._moved(table, [_cell(row, image) for row in first])
+            moved = self._moved(table, list(map(own, first)))
         if moved:
             example = f"{table}: '{moved[0]}' is read as '{moved[1]}'"
             warnings.add("metadata files whose images are found in another folder", example)
@@ -229,20 +248,20 @@ class Tables:
             return self._find(cell, table, moved)
 
         for row in itertools.chain(first, table_rows):
-            described = find(_cell(row, image))
+            described = find(own(row))
             if named:  # a row far down may have a further numbered reference
                 late = sorted(row.cells.keys() - names)
                 used = columns.of_pairs([*names, *late], options) if late else named
                 self._add_pairs(metadata, table, moved, row, used, described)
             if not described:
-                warnings.add("metadata rows that match no file", f"{table}: {_shown(_cell(row, image))}", True)
+                warnings.add("metadata rows that match no file", f"{table}: {_shown(own(row))}", True)
                 continue
             found = columns.captions_of(_cell(row, caption), table, options.encoding, row.recoded)
             if found.skipped:
                 raise JobError(f"{where} describes {described[0]}, but {found.skipped}.")
             metadata.companions.update(path for name in others for path in find(_cell(row, name)))
             rest = [cell for name, cell in row.cells.items() if name != image and name != caption]
-            metadata.mentioned.update(path for cell in _image_names(rest) for path in find(cell))
+            metadata.mentioned.update(path for cell in _file_names(rest, self._is_sample) for path in find(cell))
             for path in described:
                 if self._selection:
                     cells = self._selection.narrowed(row.cells)
@@ -297,6 +316,18 @@ class Tables:
                     why = "its rows name different ones. To train on each row, give the table as data.path"
                     matches.refuse([path], [_shown(one) for one in (*earlier, *files)], noun, why)
 
+    def _video_columns(
+        self, table: str, names: Sequence[str], first: Sequence[rows.Row]
+    ) -> video_columns.Choice | None:
+        if self._options.image_column or not self._options.reads_videos:
+            return None
+
+        def has_video(column: str) -> bool:
+            return any(map(paths.is_video, self._files_in(table, column, first)))
+
+        cells = [row.cells for row in first]
+        return video_columns.choose(names, cells, self._options, str(self._locate(table)), has_video)
+
     def _image_column(self, table: str, names: Sequence[str], first: Sequence[rows.Row], where: str) -> str:
         if not self._options.image_column and (paired := columns.of_pairs(names, self._options).values()):
             names = [name for name in names if name not in paired]
@@ -325,16 +356,22 @@ class Tables:
 
     def _describes_images(self, table: str, names: Sequence[str], first: Sequence[rows.Row]) -> bool:
         with suppress(JobError):
-            return self._names_images(table, self._image_column(table, names, first, table), first)
+            chosen = self._video_columns(table, names, first) or [self._image_column(table, names, first, table)]
+            return any(self._names_images(table, column, first) for column in chosen if column)
         return False
 
     def _names_images(self, table: str, column: str, first: Sequence[rows.Row]) -> bool:
+        return any(map(self._is_sample, self._files_in(table, column, first)))
+
+    def _files_in(self, table: str, column: str, first: Sequence[rows.Row]) -> Iterator[str]:
         moved = self._moved(table, cells := [_cell(row, column) for row in first])
-        return any(paths.is_image(path) for cell in cells for path in self._find(cell, table, moved))
+        return (path for cell in cells for path in self._find(cell, table, moved))
 
     def _table(self, table: str) -> Table:
         """JSON that describes no listed image has no columns."""
         file = self._locate(table)
+        if self._options.reads_videos and (lists := line_lists.partners(table, self._files)):
+            return ["video", "prompt"], line_lists.read([table, *lists], self._locate, self._options.encoding)
         if compressed.plain_name(table).endswith(".parquet"):
             return _parquet(file, self._options)
         if not _is_json(table):
@@ -377,12 +414,12 @@ def _cell(row: rows.Row, name: str | None) -> object:
     return row.cells.get(name if name in row.cells else columns.named(row.cells, name) or "") if name else None
 
 
-def _image_names(cells: Iterable[object], depth: int = 3) -> Iterator[str]:
+def _file_names(cells: Iterable[object], is_sample: Callable[[str], bool], depth: int = 3) -> Iterator[str]:
     for cell in cells:
-        if isinstance(cell, str) and paths.is_image(cell.strip()):
+        if isinstance(cell, str) and is_sample(cell.strip()):
             yield cell
         elif isinstance(cell, list | dict) and depth:
-            yield from _image_names(cell.values() if isinstance(cell, dict) else cell, depth - 1)
+            yield from _file_names(cell.values() if isinstance(cell, dict) else cell, is_sample, depth - 1)
 
 
 def _shown(cell: object) -> str:
@@ -408,7 +445,8 @@ def _parquet(file: compressed.File, options: DataSet) -> Table:
     except pa.ArrowException as error:
         raise JobError(f"{file} is not a readable Parquet file ({error}). Write it again or remove it.") from None
     chosen = {columns.plain(name) for name in (options.image_column, options.caption_column) if name}
-    unset = (() if options.image_column else columns.FOR_IMAGES, () if options.caption_column else columns.FOR_CAPTIONS)
+    for_samples = columns.FOR_IMAGES.union(columns.FOR_VIDEOS if options.reads_videos else ())
+    unset = (() if options.image_column else for_samples, () if options.caption_column else columns.FOR_CAPTIONS)
     used = chosen.union(*unset)
     refuse_pickles(table.schema, [name for name in table.column_names if columns.plain(name) in used], str(file))
     return table.column_names, (rows.Row(row) for batch in table.to_batches(4096) for row in batch.to_pylist())

@@ -161,8 +161,8 @@ def records_of(
             caption: Any = row.get(chosen.caption or "")
             caption = classes.get(caption) if classes else caption
             captions = columns.captions_of(caption, rows.path, source.options.encoding)
-            taken = cells.take_images(row, chosen, file, index, keep, rows.inline)
-            record = chosen.record(rows.path, index, taken, captions)
+            taken = cells.take_images(row, used := chosen.for_row(row), file, index, keep, rows.inline)
+            record = used.record(rows.path, index, taken, captions)
             if source.stages:
                 record = record._replace(columns={name: values.plain(found[at]) for name, found in others.items()})
             yield record
@@ -260,7 +260,11 @@ class Parquet(Source):
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
         # Choosing may read a page of images, so the first file chooses for all that have its columns.
         schema = self._footer(files[0]).schema.to_arrow_schema()
-        first, damaged = (schema, self._choose(files[0])), list[str]()
+        first_rows, damaged = functools.cache(lambda: self._first_rows(files[0])), list[str]()
+        first = schema, choice.choose(self, files[0].path, schema.names, first_rows, embedded(schema))
+        # To look at the cells costs a page of them, so only where choosing has done so or a name suggests videos.
+        if first_rows.cache_info().currsize or not columns.FOR_VIDEOS.isdisjoint(map(columns.plain, schema.names)):
+            choice.remark_on_videos(self, files[0].path, first[1].image, first_rows(), warnings)
         with ThreadPoolExecutor(32) as threads, ThreadPoolExecutor(32) as for_groups:
             select = functools.partial(self._select, threads=for_groups, damaged=damaged)
             parts = list(threads.map(functools.partial(self._scan_file, first=first, select=select), files))
@@ -315,8 +319,8 @@ class Parquet(Source):
 
     def holds_images(self, entry: Entry) -> bool:
         """Whether the column that its names suggest has images, and not links."""
-        column = columns.image_column(self._footer(entry).schema.to_arrow_schema().names, self.options.image_column, "")
-        return any(cells.image_in(row.get(column), row) for row in self._first_rows(entry))
+        column = choice.by_name(self._footer(entry).schema.to_arrow_schema().names, self.options)
+        return any(choice.holds_sample(row.get(column), row, self.options) for row in self._first_rows(entry))
 
     def _is_inline(
         self, entry: Entry, groups: Mapping[int, pq.RowGroupMetaData], field: pa.Field, chosen: Columns

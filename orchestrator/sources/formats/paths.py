@@ -7,6 +7,8 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from orchestrator.job import DataSet
+from orchestrator.sources import videos
 from orchestrator.sources.formats import columns
 from orchestrator.sources.images import decoding
 
@@ -27,6 +29,19 @@ def is_image(path: str) -> bool:
     return suffix_of(path) in decoding.SUFFIXES
 
 
+def is_video(path: str) -> bool:
+    return suffix_of(path) in videos.SUFFIXES
+
+
+def is_image_or_video(path: str) -> bool:
+    return (suffix := suffix_of(path)) in decoding.SUFFIXES or suffix in videos.SUFFIXES
+
+
+def sample_test(options: DataSet) -> Callable[[str], bool]:
+    """Whether a file may be one of the data set's samples, going by its ending."""
+    return is_image_or_video if options.reads_videos else is_image
+
+
 def loosely(path: str) -> str:
     """A path as macOS and Windows compare it."""
     return unicodedata.normalize("NFC", path).casefold()
@@ -44,11 +59,14 @@ def name_in(cell: object) -> object:
 class Finder:
     """`root` is the address that `files` are relative to."""
 
-    def __init__(self, root: str, files: Collection[str]) -> None:
-        self._inside, self._files = f"{root.rstrip('/')}/", files
+    def __init__(self, root: str, files: Collection[str], options: DataSet) -> None:
+        self._inside, self._files, self._is_sample = f"{root.rstrip('/')}/", files, sample_test(options)
 
     def __call__(self, cell: object, table: str, moved: tuple[str, str] | None = None) -> Sequence[str]:
-        """Several only for a name without its suffix. `moved` is what `moved_folder` gave."""
+        """Several only for a name without its suffix, which means a video before its thumbnail.
+
+        `moved` is what `moved_folder` gave.
+        """
         if not isinstance(cell := name_in(cell), str) or not cell.strip():
             return []
         written = columns.path_of(cell, "")
@@ -64,7 +82,7 @@ class Finder:
                 return alike
         for path in tries:
             if found := self._by_stem.get(loosely(path)):
-                return [one for one in found if stem_of(one) == path] or found
+                return _videos_first([one for one in found if stem_of(one) == path] or found)
         return []
 
     def moved_folder(
@@ -78,8 +96,9 @@ class Finder:
         names = (name for name in map(name_in, cells) if isinstance(name, str) and "://" not in name)
         for path in {columns.path_of(name, "") for name in names}:
             *folders, name = path.split("/")
-            found = self._by_name.get(loosely(stem_of(name) if is_image(name) else name), [])
-            for listed in {posixpath.dirname(one) for one in found[:100] if wanted(one)}:
+            found = self._by_name.get(loosely(stem_of(name) if self._is_sample(name) else name), [])
+            found = [one for one in found[:100] if is_image(one)] if is_image(name) else _videos_first(found[:100])
+            for listed in {posixpath.dirname(one) for one in found if wanted(one)}:
                 old, new = list(folders), listed.split("/") if listed else []
                 while old and new and old[-1] == new[-1]:
                     del old[-1], new[-1]
@@ -96,11 +115,15 @@ class Finder:
 
     @functools.cached_property
     def _by_stem(self) -> Mapping[str, list[str]]:
-        return grouped(filter(is_image, self._files), lambda path: loosely(stem_of(path)))
+        return grouped(filter(self._is_sample, self._files), lambda path: loosely(stem_of(path)))
 
     @functools.cached_property
     def _by_name(self) -> Mapping[str, list[str]]:
-        return grouped(filter(is_image, self._files), lambda path: loosely(stem_of(path).rpartition("/")[2]))
+        return grouped(filter(self._is_sample, self._files), lambda path: loosely(stem_of(path).rpartition("/")[2]))
+
+
+def _videos_first(paths: list[str]) -> list[str]:
+    return list(filter(is_video, paths)) or paths
 
 
 def grouped(paths: Iterable[str], key: Callable[[str], str]) -> Mapping[str, list[str]]:

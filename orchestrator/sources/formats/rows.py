@@ -22,10 +22,10 @@ MAX_LINE_CHARACTERS = 1 << 20
 SUFFIXES = registry.TABLES
 _HEAD_BYTES = 1 << 18
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # the mark of UTF-16 starts that of UTF-32
-_NOT_CAPTIONS = ("filename", "image", "url", "path")
+_NOT_CAPTIONS = ("filename", "image", "url", "path", *columns.FOR_VIDEOS)
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of such bytes
 _DELIMITERS = ",;\t|"
-_BARE_URL = re.compile(r"(?!.*\.[a-z]{3,4}[,;|])https?://\S+", re.IGNORECASE)  # with no second cell after its suffix
+_BARE_URL = re.compile(r"(?!.*\.([a-z]{3,4}|mp4)[,;|])https?://\S+", re.IGNORECASE)  # with no cell after its suffix
 _LIST = re.compile(r"""\[(['"]).*['"]\]""", re.DOTALL)
 
 
@@ -109,6 +109,7 @@ def layout_of(location: compressed.File, options: DataSet) -> Layout:
     if top and _BARE_URL.fullmatch(top[0][0].strip()):
         return Layout(encoding, "\t", ["url"], 0, 0)  # a bare list of addresses
     known = columns.KNOWN | {columns.plain(name) for name in (options.image_column, options.caption_column) if name}
+    known |= columns.FOR_VIDEOS if options.reads_videos else set()
     best, layout = (-1, 0), Layout(encoding, ",", [], 0, 0)
     # The header is the first line that names the most known columns; a title above it names fewer.
     for (line, offset, number), delimiter in itertools.product(top, _DELIMITERS):

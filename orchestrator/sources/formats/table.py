@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -33,7 +33,10 @@ class Table(Source):
             if not any(layout.names):
                 continue
             names = [name for name in layout.names if name]
-            chosen = choice.choose(self, entry.path, names, partial(self._first_rows, location, layout))
+            first_rows = cache(partial(self._first_rows, location, layout))
+            chosen = choice.choose(self, entry.path, names, first_rows)
+            if not remarks:
+                choice.remark_on_videos(self, entry.path, chosen.image, first_rows(), warnings)
             require_for_stages(self, names, location)
             if layout.delimiter:
                 selection.require(names, str(location))
@@ -95,10 +98,10 @@ class Table(Source):
             if index not in kept:
                 continue
             captions = columns.captions_of(row.cells.get(chosen.caption or ""), path, encoding, row.recoded)
-            used = chosen
+            used = chosen.for_row(row.cells)
             if self.options.references and (late := sorted(row.cells.keys() - layout["names"])):
                 # The names are those of the first rows, and a later one may have a further numbered reference.
-                used = chosen._replace(paired=chosen.paired | columns.of_pairs(layout["names"] + late, self.options))
+                used = used._replace(paired=chosen.paired | columns.of_pairs(layout["names"] + late, self.options))
             own = row.cells
             if not inline:  # only text is a link
                 own = {name: cell for name, cell in own.items() if isinstance(cell, str)}

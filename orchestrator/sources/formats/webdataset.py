@@ -1,6 +1,7 @@
 """WebDataset tars, plain or compressed, img2dataset's included. A shard is a tar."""
 
 import io
+import itertools
 import lzma
 import posixpath
 import tarfile
@@ -28,16 +29,27 @@ from orchestrator.sources.base import (
 from orchestrator.sources.captions import MAX_CAPTION_BYTES
 from orchestrator.sources.files import is_junk
 from orchestrator.sources.filtering.selection import Cells, Probe, Selection, probed
-from orchestrator.sources.formats import caption_files, columns, companions, compressed, documents, metadata, values
+from orchestrator.sources.formats import (
+    caption_files,
+    columns,
+    companions,
+    compressed,
+    documents,
+    metadata,
+    thumbnails,
+    unread_videos,
+    values,
+)
 from orchestrator.sources.formats.columns import Captions
+from orchestrator.sources.formats.paths import is_video, sample_test, suffix_of
 from orchestrator.sources.formats.tar_pairs import TarPairs
-from orchestrator.sources.images import decoding
 from orchestrator.storage import Entry
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _TEXT_SUFFIXES = ("caption.txt", "txt", "caption", "text", "prompt")
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 _PEEK_BYTES = 1 << 17
+_PEEKED_CLIPS, _CLIPS_PEEK_BYTES = 16, 32 << 20
 _JSON_BYTES = 1 << 20
 _ONLY_PAIRS = "its tar has only references or masks, which must lie in the tar of their samples"
 _IGNORED = "ignored members at the start of the first tar"
@@ -46,16 +58,18 @@ _IGNORED = "ignored members at the start of the first tar"
 class WebDataset(Source):
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
         # A tar does not say how many samples it has, so the start of the first one gives an estimate.
-        head = (self.root / files[0].path).read(0, _PEEK_BYTES)
         members = _Members(self, files[0], lambda part, data: None, warnings, Selection(self))
-        with suppress(*_DAMAGE):
-            members.read(io.BytesIO(head), sequential=True)
-        records = members.records(is_whole=len(head) == files[0].size)
+        peeked = self._peek(files[0], members)
+        records = members.records(is_whole=peeked == files[0].size)
+        names = [*members.unread_videos, *(name for _, name, _ in members.images)]
+        has_stills = set(itertools.filterfalse(is_video, names)) - thumbnails.named_after_videos(names)
+        for name in members.unread_videos:
+            warnings.add(unread_videos.PASSED_OVER if has_stills else unread_videos.ONLY_VIDEOS, name)
         if members.error and self.options.default_caption is None:
             raise members.error
         if records and not any(record.captions for record in records):
             warnings.serious |= {metadata.BESIDE_TARS} & warnings.counts.keys()
-        sample_bytes = len(head) / len(records) if records else 2 * _PEEK_BYTES
+        sample_bytes = peeked / len(records) if records else 2 * _PEEK_BYTES
         shards = []
         for entry in files:
             sequential = not self.root.is_local or (self.root / entry.path).read(0, 6).startswith(_COMPRESSED)
@@ -68,6 +82,24 @@ class WebDataset(Source):
         elif selection:
             self._probe(selection, shards[0], _PEEK_BYTES)
         return replace(contents, columns=selection.names)
+
+    def _peek(self, entry: Entry, members: "_Members") -> int:
+        """Returns the bytes that it has looked at. One video may fill the usual start, so it seeks past them."""
+        location = self.root / entry.path
+        head = location.read(0, _PEEK_BYTES)
+        if not self.options.reads_videos or len(head) == entry.size:
+            with suppress(*_DAMAGE):
+                members.read(io.BytesIO(head), sequential=True)
+            return len(head)
+        is_packed, is_whole = head.startswith(_COMPRESSED), False
+        with location.open(entry.size, _PEEK_BYTES if is_packed else 1 << 14) as file:
+
+            def is_enough() -> bool:
+                return len(members.images) >= _PEEKED_CLIPS or (is_packed and file.tell() > _CLIPS_PEEK_BYTES)
+
+            with suppress(*_DAMAGE):
+                is_whole = members.read(file, is_packed, is_enough)
+            return entry.size if is_whole else min(file.tell(), entry.size - 1)
 
     def _probe(self, selection: Selection, shard: Shard, most: int) -> Probe:
         """It reads on while a column has not appeared, since a tar may have its JSON or its metadata at the end."""
@@ -148,6 +180,8 @@ class _Members:
     ) -> None:
         self._options, self._entry, self._keep, self._warnings = source.options, entry, keep, warnings
         self.images: list[tuple[str, str, ImageRef]] = []
+        self.unread_videos: list[str] = []
+        self._is_sample = sample_test(source.options)
         self._partners: dict[tuple[str, str], list[ImageRef]] = defaultdict(list)  # by key and suffix
         self._texts: dict[tuple[str, str], list[Captions]] = defaultdict(list)
         self.error: JobError | None = None
@@ -177,13 +211,17 @@ class _Members:
                 name = posixpath.normpath(member.name).lstrip("/")
                 if is_junk(name) or member.isdir():
                     continue
+                if is_video(name) and not self._options.reads_videos:
+                    self.unread_videos.append(name)
                 if member.islnk() or member.issym():
                     folder = posixpath.dirname(name) if member.issym() else ""
                     links.append((name, posixpath.normpath(posixpath.join(folder, member.linkname)).lstrip("/")))
                 elif member.isreg() and (content := self._content_of(name, tar, member, sequential)) is not None:
                     seen[name] = content
                     self._add(name, content)
-                else:
+                elif suffix_of(name) in unread_videos.OTHER_SUFFIXES and self._options.reads_videos:
+                    self._warnings.add(unread_videos.OTHER_CONTAINERS, name, serious=True)
+                elif name not in self.unread_videos[-1:]:
                     self._warnings.add(_IGNORED, name)
         for name, target in links:
             if target in seen:
@@ -194,7 +232,13 @@ class _Members:
 
     def records(self, is_whole: bool) -> list[Record]:
         keys, total = {key for key, _, _ in self.images}, Counter(name for _, name, _ in self.images)
-        own = {name: found for key, name, _ in self.images if (found := self._own_captions(key, name, keys))}
+        shown = thumbnails.named_after_videos(total) if self._options.reads_videos else set()
+        clips = {key for key, name, _ in self.images if is_video(name)} if shown else set()
+        own = {
+            name: found
+            for key, name, _ in self.images  # a thumbnail leaves its key's caption to the video
+            if (found := self._own_captions(name if name in shown and key in clips else key, name, keys))
+        }
         self.pairs.sort()
         try:
             known = self._metadata(own, self._warnings if is_whole else ListingWarnings())
@@ -205,6 +249,9 @@ class _Members:
         left_out = (known.companions | known.mentioned) - captioned
         apart, strays = known.set_apart(total, self.pairs.claimed(known), captioned)
         others = [name for name in total if name not in left_out and name not in apart]
+        if shown:
+            left_out |= thumbnails.find(others, captioned, self._warnings)
+            others = [name for name in others if name not in left_out]
         left_out |= companions.find(others, captioned, self._warnings, self._options)
         stems = {name: key for key, name, _ in self.images if name not in left_out and name not in apart}
         self.pairs.match(stems, known, strays)
@@ -308,7 +355,8 @@ class _Members:
         if self._options.image_column:
             return found[0] if (found := _split(name, [self._options.image_column])) else None
         key, suffix = posixpath.splitext(name)
-        return key if suffix.lower() in decoding.SUFFIXES or suffix in (".image", ".img") else None
+        is_named = suffix in (".image", ".img") or (suffix == ".video" and self._options.reads_videos)
+        return key if is_named or self._is_sample(suffix) else None
 
     def _content_of(
         self, name: str, tar: tarfile.TarFile, member: tarfile.TarInfo, sequential: bool

@@ -1,4 +1,4 @@
-"""Image files written as text: base64 in either alphabet, `data:` URIs, and Python's spelling of bytes."""
+"""Image and video files written as text: base64 in either alphabet, `data:` URIs, and Python's spelling of bytes."""
 
 import binascii
 import re
@@ -7,6 +7,7 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 from orchestrator.errors import Unusable
+from orchestrator.sources import videos
 from orchestrator.sources.images import decoding
 
 MAX_CHARACTERS = 1 << 26
@@ -25,6 +26,11 @@ _STANDARD = bytes.maketrans(b"-_", b"+/")
 
 def is_image(data: bytes) -> bool:
     return decoding.looks_like_image(data[:16]) or bool(_OTHER_SIGNATURES.match(data))
+
+
+def is_file(data: bytes) -> bool:
+    """Of an image or a video."""
+    return is_image(data) or videos.looks_like_video(data[:16])
 
 
 def holds_image(text: str) -> bool:
@@ -55,7 +61,7 @@ def file_or_link(text: str) -> bytes | str:
 
 def file_in(data: bytes) -> bytes:
     """For a cell of bytes, which may be base64 too."""
-    if is_image(data) or not holds_image(data[: _LONGEST_PATH + 1].decode("latin-1")):
+    if is_file(data) or not holds_image(data[: _LONGEST_PATH + 1].decode("latin-1")):
         return data
     found = file_or_link(data.decode("latin-1"))
     return found if isinstance(found, bytes) else data
@@ -73,7 +79,7 @@ def fits(line: str, most: int) -> bool:
 
 def _starts_as_image(text: str) -> bool:
     with suppress(ValueError):
-        return is_image(_decoded(text[:64].replace("\\/", "/")[:24]))
+        return is_file(_decoded(text[:64].replace("\\/", "/")[:24]))
     return False
 
 
