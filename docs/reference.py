@@ -51,13 +51,15 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | The captions' keys and stages, `model.encoder_precision`, `cache.max_gb` | For DDPM | A warning |
 | `data.keep_tags`, `shuffle_variants` | Without `shuffle_tags` or `tag_dropout` | A warning |
 | `data.mask_floor`, `missing_masks`, `reference_resolution` | Without masks, or references | A warning |
+| `data.fps`, `clip_variants` | Without `data.frames`, for an image model | A warning |
+| `train.max_micro_batch_size` | Without clips, or where [none are joined](video.md#uneven-cost) | A warning |
 | `data.crop_variants` | With a centre crop | A warning |
 | A key of `data` | Where each data set has its own value | A warning |
 | `data.image_column`, `kohya_folders`, `skip_unreachable`, `window_mb` | In a format that ignores it | A warning |
 | `train.betas`, `epsilon` | With Adafactor | A warning |
 | `train.shard`, `overlap`, `compress_gradients`, `distributed_backend` | With one worker at most | A warning |
 | `train.timeout_minutes` | With one worker at most | A warning |
-| `validation.every`, `images`, `prompts`, `references` | With nothing to validate or draw | A warning |
+| `validation.every`, `images`, `prompts`, `references`, `frames` | With nothing to validate or draw | A warning |
 | `validation.lora_strength`, or a prompt's | Unless `model.method` is `lora` | Refused |
 | `validation.negative_prompt`, or a prompt's | [Without guidance](validation.md#sample-pictures) | A warning |
 | `validation.true_cfg_scale`, or a prompt's | Unless FLUX.1 or Qwen-Image can use it | A warning |

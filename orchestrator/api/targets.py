@@ -150,14 +150,14 @@ def prepare_folder(folder: Location) -> None:
         _try_writing(hasty)
 
 
-def add_images(folder: Location, stem: str, pngs: Iterable[bytes]) -> list[Path | str]:
+def add_images(folder: Location, stem: str, files: Iterable[bytes], kind: str = "png") -> list[Path | str]:
     """Under the first free names."""
-    free = (one for number in itertools.count() if not (one := folder / f"{stem}-{number:03d}.png").exists())
+    free = (one for number in itertools.count() if not (one := folder / f"{stem}-{number:03d}.{kind}").exists())
     written = []
-    for png in pngs:
+    for content in files:
         with _explained(folder):
             file = next(free)
         with explaining_full_disk(file) if file.is_local else _explained(file):
-            file.write(png)
+            file.write(content)
         written.append(as_result(file))
     return written

@@ -50,7 +50,7 @@ def _weight_files(family: Family) -> list[Path]:
     root = Location.parse(family.files.path)
     if family.files.revision or family.files.is_config or not root.is_local:
         return []
-    frozen = ["vae", *family.text_parts] if family.encoders else []
+    frozen = ["vae", *family.text_parts, *family.vision_parts] if family.encoders else []
     for part in frozen:
         if part not in family.parts.replaced and family.files.lacks_weights(part):
             raise Failed(f"{root / part} has no weights. Download the whole model again.")

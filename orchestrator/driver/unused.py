@@ -201,7 +201,7 @@ def _of_validation(job: Job, family: Family) -> Iterator[Unused]:
     if family.captioned and not validation.prompts and int(validation.images) > 1:
         yield Unused(["validation.images"], "there is no prompt to draw", remedy)
     if family.captioned and not validation.prompts:
-        yield Unused(_set(job, "validation.references"), "there is no prompt to draw", remedy)
+        yield Unused(_set(job, "validation.references", "validation.frames"), "there is no prompt to draw", remedy)
     if not (validation.has_held_out or (validation.images and (validation.prompts or not family.captioned))):
         yield Unused(_set(job, "validation.every"), "there is nothing to validate", f"{remedy} or validation.holdout")
     if not {"clip_text", "clip_image"} & set(validation.metrics):

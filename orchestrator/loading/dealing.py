@@ -6,6 +6,7 @@ Each keeps its position in the step, which decides its noise, so the step is the
 import heapq
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -65,7 +66,8 @@ class Dealer:
         if self.sharded:  # the ranks wait for each other in every pass, so each micro-step gets neighbours in cost
             ranks = {at: place % workers for place, at in enumerate(order)}
             return in_turn(replace(step, passes=[(ranks[at], 1) for at in sorted(ranks)]), batches, workers, order)
-        dealt = _least_loaded(order, costs, workers)
+        dealt = deque(_least_loaded(order, costs, workers))
+        dealt.rotate(step.number - 1)  # a rank that always had the dearest would pass for a slower one
         passes = [list(self._passes(own, batches)) for own in dealt]
         found = {at: (rank, len(one)) for rank, own in enumerate(passes) for one in own for at in one}
         step = replace(step, passes=[found[at] for at in sorted(found)])

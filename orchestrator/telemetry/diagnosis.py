@@ -182,7 +182,7 @@ def _exchange(timings: RankTimings, context: RunContext, share: float) -> Diagno
 def _imbalance(timings: RankTimings, context: RunContext, share: float) -> Diagnosis:
     train, workers = context.job.train, context.plan.workers
     finding = f"Workers waited for a slower one {share:.0%} of the time"
-    if train.micro_batches % workers:
+    if train.micro_batches % workers and not context.job.data.has_clips:  # those are dealt by cost, not by number
         changes = {"train.batch_size": -(-train.micro_batches // workers) * workers * train.micro}
         finding += f", because {count(train.micro_batches, 'micro-batch')} do not divide among {workers}"
         return Diagnosis("sync", "uneven", finding, f"{_set(changes)} in a new run", changes, 1 / (1 - share))

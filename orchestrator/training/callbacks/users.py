@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from orchestrator.errors import JobError, RunError
 from orchestrator.job.code import Code
 from orchestrator.logs import log
+from orchestrator.models.sampling import Drawn, Frames, poster
 from orchestrator.models.types import Tensors
 from orchestrator.runfolder import early_stop
 from orchestrator.runfolder.checkpoints import CALLBACK_TENSORS, CALLBACKS
@@ -91,10 +91,11 @@ class UserCallbacks(Callback):
                 self._metrics.open_line()  # which waits for the device, and raises if the step is not whole
                 self._tell(hook)
 
-    def on_validation_end(self, images: Sequence[Image.Image]) -> None:
+    def on_validation_end(self, drawn: Sequence[Drawn]) -> None:
         if self._validated != self.state.cursor.step:  # one that a survivor left owed is made again
             self._validated = self.state.cursor.step
-            self._tell("on_validation_end", images=tuple(one.copy() for one in images if self._own))
+            images = tuple(poster(one).copy() for one in drawn if self._own)
+            self._tell("on_validation_end", images=images, videos=Frames(drawn))
 
     def pass_over_validation(self) -> None:
         """That of this step. One that counts validations would otherwise stop the run at another step."""
