@@ -11,8 +11,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
-# Those of the ready jobs. For more, pass --build-arg EXTRAS=bitsandbytes,edges,wandb.
-ARG EXTRAS=bitsandbytes,edges
+# Those of the ready jobs. For more, pass --build-arg EXTRAS=bitsandbytes,edges,video,wandb.
+ARG EXTRAS=bitsandbytes,edges,video
 # The requirements come first, so that a change to the code does not install them again. boto3 is for the autoscaler.
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" boto3
