@@ -12,10 +12,9 @@ from orchestrator.job.files import flatten
 from orchestrator.logs import log
 from orchestrator.models import catalog
 from orchestrator.models.family import Family
-from orchestrator.models.io import checksums, layout, lora_header
+from orchestrator.models.io import checksums, expert_files, layout, lora_header
 from orchestrator.models.io.checksums import Checksum
 from orchestrator.models.io.files import ModelFiles
-from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.io.single_file import SingleFile
 from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.folder import stored_settings, write_json
@@ -120,7 +119,7 @@ def _changes(before: Files, now: Files) -> list[str]:
 def _check_earlier_runs(model: Model, family: Family) -> None:
     """An earlier run's LoRA is merged into that run's base, which must still be the one that it was trained on."""
     for file in family.parts.merged:
-        if file.location.name == LORA_FILE and file.location.parent.name == "model":
+        if file.location.name in expert_files.EVERY_NAME and file.location.parent.name == "model":
             earlier = RunFolder(file.location.parent.parent)
             recorded = not file.location.is_web and _stored(earlier) and earlier.job.exists()
             if recorded and (job := earlier.read_job()).model.path == model.path:
@@ -197,7 +196,7 @@ def _names(files: ModelFiles, parts: Mapping[str, bool]) -> list[str]:
     for part, has_weights in parts.items():
         if has_weights:
             names += files.weight_files(part)
-        elif part.startswith(("tokenizer", "processor")):
+        elif part.startswith(("tokenizer", "processor", "image_processor")):
             names += files.small_files(part)
         else:
             names.append(layout.within(part, "scheduler_config.json" if part == "scheduler" else "config.json"))
@@ -206,27 +205,29 @@ def _names(files: ModelFiles, parts: Mapping[str, bool]) -> list[str]:
 
 def _folders(model: Model, family: Family) -> Iterator[tuple[str, ModelFiles, dict[str, bool]]]:
     """Each with its setting, and the subfolders that are read: whether their weights are too."""
-    replaced, files, denoiser = family.parts.replaced, family.files, family.denoiser_folder
-    frozen = [part for part in ("vae", *family.text_parts) if family.parts.has(part)]
+    replaced, files = family.parts.replaced, family.files
+    frozen = [part for part in ("vae", *family.text_parts, *family.vision_parts) if family.parts.has(part)]
     own = {part: part not in replaced for part in frozen if not isinstance(replaced.get(part), tuple)}
-    nested = denoiser if files.config(f"{denoiser}/config.json") else ""  # the first DDPMs keep it at the top
-    own[nested] = denoiser not in replaced and not model.from_scratch
+    for denoiser in family.denoisers:
+        nested = denoiser if files.config(f"{denoiser}/config.json") else ""  # the first DDPMs keep it at the top
+        own[nested] = denoiser not in replaced and not model.from_scratch
     small = ["scheduler", *(part.replace("text_encoder", "tokenizer") for part in family.text_parts)]
-    small += ["processor"] * family.parts.has("processor")
+    small += ["processor"] * family.parts.has("processor") + ["image_processor"] * len(family.vision_parts)
     yield _key_of_folder(family), files, own | dict.fromkeys(small, False)
     if isinstance(vae := replaced.get("vae"), tuple):
         yield "model.vae", vae[0], {vae[1]: True}
 
 
 def _single_files(family: Family) -> Iterator[tuple[str, str, SingleFile]]:
-    """Each with its setting, and a name that renaming the file leaves alone."""
+    """Each with its setting, and a name that renaming the file leaves alone, unless that gives it to another expert."""
     parts = family.parts
     if parts.single:
         yield "model.path", "the checkpoint", parts.single
     if isinstance(vae := parts.replaced.get("vae"), SingleFile) and vae is not parts.single:
         yield "model.vae", "the VAE", vae
     for number, file in enumerate(parts.merged, start=1):
-        yield "model.merge", f"LoRA {number}", file
+        whose = f" of {expert_files.part_for(family, file)}" if family.experts else ""
+        yield "model.merge", f"LoRA {number}{whose}", file
 
 
 def _key_of_folder(family: Family) -> str:

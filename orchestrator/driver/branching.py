@@ -168,7 +168,7 @@ def _judge(job: Job, origin: Origin, checkpoint: Checkpoint, folder: RunFolder) 
     same = base_model.check(config.job, config.family, origin.folder, checkpoint)
     found = differences(comparable(earlier), comparable(config.job))
     changes = {key: text for key, text in found.items() if key not in same and not is_operational(key)}
-    for key in ("model.method", "model.lora.init", "model.controlnet_init", "model.from_scratch"):
+    for key in ("model.method", "model.lora.init", "model.controlnet_init", "model.from_scratch", "model.expert"):
         if key in changes:
             raise JobError(
                 f"A branch takes its weights from {origin.run}@{step}, but {changes[key]}. Restore that. To train in "

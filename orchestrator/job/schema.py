@@ -57,6 +57,8 @@ class Model(Section):
     lora: Lora = Lora()
     expert: Literal["both", "high_noise", "low_noise"] = "both"
     """Which of [Wan 2.2's two denoisers](video-experts.md) train."""
+    task: Literal["auto", "text_to_video", "image_to_video"] = "auto"
+    """What [Wan 2.2 5B](video-models.md#tasks) learns. `auto` is that of the model's pipeline; other Wans have one."""
     controlnet_init: PathText | None = None
     """A ControlNet, or a run that trained one, to start from. Unset, it starts as a copy of the base."""
     quantize: Literal["none", "fp8", "int8", "nf4"] = "none"

@@ -1,7 +1,7 @@
 """A model's repeated blocks, which are what gets recomputed and offloaded."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
 
 from torch import nn
@@ -14,6 +14,11 @@ _UNET_ORDER = {"mid_block": 1, "up_blocks": 2}
 def blocks_in(module: nn.Module) -> list[nn.Module]:
     """In the order in which they run: a transformer's, or the residual and attention blocks inside a UNet's."""
     return list(_within(module))
+
+
+def blocks_in_all(denoisers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Experts share the slots of one `Offload`, which takes the blocks of one after those of the other."""
+    return [block for denoiser in denoisers for block in _within(denoiser)]
 
 
 def _within(module: nn.Module) -> Iterator[nn.Module]:
@@ -35,7 +40,10 @@ def _within(module: nn.Module) -> Iterator[nn.Module]:
 
 def checkpointable(model: nn.Module) -> list[nn.Module]:
     """The blocks of the model's parts that diffusers can checkpoint. The CLIPs are too small to matter."""
-    return [block for part in _checkpointing_parts(model) for block in blocks_in(part)]
+    parts = _checkpointing_parts(model)
+    if len(set(map(type, parts))) == 1:  # experts take turns, so that a share of all is that share of each
+        return list(chain.from_iterable(zip(*map(blocks_in, parts), strict=True)))
+    return [block for part in parts for block in blocks_in(part)]
 
 
 def recomputes(blocks: Sequence[nn.Module], share: float) -> Callable[[nn.Module], bool]:

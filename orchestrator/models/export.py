@@ -17,10 +17,10 @@ from orchestrator.job import Model
 from orchestrator.lazy import torch
 from orchestrator.models.family import Family
 from orchestrator.models.io import adapters, lora_header, pipeline_index
+from orchestrator.models.method import KOHYA_FILE as KOHYA_FILE
 from orchestrator.models.types import Inputs, ModelMixin, dtype
 
 DTYPES = ("fp32", "bf16", "fp16")
-KOHYA_FILE = "lora.safetensors"
 _PLAIN_WEIGHTS = re.compile(r"[^.]+\.(safetensors|bin)")  # and not a variant, as model.fp16.safetensors is
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -39,22 +39,28 @@ def modules_to_save(
 ) -> dict[str, ModelMixin]:
     """Of a full fine-tune. What never trains, such as Fourier features, comes from the base, or else from `seed`."""
     from orchestrator.models import unread
+    from orchestrator.models.io.tensor_files import LazyTensors
 
-    part = family.denoiser_folder
-    module = unread.blank(family, part)
-    if module is None or (rest := _untrained(family, model, module)) is None:
-        return {part: modules_with(family, model, weights, seed)[part]}
-    return {part: trained_to_save(module, part, weights, precision, rest)}
+    modules, lazy = {}, LazyTensors.of(weights)
+    for part in family.denoisers:
+        module = unread.blank(family, part)
+        if module is None or (rest := _untrained(family, model, part, module)) is None:
+            whole = modules_with(family, model, weights, seed)
+            return {part: whole[part] for part in family.denoisers}
+        others = set(family.denoisers) - {part}
+        own = {name: one for name, one in lazy.outlines.items() if name.partition(".")[0] not in others}
+        modules[part] = trained_to_save(module, part, LazyTensors(own, lazy.__getitem__), precision, rest)
+    return modules
 
 
-def _untrained(family: Family, model: Model, blank: ModelMixin) -> Inputs | None:
+def _untrained(family: Family, model: Model, part: str, blank: ModelMixin) -> Inputs | None:
     """The denoiser's buffers and frozen parameters. None where only the whole model has them."""
     from orchestrator.models import unread
 
     own = {name: one for name, one in blank.state_dict(keep_vars=True).items() if not one.requires_grad}
     if model.from_scratch or not own:  # buffers follow from the config
         return None if any(one.is_meta for one in own.values()) else own
-    return base.tensors if (base := unread.of(family, family.denoiser_folder, {})) else None
+    return base.tensors if (base := unread.of(family, part, {})) else None
 
 
 def trained_to_save(
@@ -121,9 +127,10 @@ def write_pipeline(
     merged = {part for file in parts.merged for part in lora_header.parts_in(family, file)}
     changed = {*modules, *parts.replaced, *merged}
     base = parts.files.folder(without=changed)
+    needed = ("vae", *family.text_parts, *family.vision_parts, *(one.part for one in family.experts))
     for part in filter(str.isidentifier, filter(parts.has, parts.index)):
         plain = [file.name for file in (base / part).glob("*") if _PLAIN_WEIGHTS.fullmatch(file.name)]
-        if part in changed or (part in ("vae", *family.text_parts) and not plain):
+        if part in changed or (part in needed and not plain):
             (modules[part] if part in modules else base_to_save(family, part, {}, precision)).save_pretrained(
                 folder / part
             )

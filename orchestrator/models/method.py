@@ -11,8 +11,12 @@ from typing import ClassVar
 from orchestrator import registry
 from orchestrator.job import Job, Model, Train
 from orchestrator.lazy import torch
+from orchestrator.models import experts
 from orchestrator.models.family import Family
+from orchestrator.models.io import expert_files
 from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
+
+KOHYA_FILE = "lora.safetensors"
 
 
 class Method(ABC):
@@ -52,14 +56,15 @@ class Method(ABC):
 
     def load_base(self, frozen: dtype) -> dict[str, Module]:
         """The pretrained parts that a step runs, by their names in the pipeline."""
-        return {self.family.denoiser_folder: self.family.load(self.family.denoiser_folder, torch.float32)}
+        return {part: self.family.load(part, torch.float32) for part in self.family.denoisers}
 
     @abstractmethod
     def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         """Add to the base, and freeze what does not train. Weights that train are fp32, and the rest `frozen`."""
 
     def predict(self, modules: ModuleDict, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        return self.family.predict(modules[self.family.denoiser_folder], noisy, timesteps, inputs)
+        part = expert.part if (expert := experts.of_inputs(self.family, inputs)) else self.family.denoiser_folder
+        return self.family.predict(modules[part], noisy, timesteps, inputs)
 
     @abstractmethod
     def export(self, weights: Inputs, format: str, side: int, folder: Path) -> None:
@@ -67,6 +72,11 @@ class Method(ABC):
 
         A method of this package, or any under sharding, gets a mapping that fetches each weight when it is asked for.
         """
+
+    def kohya_files(self) -> dict[str, str]:
+        """Those that `export` writes in that format, by what tells their names apart for the user."""
+        trained = self.family.trained_experts
+        return {f"_{one.name}": expert_files.NAMES[one.name] for one in trained} or {"": KOHYA_FILE}
 
     def for_export(self, weights: Inputs) -> Inputs:
         """Of an unsharded run. Another package's `export` may need a real dictionary, as safetensors does."""

@@ -1,4 +1,4 @@
-"""A denoiser that is built without its weights, so that each process reads only some of them at a time."""
+"""Denoisers that are built without their weights, so that each process reads only some of them at a time."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,17 +16,26 @@ from orchestrator.models.types import ModelMixin
 
 @dataclass(frozen=True)
 class Outline:
-    module: ModelMixin
-    """With its buffers. Each parameter is one zero, repeated: on the meta device, peft would put its adapters there."""
+    modules: dict[str, ModelMixin]
+    """With their buffers. Each parameter is one zero, repeated: on the meta device, peft would put adapters there."""
     stored: dict[nn.Parameter, StoredTensor]
     merged: dict[nn.Parameter, list[adapters.AnyAdapter]]
 
     @staticmethod
     def of(family: Family, precision: torch.dtype) -> "Outline | None":
-        """As `family.load` would make it. None where only that can: it converts other files, and explains damage."""
+        """As `family.load` would make them. None where only that can: it converts other files, and explains damage."""
+        whole = Outline({}, {}, {})
+        for part in family.denoisers:
+            if not (own := Outline._of_part(family, part, precision)):
+                return None
+            whole = Outline(whole.modules | own.modules, whole.stored | own.stored, whole.merged | own.merged)
+        return whole
+
+    @staticmethod
+    def _of_part(family: Family, part: str, precision: torch.dtype) -> "Outline | None":
         from accelerate import init_empty_weights
 
-        stored = stored_tensors(family, family.denoiser_folder)
+        stored = stored_tensors(family, part)
         if stored is None or "quantization_config" in family.denoiser_config:
             return None
         usual = torch.get_default_dtype()
@@ -53,9 +62,9 @@ class Outline:
         _read(buffers)
         merged: dict[nn.Parameter, list[adapters.AnyAdapter]] = {}
         for file in family.parts.merged:
-            for name, adapter in adapters.read(family, file, family.denoiser_folder, module).items():
+            for name, adapter in adapters.read(family, file, part, module).items():
                 merged.setdefault(module.get_parameter(f"{name}.weight"), []).append(adapter)
-        return Outline(module, places, merged)  # type: ignore[arg-type]
+        return Outline({part: module}, places, merged)  # type: ignore[arg-type]
 
     def read(self, targets: Mapping[nn.Parameter, Tensor], rows_of: Callable[[int], range]) -> None:
         """Some rows of each of these parameters."""

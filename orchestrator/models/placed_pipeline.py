@@ -9,7 +9,7 @@ from torch import nn
 from orchestrator.errors import JobError
 from orchestrator.logs import log
 from orchestrator.models import memory
-from orchestrator.models.blocks import blocks_in
+from orchestrator.models.blocks import blocks_in_all
 from orchestrator.models.family import Family
 from orchestrator.models.offload import EncoderOffload, Offload
 from orchestrator.models.types import Pipeline
@@ -23,7 +23,8 @@ def run_on(
 ) -> T:
     """Each time that memory runs out, more is offloaded: the text encoders, and then the denoiser's blocks."""
     parts = {name: one.requires_grad_(False) for name, one in pipeline.components.items() if isinstance(one, nn.Module)}
-    denoiser, count = Offload(blocks_in(parts[family.denoiser_folder]), device), 0
+    denoisers = [one.part for one in family.experts] or [family.denoiser_folder]
+    denoiser, count = Offload(blocks_in_all(parts[name] for name in denoisers), device), 0
     encoders: dict[nn.Module, EncoderOffload] = {}
 
     def attempt() -> T:

@@ -25,16 +25,36 @@ class TrainableModel(nn.ModuleDict):
 
     @property
     def denoiser(self) -> nn.Module:
+        """Of several, the first."""
         return self[self.family.denoiser_folder]
+
+    @property
+    def denoisers(self) -> list[nn.Module]:
+        return [self[part] for part in self.family.denoisers]
 
     def forward(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         return self.method.predict(self, noisy, timesteps, inputs)
 
     def pipeline(self, encoders: Mapping[str, nn.Module]) -> Pipeline:
-        """With the family's frozen encoders, already loaded."""
+        """With the family's frozen encoders, already loaded. An expert that does not train is loaded if it is not."""
         frozen = dict(encoders["text_encoder"].named_children()) if "text_encoder" in encoders else {}
-        frozen |= {"vae": encoders["vae"]} if "vae" in encoders else {}
+        frozen |= {name: one for name, one in encoders.items() if name != "text_encoder"}
+        for part in set(self.untrained_experts) - set(frozen):
+            frozen[part] = self.load_untrained(part, next(encoders["vae"].parameters()).dtype)
         return self.family.pipeline(frozen | dict(self.items()))
+
+    @property
+    def untrained_experts(self) -> list[str]:
+        """The parts that only sampling needs."""
+        return [one.part for one in self.family.experts if one.part not in self]
+
+    def load_untrained(self, part: str, precision: torch.dtype) -> nn.Module:
+        """On the host, and quantised as the one that trains is."""
+        with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+            module = self.family.load(part, precision).requires_grad_(False).eval()
+        if self.method.model.quantize != "none":
+            quantize(module, self.family, self.method.model, precision)
+        return module
 
 
 def load(
@@ -44,7 +64,7 @@ def load(
 
     With `sharded`, a base that can be read by rows is left unread, until a `TrainStep` places the model.
     """
-    part, method = family.denoiser_folder, method_of(family, model)
+    method = method_of(family, model)
     method.restored = restored
     frozen = frozen if family.halves_frozen_weights else torch.float32
     with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
@@ -53,14 +73,14 @@ def load(
         if sharded and method.builds_on_outline and not model.from_scratch:
             outline = Outline.of(family, frozen if method.freezes_base else torch.float32)
         if outline:
-            modules = {part: outline.module}
+            modules = dict(outline.modules)
         elif model.from_scratch:
-            modules = {part: family.denoiser_class().from_config(family.denoiser_config)}
+            modules = {part: family.denoiser_class().from_config(family.denoiser_config) for part in family.denoisers}
         else:
             modules = method.load_base(frozen)
         torch.default_generator.manual_seed(seed)
         method.build(modules, frozen)
-    if model.quantize != "none":
+    for part in family.denoisers if model.quantize != "none" else ():
         quantize(modules[part], family, model, frozen)
     return TrainableModel(method, modules, outline).train()
 

@@ -27,7 +27,7 @@ class UnreadPart(NamedTuple):
 
 def blank(family: Family, part: str) -> ModelMixin | None:
     """From its config alone, with its parameters on the meta device. None where only `family.load` can make it."""
-    is_denoiser = part == family.denoiser_folder
+    is_denoiser = part in family.denoisers
     config = family.denoiser_config if is_denoiser else family.parts.config(part)
     if outline.has_own_loader(family) or "quantization_config" in config:
         return None

@@ -37,14 +37,16 @@ class MemoryRecovery:
         memory.retrying(attempt, *(() if step.gatherer else remedies))  # a sharded pass is inside a collective
 
     def update(self) -> None:
-        """AdamW allocates its state in its first step, before it changes any weight."""
+        """AdamW allocates its state in its first step, or an expert's, before it changes any weight."""
         optimizer = self._step.optimizer
-        if optimizer.state or self._step.train.optimizer != "adamw":
+        trained = [one for one in self._step.parameters.values() if one.grad is not None]
+        if any(map(optimizer.state.get, trained)) or self._step.train.optimizer != "adamw":
             optimizer.step()
             return
 
         def first_step() -> None:
-            optimizer.state.clear()
+            for parameter in trained:
+                optimizer.state.pop(parameter, None)
             optimizer.step()
 
         memory.retrying(first_step, self._free_graphs, self._offload_loaded_encoders, self._offload_blocks)

@@ -1,7 +1,9 @@
 """Which of a model's blocks are recomputed and which are offloaded. A worker may change both between two passes."""
 
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ from orchestrator.logs import log
 from orchestrator.models import blocks, memory
 from orchestrator.models.offload import Offload
 from orchestrator.models.trainable import TrainableModel
+from orchestrator.models.types import Pipeline
 from orchestrator.planning.settings import MemorySettings
 from orchestrator.training.distributed import host_memory
 
@@ -31,7 +34,7 @@ class Placement:
         """It moves nothing until `move` is called."""
         self.model, self._device, self._can_offload = model, device, can_offload
         self.drops = any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
-        self.offload = Offload(blocks.blocks_in(model.denoiser) if model.method.freezes_base else [], device, pin)
+        self.offload = Offload(blocks.blocks_in_all(model.denoisers) if model.method.freezes_base else [], device, pin)
         self._blocks, self._offloaded = blocks.checkpointable(model), min(settings.offloaded, len(self.offload))
         self.recompute(settings.checkpointing)
         if settings.offloaded > len(self.offload):
@@ -57,6 +60,24 @@ class Placement:
             self.model.to(self._device)
 
         memory.retrying(move, self._raise_offloaded)
+
+    @contextmanager
+    def pipeline(self, encoders: Mapping[str, nn.Module], precision: torch.dtype) -> Iterator[Pipeline]:
+        """For sampling. An expert that does not train is loaded for the while, with all its blocks offloaded."""
+        parts = self.model.untrained_experts
+        pipeline = self.model.pipeline({**encoders, **{part: self._untrained(part, precision) for part in parts}})
+        try:
+            yield pipeline
+        finally:
+            for part in parts:
+                setattr(pipeline, part, None)
+                gc.collect()  # the offloading's hooks are cycles
+
+    def _untrained(self, part: str, precision: torch.dtype) -> nn.Module:
+        module = self.model.load_untrained(part, precision)
+        offload = Offload(blocks.blocks_in(module), self._device, pin=False)  # torch never gives pinned memory back
+        offload.keep(len(offload))
+        return nn.Module.to(module, self._device)
 
     def recompute_more(self) -> bool:
         if self.checkpointing == 1 or not self._blocks:

@@ -15,7 +15,7 @@ from orchestrator.job import Train
 from orchestrator.job.code import Copies
 from orchestrator.job.loss import BUILT_IN
 from orchestrator.logs import log
-from orchestrator.models import memory
+from orchestrator.models import experts, memory
 from orchestrator.models.compiling import is_finite, mismatch, to_channels_last
 from orchestrator.models.objectives import Predict, objective_of
 from orchestrator.models.objectives.losses import mse
@@ -49,6 +49,8 @@ class TrainStep:
 
     gatherer: Gatherer | None = None
     """Where the model is sharded."""
+    expert: experts.Expert | None = None
+    """That which the step under way trains, in a model that has them."""
 
     def __init__(
         self,
@@ -162,6 +164,14 @@ class TrainStep:
         """Those that this rank holds, of a parameter or of a tensor that is split as it is."""
         return range(length)
 
+    def begin(self, step: int) -> None:
+        """On every rank, before the passes and the update of the step with this number."""
+        self.expert = experts.of_step(self.model.family, self.train, step)
+
+    def for_each_expert(self, inputs: Inputs) -> list[Inputs]:
+        """The passes whose weighted losses add up to the job's."""
+        return experts.for_each(self.model.family, self.train, inputs)
+
     def align(self, inputs: Inputs | None, failed: bool) -> tuple[Inputs | None, bool]:
         """What to pass through the model now, and whether to close the step for another rank's error."""
         return inputs, False
@@ -222,12 +232,13 @@ class TrainStep:
 
     def is_new(self, inputs: Inputs, last: bool) -> bool:
         """Whether this micro-batch has one-off work to do first."""
+        inputs = experts.naming(self.expert, inputs)
         graphed = self.graphs is not None and not (last and self.reducer.overlaps) and self.graphs.is_new(inputs)
         return graphed or self._checks_prefetching or self.attention.is_new(inputs) or self.compiled.is_new(inputs)
 
     def accumulate(self, inputs: Inputs, seed: int, last: bool = False) -> bool:
         """Add a micro-batch, perhaps the step's `last`. `seed` decides its dropout. Returns whether a graph ran."""
-        reseed = partial(self._seed, seed)
+        inputs, reseed = experts.naming(self.expert, inputs), partial(self._seed, seed)
         self.placement.offload.reset()  # after a validation, which may have left a copy under way
         if self.graphs and self._audit and self._audit.objects_to(inputs) and self.graphs.eager_reason in _MAY_END:
             self.graphs.release(self._audit.objection)
@@ -330,6 +341,19 @@ class TrainStep:
         """The denoiser's rate, and any that the text encoders then have, by their names in the metrics."""
         return {"learning_rate": rate} | {f"{part}_learning_rate": rate * by for part, by in self._text_factors.items()}
 
+    @contextmanager
+    def _without_idle_experts(self) -> Iterator[None]:
+        """Optimisers pass over a parameter without a gradient. With zeros, momentum and weight decay would move it."""
+        idle = {one.part for one in self.model.family.trained_experts if self.expert not in (None, one)}
+        hidden = {one: one.grad for name, one in self.parameters.items() if idle and name.partition(".")[0] in idle}
+        for parameter in hidden:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for parameter, gradient in hidden.items():
+                parameter.grad = gradient
+
     @torch.no_grad()
     def update(self, samples: int, rate: float) -> Tensor:
         """Apply the mean gradient of `samples` real samples.
@@ -350,7 +374,8 @@ class TrainStep:
         for group, factor in zip(self.optimizer.param_groups, self._groups, strict=True):
             group["lr"] = rate * factor
         if self.train.optimizer == "adamw" or not overflowed:
-            self.recovery.update()
+            with self._without_idle_experts():
+                self.recovery.update()
         self.scale.update(overflowed)
         self.flat_grads.zero_()
         return result.to("cpu", non_blocking=True)

@@ -75,7 +75,7 @@ def test_a_denoiser_is_saved_a_tensor_at_a_time_in_several_files_and_read_from_t
     new = {name: one + 1 for name, one in load_file(folder / WEIGHTS).items()}
     built = Outline.of(catalog.identify(Model(path=str(base))), torch.float32)
     (folder / WEIGHTS).unlink()
-    saving.save(built.module, tensor_files.LazyTensors(new, new.get), torch.float32, folder)
+    saving.save(built.modules["unet"], tensor_files.LazyTensors(new, new.get), torch.float32, folder)
     assert len(list(folder.glob("*.safetensors"))) > 1
     torch.testing.assert_close(diffusers.UNet2DModel.from_pretrained(folder).state_dict(), new)
     assert_read_alike(base, method="full")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import cast
 
 from orchestrator.lazy import torch
-from orchestrator.models.io import original_names
+from orchestrator.models.io import expert_files, original_names
 from orchestrator.models.io.factors import MAGNITUDES, Adapter, Adapters, AnyAdapter, adapter_of, merged, type_of
 from orchestrator.models.io.lora_header import METADATA, LoraHeader, PipelineLayout, parts_in, stray, unfit
 from orchestrator.models.io.single_file import SingleFile
@@ -72,6 +72,7 @@ def merge_file(pipeline: Pipeline, path: str) -> None:
         title=type(pipeline).__name__,
         denoiser_folder="unet" if "unet" in parts else "transformer",
         text_parts=text,
+        experts=expert_files.in_pipeline(parts),
         clip_parts=tuple(name for name in text if type(parts[name]).__name__.startswith("CLIP")),
     )
     family, file = cast(PipelineLayout, layout), SingleFile.find(path, "The adapter")
@@ -87,13 +88,15 @@ def with_halves_swapped(adapter: AnyAdapter) -> AnyAdapter:
     return adapter.of_rows(torch.arange(rows).roll(rows // 2))
 
 
-def write_diffusers(adapters: Mapping[str, Adapters], path: Path, lokr_factor: int | None = None) -> None:
+def write_diffusers(
+    adapters: Mapping[str, Adapters], path: Path, lokr_factor: int | None = None, notes: Mapping[str, str] = {}
+) -> None:
     """peft's tensors, with its settings in the metadata. Without those, diffusers would take the rank for alpha."""
     tensors, settings = dict[str, Tensor](), dict[str, object]()
     for part, own in adapters.items():
-        tensors |= diffusers_tensors(part, own)
+        tensors |= diffusers_tensors(part := expert_files.as_in_files(part), own)
         settings |= {f"{part}.{key}": value for key, value in _peft_settings(part, own, lokr_factor).items()}
-    write(tensors, path, {METADATA: json.dumps(settings)})
+    write(tensors, path, {METADATA: json.dumps(settings), **notes})
 
 
 def _peft_settings(part: str, adapters: Adapters, lokr_factor: int | None) -> Json:

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from orchestrator.errors import JobError
 from orchestrator.job.lora import layers_called
 from orchestrator.logs import log
+from orchestrator.models.io import expert_files
 from orchestrator.models.io.factors import MAGNITUDES, RANK_AXES, TITLES, type_of
 from orchestrator.models.io.single_file import SingleFile
 from orchestrator.models.types import Json
@@ -192,7 +193,8 @@ def _owners(family: PipelineLayout, file: SingleFile) -> dict[str, tuple[str, st
             if not (key.endswith((".diff", ".diff_b")) and _is_zero(file.location, others.pop(key))):
                 raise stray(family, file.location, f"it holds {kind}, such as {key}", _PLAIN)
             del tensors[key]
-    return {key: _owner(family, file.location, key) for key in tensors}
+    denoiser = expert_files.part_for(family, file)
+    return {key: _owner(family, file.location, key, denoiser) for key in tensors}
 
 
 def _is_zero(location: Location, tensor: Json) -> bool:
@@ -200,7 +202,7 @@ def _is_zero(location: Location, tensor: Json) -> bool:
     return not location.read(8 + int.from_bytes(location.read(0, 8), "little") + start, end - start).strip(b"\0")
 
 
-def _owner(family: PipelineLayout, location: Location, key: str) -> tuple[str, str]:
+def _owner(family: PipelineLayout, location: Location, key: str, denoiser: str) -> tuple[str, str]:
     """The part that a key belongs to, and the rest of the key."""
     bare = _WRAPPERS.sub("", key)
     part, rest = next((part, bare[match.end() :]) for part, prefix in _PREFIXES if (match := re.match(prefix, bare)))
@@ -208,7 +210,7 @@ def _owner(family: PipelineLayout, location: Location, key: str) -> tuple[str, s
         part = next((one for one in family.text_parts if one not in family.clip_parts), part)
     if part and part not in family.text_parts:
         raise stray(family, location, f"{key} adapts a {part}, which it cannot in this model")
-    return part or family.denoiser_folder, rest
+    return part or denoiser, rest
 
 
 def _missing_or_extra(keys: dict[str, str]) -> str | None:
@@ -255,7 +257,7 @@ def _config(family: PipelineLayout, location: Location, notes: Json, part: str) 
     try:
         stored = json.loads((location.parent / _PEFT_CONFIG).read() if beside else notes.get(METADATA, "{}"))
         # A pipeline saves each part's settings under the part's name, and a lone model saves its own under none.
-        config = {key.removeprefix(f"{part}."): one for key, one in stored.items()}
+        config = {key.removeprefix(f"{expert_files.as_in_files(part)}."): one for key, one in stored.items()}
         for pattern, alpha in (config.get("alpha_pattern") or {}).items():
             layers_called(pattern)
             float(alpha)

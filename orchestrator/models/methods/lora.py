@@ -1,5 +1,6 @@
 """LoRA, DoRA, LoKr or LoHa on the frozen denoiser, and on request on its CLIPs."""
 
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -12,9 +13,10 @@ from orchestrator.job.lora import layers_called
 from orchestrator.lazy import torch
 from orchestrator.models import export, modelspec, recipe_notes
 from orchestrator.models.family import Family
-from orchestrator.models.io import adapters, factors, kohya
+from orchestrator.models.io import adapters, expert_files, factors, kohya
 from orchestrator.models.io.lora_header import LoraHeader, parts_in
-from orchestrator.models.io.parts import LORA_FILE, lora_file
+from orchestrator.models.io.parts import LORA_FILE, lora_files, lora_uri
+from orchestrator.models.io.single_file import SingleFile
 from orchestrator.models.method import Method
 from orchestrator.models.methods import lora_init, lora_matrices
 from orchestrator.models.types import Inputs, Module, ModuleDict, Tensor, dtype
@@ -49,9 +51,20 @@ class LoRA(Method):
                     layers_called(pattern)
                 except re.error:
                     yield f"model.lora.{key}: '{pattern}' is no valid pattern. Correct it."
-        if not lora.init:
-            return
-        parts = parts_in(family, file := lora_file(lora.init, "model.lora.init"))
+        for file in self._init_files():
+            yield from self._check_init(file)
+
+    def _init_files(self) -> tuple[SingleFile, ...]:
+        return lora_files(self.model.lora.init, "model.lora.init") if self.model.lora.init else ()
+
+    def _check_init(self, file: SingleFile) -> Iterator[str]:
+        family, lora = self.family, self.model.lora
+        parts = parts_in(family, file)
+        if len(family.trained_experts) > 1 and not expert_files.expert_of(file):
+            yield f"{expert_files.unnamed(file, 'model.lora.init')}, or train that expert alone with model.expert."
+        for expert in (one for one in family.experts if one.part in parts and one not in family.trained_experts):
+            cause = f"The LoRA {file.location} adapts the {expert.title}, and model.expert is {self.model.expert}"
+            yield f"{cause}. Give that file as model.merge, and only the other expert's as model.lora.init."
         if frozen := (parts & set(family.text_parts)) - set(family.clip_parts):
             cause = f"The LoRA {lora.init} also adapts the {min(frozen)}, which is no CLIP and does not train"
             yield f"{cause}. Give it as model.merge, in place of model.lora.init."
@@ -67,7 +80,7 @@ class LoRA(Method):
 
     def resolve(self) -> dict[str, object]:
         lora = self.model.lora
-        init = lora.init and lora_file(lora.init, "model.lora.init").location.uri
+        init = lora.init and lora_uri(lora.init, "model.lora.init")
         alpha = lora.alpha if lora.rank_pattern else lora.alpha or lora.rank  # unset, it follows each layer's rank
         return {"model.lora.alpha": alpha, "model.lora.init": init}
 
@@ -76,14 +89,15 @@ class LoRA(Method):
 
     def load_base(self, frozen: dtype) -> dict[str, Module]:
         clips = self.family.clip_parts if self.family.trains_clips else ()
-        return {part: self.family.load(part, frozen) for part in (self.family.denoiser_folder, *clips)}
+        return {part: self.family.load(part, frozen) for part in (*self.family.denoisers, *clips)}
 
     def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         from orchestrator.models.methods import lora_layers  # which imports peft
 
         family, lora = self.family, self.model.lora
-        file = lora_file(lora.init, "model.lora.init") if lora.init and not self.restored else None
-        starts = {part: adapters.read(family, file, part, module) if file else {} for part, module in modules.items()}
+        starts: dict[str, adapters.Adapters] = {part: {} for part in modules}
+        for file, part in itertools.product(() if self.restored else self._init_files(), modules):
+            starts[part] |= adapters.read(family, file, part, modules[part])
         targets = {part: self._targets_in(part, module, starts[part]) for part, module in modules.items()}
         self._check_patterns(modules, targets)
         layers = {
@@ -109,7 +123,7 @@ class LoRA(Method):
         family, lora, layers = self.family, self.model.lora, adapters.layers_of(module)
         restored = {place[0] for place in map(lora_matrices.located, self.restored) if place}
         targets = {*started, *(name for name in layers if f"{part}.{name}" in restored)}
-        if part != family.denoiser_folder:
+        if part not in family.denoisers:
             targets |= _targets(module, _CLIP_TARGETS, False)
         else:
             targets |= _targets(
@@ -146,15 +160,24 @@ class LoRA(Method):
         for layer, adapter in lora_matrices.adapters_in(weights, lora).items():
             part, _, name = layer.partition(".")
             trained[part][name] = adapter
-        if format == "kohya":
-            notes = modelspec.notes(family, side) | recipe_notes.for_a_lora(family, self.model)
-            notes |= _sizes_noted(lora)
-            kohya.write(family, trained, folder / export.KOHYA_FILE, notes)
-        elif format == "diffusers":
-            adapters.write_diffusers(trained, folder / LORA_FILE, lora.lokr_factor)
+        for expert in family.trained_experts:  # kohya's layout has one denoiser
+            alone, path = {family.denoiser_folder: trained[expert.part]}, folder / expert_files.NAMES[expert.name]
+            self._write(alone, format, side, path, {expert_files.NOTE: expert.name})
+        if not family.experts:
+            self._write(trained, format, side, folder / (export.KOHYA_FILE if format == "kohya" else LORA_FILE), {})
         if format == "merged" or (format == "diffusers" and not hasattr(family.pipeline_class(), "load_lora_weights")):
             modules = {part: export.base_to_save(family, part, own, self.export_dtype) for part, own in trained.items()}
             export.write_pipeline(family, modules, side, folder, self.export_dtype)
+
+    def _write(
+        self, trained: dict[str, adapters.Adapters], format: str, side: int, path: Path, notes: dict[str, str]
+    ) -> None:
+        family, lora = self.family, self.model.lora
+        if format == "kohya":
+            usual = modelspec.notes(family, side) | recipe_notes.for_a_lora(family, self.model) | _sizes_noted(lora)
+            kohya.write(family, trained, path, usual | notes)
+        elif format == "diffusers":
+            adapters.write_diffusers(trained, path, lora.lokr_factor, notes)
 
     def starting_from(self, exported: str) -> Model:
         return self.model.model_copy(update={"lora": self.model.lora.model_copy(update={"init": exported})})

@@ -52,9 +52,12 @@ class Objective(ABC):
     def compare(self, prediction: Tensor, target: Tensor, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         """The job's `train.loss` of each sample, under any mask."""
         self.has_compared = True
+        clean = inputs["clean"]
+        if given := self.family.given_frames(clean):
+            prediction, target, noisy, clean = (one[:, :, given:] for one in (prediction, target, noisy, clean))
         mask = mask_like(inputs["loss_mask"], target) if "loss_mask" in inputs else None
         weights = inputs.get("weights")
-        return self.train_loss(LossInputs(prediction, target, noisy, inputs["clean"], timesteps, mask, weights))
+        return self.train_loss(LossInputs(prediction, target, noisy, clean, timesteps, mask, weights))
 
     @abstractmethod
     def loss(self, predict: Predict, inputs: Inputs) -> Tensor:

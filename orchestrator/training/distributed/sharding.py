@@ -31,12 +31,12 @@ class ShardedTrainStep(TrainStep):
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.world.device.type)  # type: ignore[arg-type]
         reduced = torch.bfloat16 if self.train.compress_gradients == "bf16" else torch.float32
         policy = MixedPrecisionPolicy(self.precision.dtype, reduced, cast_forward_inputs=False)
-        denoiser, outline = self.model.denoiser, self.model.outline
+        model, outline = self.model, self.model.outline
         self.gatherer, self.model.outline = Gatherer(self.world), None
-        unread = {name: one for name, one in denoiser.named_parameters() if outline and one in outline.stored}
+        unread = {name: one for name, one in model.named_parameters() if outline and one in outline.stored}
         if not outline and self.world.rank == 0:
             log.info(f"Each worker loads the whole denoiser first: {_why_whole(self.model.method)}.")
-        for module in (*blocks_of(denoiser), denoiser):
+        for module in [one for denoiser in model.denoisers for one in (*blocks_of(denoiser), denoiser)]:
             # One block at a time has room on the device, as in a forward pass, and FSDP keeps this rank's rows of it.
             blank = [one for one in module.parameters() if outline and one in outline.stored]
             for one in blank:
@@ -46,7 +46,7 @@ class ShardedTrainStep(TrainStep):
             for one in blank:
                 one.data = one.new_zeros(()).expand(one.shape)
         if outline:
-            placed = dict[str, Any](denoiser.named_parameters())
+            placed = dict[str, Any](model.named_parameters())
             outline.read({one: placed[name].detach().to_local() for name, one in unread.items()}, self.rows_of)
         self._sharded = dict[str, Any](trainable_parameters(self.model))
         return {name: nn.Parameter(one.detach().to_local()) for name, one in self._sharded.items()}
@@ -68,10 +68,16 @@ class ShardedTrainStep(TrainStep):
             return None, bool(failures)
         if self._filler is None:
             on_host = inputs and {name: one.cpu() for name, one in inputs.items()}
-            example: Inputs = next(filter(None, self.world.gather(on_host)))
-            weightless = {**example, "weights": torch.zeros_like(example["weights"])}
-            self._filler = {name: one.to(self.world.device, copy=True) for name, one in weightless.items()}
+            self._filler = self._weightless(next(filter(None, self.world.gather(on_host))))
+        if (
+            inputs and 2 * inputs["clean"].numel() <= self._filler["clean"].numel()
+        ):  # a long clip would hold up the rest
+            self._filler = self._weightless(inputs)
         return inputs or self._filler, False
+
+    def _weightless(self, example: Inputs) -> Inputs:
+        weightless = {**example, "weights": torch.zeros_like(example["weights"])}
+        return {name: one.to(self.world.device, copy=True) for name, one in weightless.items()}
 
     def reduce_gradients(self) -> None:
         self.world.all_reduce(self.flat_grads[-1:])
