@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from orchestrator.models.family import Family
 
 _GOLDEN = (5**0.5 - 1) / 2
+_KEY = "expert."
 _GAP = 1e-6  # which keeps a level on its side of the boundary, however fp32 rounds it
 
 
@@ -32,7 +33,7 @@ class Expert(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"expert.{self.name}"
+        return _KEY + self.name
 
     def levels(self, train: Train) -> tuple[float, float]:
         """The least and the greatest that it trains on. Where the job's range has none, the first is the greater."""
@@ -72,7 +73,7 @@ def of_inputs(family: "Family", inputs: Inputs) -> Expert | None:
 
 def naming(expert: Expert | None, inputs: Inputs) -> Inputs:
     """The inputs for this expert, unless they name one already. Only the key counts, and not its tensor."""
-    if expert is None or any(name.startswith("expert.") for name in inputs):
+    if expert is None or any(name.startswith(_KEY) for name in inputs):
         return inputs
     return {**inputs, expert.key: inputs["weights"]}
 
@@ -80,4 +81,5 @@ def naming(expert: Expert | None, inputs: Inputs) -> Inputs:
 def for_each(family: "Family", train: Train, inputs: Inputs) -> list[Inputs]:
     """A micro-batch for each expert that trains, with its weights times that expert's share."""
     own = shares(family, train).items()
-    return [naming(one, {**inputs, "weights": share * inputs["weights"]}) for one, share in own] or [inputs]
+    plain = {name: tensor for name, tensor in inputs.items() if not name.startswith(_KEY)}
+    return [naming(one, plain | {"weights": share * inputs["weights"]}) for one, share in own] or [inputs]

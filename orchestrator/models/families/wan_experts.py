@@ -5,20 +5,22 @@ from dataclasses import replace
 from orchestrator.errors import JobError
 from orchestrator.job import Model
 from orchestrator.models.experts import Expert
-from orchestrator.models.family import Family
+from orchestrator.models.families.wan import Wan
 from orchestrator.models.io.parts import Parts
 
 
-class WanExperts(Family):
-    """The base of every Wan. It changes nothing in one that has a single denoiser."""
+class WanExperts(Wan):
+    title = "Wan 2.2 A14B"
 
     def __init__(self, parts: Parts, model: Model) -> None:
         self.experts = _experts_in(parts)
         self.trained_experts = tuple(one for one in self.experts if model.expert in ("both", one.name))
-        if self.experts:
-            self.denoiser_folder = self.trained_experts[0].part
-            parts = self._with_single_file(parts)
-        super().__init__(parts, model)
+        self.denoiser_folder = self.trained_experts[0].part
+        super().__init__(self._with_single_file(parts), model)
+
+    @classmethod
+    def suits(cls, parts: Parts) -> bool:
+        return parts.has("transformer_2")
 
     def _with_single_file(self, parts: Parts) -> Parts:
         """Such a file holds one expert, and does not say which."""
@@ -37,17 +39,13 @@ class WanExperts(Family):
 
 
 def _experts_in(parts: Parts) -> tuple[Expert, ...]:
-    """Without a boundary, the pipeline uses `transformer` alone."""
-    if (boundary := parts.index.get("boundary_ratio")) is None:
-        return ()
-    remedy = "Restore the model's model_index.json"
+    boundary, remedy = parts.index.get("boundary_ratio"), "Restore its model_index.json"
     if not (isinstance(boundary, int | float) and 0 < boundary < 1):
-        raise JobError(f"The boundary_ratio of {parts.files} is {boundary!r}, and not between 0 and 1. {remedy}.")
+        cause = f"The model {parts.files} has two experts, and its boundary_ratio is {boundary!r}"
+        raise JobError(f"{cause}, which is not between 0 and 1. {remedy}.")
+    if not parts.has("transformer"):
+        raise JobError(f"The model {parts.files} has a transformer_2, and no transformer. {remedy}.")
     experts = Expert("high_noise", "transformer", boundary, 1), Expert("low_noise", "transformer_2", 0, boundary)
-    if absent := [one.part for one in experts if not parts.has(one.part)]:
-        raise JobError(
-            f"The model {parts.files} has a boundary_ratio between two experts, and no {absent[0]}. {remedy}."
-        )
     first, second = (parts.config(one.part) for one in experts)
     if key := next((key for key in first | second if key[0] != "_" and first.get(key) != second.get(key)), None):
         raise JobError(f"The experts of {parts.files} differ in their {key}. Choose a model with two of one kind.")

@@ -69,9 +69,7 @@ class ShardedTrainStep(TrainStep):
         if self._filler is None:
             on_host = inputs and {name: one.cpu() for name, one in inputs.items()}
             self._filler = self._weightless(next(filter(None, self.world.gather(on_host))))
-        if (
-            inputs and 2 * inputs["clean"].numel() <= self._filler["clean"].numel()
-        ):  # a long clip would hold up the rest
+        if inputs and 2 * inputs["clean"].numel() <= self._filler["clean"].numel():  # a long clip is a dear filler
             self._filler = self._weightless(inputs)
         return inputs or self._filler, False
 
