@@ -90,6 +90,14 @@ def _varying_axes(name: str, tensor: Tensor, tokens_first: bool = False) -> tupl
     return (last - 1,) if tensor.ndim == 3 or "rotary" in name else ()
 
 
+def _varying_in_wan(name: str, tensor: Tensor) -> tuple[int, ...]:
+    """Tokens come second. Rows vary too, since the micro-batches of short clips share a pass."""
+    if name == "rotary_emb":
+        return (1,)
+    has_tokens = name == "hidden_states" or tensor.ndim == 4  # the 5B has a timestep for each
+    return (0, 1) if has_tokens else (0,)
+
+
 def with_varying_sizes(forward: Forward, images: bool, captions: bool) -> Forward:
     """Compiled, for any size of image or any length of caption."""
     compiled, names = _compiled(forward), list(inspect.signature(forward).parameters)
@@ -97,12 +105,15 @@ def with_varying_sizes(forward: Forward, images: bool, captions: bool) -> Forwar
         return compiled
     config: Any = torch.compiler.config
     tokens_first = "rotary_pos_emb" in names  # ERNIE-Image's blocks
+    is_wan = names == ["hidden_states", "encoder_hidden_states", "temb", "rotary_emb"]
     numbers = ",".join(f"L['{name}']" for name in ("height", "width") if name in names)
 
     def call(*given: Any, **named: Any) -> Any:
         for name, value in (*zip(names, given, strict=False), *named.items()):
             for tensor in value if isinstance(value, tuple | list) else [value]:
-                if isinstance(tensor, Tensor) and (captions or not name.startswith("encoder_")):
+                if isinstance(tensor, Tensor) and is_wan:
+                    torch._dynamo.maybe_mark_dynamic(tensor, _varying_in_wan(name, tensor))
+                elif isinstance(tensor, Tensor) and (captions or not name.startswith("encoder_")):
                     torch._dynamo.maybe_mark_dynamic(tensor, _varying_axes(name, tensor, tokens_first))
         with config.patch(dynamic_sources=numbers) if numbers else nullcontext():
             return compiled(*given, **named)

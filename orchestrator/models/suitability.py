@@ -10,6 +10,7 @@ from orchestrator.lazy import torch
 from orchestrator.logs import log
 from orchestrator.models.catalog import quiet_libraries
 from orchestrator.models.family import Family
+from orchestrator.models.io import wan_files
 from orchestrator.models.io.parts import Parts
 from orchestrator.models.io.single_file import SingleFile
 from orchestrator.models.types import Tensor
@@ -33,6 +34,9 @@ def in_configs(family: Family, model: Model) -> Iterator[tuple[str, str]]:
     if single and single.gives_references_timestep_zero() and not family.denoiser_config.get("zero_cond_t"):
         cause = f"{single.location} gives its references the timestep 0, and model.config {family.files} would not"
         yield cause, "Set model.config to Qwen/Qwen-Image-Edit-2511"
+    if single and wan_files.attends_to_clip(single.header()) and not family.vision_parts:
+        cause = f"{single.location} attends to CLIP, and model.config {family.files} would drop those layers"
+        yield cause, "Set model.config to a Wan 2.1 image-to-video model"
     if (base := _base_of_vae(family, model)) and base.files.config("vae/config.json"):
         for key, default in _NORMALISATION.items():
             ours, theirs = (config.get(key) or default for config in (family.vae_config, base.config("vae")))

@@ -161,7 +161,7 @@ def test_a_flux_file_gives_its_transformer_and_takes_the_rest_from_the_config(ti
     ("file", "names", "message"),
     [
         ("a.ckpt", ["x"], "must be a .safetensors file"),
-        ("a.safetensors", ["x"], "no Stable Diffusion, SDXL, FLUX.1 or Qwen-Image checkpoint"),
+        ("a.safetensors", ["x"], "no Stable Diffusion, SDXL, FLUX.1, Qwen-Image or Wan checkpoint"),
         ("a.safetensors", ["guidance_in.x", "double_stream_modulation_img.lin.weight"], "is FLUX.2, whose"),
         ("a.safetensors", ["transformer_blocks.0.txt_mod.1.x", "time_text_embed.addition_t_embedding.x"], "Layered"),
         ("a.safetensors", ["unet.x.lora_A.weight"], "is a LoRA"),

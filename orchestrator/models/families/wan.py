@@ -4,6 +4,7 @@ import copy
 import html
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -18,7 +19,7 @@ from orchestrator.models.io.parts import Parts
 from orchestrator.models.types import Inputs, Json, ModelMixin, ModuleDict, Pipeline, Tensor, Tensors, Tokenizer, dtype
 
 TO_VIDEO, FROM_IMAGE = "WanPipeline", "WanImageToVideoPipeline"
-_LEAST_TILE = 2**16
+_LEAST_TILE = 2**17  # pixels. Smaller ones would be mostly overlap
 
 
 class Wan(Family):
@@ -34,7 +35,7 @@ class Wan(Family):
     """In a frame of what the VAE's convolutions get at once. 832 × 480 fits, and 1280 × 720 is two tiles."""
 
     def __init__(self, parts: Parts, model: Model) -> None:
-        self.task: str = getattr(model, "task", "auto")
+        self.task: str = model.task
         super().__init__(parts, model)
 
     @classmethod
@@ -56,6 +57,9 @@ class Wan(Family):
             self.task = "image_to_video" if from_image else "text_to_video"
         self.keeps_first_frame = is_5b and self.task == "image_to_video"
         """Whether the first latent frame stays clean."""
+        if is_5b:  # an export then names the pipeline of its task
+            pipeline = FROM_IMAGE if self.keeps_first_frame else TO_VIDEO
+            self.parts = replace(self.parts, index=self.parts.index | {"_class_name": pipeline})
         self.vision_parts = ("image_encoder",) if config.get("image_dim") else ()
         if self.vision_parts and not (self.parts.has("image_encoder") and self.parts.has("image_processor")):
             raise JobError(f"{self.parts} lacks its image_encoder or image_processor. Download the whole model again.")
@@ -176,9 +180,6 @@ class Wan(Family):
     def pipeline(self, modules: Modules, cls: type | None = None) -> Pipeline:
         processor = {"image_processor": self.image_processor()} if self.vision_parts else {}
         return self.as_trained(super().pipeline(processor | dict(modules.items()), cls))
-
-    def pipeline_class(self) -> type[Pipeline]:
-        return getattr(diffusers, FROM_IMAGE if self.task == "image_to_video" else TO_VIDEO)
 
     def as_trained(self, pipeline: Pipeline) -> Pipeline:
         """Stock pipelines clean prompts with ftfy where it is installed, and that for images fails where it is not."""

@@ -10,6 +10,7 @@ FLUX, FLUX2 = "FluxTransformer2DModel", "Flux2Transformer2DModel"
 SD3, SANA, UNET = "SD3Transformer2DModel", "SanaTransformer2DModel", "UNet2DConditionModel"
 FLUX3, KREA2, QWEN21 = "Flux3Transformer2DModel", "Krea2Transformer2DModel", "QwenImage21Transformer2DModel"
 CHROMA, ERNIE = "ChromaTransformer2DModel", "ErnieImageTransformer2DModel"
+WAN = "WanTransformer3DModel"
 
 Originals = dict[str, tuple[str, ...]]
 """For an original layer, diffusers' layers. Several are its rows, in order."""
@@ -59,6 +60,7 @@ _KREA2_BLOCK = {
     "attn.gate": "attn.to_gate",
     **{f"mlp.{one}": f"ff.{one}" for one in ("gate", "up", "down")},
 }
+_WAN_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"}
 
 _TABLES: dict[str, _Table] = {
     FLUX: {
@@ -181,6 +183,23 @@ _TABLES: dict[str, _Table] = {
             "final_layer.adaLN_modulation.1": "all_final_layer.2-1.adaLN_modulation.1",
         },
         **{(blocks, blocks): _Z_ATTENTION for blocks in ("layers.", "noise_refiner.", "context_refiner.")},
+    },
+    WAN: {
+        _OUTSIDE: {
+            "head.head": "proj_out",
+            "time_projection.1": "condition_embedder.time_proj",
+            "img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
+            "img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
+            **_pair("time_embedding", "0", "2", "condition_embedder.time_embedder"),
+            **_pair("text_embedding", "0", "2", "condition_embedder.text_embedder"),
+        },
+        ("blocks.", "blocks."): {
+            **{f"self_attn.{one}": f"attn1.{own}" for one, own in _WAN_ATTENTION.items()},
+            **{f"cross_attn.{one}": f"attn2.{own}" for one, own in _WAN_ATTENTION.items()},
+            **{f"cross_attn.{one}_img": f"attn2.add_{one}_proj" for one in "kv"},
+            "ffn.0": "ffn.net.0.proj",
+            "ffn.2": "ffn.net.2",
+        },
     },
     UNET: {
         _OUTSIDE: {

@@ -20,6 +20,10 @@ _ONE_FILE = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 LORA_FILE = "pytorch_lora_weights.safetensors"
 _MOST_PADDING = 10**6  # transformers gives a tokenizer of no stated length one of 10**30
 _PROCESSOR = re.compile(r"transformers\.\w+(?<!Image)Processor")
+_UNSAID = {
+    "StableDiffusionPipeline": "Stable Diffusion 2, whose file does not say what it predicts",
+    "WanPipeline": "a Wan whose file does not say whether it is 2.1 or an expert of 2.2",
+}
 Source = SingleFile | tuple[ModelFiles, str]
 
 
@@ -66,7 +70,7 @@ class Parts:
             single = SingleFile.find(model.path, "model.path")
             expected, usual = single.layout()
             if not (path := model.config or usual or ""):
-                cause = f"{single.location} is Stable Diffusion 2, whose file does not say what it predicts"
+                cause = f"{single.location} is {_UNSAID[expected]}"
                 raise JobError(f"{cause}. Set model.config to the diffusers model that it was trained from.")
         elif model.config:
             raise JobError("model.config is for a model.path that is a single file. Remove it.")

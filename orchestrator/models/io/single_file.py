@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.errors import JobError
-from orchestrator.models.io import checksums, scales
+from orchestrator.lazy import torch
+from orchestrator.models.io import checksums, scales, wan_files
 from orchestrator.models.io.checksums import Checksum
 from orchestrator.models.io.files import locate
 from orchestrator.models.types import Json, ModelMixin, Tensors, dtype
@@ -19,7 +20,7 @@ from orchestrator.storage.copies import local_copy
 _MAX_HEADER_BYTES = 100 << 20
 _PREFIX = "model.diffusion_model."
 _QWEN = r"(model\.diffusion_model\.)?transformer_blocks\.0\.txt_mod\.1\."
-_DENOISER = rf"(model\.diffusion_model\.)?(input_blocks|double_blocks)\.|{_QWEN}"
+_DENOISER = rf"(model\.diffusion_model\.)?(input_blocks|double_blocks)\.|{_QWEN}|{wan_files.MARK}"
 _TIMESTEP_ZERO = r"(.*\.)?__index_timestep_zero__"  # ComfyUI's mark of Qwen-Image-Edit 2511
 _GUIDANCE = r"(.*\.)?guidance_in\."
 _UNUSED = "text_encoders."  # FLUX's and Qwen-Image's, which come from `model.config`
@@ -46,8 +47,9 @@ _LOOKALIKES = {r"(.*\.)?double_stream_modulation_img\.": "FLUX.2", r".*\.additio
 SAME_SHAPES = {
     "FluxPipeline": ("FluxKontextPipeline",),
     "QwenImagePipeline": ("QwenImageEditPipeline", "QwenImageEditPlusPipeline"),
+    "WanPipeline": ("WanImageToVideoPipeline",),
 }
-"""The edit models whose files cannot be told from their sibling's, so that only `model.config` selects them."""
+"""The models whose files cannot be told from their sibling's, so that only `model.config` selects them."""
 
 
 @dataclass(frozen=True)
@@ -120,10 +122,12 @@ class SingleFile:
         for pattern, title in _LOOKALIKES.items():
             if any(re.match(pattern, name) for name in names):
                 raise JobError(f"{this} is {title}, whose single files are not read. {remedy}.")
+        if any(re.match(wan_files.MARK, name) for name in names):
+            return wan_files.layout(names, this)
         for pattern, pipeline, repository in _LAYOUTS:
             if any(re.match(pattern, name) for name in names):
                 return pipeline, repository
-        raise JobError(f"{this} is no Stable Diffusion, SDXL, FLUX.1 or Qwen-Image checkpoint. {remedy}.")
+        raise JobError(f"{this} is no Stable Diffusion, SDXL, FLUX.1, Qwen-Image or Wan checkpoint. {remedy}.")
 
     def scheduler_settings(self) -> Json:
         """What trainers note in a checkpoint by adding an empty tensor."""
@@ -154,9 +158,12 @@ class SingleFile:
     def load(self, cls: type[ModelMixin], part: str, config: Json, precision: dtype) -> ModelMixin:
         from safetensors import safe_open
 
-        from orchestrator.models.io import deferred
+        from orchestrator.models.io import casting, deferred
 
         entries = self._entries_of(part)
+        if getattr(cls, "_keep_in_fp32_modules", None):  # which diffusers would round with the rest of such a file
+            deferred.fill(module := casting.cast(self.unread(cls, part, config, torch.float32), precision))
+            return module
         if scales.find(entries, str(self.location)) or any(one.get("dtype") in scales.FP8 for one in entries.values()):
             deferred.fill(module := self.unread(cls, part, config, precision))
             return module

@@ -12,6 +12,7 @@ from orchestrator.errors import JobError
 from orchestrator.loading.encode import Encoder
 from orchestrator.loading.local import local_stream
 from orchestrator.models import catalog, memory, trainable
+from orchestrator.models.family import Family
 from orchestrator.models.types import Inputs, Tensor, Tensors
 from orchestrator.schedule import Cursor
 from orchestrator.training import fitting
@@ -54,7 +55,7 @@ def largest_micro_batch(config: WorkerConfig, gpu_share: float) -> int:
     try:
         encoders = InputEncoder(Encoder(family, stream.precisions, device, None), precision.dtype)
         encoders.encoder.offloaded = settings.encoders_offloaded
-        inputs = _one_sample(config, encoders, device)
+        inputs = _at_full_length(family, _one_sample(config, encoders, device))
         for name in family.encoders if job.resources.encoders != "trainer" else ():
             encoders.encoder.park(name)
         train = job.train.model_copy(update={"cuda_graphs": False, "compile": False})
@@ -108,6 +109,14 @@ def _one_sample(config: WorkerConfig, encoders: InputEncoder, device: torch.devi
     if first:
         return encoders(first)
     raise JobError("None of the first 1,000 samples can be used. 'orchestrator inspect' lists the reasons.")
+
+
+def _at_full_length(family: Family, inputs: Tensors) -> Tensors:
+    """A still or a short clip as one of the longest bucket, which the first samples may all lack."""
+    if not family.frame_multiple:
+        return inputs
+    frames = family.clip_shape(0, 0, family.longest_clip)[1]
+    return {name: one[:, :, :1].repeat(1, 1, frames, 1, 1) if one.ndim == 5 else one for name, one in inputs.items()}
 
 
 def _saved_bytes(train_step: TrainStep, inputs: Inputs) -> int:

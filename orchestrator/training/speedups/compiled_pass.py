@@ -33,7 +33,7 @@ class CompiledPass:
         self._step, family = step, step.model.family
         self.blocks = Compiled("the model", step.tolerance, len(family.caption_lengths) > 1, bool(family.references))
         self.example: Inputs | None = None
-        """The latest micro-batch."""
+        """The latest micro-batch. Of clips, the latest of the largest, which take most of the time."""
         self._int8, self._has_new_layout = int8.forwards_in(step.model), False
 
     @property
@@ -70,7 +70,9 @@ class CompiledPass:
 
     def prepare(self, inputs: Inputs, reseed: Callable[[], object]) -> None:
         """Before each micro-batch."""
-        step, self.example = self._step, inputs
+        step, before = self._step, self.example
+        if not (before and step.model.family.frame_multiple and before["clean"].numel() > inputs["clean"].numel()):
+            self.example = inputs
         if not self.is_new(inputs):
             return
         if step.graphs and not self.blocks.verified:
@@ -133,7 +135,11 @@ class StepSubject:
             return None
 
     def run_plain(self) -> None:
-        self._with_example(lambda inputs: self._step.recovery.add_gradients(inputs, lambda: None))
+        def each_expert(inputs: Inputs) -> None:
+            for own in self._step.for_each_expert(inputs):
+                self._step.recovery.add_gradients(own, lambda: None)
+
+        self._with_example(each_expert)
 
     def run(self) -> None:
         self._with_example(lambda inputs: self._step.accumulate(inputs, 0))
