@@ -12,6 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from orchestrator import registry
+from orchestrator.api import clip_inspection
 from orchestrator.api.stage_inspection import CaptionFiles, StageInspection
 from orchestrator.driver import limits, prepare, stage_outputs, unused
 from orchestrator.driver.resolve import as_new_or_begun, with_resolutions
@@ -27,6 +28,7 @@ from orchestrator.schedule.buckets import MERGE_KEEPS
 from orchestrator.schedule.shapes import references_of
 from orchestrator.sources.base import ImageRef, ListingWarnings, Sample, Shard
 from orchestrator.sources.captions import recoded_files, recoded_warning
+from orchestrator.sources.formats.unread_videos import ONLY_VIDEOS
 from orchestrator.sources.listing import list_data
 from orchestrator.sources.pairs import OF_EACH
 from orchestrator.sources.reader import Reader
@@ -43,7 +45,10 @@ _NEARLY_BLACK = 0.005  # a mask of zeros and ones, as segmentation models write 
 
 
 def config_for(data: str, overrides: Sequence[str]) -> StreamConfig:
-    """`data` is a value for `data.path`, or a job file. Without a model, the buckets are Stable Diffusion's."""
+    """`data` is a value for `data.path`, or a job file. Without a model, the buckets are Stable Diffusion's.
+
+    Data that has only videos is then cut to Wan's frames.
+    """
     if _OVERRIDE.match(data):
         data, overrides = "", [data, *overrides]
         if not any(one.startswith("data.path=") for one in overrides):
@@ -51,7 +56,18 @@ def config_for(data: str, overrides: Sequence[str]) -> StreamConfig:
     is_job = data.lower().endswith((".yaml", ".yml"))
     settings = {"model": {"path": NO_MODEL}, "data": {"path": data}}
     job = Job.load(data, overrides) if is_job else Job.from_dict(settings, overrides)
-    return config_of(job, keep_index=job.cache.enabled and bool(is_job or job.cache.path))
+    keep_index = job.cache.enabled and bool(is_job or job.cache.path)
+    if job.model.path != NO_MODEL or job.data.frame_counts:
+        return config_of(job, keep_index)
+    try:
+        config = None if any(one.fps for one in job.data.sets) else config_of(job, keep_index)
+    except JobError as error:
+        if ONLY_VIDEOS not in str(error):
+            raise
+        config = None
+    if config and not any(ONLY_VIDEOS in note for info in config.listing.datasets for note in info.notes):
+        return config
+    return config_of(job.replace({"data.frames": list(clip_inspection.USUAL_FRAMES)}), keep_index)
 
 
 def config_of(job: Job, keep_index: bool) -> StreamConfig:
@@ -95,6 +111,7 @@ class Totals:
     lost: int = 0
     """Samples of damaged shards, beyond the one row of each."""
     buckets: Counter[BucketKey] = field(default_factory=Counter)
+    clips: clip_inspection.ClipTotals = field(default_factory=clip_inspection.ClipTotals)
     masked: int = 0
     references: Counter[int] = field(default_factory=Counter)
     """The samples that have each number of them."""
@@ -103,6 +120,18 @@ class Totals:
     recoded: dict[str, str] = field(default_factory=dict)
     remarks: ListingWarnings = field(default_factory=ListingWarnings)
     skipped: ListingWarnings = field(default_factory=ListingWarnings)
+
+    @property
+    def all_skipped(self) -> int:
+        return self.skipped.counts.total() + self.lost
+
+    @property
+    def padding(self) -> float:
+        return 1 - self.draws.total() / self.rows if self.rows else 0
+
+    @property
+    def sorted_buckets(self) -> list[tuple[BucketKey, int]]:
+        return sorted(self.buckets.items(), key=lambda one: (one[0].frames, one[0].slant, one[0]))
 
 
 def _partners(sample: Sample, options: DataSet, bucket: BucketKey | None) -> JsonObject:
@@ -135,7 +164,8 @@ class Inspection:
         self._config, self.totals = config, Totals()
         self._reader = Reader(config.data, config.listing.datasets, config.largest_sequential)
         shards = config.listing.shards
-        small = sum(one.samples for one in shards) <= _SMALL_SAMPLES and sum(one.bytes for one in shards) <= _SMALL_SIZE
+        frames = max(config.data.frame_counts, default=1) * sum(one.samples for one in shards)
+        small = frames <= _SMALL_SAMPLES and sum(one.bytes for one in shards) <= _SMALL_SIZE
         nearby = all(source.root.is_local and source.format != "table" for source in self._reader.sources)
         self._in_full = in_full or preview is not None or (small and nearby)
         self._preview = self._preview_folder(preview) if preview else None
@@ -190,6 +220,8 @@ class Inspection:
         row |= {"bucket": list(drawn[0].size) if drawn else None} | ({"preview": None} if self._preview else {})
         row["heading"], options = sample.heading, self._reader.sources[shard.dataset].options
         row |= _partners(sample, options, drawn[0] if drawn else None)
+        if image and image.is_video:
+            row |= clip_inspection.row_of(image, options, drawn)
         if self._models:
             row |= {"stages": self._models.row(sample.id), "weight": sample.weight}
         is_generated = any(one["kind"] == "caption" for one in row.get("stages", ()))
@@ -215,16 +247,19 @@ class Inspection:
         for name, array in pixels.items() if self._preview else ():
             stem = f"{number:06d}-{re.sub(r'[^A-Za-z0-9]+', '_', sample.id)[-60:]}"
             path = Path(self._preview or "", f"{stem}.png" if name == "image" else f"{stem}.{name}.png")
+            if array.ndim == 4:
+                array, row["preview_frames"] = clip_inspection.strip(array)
             Image.fromarray(array).save(path, compress_level=1)
             row["preview" if name == "image" else f"{name}_preview"] = str(path)
         return row
 
     def _count(self, row: JsonObject, heading: str | None) -> None:
         totals = self.totals
+        totals.clips.add(row)
         if row["skipped"]:
             totals.skipped.add(heading or row["skipped"], row["id"])
             return
-        bucket = BucketKey(*row["bucket"])
+        bucket = BucketKey(*row["bucket"])._replace(frames=row.get("frames", 1))
         totals.usable += 1
         totals.captioned += bool(row["caption"])
         totals.buckets[bucket] += 1
@@ -245,25 +280,25 @@ class Inspection:
         totals, lines = self.totals, []
         for info in self._config.listing.datasets:
             lines += [f"{info.root} ({info.format})", *(f"  {note}" for note in info.notes)]
-        usable = totals.draws - totals.unusable_draws
-        skipped, draws = totals.skipped.counts.total() + totals.lost, count(usable.total(), "draw")
+        usable, reads_videos = totals.draws - totals.unusable_draws, bool(self._config.data.frame_counts)
+        skipped, draws = totals.all_skipped, count(usable.total(), "draw")
         if regularization := self._config.settings.regularization:
             own = sum(number for dataset, number in usable.items() if dataset not in regularization)
             draws = f"{count(own, 'draw')}, and as many of regularisation images"
         lines += [
             f"Samples: {totals.usable:,} usable and {skipped:,} skipped; an epoch has {draws}",
             f"Captions: {totals.captioned:,} of {totals.usable:,} ({totals.captioned / max(1, totals.usable):.1%})",
+            *(totals.clips.report(self._config.data.sets) if reads_videos else ()),
             *self._partners_report(),
-            f"Padding: {1 - totals.draws.total() / totals.rows if totals.rows else 0:.1%} of the rows, "
-            f"in micro-batches of {self._config.settings.micro_batch_size}",
+            f"Padding: {totals.padding:.1%} of the rows, in micro-batches of {self._config.settings.micro_batch_size}",
             *(line[0].upper() + line[1:] for line in totals.remarks.lines()),
             *([recoded_warning(totals.recoded)] if totals.recoded else []),
-            "Buckets (width x height):",
+            f"Buckets (width x height{' x frames' * reads_videos}):",
         ]
         most = max(totals.buckets.values(), default=1)
-        for bucket in sorted(totals.buckets, key=lambda one: (one.slant, one)):
-            bar = "#" * math.ceil(_BAR * totals.buckets[bucket] / most)
-            lines.append(f"  {bucket.width:>5} x {bucket.height:<5} {totals.buckets[bucket]:>9,} {bar}")
+        for bucket, samples in totals.sorted_buckets:
+            bar, frames = "#" * math.ceil(_BAR * samples / most), f" x {bucket.frames:<4}" * reads_videos
+            lines.append(f"  {bucket.width:>5} x {bucket.height:<5}{frames} {samples:>9,} {bar}")
         lines += self._models.report() if self._models else ()
         lines += self.captions_report()
         if skipped:
@@ -271,6 +306,30 @@ class Inspection:
         if not self._in_full:
             lines.append("Only headers were read. --list reads every image in full, and also finds cut-off files.")
         return lines
+
+    def to_dict(self) -> JsonObject:
+        """The counts of `report`."""
+        totals, datasets = self.totals, self._config.listing.datasets
+
+        def listed(found: ListingWarnings) -> list[JsonObject]:
+            return [{"what": one, "count": many, "examples": found.examples[one]} for one, many in found.counts.items()]
+
+        return {
+            "datasets": [{"root": one.root, "format": one.format, "notes": list(one.notes)} for one in datasets],
+            "usable": totals.usable,
+            "skipped": totals.all_skipped,
+            "captioned": totals.captioned,
+            "masked": totals.masked,
+            **totals.clips.to_dict(),
+            "padding": round(totals.padding, 4),
+            "buckets": [
+                {"width": one.width, "height": one.height, "frames": one.frames, "samples": samples}
+                for one, samples in totals.sorted_buckets
+            ],
+            "remarks": listed(totals.remarks),
+            "reasons": listed(totals.skipped),
+            "read_in_full": self._in_full,
+        }
 
     def _partners_report(self) -> Iterator[str]:
         totals = self.totals

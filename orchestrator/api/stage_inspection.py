@@ -19,7 +19,7 @@ from orchestrator.runfolder.folder import make_folder
 from orchestrator.schedule import BatchSpec
 from orchestrator.sources.base import ImageRef
 from orchestrator.sources.formats import caption_files
-from orchestrator.sources.images.decoding import SUFFIXES
+from orchestrator.sources.formats.paths import is_image_or_video
 from orchestrator.sources.reader import Reader
 from orchestrator.text import count
 
@@ -128,7 +128,7 @@ def _file_names(samples: Mapping[str, str]) -> dict[str, str]:
     for sample in samples:
         parts = [re.sub(r'[\\:*?"<>|\x00-\x1f]', "_", part) for part in sample.split("/") if part.strip(".")]
         paths[sample] = PurePosixPath(*(part.encode(errors="replace")[-200:].decode(errors="ignore") for part in parts))
-    stems = {one: str(path.with_suffix("") if path.suffix.lower() in SUFFIXES else path) for one, path in paths.items()}
+    stems = {one: str(path.with_suffix("") if is_image_or_video(path.suffix) else path) for one, path in paths.items()}
     shared, taken, names = Counter(map(str.casefold, stems.values())), Counter[str](), {}
     for sample, stem in stems.items():
         name = stem if shared[stem.casefold()] == 1 else str(paths[sample])

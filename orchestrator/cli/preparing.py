@@ -34,21 +34,27 @@ def inspect(
     listed: Annotated[bool, typer.Option("--list", help="Read every image; print a JSON object for each.")] = False,
     preview: Annotated[Path | None, typer.Option(help="Write the pixels that training would see here.")] = None,
     captions_to: Annotated[Path | None, typer.Option(help="Write the captions that the stages make here.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Show what is in a data set, as training would read it."""
     from orchestrator.api.inspection import Inspection, config_for
 
     inspection = Inspection(config_for(data, overrides or ()), listed, preview, captions_to=captions_to)
     with shown_by(lambda text: print(printable(text), file=sys.stderr)):
+        rows = []
         for row in inspection:
-            if listed:
+            if listed and as_json:
+                rows.append(row)
+            elif listed:
                 print(json.dumps(row))
-        for line in inspection.captions_report() if listed else ():
+        for line in inspection.captions_report() if listed or as_json else ():
             log.info(line)
-    if not listed:
+    if as_json:
+        print(json.dumps(inspection.to_dict() | ({"samples": rows} if listed else {})))
+    elif not listed:
         print("\n".join(map(printable, inspection.report())))
-        if not inspection.totals.usable:
-            raise JobError("No sample can be used. Mend the errors listed above.")
+    if not (listed or inspection.totals.usable):
+        raise JobError("No sample can be used. Mend the errors listed above.")
 
 
 def cache(

@@ -1,23 +1,27 @@
 """`validation.data`: its options, its listing and index, and what is refused of it before a run starts."""
 
+import math
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.driver import clips
 from orchestrator.errors import JobError
-from orchestrator.job import DataSet, Job
+from orchestrator.job import Data, DataSet, Job
 from orchestrator.job.data import PAIRED_FIELDS, DataOptions
 from orchestrator.logs import log
 from orchestrator.models.encoders import specs_of
 from orchestrator.models.family import Family
 from orchestrator.schedule.held_out import HeldOut
+from orchestrator.schedule.settings import Clips
 from orchestrator.sources import hub, pairs
-from orchestrator.sources.base import FILTERED, Record, Shard, Source
+from orchestrator.sources.base import FILTERED, Record, Sample, Shard, Source
 from orchestrator.sources.formats import folder_pairs
 from orchestrator.sources.index_cache import IndexCache
 from orchestrator.sources.listing import DatasetInfo, Listing, list_data, open_sources, uncaptioned
@@ -29,7 +33,7 @@ MAX_SAMPLES = 16_384
 MAX_BYTES = 16 * 10**9
 """Of the denoiser's inputs, which the workers keep in the host's memory."""
 _OF_TRAINING = ("repeats", "weight", "regularization")
-_OF_EACH_USE = ("crop", "flip", "caption_dropout", "tag_dropout")
+_OF_EACH_USE = ("crop", "flip", "caption_dropout", "tag_dropout", "clip_variants")
 _OF_ONE_PLACE = ("format", "split", "subset", "filter")
 _OF_CONTROL = {"control", "conditioning"}
 _NAMED = 10
@@ -39,12 +43,13 @@ _KEYS = re.compile(rf"(?<![\w./])data\.(path|{'|'.join(DataOptions.model_fields)
 def resolved(job: Job, family: Family) -> Job:
     """With `validation.data` as a mapping of every option, and an absolute path."""
     if (given := job.validation.data) is None:
+        _check_holdout(job, family)
         return job
     if job.validation.holdout:
         raise JobError("Set validation.holdout or validation.data, not both.")
     own: dict[str, Any] = {"path": given} if isinstance(given, str) else given.model_dump(exclude_unset=True)
     own["path"] = own["path"] if hub.is_name(own["path"]) else Location.parse(own["path"]).uri
-    options = DataSet(**_inherited(job, own) | own)
+    options = _with_clips(job, family, DataSet(**_inherited(job, own) | own), own)
     for name in _OF_TRAINING:
         if getattr(options, name) != DataOptions.model_fields[name].default:
             raise JobError(f"validation.data.{name} has no effect: each held-out sample counts once. Remove it.")
@@ -61,6 +66,29 @@ def resolved(job: Job, family: Family) -> Job:
     if sources and not family.control and _OF_CONTROL & own.keys():
         raise JobError("Only a ControlNet reads control images. Remove validation.data's control or conditioning.")
     return job.replace({"validation.data": options.model_dump()})
+
+
+def _with_clips(job: Job, family: Family, options: DataSet, own: Mapping[str, object]) -> DataSet:
+    """Where the training sets each have their own frames, it has all of those."""
+    if family.frame_multiple:
+        usual = {"frames": options.frames or list(job.data.frame_counts), "fps": options.fps or family.fps}
+        options = options.model_copy(update=usual)
+    if refusal := next(clips.refusals(Data(path=[options]), family), None):
+        raise JobError(_renamed(refusal))
+    if own.get("fps") and not options.reads_videos:
+        raise JobError("validation.data.fps has no effect: no videos are read. Set validation.data.frames.")
+    return options if options.reads_videos else options.model_copy(update={"fps": None})
+
+
+def _check_holdout(job: Job, family: Family) -> None:
+    """Which samples it has is not known yet, so each counts as the longest clip."""
+    if job.validation.holdout and job.data.has_clips and family.frame_multiple:
+        each = _bytes_of(family, job.data.resolutions[0], max(job.data.frame_counts))
+        if job.validation.holdout > (most := max(1, MAX_BYTES // each)):
+            raise JobError(
+                f"validation.holdout is {job.validation.holdout:,}. The workers keep those clips in memory, at up to "
+                f"{size(each)} each, so the limit is {most:,}. Lower it: a few dozen are enough."
+            )
 
 
 def _check_resolution(options: DataSet, family: Family) -> None:
@@ -104,13 +132,13 @@ def listed(job: Job, family: Family, training: Listing, index_folder: Location |
         listing = list_data(data)
     (info,), reader = listing.datasets, Reader(data, listing.datasets)
     if info.counted or info.samples > 2 * MAX_SAMPLES:
-        _check_size(family, side, info, info.samples)
+        _check_size(family, side, info, {1: info.samples})
     stored = index_folder and IndexCache(index_folder, reader.sources)
 
     def index(shard: Shard) -> list[Record]:
         records = stored.get(shard, reader.index) if stored else reader.index(shard)
         reader.shard_cache.discard(reader.shard_cache.keys())
-        return records
+        return _without_short(records, reader.samples(shard, records)) if options.reads_videos else records
 
     with _in_its_own_keys(), ThreadPoolExecutor(4, "index") as threads:
         records = list(threads.map(index, listing.shards))
@@ -119,11 +147,18 @@ def listed(job: Job, family: Family, training: Listing, index_folder: Location |
     if not held_out.usable:
         why = "; ".join(_unusable(held_out)[:3]) or "none is left"
         raise JobError(f"No sample in validation.data can be used ({why}). Mend them, or give another set.")
-    _check_size(family, side, info, held_out.usable)
+    cut, usable = Clips.of(options), (one for own in records for one in own if not one.skipped)
+    _check_size(family, side, info, Counter(cut.length_for(one.fields["image"]) if cut else 1 for one in usable))
     _check_captions(job, family, held_out)
     for source, shards_of_it in _by_source(job, training):
         _check_apart(source, shards_of_it, reader.sources[0], held_out)
     return held_out
+
+
+def _without_short(records: Sequence[Record], samples: Sequence[Sample]) -> list[Record]:
+    """An index serves any `frames`, so only the samples show which videos are too short."""
+    both = zip(records, samples, strict=True)
+    return [one._replace(skipped=sample.skipped, heading=sample.heading) for one, sample in both]
 
 
 def describe(held_out: HeldOut) -> None:
@@ -159,12 +194,20 @@ def _unusable(held_out: HeldOut) -> list[str]:
     return [f"{one.id}: {one.skipped}" for one in records if one.skipped and one.skipped != FILTERED]
 
 
-def _check_size(family: Family, side: int, info: DatasetInfo, samples: int) -> None:
-    channels, height, width = family.latent_shape(side, side)
-    values = 2 * channels * height * width + 3 * side**2 * (family.control == "pixels")  # the latents and their noise
+def _bytes_of(family: Family, side: int, frames: int) -> int:
+    values = 2 * math.prod(family.clip_shape(side, side, frames))  # the latents and their noise
+    values += 3 * side**2 * (family.control == "pixels") + sum(
+        map(math.prod, family.conditions(side, side, frames).values())
+    )
     others = (spec for kind, spec in specs_of(family).items() if spec.reads_captions or kind == "references")
-    each = 4 * (values + sum(spec.values(side) for spec in others))
-    if samples > (most := max(1, min(MAX_SAMPLES, MAX_BYTES // each))):
+    return 4 * (values + sum(spec.values(side) for spec in others))
+
+
+def _check_size(family: Family, side: int, info: DatasetInfo, lengths: Mapping[int, int]) -> None:
+    """`lengths` has the number of samples with each number of frames."""
+    samples = sum(lengths.values())
+    each = sum(many * _bytes_of(family, side, frames) for frames, many in lengths.items()) // max(1, samples)
+    if samples > (most := max(1, min(MAX_SAMPLES, MAX_BYTES // max(1, each)))):
         raise JobError(
             f"validation.data has {'' if info.counted else 'about '}{samples:,} samples. The workers keep them in "
             f"memory, at up to {size(each)} each, so the limit is {most:,}. Give fewer: a few hundred are enough."

@@ -16,6 +16,7 @@ from orchestrator.schedule.draws import Batcher, Candidate
 from orchestrator.seeding import seed_for
 from orchestrator.sources.images.isolation import Isolated
 from orchestrator.sources.reader import Reader
+from orchestrator.sources.user_stages import middle_frame
 from orchestrator.training.config import WorkerConfig
 
 MOST_IMAGES = 32
@@ -52,7 +53,7 @@ def _images(config: StreamConfig) -> Iterator[Image.Image]:
                 pixels, _ = isolated(decode_images, batch.draws[0], batch.bucket, files, options, config.stages)
             except Unusable:  # training names it
                 continue
-            image = Image.fromarray(pixels["image"])
+            image = Image.fromarray(middle_frame(pixels["image"]))
             longest = round(_SHORTER_SIDE * max(image.size) / min(image.size))
             image.thumbnail((longest, longest), Image.Resampling.LANCZOS)
             yield image

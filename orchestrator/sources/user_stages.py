@@ -18,6 +18,8 @@ from orchestrator.sources.stage_calls import Call
 
 MAX_POOLS = 8
 
+Arrays = dict[str, np.ndarray]
+
 
 def checked_caption(call: Call, result: object, sample: Sample) -> str:
     if not isinstance(result, str) or len(result) > MAX_CAPTION_CHARACTERS:
@@ -147,31 +149,52 @@ class Stages:
                 caption = checked_caption(call, call(sample, _seed(call, sample, stage_seed), caption=caption), sample)
         return caption
 
-    def pixels(
-        self, sample: Sample, caption: str, stage_seed: int, arrays: dict[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
+    def pixels(self, sample: Sample, caption: str, stage_seed: int, arrays: Arrays) -> Arrays:
         for call in self.calls:
             if not call.on_pixels:
                 continue
-            image, seed = Image.fromarray(arrays["image"]), _seed(call, sample, stage_seed)
+            seed = _seed(call, sample, stage_seed)
             if call.kind == "filter":
+                image = Image.fromarray(middle_frame(arrays["image"]))
                 if not call.verdict(call(sample, seed, image=image, caption=caption), sample):
                     raise Unusable(FILTERED)
-                continue
-            fields = call.moved_fields
-            paired = {name: Image.fromarray(arrays[one]) if one in arrays else None for name, one in fields.items()}
-            result = call(sample, seed, image=image, caption=caption, **paired)
-            results = result if fields and isinstance(result, tuple) else (result,)
-            if len(results) != 1 + len(fields):
-                raise call.complaint(result, sample, " and ".join(["the image", *map("the {} image".format, fields)]))
-            for name, one in zip(["image", *fields.values()], results, strict=True):
-                if name not in arrays:
-                    continue
-                array = np.asarray(one.convert("RGB")) if isinstance(one, Image.Image) else one
-                if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (arrays[name].shape, np.uint8):
-                    raise call.complaint(one, sample, f"a PIL image or uint8 array of the same size, {image.size}")
-                arrays = arrays | {name: array}
+            elif arrays["image"].ndim == 4:
+                arrays = _changed_clip(call, sample, seed, caption, arrays)
+            else:
+                arrays = _changed(call, sample, seed, caption, arrays)
         return arrays
+
+
+def middle_frame(pixels: np.ndarray) -> np.ndarray:
+    """A still is its own."""
+    return pixels[len(pixels) // 2] if pixels.ndim == 4 else pixels
+
+
+def _changed(call: Call, sample: Sample, seed: int, caption: str, arrays: Arrays) -> Arrays:
+    """By an `image` stage."""
+    image, fields = Image.fromarray(arrays["image"]), call.moved_fields
+    paired = {name: Image.fromarray(arrays[one]) if one in arrays else None for name, one in fields.items()}
+    result = call(sample, seed, image=image, caption=caption, **paired)
+    results = result if fields and isinstance(result, tuple) else (result,)
+    if len(results) != 1 + len(fields):
+        raise call.complaint(result, sample, " and ".join(["the image", *map("the {} image".format, fields)]))
+    for name, one in zip(["image", *fields.values()], results, strict=True):
+        if name not in arrays:
+            continue
+        array = np.asarray(one.convert("RGB")) if isinstance(one, Image.Image) else one
+        if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (arrays[name].shape, np.uint8):
+            raise call.complaint(one, sample, f"a PIL image or uint8 array of the same size, {image.size}")
+        arrays = arrays | {name: array}
+    return arrays
+
+
+def _changed_clip(call: Call, sample: Sample, seed: int, caption: str, arrays: Arrays) -> Arrays:
+    """Each frame gets the same seed, so that the clip does not flicker. The mask is that of the middle one."""
+    frames, result = np.empty_like(arrays["image"]), arrays
+    for at, frame in enumerate(arrays["image"]):
+        changed = _changed(call, sample, seed, caption, arrays | {"image": frame})
+        frames[at], result = changed["image"], changed if at == len(frames) // 2 else result
+    return result | {"image": frames}
 
 
 def _seed(call: Call, sample: Sample, stage_seed: int) -> int:
