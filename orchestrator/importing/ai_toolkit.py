@@ -9,10 +9,10 @@ from statistics import NormalDist
 from typing import Any
 
 from orchestrator.errors import JobError
-from orchestrator.importing import adapters, data_sets, prompts
+from orchestrator.importing import adapters, clips, data_sets, prompts
 from orchestrator.importing.config import Config
 from orchestrator.importing.data_sets import Imported
-from orchestrator.importing.draft import FLOWS, GUIDED, UNET_TRANSFORMERS, UNETS, Draft, shifted
+from orchestrator.importing.draft import FLOWS, GUIDED, UNET_TRANSFORMERS, UNETS, WANS, Draft, shifted
 from orchestrator.importing.notes import Kind
 
 TITLE = "ai-toolkit"
@@ -24,9 +24,12 @@ _FAMILIES = {
     "sd1": "sd", "sd15": "sd", "sd2": "sd", "sdxl": "sdxl", "ssd": "sdxl", "vega": "sdxl", "sd3": "sd3",
     "pixart": "pixart", "pixart_sigma": "pixart", "flux": "flux", "flex1": "flux", "qwen_image": "qwen",
     "flux2_klein_4b": "klein", "flux2_klein_9b": "klein", "zimage": "zimage", "flux2": "flux2", "krea2": "krea2",
-    "chroma": "chroma", "ernie_image": "ernie",
+    "chroma": "chroma", "ernie_image": "ernie", "wan21": "wan", "wan21_i2v": "wan", "wan22_14b": "wan",
+    "wan22_14b_i2v": "wan", "wan22_5b": "wan5b",
 }  # fmt: skip
 _EDITORS = {"flux_kontext": "flux", "qwen_image_edit": "qwen", "qwen_image_edit_plus": "qwen"}
+_FRAMES = ("frames", "num_frames")
+_ANY_LENGTH = list(range(5, 122, 4))
 _FLAGS = {
     "is_v2": "sd2", "is_v3": "sd3", "is_xl": "sdxl", "is_ssd": "ssd", "is_vega": "vega", "is_pixart": "pixart",
     "is_pixart_sigma": "pixart", "is_flux": "flux", "is_auraflow": "auraflow", "is_lumina2": "lumina2",
@@ -60,7 +63,11 @@ def convert(values: dict[str, Any], file: Path, draft: Draft) -> Config:
         draft.note(Kind.MAJOR, config.cite("train.gradient_accumulation_steps"), reason)
     cited = config.cite("train.batch_size", "train.gradient_accumulation", "train.gradient_accumulation_steps")
     draft.batch(cited, each, passes * batches)
-    data_sets.combine(draft, [one for dataset in config.items("datasets") for one in _data(draft, config, dataset)])
+    datasets = config.items("datasets")
+    data_sets.combine(draft, [one for dataset in datasets for one in _data(draft, config, dataset)])
+    if draft.family == "wan5b":
+        videos = [one for one in datasets if _has_videos(one)]
+        clips.task(draft, [key for one in videos for key in one.cite("do_i2v")], [one.flag("do_i2v") for one in videos])
     # Under gradient_accumulation_steps, though not under gradient_accumulation, each batch counts as a step.
     draft.steps_of("train.steps", config.cite("train.steps"), config.whole("train.steps", default=1000), batches)
     _optimizer(draft, config, batches)
@@ -92,6 +99,8 @@ def _model(draft: Draft, config: Config) -> None:
     draft.family, draft.is_editor = (_FAMILIES | _EDITORS)[arch], arch in _EDITORS
     method = draft.method("lora" if any(key.startswith("network.") for key in config.values) else "full")
     draft.base(config, "model.name_or_path")
+    if draft.family in WANS:
+        _wan(draft, config, arch)
     draft["model.vae"] = draft.path(config, "model.vae_path", may_be_on_hub=True)
     draft["model.merge"] = draft.path(config, "model.lora_path", may_be_on_hub=True)
     draft["model.prediction"] = "v_prediction" if config.flag("model.is_v_pred") else None
@@ -125,6 +134,48 @@ def _model(draft: Draft, config: Config) -> None:
     draft["model.lora.init"] = draft.path(config, "network.pretrained_lora_path")
 
 
+def _wan(draft: Draft, config: Config, arch: str) -> None:
+    draft.needs_first_frame = arch.endswith("_i2v")
+    if copied := re.fullmatch(r"ai-toolkit/(Wan2\.2-[TI]2V-A14B-Diffusers)-bf16", draft["model.path"] or ""):
+        draft["model.path"] = f"Wan-AI/{copied[1]}"
+        reason = "The job has the original of this copy, whose VAE and text encoder ai-toolkit takes from elsewhere."
+        draft.note(Kind.CONVERTED, config.cite("model.name_or_path"), reason)
+    if not arch.startswith("wan22_14b"):
+        return
+    keys = {name: f"model.model_kwargs.train_{name}" for name in ("high_noise", "low_noise")}
+    if not (trained := [name for name, key in keys.items() if config.flag(key, default=True)]):
+        raise draft.cannot_train(config.cite(*keys.values()), "neither expert")
+    if trained[1:]:
+        reason = "Each expert gets its share of the noise levels' odds, where ai-toolkit gives each half of the steps."
+        draft.note(Kind.MINOR, config.cite("train.switch_boundary_every"), reason)
+    else:
+        draft["model.expert"] = trained[0]
+        config.ignore(r"train\.switch_boundary_every")
+
+
+def _has_videos(dataset: Config) -> bool:
+    return dataset.flag("auto_frame_count") or dataset.whole("num_frames", default=1, least=1) > 1
+
+
+def _clips(draft: Draft, dataset: Config) -> dict[str, Any]:
+    if dataset.flag("auto_frame_count"):
+        reason = f"A clip has up to {_ANY_LENGTH[-1]} frames, so a longer video is cut into several. See data.frames."
+        draft.note(Kind.MINOR, dataset.cite("auto_frame_count"), reason)
+        dataset.ignore("num_frames")
+        return {"frames": _ANY_LENGTH, "fps": dataset.number("fps", default=24)}
+    frames = clips.frames_of(draft, dataset.cite("num_frames"), dataset.whole("num_frames"))
+    if dataset.flag("shrink_video_to_frames", default=True):
+        reason = (
+            "ai-toolkit spreads the frames over the whole video, which changes its speed. Here a clip is a part of "
+            "the video at data.fps, and a shorter video is skipped. For those, add smaller numbers to data.frames."
+        )
+        draft.note(Kind.MAJOR, dataset.cite("shrink_video_to_frames"), reason)
+        return {"frames": frames}
+    reason = "A video that is too short is skipped, and not stretched. For those, add smaller numbers to data.frames."
+    draft.note(Kind.MINOR, dataset.cite("shrink_video_to_frames"), reason)
+    return {"frames": frames, "fps": dataset.number("fps", default=24)}
+
+
 def _data(draft: Draft, config: Config, dataset: Config) -> Iterator[Imported]:
     """One for each resolution, as ai-toolkit has them."""
     controls = [key for key in _CONTROLS if dataset.is_on(key)]
@@ -155,6 +206,10 @@ def _data(draft: Draft, config: Config, dataset: Config) -> Iterator[Imported]:
     dataset.ignore("keep_tokens|mask_min_value|invert_mask|shrink_video_to_frames|fps|do_i2v")
     origin = dataset.cite("folder_path", "dataset_path")
     found = Imported(origin, own, replaced_by=draft.given_path)
+    if draft.family in WANS and _has_videos(dataset):
+        own |= _clips(draft, dataset)
+    elif draft.family in WANS:
+        found.without_videos(draft, dataset.cite("num_frames"))
     if (chance := dataset.number(key := "token_dropout_rate")) and not (
         dataset.is_on("cache_text_embeddings") or config.is_on("train.cache_text_embeddings")
     ):  # ai-toolkit drops no tag of a cached caption
@@ -227,7 +282,8 @@ def _loss(draft: Draft, config: Config) -> None:
     if weighted := [f"train.{key}" for key in linear if config.flag(f"train.{key}")]:
         kind = "weighted"
     is_uniform = kind in ("linear", "weighted") or kind.endswith("shift")
-    draft.timesteps("uniform" if is_uniform else "logit_normal", "auto" if kind.endswith("shift") else 1)
+    shift: float | str = {"wan": 3, "wan5b": 5}.get(draft.family, "auto")
+    draft.timesteps("uniform" if is_uniform else "logit_normal", shift if kind.endswith("shift") else 1)
     if kind == "weighted":
         reason = "Noise levels are drawn uniformly as they were, but all weigh the same in the loss."
         draft.note(Kind.MINOR, config.cite(*weighted or ["train.timestep_type"]), reason)
@@ -244,7 +300,7 @@ def _timestep_range(draft: Draft, config: Config) -> None:
     bounds, follows_size = [(999 - last) / 1000, 1 - first / 1000], draft["train.timestep_shift"] == "auto"
     if draft["train.timesteps"] == "logit_normal":
         bounds = [1 / (1 + math.exp(-NormalDist().inv_cdf(one))) if 0 < one < 1 else one for one in bounds]
-    low, high = (shifted(one, "auto" if follows_size else 1) for one in bounds)
+    low, high = (shifted(one, draft["train.timestep_shift"]) for one in bounds)
     draft.timestep_range(config.cite(*keys), low, high, not follows_size)
 
 
@@ -260,6 +316,11 @@ def _samples(draft: Draft, config: Config, batches: int) -> None:
         if draft.takes_references:
             one["references"] = _pictures(draft, item, ("ctrl_img", "ctrl_img_1", "ctrl_img_2", "ctrl_img_3"))
             one = {key: own for key, own in one.items() if own != []}
+        if draft.family in WANS:
+            source, keys = (item, _FRAMES) if item.peek(*_FRAMES) else (config, ("sample.num_frames",))
+            one["frames"] = clips.frames_of(draft, source.cite(*keys), source.whole(*keys, default=1, least=1))
+            if (draft.needs_first_frame or draft.family == "wan5b") and item.peek("ctrl_img"):
+                one["references"] = [draft.path(item, "ctrl_img")]
         found.append(one | {"prompt": one.get("prompt", "").replace("[trigger]", trigger or "[trigger]")})
     every = config.whole("sample.sample_every", default=100 if found else 0)
     draft.steps_of("validation.every", config.cite("sample.sample_every"), every, batches)

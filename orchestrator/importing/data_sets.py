@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from orchestrator.importing.config import Setting, read_text
 from orchestrator.importing.draft import Draft
 from orchestrator.importing.notes import Kind
 from orchestrator.job import Data, DataSet
+from orchestrator.sources import videos
 from orchestrator.sources.listing import list_data
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".avif", ".jxl")
@@ -37,7 +38,7 @@ class Imported:
         path = os.path.expanduser(self.options["path"] if self.replaced_by is None else self.replaced_by)
         return Path(os.path.abspath(path)) if os.path.isdir(path) else None
 
-    def has(self, pattern: str, endings: Sequence[str]) -> bool:
+    def has(self, pattern: str, endings: Collection[str]) -> bool:
         return bool(self.folder and any(one.suffix.lower() in endings for one in self.folder.glob(pattern)))
 
     def without_subfolders(self, draft: Draft) -> None:
@@ -46,6 +47,13 @@ class Imported:
                 "The images in its subfolders are trained on too, which the other trainer left out. Move them away."
             )
             draft.note(Kind.MAJOR, self.origin, reason)
+
+    def without_videos(self, draft: Draft, settings: list[Setting]) -> None:
+        """For a video model's stills."""
+        self.options["frames"] = 1
+        if self.has("**/*", videos.SUFFIXES):
+            reason = "A frame of each video in this folder is trained on too, which the other trainer left out."
+            draft.note(Kind.MAJOR, settings, reason)
 
     def without_caption_files(self, draft: Draft, settings: list[Setting]) -> None:
         if not self.folder or self.has("**/*", (".txt", ".caption")):
@@ -82,7 +90,7 @@ class Imported:
 
 def side_of(draft: Draft, settings: list[Setting], width: float, height: float | None = None) -> int:
     """The resolution whose buckets have about that many pixels."""
-    multiple = 8 if draft.family in ("sd", "sdxl") else 32 if draft.family == "sana" else 16
+    multiple = 8 if draft.family in ("sd", "sdxl") else 32 if draft.family in ("sana", "wan5b") else 16
     side = max(1, round(math.sqrt(abs(width * (height or width))) / multiple)) * multiple
     if side != width or height not in (None, width):
         draft.note(Kind.CONVERTED, settings, f"Buckets have about {side} × {side} pixels, in each image's own shape.")

@@ -16,7 +16,8 @@ from orchestrator.storage import is_uri
 from orchestrator.text import count, redact
 
 # The families, as the converters name them: sd, sdxl, pixart, and these.
-FLOWS = ("sd3", "flux", "klein", "flux2", "qwen", "zimage", "sana", "krea2", "chroma", "ernie")
+FLOWS = ("sd3", "flux", "klein", "flux2", "qwen", "zimage", "sana", "krea2", "chroma", "ernie", "wan", "wan5b")
+WANS = ("wan", "wan5b")
 LIKE_FLUX = ("flux", "chroma")
 """Those that the trainers treat with FLUX.1's code."""
 UNETS = ("sd", "sdxl")
@@ -27,7 +28,7 @@ UNET_TRANSFORMERS = r"attentions\..*"
 """The layers that kohya's LoRA adapts: attention, feed-forward, and the projections around them."""
 _FAMILIES = (
     "Stable Diffusion 1, 2 and 3, SDXL, PixArt, FLUX.1 with Kontext, FLUX.2, FLUX.3 klein, Qwen-Image with its "
-    "editors, Krea 2, Chroma, ERNIE-Image, Z-Image and Sana"
+    "editors, Krea 2, Chroma, ERNIE-Image, Z-Image and Sana, and of the video models Wan 2.1 and 2.2"
 )
 _PRECISIONS = {"bf16|bfloat_?16": "bf16", "fp16|float_?16": "fp16", "no|fp32|t?float_?32": "fp32"}
 
@@ -44,6 +45,8 @@ class Draft:
         self.gpus, self.given, self.family = gpus, given, "sd"
         self.is_editor = False
         """Whether the model is its family's editor, such as Kontext, which is trained on pairs."""
+        self.needs_first_frame = False
+        """Whether it is a video model that draws nothing without one."""
         self.settings: dict[str, Any] = {}
         self.notes = Notes()
         self.note = self.notes.add

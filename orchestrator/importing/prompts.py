@@ -43,6 +43,10 @@ def add(draft: Draft, prompts: Sequence[dict[str, Any]]) -> None:
         reason = "Prompts without a picture to edit are left out. Give each its references in validation.prompts."
         draft.note(Kind.SAME_WEIGHTS, [], reason)
         prompts = [one for one in prompts if one.get("references")]
+    if draft.needs_first_frame and not all(one.get("references") for one in prompts):
+        reason = "Prompts without a first frame are left out. Give each one as its references in validation.prompts."
+        draft.note(Kind.SAME_WEIGHTS, [], reason)
+        prompts = [one for one in prompts if one.get("references")]
     if not prompts:
         if not draft["validation.data"]:
             draft.settings.pop("validation.every", None)

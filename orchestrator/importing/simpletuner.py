@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from orchestrator.importing import adapters, data_sets, prompts, simpletuner_lycoris
+from orchestrator.importing import adapters, clips, data_sets, prompts, simpletuner_lycoris
 from orchestrator.importing.config import Config, options, pairs, read
 from orchestrator.importing.data_sets import Imported
-from orchestrator.importing.draft import FLOWS, GUIDED, LIKE_FLUX, UNETS, Draft
+from orchestrator.importing.draft import FLOWS, GUIDED, LIKE_FLUX, UNETS, WANS, Draft
 from orchestrator.importing.notes import Kind
 from orchestrator.text import redact
 
@@ -23,7 +23,7 @@ NEUTRAL = {
 _FAMILIES = {
     "sd1x": "sd", "sd2x": "sd", "legacy": "sd", "sdxl": "sdxl", "sd3": "sd3", "flux": "flux", "flux2": "klein",
     "pixart": "pixart", "pixart_sigma": "pixart", "sana": "sana", "qwen_image": "qwen", "z_image": "zimage",
-    "krea2": "krea2", "chroma": "chroma", "ernie": "ernie",
+    "krea2": "krea2", "chroma": "chroma", "ernie": "ernie", "wan": "wan",
 }  # fmt: skip
 # By model_flavour. The first of each is the default.
 _BASES = {
@@ -49,6 +49,13 @@ _BASES = {
     "krea2": {name: f"krea/Krea-2-{name.title()}" for name in ("raw", "turbo")},
     "chroma": {name.lower(): f"lodestones/Chroma1-{name}" for name in ("Base", "HD", "Flash")},
     "ernie": {"base": "baidu/ERNIE-Image", "turbo": "baidu/ERNIE-Image-Turbo"},
+    "wan": {
+        **{f"t2v-480p-{size}b-2.1": f"Wan-AI/Wan2.1-T2V-{size}B-Diffusers" for size in (1.3, 14)},
+        "i2v-14b-2.1": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers",
+        "i2v-14b-2.1-720p": "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers",
+        **dict.fromkeys(("i2v-14b-2.2-high", "i2v-14b-2.2-low"), "Wan-AI/Wan2.2-I2V-A14B-Diffusers"),
+        "ti2v-5b-2.2": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+    },
     "z_image": {
         **dict.fromkeys(("turbo-ostris-v2", "turbo"), "Tongyi-MAI/Z-Image-Turbo"),
         "base": "Tongyi-MAI/Z-Image",
@@ -125,12 +132,14 @@ def _model(draft: Draft, config: Config) -> None:
     name = config.text("model_family", default=switched[0] if switched else "sdxl")
     bases = _BASES.get(name, {})
     flavour = config.text("model_flavour", default=next(iter(bases), ""))
-    if name not in _FAMILIES or flavour.startswith("refiner"):
+    if name not in _FAMILIES or flavour.startswith("refiner") or (name == "wan" and flavour not in bases):
         what = f"{name} {flavour}" if name in _FAMILIES else name
         raise draft.cannot_train(config.cite("model_family", "model_flavour"), what)
     if config.flag("krea2_reference_latents") and name == "krea2":
         raise draft.cannot_train(config.cite("krea2_reference_latents"), "Krea 2 as an editor")
     draft.family = "flux2" if (name, flavour) == ("flux2", "dev") else _FAMILIES[name]
+    if name == "wan":
+        _wan(draft, config, flavour)
     draft.is_editor, is_lora = (
         flavour.startswith(("kontext", "edit")),
         "lora" in config.text("model_type", default="full"),
@@ -168,6 +177,29 @@ def _model(draft: Draft, config: Config) -> None:
     draft["model.lora.dropout"] = config.number("lora_dropout", default=0.1) or None
 
 
+def _wan(draft: Draft, config: Config, flavour: str) -> None:
+    draft.family, draft.needs_first_frame = "wan5b" if "5b" in flavour else "wan", flavour.startswith("i2v")
+    if (stage := flavour.rpartition("-")[2]) in ("high", "low"):
+        draft["model.expert"] = f"{stage}_noise"
+        draft.note(
+            Kind.CONVERTED, config.cite("model_flavour"), f"The expert that diffusers runs at {stage} noise trains."
+        )
+
+
+def _frames(draft: Draft, config: Config, backend: Config) -> int:
+    reason = (
+        "SimpleTuner takes a video's first frames, at its own rate. Here it is resampled to data.fps, and a long one "
+        "gives up to data.clip_variants clips."
+    )
+    draft.note(Kind.MINOR, backend.cite("video.num_frames"), reason)
+    frames = backend.whole("video.num_frames", least=1) or 5 * config.whole("framerate", default=15, least=1)
+    if backend.whole("video.min_frames") > frames or backend.is_on("video.max_frames"):
+        reason = "Every video that fills a clip is used, whatever its length."
+        draft.note(Kind.MINOR, backend.cite("video.min_frames", "video.max_frames"), reason)
+    backend.ignore(r"video\.(is_i2v|bucket_strategy|frame_interval)")
+    return clips.frames_of(draft, backend.cite("video.num_frames"), frames)
+
+
 def _data(draft: Draft, config: Config) -> None:
     written, backends = config.text("data_backend_config", default="config/multidatabackend.json"), []
     if file := config.referenced(written):
@@ -178,8 +210,11 @@ def _data(draft: Draft, config: Config) -> None:
         draft.note(Kind.TO_DO, config.cite("data_backend_config"), reason)
     found: dict[str, list[Imported]] = {"image": [], "eval": []}
     by_id = {str(one.peek("id")): one for one in backends}
+    videos = list[Config]()
     for backend in backends:
         kind = backend.text("dataset_type", default="image")
+        if is_video := kind == "video" and draft.family in WANS:
+            kind = "image"
         if backend.flag("disabled", "disable"):
             backend.ignore()
         elif kind.endswith("_embeds"):
@@ -189,6 +224,11 @@ def _data(draft: Draft, config: Config) -> None:
         elif kind in found and (
             one := _data_set(draft, config, backend, draft.given_path if kind == "image" else None)
         ):
+            if is_video:
+                one.options["frames"] = _frames(draft, config, backend)
+                videos.append(backend)
+            elif draft.family in WANS and kind == "image":
+                one.without_videos(draft, backend.cite("dataset_type"))
             found[kind].append(one)
             _pair(draft, config, backend, by_id, one)
         elif kind not in found:
@@ -198,6 +238,9 @@ def _data(draft: Draft, config: Config) -> None:
             backend.ignore()
     if draft["model.method"] == "controlnet" and not all(one.options.get("control") for one in found["image"]):
         draft.note(Kind.TO_DO, config.cite("controlnet"), "Set data.control or data.conditioning for the ControlNet.")
+    if draft.family == "wan5b":
+        cited = [key for one in videos for key in one.cite("video.is_i2v")]
+        clips.task(draft, cited, [one.flag("video.is_i2v") for one in videos])
     data_sets.held_out(draft, found["eval"])
     data_sets.combine(draft, found["image"])
     draft["data.caption_dropout"] = config.number("caption_dropout_probability", default=0.1) or None
@@ -396,6 +439,9 @@ def _samples(draft: Draft, config: Config) -> None:
             reason = "This file was not found. Put its prompts in validation.prompts."
             draft.note(Kind.SAME_WEIGHTS, config.cite("user_prompt_library"), reason)
     shared, found = prompts.settings_of(config, _PROMPT_KEYS), list[dict[str, Any]]()
+    if draft.family in WANS:  # SimpleTuner draws no more than 81
+        frames = min(81, config.whole(key := "validation_num_video_frames") or 81)
+        shared["frames"] = clips.frames_of(draft, config.cite(key), frames)
     for size in config.text("validation_resolution").split(","):
         sides = Config({"validation_resolution": size}, config.file).numbers("validation_resolution")
         own = {"width": int(sides[0]), "height": int(sides[-1])} if sides and min(sides) >= 8 else {}

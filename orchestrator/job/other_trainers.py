@@ -1,4 +1,4 @@
-"""What the keys of kohya's scripts, diffusers' scripts, ai-toolkit, SimpleTuner and OneTrainer are here.
+"""What the keys of kohya's and diffusers' scripts, ai-toolkit, SimpleTuner, OneTrainer and video trainers are here.
 
 Each line starts with names that spaces part. A name with dots counts only in that section, and before the bare one.
 """
@@ -25,6 +25,11 @@ _SAME = {
     "controlnet_model_name_or_path": "model.controlnet_init",
     "train.guidance_scale model.guidance_scale flux_guidance_value": "model.guidance",
     "train_data_dir instance_data_dir dataset_name image_dir folder_path data_dir data.dir data.folder": "data.path",
+    "video_directory image_directory video_jsonl_file": "data.path",
+    "target_frames frame_buckets num_frames": "data.frames",
+    "framerate frame_rate target_fps": "data.fps",
+    "video_column": "data.image_column",
+    "validation_num_video_frames validation.num_frames sample.num_frames": "validation.frames",
     "dataset_config_name": "data.subset",
     "num_repeats dataset_repeats": "data.repeats",
     "is_reg is_regularisation_data is_regularization_data": "data.regularization",
@@ -111,6 +116,18 @@ _DIFFERENT = {
     ),
     "custom_conditioning_image": "For an edit model, set data.references=-condlabel.",
     "ctrl_img": "Give a prompt its pictures in validation.prompts, as {prompt: ..., references: [...]}.",
+    "frame_extraction frame_stride frame_sample video_clip_mode": (
+        "A long video gives up to data.clip_variants evenly spaced clips, and each use picks one."
+    ),
+    "shrink_video_to_frames auto_frame_count max_frames min_frames": (
+        "A clip keeps its speed, and takes the longest of data.frames that it fills. A shorter video is skipped."
+    ),
+    "source_fps": "Each file's own timestamps are read, and it is resampled to data.fps. Remove it.",
+    "validation.fps sample.fps": "Sample videos have the rate of data.fps. Remove it.",
+    "do_i2v is_i2v": "Choose an image-to-video model, or for Wan 2.2 5B set model.task=image_to_video.",
+    "train_high_noise train_low_noise dit_high_noise timestep_boundary switch_boundary_every": (
+        "model.path has both experts and their boundary. model.expert is both, high_noise or low_noise."
+    ),
     "bucket_no_upscale": "Set data.upscale=false.",
     "color_aug": "Write an image stage for it, in data.stages.",
     "minimum_image_size": "Write a filter for it, in data.stages.",

@@ -79,7 +79,7 @@ def test_a_unet_keeps_its_alpha_and_mirrored_copies_count_as_repeats(imported):
 @pytest.mark.parametrize(
     ("sections", "named"),
     [
-        ({"model": {"arch": "wan22_14b:t2v"}}, "wan22_14b"),
+        ({"model": {"arch": "ltx2"}}, "ltx2"),
         ({"network": {"type": "lorm"}}, "lorm"),
         ({"model": {"arch": "krea2", "model_kwargs": {"edit": True}}}, "Krea 2 as an editor"),
         ({"datasets": [{"folder_path": "a", "control_path": "b"}]}, "control_path"),

@@ -81,7 +81,11 @@ def test_captions_from_file_names_must_be_written(imported, elsewhere):
 
 @pytest.mark.parametrize(
     "more",
-    [{"model_family": "wan"}, {"model_family": "sdxl", "model_flavour": "refiner"}],
+    [
+        {"model_family": "ltxvideo"},
+        {"model_family": "wan", "model_flavour": "vace-14b-2.1"},
+        {"model_family": "sdxl", "model_flavour": "refiner"},
+    ],
 )
 def test_what_cannot_be_trained_is_named(refused, more):
     assert "{}={}".format(*list(more.items())[-1]) in refused("config/config.json", SETTINGS | more)
