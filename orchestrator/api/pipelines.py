@@ -73,9 +73,11 @@ def built(job: Job, family: Family, model: Model, restored: Collection[str] = ()
 
 
 def around(model: "TrainableModel") -> Pipeline:
+    from orchestrator.models.io.casting import cast
+
     family, precision = model.family, _precision(model.family)
     encoders = {name: family.load_encoder(name, precision) for name in family.encoders}
-    return model.eval().to(precision).pipeline(encoders)
+    return cast(model.eval(), precision).pipeline(encoders)
 
 
 def _precision(family: Family) -> "torch.dtype":

@@ -143,7 +143,8 @@ class Run:
 
         `diffusers` is a folder like `model/`, `merged` a whole pipeline, and `kohya` one .safetensors file.
         `dtype` is `fp32`, `bf16` or `fp16`. Without it what has changed is in fp32, and the rest as in the base.
-        Returns where it is: a `Path`, or an address.
+        Returns where it is: a `Path`, or an address. Two experts are two `kohya` files, whose names end in
+        `_high_noise` and `_low_noise`, and then it returns their folder.
         """
         job, target, is_file = self.job, targets.parse(to), format == "kohya"
         method = registry.load(registry.METHODS[job.model.method])
@@ -152,28 +153,34 @@ class Run:
             raise JobError(cause + " The file for ComfyUI and A1111 is kohya." * ("kohya" in formats))
         if dtype not in (None, *export.DTYPES):
             raise JobError(f"An export's dtype cannot be {dtype!r}. Choose one of {', '.join(export.DTYPES)}.")
-        if is_file and Path(target.name).suffix != ".safetensors":
+        if is_file and (in_folder := Path(target.name).suffix != ".safetensors"):
             target /= f"{self._folder.location.name}.safetensors"
-        targets.check_export(target, is_file)
+        if not is_file:  # before the slow imports
+            targets.check_export(target, is_file)
 
         from orchestrator.models.io import precisions
         from orchestrator.training import state_dict
 
         catalog.quiet_libraries()
         exporter = method_of(pipelines.family_of(self._folder, job), job.model)
+        places: dict[Location, str | None] = {target: None}
+        if is_file:
+            files = exporter.kohya_files()
+            stem, marked = target.name.removesuffix(".safetensors"), in_folder or len(files) > 1
+            places = {target.parent / f"{stem}{mark * marked}.safetensors": name for mark, name in files.items()}
+            for place in places:
+                targets.check_export(place, is_file)
         saved = recovery.weights(self._folder, step, ema)
         exporter.export_dtype, exporter.seed = precisions.DTYPES[dtype] if dtype else None, pipelines.weights_seed(job)
         by_range = job.train.shard and not method.freezes_base  # such a file need not fit this node's disk
-        with (
-            nullcontext(state_dict.read_lazily(*saved)) if by_range else state_dict.opened(*saved) as weights,
-            targets.new_export(target, export.KOHYA_FILE if is_file else None) as folder,
-        ):
-            exporter.export(
-                weights if by_range else exporter.for_export(weights), format, job.data.resolutions[0], folder
-            )
-            if exporter.export_dtype:
-                precisions.convert(folder, exporter.export_dtype)
-        return targets.as_result(target)
+        with nullcontext(state_dict.read_lazily(*saved)) if by_range else state_dict.opened(*saved) as weights:
+            given = weights if by_range else exporter.for_export(weights)
+            for place, file in places.items():
+                with targets.new_export(place, file) as folder:
+                    exporter.export(given, format, job.data.resolutions[0], folder)
+                    if exporter.export_dtype:
+                        precisions.convert(folder, exporter.export_dtype)
+        return targets.as_result(target.parent if len(places) > 1 else next(iter(places)))
 
     def sample(
         self,

@@ -16,11 +16,13 @@ from orchestrator.job.loss import BUILT_IN
 from orchestrator.models import recipe_notes
 from orchestrator.models.families.modular import ModularFamily
 from orchestrator.models.family import Family
+from orchestrator.models.io import expert_files
 from orchestrator.models.io.factors import TITLES
 from orchestrator.models.io.files import ModelFiles
 from orchestrator.models.io.lora_header import METADATA, LoraHeader
 from orchestrator.models.io.parts import LORA_FILE
 from orchestrator.models.method import Method
+from orchestrator.models.sampling import longest_clip
 from orchestrator.text import printable
 
 FILE = "README.md"
@@ -40,7 +42,7 @@ def under(start, items):
     return {{key.removeprefix(start): one for key, one in items.items() if key.startswith(start)}}
 
 for part in {parts}:
-    module, weights = getattr(pipeline, part), under(f"{{part}}.", tensors)
+    module, weights = {module}, under(f"{{part}}.", tensors)
     if not hasattr(module, "text_model"):
         weights = {{key.removeprefix("text_model."): one for key, one in weights.items()}}
     peft.inject_adapter_in_model(peft.{title}Config(**under(f"{{part}}.", settings)), module)
@@ -56,7 +58,9 @@ def write_card(job: Job, method: Method, step: int, folder: Path) -> None:
     triggers = _triggers(job) if family.captioned else []
     task = "text-to-image" if family.captioned else "unconditional-image-generation"
     task = "image-to-image" if _edits(job, family) else task
-    is_adapter = (folder / LORA_FILE).exists() or job.model.method == "controlnet"
+    if family.frame_multiple:
+        task = "image-to-video" if _animates(family) else "text-to-video"
+    is_adapter = _has_adapter(folder) or job.model.method == "controlnet"
     front: dict[str, object] = {"library_name": "diffusers", "pipeline_tag": task}
     front["tags"] = [task, "diffusers", *([job.model.method] if is_adapter else [])]
     if family.files.revision and not (family.parts.single or job.model.from_scratch):
@@ -78,7 +82,11 @@ def write_card(job: Job, method: Method, step: int, folder: Path) -> None:
         half = 'torch.bfloat16 if device == "cuda" else torch.float32' if family.captioned else "torch.float32"
         code = [*head, f"dtype = {half}", 'model = "path/to/this/model"  # or its name on the hub', *loading]
         code += recipe_notes.loading(family, job.model, has_scheduler=is_pipeline)
-        code += _drawing(job, family, triggers[0] if triggers else "a photograph")
+        if family.frame_multiple:
+            code += _drawing_video(job, family, triggers[0] if triggers else "a video")
+            code.insert(0, f"# pip install av{' ftfy' * _animates(family)}")  # that pipeline fails without ftfy
+        else:
+            code += _drawing(job, family, triggers[0] if triggers else "a photograph")
         parts += ["## Use", "\n".join(["```python", *code, "```"])]
     parts += recipe_notes.advice(family, job.model)
     parts += ["## Training", "\n".join(f"- {name}: {value}" for name, value in _settings(job))]
@@ -96,8 +104,21 @@ def _signature(body: bytes) -> bytes:
     return _MARK + hashlib.sha256(body).hexdigest()[:16].encode() + b" -->\n"
 
 
+def _has_adapter(folder: Path) -> bool:
+    return any((folder / name).exists() for name in expert_files.EVERY_NAME)
+
+
+def _into(part: str) -> str:
+    return ", load_into_transformer_2=True" * (part == "transformer_2")
+
+
 def _edits(job: Job, family: Family) -> bool:
     return family.needs_references or any(one.references for one in job.data.sets)
+
+
+def _animates(family: Family) -> bool:
+    """Whether a video model was trained on first frames."""
+    return "image" in inspect.signature(family.pipeline_class().__call__).parameters
 
 
 def _triggers(job: Job) -> list[str]:
@@ -132,13 +153,14 @@ def _argument(source: ModelFiles | str) -> str:
 def _loading(job: Job, family: Family, folder: Path) -> Iterator[str]:
     """The lines that make `pipeline`. There are none for the export of another package's method."""
     parts, single, name = family.parts, family.parts.single, family.pipeline_class().__name__
+    by_index = name if family.frame_multiple else "DiffusionPipeline"  # a video model may have one for each task
     if (folder / "model_index.json").exists() and isinstance(family, ModularFamily):
         yield from (*family.loading_code("model"), "pipeline.to(device)")
         return
     if (folder / "model_index.json").exists():
-        yield "pipeline = diffusers.DiffusionPipeline.from_pretrained(model, dtype=dtype).to(device)"
+        yield f"pipeline = diffusers.{by_index}.from_pretrained(model, dtype=dtype).to(device)"
         return
-    if not (family.control or (folder / LORA_FILE).exists()):
+    if not (family.control or _has_adapter(folder)):
         return
     given, denoiser = "dtype=dtype", family.denoiser_folder
     yield f"base = {_argument(family.files)}"
@@ -163,7 +185,7 @@ def _loading(job: Job, family: Family, folder: Path) -> Iterator[str]:
             yield f'{denoiser} = {load}, config=base, subfolder="{denoiser}", dtype=dtype)'
             given = f"{denoiser}={denoiser}, {given}"
         revision = f"revision={family.files.revision!r}, " if family.files.revision else ""
-        loader = name if hasattr(family.pipeline_class(), "from_single_file") else "DiffusionPipeline"
+        loader = name if hasattr(family.pipeline_class(), "from_single_file") else by_index
         yield f"pipeline = diffusers.{loader}.from_pretrained(base, {revision}{given})"
     if job.model.prediction != "auto":
         scheduler, prediction = "pipeline.scheduler", f"prediction_type={job.model.prediction!r}"
@@ -176,13 +198,18 @@ def _loading(job: Job, family: Family, folder: Path) -> Iterator[str]:
                 f"merge_file(pipeline, {path})  {remark}",
             )
             continue
-        yield f"pipeline.load_lora_weights({path})  {remark}"
-        yield from ("pipeline.fuse_lora()", "pipeline.unload_lora_weights()")
-    if not family.control and job.model.lora.type in ("lokr", "loha"):
-        adapted = [denoiser, *(family.clip_parts if family.trains_clips else ())]
-        yield _THROUGH_PEFT.format(title=TITLES[job.model.lora.type], file=LORA_FILE, notes=METADATA, parts=adapted)
-    elif not family.control:
-        yield f'pipeline.load_lora_weights(model, weight_name="{LORA_FILE}")'
+        part = expert_files.part_for(family, merged)
+        yield f"pipeline.load_lora_weights({path}{_into(part)})  {remark}"
+        yield f"pipeline.fuse_lora(components=[{part!r}])" if family.experts else "pipeline.fuse_lora()"
+        yield "pipeline.unload_lora_weights()"
+    files = {one.part: expert_files.NAMES[one.name] for one in family.trained_experts} or {denoiser: LORA_FILE}
+    for part, file in () if family.control else files.items():
+        if job.model.lora.type in ("lokr", "loha"):
+            adapted = [expert_files.as_in_files(part), *(family.clip_parts if family.trains_clips else ())]
+            module, title = f"pipeline.{part}" if family.experts else "getattr(pipeline, part)", job.model.lora.type
+            yield _THROUGH_PEFT.format(title=TITLES[title], file=file, notes=METADATA, parts=adapted, module=module)
+        else:
+            yield f'pipeline.load_lora_weights(model, weight_name="{file}"{_into(part)})'
     yield "pipeline.to(device)"
     if family.control == "latents":
         yield "from orchestrator.models.families.pixart_control import PixArtControlNet, PixArtControlNetPipeline"
@@ -210,6 +237,21 @@ def _drawing(job: Job, family: Family, prompt: str) -> Iterator[str]:
     yield from ("image = pipeline(", *(f"    {one}," for one in arguments), ").images[0]", 'image.save("sample.png")')
 
 
+def _drawing_video(job: Job, family: Family, prompt: str) -> Iterator[str]:
+    side, (frames, fps) = job.data.resolutions[0], longest_clip(job)
+    frames = frames if frames > 1 else max(family.frame_counts)  # one that learnt from stills still draws videos
+    options: dict[str, object] = {"prompt": prompt, "width": side, "height": side, "num_frames": frames}
+    options |= {"num_inference_steps": job.validation.inference_steps}
+    options |= family.sampling_options(1, float(job.validation.guidance_scale))
+    arguments = [f"{key}={value!r}" for key, value in options.items()]
+    if _animates(family):
+        yield from ("from PIL import ImageOps", "")
+        yield f'first = ImageOps.fit(diffusers.utils.load_image("first-frame.png"), ({side}, {side}))'
+        arguments.append("image=first")
+    yield from ("frames = pipeline(", *(f"    {one}," for one in arguments), ").frames[0]")
+    yield f'diffusers.utils.encode_video(frames, fps={max(1, round(fps))}, output_path="sample.mp4")'
+
+
 def _settings(job: Job) -> Iterator[tuple[str, object]]:
     model, train = job.model, job.train
     if model.method == "lora":
@@ -226,6 +268,8 @@ def _settings(job: Job) -> Iterator[tuple[str, object]]:
             yield "Layers", ", ".join(_code(printable(one)) for one in lora.targets)
         if lora.init:
             yield "Started from the LoRA", _code(_name(lora.init))
+    if model.expert != "both":
+        yield "Expert", model.expert
     if model.merge:
         yield "LoRAs merged into the base", ", ".join(_code(_name(one)) for one in model.merge)
     if model.vae:
@@ -239,6 +283,9 @@ def _settings(job: Job) -> Iterator[tuple[str, object]]:
     if floors := sorted({one.mask_floor for one in job.data.sets if one.mask}):
         yield "Masked loss", f"with a weight of {' or '.join(f'{one:g}' for one in floors)} outside the masks"
     yield "Resolution", ", ".join(map(str, job.data.resolutions))
+    if job.data.frame_counts:
+        rates = " or ".join(f"{one:g}" for one in sorted({one.frame_rate for one in job.data.sets}))
+        yield "Frames", ", ".join(map(str, job.data.frame_counts)) + f", at {rates} a second" * job.data.has_clips
     yield "Batch size", train.batch_size
     warmup = f", after {train.warmup_steps:,} steps of warm-up" if train.warmup_steps else ""
     yield "Learning rate", f"{train.learning_rate:g}, {train.lr_schedule}{warmup}"

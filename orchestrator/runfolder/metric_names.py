@@ -14,7 +14,9 @@ OF_THIS_RANK = _TIMINGS | {"actors", "encoder_actors", "samples"}
 """Those in which ranks may differ."""
 BUILT_IN = {"step", "epoch", "loss", "grad_norm", "learning_rate", "workers", "images", "images_per_second"}
 TEXT_RATES = ("text_encoder_learning_rate", "text_encoder_2_learning_rate")
-BUILT_IN |= {"validation_loss", CONTINUED, *TEXT_RATES, *NOISE_BANDS, *OF_THIS_RANK}
+EXPERT_LOSSES = ("high_noise_loss", "low_noise_loss")
+"""`loss` again, under the name of the expert that the step trained."""
+BUILT_IN |= {"validation_loss", CONTINUED, *TEXT_RATES, *EXPERT_LOSSES, *NOISE_BANDS, *OF_THIS_RANK}
 
 
 def added(line: JsonObject) -> dict[str, float]:

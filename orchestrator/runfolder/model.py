@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.full_disk import explaining_full_disk
 from orchestrator.logs import log
-from orchestrator.models.io.parts import LORA_FILE
+from orchestrator.models.io.expert_files import EVERY_NAME
 from orchestrator.models.io.pipeline_index import is_part
 from orchestrator.runfolder import card, stored
 from orchestrator.runfolder.folder import RunFolder, follow_umask, write_json
@@ -99,7 +99,7 @@ def _flaws(model: Location) -> Iterator[str]:
         yield from (flaw for part in parts for flaw in lacking(part)) if parts else ["model_index.json names no part"]
     elif any(name.endswith("/config.json") for name in sizes):
         yield "model_index.json is missing"
-    elif LORA_FILE not in sizes:
+    elif not sizes.keys() & set(EVERY_NAME):
         yield from lacking("") if sizes else ["it is empty"]
 
 

@@ -25,14 +25,14 @@ from orchestrator.logs import log
 from orchestrator.runfolder import RunFolder
 from orchestrator.runfolder.folder import stored_settings
 from orchestrator.runfolder.journal import Line
-from orchestrator.runfolder.metric_names import NOISE_BANDS, TEXT_RATES, added
+from orchestrator.runfolder.metric_names import EXPERT_LOSSES, NOISE_BANDS, TEXT_RATES, added
 from orchestrator.runfolder.stored import Damaged, read_json
 from orchestrator.text import redact
 
 if TYPE_CHECKING:
     from accelerate.tracking import GeneralTracker
 
-_EACH_STEP = ("loss", "grad_norm", "learning_rate", *TEXT_RATES, "validation_loss")
+_EACH_STEP = ("loss", *EXPERT_LOSSES, "grad_norm", "learning_rate", *TEXT_RATES, "validation_loss")
 _TIMES = ("data_wait", "encode", "compute", "sync")
 _SECONDS_BETWEEN_TIMINGS = 5
 _BACKLOG = 100_000

@@ -150,11 +150,12 @@ class Validator(Callback):
                 inputs, _ = self._train_step.align(own, False)
                 if inputs is None:
                     break
-                losses, levels = self._train_step.with_room(partial(self._losses, inputs))
-                weighted, weights = losses * inputs["weights"], inputs["weights"]
-                sums[0] += weighted.sum().item(), weights.sum().item()
-                bands = (levels * len(NOISE_BANDS)).long().clamp(0, len(NOISE_BANDS) - 1)
-                np.add.at(sums[1:], bands.tolist(), torch.stack([weighted, weights], 1).tolist())
+                for passed in self._train_step.for_each_expert(inputs):
+                    losses, levels = self._train_step.with_room(partial(self._losses, passed))
+                    weighted, weights = losses * passed["weights"], passed["weights"]
+                    sums[0] += weighted.sum().item(), weights.sum().item()
+                    bands = (levels * len(NOISE_BANDS)).long().clamp(0, len(NOISE_BANDS) - 1)
+                    np.add.at(sums[1:], bands.tolist(), torch.stack([weighted, weights], 1).tolist())
         everyone = np.reshape(self.world.totals(sums.ravel().tolist()), sums.shape).tolist()
         named = zip(["validation_loss", *NOISE_BANDS], everyone, strict=True)
         return {name: total / weight for name, (total, weight) in named if weight}
@@ -210,7 +211,9 @@ class Validator(Callback):
         with self._evaluating(), self._inputs.all_on_device() as encoders, precision.autocast(), ExitStack() as stack:
             if precision.name == "fp16":
                 _keep_precision(encoders, stack)
-            pipeline = self._train_step.model.pipeline(encoders)
+            pipeline = stack.enter_context(
+                self._train_step.placement.pipeline(encoders, self._train_step.precision.dtype)
+            )
             return sampling.generate(self._family, pipeline, requests, self.state.cursor.step)
 
     @contextmanager
@@ -242,3 +245,5 @@ def _keep_precision(encoders: Mapping[str, torch.nn.Module], stack: ExitStack) -
         guard(encoders["vae"], name)
     for module in encoders["text_encoder"].children() if "text_encoder" in encoders else ():
         guard(module, "forward")
+    if "image_encoder" in encoders:
+        guard(encoders["image_encoder"], "forward")
