@@ -25,7 +25,14 @@ TITLES = {
     "flux3-klein": "FLUX.3 klein",
     "chroma": "Chroma",
     "ernie-image": "ERNIE-Image",
+    "wan-1.3b": "Wan 2.1 1.3B, 81 frames",
+    "wan-14b": "Wan 2.1 14B, 33 frames",
+    "wan-14b-i2v": "Wan 2.1 14B I2V, 33 frames",
+    "wan22-a14b": "Wan 2.2 A14B, 33 frames",
+    "wan22-a14b-i2v": "Wan 2.2 A14B I2V, 33 frames",
+    "wan22-5b": "Wan 2.2 5B, 121 frames",
 }
+OTHER_JOBS = {"sd": "sd15", "wan-14b": "wan-14b-i2v", "wan22-a14b-i2v": "wan22-a14b"}
 HEAD = f"| Predicted | {' | '.join(f'{gb} GB' for gb in CARDS_GB)} |\n|---|{'---|' * len(CARDS_GB)}\n"
 
 
@@ -41,10 +48,10 @@ def cell(job: orchestrator.Job, gb: int) -> str:
 def row(name: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"model.path={sizes.configs(name, Path(folder))}", "model.quantize=none"]
-        job = orchestrator.Job.load(JOBS / f"{'sd15' if name == 'sd' else name}-lora.yaml", settings)
+        job = orchestrator.Job.load(JOBS / f"{OTHER_JOBS.get(name, name)}-lora.yaml", settings)
         return f"| {TITLES[name]} | {' | '.join(cell(job, gb) for gb in CARDS_GB)} |\n"
 
 
 if __name__ == "__main__":
-    table = HEAD + "".join(map(row, sizes.NAMES))
+    table = HEAD + "".join(map(row, (*sizes.NAMES, *sizes.VIDEO_NAMES)))
     PAGE.write_text(re.sub(r"\| Predicted \|.*\n(\|.*\n)*", lambda _: table, PAGE.read_text()))

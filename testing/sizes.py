@@ -11,7 +11,7 @@ import diffusers
 import torch
 import transformers
 
-from testing import models
+from testing import models, video_families
 from testing.models import CLIP_L, clip_config, clip_tokenizer, letter_tokenizer, stable_diffusion_pipeline, vae_blocks
 
 _CLIP_G = {"vocab_size": 49408, "hidden_size": 1280, "intermediate_size": 5120, "projection_dim": 1280}
@@ -224,6 +224,35 @@ def _ernie_image() -> Any:
     return diffusers.ErnieImagePipeline(transformer, vae, encoder, letter_tokenizer(), _flow(shift=4.0))
 
 
+def _wan(heads: int, width: int, layers: int, kind: str = "t2v", boundary: float | None = None) -> Any:
+    """As diffusers' conversion script has them. The 5B's VAE gets the right number of statistics, and not their values."""
+    text = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+    parts = {"text_encoder": transformers.UMT5EncoderModel(transformers.UMT5Config(**text))}
+    parts |= {"tokenizer": video_families._text()["tokenizer"]}
+    own: dict[str, Any] = {"num_attention_heads": heads, "ffn_dim": width, "num_layers": layers}
+    vae: dict[str, Any] = {}
+    if kind == "ti2v":
+        own |= {"in_channels": 48, "out_channels": 48}
+        vae = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
+        vae |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+        vae |= {"latents_mean": [0.0] * 48, "latents_std": [1.0] * 48}
+    elif kind == "i2v":
+        own |= {"in_channels": 36} | ({} if boundary else {"image_dim": 1280, "added_kv_proj_dim": 5120})
+    if "image_dim" in own:
+        sizes = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 16}
+        clip = transformers.CLIPVisionConfig(patch_size=14, projection_dim=1024, hidden_act="gelu", **sizes)
+        parts["image_encoder"] = transformers.CLIPVisionModelWithProjection(clip)
+        parts["image_processor"] = transformers.CLIPImageProcessorPil()
+    for part in ("transformer", "transformer_2")[: 1 + bool(boundary)]:
+        parts[part] = diffusers.WanTransformer3DModel(**own)
+    with torch.device("cpu"):
+        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+        scheduler = diffusers.UniPCMultistepScheduler(flow_shift=5.0 if kind == "ti2v" else 3.0, **flow)
+    cls = diffusers.WanImageToVideoPipeline if kind == "i2v" else diffusers.WanPipeline
+    settings = {"boundary_ratio": boundary, "expand_timesteps": kind == "ti2v"}
+    return cls(vae=diffusers.AutoencoderKLWan(**vae), scheduler=scheduler, **parts, **settings)
+
+
 _PIPELINES = {
     "sd": lambda: stable_diffusion_pipeline("sd15"),
     "sdxl": _sdxl,
@@ -242,12 +271,21 @@ _PIPELINES = {
     "ernie-image": _ernie_image,
 }
 NAMES = tuple(_PIPELINES)
+_PIPELINES |= {
+    "wan-1.3b": lambda: _wan(12, 8960, 30),
+    "wan-14b": lambda: _wan(40, 13824, 40),
+    "wan-14b-i2v": lambda: _wan(40, 13824, 40, "i2v"),
+    "wan22-a14b": lambda: _wan(40, 13824, 40, boundary=0.875),
+    "wan22-a14b-i2v": lambda: _wan(40, 13824, 40, "i2v", 0.9),
+    "wan22-5b": lambda: _wan(24, 14336, 30, "ti2v"),
+}
+VIDEO_NAMES = tuple(_PIPELINES)[len(NAMES) :]
 
 
 def pipeline(name: str) -> Any:
     """On the meta device."""
     if name not in _PIPELINES:
-        raise ValueError(f"No model is called {name}. Choose one of {', '.join(NAMES)}.")
+        raise ValueError(f"No model is called {name}. Choose one of {', '.join(_PIPELINES)}.")
     with torch.device("meta"):
         return _PIPELINES[name]()
 

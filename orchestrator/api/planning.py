@@ -75,7 +75,7 @@ def plan(job: Job, gpu_memory: float | None = None, host_memory: float | None = 
     job, family = prepare.identify(job, configs_only=True)
     catalog.quiet_libraries()
     from orchestrator.models.io.precisions import DTYPES
-    from orchestrator.planning import search
+    from orchestrator.planning import empty, search
     from orchestrator.planning.memory_model import MemoryModel
     from orchestrator.planning.settings import GB, usable
     from orchestrator.training.precision import Precision
@@ -106,7 +106,8 @@ def plan(job: Job, gpu_memory: float | None = None, host_memory: float | None = 
         advice = f"The fastest settings that fit: {' '.join(search.as_overrides(changes))}\n"
         is_automatic = all(flatten(job.to_dict())[key] == "auto" for key in changes)
         advice += "The run takes those by itself." if is_automatic else f"With those the host needs {size(best_host)}."
-    sizes = f"{max(job.data.resolutions)} px, {precision}, micro-batches of {job.train.micro}"
+    side, frames = empty.largest_bucket(family, job)
+    sizes = f"{side} px{f' and {frames} frames' * (frames > 1)}, {precision}, micro-batches of {job.train.micro}"
     return Plan(
         fits=gpu.total <= room and model.pinned(job, settings) <= host,
         overrides=search.as_overrides(changes or {}),

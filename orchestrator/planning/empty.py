@@ -38,17 +38,33 @@ def attempt(work: Callable[[], T]) -> T | None:
         return None
 
 
+def largest_bucket(family: Family, job: Job) -> tuple[int, int]:
+    """The side and the frames of the square bucket with the most tokens. Stills may be larger than the clips."""
+    if not family.frame_multiple:
+        return max(job.data.resolutions), 1
+    buckets = ((max(one.sides), max(one.frames or [1])) for one in job.data.sets)
+    return max(buckets, key=lambda one: family.denoiser_tokens(one[0], *one))
+
+
 def traced(
-    family: Family, job: Job, dtype: torch.dtype, side: int, tokens: int | None = None
+    family: Family, job: Job, dtype: torch.dtype, side: int, tokens: int | None = None, frames: int = 1
 ) -> tuple[TrainableModel, Trace] | None:
-    """The model and its pass, which the memory model and the count of FLOPs share."""
+    """The model and its pass, which the memory model and the count of FLOPs share. Of experts, the last runs."""
     loss = digest_of(job.train.loss) or job.train.loss
-    settings = (job.model.path, job.model.method, job.model.lora, job.train.micro, loss)
-    sizes = (side, family.reference_sizes(side), tokens, family.text_values, job.model.clip_skip)
+    settings = (job.model.path, job.model.method, job.model.lora, job.train.micro, loss, family.denoisers)
+    sizes = (
+        side,
+        family.reference_sizes(side),
+        tokens,
+        family.text_values,
+        job.model.clip_skip,
+        frames,
+        job.model.task,
+    )
     if (key := repr((type(family), family.denoiser_config, settings, dtype, sizes))) not in _TRACED:
 
         def work() -> tuple[TrainableModel, Trace]:
-            model, inputs = model_of(family, job, dtype), inputs_of(family, job, side, dtype, tokens)
+            model, inputs = model_of(family, job, dtype), inputs_of(family, job, side, dtype, tokens, frames)
             return model, _trace_with_loss(model, job.train, inputs, dtype)
 
         if not (found := attempt(work)):
@@ -78,13 +94,14 @@ def _trace_with_loss(model: TrainableModel, train: Train, inputs: Tensors, dtype
 
 
 def can_offload(family: Family, job: Job, dtype: torch.dtype) -> bool:
-    found = traced(family, job, dtype, max(job.data.resolutions))
+    side, frames = largest_bucket(family, job)
+    found = traced(family, job, dtype, side, frames=frames)
     return bool(found and found[1].offloadable)
 
 
 def part_of(family: Family, part: str, dtype: torch.dtype) -> nn.Module:
     with META, Tally():  # which skips the initialisation
-        if part == family.denoiser_folder:
+        if part in family.denoisers:
             module = family.denoiser_class().from_config(family.denoiser_config)
         elif part == "vae":
             module = family.parts.class_of(part).from_config(family.vae_config)
@@ -99,7 +116,7 @@ def model_of(family: Family, job: Job, frozen: torch.dtype) -> TrainableModel:
     lora = job.model.lora.model_copy(update={"init": None})
     method = method_of(family, job.model.model_copy(update={"lora": lora, "controlnet_init": None}))
     frozen = frozen if family.halves_frozen_weights else torch.float32
-    parts = (family.denoiser_folder, *(family.clip_parts if family.trains_clips else ()))
+    parts = (*family.denoisers, *(family.clip_parts if family.trains_clips else ()))
     modules = {part: part_of(family, part, torch.float32) for part in parts}
     with META, Tally():
         method.build(modules, frozen)
@@ -109,18 +126,22 @@ def model_of(family: Family, job: Job, frozen: torch.dtype) -> TrainableModel:
     return model
 
 
-def inputs_of(family: Family, job: Job, side: int, dtype: torch.dtype, tokens: int | None = None) -> Tensors:
+def inputs_of(
+    family: Family, job: Job, side: int, dtype: torch.dtype, tokens: int | None = None, frames: int = 1
+) -> Tensors:
     """What `InputEncoder` gives, and more than some models read.
 
     They are of the square bucket, which is the largest, and their captions have `tokens` or else as many as they can.
     """
     rows, config = job.train.micro, family.denoiser_config
-    shape = (rows, *family.latent_shape(side, side))
+    shape = (rows, *family.clip_shape(side, side, frames))
     drawn = objective_of(family, job.train, torch.device("cpu")).draw((1, *shape[1:]), torch.Generator())
     inputs = {name: torch.empty(rows, *one.shape[1:], dtype=one.dtype, device=META) for name, one in drawn.items()}
     inputs.pop("latent_noise", None)
     with META:
         inputs |= {"clean": torch.empty(shape), "weights": torch.empty(rows), "frames": torch.empty(rows, 4)}
+        for name, own in family.conditions(side, side, frames).items():
+            inputs[name] = torch.empty(rows, *own, dtype=dtype)
         if family.control:
             pixels = (rows, 3, side, side)
             inputs["control"] = torch.empty(pixels) if family.control == "pixels" else torch.empty(shape, dtype=dtype)

@@ -1,6 +1,7 @@
 """The arithmetic that a micro-batch asks of the model, and the most that a device can do."""
 
 import functools
+import math
 import time
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from orchestrator.job import Job
 from orchestrator.models.family import Family
 from orchestrator.models.types import Inputs
-from orchestrator.planning.empty import traced
+from orchestrator.planning.empty import largest_bucket, traced
 
 # TFLOP/s of dense 16-bit products that are summed in fp32, as NVIDIA publishes them. The first name that matches holds.
 _PUBLISHED = {
@@ -39,17 +40,35 @@ class FlopCounter:
         self._job, self._family, self._dtype = job, family, dtype
         self._areas = {side: torch.Size(family.latent_shape(side, side)[1:]).numel() for side in job.data.resolutions}
         self._counted: dict[tuple[int, int | None], float] = {}
+        self._by_tokens: dict[int, float] | None = None
 
     def is_new(self, inputs: Inputs) -> bool:
+        if self._family.frame_multiple:
+            return self._by_tokens is None
         return self._kind_of(inputs) not in self._counted
 
     def per_sample(self, inputs: Inputs) -> float:
-        """That of the nearest resolution's square, by area. 0 for a family that cannot run on the meta device."""
+        """For an image, that of the nearest resolution's square, by area. 0 for a family that cannot run on the meta device."""
+        if self._family.frame_multiple:
+            return self._of_a_clip(inputs["clean"].shape[2:].numel() // self._family.patch**2)
         side, tokens = kind = self._kind_of(inputs)
         if kind not in self._counted:
             found = traced(self._family, self._job, self._dtype, side, tokens)
             self._counted[kind] = found[1].flops / found[1].rows if found else 0
         return self._counted[kind] * inputs["clean"].shape[2:].numel() / self._areas[side]
+
+    def _of_a_clip(self, tokens: int) -> float:
+        """Attention makes it quadratic in the tokens, so three traces give every bucket's."""
+        if self._by_tokens is None:
+            family, self._by_tokens = self._family, {}
+            side, longest = largest_bucket(family, self._job)
+            for frames in (longest + more * family.frame_multiple for more in range(3)):
+                if found := traced(family, self._job, self._dtype, side, frames=frames):
+                    self._by_tokens[family.denoiser_tokens(side, side, frames)] = found[1].flops / found[1].rows
+        return sum(
+            flops * math.prod((tokens - other) / (own - other) for other in self._by_tokens if other != own)
+            for own, flops in self._by_tokens.items()
+        )
 
     def _kind_of(self, inputs: Inputs) -> tuple[int, int | None]:
         area, family = inputs["clean"].shape[2:].numel(), self._family

@@ -52,7 +52,7 @@ class MemoryModel:
         self.job, self.family, self.trace, self.workers = job, model.family, trace, workers
         self._model, self._dtype, self._encoders = model, dtype, encoders
         self._recomputable = blocks.checkpointable(self._model)
-        self._frozen = [one for one in blocks.blocks_in(self._model.denoiser) if offload.weights_of(one)]
+        self._frozen = [one for one in blocks.blocks_in_all(model.denoisers) if offload.weights_of(one)]
         self._trained = sum(one.numel() for one in trainable_parameters(self._model).values())
         self._unquantised = bytes_of(self._model)
         self._activations = functools.cache(
@@ -63,9 +63,9 @@ class MemoryModel:
     @staticmethod
     def of(job: Job, family: Family, dtype: torch.dtype, encoders: torch.dtype, workers: int) -> "MemoryModel | None":
         """None for a family that cannot run on the meta device."""
-        side = max(job.data.resolutions)
-        found = empty.traced(family, job, dtype, side)
-        sizes = found and empty.attempt(lambda: EncoderBytes.of(family, side, encoders))
+        side, frames = empty.largest_bucket(family, job)
+        found = empty.traced(family, job, dtype, side, frames=frames)
+        sizes = found and empty.attempt(lambda: EncoderBytes.of(family, max(job.data.resolutions), encoders))
         return MemoryModel(job, *found, dtype, sizes, workers) if found and sizes else None
 
     def describe(self, settings: MemorySettings) -> str:
@@ -104,6 +104,7 @@ class MemoryModel:
         loading = self._unquantised / (self.workers if job.train.shard else 1)
         loading *= 2 if self.family.control else 1  # a ControlNet is copied from a base in fp32
         training = self._offloaded(job, settings) + gpu.optimizer  # which is as large as a checkpoint
+        training += self._untrained(job)[0]
         return _PROCESS_BYTES + max(loading, training + encoders.text + encoders.vae)
 
     def pinned(self, job: Job, settings: MemorySettings) -> float:
@@ -117,16 +118,29 @@ class MemoryModel:
         sizes = self._quantised(job)[0]
         return sum(sizes[number] for number in offload.chosen(len(sizes), settings.offloaded))
 
+    def _untrained(self, job: Job) -> tuple[float, float]:
+        """On the host and on the GPU, while samples are drawn: an expert that does not train, with its blocks offloaded."""
+        if not (self._model.untrained_experts and job.validation.prompts and job.validation.images):
+            return 0, 0
+        weights = [one for one in self._model.denoiser.parameters() if not (one.requires_grad and self._frozen)]
+        whole = sum(one.numel() for one in weights) * self._dtype.itemsize
+        return whole, whole - (1 - offload.SLOTS / self.blocks) * self._in_blocks(weights)
+
+    def _in_blocks(self, weights: list[nn.Parameter]) -> float:
+        inside = {one for block in self._recomputable for one in block.parameters()}
+        return sum(one.numel() for one in weights if one in inside) * self._dtype.itemsize
+
     def seconds(self, job: Job, settings: MemorySettings) -> float:
         """Of a sample's pass on a nominal GPU, from a warm cache."""
         rows, recomputes = job.train.micro, self._recomputes(settings.checkpointing)
         again = [one for one in self.trace.segments if one.saved and one.block is not None and recomputes(one.block)]
         flops = (self.trace.flops + sum(one.forward_flops for one in again)) * rows / self.trace.rows
         kernels = self.trace.kernels + sum(one.forward_kernels for one in again)
-        upcasts = (2 + settings.checkpointing) * sum(self._quantised(job)[1]) * 2 * self._dtype.itemsize
+        denoisers = len(self.family.denoisers)  # of which a pass runs one
+        upcasts = (2 + settings.checkpointing) * sum(self._quantised(job)[1]) * 2 * self._dtype.itemsize / denoisers
         computing = flops / _FLOPS + kernels * _KERNEL_SECONDS + upcasts / _MEMORY_RATE
         forward = sum(one.forward_flops for one in self.trace.segments) * rows / self.trace.rows / _FLOPS
-        copying = self._offloaded(job, settings) / _LINK_RATE
+        copying = self._offloaded(job, settings) / denoisers / _LINK_RATE
         return (max(forward, copying) + max(computing - forward, copying)) / rows
 
     def fit(self, job: Job, card: float, caches: bool | None = None) -> MemorySettings:
@@ -163,7 +177,7 @@ class MemoryModel:
     def _quantised(self, job: Job) -> tuple[list[float], list[int], float]:
         """The bytes that offloading moves of each block, each quantised layer's weights, and the bytes so spared."""
         if (kind := job.model.quantize) not in self._by_quantising:
-            layers = quantized_layers(self._model.denoiser, self.family, job.model)
+            layers = [one for own in self._model.denoisers for one in quantized_layers(own, self.family, job.model)]
             stored = {layer.weight: layer.weight.numel() * _STORED_BYTES[kind] for layer in layers}
             sizes = [sum(stored.get(one, one.nbytes) for one in offload.weights_of(block)) for block in self._frozen]
             spared = sum(weight.nbytes - size for weight, size in stored.items())
@@ -180,12 +194,16 @@ class MemoryModel:
         sizes, draws = self._encoders, bool(job.validation.prompts and job.validation.images)
         if job.resources.encoders != "trainer" and not draws:
             return step
+        images = sizes.of_images(job.train.micro, not settings.encoders_offloaded)
         if settings.encoders_offloaded:  # and then the VAE takes one image at a time
-            held, working = sizes.vae, max(sizes.per_image, sizes.slots + job.train.micro * sizes.per_caption)
+            held, working = sizes.vae, max(images, sizes.slots + job.train.micro * sizes.per_caption)
         else:
-            held, working = sizes.vae + sizes.text, job.train.micro * max(sizes.per_image, sizes.per_caption)
+            held, working = sizes.vae + sizes.text, max(images, job.train.micro * sizes.per_caption)
         side = max(job.data.resolutions)  # at which the decoding was traced
-        pixels = max(one.get("width", side) * one.get("height", side) for one in job.validation.pictures)
-        decoding = sizes.decoding * pixels / side**2
+        decoding = self._untrained(job)[1] + max(
+            (sizes.decoding + sizes.per_frame * one.get("frames", self.family.longest_clip))
+            * (one.get("width", side) * one.get("height", side) / side**2)
+            for one in job.validation.pictures
+        )
         decoding = decoding if draws and held + decoding <= room else 0
         return held + max(step, working, decoding)

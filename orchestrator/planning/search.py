@@ -44,7 +44,8 @@ def fastest(model: MemoryModel, card: float, host: float = math.inf) -> dict[str
 def last_resort(model: MemoryModel) -> str:
     """The advice where nothing fits."""
     frozen = method_of(model.family, model.job.model).freezes_base
-    return f"Lower data.resolution, {'' if frozen else 'train a LoRA, shard over more workers, '}or use more memory"
+    sizes = "data.frames or " * (model.family.longest_clip > 1) + "data.resolution"
+    return f"Lower {sizes}, {'' if frozen else 'train a LoRA, shard over more workers, '}or use more memory"
 
 
 def as_overrides(changes: dict[str, object]) -> list[str]:

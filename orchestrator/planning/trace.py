@@ -82,7 +82,7 @@ def trace(
     """The model, the inputs and any loss of the user's are on the meta device."""
     segments, objective = [Segment(None)], objective_of(model.family, train, META)
     objective.train_loss = own_loss or objective.train_loss
-    repeated = blocks.blocks_in(model.denoiser)
+    repeated = blocks.blocks_in_all(model.denoisers)
     owners = {id(one.untyped_storage()): block for block in repeated for one in block.parameters() if one.ndim > 1}
     weights = {
         id(one.untyped_storage())

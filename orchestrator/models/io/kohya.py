@@ -9,13 +9,14 @@ from orchestrator.models.io import adapters as files
 from orchestrator.models.io import original_names
 from orchestrator.models.io.factors import MAGNITUDES, Adapter, Adapters, AnyAdapter, Variant, type_of
 from orchestrator.models.io.lora_header import PipelineLayout
-from orchestrator.models.io.original_names import CHROMA, ERNIE, FLUX, FLUX2, FLUX3, KREA2, QWEN21, SANA, SD3
+from orchestrator.models.io.original_names import CHROMA, ERNIE, FLUX, FLUX2, FLUX3, KREA2, QWEN21, SANA, SD3, WAN
 from orchestrator.models.types import Tensors
 
 _FLUX_WIDTH = 3072  # at which diffusers splits a single block's `linear1`, whatever the model
 _ORIGINAL, _DOTTED, _NATIVE = "lora_unet_", "transformer.", "diffusion_model."
 # The layers that ComfyUI does not know by diffusers' names.
 _ONLY_NATIVE = {FLUX2: r"time_guidance_embed\.|\w+_modulation", FLUX3: ".", CHROMA: "distilled_guidance_layer"}
+_ONLY_NATIVE[WAN] = "."
 _ENDINGS = {"lora_A": "lora_down.weight", "lora_B": "lora_up.weight", MAGNITUDES: "dora_scale"}
 _Plain = dict[str, Adapter]
 
@@ -108,7 +109,7 @@ def _of_a_lora(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> tuple[
     own = adapters[denoiser]
     unknown = {name: one for name, one in own.items() if _needs_its_original_name(kind, name, one)}
     originals = _unfused_originals(kind, unknown)
-    if kind in (FLUX3, CHROMA):
+    if kind in (FLUX3, CHROMA, WAN):
         native = {originals[name]: _in_original_order(name, one) for name, one in unknown.items()}
         tensors = _peft_tensors(_NATIVE, native)
         adapters = {**adapters, denoiser: {name: one for name, one in own.items() if name not in unknown}}
@@ -148,7 +149,7 @@ def _lora_prefix(family: PipelineLayout, adapters: Mapping[str, _Plain]) -> str 
         return _ORIGINAL if fits and len(in_blocks) == len(own) else None
     if kind == FLUX2 and any(re.match("norm_out|.*_modulation|.*guidance_embedder", one) for one in own):
         return None
-    return None if kind in (SD3, SANA, FLUX3, KREA2, QWEN21, CHROMA, ERNIE) else family.kohya_prefix
+    return None if kind in (SD3, SANA, FLUX3, KREA2, QWEN21, CHROMA, ERNIE, WAN) else family.kohya_prefix
 
 
 def _fused(kind: str, adapters: _Plain) -> _Plain:
