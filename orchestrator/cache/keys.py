@@ -8,6 +8,7 @@ from orchestrator.schedule import BucketKey, SampleDraw
 from orchestrator.sources.base import ImageRef, Source
 from orchestrator.sources.images import decoding
 from orchestrator.sources.user_stages import Stages
+from orchestrator.sources.videos import decoding as videos
 
 
 def digest(*parts: object) -> bytes:
@@ -23,6 +24,8 @@ def latent_key(source: Source, draw: SampleDraw, bucket: BucketKey, stages: Stag
     is_seen = any("loss_mask" in one.moved_fields.values() for one in stages.calls)
     if is_seen and source.options.masks_by_alpha:
         staged.append(("alpha",))
+    if fields["image"].is_video:
+        staged.append(("clip", videos.RENDERING, draw.start, bucket.frames, float(source.options.frame_rate)))
     if len(fields) > 1:
         has_mask = "loss_mask" in fields and (fields["loss_mask"].is_made or is_seen)
         apart = registry.REFERENCES if has_mask else (*registry.REFERENCES, "loss_mask")
@@ -33,7 +36,7 @@ def latent_key(source: Source, draw: SampleDraw, bucket: BucketKey, stages: Stag
 
 def crop_of(source: Source, draw: SampleDraw, bucket: BucketKey) -> object:
     ref = draw.sample.fields["image"]
-    if ref.part or source.format in ("folder", "webdataset"):
+    if ref.part or ref.is_video or source.format in ("folder", "webdataset"):
         # Its size was measured, not stated by a table, so crops that cut the same pixels can share an entry.
         return decoding.crop_corner((ref.width, ref.height), bucket.size, draw.crop)
     return draw.crop

@@ -5,7 +5,9 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,12 @@ from orchestrator.loading.micro_steps import IN_CACHE, Block, CacheEntry, Entrie
 from orchestrator.schedule import BatchSpec, BucketKey, SampleDraw, Skip
 from orchestrator.sources.images import decoding
 from orchestrator.sources.images.isolation import directly
-from orchestrator.sources.reader import Reader
+from orchestrator.sources.reader import File, Reader
 from orchestrator.sources.user_stages import Stages
+from orchestrator.sources.videos import decoding as videos
+from orchestrator.sources.videos.files import VideoFile
 
-Files = Mapping[str, bytes | Exception]
+Files = Mapping[str, File | Exception]
 Decode = Callable[[SampleDraw, BucketKey, Files], dict[str, Value]]
 Row = tuple[Entries, Files, Exception | None]
 """What was found for a draw, and what a caption stage raised for it."""
@@ -40,6 +44,11 @@ def decode_images(
         try:
             if isinstance(data, Exception):
                 raise data
+            if isinstance(data, VideoFile):
+                arrays |= _decode_clip(data, draw, bucket, options)
+                continue
+            if name == "image" and bucket.frames > 1:
+                raise Unusable("a still has taken the video's place during the epoch")
             arrays[name] = image_fields()[name].decode(data, draw, bucket, None if name == "image" else size)
             if name == "image" and len(files) > 1:
                 size = decoding.upright_size(data)  # a table's size columns may be wrong
@@ -62,6 +71,13 @@ def decode_images(
         if (computed := field.compute(arrays["image"], options)) is not None:
             arrays[name] = computed
     return arrays, staged
+
+
+def _decode_clip(file: VideoFile, draw: SampleDraw, bucket: BucketKey, options: DataSet) -> dict[str, np.ndarray]:
+    arrays = {name: field.from_video(bucket, options) for name, field in image_fields().items()}
+    fps, frames = options.frame_rate, bucket.frames
+    clip = videos.render(file, bucket.size, draw.crop, draw.flip, fps=fps, start=draw.start, frames=frames)
+    return {"image": clip if frames > 1 else clip[0]} | {name: one for name, one in arrays.items() if one is not None}
 
 
 def recaption(draw: SampleDraw, stages: Stages) -> SampleDraw:
@@ -123,6 +139,8 @@ class Decoder:
             for name, field in self._read.items():
                 field.check(draw, bucket)
                 values[name] = field.value_in(options, draw, bucket)
+            if isinstance(video := files.get("image"), VideoFile):
+                files = {**files, "image": video.waiting_in(partial(self._without_cpu, spent))}
             if files:
                 arrays, staged = call(decode_images, draw, bucket, files, options, self._stages)
                 spent.add(stages=staged, decode=-staged, opened=1)
@@ -136,6 +154,18 @@ class Decoder:
         with self._cpu, spent.on("decode"):
             block = [self._collate(one, one.spec, rows, decode) if one.spec else one for one in block]
         return spent.share_among(block)
+
+    @contextmanager
+    def _without_cpu(self, spent: StageTimings) -> Iterator[None]:
+        """A video is fetched as it is decoded. Another thread decodes meanwhile, and that counts for neither."""
+        began = time.perf_counter()
+        self._cpu.release()
+        try:
+            yield
+        finally:
+            spent.add(fetch=time.perf_counter() - began)
+            self._cpu.acquire()
+            spent.add(decode=began - time.perf_counter())
 
     def _recaption(self, block: Block, call: Callable[..., Any]) -> tuple[Block, list[Exception | None]]:
         """Also returns what was raised for each draw. A stage may refuse one draw of a sample and pass the next.
@@ -192,7 +222,7 @@ class Decoder:
             for at, draw in enumerate(draws)
             for name in self.files_to_read(draw, entries[at])
         ]
-        files: list[dict[str, bytes | Exception]] = [{} for _ in draws]
+        files: list[dict[str, File | Exception]] = [{} for _ in draws]
         if not wanted:
             return files
         for (at, name, _), data in zip(wanted, self._reader.read_all([one for *_, one in wanted]), strict=True):

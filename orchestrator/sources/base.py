@@ -207,8 +207,8 @@ class Contents:
     """A format that leaves it unset has not applied `data.filter`, so a job with one is refused."""
 
 
-Keep = Callable[[str, bytes], None]
-"""Takes an image out of a sequential shard, under the name that its `ImageRef.part` gives."""
+Keep = Callable[[str, bytes | Iterable[bytes]], None]
+"""Takes an image out of a sequential shard, whole or in pieces, under the name that its `ImageRef.part` gives."""
 
 
 @dataclass(eq=False, repr=False)

@@ -13,6 +13,7 @@ from orchestrator.job.data import PAIRED_FIELDS
 from orchestrator.sources import pairs
 from orchestrator.sources.base import ImageRef, Record, Shard, Source, by_position
 from orchestrator.sources.images.decoding import NEEDS_HEIC
+from orchestrator.sources.videos.decoding import PROBING
 from orchestrator.storage import Entry, Location
 from orchestrator.text import redact
 
@@ -75,6 +76,8 @@ class IndexCache:
             options |= located | {"missing_masks": source.options.missing_masks}
         if source.options.encoding:
             options["encoding"] = source.options.encoding
+        if source.options.reads_videos:
+            options["videos"] = PROBING
         if source.options.filter:
             options["filter"] = source.options.filter
         if source.stage_columns and source.format != "folder":  # which reads them at each launch

@@ -8,28 +8,35 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from orchestrator import text
 from orchestrator.errors import JobError, Outage, RunError, Unusable
-from orchestrator.job import Data
+from orchestrator.job import Data, DataSet
 from orchestrator.job.data import MASK
 from orchestrator.sources import pairs
 from orchestrator.sources.base import MAX_IMAGE_BYTES, ImageRef, Record, Sample, Shard, Source
 from orchestrator.sources.captions import MAX_CAPTION_BYTES, MAX_CAPTION_CHARACTERS, variants
-from orchestrator.sources.formats import caption_files
+from orchestrator.sources.formats import caption_files, unread_videos
 from orchestrator.sources.images import decoding
-from orchestrator.sources.images.isolation import Isolated
+from orchestrator.sources.images.isolation import Isolated, directly
 from orchestrator.sources.index_cache import concealed
 from orchestrator.sources.listing import DatasetInfo, labels_of, open_sources
 from orchestrator.sources.shard_cache import CachedShard, ShardCache
 from orchestrator.sources.user_stages import Stages
+from orchestrator.sources.videos import decoding as videos
+from orchestrator.sources.videos import looks_like_video
+from orchestrator.sources.videos.files import VideoFile
 from orchestrator.storage import Location, is_uri
 from orchestrator.storage.location import out_of_resources
 
-Measure = Callable[[bytes], tuple[int, int]]
+File = bytes | VideoFile
+"""An image's bytes, or a video that is yet to be read."""
+Call = Callable[..., Any]
 _HEADER_BYTES = (1 << 16, 1 << 20, MAX_IMAGE_BYTES)  # most headers fit the first; WebP and AVIF need the whole file
 _LONG_CAPTION = f"its caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
 _LARGE_FILE = f"the file is over the limit of {MAX_IMAGE_BYTES >> 30} GB"
+_SHORT = "the video is shorter than the shortest of data.frames"
 _REST = " (the rest)"
 _CACHED_WINDOWS = 4  # the one in use, the next, the tail of the last, and room for uneven ones
 
@@ -79,8 +86,13 @@ class Reader:
         with suppress(Unusable, RunError), self._classify(shard, None):
             self.shard_cache.get(shard)
 
-    def read(self, shard: Shard, ref: ImageRef, length: int = MAX_IMAGE_BYTES + 1) -> bytes:
-        return self._read(shard, ref, length, lambda: self.shard_cache.get(shard))
+    def read(self, shard: Shard, ref: ImageRef, length: int = MAX_IMAGE_BYTES + 1) -> File:
+        return self._fetch(shard, ref, length, lambda: self.shard_cache.get(shard))
+
+    def read_range(self, shard: Shard, ref: ImageRef, offset: int, length: int) -> bytes:
+        """Of a video in a sequential shard."""
+        with self._classify(shard, ref):
+            return self.shard_cache.get(shard).read(ref.part, length, offset)
 
     def read_made(self, ref: ImageRef) -> bytes:
         """Its loss is no fault of the sample, so it stops the run."""
@@ -90,17 +102,17 @@ class Reader:
             cause = f"{text.redact(ref.path)}, which a stage made, cannot be read ({error.strerror or error})"
             raise RunError(f"{cause}. Run the same command, which makes it again if it is gone.") from None
 
-    def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
+    def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[File | Exception]:
         """Several images at once. One that cannot be read leaves its error in its place."""
         sequential = {shard for shard, ref in wanted if shard.sequential and ref.part}
         loading = {shard: self._threads.submit(self.shard_cache.get, shard) for shard in sequential}
         outages: list[Exception] = []
 
-        def attempt(request: tuple[Shard, ImageRef]) -> bytes | Exception:
+        def attempt(request: tuple[Shard, ImageRef]) -> File | Exception:
             if outages:  # one has waited long enough for all
                 return outages[0]
             try:
-                return self._read(*request, MAX_IMAGE_BYTES + 1, lambda: loading[request[0]].result())
+                return self._fetch(*request, MAX_IMAGE_BYTES + 1, lambda: loading[request[0]].result())
             except Unusable as error:
                 return error
             except (JobError, RunError) as error:
@@ -144,14 +156,14 @@ class Reader:
             heading = f"the shard cannot be read: {error.heading or error}"
             return [Record(shard.name, (), {}, skipped=reason, heading=heading)]
         isolated = Isolated()
-        measure = partial(isolated, decoding.upright_size) if isolate else decoding.upright_size
+        call = isolated if isolate else directly
         known = {record.id: record for record in earlier if not record.skipped}
 
         def complete(record: Record) -> Record:
             if record.skipped:
                 return record
             try:
-                return self._complete(shard, record, known.get(record.id), cached, measure)
+                return self._complete(shard, record, known.get(record.id), cached, call)
             except Unusable as error:
                 captions = tuple(one[:1000] for one in record.captions)
                 return record._replace(skipped=str(error), heading=error.heading, captions=captions)
@@ -178,6 +190,8 @@ class Reader:
             sample = Sample(
                 label + one.id, captions, options.weight, one.fields, one.skipped, recoded, one.heading, one.remarks
             )
+            if options.frames and not one.skipped and (short := _too_short(one.fields["image"], options)):
+                sample = sample._replace(skipped=short, heading=_SHORT)
             if self._is_staged:
                 written = one.captions[0] if one.captions else options.default_caption
                 sample = sample._replace(columns=one.columns, written=written)
@@ -199,7 +213,7 @@ class Reader:
             return record._replace(skipped=str(error), heading=error.heading)
 
     def _complete(
-        self, shard: Shard, record: Record, earlier: Record | None, cached: CachedShard, measure: Measure
+        self, shard: Shard, record: Record, earlier: Record | None, cached: CachedShard, call: Call
     ) -> Record:
         source = self.sources[shard.dataset]
         record = pairs.checked(record, source.options)
@@ -222,7 +236,7 @@ class Reader:
             if source.options.references:  # a table's stated size may be wrong, and decides whether they are cut alike
                 ref = ref._replace(width=0, height=0)
             try:
-                refs[name] = self._measure(shard, ref, before.get(name), cached, measure)
+                refs[name] = self._measure(shard, ref, before.get(name), cached, call, name == "image")
             except Unusable as error:
                 if not (isinstance(error, _Missing) and name == MASK and source.options.missing_masks == "white"):
                     raise error.in_field("mask" if name == MASK else name) from None
@@ -232,28 +246,74 @@ class Reader:
         )
 
     def _measure(
-        self, shard: Shard, ref: ImageRef, earlier: ImageRef | None, cached: CachedShard, measure: Measure
+        self, shard: Shard, ref: ImageRef, earlier: ImageRef | None, cached: CachedShard, call: Call, is_own: bool
     ) -> ImageRef:
+        """`is_own` says that it is the sample's image, and no paired file."""
+        reads_videos = self.sources[shard.dataset].options.reads_videos
         if not ref.version:
             with self._classify(shard, ref):
                 entry = self.sources[shard.dataset].locate(ref.path).stat()
             if entry is None:
                 raise Unusable(f"{text.redact(ref.path)} is a folder", heading="it is a folder")
             ref = ref._replace(version=entry.version, size=entry.size)
-        if ref.width and not self._is_local(shard, ref):
+        if ref.width and not self._is_local(shard, ref) and not (reads_videos and is_own):
             return ref
         ref = ref._replace(width=0, height=0)  # a header on a disk is cheap, and knows of rotation
-        if earlier and earlier._replace(width=0, height=0) in (ref, concealed(ref)):
+        if earlier and earlier._replace(width=0, height=0, seconds=0) in (ref, concealed(ref)):
             return earlier._replace(path=ref.path)
+        head = self._head(shard, ref, cached) if reads_videos else b""
+        if is_own and videos.may_be_video(head):
+            is_whole = len(head) < _HEADER_BYTES[0]
+            file = VideoFile.of(head) if is_whole else self._open(shard, ref, lambda: cached)
+            if header := call(videos.probe, file, head):
+                return ref._replace(**header._asdict())
         for length in _HEADER_BYTES:
-            head = self._read(shard, ref, length, lambda: cached)
+            is_read = head and length == _HEADER_BYTES[0] and ref.size <= MAX_IMAGE_BYTES
+            head = head if is_read else self._read(shard, ref, length, lambda: cached)
+            if looks_like_video(head):
+                raise Unusable(f"it is a video: {unread_videos.ADVICE}" if is_own else "it is a video, and not a still")
             try:
-                width, height = measure(head)
+                width, height = call(decoding.upright_size, head)
                 break
             except decoding.Damaged:
                 if len(head) < length or length == MAX_IMAGE_BYTES:
                     raise
         return ref._replace(width=width, height=height)
+
+    def _head(self, shard: Shard, ref: ImageRef, cached: CachedShard) -> bytes:
+        """Of what may be a video, which is not held to the size of an image unless it must be taken out whole."""
+        unlimited = ref if ref.part else ref._replace(size=min(ref.size, MAX_IMAGE_BYTES))
+        return self._read(shard, unlimited, _HEADER_BYTES[0], lambda: cached)
+
+    def _fetch(self, shard: Shard, ref: ImageRef, length: int, cached: Callable[[], CachedShard]) -> File:
+        return self._open(shard, ref, cached) if ref.is_video else self._read(shard, ref, length, cached)
+
+    def _open(self, shard: Shard, ref: ImageRef, cached: Callable[[], CachedShard]) -> VideoFile:
+        source, classified = self.sources[shard.dataset], partial(self._classify, shard, ref)
+        if ref.part and not shard.sequential:  # a database gives a value whole
+            return VideoFile.of(self._read(shard, ref, MAX_IMAGE_BYTES + 1, cached))
+        if ref.part:
+            with classified():
+                kept = cached()
+            return VideoFile(ref.size, lambda offset, length: kept.read(ref.part, length, offset))
+        with classified():
+            if ref.is_embedded:
+                source.check_unchanged(ref.path, ref.version)
+            opened = (location := source.locate(ref.path)).open_ranges()
+        size = ref.size if ref.is_embedded else opened.entry.size
+
+        def read(offset: int, length: int) -> bytes:
+            with classified():
+                return opened.read((ref.offset or 0) + offset, max(0, min(length, size - offset)))
+
+        def check_unchanged() -> None:
+            with classified():
+                if ref.is_embedded:
+                    source.check_unchanged(ref.path, ref.version)
+                elif ref.version != "url" and location.stat() != opened.entry:
+                    raise Unusable("the file changed while it was read")
+
+        return VideoFile(size, read, check_unchanged, is_distant=not location.is_local)
 
     def _read(self, shard: Shard, ref: ImageRef, length: int, cached: Callable[[], CachedShard]) -> bytes:
         if ref.is_made:
@@ -288,6 +348,13 @@ class Reader:
                 kind = _Missing if isinstance(error, FileNotFoundError) else Unusable
                 raise kind(f"{text.redact(url)}: {error}", heading=str(error)) from None
             raise _verdict(source, source.locate(ref.path) if ref else source.root, error, what) from None
+
+
+def _too_short(ref: ImageRef, options: DataSet) -> str | None:
+    rate, needed = options.frame_rate, min(options.frames or [1])
+    if not ref.is_video or (found := ref.frames_at(rate)) >= needed:
+        return None
+    return f"{_SHORT}: its {ref.seconds:.2f} s are {found} of {needed} frames at {rate:g} a second"
 
 
 def _verdict(source: Source, location: Location, error: Exception, what: str) -> Exception:

@@ -34,7 +34,13 @@ class CachedShard:
         except Unusable as error:
             self.damage = str(error)
 
-    def _keep(self, part: str, data: bytes) -> None:
+    def _keep(self, part: str, data: bytes | Iterable[bytes]) -> None:
+        start = self.bytes
+        for piece in [data] if isinstance(data, bytes) else data:
+            self._write(piece)
+        self._ranges[part] = (start, self.bytes - start)
+
+    def _write(self, data: bytes) -> None:
         assert self._file is not None, "only a sequential shard gives up its images"
         try:
             if self._file.write(data) < len(data):
@@ -44,14 +50,13 @@ class CachedShard:
                 f"Cannot store a shard in {tempfile.gettempdir()} ({error}). "
                 "Point TMPDIR at a larger disk and run the same command. A new run can also lower data.window_mb."
             ) from None
-        self._ranges[part] = (self.bytes, len(data))
         self.bytes += len(data)
 
-    def read(self, part: str, length: int) -> bytes:
+    def read(self, part: str, length: int, offset: int = 0) -> bytes:
         if self._file is None or part not in self._ranges:
             raise Unusable(self.damage or "it is gone from its shard")
-        offset, size = self._ranges[part]
-        return os.pread(self._file.fileno(), min(length, size), offset)
+        start, size = self._ranges[part]
+        return os.pread(self._file.fileno(), max(0, min(length, size - offset)), start + offset)
 
     def __del__(self) -> None:
         if self._file is not None:

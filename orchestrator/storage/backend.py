@@ -5,8 +5,9 @@ import shutil
 import stat
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from orchestrator.storage import uploads
@@ -19,6 +20,14 @@ class Entry(NamedTuple):
     size: int
     version: str
     """Changes whenever the content does: the size with the modification time or ETag."""
+
+
+class Opened(NamedTuple):
+    """A file of which many ranges are to be read."""
+
+    entry: Entry
+    read: Callable[[int, int], bytes]
+    """Takes an offset and a length."""
 
 
 class Transient(Exception):
@@ -43,6 +52,11 @@ class Backend(ABC):
     def read_immutable(self, path: str, offset: int, length: int) -> bytes:
         """As `read`, of a file that never changes."""
         return self.read(path, offset, length)
+
+    def open_ranges(self, path: str) -> Opened:
+        if (entry := self.stat(path)) is None:
+            raise IsADirectoryError("it is a folder")
+        return Opened(entry, partial(self.read, path))
 
     def create(self, path: str, size: int = 0) -> AbstractContextManager[BinaryIO]:
         """A file that appears, whole, when the context ends. `size` is the bytes to come, where they are known."""
@@ -88,16 +102,16 @@ class Disk(Backend):
     def create(self, path: str, size: int = 0) -> Iterator[BinaryIO]:
         folder, name = os.path.split(path)
         os.makedirs(folder, exist_ok=True)
-        partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
+        unfinished = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
         try:
-            with open(partial, "wb") as file:
+            with open(unfinished, "wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, path)
+            os.replace(unfinished, path)
         finally:
             with suppress(FileNotFoundError):
-                os.unlink(partial)
+                os.unlink(unfinished)
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):

@@ -20,7 +20,7 @@ import tenacity
 
 from orchestrator.errors import ExplainedError, JobError, Outage
 from orchestrator.storage import uploads
-from orchestrator.storage.backend import Backend, Disk, Entry, Transient
+from orchestrator.storage.backend import Backend, Disk, Entry, Opened, Transient
 from orchestrator.text import redact
 
 T = TypeVar("T")
@@ -135,6 +135,11 @@ class Location:
     def read_immutable(self, offset: int, length: int) -> bytes:
         """For a file that may be removed but never changes. After the first, it is one request where `read` is two."""
         return self._retry(lambda backend, path: backend.read_immutable(path, offset, length))
+
+    def open_ranges(self) -> Opened:
+        """Each range is one request, retried alone. A web server that knows no ranges sends the file once."""
+        entry, read = self._retry(lambda backend, path: backend.open_ranges(path))
+        return Opened(entry, lambda offset, length: self._retry(lambda *_: read(offset, length)))
 
     def open(self, size: int | None = None, block_bytes: int = _BLOCK_BYTES) -> BinaryIO:
         """A seekable file. A remote one is read in blocks, each retried alone; 0 reads only what is asked for."""

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from pyarrow import NativeFile, fs
 
 from orchestrator.errors import JobError
-from orchestrator.storage.backend import Backend, Entry, Transient
+from orchestrator.storage.backend import Backend, Entry, Opened, Transient
 
 TIMEOUT_SECONDS = 30
 # `Location` retries whole operations, which for an upload in parts would send them all again. So pyarrow retries those.
@@ -78,6 +78,18 @@ class ObjectStore(Backend):
         with suppress(Transient), _classify():
             return _read(self._kept_open(path), offset, length)
         return self.read(path, offset, length)  # only opening it tells a removed file from a failed request
+
+    def open_ranges(self, path: str) -> Opened:
+        entry = super().open_ranges(path).entry
+        with _classify():
+            file = self._files.open_input_file(path)
+
+        def read(offset: int, length: int) -> bytes:
+            with suppress(Transient), _classify():
+                return _read(file, offset, length)
+            return self.read(path, offset, length)
+
+        return Opened(entry, read)
 
     @contextmanager
     def create(self, path: str, size: int = 0) -> Iterator[BinaryIO]:

@@ -1,16 +1,25 @@
 """Files behind http:// and https:// addresses, read-only."""
 
+import os
+import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import IO
 
 import requests
 from requests.adapters import HTTPAdapter
 
-from orchestrator.storage.backend import Backend, Entry, Transient
+from orchestrator.errors import RunError
+from orchestrator.storage.backend import Backend, Entry, Opened, Transient
 
 TIMEOUT_SECONDS = 20
+MAX_COPIED_BYTES = 1 << 30
+"""Of a file that is read in ranges, from a server that knows none."""
 _SLOWEST_BYTES_PER_SECOND = 10_000  # a server that drips bytes never trips the socket's time-out
+_TOO_LARGE = f"its server knows no ranges, and it is over the limit of {MAX_COPIED_BYTES >> 30} GB for that"
 
 
 class Web(Backend):
@@ -39,11 +48,22 @@ class Web(Backend):
             raise Transient(type(error).__name__) from None
 
     def stat(self, path: str) -> Entry | None:
+        return self._stat(path)[0]
+
+    def open_ranges(self, path: str) -> Opened:
+        entry, has_ranges = self._stat(path)
+        if not has_ranges and entry.size > MAX_COPIED_BYTES:
+            raise OSError(_TOO_LARGE)
+        return Opened(entry, partial(self.read, path) if has_ranges else _Copy(self, path).read)
+
+    def _stat(self, path: str) -> tuple[Entry, bool]:
+        """Also whether the server knows ranges."""
         with self._get(path, 0, 0) as response:  # signed addresses refuse HEAD
             headers = response.headers
             total = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length", "")
             size = int(total) if total.isdigit() else sum(map(len, response.iter_content(1 << 20)))
-            return Entry(path, size, f"{size}-{headers.get('ETag') or headers.get('Last-Modified', '')}")
+            version = f"{size}-{headers.get('ETag') or headers.get('Last-Modified', '')}"
+            return Entry(path, size, version), response.status_code == 206
 
     def walk(self, path: str) -> Iterator[Entry]:
         raise PermissionError("a web server cannot be listed; name the files, as in shard-{000..127}.tar")
@@ -59,6 +79,48 @@ class Web(Backend):
                 received += len(chunk)
                 if length is not None and len(data) >= length and response.status_code != 206:
                     break
-                if time.monotonic() - started > TIMEOUT_SECONDS + received / _SLOWEST_BYTES_PER_SECOND:
-                    raise Transient("the server sends too slowly")
+                _check_pace(started, received)
         return bytes(data[:length])
+
+    def pieces(self, path: str) -> Iterator[bytes]:
+        """The whole file, from one request."""
+        started, received = time.monotonic(), 0
+        with self._get(path, 0, None) as response:
+            for chunk in response.iter_content(1 << 16):
+                _check_pace(started, received := received + len(chunk))
+                if received > MAX_COPIED_BYTES:
+                    raise OSError(_TOO_LARGE)
+                yield chunk
+
+
+class _Copy:
+    """A server without ranges would send the file's start again for each, so the file goes to a temporary one."""
+
+    def __init__(self, web: Web, path: str) -> None:
+        self._web, self._path = web, path
+        self._file: IO[bytes] | None = None
+
+    def read(self, offset: int, length: int) -> bytes:
+        if self._file is None and not offset:  # a header may be all that is wanted
+            return self._web.read(self._path, 0, length)
+        self._file = self._file or self._download()
+        return os.pread(self._file.fileno(), length, offset)
+
+    def _download(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        for piece in self._web.pieces(self._path):
+            try:
+                if file.write(piece) < len(piece):
+                    raise OSError("the disk is full")
+            except OSError as error:
+                raise RunError(
+                    f"Cannot store a file in {tempfile.gettempdir()} ({error}). "
+                    "Point TMPDIR at a larger disk and run the same command."
+                ) from None
+        return file
+
+
+def _check_pace(started: float, received: int) -> None:
+    if time.monotonic() - started > TIMEOUT_SECONDS + received / _SLOWEST_BYTES_PER_SECOND:
+        raise Transient("the server sends too slowly")

@@ -18,7 +18,7 @@ from orchestrator.cluster.capacity import ClusterSnapshot, unreachable_nodes
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
 from orchestrator.sources.base import ImageRef, Record, Shard
-from orchestrator.sources.reader import Reader, cached_size
+from orchestrator.sources.reader import File, Reader, cached_size
 from orchestrator.sources.shard_cache import Key, key_of
 from orchestrator.stream.downloads import MOST_DOWNLOADS, Downloads
 from orchestrator.stream.shard_assignment import SHARDS_AHEAD, Assignment, Size, Slot
@@ -51,8 +51,11 @@ class ShardServer:
         async with self._downloads.turn(window):
             return await self._run(self._downloading, lambda: self._reader.index(shard, earlier, isolate))
 
-    async def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
+    async def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[File | Exception]:
         return await self._run(self._reads, lambda: self._reader.read_all(wanted))
+
+    async def read_range(self, shard: Shard, ref: ImageRef, offset: int, length: int) -> bytes:
+        return await self._run(self._reads, lambda: self._reader.read_range(shard, ref, offset, length))
 
     async def keep_only(self, shards: set[Key]) -> None:
         """A shard that came since the last call is spared, as the word that it belongs here may be on its way."""

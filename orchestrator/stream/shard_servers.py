@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -20,9 +21,10 @@ from orchestrator.errors import RunError
 from orchestrator.loading.config import StreamConfig
 from orchestrator.sources.base import ImageRef, Record, Sample, Shard
 from orchestrator.sources.images.isolation import Isolated, directly
-from orchestrator.sources.reader import Reader
+from orchestrator.sources.reader import File, Reader
 from orchestrator.sources.shard_cache import Key, key_of
 from orchestrator.sources.user_stages import Stages
+from orchestrator.sources.videos.files import VideoFile
 from orchestrator.storage import Location
 from orchestrator.stream.shard_directory import Address, ShardDirectory
 
@@ -199,9 +201,27 @@ class ClusterReader(Reader):
             self._nodes = time.monotonic() + _SNAPSHOT_SECONDS, index_nodes(ClusterSnapshot.take(), self._node)
         return self._nodes[1]
 
-    def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[bytes | Exception]:
-        found: dict[int, bytes | Exception] = {}
-        served = {place: shard for place, (shard, ref) in enumerate(wanted) if shard.sequential and ref.part}
+    def read_range(self, shard: Shard, ref: ImageRef, offset: int, length: int) -> bytes:
+        for tries in itertools.count(1):
+            address = self._servers.locate([shard])[shard]
+            try:
+                call = self._servers.start(address, "read_range", shard, ref, offset, length)
+                data: bytes = self._servers.finish(address, call)
+                break
+            except _Lost as error:
+                if tries == _TRIES:
+                    raise _given_up(shard, error) from None
+                time.sleep(min(5, tries - 1))
+        return data
+
+    def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[File | Exception]:
+        found: dict[int, File | Exception] = {
+            place: VideoFile(ref.size, partial(self.read_range, shard, ref), is_distant=True)
+            for place, (shard, ref) in enumerate(wanted)
+            if shard.sequential and ref.part and ref.is_video
+        }
+        served = {at: shard for at, (shard, ref) in enumerate(wanted) if shard.sequential and ref.part}
+        served = {place: shard for place, shard in served.items() if place not in found}
         for tries in range(1, _TRIES + 1):
             addresses, places = self._servers.locate(dict.fromkeys(served.values())), defaultdict(list)
             for place, shard in served.items():

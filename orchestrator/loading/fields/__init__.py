@@ -71,6 +71,10 @@ class ImageField(Field):
         """In place of a file, from that of the sample's image."""
         return None
 
+    def from_video(self, bucket: BucketKey, options: DataSet) -> np.ndarray | None:
+        """In place of `from_image_file`, where the sample is a video."""
+        return None
+
     def compute(self, image: np.ndarray, options: DataSet) -> np.ndarray | None:
         """In place of a file, from the image as the user's stages left it."""
         return None
@@ -80,7 +84,7 @@ class ImageField(Field):
         return any(self.name in call.moved_fields.values() for call in stages.calls)
 
     def to_input(self, collated: Tensor) -> Tensor:
-        return collated.permute(0, 3, 1, 2).contiguous() / 255
+        return collated.movedim(-1, 1).contiguous() / 255
 
 
 @functools.cache

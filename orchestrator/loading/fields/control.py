@@ -14,7 +14,11 @@ class Control(ImageField):
         return family.control is not None
 
     def compute(self, image: np.ndarray, options: DataSet) -> np.ndarray | None:
-        return conditioning.computed(options.conditioning, image) if options.conditioning else None
+        if not (kind := options.conditioning):
+            return None
+        if image.ndim == 4:
+            return np.stack([conditioning.computed(kind, frame) for frame in image])
+        return conditioning.computed(kind, image)
 
     def needs_image(self, options: DataSet, stages: Stages) -> bool:
         return options.conditioning is not None or super().needs_image(options, stages)

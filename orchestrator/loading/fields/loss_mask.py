@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from orchestrator.cache import keys
+from orchestrator.errors import Unusable
 from orchestrator.job import DataSet
 from orchestrator.loading.fields import Field, ImageField
 from orchestrator.models.family import Family
@@ -25,6 +26,11 @@ class LossMask(ImageField):
         if not options.masks_by_alpha:
             return None
         return masks.render_alpha(data, bucket.size, draw.crop, draw.flip, options.missing_masks == "white")
+
+    def from_video(self, bucket: BucketKey, options: DataSet) -> np.ndarray | None:
+        if options.masks_by_alpha and options.missing_masks != "white":
+            raise Unusable("a video's alpha channel is no mask (to train on it whole, set data.missing_masks=white)")
+        return np.full((bucket.height, bucket.width, 3), 255, np.uint8) if options.masks_by_alpha else None
 
     def needs_image(self, options: DataSet, stages: Stages) -> bool:
         return options.mask is not None or super().needs_image(options, stages)  # its true size places the crop

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, Self, TypeVar
+from functools import partial
+from typing import IO, Any, NamedTuple, Self, TypeVar
 
 from orchestrator.errors import JobError, Unusable
 
@@ -20,6 +22,48 @@ TIMEOUT_SECONDS = 120
 
 _notes: int | None = None
 """In an isolated process, the file in which it says what it is running. Its parent reads that after a crash or hang."""
+_replies: IO[bytes] | None = None
+_next_progress = 0.0
+_PROGRESS_SECONDS = 0.1
+_sent = threading.local()
+"""Its `functions` are those that the call which this thread is sending may ask for."""
+
+
+class _Request(NamedTuple):
+    """From an isolated process, which waits for the answer. Without a function, it only reports progress."""
+
+    function: int | None = None
+    arguments: tuple[object, ...] = ()
+
+
+class _Died(Exception):
+    """The isolated process ended before it replied."""
+
+
+class InParent:
+    """A function among the arguments of an isolated one, which runs in the calling process. Its time is no hang."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[object, ...]:
+        _sent.functions.append(self._function)
+        return partial, (_ask, len(_sent.functions) - 1)
+
+
+def _ask(function: int | None, *arguments: object) -> Any:
+    assert _replies is not None
+    pickle.dump(_Request(function, arguments), _replies)
+    _replies.flush()
+    return pickle.load(sys.stdin.buffer)
+
+
+def note_progress() -> None:
+    """Starts the time for a hang anew. The caller must limit how often it can get here."""
+    global _next_progress
+    if _replies is not None and time.monotonic() > _next_progress:
+        _ask(None)
+        _next_progress = time.monotonic() + _PROGRESS_SECONDS
 
 
 def directly(function: Callable[..., T], *arguments: object) -> T:
@@ -62,8 +106,8 @@ class Isolated:
                 raise self._failure
             for _ in range(2):  # one death could be anyone's doing
                 try:
-                    outcome: T | Exception = pickle.load(self._send(function, arguments))
-                except (EOFError, pickle.UnpicklingError):
+                    outcome: T | Exception = self._outcome(self._send(function, arguments))
+                except _Died:
                     note = self._end()
                     continue
                 if isinstance(outcome, Exception):
@@ -71,25 +115,51 @@ class Isolated:
                 return outcome
             raise self._blame(note, "crashed its process twice", CRASHES)
 
-    def _send(self, function: Callable[..., object], arguments: tuple[object, ...]) -> IO[bytes]:
-        """Returns the pipe, once the reply or its end is there to be read."""
+    def _send(self, function: Callable[..., object], arguments: tuple[object, ...]) -> list[Callable[..., object]]:
+        """Returns the functions that are `InParent`."""
         if self._child is None:
             self._notes = tempfile.TemporaryFile()  # noqa: SIM115
             notes, pipe = self._notes.fileno(), subprocess.PIPE
             command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({notes})"]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, pass_fds=[notes])
-        requests, replies = self._child.stdin, self._child.stdout
-        assert requests and replies
-        with suppress(BrokenPipeError):
-            pickle.dump((function, arguments), requests)
-            requests.flush()
-        if not os.read(replies.fileno(), 1):  # it died before it touched the file
+        assert self._child.stdout
+        functions = _sent.functions = []
+        try:
+            self._write((function, arguments))
+        finally:
+            del _sent.functions
+        if not os.read(self._child.stdout.fileno(), 1):  # it died before it touched the file
             self._end()
             raise RuntimeError("A decoding process did not start.")
-        if not select.select([replies], [], [], TIMEOUT_SECONDS)[0]:
-            raise self._blame(self._end(), f"did not return within {TIMEOUT_SECONDS:g} s", HANGS)
-        return replies
+        return functions
+
+    def _write(self, message: object) -> None:
+        assert self._child and self._child.stdin
+        with suppress(BrokenPipeError):
+            pickle.dump(message, self._child.stdin)
+            self._child.stdin.flush()
+
+    def _outcome(self, functions: Sequence[Callable[..., object]]) -> Any:
+        """Answers the process's requests until it has one."""
+        assert self._child and self._child.stdout
+        replies, left = self._child.stdout, float(TIMEOUT_SECONDS)
+        while True:
+            began = time.monotonic()
+            if left <= 0 or not select.select([replies], [], [], left)[0]:
+                raise self._blame(self._end(), f"did not return within {TIMEOUT_SECONDS:g} s", HANGS)
+            try:
+                reply = pickle.load(replies)
+            except (EOFError, pickle.UnpicklingError):
+                raise _Died from None
+            if not isinstance(reply, _Request):
+                return reply
+            left = TIMEOUT_SECONDS if reply.function is None else left - (time.monotonic() - began)
+            try:
+                self._write(None if reply.function is None else functions[reply.function](*reply.arguments))
+            except BaseException:
+                self._end()
+                raise
 
     def _end(self) -> str:
         """Ends the process, and returns its last note."""
@@ -114,9 +184,9 @@ class Isolated:
 
 
 def _serve(notes: int) -> None:
-    global _notes
+    global _notes, _replies
     _notes = notes
-    replies = os.fdopen(os.dup(1), "wb")
+    replies = _replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a decoder prints stays out of the replies
     while True:
         try:

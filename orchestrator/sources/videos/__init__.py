@@ -20,3 +20,8 @@ def demuxer(head: bytes) -> str | None:
 def looks_like_video(head: bytes) -> bool:
     """By a file's first 12 bytes. A GIF counts as a still until it is indexed."""
     return demuxer(head) is not None
+
+
+def animation_demuxer(head: bytes) -> str | None:
+    """For the kinds of image that are videos when they have several frames."""
+    return "gif" if head[:4] == b"GIF8" else "apng" if head[:4] == b"\x89PNG" else None
