@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../docs/job.schema.json
 # A LoRA for each of Wan 2.2 A14B's two experts in fp8, for a card of 24 GB, which offloads blocks. With
-# model.expert=high_noise or low_noise, one trains, in half the host's memory. It needs the video extra:
+# model.expert=high_noise or low_noise, only that one trains. It needs the video extra:
 #   orchestrator train jobs/wan22-a14b-lora.yaml data.path=~/clips \
 #       validation.every=250 'validation.prompts=[my dog runs along a beach]'
 model:

@@ -225,7 +225,7 @@ def _ernie_image() -> Any:
 
 
 def _wan(heads: int, width: int, layers: int, kind: str = "t2v", boundary: float | None = None) -> Any:
-    """As diffusers' conversion script has them. The 5B's VAE gets the right number of statistics, and not their values."""
+    """As diffusers' conversion script has them. The statistics of the 5B's VAE are stand-ins."""
     text = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
     parts = {"text_encoder": transformers.UMT5EncoderModel(transformers.UMT5Config(**text))}
     parts |= {"tokenizer": video_families._text()["tokenizer"]}

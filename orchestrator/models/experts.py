@@ -3,6 +3,7 @@
 A micro-batch names its expert by a key among its inputs, so the host knows it, and each expert has graphs of its own.
 """
 
+import copy
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,6 +40,14 @@ class Expert(NamedTuple):
         """The least and the greatest that it trains on. Where the job's range has none, the first is the greater."""
         low, high = train.timestep_range
         return max(low, self.low), min(high, self.high - _GAP * (self.high < 1))
+
+
+def each_alone(family: "Family") -> list["Family"]:
+    """The family as if each expert that trains were the only one."""
+    views = [copy.copy(family) for _ in family.trained_experts]
+    for view, expert in zip(views, family.trained_experts, strict=True):
+        view.trained_experts, view.denoiser_folder = (expert,), expert.part
+    return views or [family]
 
 
 def shares(family: "Family", train: Train) -> dict[Expert, float]:

@@ -55,8 +55,8 @@ class Method(ABC):
         return []
 
     def load_base(self, frozen: dtype) -> dict[str, Module]:
-        """The pretrained parts that a step runs, by their names in the pipeline."""
-        return {part: self.family.load(part, torch.float32) for part in self.family.denoisers}
+        """The pretrained parts that a step runs, by their names in the pipeline. Experts load and build one at a time."""
+        return {self.family.denoiser_folder: self.family.load(self.family.denoiser_folder, torch.float32)}
 
     @abstractmethod
     def build(self, modules: dict[str, Module], frozen: dtype) -> None:

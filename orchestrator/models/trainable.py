@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.job import Model
+from orchestrator.models import experts
 from orchestrator.models.family import Family
 from orchestrator.models.method import Method, method_of
 from orchestrator.models.outline import Outline
 from orchestrator.models.quantize import quantize
 from orchestrator.models.types import Inputs, Pipeline
-from orchestrator.seeding import GLOBAL_GENERATORS
+from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
 
 
 class TrainableModel(nn.ModuleDict):
@@ -67,22 +68,32 @@ def load(
     method = method_of(family, model)
     method.restored = restored
     frozen = frozen if family.halves_frozen_weights else torch.float32
+    outline, modules = None, dict[str, nn.Module]()
     with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        outline = None
         if sharded and method.builds_on_outline and not model.from_scratch:
             outline = Outline.of(family, frozen if method.freezes_base else torch.float32)
-        if outline:
-            modules = dict(outline.modules)
-        elif model.from_scratch:
-            modules = {part: family.denoiser_class().from_config(family.denoiser_config) for part in family.denoisers}
-        else:
-            modules = method.load_base(frozen)
-        torch.default_generator.manual_seed(seed)
-        method.build(modules, frozen)
-    for part in family.denoisers if model.quantize != "none" else ():
-        quantize(modules[part], family, model, frozen)
+        for alone in experts.each_alone(family):  # so that one is quantised before the next takes the host's memory
+            method.family = alone
+            modules |= _built(method, frozen, seed_for(seed, *alone.denoisers) if family.experts else seed, outline)
+    method.family = family
     return TrainableModel(method, modules, outline).train()
+
+
+def _built(method: Method, frozen: torch.dtype, seed: int, outline: Outline | None) -> dict[str, nn.Module]:
+    family, model, part = method.family, method.model, method.family.denoiser_folder
+    torch.default_generator.manual_seed(seed)
+    if outline:
+        modules = {part: outline.modules[part]}
+    elif model.from_scratch:
+        modules = {part: family.denoiser_class().from_config(family.denoiser_config)}
+    else:
+        modules = method.load_base(frozen)
+    torch.default_generator.manual_seed(seed)
+    method.build(modules, frozen)
+    if model.quantize != "none":
+        quantize(modules[part], family, model, frozen)
+    return modules
 
 
 def trainable_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

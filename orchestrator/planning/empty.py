@@ -51,16 +51,16 @@ def traced(
 ) -> tuple[TrainableModel, Trace] | None:
     """The model and its pass, which the memory model and the count of FLOPs share. Of experts, the last runs."""
     loss = digest_of(job.train.loss) or job.train.loss
-    settings = (job.model.path, job.model.method, job.model.lora, job.train.micro, loss, family.denoisers)
-    sizes = (
-        side,
-        family.reference_sizes(side),
-        tokens,
-        family.text_values,
-        job.model.clip_skip,
-        frames,
+    settings = (
+        job.model.path,
+        job.model.method,
+        job.model.lora,
+        job.train.micro,
+        loss,
+        family.denoisers,
         job.model.task,
     )
+    sizes = (side, frames, family.reference_sizes(side), tokens, family.text_values, job.model.clip_skip)
     if (key := repr((type(family), family.denoiser_config, settings, dtype, sizes))) not in _TRACED:
 
         def work() -> tuple[TrainableModel, Trace]:

@@ -48,7 +48,7 @@ class FlopCounter:
         return self._kind_of(inputs) not in self._counted
 
     def per_sample(self, inputs: Inputs) -> float:
-        """For an image, that of the nearest resolution's square, by area. 0 for a family that cannot run on the meta device."""
+        """An image's is that of the nearest resolution's square, by area. 0 for a family that cannot run on `meta`."""
         if self._family.frame_multiple:
             return self._of_a_clip(inputs["clean"].shape[2:].numel() // self._family.patch**2)
         side, tokens = kind = self._kind_of(inputs)

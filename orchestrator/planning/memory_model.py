@@ -102,6 +102,7 @@ class MemoryModel:
         """Of one worker."""
         gpu, encoders = self.gpu(job, settings), self._encoders
         loading = self._unquantised / (self.workers if job.train.shard else 1)
+        loading -= self._quantised(job)[2] * (1 - 1 / len(self.family.denoisers))  # each expert before the next loads
         loading *= 2 if self.family.control else 1  # a ControlNet is copied from a base in fp32
         training = self._offloaded(job, settings) + gpu.optimizer  # which is as large as a checkpoint
         training += self._untrained(job)[0]
@@ -119,16 +120,14 @@ class MemoryModel:
         return sum(sizes[number] for number in offload.chosen(len(sizes), settings.offloaded))
 
     def _untrained(self, job: Job) -> tuple[float, float]:
-        """On the host and on the GPU, while samples are drawn: an expert that does not train, with its blocks offloaded."""
+        """What an expert that does not train takes of the host and of the GPU, while samples are drawn."""
         if not (self._model.untrained_experts and job.validation.prompts and job.validation.images):
             return 0, 0
-        weights = [one for one in self._model.denoiser.parameters() if not (one.requires_grad and self._frozen)]
-        whole = sum(one.numel() for one in weights) * self._dtype.itemsize
-        return whole, whole - (1 - offload.SLOTS / self.blocks) * self._in_blocks(weights)
-
-    def _in_blocks(self, weights: list[nn.Parameter]) -> float:
-        inside = {one for block in self._recomputable for one in block.parameters()}
-        return sum(one.numel() for one in weights if one in inside) * self._dtype.itemsize
+        whole, *each = (
+            self._dtype.itemsize * sum(one.numel() for one in module.parameters())
+            for module in (self._model.denoiser, *self._recomputable)
+        )
+        return whole, whole - sum(each[offload.SLOTS :])
 
     def seconds(self, job: Job, settings: MemorySettings) -> float:
         """Of a sample's pass on a nominal GPU, from a warm cache."""

@@ -89,7 +89,7 @@ class LoRA(Method):
 
     def load_base(self, frozen: dtype) -> dict[str, Module]:
         clips = self.family.clip_parts if self.family.trains_clips else ()
-        return {part: self.family.load(part, frozen) for part in (*self.family.denoisers, *clips)}
+        return {part: self.family.load(part, frozen) for part in (self.family.denoiser_folder, *clips)}
 
     def build(self, modules: dict[str, Module], frozen: dtype) -> None:
         from orchestrator.models.methods import lora_layers  # which imports peft
@@ -138,8 +138,9 @@ class LoRA(Method):
         # A plan's model has no weights, and lacks the layers that `init` adds.
         is_plan = next(modules[self.family.denoiser_folder].parameters()).is_meta
         names = [
-            f"{part}.{name}"
+            f"{owner}.{name}"
             for part, one in modules.items()
+            for owner in [expert.part for expert in self.family.experts] or [part]  # whose layers are alike
             for name in (adapters.layers_of(one) if is_plan else targets[part])
         ]
         for key in _PATTERNS:
