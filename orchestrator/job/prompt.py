@@ -1,5 +1,6 @@
 """One item of `validation.prompts`, and the settings of a sample picture. docs/validation.md explains the keys."""
 
+import os
 import re
 import reprlib
 from collections.abc import Mapping
@@ -40,7 +41,11 @@ def _size_as_text(value: object) -> object:
 
 Size = Annotated[str, BeforeValidator(_size_as_text), AfterValidator(lambda size: "{}x{}".format(*sides(size)))]
 InferenceSteps = Annotated[int, Field(ge=1, le=1000)]
-_References = Annotated[list[PathText], BeforeValidator(as_list), at_most(len(registry.REFERENCES), "references")]
+_References = Annotated[
+    list[PathText],
+    BeforeValidator(lambda value: [value] if isinstance(value, os.PathLike) else as_list(value)),
+    at_most(len(registry.REFERENCES), "references"),
+]
 
 
 class PictureSettings(Section):

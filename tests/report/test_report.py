@@ -11,6 +11,8 @@ from PIL import Image
 
 import orchestrator
 from orchestrator import JobError, Run
+from orchestrator.models import mp4
+from orchestrator.training.trackers import Trackers
 from testing.helpers import column, command_here, job_for, write, write_folder
 from testing.in_process import Listener, train_here
 from testing.reports import LAPTOP, PHONE, assert_sound, texts
@@ -149,16 +151,19 @@ def test_wandb_and_mlflow_keep_one_run_across_a_restart(ddpm, photos, tmp_path, 
     job, listener = job_for(ddpm, photos, tmp_path / "run", *more), Listener()
     job = job.replace({"data.stages": [{"filter": lambda url: True, "args": {"url": "https://me:hunter2@a.example"}}]})
     job = job.replace({"train.callbacks": [Logger]})
-    train_here(job.replace({"train.steps": 3}), listener)
+    show, video = Trackers.show, mp4.encoded([Image.new("RGB", (8, 8))] * 2, 2, 8)
+    with mock.patch.object(Trackers, "show", lambda self, grid, step, _: show(self, grid, step, {1: ("a", video)})):
+        train_here(job.replace({"train.steps": 3}), listener)
     run = train_here(job, listener)
     assert listener.messages == [] and not (tmp_path / "run/tensorboard").exists()
 
     client = mlflow.MlflowClient()
     (logged,) = client.search_runs([client.get_experiment_by_name("foxes").experiment_id])
     assert [one.value for one in client.get_metric_history(logged.info.run_id, "loss")] == column(run, "loss")
-    assert (
-        logged.data.params["train.batch_size"] == "4" and len(client.list_artifacts(logged.info.run_id, "samples")) == 3
-    )
+    grids = [one for one in client.list_artifacts(logged.info.run_id, "samples") if not one.is_dir]
+    assert logged.data.params["train.batch_size"] == "4" and len(grids) == 3
+    for kept in ("mlruns/**/samples/step-*/001.mp4", "run/wandb/offline-run-*/files/media/videos/*.mp4"):
+        assert [file.read_bytes() for file in tmp_path.glob(kept)] == [video] * 2
     assert [value for name, value in logged.data.metrics.items() if "onerror" in name] == [6]
     files = list((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     recorded = b"".join(file.read_bytes() for file in files)

@@ -30,12 +30,13 @@ def card_of(run):
     return Path(run.path, "model/README.md")
 
 
-def run_snippet(run, base, folder, monkeypatch):
+def run_snippet(run, base, folder, monkeypatch, drawn="sample.png"):
     """As it is written, in a folder that has the paths that it names."""
     (folder / "path/to/this").mkdir(parents=True)
     (folder / "path/to/this/model").symlink_to(card_of(run).parent)
     (folder / "path/to" / base.name).symlink_to(base)
-    write(folder / "control.png", picture(0))
+    for name in ("control.png", "first-frame.png"):
+        write(folder / name, picture(0))
     monkeypatch.chdir(folder)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     (code,) = [
@@ -43,7 +44,7 @@ def run_snippet(run, base, folder, monkeypatch):
     ]
     torch.manual_seed(0)
     exec(code, names := {})
-    assert (folder / "sample.png").exists()
+    assert (folder / drawn).exists()
     return names
 
 
