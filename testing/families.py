@@ -7,7 +7,7 @@ import diffusers
 import torch
 import transformers
 
-from testing import models
+from testing import models, video_families
 from testing import sizes as real
 from testing.models import clip_config, clip_tokenizer, letter_tokenizer, vae_blocks
 
@@ -333,6 +333,8 @@ BUILDERS = {
 
 
 def tiny(name: str, folder: Path) -> Path:
+    if name in video_families.KINDS:
+        return video_families.tiny(name, folder)
     torch.manual_seed(0)
     BUILDERS[name]().save_pretrained(str(folder))
     return models.name_as_published(folder)

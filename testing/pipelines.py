@@ -16,7 +16,7 @@ from testing.helpers import job_for
 from testing.in_process import train_here
 
 ALL_FAMILIES = ["sd", *BUILDERS]
-FAMILIES = ALL_FAMILIES if os.environ.get("ORCHESTRATOR_TEST_ALL_FAMILIES") else ALL_FAMILIES[:10]
+FAMILIES = [*ALL_FAMILIES, "wan-t2v"] if os.environ.get("ORCHESTRATOR_TEST_ALL_FAMILIES") else ALL_FAMILIES[:10]
 """For tests of what all families share. The later ones would add minutes to those."""
 PROMPT, HEIGHT, WIDTH = "A red Fox", 32, 64
 _REFERENCES = {}

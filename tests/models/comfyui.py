@@ -85,6 +85,19 @@ _FLUX3 = (
     (r"attn\.to_out\.0", "attn_out"),
     (r"ff\.linear_(in|out)", r"mlp_\1"),
 )
+_WAN = (
+    (r"^proj_out", "head.head"),
+    (r"^condition_embedder\.time_proj", "time_projection.1"),
+    (r"^condition_embedder\.(time|text)_embedder\.linear_1", r"\1_embedding.0"),
+    (r"^condition_embedder\.(time|text)_embedder\.linear_2", r"\1_embedding.2"),
+    (r"^condition_embedder\.image_embedder\.ff\.net\.0\.proj", "img_emb.proj.1"),
+    (r"^condition_embedder\.image_embedder\.ff\.net\.2", "img_emb.proj.3"),
+    (r"attn1", "self_attn"),
+    (r"attn2", "cross_attn"),
+    (r"to_([qkvo])(ut\.0)?", r"\1"),
+    (r"add_([kv])_proj", r"\1_img"),
+    (r"ffn\.net\.(\d)(\.proj)?", r"ffn.\1"),
+)
 # The rest marks the layers whose own names are not written out here, so that no key reaches them by those.
 _OTHERS = ((r"^(?!(joint_blocks.*(qkv|modulation\.1)|blocks.*(qkv|kv_linear)|final_layer\..*|label_emb.*)$)", "?"),)
 _UNET = Rules(
@@ -117,6 +130,8 @@ RULES = {
     "ERNIE-Image": Rules((DOTTED,)),
     "Chroma": _FLUX1._replace(unmapped=r"distilled_guidance_layer\..*"),
     "Krea 2": Rules((DOTTED, NATIVE, LYCORIS), ((r"^", "?"),)),
+    "Wan": Rules((), _WAN),
+    "Wan 2.2 A14B": Rules((), _WAN),
 }
 _FUSED_ORDER = ("to_q", "add_q_proj", "to_k", "add_k_proj", "to_v", "add_v_proj", "proj_mlp", "gate_layer", "proj")
 _CLIP_LAYER = r"(?:text_model\.)?(encoder\.layers\.\d+\.(?:self_attn\.(?:[qkv]|out)_proj|mlp\.fc[12]))"

@@ -26,6 +26,7 @@ from testing import models
 from testing.capture import CPU, GENERATOR_STATE, META, audit, meta_train_step
 from testing.helpers import picture, write
 from testing.pipelines import FAMILIES, job_of
+from testing.video_pipelines import write_clips
 
 MODELS = {
     "DDPM": ["ddpm"],
@@ -46,6 +47,7 @@ MODELS = {
 }
 # These are audited with their references, in test_edit_families.py.
 MODELS |= dict.fromkeys(("FLUX.1 Kontext", "FLUX.2 dev", "Qwen-Image-Edit", "Qwen-Image-Edit Plus"), ())
+MODELS |= dict.fromkeys(("Wan", "Wan 2.2 A14B"), ())  # and these on clips, at the end of this file
 METHODS = {
     "lora": ("model.method=lora",),
     "full": ("model.method=full",),
@@ -309,3 +311,20 @@ HARMLESS = {
 @pytest.mark.parametrize("name", HARMLESS)
 def test_what_a_graph_can_replay_is_no_finding(planted, name):
     assert planted(HARMLESS[name]) == []
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("wan-t2v", "model.method=full", "data.mask_floor=0.5"),
+        ("wan-i2v", "model.method=lora", CHECKPOINTING),
+        ("wan-5b", "model.task=image_to_video", "model.method=lora"),
+        ("wan22-i2v", "model.expert=low_noise", "model.method=lora"),
+    ],
+    ids=" ".join,
+)
+def test_a_step_on_clips_can_be_captured(prepared, model_of, tmp_path, case):
+    clips = (f"data.path={write_clips(tmp_path, [5, 5], (32, 16))}", "data.frames=5", "data.resolution=32")
+    train_step, train, steps = prepared(model_of(case[0]), *clips, *case[1:])
+    assert steps[0][1]["clean"].shape[2] == 2
+    assert audit(train_step, train, steps) == [] and train_step._eager_reason is None

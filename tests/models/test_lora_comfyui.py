@@ -36,7 +36,8 @@ def in_comfyui(base, model, folder):
 
 def test_no_family_is_left_out(tiny):
     assert set(comfyui.RULES) == {family.title for family in map(registry.load, registry.FAMILIES)}
-    assert {family_of(tiny(name)).title for name in NAMES} == {title for title, one in comfyui.RULES.items() if one}
+    names = [*NAMES, "wan-i2v", "wan22-t2v"]  # those two are in test_wan_files.py
+    assert {family_of(tiny(name)).title for name in names} == {title for title, one in comfyui.RULES.items() if one}
 
 
 @pytest.mark.parametrize("kind", TYPES)
