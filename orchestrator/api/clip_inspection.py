@@ -19,7 +19,7 @@ _STRIP_FRAMES = 9  # a clip of 8n + 1 frames is then cut into equal parts
 
 def row_of(video: ImageRef, options: DataSet, drawn: tuple[BucketKey, SampleDraw] | None) -> JsonObject:
     """What a video adds to its sample's row."""
-    clips, row = Clips.of(options), {"seconds": round(video.seconds, 3)}
+    clips, row = Clips.of(options), {"seconds": round(video.seconds, 6)}
     assert clips, "only then is a video indexed as one"
     if not drawn:
         return row | {"frames": None, "too_short": video.frames_at(clips.fps) < clips.frames[0]}

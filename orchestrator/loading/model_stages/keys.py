@@ -12,6 +12,7 @@ from orchestrator.sources.base import FILTERED, REFUSED_BEFORE, Sample, Source
 from orchestrator.sources.images import decoding
 from orchestrator.sources.stage_calls import PICTURES, Call
 from orchestrator.sources.user_stages import Stages
+from orchestrator.sources.videos import decoding as videos
 
 _USUAL_SIDE = 1024
 
@@ -52,6 +53,8 @@ def variant_of(call: Call, stage_seed: int) -> int:
 def _keys(stages: Sequence[Inputs], image: object, sample: Sample, variants: Sequence[int]) -> list[bytes]:
     offered: dict[str, object] = {"caption": sample.written or "", "image": None, "id": sample.id}
     found = []
+    if sample.fields["image"].is_video:  # a GIF that is read as a still gives another frame
+        image = (image, "middle frame", videos.RENDERING)
     for stage, variant in zip(stages, variants, strict=True):
         taken = [offered[name] for name in stage.takes if name in offered]
         columns = [(sample.columns or {}).get(name) for name in stage.columns]

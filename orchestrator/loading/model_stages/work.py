@@ -1,6 +1,7 @@
 """The work of an actor in a stage's pool: read a chunk's images, call the stages, and keep what they return."""
 
 import itertools
+import os
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,13 +19,16 @@ from orchestrator.loading.model_stages import outputs, store
 from orchestrator.loading.model_stages.keys import OutputKeys, variant_of
 from orchestrator.schedule import SampleDraw
 from orchestrator.seeding import seed_for
+from orchestrator.sources.base import ImageRef
 from orchestrator.sources.images import decoding, isolation
-from orchestrator.sources.reader import Reader
+from orchestrator.sources.reader import File, Reader
 from orchestrator.sources.stage_calls import PICTURES, Call
+from orchestrator.sources.videos import decoding as videos
 
 _MAKING_FACTOR = 10  # of a stage's timeout, since its model may have to be downloaded
 _LEAST_BATCH_SECONDS = 30
 _NAMED_SAMPLES = 8
+_MIDDLE_FRAME_FPS = 60  # not data.fps, so that the outputs serve any
 _WRITING_SHARE = 0.05  # of the time, at most, where a chunk takes many calls
 
 
@@ -107,6 +111,8 @@ class StageWorker:
     def _load(self, chunk: Chunk) -> None:
         wanted = []
         for item in chunk.items:
+            if item.draw.sample.fields["image"].is_video:
+                item.failure = item.failure or _not_for_videos(self._calls)
             readers = [at for at, call in enumerate(self._calls) if call.on_pixels and self._needs(item, at, chunk)]
             known = {-1: item.draw.sample.fields["image"], **item.outputs}
             wanted += [(item, maker, known[maker]) for maker in set(map(self._image_for, readers)) if maker in known]
@@ -117,12 +123,12 @@ class StageWorker:
         with self._watchdog.attempt(work, isolation.TIMEOUT_SECONDS) as earlier, isolation.Isolated() as isolated:
             if earlier.number:
                 self._watchdog.pause()
-            for (item, maker, _), data in zip(wanted, files, strict=True):
+            for (item, maker, ref), data in zip(wanted, files, strict=True):
                 try:
                     if isinstance(data, Exception):
                         raise data
                     call = isolated if earlier.number else isolation.directly
-                    item.images[maker] = call(_decoded, data, max(self._keys.max_sides))
+                    item.images[maker] = call(_picture, data, ref, max(self._keys.max_sides))
                 except (Unusable, JobError, RunError) as error:
                     item.failure = _plain(error)
                 except MemoryError:
@@ -235,6 +241,25 @@ class StageWorker:
                 values = {item.keys[at]: item.outputs[at] for item in items}
                 chunk.files.append((at, store.write_values(folder, values), list(values)))
         self._write_at = began + (time.monotonic() - began) / _WRITING_SHARE
+
+
+def _not_for_videos(calls: Sequence[Call]) -> Unusable | None:
+    """A mask holds for every frame, but an image or a control image would be of one that the clip may not have."""
+    for call in calls:
+        if call.kind in ("image", "control"):
+            remedy = "Run it without batch_size, gpus or actors" if call.kind == "image" else "Use data.conditioning"
+            cause = f"the model stage {os.path.basename(call.name)} makes one picture, and not one for each frame"
+            return Unusable(f"it is a video, and {cause}. {remedy}, or leave the videos out")
+    return None
+
+
+def _picture(file: File, ref: ImageRef, max_side: int) -> np.ndarray:
+    """Of a video, its middle frame."""
+    if isinstance(file, bytes):
+        return _decoded(file, max_side)
+    size, middle = _within((ref.width, ref.height), max_side), ref.frames_at(_MIDDLE_FRAME_FPS) // 2
+    frame: np.ndarray = videos.render(file, size, fps=_MIDDLE_FRAME_FPS, start=middle)[0]
+    return frame
 
 
 def _decoded(data: bytes, max_side: int) -> np.ndarray:

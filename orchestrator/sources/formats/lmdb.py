@@ -82,8 +82,8 @@ class Lmdb(Source):
                         f"{self.root / entry.path} holds pickled values, and loading a pickle can run any code. "
                         "Store each image's encoded bytes as a value, or MessagePack maps."
                     )
-                if not self.options.reads_videos and videos.looks_like_video(first[:16]):
-                    warnings.add(unread_videos.ONLY_VIDEOS, _name_of(entry.path, samples[0][0]))
+                if not self.options.reads_videos:
+                    self._remark_on_videos(first, _name_of(entry.path, samples[0][0]), warnings)
                 captioned |= (
                     any(others[0] for _, others in samples) or self._unpack(first, entry.path, "")[1] != Captions()
                 )
@@ -101,6 +101,13 @@ class Lmdb(Source):
                 spec = Shard.pack([entry, [[key, *others] for key, others in samples[run]], *numbered])
                 shards.append(Shard(name, number, entry.size * number // total, spec))
         return Contents(shards, captioned, columns=selection.names, kept=selection.outcome())
+
+    @staticmethod
+    def _remark_on_videos(value: bytes, name: str, warnings: ListingWarnings) -> None:
+        heads = [one[:16] for one in (_map_in(value) or {"": value}).values() if isinstance(one, bytes)]
+        if any(map(videos.looks_like_video, heads)):
+            has_still = any(map(decoding.looks_like_image, heads))
+            warnings.add(unread_videos.PASSED_OVER if has_still else unread_videos.ONLY_VIDEOS, name)
 
     def _numbered(self, entry: Entry, keys: Sequence[str]) -> list[str]:
         """The keys of references in the first maps. They show that a map with only `source_1` lacks `source_0`."""

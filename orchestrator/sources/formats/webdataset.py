@@ -366,7 +366,9 @@ class _Members:
             if not sequential:
                 return ref._replace(offset=member.offset_data)
             if member.size <= MAX_IMAGE_BYTES:
-                self._keep(str(member.offset_data), _content(tar, member, member.size))
+                is_clip = self._options.reads_videos and is_video(name)
+                content = _pieces(tar, member) if is_clip else _content(tar, member, member.size)
+                self._keep(str(member.offset_data), content)
             return ref._replace(part=str(member.offset_data))
         key, file = _split(name, self._suffixes), f"{self._entry.path}/{name}"
         if key and key[1] != "json":
@@ -409,6 +411,13 @@ def _split(name: str, suffixes: Sequence[str]) -> tuple[str, str] | None:
         if name.lower().endswith(ending := f".{suffix.lstrip('.').lower()}"):
             return name[: -len(ending)], suffix
     return None
+
+
+def _pieces(tar: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
+    """So that the memory does not depend on a video's length."""
+    file = tar.extractfile(member)
+    assert file is not None
+    return iter(partial(file.read, 4 << 20), b"")
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo, limit: int) -> bytes:
