@@ -54,7 +54,7 @@ def _weight_files(family: Family) -> list[Path]:
     for part in frozen:
         if part not in family.parts.replaced and family.files.lacks_weights(part):
             raise Failed(f"{root / part} has no weights. Download the whole model again.")
-    used = [part for part in (*frozen, family.denoiser_folder) if part not in family.parts.replaced]
+    used = [part for part in (*frozen, *family.denoisers) if part not in family.parts.replaced]
     used += [] if family.encoders else [""]  # the first DDPMs keep their weights at the top
     return [file for part in used for file in sorted(Path(root.path, part).glob("*.safetensors"))]
 

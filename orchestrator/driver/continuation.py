@@ -93,7 +93,7 @@ def check_continuation(job: Job, checkpoint: Checkpoint, folder: RunFolder, same
         branch = f"'--from {folder}@{step}' starts another run from that step, and --fresh one"
         lora, old = job.model.lora, earlier.model.lora
         is_alike = (job.model.method, lora.type, lora.lokr_factor) == (earlier.model.method, old.type, old.lokr_factor)
-        can_branch = is_alike and lora.rank >= old.rank
+        can_branch = is_alike and lora.rank >= old.rank and job.model.expert == earlier.model.expert
         raise JobError(
             f"{folder} holds a run with other settings: {'; '.join(fixed)}. Restore them to carry it on from step "
             f"{step}. With the new ones, {branch if can_branch else '--fresh starts another run'} from step 0."

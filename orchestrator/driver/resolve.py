@@ -18,14 +18,16 @@ from orchestrator.job.loss import parameters_of
 from orchestrator.job.schema import RECIPE_KEYS
 from orchestrator.logs import log
 from orchestrator.models.family import Family
+from orchestrator.models.io import expert_files
 from orchestrator.models.io.lora_header import LoraHeader
-from orchestrator.models.io.parts import LORA_FILE, lora_file
+from orchestrator.models.io.parts import lora_uri
 from orchestrator.models.method import Method, method_of
 from orchestrator.runfolder import Checkpoint, RunFolder
 from orchestrator.runfolder.model import damage as model_damage
 from orchestrator.runfolder.stored import Damaged
 from orchestrator.sources import hub
 from orchestrator.sources.stage_calls import load_stage
+from orchestrator.sources.videos.limits import check_clip
 from orchestrator.storage import Location
 from orchestrator.training import sample_references, sample_requests
 
@@ -62,14 +64,14 @@ def on_earlier_run(job: Job) -> Job:
         with suppress(JobError):  # the export stands alone
             job = _with_recipe(job, folder.read_job().model)
         return job.replace({"model.path": folder.model.uri})
-    if not (folder.model / LORA_FILE).exists():
+    if not (adapters := [file.uri for name in expert_files.EVERY_NAME if (file := folder.model / name).exists()]):
         raise JobError(
             f"model.path {folder} is a run that has not finished, or that trained a ControlNet. Finish it, export one "
             "of its steps with --format merged, or give a ControlNet as model.controlnet_init."
         )
     base = folder.read_job().model
     changes = {f"model.{key}": getattr(base, key) for key in ("path", "revision", "config", "prediction")}
-    merged = [*base.merge, (folder.model / LORA_FILE).uri, *job.model.merge]
+    merged = [*base.merge, *adapters, *job.model.merge]
     job = _with_recipe(job, base).replace(changes | {"model.merge": merged, "model.vae": job.model.vae or base.vae})
     for path in (base.path, *base.merge):
         if os.path.isabs(path) and not os.path.exists(path):
@@ -117,7 +119,7 @@ def resolve(
     named, init = job.model.lora.init, checkpoint and checkpoint.settings["model"]["lora"]["init"]
     if named and init:  # the checkpoint has all that it gave
         if not f"{init}/".startswith(f"{Location.parse(named)}/"):
-            init = lora_file(named, "model.lora.init").location.uri
+            init = lora_uri(named, "model.lora.init")
         without = job.replace({"model.lora.init": None})
         return resolve(without, family, folder, checkpoint, configs_only).replace({"model.lora.init": init})
     job = clips.with_defaults(job, family)
@@ -172,6 +174,7 @@ def resolve(
     for path in resolved.validation.controls:
         sample_requests.control_image(path, (family.multiple, family.multiple), None)
     sample_references.check_files(resolved.validation.pictures)
+    check_clip((largest, largest), family.longest_clip)
     unused.check(job, resolved, family, resumed=bool(checkpoint))
     return resolved
 

@@ -3,11 +3,14 @@
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from orchestrator.cache.keys import identity
+from orchestrator.errors import RunError, Unusable
 from orchestrator.schedule.held_out import HeldOut
 from orchestrator.sources.base import ImageRef, Record, Sample, Shard
 from orchestrator.sources.reader import Reader
+from orchestrator.sources.videos.files import VideoFile
 
 _REMARK = "pictures that are also in validation.data, which makes the held-out loss too low"
 _PAIRS_EACH_SHARD = 8
@@ -55,9 +58,16 @@ class Overlap:
             self._pairs_left -= len(pairs)
         for at, (other, held) in pairs:
             own, theirs = self._reader.read_all([(shard, records[at].fields["image"]), (other, held.fields["image"])])
-            if isinstance(own, bytes) and own == theirs:
+            if _are_copies(own, theirs):
                 return at
         return None
+
+
+def _are_copies(own: object, theirs: object) -> bool:
+    if isinstance(own, VideoFile) and isinstance(theirs, VideoFile):
+        with suppress(Unusable, RunError):
+            return own.resembles(theirs)
+    return isinstance(own, bytes) and own == theirs
 
 
 def _sizes(image: ImageRef) -> tuple[int, int, int]:

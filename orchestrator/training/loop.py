@@ -59,6 +59,8 @@ def train_steps(
         stats.note(micro_step)
         timer.note(micro_step.spent)
         inputs, failed = None, False
+        if micro_step.step:
+            train_step.begin(micro_step.step.number)
         try:
             if micro_step.step and micro_step.has_samples and not stats.out_of_memory:
                 timer.switch("encode")

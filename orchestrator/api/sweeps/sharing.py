@@ -37,11 +37,15 @@ class Listings:
 
     def __init__(self, folder: SweepFolder) -> None:
         self._folder, self.found = folder, dict[str, Listing]()
+        self._reads_videos: dict[str, bool] = {}
 
     def prepare(self, job: Job, run: RunFolder) -> WorkerConfig:
         """As for a new run. It writes nothing in the sweep's folder."""
         known = self.found.get(key := digest(job))
         config = prepare.prepare(job, run, resume=False, shared=SharedData(known) if known else None)
+        reads = bool(config.job.data.frame_counts)
+        if self._reads_videos.setdefault(key, reads) != reads:
+            raise JobError("The sweep has image models and video models, which read other files. Sweep them apart.")
         self.found[key] = config.stream.with_held_out(None).listing
         return config
 

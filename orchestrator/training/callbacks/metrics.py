@@ -15,6 +15,7 @@ from orchestrator.errors import RunError
 from orchestrator.events import GpuMemory, GroupTimed, Measured, StepFinished, StepTimed
 from orchestrator.first_use import GRAPHS
 from orchestrator.logs import log
+from orchestrator.models import experts
 from orchestrator.runfolder.journal import Line, read_lines
 from orchestrator.runfolder.metric_names import CONTINUED, latest, with_nan
 from orchestrator.schedule import Step
@@ -252,6 +253,8 @@ class MetricsLogger(Callback):
             progress = Progress(step.number, steps, step.progress, shown, samples, took, waited, step.last, at_peak)
             self.state.events.emit(StepFinished(progress, self._work_of(result, seconds, took - waited)))
         line: Line = {"step": step.number, "epoch": step.epoch, "loss": loss, "grad_norm": norm}
+        if expert := experts.of_step(self.state.config.family, self.job.train, step.number):
+            line[f"{expert.name}_loss"] = loss
         line |= self.state.train_step.rates(result.rate) | {"workers": self.world.size}
         line |= {"actors": result.stats.pools[0], "encoder_actors": result.stats.pools[1]}
         line |= {"time": round(time.time(), 3), "images": samples, "seconds": round(took, 6)}

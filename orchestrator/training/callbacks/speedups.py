@@ -88,8 +88,9 @@ class Speedups(Callback):
 
     @property
     def _keeps_encoding(self) -> bool:
+        """With a VAE that can be compiled, which a video model's cannot."""
         cache = self.state.inputs.encoder.cache
-        return not (cache and "latents" in cache.settings.writes)
+        return not (self.state.config.family.frame_multiple or (cache and "latents" in cache.settings.writes))
 
     def _record(self, phase: str) -> Record:
         job, device = self.job, self.world.device
