@@ -57,7 +57,7 @@ class Summary(_Shape):
     diagnosis: _Diagnosis
     ranks: list[_Rank]
     stages: dict[str, _Stage]
-    buckets: dict[Annotated[str, pydantic.Field(pattern=r"^[0-9]+x[1-9][0-9]*$")], _Count]
+    buckets: dict[Annotated[str, pydantic.Field(pattern=r"^[0-9]+(x[1-9][0-9]*){1,2}$")], _Count]
     time: _Number = 0
     mfu: _Number | None = None
     gradient_checkpointing: _Number = 0
