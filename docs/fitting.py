@@ -40,7 +40,7 @@ def cell(job: orchestrator.Job, gb: int) -> str:
     job = orchestrator.Job.from_dict(job.to_dict(), orchestrator.plan(job, gb).overrides)
     plan = orchestrator.plan(job, gb)
     share, offloaded = plan.settings["gradient_checkpointing"], plan.settings["offloaded_blocks"]
-    words = [f"batch {job.train.micro}", job.model.quantize.replace("none", "")]
+    words = [f"batch {job.micro}", job.model.quantize.replace("none", "")]
     words += [f"recompute {share:.0%}" if share else "", f"offload {offloaded}" if offloaded else ""]
     return f"{', '.join(filter(None, words))}: {plan.gpu_gb['total']:.1f} GB" if plan.fits else "does not fit"
 

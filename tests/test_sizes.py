@@ -27,13 +27,22 @@ MILLIONS = {
     "chroma": {"transformer": 8899.98, "vae": VAE_16, "text_encoder": T5_XXL},
     "ernie-image": {"transformer": 8033.49, "vae": 84.05, "text_encoder": 3849.09},
 }
+WAN = {"vae": 126.89, "text_encoder": 5680.91}
+MILLIONS |= {
+    "wan-1.3b": WAN | {"transformer": 1419.0},
+    "wan-14b": WAN | {"transformer": 14288.49},
+    "wan-14b-i2v": WAN | {"transformer": 16394.88, "image_encoder": 632.08},
+    "wan22-a14b": WAN | dict.fromkeys(("transformer", "transformer_2"), 14288.49),
+    "wan22-a14b-i2v": WAN | dict.fromkeys(("transformer", "transformer_2"), 14288.9),
+    "wan22-5b": WAN | {"transformer": 4999.79, "vae": 704.69},
+}
 
 
 def test_every_family_has_a_real_size():
     assert ("sd", *families.BUILDERS) == sizes.NAMES
 
 
-@pytest.mark.parametrize("name", sizes.NAMES)
+@pytest.mark.parametrize("name", [*sizes.NAMES, *sizes.VIDEO_NAMES])
 def test_the_configs_give_the_published_numbers_of_parameters(name, tmp_path):
     folder = sizes.configs(name, tmp_path)
     with torch.device("meta"):

@@ -55,7 +55,7 @@ class Method(ABC):
         return []
 
     def load_base(self, frozen: dtype) -> dict[str, Module]:
-        """The pretrained parts that a step runs, by their names in the pipeline. Experts load and build one at a time."""
+        """The pretrained parts that a step runs, by their names in the pipeline. Of experts, one at a time."""
         return {self.family.denoiser_folder: self.family.load(self.family.denoiser_folder, torch.float32)}
 
     @abstractmethod

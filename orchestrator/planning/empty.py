@@ -51,17 +51,9 @@ def traced(
 ) -> tuple[TrainableModel, Trace] | None:
     """The model and its pass, which the memory model and the count of FLOPs share. Of experts, the last runs."""
     loss = digest_of(job.train.loss) or job.train.loss
-    settings = (
-        job.model.path,
-        job.model.method,
-        job.model.lora,
-        job.train.micro,
-        loss,
-        family.denoisers,
-        job.model.task,
-    )
+    settings = (job.model.path, job.model.method, job.model.lora, job.model.task, job.train.micro, loss)
     sizes = (side, frames, family.reference_sizes(side), tokens, family.text_values, job.model.clip_skip)
-    if (key := repr((type(family), family.denoiser_config, settings, dtype, sizes))) not in _TRACED:
+    if (key := repr((type(family), family.denoisers, family.denoiser_config, settings, dtype, sizes))) not in _TRACED:
 
         def work() -> tuple[TrainableModel, Trace]:
             model, inputs = model_of(family, job, dtype), inputs_of(family, job, side, dtype, tokens, frames)
