@@ -57,17 +57,26 @@ def config_for(data: str, overrides: Sequence[str]) -> StreamConfig:
     settings = {"model": {"path": NO_MODEL}, "data": {"path": data}}
     job = Job.load(data, overrides) if is_job else Job.from_dict(settings, overrides)
     keep_index = job.cache.enabled and bool(is_job or job.cache.path)
-    if job.model.path != NO_MODEL or job.data.frame_counts:
+    if job.model.path != NO_MODEL:
         return config_of(job, keep_index)
+    if not job.data.frame_counts:
+        if config := _of_stills(job, keep_index):
+            return config
+        job = job.replace({"data.frames": list(clip_inspection.USUAL_FRAMES)})
+    return config_of(job.replace({"train.micro_batch_size": job.micro}), keep_index)
+
+
+def _of_stills(job: Job, keep_index: bool) -> StreamConfig | None:
+    """None where the data or a frame rate shows that videos are meant."""
+    if any(one.fps for one in job.data.sets):
+        return None
     try:
-        config = None if any(one.fps for one in job.data.sets) else config_of(job, keep_index)
+        config = config_of(job, keep_index)
     except JobError as error:
         if ONLY_VIDEOS not in str(error):
             raise
-        config = None
-    if config and not any(ONLY_VIDEOS in note for info in config.listing.datasets for note in info.notes):
-        return config
-    return config_of(job.replace({"data.frames": list(clip_inspection.USUAL_FRAMES)}), keep_index)
+        return None
+    return None if any(ONLY_VIDEOS in note for info in config.listing.datasets for note in info.notes) else config
 
 
 def config_of(job: Job, keep_index: bool) -> StreamConfig:

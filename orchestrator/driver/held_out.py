@@ -13,7 +13,7 @@ from typing import Any
 
 from orchestrator.driver import clips
 from orchestrator.errors import JobError
-from orchestrator.job import Data, DataSet, Job
+from orchestrator.job import DataSet, Job
 from orchestrator.job.data import PAIRED_FIELDS, DataOptions
 from orchestrator.logs import log
 from orchestrator.models.encoders import specs_of
@@ -70,10 +70,11 @@ def resolved(job: Job, family: Family) -> Job:
 
 def _with_clips(job: Job, family: Family, options: DataSet, own: Mapping[str, object]) -> DataSet:
     """Where the training sets each have their own frames, it has all of those."""
-    if family.frame_multiple:
+    if job.data.frame_counts and family.frame_multiple:
         usual = {"frames": options.frames or list(job.data.frame_counts), "fps": options.fps or family.fps}
         options = options.model_copy(update=usual)
-    if refusal := next(clips.refusals(Data(path=[options]), family), None):
+    data = job.data.model_copy(update={"path": [options], "frames": None})
+    if options.reads_videos and (refusal := next(clips.refusals(data, family), None)):
         raise JobError(_renamed(refusal))
     if own.get("fps") and not options.reads_videos:
         raise JobError("validation.data.fps has no effect: no videos are read. Set validation.data.frames.")

@@ -30,6 +30,7 @@ def test_the_report_counts_clips_and_what_is_cut(data):
     # 2 * 13 + 13 + 5 of 32 + 13 + 8 frames
     assert "Clips: 4, of which each use of a video takes one. They hold 2.8 of 3.3 s, so 17.0% is cut" in lines
     assert "Too short: 1 video. To use them, add a lower number to data.frames" in lines
+    assert "Padding: 0.0% of the rows, in micro-batches of 1" in lines
     buckets = lines[lines.index("Buckets (width x height x frames):") + 1 :][:3]
     assert [line.rstrip(" #") for line in buckets] == ["32 x 32 x 1 1", "32 x 32 x 5 1", "32 x 32 x 13 2"]
 
@@ -55,7 +56,7 @@ def test_a_preview_has_evenly_spaced_frames_from_the_clips_start(data, tmp_path)
 def test_a_preview_is_what_training_sees(tmp_path):
     for number in range(4):
         write(tmp_path / f"data/{number}.mp4", videos.encoded(videos.moving_square(30, (64, 32), number + 1)))
-    settings = ("data.frames=5", "data.crop=random", "data.flip=true", "data.max_aspect=1", "train.batch_size=4")
+    settings = ("data.frames=5", "data.crop=random", "data.flip=true", "data.max_aspect=1", "train.micro_batch_size=4")
     rows = inspected(tmp_path / "data", *settings, preview=tmp_path / "seen")
     assert len({row["start"] for row in rows.values()}) > 1
     config = config_for(str(tmp_path / "data"), ["data.resolution=32", *settings])

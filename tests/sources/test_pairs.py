@@ -214,7 +214,7 @@ def test_a_picture_and_its_references_are_measured_upright_whatever_the_columns_
         found = Read(path=table, references="old", mask="m", missing_masks="white")
     whole, broken, without = (one for _, one in found.samples)
     assert whole.skipped is None
-    assert (whole.fields["image"][-2:], whole.fields["reference_0"][-2:]) == ((8, 8), (10, 30))
+    assert [(one.width, one.height) for one in map(whole.fields.get, ("image", "reference_0"))] == [(8, 8), (10, 30)]
     assert broken.skipped.startswith("reference_0 image: ") and not found.listing.shards[0].sequential
     assert found.said(pairs.MASK_IS_GONE) == (1, [without.id]) and "loss_mask" not in without.fields
 

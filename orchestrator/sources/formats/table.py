@@ -25,7 +25,7 @@ _INLINE_SHARD_BYTES = 64 << 20
 
 class Table(Source):
     def scan(self, files: Sequence[Entry], warnings: ListingWarnings) -> Contents:
-        shards, captioned, names, remarks = list[Shard](), False, [], []
+        shards, captioned, names, remarks = list[Shard](), False, [], list[str]()
         selection = Selection(self)
         for entry in files:
             location = self.root / entry.path
