@@ -1,4 +1,4 @@
-"""A LoRA for Wan 2.1 1.3B with random weights, straight from 200 videos and a cold cache, against caching them first."""
+"""A LoRA for Wan 2.1 1.3B with random weights, from 200 videos and a cold cache, against caching them first."""
 
 import time
 from collections.abc import Iterator

@@ -165,7 +165,7 @@ def test_a_stopped_run_with_offloaded_and_recomputed_blocks_trains_alike(lora, j
     assert train_here(job, Listener(stop_after=1)).saved_steps[-1] < 4
     assert_within_rounding(run := train_here(job), lora)
     assert run.summary["offloaded_blocks"] == 3
-    with pytest.raises(JobError, match="A branch takes its weights .* model.expert was both"):
+    with pytest.raises(JobError, match=r"A branch takes its weights .* model.expert was both"):
         train_here(job_with(*TRAINING, "model.expert=low_noise", name="branch"), origin=Origin.parse(f"{run.path}@2"))
 
 
