@@ -14,7 +14,7 @@ CASES = (
     *("targets", "training", "caching", "decoding", "input_bound", "full_cpus", "start", "ceiling", "exchange"),
     *("curves", "diagnosis", "pools", "formats", "storage", "scale", "recovery", "endurance", "large", "leads"),
     *("limits", "hosts", "warm", "sharding", "checkpointing", "exporting", "compiling", "plan", "stages"),
-    "time_left",
+    *("time_left", "video_decoding", "video_training"),
 )
 PARTS = (
     *(f"targets:{part}" for part in ("lora8", "lora1", "full8", "buckets", "sdxl", "flux")),
@@ -22,6 +22,7 @@ PARTS = (
     *(f"pools:{part}" for part in ("scaling", "auto", "tune", "warm")),
     *(f"stages:{part}" for part in ("overlap", "kill", "auto")),
     *(f"hosts:{part}" for part in ("tars", "parquet")),
+    *(f"video_decoding:{part}" for part in ("speed", "bytes", "memory")),
     *(f"ceiling:{part}" for part in ("sd", "flux")),
 )
 

@@ -15,6 +15,7 @@ from ray.actor import ActorHandle
 
 from orchestrator.cluster.actors import side_actor
 from orchestrator.cluster.capacity import ClusterSnapshot, unreachable_nodes
+from orchestrator.errors import Unusable
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
 from orchestrator.sources.base import ImageRef, Record, Shard
@@ -54,8 +55,11 @@ class ShardServer:
     async def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[File | Exception]:
         return await self._run(self._reads, lambda: self._reader.read_all(wanted))
 
-    async def read_range(self, shard: Shard, ref: ImageRef, offset: int, length: int) -> bytes:
-        return await self._run(self._reads, lambda: self._reader.read_range(shard, ref, offset, length))
+    async def read_range(self, shard: Shard, ref: ImageRef, offset: int, length: int) -> bytes | Unusable:
+        try:
+            return await self._run(self._reads, lambda: self._reader.read_range(shard, ref, offset, length))
+        except Unusable as error:  # Ray would put a traceback into its reason
+            return error
 
     async def keep_only(self, shards: set[Key]) -> None:
         """A shard that came since the last call is spared, as the word that it belongs here may be on its way."""

@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster.actors import get_result, side_actor
 from orchestrator.cluster.capacity import ClusterSnapshot
-from orchestrator.errors import RunError
+from orchestrator.errors import RunError, Unusable
 from orchestrator.loading.config import StreamConfig
 from orchestrator.sources.base import ImageRef, Record, Sample, Shard
 from orchestrator.sources.images.isolation import Isolated, directly
@@ -206,12 +206,14 @@ class ClusterReader(Reader):
             address = self._servers.locate([shard])[shard]
             try:
                 call = self._servers.start(address, "read_range", shard, ref, offset, length)
-                data: bytes = self._servers.finish(address, call)
+                data: bytes | Unusable = self._servers.finish(address, call)
                 break
             except _Lost as error:
                 if tries == _TRIES:
                     raise _given_up(shard, error) from None
                 time.sleep(min(5, tries - 1))
+        if isinstance(data, Unusable):
+            raise data
         return data
 
     def read_all(self, wanted: Sequence[tuple[Shard, ImageRef]]) -> list[File | Exception]:

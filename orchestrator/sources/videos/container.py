@@ -12,13 +12,14 @@ from av.stream import Discard, Disposition
 
 from orchestrator.errors import Unusable
 from orchestrator.sources.images import isolation
-from orchestrator.sources.videos import animation_demuxer, demuxer, limits
+from orchestrator.sources.videos import animation_demuxer, demuxer, limits, wholeness
 from orchestrator.sources.videos.files import Buffered, VideoFile
 
 REORDERED = 16
 """The most packets by which a frame is stored out of its place."""
 CUT_OFF = "the video is cut off"
 _NOT_MOVING = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
+_ALPHA = "matroska_block_additional"
 _NEAR_ZERO = Fraction(1, 5)  # seconds
 _DECODER = {"max_pixels": str(2 * limits.MAX_FRAME_PIXELS)}  # it counts padding, and `check_frame` has a better reason
 
@@ -34,11 +35,12 @@ def opened(file: VideoFile, head: bytes = b"") -> Iterator["Video"]:
     """Inside, FFmpeg's errors become `Unusable`, and those of storage stay what they are."""
     limits.check_file(file.size)
     buffered = Buffered(file, head)
-    head = buffered.at(0, 256)
+    head = buffered.at(0, wholeness.HEAD_BYTES)
     if (kind := demuxer(head) or animation_demuxer(head)) is None:
         raise Unusable("not a video")
-    if (_stated_size(kind, head) or 0) > file.size:
+    if wholeness.is_cut_off(kind, buffered):
         raise Unusable(CUT_OFF)
+    buffered.seek(0)
     # With the demuxer named and no protocol allowed, nothing in the file can lead to another file or an address.
     options = {"protocol_whitelist": "none", "format_whitelist": kind}
     if kind != "avi":  # FFmpeg would decode the first frames, to learn what these containers' headers say
@@ -63,7 +65,8 @@ class Video:
     """Times are in the stream's `time_base`."""
 
     def __init__(self, container: av.container.InputContainer, kind: str, file: Buffered, head: bytes) -> None:
-        self._container, self._file, self._head, self.kind = container, file, head, kind
+        self._container, self._file, self.kind = container, file, kind
+        self._states_size = wholeness.stated_size(kind, head) is not None
         moving = [one for one in container.streams.video if not one.disposition & _NOT_MOVING]
         if not moving:
             raise Unusable("it has sound and no video" if container.streams.audio else "it has no video stream")
@@ -80,11 +83,12 @@ class Video:
         """AVI stores no times, so those of reordered frames are known only by counting from the start."""
         self.can_seek = self.has_times and kind not in ("gif", "apng")
         for other in container.streams:
-            if other.index != self.stream.index:
+            if other.index != self.stream.index and kind != "matroska":  # which reads them anyway
                 other.discard = Discard.all
         self._check_whole()
         self._packets, self._counted = self._demux(), 0
         self._first = self._read_first()
+        self.first_packet = self._first[0]
         self.origin = min(self.time_of(one) for one in self._first if not one.is_discard)
 
     @property
@@ -112,9 +116,9 @@ class Video:
         """That of the last frame, where the header gives it for this stream and not for a longer one."""
         stream, container = self.stream, self._container
         if self.kind in ("mov", "avi"):
-            is_listed = stream.frames and len(stream.index_entries) and not self._is_fragmented()
+            is_listed = stream.frames and len(stream.index_entries) and not self._is_fragmented() and self._is_even()
             return self.origin + stream.duration if is_listed and stream.duration else None
-        if self.kind != "matroska" or not container.duration or _stated_size(self.kind, self._head) is None:
+        if self.kind != "matroska" or not container.duration or not self._states_size:
             return None
         if abs(self.origin * self.time_base) > _NEAR_ZERO:  # some writers state the length, and others the end
             return None
@@ -139,6 +143,13 @@ class Video:
     def _is_fragmented(self) -> bool:
         return self.kind == "mov" and len(self.stream.index_entries) > self.stream.frames
 
+    def _is_even(self) -> bool:
+        """Whether the rate is steady at both ends. MP4 states the length by the order of storage, which else is off."""
+        entries = self.stream.index_entries
+        ends = entries[:REORDERED], entries[max(0, len(entries) - REORDERED) :]
+        steps = [after.timestamp - one.timestamp for end in ends for one, after in itertools.pairwise(end)]
+        return self.kind != "mov" or not steps or max(steps) < 1.5 * min(steps)
+
     def _check_whole(self) -> None:
         entries = self.stream.index_entries
         if self.kind == "mov" and len(entries):
@@ -147,15 +158,26 @@ class Video:
                 raise Unusable(CUT_OFF)
 
     def _demux(self) -> Iterator[Packet]:
-        for packet in self._container.demux(self.stream):
+        blocks, has_gap, end = wholeness.Blocks() if self.kind == "matroska" else None, False, None
+        for packet in self._container.demux() if blocks else self._container.demux(self.stream):
             self._file.check()
             isolation.note_progress()
             self._counted += 1
             if self._counted > limits.MAX_PACKETS:
                 raise damaged("it does not end")
-            if packet.size:
-                yield packet
+            if blocks and packet.size and packet.pos is not None:
+                size = packet.size + sum(one.data_size for one in packet.iter_sidedata() if one.data_type == _ALPHA)
+                has_gap |= blocks.follows_gap(packet.pos, size)
+            if not packet.size or packet.stream_index != self.stream.index:
+                continue
+            if blocks:  # bytes alone may be padding, and time alone a variable rate
+                time, duration = self.time_of(packet), packet.duration or 0
+                packet.is_corrupt |= has_gap and end is not None and time > end + duration // 2
+                has_gap, end = False, max(time + duration, end or 0)
+            yield packet
         self._file.check()
+        if blocks and not self._states_size and blocks.ends_within_next(self._file):
+            raise Unusable(CUT_OFF)
 
     def _read_first(self) -> list[Packet]:
         """Up to the first that is shown. An edit list hides those before it, which the decoder still needs."""
@@ -188,17 +210,3 @@ class Ending:
     @property
     def time(self) -> int:
         return self._last + (self._duration or self._last - self._before or 1)
-
-
-def _stated_size(kind: str, head: bytes) -> int | None:
-    """The least bytes of a whole file. One that was written to a pipe does not say."""
-    if kind == "avi":
-        size = int.from_bytes(head[4:8], "little")
-        return size + 8 if 0 < size < 0xFFFFFFFF else None
-    at = head.find(b"\x18\x53\x80\x67") + 4  # Matroska's segment. The first bit that is set gives its size's length
-    if kind != "matroska" or at < 4 or not any(head[at : at + 1]):
-        return None
-    length = 9 - head[at].bit_length()
-    unknown = (1 << 7 * length) - 1
-    size = int.from_bytes(head[at : at + length], "big") & unknown
-    return None if size in (0, unknown) else at + length + size

@@ -1,6 +1,7 @@
 """A video's size and length, and its clips as pixels."""
 
 import io
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ RENDERING = 1
 """Part of every cached clip's key. Raise it with any change to the pixels that `render` gives."""
 PROBING = 1
 """Part of the name of every stored index with videos. Raise it with any change to what `probe` gives."""
+_probing = threading.Semaphore(4)  # an index has 64 threads, and a decoder of 4K takes 50 MB
 
 
 class Header(NamedTuple):
@@ -38,14 +40,11 @@ def probe(file: VideoFile, head: bytes = b"") -> Header | None:
     from orchestrator.sources.videos import container, pictures, resampling
 
     with container.opened(file, head) as video:
-        if (end := video.stated_end()) is not None:
-            limits.check_length(video.seconds(end))
-        frame = resampling.first_frame(video)  # only a frame has the rotation, and it shows that the codec works
-        size = pictures.upright_size(video, frame, pictures.Turn.of(frame))
-        if end is not None and end > video.origin:
-            return Header(*size, video.seconds(end))
-    with container.opened(file, head) as video:
-        return Header(*size, video.seconds(video.found_end()))
+        end = video.stated_end()
+        limits.check_length(seconds := video.seconds(video.found_end() if end is None or end <= video.origin else end))
+        with _probing:  # only a frame has the rotation, and it shows that the codec works
+            frame = resampling.first_frame(video)
+        return Header(*pictures.upright_size(video, frame, pictures.Turn.of(frame)), seconds)
 
 
 def render(
@@ -68,9 +67,10 @@ def render(
 
     clip, filled = np.empty((frames, size[1], size[0], 3), np.uint8), 0
     with container.opened(file) as video:
-        paint = pictures.Painter(video, size, position, flip)
+        painter = pictures.Painter(video, size, position, flip)
         for frame, places in resampling.frames_of(video, start, frames, fps):
-            clip[filled : filled + places] = paint(frame)
+            painter.paint(frame, clip[filled])
+            clip[filled + 1 : filled + places] = clip[filled]
             filled += places
     file.check_unchanged()
     return clip

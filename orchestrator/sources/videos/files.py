@@ -9,7 +9,8 @@ from typing import Any
 
 from orchestrator.sources.images.isolation import InParent
 
-_LEAST_READ, _MOST_READ = 1 << 16, 4 << 20
+_LEAST_READ = 1 << 13  # a fragmented MP4 has a small header every few seconds, and FFmpeg reads them all
+_USUAL_READ, _MOST_READ = 1 << 18, 4 << 20
 _KEPT_PIECES = 3  # the header, and the places of two streams that are not interleaved
 _COMPARED_BYTES = 1 << 16
 
@@ -118,12 +119,14 @@ class Buffered(io.RawIOBase):
             if start <= position < start + len(piece):
                 return start, piece
         for at, (start, piece, earlier) in enumerate(self._pieces):
-            if 0 <= position - start - len(piece) < _LEAST_READ:  # past another stream's packets, at the most
+            if (
+                0 <= position - start - len(piece) < min(earlier, _USUAL_READ)
+            ):  # past another stream's packets, at the most
                 run = earlier
                 if start:
                     del self._pieces[at]
                 break
-        length = min(max(_LEAST_READ, run), _MOST_READ, self.size - position)
+        length = min(max(_LEAST_READ, min(32 * run, _USUAL_READ), run // 2), _MOST_READ, self.size - position)
         piece = self._file.read(position, length)
         self._pieces = [self._pieces[0], *self._pieces[1:][2 - _KEPT_PIECES :], (position, piece, run + len(piece))]
         return position, piece

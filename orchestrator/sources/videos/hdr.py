@@ -1,6 +1,7 @@
 """HDR to ordinary video. Taken as they are, its values would give pale, grey pictures."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,20 +9,25 @@ _WHITE_NITS = 203  # of paper or a subtitle in HDR, by ITU-R BT.2408
 _HLG_PEAK_NITS = 1000
 _KNEE = 0.5  # of white's light. What is darker stays as it is, and all that is brighter shares the rest
 _GAMMA = 2.4
-_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
-_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32)
+_LUMINANCE = (0.2627, 0.6780, 0.0593)
+_TO_BT709 = ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187))
 
 
-def tone_mapped(pixels: np.ndarray, is_pq: bool) -> np.ndarray:
-    """(height, width, 3) uint16 of BT.2020, in PQ or else HLG, to uint8 of BT.709."""
-    light = _light(is_pq)[pixels]
+def tone_mapped(planes: Sequence[np.ndarray], is_pq: bool) -> list[np.ndarray]:
+    """Red, green and blue, from uint16 of BT.2020 in PQ or else HLG, to uint8 of BT.709."""
+    light = [_light(is_pq)[one] for one in planes]
     if not is_pq:  # HLG holds the scene's light, which a display shows with more contrast
-        light *= (np.einsum("...c,c", light, _LUMINANCE) ** 0.2 * (_HLG_PEAK_NITS / _WHITE_NITS))[..., None]
-    red, green, blue = (np.maximum(np.einsum("...c,c", light, row), 0) for row in _TO_BT709)
+        gain = _mixed(light, _LUMINANCE) ** 0.2 * (_HLG_PEAK_NITS / _WHITE_NITS)
+        light = [one * gain for one in light]
+    red, green, blue = (np.maximum(_mixed(light, row), 0) for row in _TO_BT709)
     brightest = np.maximum(np.maximum(red, green), np.maximum(blue, _KNEE))
     over = (brightest - _KNEE) / (1 - _KNEE)
     factor = (_KNEE + (1 - _KNEE) * over / (1 + over)) / brightest  # one for all three, which keeps the hue
-    return (np.stack([red * factor, green * factor, blue * factor], -1) ** (1 / _GAMMA) * 255 + 0.5).astype(np.uint8)
+    return [((one * factor) ** (1 / _GAMMA) * 255 + 0.5).astype(np.uint8) for one in (red, green, blue)]
+
+
+def _mixed(planes: Sequence[np.ndarray], shares: tuple[float, float, float]) -> np.ndarray:
+    return planes[0] * shares[0] + planes[1] * shares[1] + planes[2] * shares[2]
 
 
 @functools.cache

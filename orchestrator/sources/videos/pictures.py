@@ -35,6 +35,9 @@ class Turn(NamedTuple):
         a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
         return Turn(True, c < 0, b < 0) if abs(b) + abs(c) > abs(a) + abs(d) else Turn(False, a < 0, d < 0)
 
+    def apply(self, plane: np.ndarray) -> np.ndarray:
+        return (plane.T if self.transposed else plane)[:: -1 if self.upside_down else 1, :: -1 if self.mirrored else 1]
+
 
 def upright_size(video: Video, frame: av.VideoFrame, turn: Turn) -> tuple[int, int]:
     """The stored height stays, and the width follows the pixels' shape."""
@@ -51,10 +54,11 @@ class Painter:
 
     def __init__(self, video: Video, size: tuple[int, int], position: float, flip: bool) -> None:
         self._video, self._size, self._position, self._flip = video, size, position, flip
-        self._scaler, self._turn = VideoReformatter(), None
+        self._scaler = VideoReformatter()
+        self._turn: Turn | None = None
 
-    def __call__(self, frame: av.VideoFrame) -> np.ndarray:
-        """(height, width, 3) uint8."""
+    def paint(self, frame: av.VideoFrame, picture: np.ndarray) -> None:
+        """Into (height, width, 3) uint8."""
         turn = self._turn = self._turn or Turn.of(frame)
         (width, height), shown = self._size, upright_size(self._video, frame, turn)
         scale = max(width / shown[0], height / shown[1])
@@ -62,26 +66,31 @@ class Painter:
         if cover[0] * cover[1] > max(limits.MAX_FRAME_PIXELS, 4 * width * height):
             raise Unusable("the video is too narrow for its bucket")
         is_hdr = frame.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-        pixels = self._scaled(frame, cover[::-1] if turn.transposed else cover, is_hdr)
-        pixels = pixels.swapaxes(0, 1) if turn.transposed else pixels
-        pixels = pixels[:: -1 if turn.upside_down else 1, :: -1 if turn.mirrored else 1]
+        planes = self._scaled(frame, cover[::-1] if turn.transposed else cover, is_hdr)
         left, top = crop_corner(shown, self._size, self._position)
-        pixels = pixels[top : top + height, left : left + width][:, :: -1 if self._flip else 1]
+        planes = [turn.apply(one)[top : top + height, left : left + width] for one in planes]
+        planes = [one[:, ::-1] for one in planes] if self._flip else planes
         if is_hdr:
-            return hdr.tone_mapped(pixels, is_pq=frame.color_trc == ColorTrc.SMPTE2084)
-        return _on_background(pixels) if pixels.shape[2] == 4 else pixels
+            planes = hdr.tone_mapped(planes, is_pq=frame.color_trc == ColorTrc.SMPTE2084)
+        for channel, plane in enumerate(_on_background(planes) if len(planes) == 4 else planes):
+            picture[..., channel] = plane
 
-    def _scaled(self, frame: av.VideoFrame, size: tuple[int, int], is_hdr: bool) -> np.ndarray:
+    def _scaled(self, frame: av.VideoFrame, size: tuple[int, int], is_hdr: bool) -> list[np.ndarray]:
+        """Red, green, blue and any alpha. swscale makes planes in half the time that it takes to make pixels."""
         matrix, form = None, frame.format
         if frame.colorspace in _UNTAGGED and not form.is_rgb:
             is_hd = frame.width > _LARGEST_SD[0] or frame.height > _LARGEST_SD[1]
             matrix = Colorspace.BT2020 if is_hdr else Colorspace.ITU709 if is_hd else Colorspace.ITU601
         has_alpha = form.has_palette or any(one.is_alpha for one in form.components)
-        target = "rgb48le" if is_hdr else "rgba" if has_alpha else "rgb24"
+        target = "gbrp16le" if is_hdr else "gbrap" if has_alpha else "gbrp"
         if frame.interlaced_frame:
             frame = _top_field(frame)
         scaled = self._scaler.reformat(frame, *size, target, src_colorspace=matrix, interpolation=_SCALING, threads=1)
-        return scaled.to_ndarray()
+        green, blue, red, *alpha = (
+            np.frombuffer(one, "<u2" if is_hdr else np.uint8).reshape(size[1], -1)[:, : size[0]]
+            for one in scaled.planes
+        )
+        return [red, green, blue, *alpha]
 
 
 def _top_field(frame: av.VideoFrame) -> av.VideoFrame:
@@ -97,9 +106,9 @@ def _top_field(frame: av.VideoFrame) -> av.VideoFrame:
     return field
 
 
-def _on_background(pixels: np.ndarray) -> np.ndarray:
-    if (alpha := pixels[..., 3:]).min() == 255:
-        return pixels[..., :3]
+def _on_background(planes: list[np.ndarray]) -> list[np.ndarray]:
+    *colours, alpha = planes
+    if alpha.min() == 255:
+        return colours
     alpha = alpha.astype(np.uint16)
-    laid: np.ndarray = (pixels[..., :3] * alpha + np.array(BACKGROUND, np.uint16) * (255 - alpha) + 127) // 255
-    return laid.astype(np.uint8)
+    return [(one * alpha + back * (255 - alpha) + 127) // 255 for one, back in zip(colours, BACKGROUND, strict=True)]

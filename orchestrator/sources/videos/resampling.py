@@ -41,7 +41,7 @@ def frames_of(video: Video, start: int, count: int, fps: float) -> Iterator[tupl
 
 def first_frame(video: Video) -> av.VideoFrame:
     """From one packet, where that is enough. An edit list may hide it."""
-    packet = next(video.packets())
+    packet = video.first_packet
     bare = av.Packet(bytes(packet)) if packet.is_discard else packet
     if frames := video.decoder.decode(bare) or video.decoder.decode(None):
         if packet.is_corrupt or frames[0].is_corrupt:
@@ -68,10 +68,12 @@ class _Clip:
             if held is not None and own > place:
                 yield held, own - place
                 place = own
+            # The clip's last frames may have been made from later ones, which the decoder still holds.
+            later = self._video.decoder.decode(None) if place == self._stop and not frame.interlaced_frame else []
+            if any(one.is_corrupt for one in (frame, *later)):
+                raise damaged(f"at {self._video.seconds(time):.1f} s")
             if place == self._stop:
                 return
-            if frame.is_corrupt:
-                raise damaged(f"at {self._video.seconds(time):.1f} s")
             held = frame
         if held is None and not self._is_from_first:
             raise _TooLate
@@ -123,7 +125,9 @@ class _Clip:
             may_skip = may_skip and not any(one.interlaced_frame for one in frames)
             yield from self._timed(frames, times, first)
         if first is not None:
-            yield from self._timed(decoder.decode(None), times, first)
+            frames = decoder.decode(None)
+            decoder.flush_buffers()
+            yield from self._timed(frames, times, first)
 
     def _timed(
         self, frames: Iterable[av.VideoFrame], times: list[int], first: int
