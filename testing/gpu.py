@@ -42,6 +42,7 @@ PARTS = {
     **{f"large-{part}": f"large:{part}" for part in ("sdxl", "flux", "qwen-image")},
     "compiling": "compiling",
     "leads": "leads",
+    "video": "video_training",
 }
 _GPU_SECONDS, _REHEARSAL_SECONDS = 450, 1800
 _GRACE_SECONDS = 10
