@@ -3,6 +3,8 @@
 import itertools
 import os
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -21,6 +23,7 @@ from orchestrator.cluster.sizing import ScalingPlan
 from orchestrator.driver import train_worker
 from orchestrator.errors import Stopped
 from orchestrator.events import ExecutionOpened
+from orchestrator.loading.dealing import Dealer
 from orchestrator.loading.local import local_stream
 from orchestrator.loading.micro_steps import BlockSize
 from orchestrator.schedule import Cursor
@@ -31,6 +34,7 @@ from orchestrator.stream.actors import CacheActor, StreamActors
 from testing import datasets_on_disk
 from testing.helpers import assert_within_rounding, command_here, job_for, open_here, picture, write, write_folder
 from testing.in_process import train_here
+from testing.videos import encoded, moving_square
 
 pytestmark = pytest.mark.on_ray
 VARIED = ("data.flip=true", "data.caption_dropout=0.2", "validation.holdout=2", "train.epochs=3")
@@ -184,6 +188,31 @@ def test_two_ranks_get_each_micro_step_once_through_rollovers_a_resize_a_rebuild
     assert any(resized for _, resized in sizes)
 
     graph.close_stream(iterators[0].actors)
+
+
+def test_dealt_clips_reach_their_ranks_once_also_after_the_scheduler_dies(tmp_path):
+    for number, frames in enumerate([40, 5, 6, 7, 14]):
+        write(tmp_path / f"clip-{number}.mp4", encoded(moving_square(frames)))
+    options = ["data.resolution=16", "data.frames=[5,13]", "train.batch_size=5", "train.micro_batch_size=1"]
+    family = SimpleNamespace(denoiser_config={}, denoiser_tokens=lambda height, width, frames: frames)
+    config = config_for(str(write_folder(tmp_path, 6)), [*options, "train.steps=10"])
+    config = replace(config, dealer=Dealer(family, 13, 8))
+
+    def step_of(stream):
+        found = [next(stream)]
+        while not found[-1].closes:
+            found.append(next(stream))
+        return [(one.place, one.joins_next, one.batch and one.batch.arrays["image"].tobytes()) for one in found]
+
+    iterators = open_here(config, Cursor(), ScalingPlan(2, 0, 1, 0.5))
+    streams = [(iter(one.reader()), local_stream(config, Cursor(), one.rank, 2)) for one in iterators]
+    for step in range(11):  # the holdout comes first
+        if step == 2:
+            kill_the("ray::Scheduler")
+        for through_ray, local in streams:
+            assert step_of(through_ray) == step_of(local)
+    assert [next(through_ray, None) for through_ray, _ in streams] == [None, None]
+    iterators[0].close()
 
 
 def test_a_picture_mended_before_the_scheduler_dies_displaces_none(tmp_path):

@@ -1,0 +1,69 @@
+"""Runs on videos and stills, through the real launch."""
+
+import pytest
+
+from orchestrator import JobError, Run
+from orchestrator.training.step import TrainStep
+from testing import video_families
+from testing.faults import Fault
+from testing.helpers import assert_within_rounding, column, counting, picture, write
+from testing.in_process import train_here
+from testing.pipelines import job_of
+from testing.videos import encoded, moving_square
+from tests.training.test_edits_and_masks import work_done
+
+CLIPS = ("data.frames=[5,13]", "data.clip_variants=2", "data.default_caption=a", "data.max_aspect=1")
+
+
+@pytest.fixture(scope="module")
+def wan(tmp_path_factory):
+    return video_families.tiny("wan-i2v", tmp_path_factory.mktemp("wan"))
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    """A video that gives two long clips, one that gives one, three short ones and four stills."""
+    folder = tmp_path_factory.mktemp("clips")
+    for number, (frames, kind) in enumerate([(40, "mp4"), (14, "mkv"), (5, "mp4"), (7, "webm"), (9, "mov")]):
+        write(folder / f"{number}.{kind}", encoded(moving_square(frames, step=number + 1), kind))
+    for number in range(5, 9):
+        write(folder / f"{number}.png", picture(number, (32, 32)))
+    return folder
+
+
+def test_any_cache_any_workers_and_a_kill_train_clips_alike(wan, clips, tmp_path, on_two_ranks):
+    options = ("train.batch_size=8", "train.micro_batch_size=auto", "train.steps=3", "data.flip=true")
+    job = job_of(wan, clips, tmp_path / "off", *CLIPS, *options)
+
+    def into(name, **changes):
+        return job.replace({"output": str(tmp_path / name), **changes})
+
+    with counting(TrainStep, "accumulate") as passes:
+        off = train_here(job)
+    shapes = {tuple(one.args[1]["clean"].shape[::2]) for one in passes.call_args_list}
+    assert {(rows, frames) for rows, frames, _ in shapes} >= {(1, 4), (2, 2), (4, 1)}
+    assert all(rows * frames <= 4 for rows, frames, _ in shapes)
+    assert off.summary["buckets"].keys() == {"16x16", "16x16x5", "16x16x13"}
+
+    cached = {"cache.enabled": True, "cache.write": "always", "train.max_micro_batch_size": 1}
+    assert_within_rounding(train_here(into("cold", **cached)), off)
+    with work_done() as (rows, files):
+        assert_within_rounding(train_here(into("warm", **cached)), off)
+    assert (rows, files) == ({}, [])
+
+    on_two_ranks(into("two"))
+    assert_within_rounding(Run(tmp_path / "two"), off)
+    assert column(Run(tmp_path / "two"), "samples") == column(off, "samples")
+    assert on_two_ranks.with_fault(into("killed"), Fault(0, "forward", 1))[1]["saved"]
+    assert_within_rounding(train_here(into("killed")), off)
+    with pytest.raises(AssertionError):  # the cache must not take another rate's frames for these
+        assert_within_rounding(train_here(into("slower", **cached, **{"data.fps": 15})), off)
+
+
+@pytest.mark.parametrize(
+    ("model", "frames", "message"),
+    [("wan", 16, "data.frames has 16, .* Try 13 or 17"), ("sd", 5, "is an image model, and cannot train on clips")],
+)
+def test_frames_that_do_not_suit_the_model_are_refused(request, clips, tmp_path, model, frames, message):
+    with pytest.raises(JobError, match=message):
+        train_here(job_of(request.getfixturevalue(model), clips, tmp_path / "run", f"data.frames={frames}"))
