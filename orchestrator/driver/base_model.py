@@ -41,6 +41,7 @@ def check(job: Job, family: Family, folder: RunFolder, checkpoint: Checkpoint | 
         return set()
     before, now = flatten(checkpoint.settings), flatten(stored_settings(job))
     keys = ("path", "config", "vae", "merge", "from_scratch", *(["revision"] if family.files.revision else []))
+    keys += ("expert",) if family.experts else ()  # only the weights of those that train are recorded
     other = {key for name in keys if before.get(key := f"model.{name}") != now[key]}
     same = _compare(job.model, family, folder, other)
     # Nothing can be compared for these, and the earlier setting cannot be restored without the files.

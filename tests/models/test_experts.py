@@ -18,7 +18,7 @@ from orchestrator.models.objectives import objective_of
 from orchestrator.runfolder.origin import Origin
 from orchestrator.training.speedups import graphs
 from testing import steps, video_families
-from testing.helpers import assert_within_rounding, column
+from testing.helpers import assert_within_rounding, column, counting
 from testing.in_process import Listener, train_here
 from testing.inputs import CPU, inputs_of
 from testing.video_pipelines import call, clip_job, compare_inputs, denoisers_calls, stock_pipeline, write_clips
@@ -58,6 +58,20 @@ def job_with(shared, tmp_path):
 @pytest.fixture(scope="module")
 def lora(shared):
     return train_here(clip_job(shared / "t2v", shared / "clips", shared / "lora", "data.frames=5", *TRAINING))
+
+
+@pytest.fixture(scope="module")
+def alone(shared, lora):
+    """A LoKr for one expert, which samples with the other as `lora` left it, and a full fine-tune of the other."""
+
+    def train(name, *overrides):
+        settings = ("data.frames=5", *TRAINING, "train.steps=1", f"model.expert={name}", *overrides)
+        return train_here(clip_job(shared / "t2v", shared / "clips", shared / name, *settings))
+
+    with counting(trainable.TrainableModel, "load_untrained") as loads:
+        high = train("high_noise", *DRAWING, f"model.merge={lora.path}/model/{FILES[LOW]}", "model.lora.type=lokr")
+    parts = [list(one.args[0]) for one in loads.call_args_list]
+    return SimpleNamespace(high=high, low=train("low_noise", "model.method=full"), parts_at_each_load=parts)
 
 
 def weights_at(run, step):
@@ -143,14 +157,10 @@ def test_a_step_moves_only_its_expert(lora):
         }
 
 
-def test_the_held_out_loss_is_each_experts_by_its_share(lora, job_with):
-    alone = ("high_noise", "low_noise")
-    losses = [
-        column(train_here(job_with(*TRAINING, "train.steps=1", f"model.expert={one}", name=one)), "validation_loss")[0]
-        for one in alone
-    ]
-    assert losses[0] != pytest.approx(losses[1], rel=0.01)
-    assert column(lora, "validation_loss")[0] == pytest.approx(sum(losses) / 2, rel=1e-4)
+def test_the_held_out_loss_is_each_experts_by_its_share(lora, alone):
+    high, low = (column(run, "validation_loss")[0] for run in (alone.high, alone.low))
+    assert high != pytest.approx(low, rel=0.01)
+    assert column(lora, "validation_loss")[0] == pytest.approx((high + low) / 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("setting", ["train.overlap=true", "train.shard=true"])
@@ -165,6 +175,8 @@ def test_a_stopped_run_with_offloaded_and_recomputed_blocks_trains_alike(lora, j
     assert train_here(job, Listener(stop_after=1)).saved_steps[-1] < 4
     assert_within_rounding(run := train_here(job), lora)
     assert run.summary["offloaded_blocks"] == 3
+    with pytest.raises(JobError, match=r"other settings: model\.expert was both"):
+        train_here(job.replace({"model.expert": "low_noise"}))
     with pytest.raises(JobError, match=r"A branch takes its weights .* model.expert was both"):
         train_here(job_with(*TRAINING, "model.expert=low_noise", name="branch"), origin=Origin.parse(f"{run.path}@2"))
 
@@ -208,27 +220,17 @@ def test_a_run_starts_both_experts_of_another(lora, job_with, setting):
     torch.testing.assert_close(predictions(model), predictions(lora.pipeline()))
 
 
-def test_one_expert_trains_alone_and_samples_with_the_other(lora, job_with):
-    low = Path(lora.path) / "model" / FILES[LOW]
-    job = job_with(
-        *TRAINING, *DRAWING, "train.steps=1", "model.expert=high_noise", f"model.merge={low}", "model.lora.type=lokr"
-    )
-    with mock.patch.object(
-        trainable.TrainableModel, "load_untrained", autospec=True, side_effect=trainable.TrainableModel.load_untrained
-    ) as loads:
-        run = train_here(job)
-    assert [list(one.args[0]) for one in loads.call_args_list] == [[HIGH], [HIGH]] and len(run.videos()) == 1
-    assert [file.name for file in (Path(run.path) / "model").glob("*.safetensors")] == [FILES[HIGH]]
-    torch.testing.assert_close(predictions(run.pipeline())[LOW], predictions(lora.pipeline())[LOW])
+def test_one_expert_trains_alone_and_samples_with_the_other(lora, alone):
+    assert alone.parts_at_each_load == [[HIGH], [HIGH]] and len(alone.high.videos()) == 1
+    assert [file.name for file in Path(alone.high.path, "model").glob("*.safetensors")] == [FILES[HIGH]]
+    torch.testing.assert_close(predictions(alone.high.pipeline())[LOW], predictions(lora.pipeline())[LOW])
 
 
-@pytest.mark.parametrize("expert", ["both", "low_noise"])
-def test_a_full_fine_tune_exports_a_pipeline_with_both(job_with, expert):
-    run = train_here(
-        job_with(*TRAINING, "train.steps=2", "model.method=full", "train.ema_decay=0.5", f"model.expert={expert}")
-    )
-    with stock_pipeline(Path(run.path) / "model", False) as pipeline:
-        torch.testing.assert_close(predictions(pipeline), trained(run))
+def test_a_full_fine_tune_exports_a_pipeline_with_both(job_with, alone):
+    both = train_here(job_with(*TRAINING, "train.steps=2", "model.method=full", "train.ema_decay=0.5"))
+    for run in (both, alone.low):
+        with stock_pipeline(Path(run.path, "model"), False) as pipeline:
+            torch.testing.assert_close(predictions(pipeline), trained(run))
 
 
 @pytest.mark.parametrize(
