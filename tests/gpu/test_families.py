@@ -12,6 +12,7 @@ from testing.edit_data import left_half, write_pairs
 from testing.helpers import column, job_for, write
 from testing.in_process import train_here
 from testing.pipelines import ALL_FAMILIES, FAMILIES
+from testing.video_pipelines import write_clips
 from tests.gpu.conftest import gpus
 
 SHORT = ("data.resolution=16", "data.max_aspect=1", "train.steps=2", "validation.holdout=2", "tracking.to=[]")
@@ -65,6 +66,21 @@ def test_an_edit_with_masks_replays_graphs(tiny, tmp_path, world, name):
         write(tmp_path / f"masks/{number:03d}.png", left_half((32, 32)))
     summary = trained(tiny(name), after, tmp_path, world, "data.references=before", "data.mask=masks").summary
     assert (summary["eager_reason"], summary["graphed_share"]) == (None, 1)
+
+
+WANS = ["wan-i2v", "wan-t2v model.method=full", "wan-5b model.task=image_to_video", "wan22-t2v"]
+
+
+@pytest.mark.parametrize("recipe", WANS[1:2] if os.environ.get(REHEARSAL) else WANS)
+def test_a_wan_trains_on_clips_and_stills_replays_graphs_and_draws(tiny, tmp_path, world, recipe):
+    name, *overrides = recipe.split()
+    clips = write_clips(tmp_path / "clips", [9, 9, 9, 5, 5, 5, 1, 1], (16, 16))
+    first = "" if "t2v" in name else f", references: [{clips / '7.png'}]"
+    overrides += ["data.frames=[5,9]", "data.fps=16", "validation.inference_steps=2"]
+    overrides.append(f"validation.prompts=[{{prompt: a fox{first}}}]")
+    run = trained(tiny(name), clips, tmp_path, world, *overrides)
+    assert (run.summary["eager_reason"], run.summary["graphed_share"]) == (None, 1)
+    assert list((tmp_path / "run/samples").rglob("*.mp4"))
 
 
 @pytest.mark.parametrize("setting", ["model.quantize=nf4", "model.quantize=int8", "train.optimizer=adamw8bit"])

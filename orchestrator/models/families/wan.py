@@ -53,7 +53,7 @@ class Wan(Family):
         is_5b = bool(self.parts.index.get("expand_timesteps"))
         self.first_frame = "required" if self.takes_condition else "optional" if is_5b else "no"
         if self.task == "auto":
-            from_image = self.takes_condition or self.parts.index["_class_name"] == FROM_IMAGE
+            from_image = self.takes_condition or (is_5b and self.parts.index["_class_name"] == FROM_IMAGE)
             self.task = "image_to_video" if from_image else "text_to_video"
         self.keeps_first_frame = is_5b and self.task == "image_to_video"
         """Whether the first latent frame stays clean."""
@@ -82,6 +82,10 @@ class Wan(Family):
             yield f"{self.parts} needs a first frame. Remove model.task, or choose a text-to-video Wan or the 5B."
         if self.task == "image_to_video" and job.data.frame_counts == (1,):
             yield "Image-to-video learns what follows a first frame, and data.frames is 1. Raise it, such as to 33."
+
+    def encoder_identity(self, name: str) -> str:
+        """Text-to-video models have the same VAE, and entries without the condition."""
+        return super().encoder_identity(name) + "+condition" * (name == "vae" and self.takes_condition)
 
     # Encoding.
 

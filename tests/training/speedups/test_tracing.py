@@ -150,3 +150,16 @@ def test_a_quantised_lora_step_is_compiled(step_of, trace_with, tiny, kind):
     step.compiled.compile_for([BucketKey(16, 16)])
     step.accumulate(inputs, 0)
     assert step.compiled.covers(inputs) and len(graphs) == 1
+
+
+def test_clips_of_any_size_length_and_number_trace_a_few_times(step_of, trace_with, tiny):
+    """Once for one row and once for more, each for stills, which have one timestep, and for clips."""
+    (step, inputs), graphs = step_of(tiny("wan-5b"), "model.task=image_to_video", "data.frames=5"), trace_with("eager")
+    buckets = [BucketKey(*size, frames=frames) for size in ((32, 32), (64, 16)) for frames in (5, 1, 13)]
+    step.compiled.compile_for(buckets)
+    step.compiled.blocks.choose(blocks_in(step.model.denoiser)[:1])
+    for bucket, rows in zip(buckets * 2, [1] * 6 + [2, 4, 8] * 2, strict=True):
+        own = in_bucket(step, inputs, bucket, 512)
+        step.compiled.prepare({name: torch.cat([one] * rows) for name, one in own.items()}, lambda: None)
+    assert step.compiled.shapes == 12 and len(graphs) == 4
+    assert step.compiled.example["clean"].shape[::2] == (8, 4, 8)  # the largest
