@@ -10,7 +10,8 @@ from typing import NamedTuple
 from PIL import Image
 
 STILLS = 5
-_CRF = 17
+_FINE, _DRAFT = {"crf": "17"}, {"crf": "22", "preset": "veryfast"}
+_REPEATABLE = {"x264-params": "cpu-independent=1"}  # with AVX-512, equal frames would otherwise give different files
 _BT709 = 1
 _THREADS = 4  # x264's output depends on their number, so it does not follow the machine
 _INDEX_BYTES, _INDEX_BYTES_A_FRAME = 1536, 32
@@ -40,9 +41,16 @@ def is_available() -> bool:
 
 
 def encoded(
-    frames: Iterable[Image.Image], count: int, fps: float, notes: Mapping[str, object] | None = None, crf: int = _CRF
+    frames: Iterable[Image.Image],
+    count: int,
+    fps: float,
+    notes: Mapping[str, object] | None = None,
+    draft: bool = False,
 ) -> bytes:
-    """Of at most `count` frames with even sides, taken one at a time. The notes are its comment, as JSON."""
+    """Of at most `count` frames with even sides, taken one at a time. The notes are its comment, as JSON.
+
+    A `draft` is smaller, and made sooner.
+    """
     import av
 
     comment = json.dumps({key: one for key, one in notes.items() if one is not None}) if notes else ""
@@ -50,7 +58,9 @@ def encoded(
     room = _INDEX_BYTES + _INDEX_BYTES_A_FRAME * count + len(comment)
     with av.open(file := io.BytesIO(), "w", format="mp4", options={"moov_size": str(room)}) as container:
         container.metadata.update({"comment": comment} if comment else {})
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": str(crf)})
+        stream = container.add_stream(
+            "libx264", Fraction(fps).limit_denominator(1001), (_DRAFT if draft else _FINE) | _REPEATABLE
+        )
         codec = stream.codec_context
         codec.pix_fmt, codec.thread_type, codec.thread_count = "yuv420p", "FRAME", _THREADS
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709

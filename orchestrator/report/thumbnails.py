@@ -25,7 +25,7 @@ _QUALITY = 80
 _MOST_PIXELS = 1 << 21
 _LOSSLESS_PIXELS = 128 * 128
 _THREADS = 4
-_VIDEO_CRF, _VIDEO_BYTES_A_PIXEL = 26, 0.012  # the second is a first guess, for each frame
+_VIDEO_BYTES_A_PIXEL = 0.012  # a first guess, for each frame
 _LEAST_VIDEO_SIDE = 32
 _POSTER_SHARE = 8  # a poster gets one of so many parts of its video's bytes
 _ELEMENT = re.compile(
@@ -120,7 +120,7 @@ def _fitting(clip: Clip, size: tuple[int, int], allowed: int) -> tuple[bytes, tu
     scale = min(1, (allowed / _VIDEO_BYTES_A_PIXEL / clip.frames / math.prod(size)) ** 0.5)
     while scale == 1 or scale * max(size) >= _LEAST_VIDEO_SIDE:
         smaller = mp4.even(size[0] * scale, size[1] * scale)
-        if len(new := mp4.encoded(whole(smaller), clip.frames, clip.fps, crf=_VIDEO_CRF)) <= allowed:
+        if len(new := mp4.encoded(whole(smaller), clip.frames, clip.fps, draft=True)) <= allowed:
             return new, smaller
         scale *= 0.9 * (allowed / len(new)) ** 0.5
     return None

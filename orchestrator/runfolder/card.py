@@ -84,7 +84,10 @@ def write_card(job: Job, method: Method, step: int, folder: Path) -> None:
         code += recipe_notes.loading(family, job.model, has_scheduler=is_pipeline)
         if family.frame_multiple:
             code += _drawing_video(job, family, triggers[0] if triggers else "a video")
-            code.insert(0, f"# pip install av{' ftfy' * _animates(family)}")  # that pipeline fails without ftfy
+            if _animates(family):  # that pipeline fails without ftfy
+                code[:2] = ["# pip install av ftfy", *code[:2], "from PIL import ImageOps"]
+            else:
+                code.insert(0, "# pip install av")
         else:
             code += _drawing(job, family, triggers[0] if triggers else "a photograph")
         parts += ["## Use", "\n".join(["```python", *code, "```"])]
@@ -245,7 +248,6 @@ def _drawing_video(job: Job, family: Family, prompt: str) -> Iterator[str]:
     options |= family.sampling_options(1, float(job.validation.guidance_scale))
     arguments = [f"{key}={value!r}" for key, value in options.items()]
     if _animates(family):
-        yield from ("from PIL import ImageOps", "")
         yield f'first = ImageOps.fit(diffusers.utils.load_image("first-frame.png"), ({side}, {side}))'
         arguments.append("image=first")
     yield from ("frames = pipeline(", *(f"    {one}," for one in arguments), ").frames[0]")

@@ -64,7 +64,7 @@ def test_a_validation_keeps_each_picture_with_the_settings_that_draw_it_again(lo
     assert same(place / "002.png", by_diffusers(pipeline, place / "002.png"))
     assert not same(place / "001.png", place / "002.png")
     pipeline.load_lora_weights(Path(lora.path, "model"), adapter_name="ours")
-    settings = [{key: value for key, value in asdict(one).items() if key != "file"} for one in kept]
+    settings = [{key: value for key, value in asdict(one).items() if key not in ("file", "fps")} for one in kept]
     for one, again in zip(kept, lora.sample(tmp_path, settings, count=1), strict=False):
         pipeline.set_adapters("ours", one.lora_strength)
         assert same(place / one.file, by_diffusers(pipeline, place / one.file)) and same(place / one.file, again)

@@ -77,6 +77,16 @@ def test_a_file_is_one_that_browsers_play_with_its_colours_and_its_rate(tmp_path
     assert np.abs(frames_of(file)[:, 0, 0].astype(int) - (200, 40, 40)).max() <= 2
 
 
+def test_equal_frames_give_equal_files():
+    rng = np.random.default_rng(0)
+    still, files = rng.integers(0, 200, (96, 96, 3), np.uint8), set()
+    frames = [Image.fromarray(np.roll(still, at, 1) + rng.integers(0, 50, still.shape, np.uint8)) for at in range(9)]
+    for _ in range(12):
+        [rng.bytes(int(size)) for size in rng.integers(10, 200_000, 50)]  # which the encoder's next buffers then hold
+        files.add(mp4.encoded(frames, 9, 12))
+    assert len(files) == 1
+
+
 def test_validation_writes_videos_of_the_longest_bucket_or_as_each_prompt_says(run, files):
     listed = json.loads((files / "run/samples/step-00000001/pictures.json").read_text())["pictures"]
     found = [(one["file"], one["frames"], one.get("fps")) for one in listed]
@@ -86,7 +96,7 @@ def test_validation_writes_videos_of_the_longest_bucket_or_as_each_prompt_says(r
     assert not np.array_equal(frames_of(run.videos(0)[0]), frames_of(run.videos(1)[0]))
     assert run.grid().size == (5 * 66 - 2, 32 + 2 + 16 + 2 + 32)
     before, after = column(run, "validation_loss")
-    assert before != after
+    assert before != after and run.summary["buckets"].keys() == {"32x32x9"}
 
 
 def test_metrics_and_callbacks_get_the_middle_frames_and_all_frames(run):

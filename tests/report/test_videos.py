@@ -13,7 +13,7 @@ from orchestrator.report.page import page
 from orchestrator.report.samples import Samples
 from orchestrator.runfolder import pictures
 from testing.helpers import counting
-from testing.reports import write_run
+from testing.reports import texts, write_run
 from testing.videos import moving_square
 
 PLAYING = "return [...document.querySelectorAll('video')].filter(one => !one.paused && one.currentTime > 0)"
@@ -49,7 +49,7 @@ def test_the_videos_in_view_play_and_follow_the_slider(tmp_path, browser, undraw
     found = browser.execute_script(f"{PLAYING}.map(one => [one.videoWidth, one.loop, one.muted, !!one.poster])")
     assert found == [[64, True, True, True]] * 2
     assert browser.execute_script("return document.documentElement.scrollWidth") <= browser.get_window_size()["width"]
-    assert browser.get_log("browser") == []
+    assert texts(browser, "#buckets span") == ["64x64", "64x64x9"] and browser.get_log("browser") == []
 
 
 def test_a_comparison_and_its_notebook_cell_have_each_runs_own_file(tmp_path, undrawn):

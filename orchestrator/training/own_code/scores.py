@@ -21,7 +21,7 @@ from orchestrator.seeding import seed_for
 from orchestrator.training.own_code import calls
 
 CLIP_METRICS = {"clip_text": ("images", "prompts"), "clip_image": ("images", "training_images")}
-_OFFERED = ("images", "videos", "prompts", "training_images", "step", "device")
+_OFFERED = ("images", "prompts", "videos", "training_images", "step", "device")
 
 
 def parameters(metric: str) -> Sequence[str]:
