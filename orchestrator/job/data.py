@@ -263,8 +263,8 @@ class Data(DataOptions):
     @property
     def frame_counts(self) -> tuple[int, ...]:
         """Those of all its data sets, rising. Empty where none reads videos."""
-        items = [] if isinstance(self.path, str) else self.path
-        return tuple(sorted({count for one in items or [self] for count in one.frames or self.frames or ()}))
+        own = [None] if isinstance(self.path, str) else [one.frames for one in self.path]
+        return tuple(sorted({count for frames in own for count in frames or self.frames or ()}))
 
     @property
     def has_clips(self) -> bool:

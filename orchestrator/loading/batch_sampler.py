@@ -104,12 +104,13 @@ class _Misses:
 
     def _micro_steps(self, step: Step | None, batches: Sequence[BatchSpec]) -> Iterator[MicroStep]:
         if step and step.skipped:
-            yield MicroStep(step, -1, turn=-1)
+            yield MicroStep(step, -1)
         for position, batch in enumerate(batches):
             kept = batch._replace(draws=[draw for draw in batch.draws if draw.sample.skipped != FILTERED])
             if draws := self._uncached_draws(kept):
-                brief = step and replace(step, findings=Findings())
-                yield MicroStep(brief, position, spec=BatchSpec(batch.bucket, draws), turn=position)
+                yield MicroStep(
+                    step and replace(step, findings=Findings()), position, spec=BatchSpec(batch.bucket, draws)
+                )
 
     def _uncached_draws(self, batch: BatchSpec) -> list[SampleDraw]:
         config, writes = self._config, self._cache.settings.writes

@@ -133,9 +133,9 @@ class MicroStep:
         return self.step.number if self.step else 0, self.position
 
     @property
-    def order(self) -> tuple[int, int]:
+    def order(self) -> tuple[int, int, int]:
         """Rises from each of a rank's micro-steps to the next."""
-        return self.place[0], self.turn
+        return self.place[0], self.turn, self.position
 
     @property
     def has_samples(self) -> bool:

@@ -114,7 +114,7 @@ class BlockReader:
             yield MicroStep(closes=True, error=Stopped("The stream's coordinator died."))
 
     def _begin_all(self) -> Iterator[_Begun]:
-        newest = (-1, 0)
+        newest = (-1, 0, 0)
         for number in itertools.count():
             served = self._get(self._coordinator.next_block.remote(self._generation, self._rank, number, self._taken))
             if served.specs is None:

@@ -9,7 +9,7 @@ import torch
 from orchestrator.job import Train
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.models import memory
-from orchestrator.models.types import Tensor, Tensors
+from orchestrator.models.types import Inputs, Tensor, Tensors
 from orchestrator.schedule import Step
 from orchestrator.seeding import GLOBAL_GENERATORS, seed_for
 from orchestrator.telemetry.timer import StepTimer, StepTimes
@@ -35,7 +35,7 @@ class StepResult(NamedTuple):
         return self.step.last or self.stats.stop > 0
 
 
-def _take_alike(waiting: list[Tensors]) -> tuple[Tensors, int]:
+def _take_alike(waiting: list[Inputs]) -> tuple[Inputs, int]:
     """The inputs of one pass, and of how many micro-batches: all that wait, unless their tensors differ in kind."""
     if len(waiting) == 1 or len({frozenset((name, one.shape) for name, one in own.items()) for own in waiting}) > 1:
         return waiting.pop(0), 1
@@ -54,7 +54,7 @@ def train_steps(
     sharded: bool = False,
 ) -> Iterator[StepResult]:
     """Yields after each optimiser step. An error on any rank is raised on all, with its step left unapplied."""
-    stats, waiting = StepStats(), list[Tensors]()
+    stats, waiting = StepStats(), list[Inputs]()
     for micro_step in micro_steps:
         stats.note(micro_step)
         timer.note(micro_step.spent)
@@ -68,11 +68,11 @@ def train_steps(
             passed, failed = train_step.align(inputs, micro_step.error is not None)
             waiting += [passed] if micro_step.step and passed else []
             while waiting and not micro_step.joins_next:
-                passed, count = _take_alike(waiting)
+                joined, count = _take_alike(waiting)
                 last = micro_step.closes and not waiting
-                timer.switch("startup" if train_step.is_new(passed, last) else "compute")
+                timer.switch("startup" if train_step.is_new(joined, last) else "compute")
                 with GLOBAL_GENERATORS:
-                    graphed = train_step.accumulate(passed, seed_for(train.seed, "dropout", *micro_step.place), last)
+                    graphed = train_step.accumulate(joined, seed_for(train.seed, "dropout", *micro_step.place), last)
                 stats.micro_batches += count * (inputs is not None or not sharded)  # a filler does not count
                 stats.graphed += count * graphed
         except RuntimeError as error:
