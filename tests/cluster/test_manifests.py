@@ -170,6 +170,7 @@ def test_the_image_has_the_extras_of_the_ready_jobs():
                 "bitsandbytes": job.model.quantize != "none" or job.train.optimizer == "adamw8bit",
                 "edges": any(one.conditioning == "canny" for one in job.data.sets),
                 "prodigy": job.train.optimizer == "prodigy",
+                "video": bool(job.data.frame_counts),
             }
             needed |= {extra for extra, used in uses.items() if used} | {"wandb", "mlflow"} & set(job.tracking.to)
     ((argument,),) = instructions("ARG")
