@@ -38,7 +38,7 @@ def decode_images(
     draw: SampleDraw, bucket: BucketKey, files: Files, options: DataSet, stages: Stages
 ) -> tuple[dict[str, np.ndarray], float]:
     """Exactly the pixels that training sees of a draw, and the seconds of it in the user's stages."""
-    arrays, image = {}, draw.sample.fields["image"]
+    arrays, image = dict[str, np.ndarray](), draw.sample.fields["image"]
     size = (image.width, image.height)
     for name, data in files.items():
         try:

@@ -110,9 +110,10 @@ def worst(clip, other):
 def test_frames_are_those_of_ffmpeg_from_the_start_and_after_a_seek(name, made, shown):
     clip = whole(data := (made / name).read_bytes())
     assert worst(clip, shown[name]) < 0.5
-    for start in (1, 5, 6, 7, 13, len(clip) - 3):  # the keyframes are at 6.4 and 12.8
-        window = decoding.render(VideoFile.of(data), SIZES.get(name, SIZE), fps=16, start=start, frames=3)
-        assert np.array_equal(window, clip[start : start + 3])
+    for start in (1, 5, 6, 7, 13, len(clip) - 3, len(clip) - 1):  # the keyframes are at 6.4 and 12.8
+        part = clip[start : start + 3]
+        window = decoding.render(VideoFile.of(data), SIZES.get(name, SIZE), fps=16, start=start, frames=len(part))
+        assert np.array_equal(window, part)
 
 
 @needs_ffmpeg

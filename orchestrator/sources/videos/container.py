@@ -115,7 +115,7 @@ class Video:
     def stated_end(self) -> int | None:
         """That of the last frame, where the header gives it for this stream and not for a longer one."""
         stream, container = self.stream, self._container
-        if self.kind in ("mov", "avi"):
+        if self.kind == "mov" or (self.kind == "avi" and self._states_size):
             is_listed = stream.frames and len(stream.index_entries) and not self._is_fragmented() and self._is_even()
             return self.origin + stream.duration if is_listed and stream.duration else None
         if self.kind != "matroska" or not container.duration or not self._states_size:

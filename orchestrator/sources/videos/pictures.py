@@ -1,8 +1,9 @@
 """A decoded frame to the picture that a player shows: upright, with square pixels, in 8-bit RGB, laid on white."""
 
 import struct
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -86,10 +87,9 @@ class Painter:
         if frame.interlaced_frame:
             frame = _top_field(frame)
         scaled = self._scaler.reformat(frame, *size, target, src_colorspace=matrix, interpolation=_SCALING, threads=1)
-        green, blue, red, *alpha = (
-            np.frombuffer(one, "<u2" if is_hdr else np.uint8).reshape(size[1], -1)[:, : size[0]]
-            for one in scaled.planes
-        )
+        planes: Sequence[Any] = scaled.planes
+        kind = "<u2" if is_hdr else "u1"
+        green, blue, red, *alpha = (np.frombuffer(one, kind).reshape(size[1], -1)[:, : size[0]] for one in planes)
         return [red, green, blue, *alpha]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 import av
+from av.video.frame import PictureType
 
 from orchestrator.errors import Unusable
 from orchestrator.sources.videos import limits
@@ -56,6 +57,8 @@ class _Clip:
         self._is_from_first = since <= video.origin or not video.can_seek
         self._ending = Ending(video)
         self._ticks = video.time_base * rate
+        self._sound_from = math.inf if video.is_h264 and not self._is_from_first else -math.inf
+        """A keyframe of H.264 may only begin to refresh the picture, which is then partly grey until the next."""
 
     def frames(self) -> Iterator[tuple[av.VideoFrame, int]]:
         held, place = None, self._start
@@ -104,10 +107,13 @@ class _Clip:
         for number, (packet, is_shown) in enumerate(self._marked(video.packets(self._since))):
             limits.check_work(number, decoder.width * decoder.height)
             time = video.time_of(packet)
-            if first is None and self._place(first := time) > self._start and not self._is_from_first:
+            first = time if first is None else first
+            if not number and self._place(first) > self._start and not self._is_from_first:
                 raise _TooLate
             if packet.is_corrupt:
                 raise damaged(f"at {video.seconds(time):.1f} s")
+            if packet.is_keyframe and number:
+                self._sound_from = min(self._sound_from, time)
             self._ending.add(packet)
             if not video.has_times:
                 heapq.heappush(times, time)
@@ -135,7 +141,9 @@ class _Clip:
         for frame in frames:
             if (time := heapq.heappop(times) if times else frame.pts) is None:
                 raise damaged("a frame has no time")
-            if time >= first:
+            if time == first and frame.pict_type == PictureType.I:
+                self._sound_from = min(self._sound_from, first)
+            if time >= max(first, self._sound_from):
                 yield time, frame
 
     def _marked(self, packets: Iterator[Packet]) -> Iterator[tuple[Packet, bool]]:

@@ -1,6 +1,7 @@
 """Signs that a part of a file is missing, which FFmpeg passes over: it would give a shorter video, or a frozen one."""
 
 import io
+from typing import BinaryIO
 
 from orchestrator.sources.videos.files import Buffered
 
@@ -88,6 +89,6 @@ def _element_end(data: bytes, at: int) -> int | None:
     return None if size in (0, unknown) else at + length + size
 
 
-def _skip_palette(file: io.BufferedReader, flags: bytes) -> None:
+def _skip_palette(file: BinaryIO, flags: bytes) -> None:
     if flags and flags[0] & 0x80:
         file.read(6 << (flags[0] & 7))
