@@ -26,7 +26,7 @@ def requests_of(job, family):
     return sample_requests.build(job, family, job.validation.pictures, (), 1, lambda *_: 99)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "wan-t2v"])  # test_wan.py has its videos
 def test_the_size_the_seed_and_the_negative_prompt_are_those_of_the_pipeline(tiny, tmp_path, name):
     own = f"prompt: {PROMPT}, seed: 0, width: {WIDTH}, height: {HEIGHT}, inference_steps: 1, guidance_scale: 9"
     job, family = resolved(tiny(name), tmp_path, f"validation.prompts={{{own}, negative_prompt: dull}}")

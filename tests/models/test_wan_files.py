@@ -49,7 +49,8 @@ def test_stock_diffusers_loads_a_lora(tiny, tmp_path, format, lora):
     model.method.export(weights_of(model), format, 16, tmp_path)
     pipeline = diffusers.WanPipeline(None, None, None, None, loras.family_of(base).load("transformer", torch.float32))
     pipeline.load_lora_weights(tmp_path, weight_name=next(tmp_path.iterdir()).name)
-    assert len(wanted := merged_by_peft(model)) == 2 * 12  # both attentions, CLIP's keys and values, the feed-forward
+    wanted = merged_by_peft(model)
+    assert len(wanted) == 2 * 12  # both attentions, CLIP's keys and values, the feed-forward
     torch.testing.assert_close(merged_by_peft({"transformer": pipeline.transformer}), wanted)
 
 
@@ -97,7 +98,7 @@ def test_a_single_file_loads_as_its_folder_does(tiny, single):
 def test_a_single_file_that_would_lose_layers_or_is_ambiguous_is_refused(tiny, single, tmp_path):
     settings = Model(path=str(single), config=str(tiny("wan22-i2v")), expert="high_noise")
     assert "attends to CLIP" in next(suitability.in_configs(catalog.identify(settings), settings))[0]
-    with pytest.raises(JobError, match="2.1 or an expert of 2.2. Set model.config"):
+    with pytest.raises(JobError, match=r"2\.1 or an expert of 2\.2\. Set model\.config"):
         catalog.identify(Model(path=str(single)))
     for name in ("vace_blocks.0.after_proj.bias", "img_emb.emb_pos", "blocks.0.audio_cross_attn.q.bias"):
         file = saved(tmp_path / "other.safetensors", load_file(single) | {name: torch.zeros(1)})

@@ -40,11 +40,12 @@ def symbols_in(graph):
 def test_eleven_buckets_and_all_captions_trace_no_more_than_one(step_of, trace_with, tiny, name):
     (step, inputs), graphs = step_of(tiny(name)), trace_with("eager")
     blocks = blocks_in(step.model.denoiser)
-    step.compiled.compile_for(ELEVEN)
+    buckets = [BucketKey(2 * one.width, 2 * one.height, frames=5) for one in ELEVEN] if name == "wan-t2v" else ELEVEN
+    step.compiled.compile_for(buckets)
     if name != "z-image":  # whose one class has three uses
         step.compiled.blocks.choose({type(block): block for block in blocks}.values())
     traced = []
-    for bucket, caption in zip(ELEVEN, itertools.cycle(step.model.family.caption_lengths[:2] or [8])):
+    for bucket, caption in zip(buckets, itertools.cycle(step.model.family.caption_lengths[:2] or [8])):
         step.compiled.prepare(in_bucket(step, inputs, bucket, caption), lambda: None)
         traced.append(len(graphs))
     assert len(ELEVEN) == step.compiled.shapes == 11
