@@ -27,7 +27,9 @@ def _within(module: nn.Module) -> Iterator[nn.Module]:
         for member in filter(None, chain.from_iterable(pairs)):
             yield from getattr(member, "transformer_blocks", [member])
         return
-    for _, child in sorted(module.named_children(), key=lambda named: _UNET_ORDER.get(named[0], 0)):
+    for name, child in sorted(module.named_children(), key=lambda named: _UNET_ORDER.get(named[0], 0)):
+        if name == "condition_embedder":  # Wan's, whose layers for CLIP's states lie in a list too
+            continue
         if not isinstance(child, nn.ModuleList):
             yield from _within(child)
             continue

@@ -18,6 +18,7 @@ from testing.inputs import CPU
 from testing.pipelines import FAMILIES
 
 CASES = [(name, "model.method=lora") for name in ("ddpm", *FAMILIES)]
+CASES = [(name, settings + " data.frames=1" * (name == "wan-t2v")) for name, settings in CASES]  # the data is stills
 CASES += [("flux", "model.method=full"), ("sd3", "model.lora.text_encoder=true")]
 CASES += [(name, "model.method=controlnet data.conditioning=gray") for name in ("sdxl", "pixart-sigma")]
 
