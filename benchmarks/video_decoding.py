@@ -2,13 +2,11 @@
 
 import io
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import av
 import numpy as np
@@ -138,8 +136,7 @@ def _bytes(footage: bytes, scratch: Path) -> Iterator[Figure]:
         "Fragmented MP4": ("mp4", {"movflags": "frag_keyframe+empty_moov"}),
     }
     start = round(60 * SOURCE_FRAMES / RATE * FPS) - 2  # just before a keyframe, which is the dearest
-    # Otherwise moto reads the whole object from its disk for each range.
-    with mock.patch.dict(os.environ, MOTO_S3_DEFAULT_KEY_BUFFER_SIZE=str(1 << 30)), s3.server() as server:
+    with s3.server() as server:
         for name, (kind, options) in kinds.items():
             file = _repeated(footage, scratch / name, TEN_MINUTES, kind, **options)
             size, path = file.stat().st_size, server.upload(file.parent, "long")

@@ -1,5 +1,6 @@
 """moto's S3 server on loopback, with a delay or an outage on request, and a count of what it sent."""
 
+import functools
 import json
 import os
 import subprocess
@@ -67,9 +68,15 @@ def server(host: str = "127.0.0.1") -> Iterator[Server]:
 
 
 def _serve() -> None:
+    from moto.s3.models import FakeKey
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
+    # moto copies a whole object for each range of it, so the last large one is kept.
+    value = vars(FakeKey)["value"]
+    kept = functools.lru_cache(1)(value.fget)
+    getter = value.getter(lambda key: kept(key) if key.contentsize > 64 << 20 else value.fget(key))
+    setattr(FakeKey, "value", getter)  # noqa: B010
     s3, lock = create_backend_app("s3"), threading.Lock()
     settings: dict[str, Any] = {}
     counts = {"requests": 0, "bytes": 0, "listings": 0, "parts": 0}
