@@ -12,6 +12,7 @@ from orchestrator import JobError
 from orchestrator.driver import prepare
 from orchestrator.job import Model, Train
 from orchestrator.models import catalog, trainable
+from orchestrator.models.blocks import blocks_in
 from orchestrator.models.encoders import specs_of
 from orchestrator.models.io.casting import cast
 from orchestrator.models.objectives import objective_of
@@ -190,6 +191,11 @@ def test_what_diffusers_keeps_in_fp32_stays_so_under_bf16(tiny):
     model = trainable.load(family, Model(path=str(tiny("wan-t2v")), method="lora"), torch.bfloat16, 0)
     for module in (model.denoiser, cast(family.load("transformer", torch.float32), torch.bfloat16)):
         torch.testing.assert_close(in_fp32(module), wanted, rtol=0, atol=0)
+
+
+def test_the_layers_for_the_image_states_are_no_block(tiny):
+    denoiser = family_of(tiny("wan-i2v")).load("transformer", torch.float32)
+    assert blocks_in(denoiser) == list(denoiser.blocks)
 
 
 def test_it_learns_from_video_files_which_way_a_caption_asks_for(tmp_path):
