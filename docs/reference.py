@@ -47,6 +47,7 @@ on other data or weights than you named, the job is refused. A run that has a ch
 | `data.caption_lines` | In Parquet, Arrow, LMDB or a table | A warning |
 | `data.caption_column` | In a folder without a metadata file or JSON captions | A warning |
 | `model.int8_threshold`, `nf4_spared` | Without that kind of `model.quantize` | A warning |
+| `model.expert`, `model.task` | Without two experts; for an image model | A warning |
 | `model.guidance` | Unless the model is guidance-distilled | A warning |
 | The captions' keys and stages, `model.encoder_precision`, `cache.max_gb` | For DDPM | A warning |
 | `data.keep_tags`, `shuffle_variants` | Without `shuffle_tags` or `tag_dropout` | A warning |
