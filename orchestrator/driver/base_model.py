@@ -124,6 +124,12 @@ def _check_earlier_runs(model: Model, family: Family) -> None:
             earlier = RunFolder(file.location.parent.parent)
             recorded = not file.location.is_web and _stored(earlier) and earlier.job.exists()
             if recorded and (job := earlier.read_job()).model.path == model.path:
+                if family.experts and family.parts.single and job.model.expert != model.expert:
+                    raise JobError(
+                        f"{model.path} was the {job.model.expert} expert in {earlier}, and model.expert is "
+                        f"{model.expert}. To train that one, give its own file as model.path, and the run as "
+                        "model.merge."
+                    )
                 family_of(earlier, job)
 
 

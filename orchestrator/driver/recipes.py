@@ -31,7 +31,10 @@ def refusals(job: Job, family: Family) -> Iterator[str]:
         layers = family.parts.config("text_encoder").get("num_hidden_layers", 12)
         if family.clip_skip > layers:
             yield f"model.clip_skip is {family.clip_skip}, but this CLIP has only {layers} layers. Lower it."
-    yield from _of_experts(job, family) if family.experts else ()
+    if family.experts:
+        yield from _of_experts(job, family)
+    else:
+        yield from expert_files.for_one_denoiser(family.parts.merged, "model.merge")
     low, high = train.timestep_range
     if low < high and not noise_levels.is_uniform(train, family.flow):
         for side in job.data.resolutions:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from orchestrator.loading.encode import Encoder, missing
 from orchestrator.loading.fields import all_fields
 from orchestrator.loading.micro_steps import MicroBatch, MicroStep
+from orchestrator.logs import log
 from orchestrator.models.encoders import EncoderSpec
 from orchestrator.models.family import Family
 from orchestrator.models.types import Tensors
@@ -62,6 +63,7 @@ class InputEncoder:
     def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
         """`dtype` is the denoiser's. Text gets it whatever encoded it, so that a bucket has one graph."""
         self.encoder, self._family, self._dtype = encoder, encoder.family, dtype
+        self._warns_of_stills = self._family.first_frame == "required"
 
     @torch.no_grad()
     def __call__(self, micro_step: MicroStep) -> dict[str, Tensor]:
@@ -70,6 +72,12 @@ class InputEncoder:
         inputs = {name: one.to(self.encoder.device) for name, one in micro_step.inputs.items()}
         assert batch is not None
         self.encoder.tick()
+        if self._warns_of_stills and micro_step.step and batch.bucket.frames == 1:
+            self._warns_of_stills = False
+            log.warning(
+                "The data has stills. This model is given the first frame, which is all of a still, so they teach it "
+                "little but copying. Leave them out, or train on them with a text-to-video model."
+            )
         for kind, entries in batch.entries.items():
             known = {name.partition(".")[2]: one for name, one in inputs.items() if name.startswith(f"{kind}.")}
             if missing(entries):

@@ -22,6 +22,9 @@ from testing.helpers import assert_within_rounding, column, counting
 from testing.in_process import Listener, train_here
 from testing.inputs import CPU, inputs_of
 from testing.video_pipelines import call, clip_job, compare_inputs, denoisers_calls, stock_pipeline, write_clips
+from tests.models.loras import part_of, saved
+from tests.models.test_single_files import renamed
+from tests.models.test_wan_files import ORIGINAL
 from tests.training.test_placement import LateStream
 
 HIGH, LOW = PARTS = ("transformer", "transformer_2")
@@ -251,6 +254,25 @@ def test_what_would_train_the_wrong_expert_or_none_is_refused(lora, job_with, tm
     )
     with pytest.raises(JobError, match=message):
         prepare.identify(job_with(*settings.format(unnamed=unnamed, run=lora.path).split()))
+
+
+@pytest.mark.parametrize("key", ["model.merge", "model.lora.init"])
+def test_one_denoiser_takes_either_experts_adapter_and_not_both(lora, job_with, tiny, key):
+    prepare.identify(job_with(f"{key}={lora.path}/model/{FILES[LOW]}", model=tiny("wan-t2v")))
+    with pytest.raises(JobError, match=f"{key} has the adapters of two experts"):
+        prepare.identify(job_with(f"{key}={lora.path}", model=tiny("wan-t2v")))
+
+
+def test_a_single_file_is_never_taken_for_the_other_expert(shared, job_with, tmp_path):
+    tensors = renamed(part_of(shared / "t2v", LOW), "", ORIGINAL)
+    named, unnamed = (saved(tmp_path / f"{name}.safetensors", tensors) for name in ("wan_low_noise_14B", "wan"))
+    config, low, high = f"model.config={shared / 't2v'}", "model.expert=low_noise", "model.expert=high_noise"
+    assert set(prepare.identify(job_with(config, low, model=named))[1].parts.replaced) == {LOW}
+    with pytest.raises(JobError, match=r"is the low_noise expert, and model\.expert is high_noise"):
+        prepare.identify(job_with(config, high, model=named))
+    run = train_here(job_with(config, low, "train.steps=1", model=unnamed))
+    with pytest.raises(JobError, match=r"was the low_noise expert in .* model\.expert is high_noise"):
+        train_here(job_with(high, model=run.path, name="next"))
 
 
 def test_another_programs_file_is_for_the_expert_in_its_name(lora, job_with, tmp_path):

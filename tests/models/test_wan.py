@@ -11,6 +11,7 @@ from diffusers.pipelines.wan import pipeline_wan
 from orchestrator import JobError
 from orchestrator.driver import prepare
 from orchestrator.job import Model, Train
+from orchestrator.logs import collected_warnings
 from orchestrator.models import catalog, trainable
 from orchestrator.models.blocks import blocks_in
 from orchestrator.models.encoders import specs_of
@@ -105,6 +106,15 @@ def test_a_mask_holds_for_every_frame_and_entries_have_the_forecast_size(job_on,
     # What `tune` measures, if its first sample is short.
     short = {name: one[:, :, :1] if one.ndim == 5 else one for name, one in inputs.items()}
     assert {name: one.numel() for name, one in _at_full_length(family, short).items()} == sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "warns"), [("wan-i2v", 1, True), ("wan-i2v", 9, False), ("wan-5b", 1, False)]
+)
+def test_stills_are_warned_of_where_the_model_is_given_all_of_them(job_on, name, frames, warns):
+    with collected_warnings() as warnings:
+        inputs_of(job_on(name, FROM_IMAGE, frames=frames))
+    assert any("The data has stills" in one for one in warnings) == warns
 
 
 def test_only_models_that_take_the_same_latents_share_cache_entries(tiny):

@@ -6,6 +6,7 @@ from orchestrator.errors import JobError
 from orchestrator.job import Model
 from orchestrator.models.experts import Expert
 from orchestrator.models.families.wan import Wan
+from orchestrator.models.io import expert_files
 from orchestrator.models.io.parts import Parts
 
 
@@ -23,7 +24,7 @@ class WanExperts(Wan):
         return parts.has("transformer_2")
 
     def _with_single_file(self, parts: Parts) -> Parts:
-        """Such a file holds one expert, and does not say which."""
+        """Such a file holds one expert, and only its name may say which."""
         if not (parts.single and "transformer" in parts.replaced):
             return parts
         if len(self.trained_experts) > 1:
@@ -31,6 +32,9 @@ class WanExperts(Wan):
                 f"{parts.single.location} holds one of the two experts of {parts.files}. Set model.expert to "
                 "high_noise or low_noise, whichever it is, or give the whole model as model.path."
             )
+        if (named := expert_files.expert_of(parts.single)) not in (None, given := self.trained_experts[0].name):
+            cause = f"By its name {parts.single.location} is the {named} expert, and model.expert is {given}"
+            raise JobError(f"{cause}. Correct that, or give the other expert's file as model.path.")
         others = {part: source for part, source in parts.replaced.items() if part != "transformer"}
         return replace(parts, replaced=others | {self.denoiser_folder: parts.single})
 

@@ -1,7 +1,7 @@
 """An adapter of a model with experts is a file for each. Their keys are alike, so a note or the name tells whose."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +25,12 @@ def expert_of(file: SingleFile) -> str | None:
 def unnamed(file: SingleFile, key: str) -> str:
     """The refusal of a file that does not say, without its full stop."""
     return f"{key}: nothing shows which expert {file.location} is for. Put high_noise or low_noise into its name"
+
+
+def for_one_denoiser(files: Collection[SingleFile], key: str) -> Iterator[str]:
+    """The refusal of an export's two files. Either fits Wan 2.1 14B, so the two would be added up or overwritten."""
+    if {file.location.name for file in files} >= set(NAMES.values()):
+        yield f"{key} has the adapters of two experts, and this model has one denoiser. Give only one of the files."
 
 
 def part_for(family: Any, file: SingleFile) -> str:

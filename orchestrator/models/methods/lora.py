@@ -51,7 +51,9 @@ class LoRA(Method):
                     layers_called(pattern)
                 except re.error:
                     yield f"model.lora.{key}: '{pattern}' is no valid pattern. Correct it."
-        for file in self._init_files():
+        files = self._init_files()
+        yield from () if family.experts else expert_files.for_one_denoiser(files, "model.lora.init")
+        for file in files:
             yield from self._check_init(file)
 
     def _init_files(self) -> tuple[SingleFile, ...]:
