@@ -29,9 +29,10 @@ from orchestrator.schedule.shapes import references_of
 from orchestrator.sources.base import ImageRef, ListingWarnings, Sample, Shard
 from orchestrator.sources.captions import recoded_files, recoded_warning
 from orchestrator.sources.formats.unread_videos import ONLY_VIDEOS
+from orchestrator.sources.images.isolation import IsolatedPool, directly
 from orchestrator.sources.listing import list_data
 from orchestrator.sources.pairs import OF_EACH
-from orchestrator.sources.reader import Reader
+from orchestrator.sources.reader import Call, Reader
 from orchestrator.sources.stage_calls import load_stage
 from orchestrator.sources.user_stages import Stages
 from orchestrator.storage import Location
@@ -104,7 +105,7 @@ def inspect(
 ) -> str:
     """What the command prints of the job's data, for a job whose stages were given from Python too."""
     pictures, captions = (None if one is None else Path(one) for one in (preview, captions_to))
-    inspection = Inspection(config_of(job, job.cache.enabled), preview=pictures, captions_to=captions)
+    inspection = Inspection(config_of(job, job.cache.enabled), preview=pictures, captions_to=captions, isolates=True)
     deque(inspection, maxlen=0)
     return "\n".join(map(printable, inspection.report()))
 
@@ -164,14 +165,19 @@ class Inspection:
         preview: Path | None = None,
         in_threads: bool = True,
         captions_to: Path | None = None,
+        isolates: bool = False,
     ) -> None:
         """`in_threads` reads a whole shard ahead, which a caller that wants only a few rows would wait for.
 
-        Without it, no model stage runs either.
+        Without it, no model stage runs either. With `isolates`, a video that crashes or hangs its decoder is skipped.
         """
         self._in_threads = in_threads and not config.data.stages
         self._config, self.totals = config, Totals()
-        self._reader = Reader(config.data, config.listing.datasets, config.largest_sequential)
+        self._pool = IsolatedPool()
+        self._video_call: Call = self._pool if isolates else directly
+        self._reader = Reader(
+            config.data, config.listing.datasets, config.largest_sequential, video_call=self._video_call
+        )
         shards = config.listing.shards
         frames = max(config.data.frame_counts, default=1) * sum(one.samples for one in shards)
         small = frames <= _SMALL_SAMPLES and sum(one.bytes for one in shards) <= _SMALL_SIZE
@@ -188,7 +194,7 @@ class Inspection:
         shards, settings = config.listing.shards, config.settings
         epochs = Schedule(settings, shards, indexes.get).epochs
         held_out, seen, number = self._first_draws(epochs.holdout), set(), 0
-        with ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1))) as threads:
+        with self._pool, ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1))) as threads:
             each = threads.map if self._in_full and self._in_threads else map
             # An epoch may draw only some of the regularisation images, and each is to have its row.
             for place, visits in enumerate(windows.of_epoch(shards, replace(settings, regularization=()), 0)):
@@ -247,8 +253,8 @@ class Inspection:
             if not self._in_full:
                 return row
             files = {name: self._reader.read(shard, ref) for name, ref in sample.fields.items()}
-            bucket, draw = drawn
-            pixels, _ = decode_images(draw, bucket, files, options, self._config.stages)
+            (bucket, draw), call = drawn, self._video_call if image and image.is_video else directly
+            pixels, _ = call(decode_images, draw, bucket, files, options, self._config.stages)
         except Unusable as error:
             return row | {"skipped": str(error), "heading": error.heading}
         if "loss_mask" in pixels:

@@ -23,6 +23,7 @@ from orchestrator.schedule.settings import Clips
 from orchestrator.sources import hub, pairs
 from orchestrator.sources.base import FILTERED, Record, Sample, Shard, Source
 from orchestrator.sources.formats import folder_pairs
+from orchestrator.sources.images.isolation import IsolatedPool
 from orchestrator.sources.index_cache import IndexCache
 from orchestrator.sources.listing import DatasetInfo, Listing, list_data, open_sources, uncaptioned
 from orchestrator.sources.reader import Reader
@@ -131,7 +132,7 @@ def listed(job: Job, family: Family, training: Listing, index_folder: Location |
     data = job.data.model_copy(update={"path": [options]})
     with _in_its_own_keys():
         listing = list_data(data)
-    (info,), reader = listing.datasets, Reader(data, listing.datasets)
+    (info,), reader = listing.datasets, Reader(data, listing.datasets, video_call=(pool := IsolatedPool()))
     if info.counted or info.samples > 2 * MAX_SAMPLES:
         _check_size(family, side, info, {1: info.samples})
     stored = index_folder and IndexCache(index_folder, reader.sources)
@@ -141,7 +142,7 @@ def listed(job: Job, family: Family, training: Listing, index_folder: Location |
         reader.shard_cache.discard(reader.shard_cache.keys())
         return _without_short(records, reader.samples(shard, records)) if options.reads_videos else records
 
-    with _in_its_own_keys(), ThreadPoolExecutor(4, "index") as threads:
+    with _in_its_own_keys(), pool, ThreadPoolExecutor(4, "index") as threads:
         records = list(threads.map(index, listing.shards))
     shards = [replace(shard, dataset=len(training.datasets), repeats=1) for shard in listing.shards]
     held_out = HeldOut(options, info, shards, records)

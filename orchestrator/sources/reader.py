@@ -66,8 +66,13 @@ class Reader:
         largest: Shard | None = None,
         lead: tuple[int, int] = (0, 0),
         threads: int = 64,
+        video_call: Call | None = None,
     ) -> None:
-        """`largest` is of the sequential shards. `lead` is the bytes and samples that may be scheduled and unread."""
+        """`largest` is of the sequential shards. `lead` is the bytes and samples that may be scheduled and unread.
+
+        `video_call` isolates the indexing of every video, for a process that nothing would replace after a hang.
+        """
+        self._video_call = video_call
         self.sources = open_sources(data, datasets)
         size, samples = cached_size(data, largest)
         self.shard_cache = ShardCache(self.sources, size + lead[0], samples + lead[1])
@@ -265,7 +270,7 @@ class Reader:
         if is_own and videos.may_be_video(head):
             is_whole = len(head) < _HEADER_BYTES[0]
             file = VideoFile.of(head) if is_whole else self._open(shard, ref, lambda: cached)
-            if header := call(videos.probe, file, head):
+            if header := (self._video_call or call)(videos.probe, file, head):
                 return ref._replace(**header._asdict())
         for length in _HEADER_BYTES:
             is_read = head and length == _HEADER_BYTES[0] and ref.size <= MAX_IMAGE_BYTES

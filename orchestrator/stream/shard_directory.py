@@ -19,6 +19,7 @@ from orchestrator.errors import Unusable
 from orchestrator.loading.config import StreamConfig
 from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MAX_BLOCK_IMAGES
 from orchestrator.sources.base import ImageRef, Record, Shard
+from orchestrator.sources.images.isolation import IsolatedPool
 from orchestrator.sources.reader import File, Reader, cached_size
 from orchestrator.sources.shard_cache import Key, key_of
 from orchestrator.stream.downloads import MOST_DOWNLOADS, Downloads
@@ -38,7 +39,8 @@ class ShardServer:
 
     def __init__(self, config: StreamConfig) -> None:
         config.credentials.adopt()
-        self._reader = Reader(config.data, config.listing.datasets, lead=_UNLIMITED)  # the directory sets the limit
+        # The directory sets the limit. A thread that a video hung would go unnoticed, and keep its download's turn.
+        self._reader = Reader(config.data, config.listing.datasets, lead=_UNLIMITED, video_call=IsolatedPool())
         self._downloads, self._downloading = Downloads(), ThreadPoolExecutor(MOST_DOWNLOADS, "download")
         self._reads = ThreadPoolExecutor(64, "serve")
         self._before: set[Key] = set()

@@ -20,7 +20,7 @@ from orchestrator.cluster.capacity import ClusterSnapshot
 from orchestrator.errors import RunError, Unusable
 from orchestrator.loading.config import StreamConfig
 from orchestrator.sources.base import ImageRef, Record, Sample, Shard
-from orchestrator.sources.images.isolation import Isolated, directly
+from orchestrator.sources.images.isolation import Isolated, IsolatedPool, directly
 from orchestrator.sources.reader import File, Reader
 from orchestrator.sources.shard_cache import Key, key_of
 from orchestrator.sources.user_stages import Stages
@@ -43,7 +43,9 @@ class _Lost(Exception):
 
 def _index(config: StreamConfig, shard: Shard, earlier: Sequence[Record], isolate: bool) -> list[Record]:
     config.credentials.adopt()
-    return Reader(config.data, config.listing.datasets).index(shard, earlier, isolate)
+    with IsolatedPool() as pool:
+        reader = Reader(config.data, config.listing.datasets, video_call=pool if config.filling else None)
+        return reader.index(shard, earlier, isolate)
 
 
 def index_nodes(snapshot: ClusterSnapshot, own: str) -> list[str]:
@@ -127,7 +129,8 @@ class ClusterReader(Reader):
 
     def __init__(self, config: StreamConfig, actors: "StreamActors", tasks: int = 1, threads: int = 64) -> None:
         config.credentials.adopt()
-        super().__init__(config.data, config.listing.datasets, threads=threads)
+        pool = IsolatedPool() if config.filling else None  # whose scheduler has no time limit
+        super().__init__(config.data, config.listing.datasets, threads=threads, video_call=pool)
         self._config, self._coordinator = config.without_shards(), actors.coordinator
         self._servers = _Servers(actors.servers)
         self._task = ray.remote(num_cpus=0, max_retries=0)(_index)

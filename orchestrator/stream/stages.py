@@ -68,7 +68,7 @@ class Decode:
         with isolation.Isolated() as isolated:
             block = self._decode(block, isolated if suspect else isolation.directly, quarantined)
         skips = [skip for one in block if one.batch for skip in one.batch.skipped]
-        if fatal := dict(skip[:2] for skip in skips if skip.reason in (isolation.CRASHES, isolation.HANGS)):
+        if fatal := dict(skip[:2] for skip in skips if skip.reason in isolation.REASONS):
             self._coordinator.quarantine.remote(fatal)
         before, self._cpu_seconds = self._cpu_seconds, time.process_time()
         StageTimings(actor_cpu=self._cpu_seconds - before).share_among(block)

@@ -3,6 +3,7 @@
 import os
 import time
 
+from orchestrator.sources.images import isolation
 from orchestrator.sources.videos import decoding
 
 
@@ -14,11 +15,12 @@ def slowly(file):
     return decoding.render(file, (16, 16), fps=16, frames=9)
 
 
-def hanging(file):
+def hanging(file, *_):
+    assert isolation._replies, "it is not isolated"
     while True:
         file.read(0, 10)
 
 
-def crashing(file):
-    file.read(0, 10)
+def crashing(*_):
+    assert isolation._replies, "it is not isolated"
     os._exit(1)

@@ -1,5 +1,6 @@
 """Videos from storage to micro-batches: what is read, what is kept, and what a failure costs."""
 
+import asyncio
 import io
 import os
 import sys
@@ -15,7 +16,7 @@ import pytest
 from PIL import Image
 
 from orchestrator import JobError
-from orchestrator.api.inspection import config_for
+from orchestrator.api.inspection import Inspection, config_for
 from orchestrator.cache.keys import latent_key
 from orchestrator.errors import DataChanged, Outage, Unusable
 from orchestrator.loading.batch_sampler import sample_blocks
@@ -240,10 +241,22 @@ def test_an_isolated_decoder_tells_a_hang_and_a_crash_from_a_long_clip_and_slow_
         assert isolated(decoding.probe, file) == (32, 32, 0.75)
         monkeypatch.setattr(isolation, "TIMEOUT_SECONDS", 1)
         assert np.array_equal(isolated(slowly, replace(file, read=late)), window(file, 0))
-        with pytest.raises(Unusable, match=isolation.HANGS):
+        with pytest.raises(Unusable, match="hangs the video decoder"):
             isolated(hanging, file)
         monkeypatch.undo()
-        with pytest.raises(Unusable, match=isolation.CRASHES):
-            isolated(crashing, file)
         with pytest.raises(Outage):
             isolated(decoding.probe, replace(file, read=away))
+
+
+def test_inspect_and_a_shard_server_outlive_a_video_that_hangs_or_crashes_its_decoder(tmp_path, monkeypatch):
+    from orchestrator.stream.shard_directory import ShardServer
+
+    data = Data(tar_of(tmp_path / "a.tar.gz", SHORT), *CLIPS)
+    monkeypatch.setattr("orchestrator.api.inspection.decode_images", crashing)
+    reasons = [row["skipped"] for row in Inspection(data.config, isolates=True)]
+    monkeypatch.setattr(decoding, "probe", hanging)
+    monkeypatch.setattr(isolation, "TIMEOUT_SECONDS", 0.1)
+    reasons += [row["skipped"] for row in Inspection(data.config, isolates=True)]
+    reasons += [one.skipped for one in asyncio.run(ShardServer(data.config).index(data.shard, (), isolate=False))]
+    assert reasons == ["it crashes the video decoder", *2 * ["it hangs the video decoder"]]
+    assert isolation.REASONS.issuperset(reasons)

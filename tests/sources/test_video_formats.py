@@ -340,3 +340,20 @@ def test_a_tar_of_large_videos_is_counted_without_reading_them(tmp_path, s3):
     (info,) = list_data(Data(path=remote, frames=5)).datasets
     assert (info.samples, info.captioned) == (24, True)
     assert s3.control()["bytes"] < 2 * len(large)
+
+
+def test_a_video_that_is_not_read_leaves_a_table_of_links_as_it_is(tmp_path):
+    write(tmp_path / "a.jpg", STILL)
+    rows = [{"image": "a.jpg", "text": "a"}, {"image": base64.b64encode(clip(9)).decode(), "text": "b"}]
+    for table in (write(tmp_path / "a.csv", as_csv(rows)), parquet(tmp_path / "a.parquet", rows)):
+        for frames in (None, [9]):
+            (shard,) = list_data(Data(path=str(table), frames=frames)).shards
+            assert shard.sequential == bool(frames)
+        still, video = inspected(table).values()
+        assert not still["skipped"] and "set data.frames" in video["skipped"]
+
+
+def test_a_column_named_clip_may_be_a_caption_with_bare_commas(tmp_path):
+    write(tmp_path / "a.jpg", STILL)
+    (row,) = inspected(write(tmp_path / "a.csv", "image,clip\na.jpg,a fox, red\n"), "data.caption_column=clip").values()
+    assert row["caption"] == "a fox, red"

@@ -223,6 +223,12 @@ def test_untagged_video_is_bt709_in_hd_and_bt601_below():
     assert difference(flat((81, 90, 240), (1280, 16), colorspace=6), (255, 0, 0)) < 1
 
 
+def test_a_matrix_that_swscale_refuses_is_not_called_damage():
+    assert difference(flat((74, 97, 240), colorspace=10), (255, 0, 0)) < 1
+    with pytest.raises(Unusable, match="colour matrix, YCgCo"):
+        flat((74, 97, 240), colorspace=8)
+
+
 def test_ten_bits_are_scaled_and_transparency_is_laid_on_white():
     greys = [flat((value, 512, 512), form="yuv444p10le")[0] for value in (64, 500, 503, 940)]
     assert greys == [0, 127, 128, 255]

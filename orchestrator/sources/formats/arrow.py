@@ -19,9 +19,13 @@ from orchestrator.sources.formats.columns import Columns
 from orchestrator.storage import Entry
 
 
-def _is_inline(schema: pa.Schema, first: pa.RecordBatch | None, column: int, chosen: Columns) -> bool:
+def _is_inline(
+    schema: pa.Schema, first: pa.RecordBatch | None, column: int, chosen: Columns, reads_videos: bool
+) -> bool:
     by_type = arrow_types.is_inline(schema.field(column), schema.names[column] in chosen.lists)
-    return parquet.has_inline([first.select([column])], len(first)) if by_type is None and first else bool(by_type)
+    if by_type is None and first:
+        return parquet.has_inline([first.select([column])], len(first), reads_videos)
+    return bool(by_type)
 
 
 class Arrow(Source):
@@ -39,7 +43,7 @@ class Arrow(Source):
         choice.remark_on_videos(self, files[0].path, chosen.image, first_rows(), warnings)
         arrow_types.refuse_pickles(schema, chosen.names, where)
         inline = any(
-            _is_inline(schema, first, at, chosen)
+            _is_inline(schema, first, at, chosen, self.options.reads_videos)
             for at, name in enumerate(schema.names)
             if name in chosen.images.values()
         )

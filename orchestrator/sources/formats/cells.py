@@ -21,6 +21,7 @@ CONTENT_KEYS = ("bytes", "data", "base64", "b64", "b64_json", "content")
 Row = dict[str, Any]
 
 _NOT_INLINE = "holds an image, where the listing found only paths or URLs. Put such rows in a file of their own"
+_VIDEO_NOT_INLINE = "holds a video, among paths or URLs. Put such rows in a file of their own, and set data.frames"
 
 
 def content(cell: object, row: Mapping[str, Any]) -> bytes | str | None:
@@ -45,9 +46,11 @@ def content(cell: object, row: Mapping[str, Any]) -> bytes | str | None:
     return content(items[0], row)
 
 
-def is_inline(cell: object) -> bool:
-    """Whether a cell of a text table is more than a link."""
-    return as_text.holds_image(cell) if isinstance(cell, str) else bool(cell)
+def is_inline(cell: object, reads_videos: bool = True) -> bool:
+    """Whether a cell of a text table is more than a link. A video that is not read makes no shard sequential."""
+    if not isinstance(cell, str):
+        return bool(cell)
+    return as_text.holds_image(cell) and (reads_videos or not as_text.holds_bare_video(cell))
 
 
 def image_in(cell: object, row: Mapping[str, Any]) -> bytes | None:
@@ -92,7 +95,7 @@ def _plain_content(cell: object, row: Row) -> bytes | str | None:
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path") or cell.get("url")
     if isinstance(cell, str) and as_text.holds_image(cell):
-        raise Unusable(_NOT_INLINE)
+        raise Unusable(_VIDEO_NOT_INLINE if as_text.holds_bare_video(cell) else _NOT_INLINE)
     return content(cell, row) if isinstance(cell, str | bytes | Unusable) else None
 
 

@@ -114,7 +114,7 @@ def first_rows(batch: pa.RecordBatch | None) -> list[cells.Row]:
     return []
 
 
-def has_inline(batches: Iterable[pa.RecordBatch], most: int) -> bool:
+def has_inline(batches: Iterable[pa.RecordBatch], most: int, reads_videos: bool) -> bool:
     """Whether the first `most` rows of columns of text hold an image."""
     found = (cell for batch in batches for row in rows_of(batch) for cell in row.values())
     texts = (
@@ -122,7 +122,7 @@ def has_inline(batches: Iterable[pa.RecordBatch], most: int) -> bool:
         for cell in itertools.islice(found, most)
         for one in (cell.values() if isinstance(cell, dict) else cells.items_of(cell))
     )
-    return any(isinstance(one, bytes) or (isinstance(one, str) and cells.is_inline(one)) for one in texts)
+    return any(isinstance(one, bytes) or (isinstance(one, str) and cells.is_inline(one, reads_videos)) for one in texts)
 
 
 def wanted(rows: Rows, schema: pa.Schema) -> list[str]:
@@ -332,7 +332,10 @@ class Parquet(Source):
         if means[longest := max(means, key=means.__getitem__)] > _LONGEST_LINK:
             return True
         peeks = [(min(groups), _PEEKED_ROWS), *([(longest, sys.maxsize)] if means[longest] > _LONGEST_LINK / 8 else [])]
-        return any(has_inline(self._peek(entry, at, [field.name], _MAX_INLINE_BATCH), most) for at, most in peeks)
+        return any(
+            has_inline(self._peek(entry, at, [field.name], _MAX_INLINE_BATCH), most, self.options.reads_videos)
+            for at, most in peeks
+        )
 
     def _scan_file(
         self, entry: Entry, first: tuple[pa.Schema, Columns], select: Callable[[Entry, pq.FileMetaData], Selected]

@@ -55,7 +55,7 @@ class Table(Source):
     def _shards(self, entry: Entry, layout: rows.Layout, chosen: Columns, selection: Selection) -> Iterator[Shard]:
         """They hold byte offsets and not the rows, so a listing is small and holds no signed address or image."""
         remaining, first = rows.read(self.root / entry.path, layout, self.options.encoding, 8 << 20), 0
-        lists = chosen.lists
+        lists, is_inline = chosen.lists, partial(cells.is_inline, reads_videos=self.options.reads_videos)
         images = [column for column in chosen.images.values() if column not in lists]
         while True:
             count, inline, judged, lines = 0, False, list[Cells](), list[int]()
@@ -64,9 +64,9 @@ class Table(Source):
                 if selection.filter:
                     judged.append(selection.narrowed(row.cells))
                     lines.append(row.line)
-                inline = inline or any(cells.is_inline(row.cells.get(column)) for column in images)
+                inline = inline or any(is_inline(row.cells.get(column)) for column in images)
                 for column in lists:
-                    inline = inline or any(map(cells.is_inline, cells.items_of(row.cells.get(column))))
+                    inline = inline or any(map(is_inline, cells.items_of(row.cells.get(column))))
                 if inline and row.end - layout.start >= _INLINE_SHARD_BYTES:
                     break
             if not count:

@@ -42,6 +42,11 @@ def holds_image(text: str) -> bool:
     return bool(is_text) and _starts_as_image(start)
 
 
+def holds_bare_video(text: str) -> bool:
+    """In base64, and not in a `data:` URI."""
+    return holds_image(text) and videos.looks_like_video(_head(text[:_LONGEST_PATH].strip()))
+
+
 def file_or_link(text: str) -> bytes | str:
     """The file that the text spells out, or else the text itself. No reason to skip it repeats the text."""
     if not holds_image(text):
@@ -78,9 +83,13 @@ def fits(line: str, most: int) -> bool:
 
 
 def _starts_as_image(text: str) -> bool:
+    return is_file(_head(text))
+
+
+def _head(text: str) -> bytes:
     with suppress(ValueError):
-        return is_file(_decoded(text[:64].replace("\\/", "/")[:24]))
-    return False
+        return _decoded(text[:64].replace("\\/", "/")[:24])
+    return b""
 
 
 def _decoded(text: str) -> bytes:

@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import queue
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,7 +20,10 @@ from orchestrator.errors import JobError, Unusable
 T = TypeVar("T")
 CRASHES = "it crashes the image decoder"
 HANGS = "it hangs the image decoder"
+_OF_VIDEOS = {CRASHES: "it crashes the video decoder", HANGS: "it hangs the video decoder"}
+REASONS = frozenset({*_OF_VIDEOS, *_OF_VIDEOS.values()})
 TIMEOUT_SECONDS = 120
+_POOL_SIZE = 8
 
 _notes: int | None = None
 """In an isolated process, the file in which it says what it is running. Its parent reads that after a crash or hang."""
@@ -92,6 +97,7 @@ class Isolated:
         self._child: subprocess.Popen[bytes] | None = None
         self._notes: IO[bytes] | None = None
         self._failure: JobError | None = None
+        self._has_video = False
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -117,7 +123,8 @@ class Isolated:
 
     def _send(self, function: Callable[..., object], arguments: tuple[object, ...]) -> list[Callable[..., object]]:
         """Returns the functions that are `InParent`."""
-        if self._child is None:
+        if self._child is None or self._child.poll() is not None:
+            self._end()
             self._notes = tempfile.TemporaryFile()  # noqa: SIM115
             notes, pipe = self._notes.fileno(), subprocess.PIPE
             command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({notes})"]
@@ -129,6 +136,7 @@ class Isolated:
             self._write((function, arguments))
         finally:
             del _sent.functions
+        self._has_video = bool(functions)  # nothing else is read through this process
         if not os.read(self._child.stdout.fileno(), 1):  # it died before it touched the file
             self._end()
             raise RuntimeError("A decoding process did not start.")
@@ -174,7 +182,7 @@ class Isolated:
 
     def _blame(self, note: str, what: str, reason: str) -> Exception:
         if not note:
-            return Unusable(reason)
+            return Unusable(_OF_VIDEOS[reason] if self._has_video else reason)
         title, _, sample = note.partition("\n")
         self._failure = JobError(
             f"{title} {what} on {sample}. Mend it, or have it raise orchestrator.Unusable to skip such a sample. "
@@ -183,8 +191,33 @@ class Isolated:
         return self._failure
 
 
+class IsolatedPool:
+    """As `Isolated`, for threads that work side by side. A process starts only when all the others are busy."""
+
+    def __init__(self) -> None:
+        self._all, self._idle = [Isolated() for _ in range(_POOL_SIZE)], queue.LifoQueue[Isolated]()
+        for one in self._all:
+            self._idle.put(one)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for one in self._all:
+            one.__exit__()
+
+    def __call__(self, function: Callable[..., T], *arguments: object) -> T:
+        isolated = self._idle.get()
+        try:
+            return isolated(function, *arguments)
+        finally:
+            self._idle.put(isolated)
+
+
 def _serve(notes: int) -> None:
     global _notes, _replies
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # Ctrl-C would print a traceback from each
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     _notes = notes
     replies = _replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a decoder prints stays out of the replies

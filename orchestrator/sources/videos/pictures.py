@@ -17,6 +17,8 @@ from orchestrator.sources.videos.container import Video
 # Without the last two, swscale rounds down and gives each two pixels one colour.
 _SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _UNTAGGED = (2, 3)  # AVCOL_SPC_UNSPECIFIED and AVCOL_SPC_RESERVED
+_CONSTANT_LUMINANCE = 10  # swscale refuses it, and players take it for the usual BT.2020
+_UNCONVERTED = {8: "YCgCo", 11: "SMPTE 2085", 12: "chroma-derived", 13: "chroma-derived", 14: "ICtCp"}
 _LARGEST_SD = (1279, 576)
 _WIDEST_PIXEL = 8
 
@@ -82,6 +84,10 @@ class Painter:
         if frame.colorspace in _UNTAGGED and not form.is_rgb:
             is_hd = frame.width > _LARGEST_SD[0] or frame.height > _LARGEST_SD[1]
             matrix = Colorspace.BT2020 if is_hdr else Colorspace.ITU709 if is_hd else Colorspace.ITU601
+        elif frame.colorspace == _CONSTANT_LUMINANCE:
+            matrix = Colorspace.BT2020
+        elif (name := _UNCONVERTED.get(frame.colorspace)) and not form.is_rgb:
+            raise Unusable(f"the video's colour matrix, {name}, is not read. Convert it to BT.709")
         has_alpha = form.has_palette or any(one.is_alpha for one in form.components)
         target = "gbrp16le" if is_hdr else "gbrap" if has_alpha else "gbrp"
         if frame.interlaced_frame:
