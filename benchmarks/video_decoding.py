@@ -14,6 +14,7 @@ from PIL import Image
 
 from benchmarks.harness import Figure, apart
 from orchestrator.api.inspection import config_for
+from orchestrator.loading import allocator
 from orchestrator.sources.images.decoding import crop_corner
 from orchestrator.sources.images.resizing import resize
 from orchestrator.sources.reader import Reader
@@ -24,7 +25,9 @@ SOURCE, RATE, SOURCE_FRAMES = (1920, 1080), 30, 153
 SIZE, FPS, FRAMES = (832, 480), 16, 81
 COVER = (853, 480)
 TEN_MINUTES = 118  # repeats
-ROUNDS = 3
+ROUNDS = 5
+
+Scale = Callable[[Image.Image], Image.Image]
 
 
 def _footage() -> bytes:
@@ -72,42 +75,34 @@ def _shown_at(start: int) -> list[int]:
     return [math.ceil((place + 0.5) * RATE / FPS) - 1 for place in range(start, start + FRAMES)]
 
 
-def _cropped(frames: list[np.ndarray]) -> np.ndarray:
-    left, _ = crop_corner(SOURCE, SIZE, 0.5)
-    return np.stack([one[:, left : left + SIZE[0]] for one in frames])
+def _usual(file: Path, start: int, scale: Scale | None, whole: bool = True) -> np.ndarray:
+    """Each frame up to the clip's end is read as RGB, or without `whole` only the clip's. Those are resized.
 
-
-def _usual(file: Path, start: int, scale: Callable[[Image.Image], Image.Image]) -> np.ndarray:
-    """Every frame is read as RGB, and those of the clip are resized. It is spared the frames after the clip."""
-    wanted, frames, scaler = _shown_at(start), [], av.video.reformatter.VideoReformatter()
+    Without `scale`, swscale does both at once, with its defaults.
+    """
+    places, scaler = {at: place for place, at in enumerate(_shown_at(start))}, av.video.reformatter.VideoReformatter()
+    clip, (left, _) = np.empty((FRAMES, SIZE[1], SIZE[0], 3), np.uint8), crop_corner(SOURCE, SIZE, 0.5)
     with av.open(str(file)) as container:
         container.streams.video[0].thread_count = 1
-        for at, frame in zip(range(wanted[-1] + 1), container.decode(video=0), strict=False):
-            pixels = scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
-            if at in wanted:
-                frames.append(np.asarray(scale(Image.fromarray(pixels))))
-    return _cropped(frames)
-
-
-def _scaling_in_ffmpeg(file: Path, start: int) -> np.ndarray:
-    """A careful loader that neither seeks nor skips: swscale's defaults, on the clip's frames alone."""
-    wanted, frames, scaler = _shown_at(start), [], av.video.reformatter.VideoReformatter()
-    with av.open(str(file)) as container:
-        container.streams.video[0].thread_count = 1
-        for at, frame in zip(range(wanted[-1] + 1), container.decode(video=0), strict=False):
-            if at in wanted:
-                frames.append(scaler.reformat(frame, *COVER, "rgb24", threads=1).to_ndarray())
-    return _cropped(frames)
+        for at, frame in zip(range(max(places) + 1), container.decode(video=0), strict=False):
+            if whole or at in places:
+                pixels = scaler.reformat(frame, *(SOURCE if scale else COVER), "rgb24", threads=1).to_ndarray()
+            if at in places:
+                pixels = np.asarray(scale(Image.fromarray(pixels))) if scale else pixels
+                clip[places[at]] = pixels[:, left : left + SIZE[0]]
+    return clip
 
 
 def _speed(footage: bytes, scratch: Path) -> Iterator[Figure]:
+    allocator.keep_freed_memory()  # as an actor does. Page faults would otherwise be up to a third of a baseline's time
     for name, times, start in (("A whole file of 5 s", 1, 0), ("The middle 5 s of 20 s", 4, 123)):
         file = _repeated(footage, scratch / f"speed-{times}", times)
         ways: dict[str, Callable[[int], np.ndarray]] = {
             "ours": _indexed(file.parent),
             "Pillow": partial(_usual, file, scale=lambda one: one.resize(COVER, Image.Resampling.BILINEAR)),
-            "SIMD": partial(_usual, file, scale=lambda one: resize(one, COVER, (0, 0, *SOURCE))),
-            "swscale": partial(_scaling_in_ffmpeg, file),
+            "SIMD": (simd := partial(_usual, file, scale=lambda one: resize(one, COVER, (0, 0, *SOURCE)))),
+            "chosen": partial(simd, whole=False),
+            "swscale": partial(_usual, file, scale=None, whole=False),
         }
         seconds, clips = {way: list[float]() for way in ways}, {}
         for _ in range(ROUNDS):
@@ -120,13 +115,14 @@ def _speed(footage: bytes, scratch: Path) -> Iterator[Figure]:
         for way, what, target in (
             ("Pillow", "reading it as RGB and resizing with Pillow's bilinear", 1.5),
             ("SIMD", "reading it as RGB and resizing with SIMD", 1.5),
+            ("chosen", "reading only the clip's frames as RGB and resizing with SIMD", None),
             ("swscale", "scaling only the clip's frames in FFmpeg, without seeking", None),
         ):
             yield Figure(f"{name}, over {what} ({rates[way]:.2f}/s)", rates["ours"] / rates[way], "x", target)
         errors = [
             np.square(one - other.astype(float)).mean() for one, other in zip(clips["ours"], clips["SIMD"], strict=True)
         ]
-        yield Figure(f"{name}, lowest PSNR against the latter", 10 * math.log10(255**2 / max(errors)), "dB", 35)
+        yield Figure(f"{name}, lowest PSNR against the SIMD resize", 10 * math.log10(255**2 / max(errors)), "dB", 35)
 
 
 def _bytes(footage: bytes, scratch: Path) -> Iterator[Figure]:
