@@ -84,7 +84,7 @@ class Dealer:
                 groups[max(1, math.ceil(sums[turn] / sums[-1] * len(groups) - 1e-9)) - 1][rank].append(micro_step)
             if not own:
                 groups[-1][rank].append(MicroStep(brief if rank else step, len(batches) + rank, closes=True))
-        return iter(groups)
+        return filter(any, groups)  # a dear micro-batch spans several, and an empty block would count as read ahead
 
     def _tokens(self, bucket: BucketKey) -> int:
         return self.family.denoiser_tokens(bucket.height, bucket.width, bucket.frames)

@@ -57,6 +57,7 @@ def test_any_number_of_workers_trains_the_same_micro_batches(seconds, size, shar
         # A scheduler that takes over reads on after the last step that rank 0 has closed.
         assert all(len({sum(one.closes for one in block) for block in blocks}) == 1 for blocks in groups)
         assert [one.step.findings for one in ranks[0] if one.closes] == [step.findings for step in steps]
+        assert all(map(any, groups))
         assert not sharded or len(set(map(len, ranks))) == 1
 
 
