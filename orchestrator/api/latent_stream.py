@@ -46,8 +46,6 @@ def job_of(
         f"{name}.{key}": one for name, own in (("data", data), ("cache", cache or {})) for key, one in own.items()
     }
     if isinstance(model, Job):
-        if train["batch_size"] is None:
-            changes["train.micro_batch_size"] = model.micro
         return model.replace(changes | {"resources.workers": "auto"})
     if path is None:
         raise JobError("Stream.latents needs the data's path after the model, or a Job in place of both.")

@@ -106,7 +106,7 @@ def _measure(job: Job, seconds: float, prices: Prices, link_gbps: float | None) 
         raise RunError("The probe was stopped before it had timed a step. Run it again.")
     return Tuning(
         real.job.replace({"train.micro_batch_size": micro}),
-        job.train.micro,
+        real.job.train.micro,
         controller.plan,
         timings,
         largest,

@@ -52,7 +52,7 @@ def _identified(job: Job) -> tuple[Job, Family]:
         Job(
             model=job.model.model_dump(include=_OF_ENCODERS),
             data={"path": sets, **data.model_dump(include={*_OF_BUCKETS, "max_aspect"})},
-            train={"batch_size": job.train.micro, "micro_batch_size": job.train.micro},
+            train={"batch_size": job.micro, "micro_batch_size": job.micro},
             cache=job.cache,
             resources={"encoders": job.resources.encoders},
             output=job.output,

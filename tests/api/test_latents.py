@@ -7,14 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from orchestrator import JobError, Stream
+from orchestrator import Job, JobError, Stream
 from orchestrator.cache.client import Cache
 from orchestrator.cache.manager import CacheManager
 from orchestrator.loading.local import local_stream
 from orchestrator.models.family import Family
+from testing import video_families
 from testing.helpers import counting, picture, write, write_folder
 from testing.in_process import train_here
 from testing.pipelines import FAMILIES, stock, untracked
+from testing.videos import encoded, moving_square
 from tests.models.fixtures import least_sd  # noqa: F401
 
 NOTHING = {"images": 0, "captions": 0}
@@ -103,6 +105,30 @@ def test_every_family_gives_the_same_batches_from_the_cache_without_an_encoder(t
     with counting(Family, "load_encoder") as loads:
         assert_same(list(warm := Stream.latents(model, "data", batch_size=2, **options)), batches)
     assert warm.encoded == NOTHING and not loads.called
+
+
+def test_clips_come_as_pixels_and_as_latents_and_a_state_holds_to_their_settings(tmp_path):
+    write(tmp_path / "data/clip.mp4", encoded(moving_square(17), qp="0"))
+    for number in range(2):
+        write(tmp_path / f"data/{number}.png", picture(number, (32, 32)))
+    options = {"resolution": 32, "default_caption": "a"}
+    stills, clip = sorted(stream := Stream.images("data", frames=17, **options), key=lambda one: one["image"].ndim)
+    assert stills["image"].shape == (2, 3, 32, 32)
+    assert (clip["image"][0].movedim(0, -1).float() - torch.from_numpy(moving_square(17))).abs().mean() < 6
+    with pytest.raises(JobError, match="fps was None"):
+        Stream.images("data", frames=17, fps=8, **options).load_state_dict(stream.state_dict())
+
+    job = Job(model={"path": video_families.tiny("wan22-i2v", tmp_path / "wan")}, data={"path": "data", **options})
+    next(stream := Stream.latents(job, epochs=2))
+    (resumed := Stream.latents(job, epochs=2)).load_state_dict(json.loads(json.dumps(stream.state_dict())))
+    assert_same(batches := list(stream), list(resumed))
+    assert {one["latents"].shape for one in batches} == {(1, 4, 1, 8, 8), (1, 4, 5, 8, 8)}  # the run's micro-batches
+    (batch, *_) = (one for one in batches if one["id"] == clip["id"])
+    vae, pixels = stock(tmp_path / "wan").vae, clip["image"] / 127.5 - 1
+    centre, spread = (torch.tensor(one).view(-1, 1, 1, 1) for one in (vae.config.latents_mean, vae.config.latents_std))
+    for name, given in ("latents", pixels), ("condition", pixels * (torch.arange(17) == 0).view(-1, 1, 1)):
+        wanted = (vae.encode(given).latent_dist.mean.detach() - centre) / spread
+        torch.testing.assert_close(batch[name], wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_a_stream_and_a_run_of_one_job_draw_the_same_and_share_their_entries(job):
