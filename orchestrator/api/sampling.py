@@ -51,6 +51,8 @@ def sample(
     controls = controls or (() if prompts else job.validation.controls)
     seed = 0 if isinstance(options["seed"], list | tuple) else options["seed"]
     requests = sample_options.requests(job, family, wanted, controls, count, seed)
+    if count > 1 and any(one.is_video for one in requests):
+        log.info(f"Each prompt gets {count:,} videos, one after another. For a first look, give --count 1.")
     targets.prepare_folder(target := targets.parse(to))
     if not isinstance(step, int | None):
         return _sheet(folder, job, family, requests, step, target)
