@@ -22,6 +22,7 @@ from orchestrator.lazy import ray
 from orchestrator.loading.micro_steps import MicroStep
 from orchestrator.logs import log, shown_by
 from orchestrator.schedule import Cursor
+from orchestrator.sources.images import isolation
 from orchestrator.storage import Location
 from orchestrator.telemetry.log_capture import LogCapture
 from orchestrator.telemetry.progress import Console, duration
@@ -30,6 +31,7 @@ from orchestrator.training.config import WorkerConfig
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_REMARKS = 60
+_STALL_SECONDS = 60
 _STALE_SECONDS = 3600
 
 
@@ -59,16 +61,22 @@ def fill_on_ray(config: WorkerConfig, console: Console, goes_on: Callable[[], bo
     )
     (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
     cache, remarked, awaited = iterator.actors.cache(), 0.0, "the actors"
+    patience = _STALL_SECONDS + config.job.data.outage_seconds
     assert cache is not None
 
     def relay(events: list[Event]) -> None:
-        nonlocal remarked, awaited
+        nonlocal remarked, awaited, patience
         for event in events:
             match event:
                 case Message(text):
                     console.log(text)
                 case StagesAwaited(names):
                     awaited = f"the stages {names}"
+                case Starved(seconds) if seconds > patience:
+                    # New actors decode what was under way in isolation, and so find a file that hangs.
+                    console.log(f"No data came for {seconds:.0f} s. Starting the actors again.")
+                    iterator.actors.coordinator.reopen.remote(plan, True)
+                    patience = 2 * patience + isolation.TIMEOUT_SECONDS
                 case Starved(seconds) if seconds > remarked + _SECONDS_BETWEEN_REMARKS:
                     remarked, free = seconds, describe(ClusterSnapshot.take().capacity().present)
                     console.log(f"No data for {seconds:.0f} s: waiting for {awaited}. The cluster has {free} free.")

@@ -39,7 +39,7 @@ def inspect(
     """Show what is in a data set, as training would read it."""
     from orchestrator.api.inspection import Inspection, config_for
 
-    inspection = Inspection(config_for(data, overrides or ()), listed, preview, captions_to=captions_to)
+    inspection = Inspection(config_for(data, overrides or ()), listed, preview, captions_to=captions_to, isolates=True)
     with shown_by(lambda text: print(printable(text), file=sys.stderr)):
         rows = []
         for row in inspection:

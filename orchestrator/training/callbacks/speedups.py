@@ -95,7 +95,7 @@ class Speedups(Callback):
     def _record(self, phase: str) -> Record:
         job, device = self.job, self.world.device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        sizes = (job.data.resolutions, job.train.micro, self.state.train_step.precision.name)
+        sizes = (job.data.resolutions, job.train.micro, self.state.train_step.precision.name, *job.data.frame_counts)
         return Record(phase, name, torch.__version__, job.model.model_dump_json(), sizes)
 
     def _consider_model(self, outlook: Outlook, buckets: Collection[BucketKey], step: Step) -> None:
