@@ -11,6 +11,13 @@ from testing.models import letter_tokenizer
 
 KINDS = ("wan-t2v", "wan-i2v", "wan-5b", "wan22-t2v", "wan22-i2v")
 """2.1 for each task, the second with CLIP; 2.2's 5B; and 2.2's two experts for each task."""
+OF_JOBS = {
+    **dict.fromkeys(("wan-1.3b-lora", "wan-cluster"), "wan-t2v"),
+    "wan-14b-i2v-lora": "wan-i2v",
+    "wan22-5b-lora": "wan-5b",
+    "wan22-a14b-lora": "wan22-t2v",
+}
+"""The kind that each ready job trains."""
 CHANNELS = 4
 _STATISTICS = {"latents_mean": [0.1, -0.2, 0.3, 0], "latents_std": [1.5, 0.5, 1, 2]}
 _BOUNDARIES = {"wan22-t2v": 0.875, "wan22-i2v": 0.9}
@@ -27,7 +34,18 @@ def vae(patched=False):
             "out_channels": 12,
             "scale_factor_spatial": 8,
         }
-    return diffusers.AutoencoderKLWan(temperal_downsample=[True, True], **sizes, **_STATISTICS)
+    return _sensitive(diffusers.AutoencoderKLWan(temperal_downsample=[True, True], **sizes, **_STATISTICS))
+
+
+@torch.no_grad()
+def _sensitive(vae):
+    """With means of unit spread and small deviations. A random VAE's noise would hide which frames it was given."""
+    means = vae.encode(2 * torch.rand(1, 3, 5, 32, 32) - 1).latent_dist.mean
+    centre, spread = means.mean((0, 2, 3, 4)), means.std((0, 2, 3, 4))
+    vae.quant_conv.weight[:CHANNELS] /= spread.view(-1, 1, 1, 1, 1)
+    vae.quant_conv.bias[:CHANNELS] = (vae.quant_conv.bias[:CHANNELS] - centre) / spread
+    vae.quant_conv.bias[CHANNELS:] = -4
+    return vae
 
 
 def transformer(**settings):

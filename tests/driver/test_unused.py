@@ -9,7 +9,7 @@ from orchestrator import Job, JobError
 from orchestrator.driver import limits, prepare, unused
 from orchestrator.job import files
 from orchestrator.runfolder.folder import stored_settings
-from testing import datasets_on_disk
+from testing import datasets_on_disk, video_families
 from testing.helpers import ROOT, command, command_here, encoded, job_for, picture, write
 from testing.in_process import Listener, train_here
 from tests.job.test_job import FOR_RAY
@@ -158,6 +158,8 @@ def test_the_ready_jobs_give_no_warning(check, sd, ddpm, tiny, photos, tmp_path)
         if "references" in files.read(path)["data"]:
             name = path.stem.removesuffix("-lora").replace("klein-edit", "klein")
             changes |= {"model.path": tiny(name), "data.references": str(before)}
+        if path.stem.startswith("wan"):
+            changes |= {"model.path": tiny(video_families.OF_JOBS[path.stem]), "data.resolution": 32}
         assert check(Job.load(path).replace(changes))[1] == [], path.name
 
 

@@ -258,7 +258,8 @@ def test_a_family_that_names_no_known_objective_is_refused(sd, photos, tmp_path,
 
 
 READY = sorted(path for kind in ("lora", "controlnet", "dreambooth") for path in ROOT.glob(f"jobs/*-{kind}.yaml"))
-# test_edit_families.py runs those that take references.
+# test_edit_families.py runs those that take references, and test_clips.py Wan's.
+READY = [file for file in READY if not file.stem.startswith("wan")]
 READY = [file for file in READY if file.stem.rpartition("-")[0] not in (*edit_families.BUILDERS, "flux2-klein-edit")]
 
 

@@ -1,5 +1,6 @@
 """The threads of a rank's end of the stream, without Ray."""
 
+import itertools
 import pickle
 import threading
 from types import SimpleNamespace
@@ -9,14 +10,16 @@ import pytest
 import ray
 
 from orchestrator.errors import Stopped
-from orchestrator.loading.micro_steps import MicroStep
+from orchestrator.loading.micro_steps import MAX_BLOCK_BYTES, MicroStep
 from orchestrator.stream import iterator
+from orchestrator.stream.block_sizes import Lead
 from orchestrator.stream.blocks import pack
 from orchestrator.stream.coordinator import Served
 from orchestrator.stream.records import WholeBlock
 from orchestrator.stream.specs import pack_specs
 
 AHEAD = 3
+LEAD = Lead(AHEAD, 1)
 
 
 @pytest.fixture
@@ -35,7 +38,7 @@ def coordinator(monkeypatch):
 
 
 def served(*positions):
-    return Served(pack_specs([[MicroStep(position=one) for one in positions]])[0], AHEAD, 0, True)
+    return Served(pack_specs([[MicroStep(position=one) for one in positions]])[0], LEAD, True)
 
 
 def decoded(parts):
@@ -63,8 +66,17 @@ def test_closing_ends_all_threads_after_a_bounded_number_of_blocks(coordinator, 
     assert isinstance(next(micro_steps).error, Stopped)
 
 
+def test_a_block_that_has_all_the_bytes_is_the_only_one_under_way(coordinator, monkeypatch):
+    monkeypatch.setattr(WholeBlock, "size", AHEAD * MAX_BLOCK_BYTES)
+    reader = reader_of(coordinator)
+    assert [one.position for one in itertools.islice(reader, 5)] == list(range(5))
+    reader.close()
+    reader.join()
+    assert all(number == taken for *_, number, taken in (one.args for one in coordinator.next_block.remote.mock_calls))
+
+
 def test_a_micro_step_that_a_new_scheduler_repeats_is_dropped(coordinator):
-    blocks = [served(0, 1), served(0), served(1, 2), Served(None, AHEAD, 0, True)]
+    blocks = [served(0, 1), served(0), served(1, 2), Served(None, LEAD, True)]
     coordinator.next_block.remote.side_effect = [lambda one=one: one for one in blocks]
     assert [one.position for one in reader_of(coordinator)] == [0, 1, 2]
 
@@ -73,7 +85,7 @@ def test_a_lost_table_is_decoded_again(coordinator):
     def lost():
         raise ray.exceptions.RayError("its owner died")
 
-    coordinator.next_block.remote.side_effect = [lambda: served(7), lambda: Served(None, AHEAD, 0, True)]
+    coordinator.next_block.remote.side_effect = [lambda: served(7), lambda: Served(None, LEAD, True)]
     answers = iter([lambda _: lambda: [lost], decoded])
     coordinator.decode.remote.side_effect = lambda parts: next(answers)(parts)
     assert [one.position for one in reader_of(coordinator)] == [7]

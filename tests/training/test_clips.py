@@ -1,8 +1,10 @@
 """Runs on videos and stills, through the real launch."""
 
+from pathlib import Path
+
 import pytest
 
-from orchestrator import JobError, Run
+from orchestrator import Job, JobError, Run
 from orchestrator.training.step import TrainStep
 from testing import video_families
 from testing.faults import Fault
@@ -16,8 +18,8 @@ CLIPS = ("data.frames=[5,13]", "data.clip_variants=2", "data.default_caption=a",
 
 
 @pytest.fixture(scope="module")
-def wan(tmp_path_factory):
-    return video_families.tiny("wan-i2v", tmp_path_factory.mktemp("wan"))
+def wan(tiny):
+    return tiny("wan-i2v")
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +69,14 @@ def test_any_cache_any_workers_and_a_kill_train_clips_alike(wan, clips, tmp_path
 def test_frames_that_do_not_suit_the_model_are_refused(request, clips, tmp_path, model, frames, message):
     with pytest.raises(JobError, match=message):
         train_here(job_of(request.getfixturevalue(model), clips, tmp_path / "run", f"data.frames={frames}"))
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).parents[2].glob("jobs/wan*.yaml")), ids=lambda file: file.stem)
+def test_each_ready_job_trains_its_family(tiny, tmp_path, file):
+    job = Job.load(file)
+    write(tmp_path / "data/a.mp4", encoded(moving_square(job.data.frames[-1]), fps=int(job.data.fps or 16)))
+    small = {"model.path": str(tiny(video_families.OF_JOBS[file.stem])), "data.path": str(tmp_path / "data")}
+    small |= {"data.resolution": 16, "data.default_caption": "a", "train.steps": 1, "train.batch_size": 1}
+    small |= {"resources.workers": 1, "resources.accelerator_type": None, "resources.encoders": "trainer"}
+    run = train_here(job.replace(small | {"tracking.to": [], "output": str(tmp_path / "run")}))
+    assert run.summary["status"] == "finished" and run.metrics[0]["grad_norm"] > 0

@@ -111,7 +111,8 @@ def test_objectives_agree_with_diffusers_scheduler(prediction):
     scheduler = DDPMScheduler(prediction_type=prediction, beta_schedule="scaled_linear")
     clean, noise, output = torch.randn(3, 4, 2, 5, 5, generator=torch.Generator().manual_seed(0))
     timesteps, given = torch.tensor([0, 10, 500, 999]), []
-    objective = Diffusion(SimpleNamespace(scheduler_config=scheduler.config, flow=False), Train(), torch.device("cpu"))
+    family = SimpleNamespace(scheduler_config=scheduler.config, flow=False, given_frames=lambda _: 0)
+    objective = Diffusion(family, Train(), torch.device("cpu"))
     inputs = {"clean": clean, "noise": noise, "quantiles": (timesteps + 0.5) / 1000}
     losses = objective.loss(lambda noisy, _: given.append(noisy) or output, inputs)
     target = {"epsilon": noise, "sample": clean, "v_prediction": scheduler.get_velocity(clean, noise, timesteps)}
