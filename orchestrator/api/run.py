@@ -13,6 +13,7 @@ from orchestrator.api.sample_options import Prompts
 from orchestrator.errors import JobError
 from orchestrator.job import Job
 from orchestrator.lazy import diffusers
+from orchestrator.logs import log
 from orchestrator.models import catalog, export
 from orchestrator.models.method import method_of
 from orchestrator.runfolder import JsonObject, RunFolder, pictures, recovery
@@ -180,6 +181,8 @@ class Run:
                     exporter.export(given, format, job.data.resolutions[0], folder)
                     if exporter.export_dtype:
                         precisions.convert(folder, exporter.export_dtype)
+        if len(places) > 1:
+            log.info(f"Wrote {' and '.join(place.name for place in places)}, one for each expert.")
         return targets.as_result(target.parent if len(places) > 1 else next(iter(places)))
 
     def sample(

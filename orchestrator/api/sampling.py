@@ -135,7 +135,7 @@ def _sheet(
     if not saved:
         remedy = "Train it first, with train.snapshot_every" if wanted == "all" else "Name a step after 0"
         raise JobError(f"{folder} has no such snapshot or checkpoint to compare with the base. {remedy}.")
-    kind = "videos" if sheet.is_video else "pictures"
+    kind = "videos" if all(one.is_video for one in requests) else "samples" if sheet.is_video else "pictures"
     log.info(f"Drawing {len(requests) * (1 + len(saved)):,} {kind}, of the base and {len(saved):,} saved steps.")
     catalog.quiet_libraries()
     from orchestrator.training import state_dict

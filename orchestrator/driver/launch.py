@@ -80,7 +80,7 @@ def launch(
             from orchestrator.driver.controller import Controller
 
             snapshot = ClusterSnapshot.first()
-            request = judge(job.resources, job.train.micro_batches, snapshot.capacity(), config.stream.stages)
+            request = judge(job.resources, config.job.train.micro_batches, snapshot.capacity(), config.stream.stages)
             if has_claim is None:
                 if folder.is_run():
                     raise JobError(f"Another run has just begun in {folder}. Let it go on, or choose another output.")

@@ -66,6 +66,8 @@ def _trainer_of(values: dict[str, Any], file: Path) -> str:
         return found[0]
     if not found and all(isinstance(values.get(key), dict) and "path" in values[key] for key in ("model", "data")):
         raise JobError(f"{file} is a job already. Run it with 'orchestrator train'.")
+    if not found and "video_directory" in str(values.get("datasets")):
+        raise JobError(f"{file} is musubi-tuner's, whose configs are not read. docs/migrating.md has its keys' names.")
     cause = f"has keys of {' and of '.join(found)}" if found else "is not recognised as any trainer's config"
     raise JobError(f"{file} {cause}. Name its trainer with --trainer: {', '.join(found or TRAINERS)}.")
 

@@ -1,6 +1,8 @@
 """The settings of `data`. The docstrings under the fields become docs/job.md."""
 
+import math
 import os
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
@@ -48,6 +50,15 @@ _FrameCounts = Annotated[
     at_most(64, "frame counts"),
     AfterValidator(lambda counts: sorted(set(counts))),
 ]
+_Sides = Annotated[list[Side], Field(min_length=1), at_most(1024, "resolutions")]
+
+
+def _not_a_size(value: object) -> object:
+    """Video trainers take a width and a height, and a list of the two would be two resolutions here."""
+    if isinstance(value, str) and (size := re.fullmatch(r"\s*(\d{1,5})\s*[xX×*]\s*(\d{1,5})\s*", value, re.ASCII)):
+        side = 32 * max(1, round(math.sqrt(int(size[1]) * int(size[2])) / 32))
+        raise ValueError(f"buckets take each sample's shape, so give one number. {side} has about as many pixels")
+    return value
 
 
 class _FixedDataOptions(Section):
@@ -61,7 +72,7 @@ class _FixedDataOptions(Section):
     """Mark one of several data sets as regularisation images. An epoch then has as many of them as of the others."""
     weight: Positive = 1.0
     """Factor on each sample's loss."""
-    resolution: Auto | Side | Annotated[list[Side], Field(min_length=1), at_most(1024, "resolutions")] = "auto"
+    resolution: Annotated[Auto | Side | _Sides, BeforeValidator(_not_a_size)] = "auto"
     """Buckets have about this number squared in pixels. With a list, each use picks one. `auto` is the model's."""
     frames: _FrameCounts | None = None
     """Read [videos](video.md) too, into buckets with these numbers of frames. A clip takes the longest that it fills,

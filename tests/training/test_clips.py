@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Job, JobError, Run
+from orchestrator.driver import launch
 from orchestrator.training.step import TrainStep
 from testing import video_families
 from testing.faults import Fault
@@ -60,6 +61,18 @@ def test_any_cache_any_workers_and_a_kill_train_clips_alike(wan, clips, tmp_path
     assert_within_rounding(train_here(into("killed")), off)
     with pytest.raises(AssertionError):  # the cache must not take another rate's frames for these
         assert_within_rounding(train_here(into("slower", **cached, **{"data.fps": 15})), off)
+
+
+def test_a_step_of_clips_has_work_for_a_worker_for_each(wan, clips, tmp_path):
+    options = ("train.batch_size=2", "train.micro_batch_size=auto", "train.steps=1", "resources.workers=[1,2]")
+    with counting(launch, "judge") as judged:
+        train_here(job_of(wan, clips, tmp_path / "run", *CLIPS, *options))
+    assert judged.call_args.args[1] == 2
+
+
+def test_a_width_and_a_height_are_refused_with_the_resolution_that_has_their_pixels():
+    with pytest.raises(JobError, match=r"data.resolution: .* 640 has about as many pixels"):
+        Job(model={"path": "wan"}, data={"path": "clips", "resolution": "832x480"})
 
 
 @pytest.mark.parametrize(
