@@ -39,12 +39,11 @@ def vae(patched=False):
 
 @torch.no_grad()
 def _sensitive(vae):
-    """With means of unit spread and small deviations. A random VAE's noise would hide which frames it was given."""
+    """With means of unit spread. A random VAE's differ so little that a run on other frames would train alike."""
     means = vae.encode(2 * torch.rand(1, 3, 5, 32, 32) - 1).latent_dist.mean
     centre, spread = means.mean((0, 2, 3, 4)), means.std((0, 2, 3, 4))
     vae.quant_conv.weight[:CHANNELS] /= spread.view(-1, 1, 1, 1, 1)
     vae.quant_conv.bias[:CHANNELS] = (vae.quant_conv.bias[:CHANNELS] - centre) / spread
-    vae.quant_conv.bias[CHANNELS:] = -4
     return vae
 
 
