@@ -18,7 +18,7 @@ from testing import datasets_on_disk, families, models
 IMAGES = 16 if rehearsing() else 96
 # Of three megapixels each, one for each of the eleven buckets at 576 px. There are only nine at 512.
 _SCALE = 0.25 if rehearsing() else 3
-SHAPES = [(int(_SCALE * width), int(_SCALE * height)) for width, height, _ in Buckets(576, 64, 5).sizes]
+SHAPES = [(int(_SCALE * width), int(_SCALE * height)) for width, height, *_ in Buckets(576, 64, 5).sizes]
 # Starting Ray's processes is most of a rehearsed run. These two outputs cover a LoRA and a full model, both batch
 # sizes, one bucket and many; the others train in this process.
 _REHEARSED_ON_RAY = ("sdxl-lora", "many")
