@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -51,6 +52,26 @@ def fill(job: Job, *, quiet: bool = False) -> dict[str, int]:
             return fill_on_ray(config, console)
 
 
+class Patience:
+    """How long the actors may give nothing. It grows with each restart, since they may only be slow."""
+
+    def __init__(self, seconds: float) -> None:
+        self._least = self._seconds = seconds
+        self.since = -math.inf
+        """Time before this was spent waiting for the model stages, or for earlier actors."""
+
+    def runs_out(self, waited: float) -> bool:
+        if min(waited, time.monotonic() - self.since) <= self._seconds:
+            return False
+        self._seconds, self.since = 2 * self._seconds + isolation.TIMEOUT_SECONDS, time.monotonic()
+        return True
+
+    def note(self, micro_step: MicroStep) -> MicroStep:
+        if any(skip.reason in isolation.REASONS for skip in micro_step.skipped):  # a file was to blame
+            self._seconds = self._least
+        return micro_step
+
+
 def fill_on_ray(config: WorkerConfig, console: Console, goes_on: Callable[[], bool] = lambda: True) -> dict[str, int]:
     from orchestrator.stream.graph import open_stream
 
@@ -61,22 +82,21 @@ def fill_on_ray(config: WorkerConfig, console: Console, goes_on: Callable[[], bo
     )
     (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
     cache, remarked, awaited = iterator.actors.cache(), 0.0, "the actors"
-    patience = _STALL_SECONDS + config.job.data.outage_seconds
+    patience = Patience(_STALL_SECONDS + config.job.data.outage_seconds)
     assert cache is not None
 
     def relay(events: list[Event]) -> None:
-        nonlocal remarked, awaited, patience
+        nonlocal remarked, awaited
         for event in events:
             match event:
                 case Message(text):
                     console.log(text)
                 case StagesAwaited(names):
-                    awaited = f"the stages {names}"
-                case Starved(seconds) if seconds > patience:
+                    awaited, patience.since = f"the stages {names}", time.monotonic()
+                case Starved(seconds) if patience.runs_out(seconds):
                     # New actors decode what was under way in isolation, and so find a file that hangs.
                     console.log(f"No data came for {seconds:.0f} s. Starting the actors again.")
                     iterator.actors.coordinator.reopen.remote(plan, True)
-                    patience = 2 * patience + isolation.TIMEOUT_SECONDS
                 case Starved(seconds) if seconds > remarked + _SECONDS_BETWEEN_REMARKS:
                     remarked, free = seconds, describe(ClusterSnapshot.take().capacity().present)
                     console.log(f"No data for {seconds:.0f} s: waiting for {awaited}. The cluster has {free} free.")
@@ -95,7 +115,7 @@ def fill_on_ray(config: WorkerConfig, console: Console, goes_on: Callable[[], bo
         reader = iterator.reader(lambda: not goes_on())
         for step in reversed((reader.close, cache.manager.commit, iterator.close, reader.join)):
             ending.callback(step)
-        return drain(_while(goes_on, iter(reader)), cache)
+        return drain(_while(goes_on, map(patience.note, reader)), cache)
 
 
 def _while(goes_on: Callable[[], bool], micro_steps: Iterator[MicroStep]) -> Iterator[MicroStep]:

@@ -127,7 +127,7 @@ class Isolated:
             self._end()
             self._notes = tempfile.TemporaryFile()  # noqa: SIM115
             notes, pipe = self._notes.fileno(), subprocess.PIPE
-            command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({notes})"]
+            command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve({notes})"]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, pass_fds=[notes])
         assert self._child.stdout
