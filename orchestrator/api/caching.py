@@ -14,6 +14,7 @@ from orchestrator.cache.client import Cache
 from orchestrator.cluster.capacity import ClusterSnapshot, describe, this_node
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.event_queue import EventQueue
+from orchestrator.cluster.scaling_policy import STALL_SECONDS
 from orchestrator.cluster.sizing import fit_fill
 from orchestrator.driver import prepare
 from orchestrator.errors import JobError, RunError
@@ -32,7 +33,6 @@ from orchestrator.training.config import WorkerConfig
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_REMARKS = 60
-_STALL_SECONDS = 60
 _STALE_SECONDS = 3600
 
 
@@ -82,7 +82,7 @@ def fill_on_ray(config: WorkerConfig, console: Console, goes_on: Callable[[], bo
     )
     (iterator,) = open_stream(stream, Cursor(), plan, this_node(), queue.emit)
     cache, remarked, awaited = iterator.actors.cache(), 0.0, "the actors"
-    patience = Patience(_STALL_SECONDS + config.job.data.outage_seconds)
+    patience = Patience(STALL_SECONDS + config.job.data.outage_seconds)
     assert cache is not None
 
     def relay(events: list[Event]) -> None:

@@ -14,7 +14,7 @@ from orchestrator.text import count
 
 _SETTLING_SECONDS = 10  # nodes that were asked for together arrive a little apart
 _CONFIRMING_SECONDS = 2
-_STALL_SECONDS = 60
+STALL_SECONDS = 60
 
 
 class ScalingDecision(NamedTuple):
@@ -113,7 +113,7 @@ class ScalingPolicy:
         capacity, left = snapshot.capacity([*self.workers.values(), *pooled]), snapshot.capacity(pooled).present
         pools = refit(self.request, plan, capacity, left, demand)
         # Storage is retried for a while before the run stops, which a rebuild would only start again.
-        patience = (_STALL_SECONDS + self.placed * self._outage_seconds) * 2**self._rebuilds
+        patience = (STALL_SECONDS + self.placed * self._outage_seconds) * 2**self._rebuilds
         if self.has_pools and self.starved_seconds > patience:
             self._rebuilds += 1
             return ScalingDecision("rebuild", f"No data came for {self.starved_seconds:.0f} s", pools)

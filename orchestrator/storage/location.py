@@ -21,6 +21,7 @@ import tenacity
 from orchestrator.errors import ExplainedError, JobError, Outage
 from orchestrator.storage import uploads
 from orchestrator.storage.backend import Backend, Disk, Entry, Opened, Transient
+from orchestrator.storage.seekable import Seekable
 from orchestrator.text import redact
 
 T = TypeVar("T")
@@ -266,34 +267,17 @@ def _connect(scheme: str, bucket: str = "", query: str = "", endpoint: str | Non
     return Web()
 
 
-class _Ranges(io.RawIOBase):
+class _Ranges(Seekable):
     """A remote file whose every read is one ranged request."""
 
     def __init__(self, location: Location, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        return self._position
+        super().__init__(size)
+        self._location = location
 
     def read(self, size: int = -1) -> bytes:
-        left = max(0, self._size - self._position)
+        left = max(0, self.size - self._position)
         data = self._location.read(self._position, left if size < 0 else min(size, left))
         self._position += len(data)
         return data
 
     readall = read
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

@@ -14,8 +14,8 @@ from orchestrator.job.schema import Validation
 from orchestrator.models.family import Family
 from orchestrator.models.sampling import Reference
 from orchestrator.schedule.buckets import Size, buckets_of, is_aligned, reference_size
-from orchestrator.sources import videos
 from orchestrator.sources.base import MAX_IMAGE_BYTES
+from orchestrator.sources.formats.paths import is_video
 from orchestrator.sources.images import decoding
 from orchestrator.storage import Location
 
@@ -109,6 +109,5 @@ def _explained(location: Location) -> Iterator[None]:
         yield
     except (OSError, Unusable) as error:
         reason = getattr(error, "strerror", None) or error
-        is_video = location.name.lower().endswith(tuple(videos.SUFFIXES))
-        remedy = "Give one of its frames as a picture" if is_video else "Correct the path"
+        remedy = "Give one of its frames as a picture" if is_video(location.name) else "Correct the path"
         raise JobError(f"The reference {location} cannot be used ({reason}). {remedy}.") from None

@@ -28,6 +28,10 @@ def test_the_activations_and_their_peak_are_within_a_tenth_of_a_real_pass(tiny, 
     job, family, inputs = steps.prepared(ddpm if name == "ddpm" else tiny(name), *settings.split())
     model = MemoryModel.of(job, family, torch.float32, torch.float32, 1)
     assert model.trace.offloadable
+    assert_like_a_real_pass(model, job, family, inputs)
+
+
+def assert_like_a_real_pass(model, job, family, inputs):
     for share in (0, 0.5, 1):
         step = steps.step_of(job, family, f"train.gradient_checkpointing={share}")
         gpu = model.gpu(job, MemorySettings(share))

@@ -13,10 +13,10 @@ from orchestrator.planning import empty, flops
 from orchestrator.planning.encoders import EncoderBytes
 from orchestrator.planning.memory_model import MemoryModel
 from orchestrator.planning.meta import Tally
-from orchestrator.planning.settings import MemorySettings
 from testing import sizes, steps
 from testing.inputs import CPU, inputs_of
 from testing.video_pipelines import clip_job, write_clips
+from tests.planning.test_memory_model import assert_like_a_real_pass
 
 JOBS = Path(__file__).parents[2] / "jobs"
 
@@ -36,12 +36,7 @@ def test_the_activations_and_the_weights_are_those_of_a_real_pass(prepared):
     job, family, inputs = prepared
     model = MemoryModel.of(job, family, torch.float32, torch.float32, 1)
     assert model.offloadable(job) == 4
-    for share in (0, 0.5, 1):
-        step = steps.step_of(job, family, f"train.gradient_checkpointing={share}")
-        gpu = model.gpu(job, MemorySettings(share))
-        assert gpu.activations == pytest.approx(steps.saved_bytes(step, inputs), rel=0.1), share
-        assert gpu.activations + gpu.workspace == pytest.approx(steps.peak_bytes(step, inputs), rel=0.1), share
-    assert gpu.weights == sum(one.nbytes for one in (*step.model.parameters(), *step.model.buffers()))
+    assert_like_a_real_pass(model, job, family, inputs)
 
 
 def test_the_vaes_work_is_that_on_a_whole_clip(prepared):

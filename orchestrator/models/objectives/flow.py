@@ -11,8 +11,10 @@ class Flow(Objective):
         shift, is_whole = self.train.timestep_shift, self.train.timestep_range == WHOLE_RANGE
         shift = self.family.shift(*clean.shape[-2:]) if shift == "auto" else shift
         within = expert.levels(self.train) if expert else None
-        cut = LevelRange.of(self.train, True, shift, within)
-        levels = self.levels(quantiles) if is_whole and not within else cut.at(quantiles)
+        if is_whole and not within:
+            levels = self.levels(quantiles)
+        else:
+            levels = LevelRange.of(self.train, True, shift, within).at(quantiles)
         shifted = shift * levels / (1 + (shift - 1) * levels)
         return shifted.clamp(*within) if within else shifted
 

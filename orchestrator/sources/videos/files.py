@@ -1,13 +1,12 @@
 """A video whose bytes are fetched as FFmpeg asks for them."""
 
-import io
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from orchestrator.sources.images.isolation import InParent
+from orchestrator.storage.seekable import Seekable
 
 _LEAST_READ = 1 << 13  # a fragmented MP4 has a small header every few seconds, and FFmpeg reads them all
 _USUAL_READ, _MOST_READ = 1 << 18, 4 << 20
@@ -54,28 +53,20 @@ class VideoFile:
         )
 
 
-class Buffered(io.RawIOBase):
+class Buffered(Seekable):
     """The file object that PyAV reads. Requests grow while the reading goes straight on, and start small after a jump.
 
     FFmpeg would take a failed read for a damaged file, or pass over it. So an error ends the file, and is kept.
     """
 
     def __init__(self, file: VideoFile, head: bytes = b"") -> None:
-        self._file, self._position = file, 0
+        super().__init__(file.size)
+        self._file = file
         self._pieces = [(0, head, len(head))]  # where each starts, and the bytes of the run that it ends
-        self.size = file.size
         self.failure: BaseException | None = None
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """FFmpeg expects -1 for a place before the start."""
         position = offset + {os.SEEK_CUR: self._position, os.SEEK_END: self.size}.get(whence, 0)
         if position < 0:
             return -1
@@ -94,11 +85,6 @@ class Buffered(io.RawIOBase):
         data = piece[self._position - start : self._position - start + length]
         self._position += len(data)
         return data
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
     def at(self, offset: int, length: int) -> bytes:
         """Without moving, and with its errors."""
